@@ -1,0 +1,2705 @@
+#!/usr/bin/env python3
+"""Sum order files by shop, exactly, and prove where each number came from.
+
+The five commands are also functions. Each returns the object that `--json` prints, and prints nothing.
+
+A section uses only names from the sections above it:
+
+ 1. Records       the data that is passed around, stored and returned
+ 2. Parameters    one table that yields the flags, the defaults and their validation
+ 3. Bytes         hashing, JSON, safe writing
+ 4. Values        text and exact numbers
+ 5. Drops         bytes to columns of cells
+ 6. Aggregation   cells to fates and totals, beside the lineage that it declares
+ 7. Contracts     rules for a drop, and the cast that checks and conforms
+ 8. Building      drops and params in, a result out: every command calls `_build`
+ 9. Manifests     recording a run, keeping it, and finding its bytes again
+10. Operations    digest, run, verify, trace, probe
+11. Text          results, laid out for people
+12. Command line  the only place that parses arguments, prints or picks an exit code
+
+Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
+"""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import re
+import sys
+import time
+import unicodedata
+import zlib
+from array import array
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from itertools import accumulate, chain, compress, count, islice, pairwise
+from operator import mul
+from types import UnionType
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Union, cast, get_args, get_origin, is_typeddict
+
+__version__ = "1.0.0"
+__all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
+
+
+# ---- 1. Records ------------------------------------------------------------------------------------------------------
+
+_Path = str | os.PathLike[str]
+_Severity = Literal["stop", "warn", "note"]
+_FATES = ("counted", "superseded", "excluded", "below_min_qty", "rejected")
+_COUNTED, _SUPERSEDED, _EXCLUDED, _BELOW_MIN_QTY = range(4)
+_OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
+_LIKE_FINDINGS = 20
+
+
+class Finding(TypedDict):
+    """Something that a command noticed. The message stands alone: it repeats the file and line."""
+
+    kind: str
+    severity: _Severity
+    message: str
+    file: str | None
+    line: int | None
+    column: str | None
+    rows: NotRequired[int]
+    amount_cents: NotRequired[int]
+    affects: NotRequired[list[str]]
+    owner: NotRequired[str | None]
+
+
+class LineageError(Exception):
+    """A command has no answer: the data or the record is wrong (`exit_code` 1), or it could not work (2)."""
+
+    def __init__(self, findings: list[Finding], exit_code: int = 1) -> None:
+        super().__init__(findings, exit_code)
+        self.findings = findings
+        self.exit_code = exit_code
+
+    def __str__(self) -> str:
+        return "\n".join(finding["message"] for finding in _stops(self.findings))
+
+
+class _Sum(TypedDict):
+    rows: int
+    amount_cents: int
+
+
+class _Totals(TypedDict):
+    orders: int
+    qty: int
+    amount_cents: int
+
+
+class _File(TypedDict):
+    name: str
+    sha256: str
+    bytes: int
+
+
+class _Output(_File):
+    rows: int
+
+
+class _Input(_Output):
+    amount_cents: int
+    ignored_columns: list[str]
+
+
+class _Row(TypedDict):
+    file: str
+    line: int
+    order_id: str | None
+    shop: str | None
+    qty: int | None
+    amount_cents: int
+    fate: str
+    superseded_by: NotRequired[dict[str, Any]]
+
+
+class _Report(TypedDict):
+    ok: bool
+    findings: list[Finding]
+
+
+def _finding(
+    kind: str,
+    severity: _Severity,
+    cause: str,
+    file: str | None = None,
+    line: int | None = None,
+    column: str | None = None,
+) -> Finding:
+    place = f"{file}:{line}: " if line else f"{file}: " if file else ""
+    return Finding(kind=kind, severity=severity, message=place + cause, file=file, line=line, column=column)
+
+
+def _wrong(kind: str, cause: str, file: str | None = None, line: int | None = None) -> LineageError:
+    return LineageError([_finding(kind, "stop", cause, file, line)], 1)
+
+
+def _cannot(kind: str, cause: str, file: str | None = None) -> LineageError:
+    return LineageError([_finding(kind, "stop", cause, file)], 2)
+
+
+def _stops(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding["severity"] == "stop"]
+
+
+def _capped(findings: Iterable[Finding]) -> list[Finding]:
+    """The first few findings of each kind in each file, then how many there were."""
+    seen: Counter[tuple[str, _Severity, str | None]] = Counter()
+    kept = []
+    for finding in findings:
+        like = finding["kind"], finding["severity"], finding["file"]
+        seen[like] += 1
+        if seen[like] <= _LIKE_FINDINGS:
+            kept.append(finding)
+    return kept + [
+        _finding(kind, severity, f"{total} {kind} findings in all; the first {_LIKE_FINDINGS} are shown", file)
+        for (kind, severity, file), total in seen.items()
+        if total > _LIKE_FINDINGS
+    ]
+
+
+def _misfits(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterator[str]:
+    """Where parsed data departs from a type annotation. `closed` also refuses keys that a TypedDict lacks."""
+    origin, args = get_origin(shape), get_args(shape)
+    prefix = f"{path}." if path else ""
+    if is_typeddict(shape) and isinstance(value, dict):
+        shapes = shape.__annotations__
+        yield from (f"{prefix}{key} is missing" for key in sorted(shape.__required_keys__ - value.keys()))
+        for key, item in value.items():
+            if key in shapes:
+                yield from _misfits(item, shapes[key], prefix + key, closed)
+            elif closed:
+                yield f"{prefix}{key} is not a known key (known: {', '.join(shapes)})"
+    elif origin is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _misfits(item, args[0], f"{path}[{index}]", closed)
+    elif origin in (dict, Mapping) and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _misfits(key, args[0], f"the key {prefix}{key}")
+            yield from _misfits(item, args[1], f"{prefix}{key}", closed)
+    elif origin in (Union, UnionType, NotRequired):
+        yield from min((list(_misfits(value, option, path, closed)) for option in args), key=len)
+    elif origin is Literal:
+        if value not in args:
+            yield f"{path} must be one of {', '.join(args)}"
+    elif shape is not Any and type(value) is not shape:
+        wanted = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+        yield f"{path or 'the whole'} must be {wanted.get(origin or shape, 'a set of keys and values')}"
+
+
+# ---- 2. Parameters ---------------------------------------------------------------------------------------------------
+
+_ROLES = ("order_id", "shop", "qty", "amount")
+
+
+class _Params(TypedDict):
+    min_qty: int | None
+    duplicates: Literal["last", "first", "sum"]
+    exclude: dict[str, list[str]]
+    columns: dict[str, str]
+    unit_price: bool
+    decimals: int
+    round: Literal["half-up", "half-even"] | None
+    decimal_mark: Literal[".", ","]
+    currency_sign: str | None
+    encoding: str
+    bad_rows: Literal["stop", "skip"]
+    contract: dict[str, Any] | None
+
+
+class _Option(NamedTuple):
+    flag: str
+    value: str  # how help names the value; a switch has none
+    default: Any  # also what an older manifest without the key means, so a new default must be the old behaviour
+    help: str
+    rule: str = ""  # what `holds` demands beyond the type
+    holds: Callable[[Any], object] = lambda value: True
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        return "0".encode(name).decode(name) == "0"
+    except (LookupError, ValueError):
+        return False
+
+
+_OPTIONS = {
+    "min_qty": _Option("--min-qty", "N|none", 1, "leave out rows with a smaller qty; none counts returns too"),
+    "duplicates": _Option(
+        "--duplicates", "last|first|sum", "last", "which rows count when they share an order_id; sum is for line items"
+    ),
+    "exclude": _Option(
+        "--exclude",
+        "COLUMN=VALUE",
+        {},
+        "leave out such rows, in any letter case (repeatable)",
+        "needs a column name",
+        lambda exclude: all(map(str.strip, exclude)),
+    ),
+    "columns": _Option(
+        "--column",
+        "ROLE=NAME",
+        {role: role for role in _ROLES},
+        "your name for order_id, shop, qty or amount (repeatable); qty= makes each row one unit",
+        "takes order_id, shop, qty or amount as ROLE, and only qty may have no NAME",
+        lambda columns: all(role in _ROLES and (name.strip() or role == "qty") for role, name in columns.items()),
+    ),
+    "unit_price": _Option("--unit-price", "", False, "amount is the price of one unit, so multiply it by qty"),
+    "decimals": _Option(
+        "--decimals", "N", 2, "digits of the minor unit; 0 for yen and won", "takes 0 to 18", range(19).__contains__
+    ),
+    "round": _Option("--round", "half-up|half-even", None, "round each row to the minor unit instead of refusing it"),
+    "decimal_mark": _Option("--decimal-mark", ".|,", ".", "the decimal mark, which is never guessed"),
+    "currency_sign": _Option(
+        "--currency-sign",
+        "S",
+        None,
+        "the one sign allowed before or after an amount, such as $ or 円",
+        "takes a sign, not a part of a number",
+        lambda sign: sign is None or re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign),
+    ),
+    "encoding": _Option(
+        "--encoding", "NAME", "utf-8", "such as cp932, cp949 or utf-16", "takes a text encoding", _is_text_encoding
+    ),
+    "bad_rows": _Option("--bad-rows", "stop|skip", "stop", "skip warns of bad rows and books them as rejected"),
+    "contract": _Option("--contract", "PATH", None, "check each drop against a TOML or JSON file or an Iceberg table"),
+}
+
+
+def _params(options: Mapping[str, Any]) -> _Params:
+    """Every parameter, checked, and in the one spelling that run_id is made from."""
+    given = {key: option.default for key, option in _OPTIONS.items()} | dict(options)
+    faults = list(_misfits(given, _Params, closed=True)) or [
+        f"{option.flag} {option.rule}; it got {given[key]}"
+        for key, option in _OPTIONS.items()
+        if not option.holds(given[key])
+    ]
+    if faults:
+        raise _cannot("usage", "; ".join(faults))
+    given["columns"] = {role: given["columns"].get(role, role).strip() for role in _ROLES}
+    given["exclude"] = {column: sorted(set(values)) for column, values in sorted(given["exclude"].items())}
+    return cast(_Params, given)
+
+
+def _flags(params: Mapping[str, Any], keys: Iterable[str] = ()) -> list[str]:
+    """The command-line words for these keys of params or, by default, for all that were not left at their default."""
+    words = []
+    for key in keys or [key for key, option in _OPTIONS.items() if params[key] != option.default]:
+        option, value = _OPTIONS[key], params[key]
+        if key == "columns":
+            values = [f"{role}={name}" for role, name in value.items() if name != role]
+        elif key == "exclude":
+            values = [f"{column}={text}" for column, texts in value.items() for text in texts]
+        else:
+            values = ["none"] if key == "min_qty" and value is None else [] if value is None else [str(value)]
+        if option.value and key != "contract":
+            words += [word for text in values for word in (option.flag, text)]
+        elif value:
+            words.append(option.flag)
+    return words
+
+
+def _needed(params: _Params) -> list[str]:
+    """The columns that a run reads."""
+    return list(dict.fromkeys(name for name in [*params["columns"].values(), *params["exclude"]] if name))
+
+
+# ---- 3. Bytes --------------------------------------------------------------------------------------------------------
+
+_MAX_DROP = 2 << 30
+_MAX_DOCUMENT = 64 << 20
+_TEMPORARY = re.compile(r"\.lineage-[0-9a-f]{16}\.tmp")
+
+with open(__file__, "rb") as _own_file:  # at import, so that a later edit is not taken for the code that ran
+    _CODE = _own_file.read()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _hash_file(path: str) -> _File:
+    with open(path, "rb") as file:
+        sha256, size = hashlib.sha256(), 0
+        while block := file.read(1 << 18):
+            sha256.update(block)
+            size += len(block)
+    return _File(name=path, sha256=sha256.hexdigest(), bytes=size)
+
+
+def _holds(path: str, sha256: str) -> bool:
+    return os.path.isfile(path) and _hash_file(path)["sha256"] == sha256
+
+
+def _read(path: str, limit: int) -> bytes:
+    size = os.stat(path).st_size
+    if not os.path.isfile(path):
+        raise _cannot("not_a_file", "is not an ordinary file", path)
+    if size > limit:
+        allowed = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+        raise _cannot("limit", f"is too large: {size:,} bytes, where the limit is {allowed}", path)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _json(value: Any, **style: Any) -> bytes:
+    """UTF-8 JSON. The stray bytes of a file name that is not UTF-8 become escapes that read back the same."""
+    return json.dumps(value, ensure_ascii=False, **style).encode("utf-8", "backslashreplace")
+
+
+def _load_document(path: str, noun: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:
+    """Read a manifest or a contract."""
+    data = _read(path, _MAX_DOCUMENT)
+    try:
+        content = parse(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise _cannot(f"bad_{noun}", f"is not a readable {noun}: {error}", path) from None
+    if not isinstance(content, dict):
+        raise _cannot(f"bad_{noun}", f"is not a readable {noun}: it must be a JSON object", path)
+    return content
+
+
+def _paths(paths: _Path | Iterable[_Path]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _portable(path: str) -> str:
+    """A path as text that is the same under every locale."""
+    return os.fsencode(path).decode("utf-8", "surrogateescape")
+
+
+def _typed(word: str) -> str:
+    """What the user typed, also where an ASCII locale could not decode it."""
+    return word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def _native(name: str) -> str:
+    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
+
+
+def _relative(path: str, folder: str) -> str:
+    """How a manifest in this folder names a path: with forward slashes, and right across symbolic links."""
+    name = os.path.relpath(path or ".", folder or ".")
+    if os.path.realpath(os.path.join(folder, name)) != os.path.realpath(path):
+        name = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
+    return _portable(name).replace(os.sep, "/")
+
+
+def _resolve(folder: str, name: str) -> str:
+    """The path that `_relative` gave this name."""
+    path = os.path.join(folder, _native(name))
+    short = os.path.normpath(path)
+    return short if os.path.realpath(short) == os.path.realpath(path) else path
+
+
+def _create(path: str, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)
+
+
+@contextmanager
+def _locked(folders: Iterable[str]) -> Iterator[None]:
+    """Be the only writer in these folders, where the system can lock, and clear what killed runs left there."""
+    with ExitStack() as stack:
+        for folder in sorted(set(map(os.path.realpath, folders))):  # in one order, so that no two runs wait forever
+            os.makedirs(folder, exist_ok=True)
+            with suppress(ImportError, OSError):
+                import fcntl
+
+                handle = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX)
+                for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
+                    _remove(os.path.join(folder, name))
+        yield
+
+
+@contextmanager
+def _staged(path: str) -> Iterator[str]:
+    """A temporary name beside path, which is gone afterwards."""
+    temporary = os.path.join(os.path.dirname(path), f".lineage-{os.urandom(8).hex()}.tmp")
+    try:
+        yield temporary
+    except OSError as error:
+        raise _cannot("write_failed", f"cannot be written: {error.strerror}", path) from error
+    finally:
+        _remove(temporary)
+
+
+def _replace_all(files: dict[str, bytes]) -> None:
+    """Write every file in full before the first one takes its place."""
+    with ExitStack() as stack:
+        temporaries = {}
+        for path, data in files.items():
+            temporaries[path] = stack.enter_context(_staged(path))
+            _create(temporaries[path], data)
+            with suppress(OSError):  # a private report stays private
+                os.chmod(temporaries[path], os.stat(path).st_mode)
+        for path, temporary in temporaries.items():
+            os.replace(temporary, path)
+
+
+# ---- 4. Values -------------------------------------------------------------------------------------------------------
+
+_MAX_DIGITS = 30
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {
+    ord(odd): ord(plain) for odd, plain in zip("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    ", strict=True)
+}
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_SIGNS = {("", ""): 1, ("+", ""): 1, ("-", ""): -1, ("▲", ""): -1, ("(", ")"): -1, ("", "-"): -1}
+_NUMBER = r"""(?x) ([-+▲(]?) \ *+ (?=\.?[0-9])
+    ( [0-9]* | [1-9][0-9]{0,2} ([,'\ ]) [0-9]{3} (?:\3[0-9]{3})* )
+    (?:\.([0-9]*))? (?:[eE]([-+]?[0-9]+))? \ *+ ([-)]?)"""
+
+
+class _JsonFloat(str):
+    """A JSON number with a fraction or an exponent, as written. Its point is a decimal point, whatever the options."""
+
+
+class _Notation(NamedTuple):
+    mark: str = "."
+    sign: str | None = None  # None where the number is not money, "" where no sign was declared
+    wary: bool = False  # refuse 4.000, which may be four thousand
+
+
+class _Numbers(NamedTuple):
+    """A column of exact numbers: each is its value divided by 10 ** scale."""
+
+    values: list[int]
+    scale: int
+    faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
+
+
+def _quote(text: str) -> str:
+    return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
+
+
+def _listing(names: Iterable[str], most: int = 8) -> str:
+    quoted = [_quote(name) for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+
+
+def _several(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _money(cents: int, decimals: int, signed: bool = False) -> str:
+    whole, fraction = divmod(abs(cents), 10**decimals)
+    sign = "-" if cents < 0 else "+" if signed and cents else ""
+    return f"{sign}{whole:,}.{fraction:0{decimals}}" if decimals else f"{sign}{whole:,}"
+
+
+def _texts(cells: Iterable[str]) -> list[str]:
+    """Cells without the spaces around them, in NFC."""
+    texts = list(map(str.strip, cells))
+    return texts if "".join(texts).isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
+
+
+def _fold(text: str) -> str:
+    """Text without regard to letter case, width, spacing and invisible characters."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join((folded if folded.isascii() else re.sub("[\u200b\u2060\ufeff]", "", folded)).split())
+
+
+@lru_cache(maxsize=1 << 14)
+def _key(name: str) -> str:
+    """What `order_id`, `Order ID` and `ORDER-ID` have in common."""
+    return re.sub("[ _-]", "", _fold(name)) or name.strip()
+
+
+def _each(convert: Callable[[str], Any], cells: Iterable[str]) -> list[Any]:
+    """Convert a column, and each of its distinct cells only once."""
+    return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
+
+
+def _number(cell: str, notation: _Notation) -> tuple[int, int]:
+    """A number as people write it, as (value, scale). A ValueError completes the sentence "The cell ..."."""
+    mark, sign, wary = _Notation() if isinstance(cell, _JsonFloat) else notation
+    text = cell.translate(_NARROW).strip()
+    if sign:
+        before, found, after = (part.strip() for part in text.partition(sign.translate(_NARROW).strip()))
+        if found and (before in "-+▲(" or after in "-)"):
+            text = before + after
+    pointed = text if mark == "." else text.translate(_SWAP_MARKS)
+    too_long = ValueError(f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted")
+    if len(text) > 4 * _MAX_DIGITS:
+        raise too_long
+    match = re.fullmatch(_NUMBER, pointed)
+    if not match or (match[1], match[6]) not in _SIGNS:
+        raise ValueError(_why_no_number(text, notation))
+    whole, fraction, exponent = match[2].replace(match[3] or " ", ""), match[4] or "", int(match[5] or 0)
+    if max(len(whole) + exponent, 0) + max(len(fraction) - exponent, 0) > _MAX_DIGITS:
+        raise too_long
+    if wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
+        raise ValueError(
+            f"is ambiguous: if {_quote(mark)} marks thousands, use --decimal-mark {mark.translate(_SWAP_MARKS)} "
+            "and if it marks decimals, --round half-up"
+        )
+    value, scale = int(whole + fraction) * _SIGNS[match[1], match[6]], len(fraction) - exponent
+    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
+
+
+def _why_no_number(text: str, notation: _Notation) -> str:
+    if not text:
+        return "is blank"
+    if any(mark in text for mark in ".,") and re.fullmatch(
+        _NUMBER, text.translate(_SWAP_MARKS) if notation.mark == "." else text
+    ):
+        other = notation.mark.translate(_SWAP_MARKS)
+        return f"is not a number with the decimal mark {_quote(notation.mark)}; try --decimal-mark {other}"
+    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
+    if notation.sign is not None and re.search("[0-9]", text) and re.fullmatch(r"[^\d()_▲+-]{1,3}", sign):
+        if notation.sign:
+            return f"is not a number with the one currency sign that --currency-sign allows, {_quote(notation.sign)}"
+        return f"is not a number; if {_quote(sign)} is the currency sign, name it with --currency-sign"
+    return "is not a number"
+
+
+def _plain_scales(joined: bytes, size: int, notation: _Notation) -> dict[bytes, int] | None:
+    """The decimals of each shape (-00.0) among these joined cells, or None unless all are plain numbers."""
+    shapes = joined.translate(_DIGITS_TO_ZERO).split(b"\n")
+    plain = re.compile(rb"-?0{1,18}(?:[%b](0{1,12}))?" % notation.mark.encode())
+    scales = {}
+    for shape in set(shapes):
+        if not (match := plain.fullmatch(shape)):
+            return None
+        scales[shape] = len(match[1] or b"")
+    return None if len(shapes) != size or (notation.wary and 3 in scales.values()) else scales
+
+
+def _numbers(cells: list[str], notation: _Notation) -> _Numbers:
+    """Read a column all at once where it is plain, else cell by cell."""
+    joined = "\n".join(cells).encode()
+    if scales := _plain_scales(joined, len(cells), notation):
+        scale = max(scales.values())
+        values: Iterable[int] = map(int, joined.replace(notation.mark.encode(), b"").split())
+        if min(scales.values()) < scale:
+            factors = {shape: 10 ** (scale - own) for shape, own in scales.items()}
+            values = map(mul, values, map(factors.__getitem__, joined.translate(_DIGITS_TO_ZERO).split()))
+        return _Numbers(list(values), scale, {})
+
+    def read(cell: str) -> tuple[int, int, str]:
+        try:
+            return *_number(cell, notation), ""
+        except ValueError as error:
+            return 0, 0, str(error)
+
+    numbers = _each(read, cells)
+    scale = max((own for _, own, _ in numbers), default=0)
+    faults = {index: cause for index, (_, _, cause) in enumerate(numbers) if cause}
+    return _Numbers([value * 10 ** (scale - own) for value, own, _ in numbers], scale, faults)
+
+
+def _rescaled(numbers: _Numbers, scale: int, rounding: str | None, inexact: str) -> _Numbers:
+    """The numbers at another scale. Without a rounding, one that would lose digits gets the fault `inexact`."""
+    unit = 10 ** abs(scale - numbers.scale)
+    if scale >= numbers.scale:
+        return numbers if unit == 1 else _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
+    values, faults = [], dict(numbers.faults)
+    for index, value in enumerate(numbers.values):
+        whole, rest = divmod(abs(value), unit)
+        if rest and not rounding:
+            faults[index] = inexact
+        elif 2 * rest > unit or (2 * rest == unit and (rounding == "half-up" or whole % 2)):
+            whole += 1
+        values.append(-whole if value < 0 else whole)
+    return _Numbers(values, scale, faults)
+
+
+def _notation(params: _Params, money: bool) -> _Notation:
+    wary = not params["round"] and (params["decimals"] < 3 or not money)
+    return _Notation(params["decimal_mark"], (params["currency_sign"] or "") if money else None, wary)
+
+
+# ---- 5. Drops --------------------------------------------------------------------------------------------------------
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_DROP_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
+_HEADER_LINES = 50
+_MAX_CELL = 1 << 20
+_MAX_COLUMNS = 4096
+_MAX_DEPTH = 64
+
+
+class _Absent(str):
+    """The blank cell of a column that a row does not have at all."""
+
+
+class _Nested(str):
+    """A JSON object or array in a cell: its text, with the parsed `value`."""
+
+    value: Any
+
+
+_ABSENT = _Absent()
+
+
+class _Table(NamedTuple):
+    """A drop as columns of text cells."""
+
+    file: str
+    names: dict[str, str]  # each column's name as written, by its key
+    cells: Callable[[str], list[str]]  # a column, by its key; made only when asked for
+    lines: Sequence[int]  # the physical line on which each row starts
+    broken: dict[int, str]  # lines that hold something, but no row, and why
+    findings: list[Finding]
+    aliases: dict[str, list[str]]
+    is_json: bool = False
+
+    def find(self, name: str) -> list[str]:
+        """The keys of the columns that supply this name. Only in JSON may that differ from row to row."""
+        keys = [key for key in self.aliases.get(_key(name), [_key(name)]) if key in self.names]
+        return keys if self.is_json else keys[:1]
+
+    def column(self, name: str) -> list[str]:
+        columns = [self.cells(key) for key in self.find(name)] or [[_ABSENT] * len(self.lines)]
+        if len(columns) == 1:
+            return columns[0]
+        return [next((cell for cell in row if cell is not _ABSENT), _ABSENT) for row in zip(*columns, strict=True)]
+
+    def others(self, names: Iterable[str]) -> list[str]:
+        """The columns that supply none of these names."""
+        used = {key for name in names for key in self.find(name)}
+        return [name for key, name in self.names.items() if key not in used]
+
+    def without(self, lines: set[int]) -> "_Table":
+        if not lines:
+            return self
+        stays = [line not in lines for line in self.lines]
+        return self._replace(
+            cells=lambda key: list(compress(self.cells(key), stays)), lines=list(compress(self.lines, stays))
+        )
+
+
+def _fields(contract: Mapping[str, Any] | None) -> list[Any]:
+    return [*contract.get("required_columns", []), *contract.get("optional_columns", [])] if contract else []
+
+
+def _aliases(params: _Params) -> dict[str, list[str]]:
+    """For each column that the run reads or its contract names, the keys that it may go by, best first."""
+    aliases = {_key(name): [_key(name)] for name in _needed(params)}
+    for field in _fields(params["contract"]):
+        keys = [_key(name) for name in [field["name"], *field.get("aliases", [])]]
+        aliases |= {key: list(dict.fromkeys([key, *keys])) for key in keys}
+    return aliases
+
+
+def _column_names(header: Sequence[str], params: _Params, file: str, line: int) -> dict[str, str]:
+    """Names by key. A column that nothing reads may lack a name or repeat one: its number then sets it apart."""
+    names: dict[str, str] = {}
+    for number, name in enumerate(_texts(header), 1):
+        if _key(name) in names and _key(name) in _aliases(params):
+            cause = f"the column {_quote(name)} is there twice (also as {_quote(names[_key(name)])}); rename one"
+            raise _wrong("duplicate_column", cause, file, line)
+        while not name or _key(name) in names:
+            name = f"{name} (column {number})".strip()
+        names[_key(name)] = name
+    return names
+
+
+def _check_width(columns: int, file: str, line: int) -> None:
+    if columns > _MAX_COLUMNS:
+        raise _wrong("limit", f"has more columns than the limit of {_MAX_COLUMNS:,}", file, line)
+
+
+def _read_table(file: str, data: bytes, params: _Params) -> _Table:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise _wrong("not_text", "is a workbook (Excel) or a zip archive, not text; save it as CSV", file)
+    try:
+        text = data.decode(params["encoding"]).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        cause = (
+            f"the bytes {error.object[error.start : error.end].hex(' ')} do not decode as {params['encoding']}; name "
+            "the file's encoding with --encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
+        )
+        raise _wrong("encoding", cause, file, len(data[: error.start + 1].splitlines())) from None
+    if not text or text.isspace():
+        raise _wrong("empty_file", f"is empty ({len(data)} bytes); has its export or upload failed?", file)
+    table = (_json_table if file.lower().endswith(_JSON_SUFFIXES) else _delimited_table)(file, text, params)
+    if not text.endswith(("\n", "\r")):
+        cause = "the last line has no line end; check that the file was not cut off"
+        table.findings.append(_finding("no_line_end", "note", cause, file, max([*table.lines[-1:], *table.broken, 1])))
+    return table
+
+
+class _Grid(NamedTuple):
+    """Delimited text, cut up."""
+
+    header: list[str]
+    cells: list[str]  # row after row
+    lines: Sequence[int]
+    broken: dict[int, str]
+    findings: list[Finding]
+
+
+def _delimited_table(file: str, text: str, params: _Params) -> _Table:
+    limit = csv.field_size_limit(_MAX_CELL)
+    try:
+        above, separator = _find_header(file, text, params)
+        body, line = text[sum(map(len, above)) :], len(above) + 1
+        grid = _split_plain(body, separator, line) or _split_any(file, body, separator, line)
+    finally:
+        csv.field_size_limit(limit)
+    names = _column_names(grid.header, params, file, line)
+    places = {key: place for place, key in enumerate(names)}
+    for number, title in enumerate(above, 1):
+        cells = [cell for cell in title.split(separator) if cell.strip()]
+        if len(cells) >= len(names) > 2 and any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells):
+            cause = f"{_quote(title.strip())} looks like a row, but stands above the header and is not read"
+            grid.findings.append(_finding("row_above_header", "warn", cause, file, number))
+
+    def column(key: str) -> list[str]:
+        return grid.cells[places[key] :: len(names)]
+
+    return _Table(file, names, column, grid.lines, grid.broken, grid.findings, _aliases(params))
+
+
+def _find_header(file: str, text: str, params: _Params) -> tuple[list[str], str]:
+    """The lines above the header, and its separator. Where no line has all the needed columns, the closest one."""
+    physical = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+").finditer(text, 0, 8 * _MAX_CELL)
+    lines = [match[0] for match in islice(physical, 2 * _HEADER_LINES)]  # a header cell may hold line breaks
+    aliases = _aliases(params)
+    needed = [aliases[_key(name)] for name in _needed(params)]
+    best: tuple[tuple[int, int], list[str], str] = (0, 0), [], ","
+    for start in range(min(len(lines), _HEADER_LINES)):
+        for separator in ",;\t|":
+            try:
+                cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
+            except csv.Error:
+                continue
+            keys = set(map(_key, cells[: _MAX_COLUMNS + 1])) - {""}
+            score = sum(not keys.isdisjoint(spellings) for spellings in needed), len(keys)
+            if keys or score > best[0]:
+                _check_width(len(cells) - (not cells[-1].strip()), file, start + 1)
+            if score[0] == len(needed):
+                return lines[:start], separator
+            if score > best[0]:
+                best = score, lines[:start], separator
+    return best[1:]
+
+
+def _split_plain(text: str, separator: str, line: int) -> _Grid | None:
+    """Cut text up in one go, if each line is one whole row and quotes only ever wrap a simple cell."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.rstrip("\n") + "\n"
+    if any(text.find("\n", start, start + _MAX_CELL // 2) < 0 for start in range(0, len(text), _MAX_CELL // 2)):
+        return None
+    marks = text.encode().translate(None, bytes(set(range(256)) - set(f'{separator}"\n'.encode())))
+    text = text.replace("\n", separator)
+    if quotes := marks.count(b'"'):
+        opening = text.count(f'{separator}"') + text.startswith('"')
+        if not 2 * opening == 2 * text.count(f'"{separator}') == quotes:
+            return None
+        marks, text = marks.replace(b'""', b""), text.replace('"', "")
+    width = marks.index(b"\n") + 1
+    rows = marks.count(f"{separator * (width - 1)}\n".encode())
+    if rows * width != len(marks):
+        return None
+    cells = text.split(separator)
+    header = cells[:width]
+    del cells[:width], cells[-1]
+    no_blank_row = any(all(map(str.strip, cells[place::width])) for place in range(width))
+    return _Grid(header, cells, range(line + 1, line + rows), {}, []) if no_blank_row and header[-1].strip() else None
+
+
+def _split_any(file: str, text: str, separator: str, first: int) -> _Grid:
+    records = _delimited_records(file, text, separator, first)
+    header = records[0][1] if records else []
+    written = len(header)
+    named = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
+    # Rows end in a spare separator all or none: on one row alone, it is what an unquoted 1,234 looks like.
+    lengths = Counter(len(row) for _, row in records[1:])
+    length = max(named, written, key=lengths.__getitem__)
+    if lengths and not lengths[length]:
+        length = max(named, lengths.most_common(1)[0][0])
+    grid = _Grid(header[:named], [], lines := [], {}, [])
+    for line, row in records[1:]:
+        if len(row) == length and (length == named or not "".join(row[named:]).strip()):
+            grid.cells.extend(row[:named])
+            lines.append(line)
+        else:
+            expected = length if len(row) != length and not "".join(row[named:]).strip() else named
+            cause = "too few cells" if len(row) < expected else f"too many cells (an unquoted {_quote(separator)}?)"
+            grid.broken[line] = f"{_quote(separator.join(row))} has {cause}: {len(row)} instead of {expected}"
+    for line, row in records if '"' in text else []:
+        if _swallows_rows(row, separator, named):
+            cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
+            grid.findings.append(_finding("rows_in_cell", "warn", cause, file, line))
+    return grid
+
+
+def _delimited_records(file: str, text: str, separator: str, first: int) -> list[tuple[int, list[str]]]:
+    """Every record that is not blank, with the line on which it starts."""
+    space, edge = rf"[^\S\r\n{separator}]", rf"[^\r\n{separator}]"
+    if re.search(rf'"(?:{space}|(?<={space}"))', text):  # csv cannot read spaces outside a cell's quotes
+        text = re.sub(rf'(?<!{edge}){space}*+("(?:[^"]++|"")*+"){space}*+(?!{edge})', r"\1", text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+    records, line = [], first
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                records.append((line, row))
+            line = first + reader.line_num
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise _wrong("limit", "a cell is over the limit of 1 MiB, or a quote is never closed", file, line) from None
+        cause = 'unclosed quote: a cell that starts with " must end with one, and a " inside it is written twice'
+        raise _wrong("unclosed_quote", cause, file, line) from None
+    return records
+
+
+def _swallows_rows(row: list[str], separator: str, width: int) -> bool:
+    joined = separator.join(row)
+    if "\n" not in joined and "\r" not in joined:
+        return False
+    later_lines = re.split(r"[\r\n]", joined)[1:]
+    return all(max(part.count(separator) for part in parts) >= width - 1 for parts in (row, later_lines))
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(f"has the key {_quote(Counter(key for key, _ in pairs).most_common(1)[0][0])} twice")
+    return record
+
+
+_EXACT_JSON = json.JSONDecoder(
+    parse_int=str, parse_float=_JsonFloat, parse_constant=str, object_pairs_hook=_unique_keys
+)
+
+
+def _json_value(text: str) -> Any:
+    """Parse JSON, leaving numbers as written. A ValueError completes the sentence "The text ..."."""
+    if text.count("[") + text.count("{") > _MAX_DEPTH:
+        brackets = re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', "", text)
+        if any(depth > _MAX_DEPTH for depth in accumulate(1 if mark in "[{" else -1 for mark in brackets)):
+            raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
+    try:
+        value = _EXACT_JSON.decode(text)
+        if "\\u" in text:
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise ValueError("is not valid JSON") from None
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a \\u surrogate pair, which is no character") from None
+    return value
+
+
+def _json_cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict | list):
+        nested = _Nested(json.dumps(value, ensure_ascii=False))
+        nested.value = value
+        return nested
+    return "" if value is None else json.dumps(value)
+
+
+def _json_table(file: str, text: str, params: _Params) -> _Table:
+    records: list[dict[str, Any]] = []
+    lines: list[int] = []
+    table = _Table(
+        file, {}, lambda key: [_json_cell(r.get(key, _ABSENT)) for r in records], lines, {}, [], _aliases(params), True
+    )
+    roles = [key for name in params["columns"].values() if name for key in table.aliases[_key(name)]]
+    layouts: dict[tuple[str, ...], dict[str, str]] = {}
+    if text.lstrip().startswith("["):
+        raise _wrong("not_json_lines", "is a JSON array; JSON Lines has one object on each line", file)
+    for line, source in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not (source := source.strip()):
+            continue
+        try:
+            record = _json_value(source)
+            if not isinstance(record, dict):
+                raise ValueError("is not a JSON object")
+            if len(source) > _MAX_CELL and any(len(_json_cell(value)) > _MAX_CELL for value in record.values()):
+                raise _wrong("limit", "a cell is over the limit of 1 MiB", file, line)
+            if (layout := tuple(record)) not in layouts:
+                layouts[layout] = _column_names(layout, params, file, line)
+                table.names.update((key, name) for key, name in layouts[layout].items() if key not in table.names)
+                _check_width(len(table.names), file, line)
+            record = dict(zip(layouts[layout], record.values(), strict=True))
+            if odd := [table.names[key] for key in roles if isinstance(record.get(key), dict | list | bool)]:
+                raise ValueError(f"has neither text nor a number as its {odd[0]}")
+        except RecursionError as error:
+            raise _wrong("limit", str(error), file, line) from None
+        except ValueError as error:
+            table.broken[line] = f"{_quote(source)} {error}"
+        else:
+            records.append(record)
+            lines.append(line)
+    return table
+
+
+# ---- 6. Aggregation --------------------------------------------------------------------------------------------------
+
+_OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
+
+
+class _Rows(NamedTuple):
+    """A drop's readable rows as packed columns, which cost some 30 bytes a row and pass between processes at once."""
+
+    file: str
+    lines: Sequence[int]
+    ids: str  # all of them, end to end
+    id_ends: Sequence[int]
+    id_hashes: Sequence[int]
+    shops: list[str]
+    shop_codes: Sequence[int]  # indexes into `shops`
+    qtys: Sequence[int]
+    cents: Sequence[int]
+    fates: bytearray
+
+    def order_id(self, index: int) -> str:
+        return self.ids[self.id_ends[index] : self.id_ends[index + 1]]
+
+    def shop(self, index: int) -> str:
+        return self.shops[self.shop_codes[index]]
+
+    def content(self, index: int) -> tuple[str, int, int, int]:
+        return self.shop(index), self.qtys[index], self.cents[index], self.fates[index]
+
+    def row(self, index: int) -> _Row:
+        shop, qty, cents, fate = self.content(index)
+        file, line, order_id = self.file, self.lines[index], self.order_id(index)
+        return _Row(file=file, line=line, order_id=order_id, shop=shop, qty=qty, amount_cents=cents, fate=_FATES[fate])
+
+
+_At = tuple[_Rows, int]
+_Watch = Callable[[_Rows], Iterable[int]]
+
+
+def _packed(values: list[int]) -> Sequence[int]:
+    for code in "Biq":
+        with suppress(OverflowError):
+            return array(code, values)
+    return values
+
+
+def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Finding]]:
+    """Cells to values: the readable rows, the rejected rows, and what there is to say about them."""
+    names = params["columns"]
+    ids, shops = _texts(table.column(names["order_id"])), _texts(table.column(names["shop"]))
+    qtys = _numbers(table.column(names["qty"]) if names["qty"] else ["1"] * len(ids), _notation(params, money=False))
+    qtys = _rescaled(qtys, 0, None, "is not a whole number")
+    prices = amounts = _numbers(table.column(names["amount"]), _notation(params, money=True))
+    finer = f"is finer than the minor unit ({params['decimals']} decimals); see --round, --decimals and --decimal-mark"
+    if params["unit_price"]:
+        amounts, finer = prices._replace(values=list(map(mul, prices.values, qtys.values))), f"times qty {finer}"
+    amounts = _rescaled(amounts, params["decimals"], params["round"], finer)
+    faults = {"order_id": _blanks(ids), "shop": _blanks(shops), "qty": qtys.faults, "amount": amounts.faults}
+    rejected, findings = _reject(table, params, faults, ids, shops)
+    columns: list[Any] = [table.lines, ids, shops, qtys.values, prices.values, amounts.values]
+    columns.append(_filter(table, qtys.values, params))
+    if bad := set().union(*faults.values()):
+        good = [index not in bad for index in range(len(ids))]
+        columns = [list(compress(column, good)) for column in columns]
+    lines, ids, shops, quantities, written, cents, fates = columns
+    codes = {shop: code for code, shop in enumerate(dict.fromkeys(shops))}
+    rows = _Rows(
+        file=table.file,
+        lines=lines if isinstance(lines, range) else _packed(lines),
+        ids="".join(ids),
+        id_ends=array("I", accumulate(map(len, ids), initial=0)),
+        id_hashes=array("I", map(zlib.crc32, map(str.encode, ids))),
+        shops=list(codes),
+        shop_codes=_packed(list(map(codes.__getitem__, shops))),
+        qtys=_packed(quantities),
+        cents=_packed(cents),
+        fates=bytearray(fates),
+    )
+    return rows, rejected, [*findings, *_doubts(rows, ids, written, params)]
+
+
+def _blanks(texts: list[str]) -> dict[int, str]:
+    return {} if all(texts) else {index: "is blank" for index, text in enumerate(texts) if not text}
+
+
+def _filter(table: _Table, qtys: list[int], params: _Params) -> list[int]:
+    """The fate of each row, unless another supersedes it."""
+    least = params["min_qty"]
+    fates = [_COUNTED] * len(qtys) if least is None else [_BELOW_MIN_QTY if qty < least else _COUNTED for qty in qtys]
+    for name, values in params["exclude"].items():
+        cells, unwanted = table.column(name), set(map(_fold, values))
+        matches = {cell for cell in set(cells) if _fold(cell) in unwanted}
+        for index in compress(count(), map(matches.__contains__, cells)):
+            fates[index] = _EXCLUDED
+    return fates
+
+
+def _reject(
+    table: _Table, params: _Params, faults: dict[str, dict[int, str]], ids: list[str], shops: list[str]
+) -> tuple[list[_Row], list[Finding]]:
+    """One rejected row and one finding for each line that cannot be read."""
+    names = params["columns"]
+    cells = {role: table.column(names[role]) for role in _ROLES if faults[role]}
+    bad: list[tuple[int, str, str | None, str | None, str | None]]
+    bad = [(line, cause, None, None, None) for line, cause in table.broken.items()]
+    for index in set().union(*faults.values()):
+        wrong = [
+            (names[role], cells[role][index].strip(), faults[role][index]) for role in cells if index in faults[role]
+        ]
+        cause = "; ".join(f"{name} {_quote(cell)} {why}" if cell else f"{name} {why}" for name, cell, why in wrong)
+        if any(_key(cell) in table.find(name) for name, cell, _ in wrong):
+            cause = "the header is repeated here; were two files joined?"
+        elif not (ids[index] and shops[index]) and index not in faults["amount"]:
+            cause += " (a totals row?)"
+        bad.append((table.lines[index], cause, wrong[0][0], ids[index] or None, shops[index] or None))
+    rejected, findings = [], []
+    severity: _Severity = "stop" if params["bad_rows"] == "stop" else "warn"
+    for line, cause, column, order_id, shop in sorted(bad):
+        row = _Row(file=table.file, line=line, order_id=order_id, shop=shop, qty=None, amount_cents=0, fate="rejected")
+        rejected.append(row)
+        remedy = ". Mend the row, or use --bad-rows skip" if severity == "stop" else ". The row is left out"
+        findings.append(_finding("bad_row", severity, cause + remedy, table.file, line, column))
+    total = len(table.lines) + len(table.broken)
+    if severity == "warn" and len(bad) > 10 and len(bad) * 20 > total:
+        cause = (
+            f"{len(bad):,} of {total:,} rows are bad, over the 10 rows and 5% that may be skipped; check the options"
+        )
+        findings.append(_finding("too_many_bad_rows", "stop", cause, table.file))
+    return rejected, findings
+
+
+def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
+    """Rows that are read as written, but may not be what their author meant."""
+    names = params["columns"]
+    if "+" in rows.ids and (
+        mangled := [i for i, text in enumerate(ids) if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text)]
+    ):
+        cause = (
+            f"{names['order_id']} {_quote(ids[mangled[0]])} looks rounded by a spreadsheet, so different orders may "
+            f"share it ({_several(len(mangled), 'row')}); export the ids as text"
+        )
+        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[mangled[0]], names["order_id"])
+    if len(ids) > 3 and any(column[-1] and 2 * column[-1] == sum(column) for column in (written, rows.cents)):
+        cause = f"the last row's amount is the sum of the {len(ids) - 1:,} above it; if it is a totals row, remove it"
+        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], names["amount"])
+
+
+class _FirstRows:
+    """The first row offered for each order id. A dict of the ids would triple the memory of a run.
+
+    Rows are numbered from 1, and a table indexed by hash holds the number of the first row that came to each slot.
+    Hashes only choose the slot: ids are compared in full, and those whose slot another id has taken go to a dict.
+    """
+
+    def __init__(self, expected: int) -> None:
+        self.slots = array("I", [0]) * (1 << (4 * expected).bit_length())
+        self.displaced: dict[str, int] = {}
+        self.drops: list[_Rows] = []
+        self.starts = [1]
+
+    def at(self, number: int) -> _At:
+        drop = bisect_right(self.starts, number) - 1
+        return self.drops[drop], number - self.starts[drop]
+
+    def repeats(self, rows: _Rows, step: int) -> dict[int, _At]:
+        """Offer rows, forwards or backwards. For each whose id was offered before, the row that had it first."""
+        slots, mask, start, hashes = self.slots, len(self.slots) - 1, self.starts[-1], rows.id_hashes
+        self.drops.append(rows)
+        self.starts.append(start + len(hashes))
+        clashes, repeats = [], {}
+        for number, code in zip(range(start, self.starts[-1])[::step], hashes[::step], strict=True):
+            if slots[code & mask]:
+                clashes.append(number - start)
+            else:
+                slots[code & mask] = number
+        for index in clashes:
+            order_id = rows.order_id(index)
+            other, place = self.at(slots[hashes[index] & mask])
+            if other.id_hashes[place] == hashes[index] and other.order_id(place) == order_id:
+                repeats[index] = other, place
+            elif (number := self.displaced.setdefault(order_id, start + index)) != start + index:
+                repeats[index] = self.at(number)
+        if len(repeats) == len(hashes):  # nothing points into this drop, so let it go
+            del self.drops[-1], self.starts[-1]
+        return repeats
+
+
+class _Tally:
+    """The one aggregation. Drops are added winners first, so each row's fate is final when its drop is added."""
+
+    def __init__(self, params: _Params, expected_rows: int) -> None:
+        self.params = params
+        self.step = -1 if params["duplicates"] == "last" else 1
+        self.first_rows = _FirstRows(expected_rows)
+        self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _Totals(orders=0, qty=0, amount_cents=0))
+        self.split_orders: set[tuple[str, str]] = set()  # (shop, id), counted otherwise than through the id's first row
+        self.warnings: dict[str, tuple[_Sum, _At, _At | None]] = {}
+
+    def add(self, rows: _Rows, watch: _Watch | None = None) -> tuple[dict[str, _Sum], list[_Row]]:
+        """Settle the fates of these rows and count them. Returns their ledger, and the rows that `watch` picks."""
+        repeats = self.first_rows.repeats(rows, self.step)
+        (self._merge if self.params["duplicates"] == "sum" else self._supersede)(rows, repeats)
+        ledger = self._count(rows)
+        watched = []
+        for index in watch(rows) if watch else ():
+            watched.append(row := rows.row(index))
+            if rows.fates[index] == _SUPERSEDED:
+                winner, place = repeats[index]
+                row["superseded_by"] = {"file": winner.file, "line": winner.lines[place]}
+        return ledger, watched
+
+    def _supersede(self, rows: _Rows, repeats: dict[int, _At]) -> None:
+        for index, (winner, place) in repeats.items():
+            if rows.content(index) != winner.content(place):
+                self._warn("repeated_id", (rows, index), (winner, place))
+            rows.fates[index] = _SUPERSEDED
+
+    def _merge(self, rows: _Rows, repeats: dict[int, _At]) -> None:
+        """Let every row count, but an order only once in each shop."""
+        for index, (first, place) in repeats.items():
+            if first is not rows:
+                self._warn("repeated_id", (rows, index), (first, place))
+            if rows.fates[index] == _COUNTED:
+                order = shop, _ = rows.shop(index), rows.order_id(index)
+                if (first.fates[place] == _COUNTED and first.shop(place) == shop) or order in self.split_orders:
+                    self.shops[shop]["orders"] -= 1
+                else:
+                    self.split_orders.add(order)
+
+    def _count(self, rows: _Rows) -> dict[str, _Sum]:
+        orders, qtys, cents = ([0] * len(rows.shops) for _ in range(3))
+        by_fate = [0] * len(_FATES)
+        for code, qty, amount, fate in zip(rows.shop_codes, rows.qtys, rows.cents, rows.fates, strict=True):
+            if fate:
+                by_fate[fate] += amount
+            else:
+                orders[code] += 1
+                qtys[code] += qty
+                cents[code] += amount
+        by_fate[_COUNTED] = sum(cents)
+        for code, shop in enumerate(rows.shops):
+            totals = self.shops[shop]
+            totals["orders"] += orders[code]
+            totals["qty"] += qtys[code]
+            totals["amount_cents"] += cents[code]
+        for index in [match.start() for match in re.finditer(bytes([_BELOW_MIN_QTY]), rows.fates)][:: self.step]:
+            if rows.qtys[index] < 0:
+                self._warn("return_left_out", (rows, index))
+        return {name: _Sum(rows=rows.fates.count(fate), amount_cents=by_fate[fate]) for fate, name in enumerate(_FATES)}
+
+    def _warn(self, kind: str, at: _At, other: _At | None = None) -> None:
+        total = self.warnings[kind][0] if kind in self.warnings else _Sum(rows=0, amount_cents=0)
+        total["rows"] += 1
+        total["amount_cents"] += at[0].cents[at[1]]
+        if kind not in self.warnings or self.step < 0:  # the example is the earliest row
+            self.warnings[kind] = total, at, other
+
+    def counted(self) -> dict[str, _Totals]:
+        return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
+
+    def findings(self) -> Iterator[Finding]:
+        names = self.params["columns"]
+        for kind, (total, (rows, index), other) in sorted(self.warnings.items()):
+            size = f"{_several(total['rows'], 'row')}, {_money(total['amount_cents'], self.params['decimals'])} in all"
+            cause = f"order {_quote(rows.order_id(index))} "
+            where = other and f"{other[0].file}:{other[0].lines[other[1]]}"
+            if kind == "return_left_out":
+                cause += f"has a negative qty and is left out ({size}); --min-qty none counts returns"
+            elif self.params["duplicates"] == "sum":
+                cause += f"is also in another drop, at {where}, and is summed again ({size}); do the drops overlap?"
+            else:
+                cause += (
+                    f"is superseded by a different row, {where}, and left out ({size}); "
+                    "if such rows are line items or returns, use --duplicates sum"
+                )
+            column = names["qty" if kind == "return_left_out" else "order_id"]
+            yield cast(Finding, _finding(kind, "warn", cause, rows.file, rows.lines[index], column) | total)
+        lookalikes = defaultdict(list)
+        for shop in sorted(self.shops):
+            lookalikes[_fold(shop)].append(shop)
+        for shops in lookalikes.values():
+            if len(shops) > 1:
+                cause = f"the shops {_listing(shops)} differ only in letter case, width or spacing, and are kept apart"
+                yield _finding("similar_shops", "warn", cause, column=names["shop"])
+
+
+def _derivations(params: _Params) -> list[tuple[str, str, str]]:
+    """The declared lineage, which probe puts to the test: (input column, output column, how). `*` is every row."""
+    edges = [("shop", "shop", "IDENTITY"), ("order_id", "orders", "AGGREGATION"), ("qty", "qty", "AGGREGATION")]
+    edges += [("amount", "amount_cents", "AGGREGATION")]
+    edges += [("shop", output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]]
+    if params["unit_price"]:
+        edges += [("qty", "amount_cents", "AGGREGATION")]
+    if params["duplicates"] != "sum":
+        edges += [("order_id", output, "WINDOW") for output in _OUTPUT_COLUMNS]
+    if params["min_qty"] is not None:
+        edges += [("qty", "*", "FILTER")]
+    named = [(params["columns"][role], output, how) for role, output, how in edges if params["columns"][role]]
+    return named + [(name, "*", "FILTER") for name in params["exclude"]]
+
+
+def _sources_of(edges: Iterable[Sequence[str]], output: str) -> list[str]:
+    return sorted({edge[0] for edge in edges if edge[1] == output})
+
+
+def _write_totals(shops: dict[str, _Totals]) -> bytes:
+    lines = [_OUTPUT_HEADER]
+    for shop, totals in shops.items():
+        cell = f"'{shop}" if shop.lstrip("'").startswith(("=", "+", "-", "@")) else shop
+        if re.search('[,"\r\n]', cell):  # by hand, since csv would leave a lone CR unquoted
+            cell = '"' + cell.replace('"', '""') + '"'
+        lines.append(f"{cell},{totals['orders']},{totals['qty']},{totals['amount_cents']}")
+    return "\n".join([*lines, ""]).encode()
+
+
+def _read_amounts(output: bytes) -> dict[str, int]:
+    """Each shop's money in an output."""
+    rows = re.findall(
+        r'(?m)^(?:"((?:[^"]++|"")*+)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$', output.decode(errors="replace")
+    )
+    return {re.sub("^'(?='*[=+@-])", "", bare or quoted.replace('""', '"')): int(cents) for quoted, bare, cents in rows}
+
+
+# ---- 7. Contracts ----------------------------------------------------------------------------------------------------
+
+
+# ---- 8. Building -----------------------------------------------------------------------------------------------------
+
+_PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda text: None)
+
+
+class _Source(NamedTuple):
+    name: str
+    path: str
+    sha256: str | None = None  # what the bytes must hash to, where that is known
+
+
+class _Drop(NamedTuple):
+    """All that can be learnt from one drop without looking at the others."""
+
+    input: _Input
+    findings: list[Finding]
+    rows: _Rows | None = None
+    rejected: Sequence[_Row] = ()
+
+
+class _Result(NamedTuple):
+    inputs: list[_Input]
+    ledgers: list[dict[str, _Sum]]  # one for each input
+    shops: dict[str, _Totals]  # those with a counted row
+    all_shops: set[str]
+    output: bytes
+    watched: list[_Row]
+    rejected: list[_Row]
+    findings: list[Finding]
+
+    def ledger(self) -> dict[str, _Sum]:
+        sums = {fate: [ledger[fate] for ledger in self.ledgers] for fate in _FATES}
+        return {
+            fate: _Sum(rows=sum(s["rows"] for s in parts), amount_cents=sum(s["amount_cents"] for s in parts))
+            for fate, parts in sums.items()
+        }
+
+    def amounts(self) -> dict[str, int]:
+        return {shop: totals["amount_cents"] for shop, totals in self.shops.items()}
+
+    def sound(self) -> "_Result":
+        if _stops(self.findings):
+            raise LineageError(self.findings)
+        return self
+
+
+def _read_source(source: _Source) -> tuple[bytes, str]:
+    """A drop's bytes and their hash, so that what is hashed is what is parsed."""
+    data = _read(source.path, _MAX_DROP)
+    if source.sha256 not in (None, sha256 := _sha256(data)):
+        raise _wrong("input_modified", "changed while this command was reading it; try again", source.name)
+    return data, sha256
+
+
+def _read_drop(source: _Source, params: _Params) -> _Drop:
+    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
+    try:
+        data, entry["sha256"] = _read_source(source)
+        entry["bytes"] = len(data)
+        table = _read_table(source.name, data, params)
+    except LineageError as error:
+        return _Drop(entry, error.findings)
+    del data
+    if missing := [name for name in _needed(params) if not table.find(name)]:
+        broken = [_finding("bad_row", "stop", why, table.file, line) for line, why in table.broken.items()]
+        lacking = [
+            _finding("missing_column", "stop", _lacks(table, name, params), table.file, None, name) for name in missing
+        ]
+        return _Drop(entry, _capped(lacking if table.names else broken or lacking))
+    rows, rejected, findings = _parse(table, params)
+    entry["rows"] = len(rows.lines) + len(rejected)
+    entry["amount_cents"] = sum(rows.cents)
+    entry["ignored_columns"] = table.others(_needed(params))
+    if not entry["rows"]:
+        findings.append(_finding("no_rows", "note", "has a header and no rows", table.file))
+    return _Drop(entry, _capped(table.findings + findings), rows, rejected)
+
+
+def _build(sources: Sequence[_Source], params: _Params, watch: _Watch | None = None) -> _Result:
+    """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
+    step = -1 if params["duplicates"] == "last" else 1
+    size = sum(os.path.getsize(source.path) for source in sources)
+    tally, drops, ledgers, watched = _Tally(params, 0), [], [], []
+    for number, drop in enumerate(_read_drop(source, params) for source in sources[::step]):
+        _PROGRESS.get()(f"reading drop {number + 1:,} of {len(sources):,}")
+        ledger, rows = {fate: _Sum(rows=0, amount_cents=0) for fate in _FATES}, list[_Row]()
+        if drop.rows:
+            if not tally.shops:
+                tally = _Tally(params, len(drop.rows.lines) * size // drop.input["bytes"])
+            ledger, rows = tally.add(drop.rows, watch)
+        ledger["rejected"]["rows"] = len(drop.rejected)
+        drops.append(drop._replace(rows=None))
+        ledgers.append(ledger)
+        watched.append(rows)
+    drops, shops = drops[::step], tally.counted()
+    inputs = [drop.input for drop in drops]
+    rejected = [row for drop in drops for row in drop.rejected]
+    findings = [finding for drop in drops for finding in drop.findings]
+    return _Result(
+        inputs=inputs,
+        ledgers=ledgers[::step],
+        shops=shops,
+        all_shops={*tally.shops, *(row["shop"] for row in rejected if row["shop"])},
+        output=_write_totals(shops),
+        watched=list(chain.from_iterable(watched[::step])),
+        rejected=rejected,
+        findings=[*findings, *_copies(inputs, params), *_capped(tally.findings())],
+    )
+
+
+def _copies(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
+    first: dict[str, str] = {}
+    for entry in inputs:
+        if entry["rows"] and (other := first.setdefault(entry["sha256"], entry["name"])) != entry["name"]:
+            twice = params["duplicates"] == "sum"
+            cause = f"has the same bytes as {other}" + (", so its money would count twice" * twice) + "; remove one"
+            yield _finding("duplicate_drop", "stop" if twice else "warn", cause, entry["name"])
+
+
+def _lacks(table: _Table, name: str, params: _Params) -> str:
+    roles = [role for role, column in params["columns"].items() if column == name]
+    remedy = f"name the right one with --column {roles[0]}=NAME" if roles else "--exclude needs it"
+    if any("\0" in found for found in table.names):
+        remedy = "the NUL bytes suggest --encoding utf-16-le"
+    return f"the column {_quote(name)} is missing; {remedy}. Found: {_listing(table.names.values(), 80) or 'none'}"
+
+
+# ---- 9. Manifests ----------------------------------------------------------------------------------------------------
+
+_MANIFEST_VERSION = 1
+_MANIFEST_SUFFIX = ".manifest.json"
+_CLUTTER = r"(?is)\.DS_Store|Thumbs\.db|desktop\.ini|(\._|~\$|\.~lock\.|\.git).*|.*\.manifest\.json"
+
+
+class _Context(TypedDict):
+    source: str
+    python: NotRequired[str]
+    kept: NotRequired[str]
+    contract: NotRequired[str]
+
+
+class _Manifest(TypedDict):
+    manifest_version: int
+    run_id: str
+    code_sha256: str
+    params: Mapping[str, Any]
+    inputs: list[_Input]
+    output: _Output
+    conformed: NotRequired[_Output]
+    ledger: dict[str, _Sum]
+    column_lineage: dict[str, list[str]]
+    row_filters: list[str]
+    findings: list[Finding]
+    created_at: str
+    context: _Context
+    not_compared: list[str]
+
+
+class _Record(NamedTuple):
+    """A manifest as found on disk."""
+
+    path: str
+    output: str
+    manifest: _Manifest
+    params: _Params  # with any that an older manifest lacks
+
+    def beside(self, name: str) -> str:
+        return _resolve(os.path.dirname(self.path), name)
+
+    def source(self) -> str:
+        return self.beside(self.manifest["context"]["source"])
+
+    def kept(self) -> str | None:
+        return self.beside(self.manifest["context"]["kept"]) if "kept" in self.manifest["context"] else None
+
+
+class _Found(NamedTuple):
+    """What has become of a recorded drop."""
+
+    input: _Input
+    status: str
+    today: _Source | None  # the file that stands for it now
+    recorded: _Source | None  # a file that holds the recorded bytes
+
+
+def _run_id(manifest: _Manifest) -> str:
+    identity = {
+        "code": manifest["code_sha256"],
+        "params": manifest["params"],
+        "inputs": [entry["sha256"] for entry in manifest["inputs"]],
+        "output": manifest["output"]["sha256"],
+    }
+    if "conformed" in manifest:
+        identity["conformed"] = manifest["conformed"]["sha256"]
+    return _sha256(_json(identity, sort_keys=True, separators=(",", ":")))[:16]
+
+
+def _now() -> str:
+    epoch = os.environ.get("SOURCE_DATE_EPOCH")
+    if epoch and not re.fullmatch("[0-9]{1,11}", epoch):
+        raise _cannot("usage", f"SOURCE_DATE_EPOCH must be a whole number of seconds, not {_quote(epoch)}")
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(int(epoch) if epoch else None))
+
+
+def _describe(result: _Result, params: _Params, names: Sequence[str], created_at: str, context: _Context) -> _Manifest:
+    """The manifest of a result. `names` are those of the output and, if there is one, the conformed file."""
+    edges = _derivations(params)
+    manifest = _Manifest(
+        manifest_version=_MANIFEST_VERSION,
+        run_id="",
+        code_sha256=_sha256(_CODE),
+        params=params,
+        inputs=result.inputs,
+        output=_Output(name=names[0], sha256=_sha256(result.output), bytes=len(result.output), rows=len(result.shops)),
+        ledger=result.ledger(),
+        column_lineage={output: _sources_of(edges, output) for output in _OUTPUT_COLUMNS},
+        row_filters=_sources_of(edges, "*"),
+        findings=result.findings,
+        created_at=created_at,
+        context=context,
+        not_compared=["created_at", "context"],
+    )
+    manifest["run_id"] = _run_id(manifest)
+    return manifest
+
+
+def _outputs(manifest: _Manifest) -> list[_Output]:
+    return [manifest["output"], *([manifest["conformed"]] if "conformed" in manifest else [])]
+
+
+def _manifest_bytes(manifest: _Manifest) -> bytes:
+    data = _json(manifest, indent=2) + b"\n"
+    if len(data) > _MAX_DOCUMENT:
+        raise _cannot("limit", "the manifest would be over the limit of 64 MiB; run fewer drops at a time")
+    return data
+
+
+def _manifest_path(output: str) -> str:
+    return output if output.endswith(_MANIFEST_SUFFIX) else os.path.splitext(output)[0] + _MANIFEST_SUFFIX
+
+
+def _load_record(output: _Path) -> _Record:
+    """Read the manifest of an output, given either file."""
+    output = os.fspath(output)
+    path = _manifest_path(output)
+    if not os.path.exists(path):
+        hint = "name the output in this folder" if os.path.isdir(output) else "`run` writes it beside the output"
+        raise _cannot("no_manifest", f"there is no manifest {path}; {hint}", output)
+    manifest = _load_document(path, "manifest")
+    version = manifest.get("manifest_version", _MANIFEST_VERSION)
+    if version != _MANIFEST_VERSION:
+        raise _cannot("newer_manifest", f"has manifest_version {version}: a newer lineage.py wrote it", path)
+    if fault := next(_misfits(manifest, _Manifest), None):
+        raise _cannot("bad_manifest", f"is not a readable manifest: {fault}", path)
+    if unknown := [key for key in manifest["params"] if key not in _OPTIONS]:
+        raise _cannot("newer_manifest", f"has the parameter {_listing(unknown)}: a newer lineage.py wrote it", path)
+    try:
+        params = _params(manifest["params"])
+    except LineageError as error:
+        raise _cannot(
+            "bad_manifest", f"has params that are damaged or from a newer lineage.py: {error}", path
+        ) from None
+    if output == path:
+        output = path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(manifest["output"]["name"])[1]
+    return _Record(path, output, cast(_Manifest, manifest), params)
+
+
+def _claims(path: str) -> list[str] | None:
+    """The real paths of the files that a manifest names as outputs. None if it is absent or too damaged to say."""
+    try:
+        content = _load_document(path, "manifest")
+        if content and content.keys().isdisjoint(["manifest_version", "run_id", "output"]):
+            return []  # some other program's file
+        names = [entry["name"] for entry in _outputs(cast(_Manifest, content))]
+        return [os.path.realpath(_resolve(os.path.dirname(path), name)) for name in names]
+    except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
+        return None
+
+
+def _check_replaceable(manifest: str, outputs: Sequence[str]) -> None:
+    """Refuse to write over anything but an earlier run's files."""
+    paths, claims = [manifest, *outputs], _claims(manifest)
+    if len(set(map(os.path.realpath, paths))) < len(paths) or not all(map(os.path.basename, paths)):
+        raise _cannot("usage", "the output, its manifest and the conformed file each need a file name of their own")
+    if claims is not None and os.path.realpath(outputs[0]) not in claims[:1]:
+        raise _cannot("would_overwrite", "is the manifest of something else; choose another --out", manifest)
+    for path in filter(os.path.exists, paths):
+        if not os.path.isfile(path) or not os.stat(path).st_mode & 0o200:
+            raise _cannot("would_overwrite", "is read-only or not an ordinary file; choose another name", path)
+        with open(path, "rb") as file:
+            start = file.readline(100)
+        is_report = path == outputs[0] and start.removeprefix(b"\xef\xbb\xbf").rstrip() == _OUTPUT_HEADER.encode()
+        if start and path != manifest and not is_report and os.path.realpath(path) not in (claims or []):
+            raise _cannot("would_overwrite", "exists and is not an earlier output; choose another name", path)
+
+
+def _overwritten(manifest: _Manifest, path: str) -> Iterator[Finding]:
+    """The drops that the manifest at path, which this one replaces, recorded with other bytes."""
+    try:
+        old = _load_record(path)
+    except LineageError:
+        return
+    before = {entry["name"]: entry for entry in old.manifest["inputs"]}
+    for entry in manifest["inputs"]:
+        if (was := before.get(entry["name"])) and was["sha256"] != entry["sha256"]:
+            cause = (
+                f"was rewritten since run {old.manifest['run_id']}, which read {_several(was['rows'], 'row')} and "
+                f"{_money(was['amount_cents'], old.params['decimals'])}; it now has {_several(entry['rows'], 'row')} "
+                f"and {_money(entry['amount_cents'], manifest['params']['decimals'])}"
+            )
+            finding = _finding("input_changed", "warn", cause, entry["name"])
+            finding["rows"], finding["amount_cents"] = entry["rows"], entry["amount_cents"] - was["amount_cents"]
+            yield finding
+
+
+def _run_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def _list_folder(folder: str, own: Iterable[str] = ()) -> tuple[list[str], list[Finding]]:
+    """A folder's drops in run order, and a finding for each other file. Runs' own files are neither."""
+    names = sorted(os.listdir(folder), key=lambda name: _run_order(_portable(name)))
+    manifests = [os.path.join(folder, name) for name in names if name.endswith(_MANIFEST_SUFFIX)]
+    passed_over = {*own, *(path for manifest in manifests for path in _claims(manifest) or [])}
+    drops, findings = [], []
+    for name in names:
+        path = os.path.join(folder, name)
+        if re.fullmatch(_CLUTTER, name) or _TEMPORARY.fullmatch(name) or os.path.realpath(path) in passed_over:
+            continue
+        if os.path.isdir(path):
+            findings.append(_finding("unread_folder", "note", "is a folder, and is not read", _portable(path)))
+        elif name.lower().endswith(_DROP_SUFFIXES):
+            drops.append(path)
+        else:
+            cause = f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}"
+            findings.append(_finding("unread_file", "warn", cause, _portable(path)))
+    return drops, findings
+
+
+def _list_drops(paths: list[str], own: Iterable[str] = ()) -> tuple[list[str], list[Finding]]:
+    """The files that these paths stand for, apart from the run's own."""
+    own = set(map(os.path.realpath, own))
+    drops, findings = [], []
+    for path in paths:
+        if os.path.isdir(path):
+            found, unread = _list_folder(path, own)
+            drops += found
+            findings += unread or ([] if found else [_finding("no_drops", "warn", "holds no drops", path)])
+        elif os.path.realpath(path) not in own:
+            drops.append(path)
+    if not drops:
+        cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_listing(paths)}"
+        raise LineageError([*findings, _finding("no_drops", "stop", cause)], 2)
+    return drops, findings
+
+
+def _name_sources(drops: list[str]) -> tuple[str, list[_Source]]:
+    """The drops' common folder, and the drops in run order, named from there."""
+    absolute = {_resolve(os.getcwd(), _portable(path)): path for path in drops}
+    folder = os.path.commonpath([os.path.dirname(path) for path in absolute])
+    sources = [_Source(_relative(path, folder), given) for path, given in absolute.items()]
+    return folder, sorted(sources, key=lambda source: _run_order(source.name))
+
+
+def _holder(paths: Iterable[str], entry: _Input) -> str | None:
+    """The first of these files that holds an input's bytes. The size only spares hashing the others."""
+    fitting = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) == entry["bytes"])
+    return next((path for path in fitting if _holds(path, entry["sha256"])), None)
+
+
+def _files_under(folder: str, deep: bool) -> Iterator[str]:
+    for parent, _, names in islice(os.walk(folder or "."), None if deep else 1):
+        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
+
+
+def _locate(record: _Record, folder: str) -> list[_Found]:
+    """Hash what stands in each recorded drop's place, and look for the recorded bytes where they are not there."""
+    paths = [_resolve(folder, entry["name"]) for entry in record.manifest["inputs"]]
+    taken, kept, found = set(map(os.path.normpath, paths)), record.kept(), list[_Found]()
+    for entry, path in zip(record.manifest["inputs"], paths, strict=True):
+        _PROGRESS.get()(f"hashing drop {len(found) + 1:,} of {len(paths):,}")
+        name, sha256 = entry["name"], entry["sha256"]
+        if os.path.isfile(path):
+            today: _Source | None = _Source(name, path, actual := _hash_file(path)["sha256"])
+            status = "ok" if actual == sha256 else "modified"
+        elif moved := _holder((p for p in _files_under(os.path.dirname(path), deep=False) if p not in taken), entry):
+            taken.add(moved)
+            today, status = _Source(name, moved, sha256), "renamed"
+        else:
+            today, status = None, "missing"
+        recorded = today if status in ("ok", "renamed") else None
+        if not recorded and kept and (copy := _holder(_files_under(os.path.join(kept, "drops"), deep=True), entry)):
+            recorded = _Source(name, copy, sha256)
+        found.append(_Found(entry, status, today, recorded))
+    return found
+
+
+def _kept_files(manifest: _Manifest) -> dict[str, str]:
+    """The hash of each file of a kept run, by its name in the run's folder."""
+    files = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
+    return (
+        files
+        | {entry["name"]: entry["sha256"] for entry in _outputs(manifest)}
+        | {"lineage.py": manifest["code_sha256"]}
+    )
+
+
+def _kept_record(home: str) -> _Record | None:
+    """The manifest in a kept run's folder, unless it is gone or is not that run's."""
+    for path in _files_under(home, deep=False):
+        with suppress(LineageError):
+            record = _load_record(path) if path.endswith(_MANIFEST_SUFFIX) else None
+            if record and _run_id(record.manifest) == record.manifest["run_id"] == os.path.basename(home):
+                return record
+    return None
+
+
+def _damaged(path: str, severity: _Severity, outcome: str) -> Finding:
+    return _finding("kept_damaged", severity, f"this kept file is damaged or gone; {outcome}", _portable(path))
+
+
+def _keep(home: str, manifest: _Manifest, sources: list[_Source], outputs: list[bytes]) -> list[Finding]:
+    """Save a run as a folder that stands alone. Hold the lock on the folder above it."""
+    if os.path.lexists(home):
+        _check_kept(home, manifest)
+        return []
+    manifest = manifest.copy()
+    manifest["context"] = _Context(source="drops", python=manifest["context"]["python"])
+    if "conformed" in manifest:
+        manifest["conformed"] = manifest["conformed"] | {"name": manifest["conformed"]["name"].rpartition("/")[2]}
+    in_hand = {_sha256(data): data for data in [_CODE, *outputs]}
+    live = {e["sha256"]: s._replace(sha256=e["sha256"]) for s, e in zip(sources, manifest["inputs"], strict=True)}
+    copies, findings = _kept_copies(os.path.dirname(home)), list[Finding]()
+    with _staged(home) as staging:
+        for name, sha256 in _kept_files(manifest).items():
+            path = _resolve(staging, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            if not _link(copies[sha256], sha256, path, findings):
+                _create(path, in_hand[sha256] if sha256 in in_hand else _read_source(live[sha256])[0])
+            os.chmod(path, 0o444)
+            copies[sha256].append(path)
+        _create(path := _manifest_path(_resolve(staging, manifest["output"]["name"])), _manifest_bytes(manifest))
+        os.chmod(path, 0o444)
+        os.rename(staging, home)
+    return findings
+
+
+def _check_kept(home: str, manifest: _Manifest) -> None:
+    record = _kept_record(home)
+    if record and record.manifest["ledger"] == manifest["ledger"]:
+        files = {record.beside(name): sha256 for name, sha256 in _kept_files(record.manifest).items()}
+        damaged = [path for path, sha256 in files.items() if not _holds(path, sha256)]
+    else:
+        damaged = [_manifest_path(_resolve(home, manifest["output"]["name"]))]
+    if damaged:
+        outcome = f"a kept run is never overwritten, so move {_portable(home)} away and run again"
+        raise LineageError([_damaged(path, "stop", outcome) for path in damaged])
+
+
+def _kept_copies(folder: str) -> defaultdict[str, list[str]]:
+    """Where the runs kept in this folder should hold the bytes with each hash."""
+    copies = defaultdict(list)
+    for record in filter(None, (_kept_record(os.path.join(folder, name)) for name in sorted(os.listdir(folder)))):
+        for name, sha256 in _kept_files(record.manifest).items():
+            copies[sha256].append(os.path.join(os.path.dirname(record.path), _native(name)))
+    return copies
+
+
+def _link(copies: list[str], sha256: str, path: str, findings: list[Finding]) -> bool:
+    """Make path a hard link to the first copy that is sound."""
+    for copy in copies:
+        if os.path.islink(copy) or not _holds(copy, sha256):
+            findings.append(_damaged(copy, "warn", "the new run does not share it"))
+            continue
+        with suppress(OSError):
+            os.link(copy, path)
+            return True
+        break
+    return False
+
+
+# ---- 10. Operations --------------------------------------------------------------------------------------------------
+
+
+@contextmanager
+def _operation() -> Iterator[None]:
+    """Turn the system's errors into LineageError."""
+    try:
+        yield
+    except OSError as error:
+        file = None if error.filename is None else _portable(error.filename)
+        raise _cannot("system_error", error.strerror or str(error), file) from error
+    except MemoryError:
+        raise _cannot("limit", "out of memory; split the largest drop, or run fewer drops at a time") from None
+
+
+class _Digest(_Report):
+    files: list[_File]
+
+
+@_operation()
+def digest(paths: _Path | Iterable[_Path]) -> _Digest:
+    """Hash files. A folder stands for its drops, in run order."""
+    drops, findings = _list_drops(_paths(paths))
+    return _Digest(ok=True, findings=findings, files=[_hash_file(path) | {"name": _portable(path)} for path in drops])
+
+
+class _Run(_Report):
+    manifest: _Manifest
+    paths: dict[str, str]
+
+
+@_operation()
+def run(paths: _Path | Iterable[_Path], *, out: _Path = "shops.csv", keep: _Path | None = None, **options: Any) -> _Run:
+    """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
+    params, created_at = _params(options), _now()
+    outputs = [os.fspath(out)]
+    target, folder = _manifest_path(outputs[0]), os.path.dirname(outputs[0])
+    kept = [] if keep is None else [os.fspath(keep)]
+    _check_replaceable(target, outputs)
+    drops, findings = _list_drops(_paths(paths), own=[target, *outputs, *kept])
+    source, sources = _name_sources(drops)
+    result = _build(sources, params)
+    findings += result.findings
+    if _stops(findings):
+        raise LineageError(findings)
+    contents = [result.output]
+    written = dict(zip(["manifest", "output", "conformed"], [target, *outputs], strict=False))
+    with _locked([*map(os.path.dirname, outputs), *kept]):
+        _check_replaceable(target, outputs)
+        context = _Context(source=_relative(source, folder), python=sys.version.split()[0])
+        manifest = _describe(result, params, [_relative(path, folder) for path in outputs], created_at, context)
+        findings += _overwritten(manifest, target)
+        if kept:
+            written["kept"] = os.path.join(kept[0], manifest["run_id"])
+            findings += _keep(written["kept"], manifest, sources, contents)
+            context["kept"] = _relative(written["kept"], folder)
+        # The manifest goes first: after a kill it names the other files, so the next run may replace them.
+        _replace_all({target: _manifest_bytes(manifest), **dict(zip(outputs, contents, strict=True))})
+    return _Run(ok=True, findings=findings, manifest=manifest, paths={k: _portable(p) for k, p in written.items()})
+
+
+class _Change(TypedDict):
+    shop: str
+    delta_cents: int
+
+
+class _Status(TypedDict):
+    name: str
+    status: str
+    delta_cents: int | None
+
+
+class _Verdict(_Report):
+    run_id: str
+    params: _Params
+    checks: dict[str, bool]
+    inputs: list[_Status]
+    shops: list[_Change]
+    commands: dict[str, list[str]]
+
+
+@_operation()
+def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
+    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
+    record = _load_record(output)
+    folder = _drops_folder(record, drops)
+    found = _locate(record, folder)
+    present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
+    complete = len(recorded) == len(found)
+    rebuilt = _build(recorded if complete else present, record.params)
+    today = rebuilt if present == recorded or not complete else _build(present, record.params)
+    inputs = _statuses(found, today)
+    reports = {
+        "manifest": list(_check_manifest(record, rebuilt if complete else None)),
+        "code": list(_check_code(record, "warn" if ignore_code else "stop")),
+        "inputs": list(_check_inputs(record, found, inputs, "stop")),
+        "output": list(_check_outputs(record, _outputs(record.manifest), rebuilt)),
+        "rebuild": list(_check_rebuild(record, rebuilt, complete)),
+    }
+    checks = {name: not _stops(report) for name, report in reports.items()} | {"code": not reports["code"]}
+    arrivals = _arrivals(folder, found)
+    findings = [*chain(*reports.values()), *(_stops(today.findings) if today is not rebuilt else [])]
+    findings += [_finding("input_new", "note", "is not part of this run", _relative(path, folder)) for path in arrivals]
+    before = _recorded_amounts(record, rebuilt)
+    commands = {"kept_code": _kept_code_command(record, findings)} if not checks["code"] else {}
+    if complete and present and not checks["inputs"]:
+        commands["against"] = _against_commands(record, [s.path for s in present] if arrivals else [folder])
+    return _Verdict(
+        ok=not _stops(findings),
+        findings=findings,
+        run_id=record.manifest["run_id"],
+        params=record.params,
+        checks=checks,
+        inputs=inputs,
+        shops=[] if before is None or _stops(today.findings) else _changes(before, today.amounts()),
+        commands={purpose: lines for purpose, lines in commands.items() if lines},
+    )
+
+
+def _drops_folder(record: _Record, drops: _Path | None) -> str:
+    if drops is not None and not os.path.isdir(drops):
+        raise _cannot("usage", "is no folder; --drops names the folder where the drops are now", os.fspath(drops))
+    return record.source() if drops is None else os.fspath(drops)
+
+
+def _statuses(found: list[_Found], today: _Result) -> list[_Status]:
+    unreadable = {finding["file"] for finding in _stops(today.findings)}
+    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
+    statuses = []
+    for entry, status, _, _ in found:
+        name = entry["name"]
+        delta = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
+        statuses.append(_Status(name=name, status=status, delta_cents=0 if status in ("ok", "renamed") else delta))
+    return statuses
+
+
+def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_Change]:
+    """The shops whose money differs, largest difference first."""
+    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in sorted({*before, *after})}
+    changes = [_Change(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
+    return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
+
+
+def _recorded_amounts(record: _Record, rebuilt: _Result) -> dict[str, int] | None:
+    """Each shop's money in the recorded output, if those bytes can still be had."""
+    if _sha256(rebuilt.output) == record.manifest["output"]["sha256"]:
+        return rebuilt.amounts()
+    data = _read(record.output, _MAX_DROP) if os.path.isfile(record.output) else b""
+    return _read_amounts(data) if _sha256(data) == record.manifest["output"]["sha256"] else None
+
+
+def _arrivals(folder: str, found: list[_Found]) -> list[str]:
+    known = {os.path.normpath(f.today.path) for f in found if f.today}
+    drops = _list_folder(folder)[0] if os.path.isdir(folder) else []
+    return [path for path in drops if os.path.normpath(path) not in known]
+
+
+def _check_manifest(record: _Record, rebuilt: _Result | None) -> Iterator[Finding]:
+    manifest = record.manifest
+    if _run_id(manifest) != manifest["run_id"]:
+        yield _finding(
+            "manifest_edited", "stop", "was edited: its run_id does not follow from its content", record.path
+        )
+    elif rebuilt:
+        names = [entry["name"] for entry in _outputs(manifest)]
+        again = _describe(rebuilt, record.params, names, manifest["created_at"], manifest["context"])
+        keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
+        if [entry["sha256"] for entry in _outputs(again)] == [entry["sha256"] for entry in _outputs(manifest)]:
+            keys += ["output", "conformed"]
+        if same_code := again["code_sha256"] == manifest["code_sha256"]:
+            keys += ["findings", *(key for key in manifest if key not in again)]  # other code may word them otherwise
+        if differing := [key for key in keys if again.get(key) != manifest.get(key)]:
+            cause = f"differs from the rebuilt manifest in {', '.join(differing)}: it was edited"
+            yield _finding(
+                "manifest_edited", "stop", cause + ", or the code counts otherwise" * (not same_code), record.path
+            )
+
+
+def _check_code(record: _Record, severity: _Severity) -> Iterator[Finding]:
+    if (recorded := record.manifest["code_sha256"]) != _sha256(_CODE):
+        cause = f"this lineage.py ({_sha256(_CODE)[:12]}) is not the one that made the run ({recorded[:12]})"
+        remedy = "; --ignore-code accepts it if it gives the same bytes" if severity == "stop" else ""
+        yield _finding("code_changed", severity, cause + remedy)
+
+
+def _check_inputs(
+    record: _Record, found: list[_Found], statuses: Sequence[_Status], if_kept: _Severity
+) -> Iterator[Finding]:
+    """What is amiss with each drop. `if_kept` is how much that matters where a kept copy stands in."""
+    deltas = {status["name"]: status["delta_cents"] for status in statuses}
+    for entry, status, today, recorded in found:
+        name = entry["name"]
+        if today and status == "renamed":
+            yield _finding("input_renamed", "warn", f"is now named {_portable(today.path)}, with the same bytes", name)
+        elif status != "ok":
+            cause = "was modified since the run" if today else "is missing; if the drops have moved, use --drops DIR"
+            if today and _only_line_ends_differ(today.path, entry):
+                cause += ", but only in its line ends (LF and CRLF), as git or a file transfer may do"
+            elif today and (delta := deltas.get(name)) is not None:
+                cause += f", and its money has changed by {_money(delta, record.params['decimals'], signed=True)}"
+            severity = if_kept if recorded else "stop"
+            yield _finding(f"input_{status}", severity, cause + ("; the kept copy is used" if recorded else ""), name)
+            if not recorded and (kept := record.kept()):
+                yield _damaged(_resolve(kept, f"drops/{name}"), "stop", "it cannot stand in for the drop")
+
+
+def _only_line_ends_differ(path: str, entry: _Input) -> bool:
+    if os.path.getsize(path) > _MAX_DROP:
+        return False
+    unix = _read(path, _MAX_DROP).replace(b"\r\n", b"\n")
+    return entry["sha256"] in (_sha256(unix), _sha256(unix.replace(b"\n", b"\r\n")))
+
+
+def _check_outputs(record: _Record, entries: list[_Output], rebuilt: _Result | None = None) -> Iterator[Finding]:
+    for entry in entries:
+        is_report = entry is record.manifest["output"]
+        path = record.output if is_report else record.beside(entry["name"])
+        if not os.path.isfile(path):
+            yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
+        elif not _holds(path, entry["sha256"]):
+            cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
+            if is_report and rebuilt and _sha256(rebuilt.output) == entry["sha256"]:
+                edits = _changes(rebuilt.amounts(), _read_amounts(_read(path, _MAX_DROP)))[:3]
+                for shop, delta in ((edit["shop"], edit["delta_cents"]) for edit in edits):
+                    cause += f"; {_quote(shop)} is off by {_money(delta, record.params['decimals'], signed=True)}"
+            yield _finding("output_edited", "stop", cause, path)
+        elif is_report and _portable(os.path.basename(path)) != entry["name"]:
+            yield _finding("output_renamed", "warn", f"was written as {entry['name']}, with the same bytes", path)
+
+
+def _check_rebuild(record: _Record, rebuilt: _Result, complete: bool) -> Iterator[Finding]:
+    yield from _stops(rebuilt.findings)
+    for entry, data in zip(_outputs(record.manifest), [rebuilt.output], strict=False):
+        if _sha256(data) != entry["sha256"]:
+            drops = "the recorded drops" if complete else "today's drops"
+            yield _finding("rebuild_differs", "stop", f"this code does not rebuild it from {drops}", entry["name"])
+
+
+def _command(script: str, *words: str) -> str:
+    import shlex
+    import shutil
+
+    python = os.path.basename(sys.executable)
+    return _typed(shlex.join([python if shutil.which(python) else sys.executable, script, *words]))
+
+
+def _kept_code_command(record: _Record, findings: list[Finding]) -> list[str]:
+    """How to verify with the run's own code. That is for the user to decide: kept code is never run from here."""
+    if not (home := record.kept()):
+        return []
+    script, kept = os.path.join(home, "lineage.py"), _kept_record(home)
+    if kept and _holds(script, record.manifest["code_sha256"]):
+        return [_command(script, "verify", kept.output)]
+    findings.append(_damaged(script if kept else home, "warn", "do not run it"))
+    return []
+
+
+def _against_commands(record: _Record, paths: list[str]) -> list[str]:
+    """How to list the orders that differ between the record and today's drops."""
+    script = min(os.path.relpath(__file__), __file__, key=len)
+    today = record.path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
+    flags = [f"--contract={record.path}" if word == "--contract" else word for word in _flags(record.params)]
+    return [
+        _command(script, "run", *paths, *flags, "--out", today),
+        _command(script, "trace", today, "--against", record.output),
+    ]
+
+
+def _recorded_sources(record: _Record, drops: _Path | None) -> tuple[list[_Source], list[Finding]]:
+    """The recorded bytes of a run's drops. Raises unless the manifest, the output and all of those are sound."""
+    found = _locate(record, _drops_folder(record, drops))
+    findings = [
+        *_check_manifest(record, None),
+        *_check_code(record, "note"),
+        *_check_inputs(record, found, [], "warn"),
+        *_check_outputs(record, [record.manifest["output"]]),
+    ]
+    if _stops(findings):
+        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
+        raise LineageError([*findings, _finding("not_as_recorded", "stop", cause, record.output)])
+    return [f.recorded for f in found if f.recorded], findings
+
+
+class _Share(TypedDict):
+    name: str
+    sha256: str
+    rows: int
+    amount_cents: int
+    ledger: NotRequired[dict[str, _Sum]]
+
+
+class _Trace(_Report):
+    run_id: str
+    code_sha256: str
+    params: _Params
+    shop: str | None
+    totals: _Totals
+    inputs: list[_Share]
+    rows: list[_Row]
+    ledger: NotRequired[dict[str, _Sum]]
+
+
+class _Order(TypedDict):
+    order_id: str
+    delta_cents: int
+    before: list[_Row]
+    after: list[_Row]
+
+
+class _Side(TypedDict):
+    run_id: str
+    params: _Params
+    amount_cents: int
+
+
+class _Difference(_Report):
+    shop: str | None
+    old: _Side
+    new: _Side
+    delta_cents: int
+    causes: dict[str, int]
+    shops: list[_Change]
+    orders: list[_Order]
+
+
+@_operation()
+def trace(
+    output: _Path, *, shop: str | None = None, against: _Path | None = None, drops: _Path | None = None
+) -> _Trace | _Difference:
+    """Lead from a run's numbers to its rows or, with `against`, from the difference between two runs to its causes."""
+    record = _load_record(output)
+    shop = None if shop is None else _texts([shop])[0]
+    if against is not None:
+        return _difference(_load_record(against), record, shop, drops)
+    sources, findings = _recorded_sources(record, drops)
+    result = _build(sources, record.params, None if shop is None else partial(_rows_of_shop, shop)).sound()
+    if _sha256(result.output) != record.manifest["output"]["sha256"]:
+        cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
+        raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
+    _check_shop(shop, result.all_shops)
+    return _account(record, result, shop, findings)
+
+
+def _rows_of_shop(shop: str, rows: _Rows) -> Iterable[int]:
+    if shop not in rows.shops:
+        return ()
+    return compress(count(), map(rows.shops.index(shop).__eq__, rows.shop_codes))
+
+
+def _check_shop(shop: str | None, shops: set[str]) -> None:
+    if shop is not None and shop not in shops:
+        from difflib import SequenceMatcher
+
+        nearest = sorted(sorted(shops), key=lambda name: -SequenceMatcher(None, _fold(shop), _fold(name)[:200]).ratio())
+        raise _wrong("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {_listing(nearest[:3]) or 'none'}")
+
+
+def _account(record: _Record, result: _Result, shop: str | None, findings: list[Finding]) -> _Trace:
+    shares = {e["name"]: _Share(name=e["name"], sha256=e["sha256"], rows=0, amount_cents=0) for e in result.inputs}
+    places = {name: place for place, name in enumerate(shares)}
+    rows = result.watched + [row for row in result.rejected if shop in (None, row["shop"])]
+    shops = [totals for name, totals in result.shops.items() if shop in (None, name)]
+    answer = _Trace(
+        ok=True,
+        findings=findings,
+        run_id=record.manifest["run_id"],
+        code_sha256=record.manifest["code_sha256"],
+        params=record.params,
+        shop=shop,
+        totals=_Totals(
+            orders=sum(totals["orders"] for totals in shops),
+            qty=sum(totals["qty"] for totals in shops),
+            amount_cents=sum(totals["amount_cents"] for totals in shops),
+        ),
+        inputs=list(shares.values()),
+        rows=sorted(rows, key=lambda row: (places[row["file"]], row["line"])),
+    )
+    if shop is None:
+        answer["ledger"] = result.ledger()
+        for share, ledger in zip(shares.values(), result.ledgers, strict=False):
+            share["rows"], share["amount_cents"] = ledger["counted"]["rows"], ledger["counted"]["amount_cents"]
+            share["ledger"] = ledger
+    for row in result.watched:
+        if row["fate"] == "counted":
+            shares[row["file"]]["rows"] += 1
+            shares[row["file"]]["amount_cents"] += row["amount_cents"]
+    return answer
+
+
+def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | None) -> _Difference:
+    """Walk from OLD's output to NEW's, changing one thing at a time, so that the steps add up to the whole."""
+    if old.params["decimals"] != new.params["decimals"]:
+        raise _incomparable(old, new, "their money is in different units", [])
+    moved_too = not os.path.isdir(old.source()) or os.path.realpath(old.source()) == os.path.realpath(new.source())
+    old_drops, findings = _recorded_sources(old, drops if moved_too else None)
+    new_drops, more = _recorded_sources(new, drops)
+    watch = _changed_orders(old_drops, new_drops, old.params)
+    before = _build(old_drops, old.params, watch).sound()
+    after = _build(new_drops, old.params, watch)
+    if _stops(after.findings):
+        raise _incomparable(old, new, "the new drops cannot be read under the old options", _stops(after.findings))
+    rebuilt = after if new.params == old.params else _build(new_drops, new.params).sound()
+    first, last = _recorded_amounts(old, before), _recorded_amounts(new, rebuilt)
+    if first is None or last is None:
+        raise _wrong("output_edited", "an output changed while this command was reading it; try again")
+    _check_shop(shop, {*first, *last, *before.all_shops, *after.all_shops, *rebuilt.all_shops})
+    stages = [first, before.amounts(), after.amounts(), rebuilt.amounts(), last]
+    sums = [sum(cents for name, cents in stage.items() if shop in (None, name)) for stage in stages]
+    steps = [later - earlier for earlier, later in pairwise(sums)]
+    return _Difference(
+        ok=True,
+        findings=findings + [finding for finding in more if finding not in findings],
+        shop=shop,
+        old=_Side(run_id=old.manifest["run_id"], params=old.params, amount_cents=sums[0]),
+        new=_Side(run_id=new.manifest["run_id"], params=new.params, amount_cents=sums[-1]),
+        delta_cents=sums[-1] - sums[0],
+        causes={"code": steps[0] + steps[3], "inputs": steps[1], "params": steps[2]},
+        shops=[change for change in _changes(first, last) if shop in (None, change["shop"])],
+        orders=_order_changes(before.watched, after.watched, shop),
+    )
+
+
+def _option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    def spell(params: Mapping[str, Any], key: str) -> str:
+        return " ".join(_flags(params, [key])) or f"no {_OPTIONS[key].flag}"
+
+    changes = [(spell(old, key), spell(new, key)) for key in _OPTIONS if old[key] != new[key]]
+    return ", ".join(f"another {was}" if was == now else f"{was} -> {now}" for was, now in changes)
+
+
+def _incomparable(old: _Record, new: _Record, why: str, findings: list[Finding]) -> LineageError:
+    cause = f"these runs cannot be compared: {why} ({_option_changes(old.params, new.params)})"
+    return LineageError([*findings, _finding("incomparable", "stop", cause)], 2)
+
+
+def _changed_orders(old: list[_Source], new: list[_Source], params: _Params) -> _Watch:
+    """Pick all rows of each order that may differ: one that is only in drops that both runs share cannot."""
+    shared = {source.sha256 for source in old} & {source.sha256 for source in new}
+    if [s.sha256 for s in old if s.sha256 in shared] != [s.sha256 for s in new if s.sha256 in shared]:
+        shared = set()  # they were taken in another order
+    hashes: set[int] = set()
+    for source in old + new:
+        if source.sha256 not in shared and (rows := _read_drop(source, params).rows):
+            hashes.update(rows.id_hashes)
+    return lambda rows: compress(count(), map(hashes.__contains__, rows.id_hashes))
+
+
+def _order_changes(before: list[_Row], after: list[_Row], shop: str | None) -> list[_Order]:
+    """The orders whose counted money differs in some shop, largest difference first."""
+    orders: dict[str, _Order] = {}
+    moves: Counter[tuple[str, str | None]] = Counter()
+    for sign, rows in ((-1, before), (1, after)):
+        for row in rows:
+            order_id = str(row["order_id"])
+            order = orders.setdefault(order_id, _Order(order_id=order_id, delta_cents=0, before=[], after=[]))
+            (order["before"] if sign < 0 else order["after"]).append(row)
+            if row["fate"] == "counted" and shop in (None, row["shop"]):
+                order["delta_cents"] += sign * row["amount_cents"]
+                moves[order_id, row["shop"]] += sign * row["amount_cents"]
+    changed = [orders[order_id] for order_id in {order_id for (order_id, _), cents in moves.items() if cents}]
+    return sorted(changed, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
+
+
+class _Evidence(TypedDict):
+    input: str
+    output: str
+    experiment: str
+
+
+class _Probe(_Report):
+    rows: int
+    total_rows: int
+    measured: dict[str, list[str]]
+    row_filters: list[str]
+    evidence: list[_Evidence]
+    unused: list[str]
+    undeclared: list[list[str]]
+    unconfirmed: list[list[str]]
+
+
+@_operation()
+def probe(paths: _Path | Iterable[_Path], *, rows: int = 2000, drops: _Path | None = None, **options: Any) -> _Probe:
+    """Measure by experiment which input columns reach which output columns. An undeclared one makes `ok` false."""
+    if rows < 0:
+        raise _cannot("usage", "--rows takes a number of rows, or 0 for all")
+    sources, params, findings = _probe_subject(_paths(paths), drops, options)
+    result = _build(sources, params).sound()
+    total = sum(entry["rows"] for entry in result.inputs) - len(result.rejected)
+    size = min(rows or total, total)
+    sample = _sample(_tables(sources, result, params), {step * total // size for step in range(size)}, params)
+    evidence = list(_experiments(sample, params))
+    moved = {(item["input"], item["output"]) for item in evidence}
+    names = {_key(name): name for name in sample}
+    declared = {(names[_key(name)], output) for name, output, _ in _derivations(params)}
+    for name, output in sorted(moved ^ declared):
+        edge = f"{_quote(name)} " + ("decides which rows count" if output == "*" else f"feeds {output}")
+        if (name, output) in moved:
+            findings.append(_finding("undeclared", "stop", f"{edge}, but the code does not declare that", column=name))
+        else:
+            cause = f"the code declares that {edge}, but these rows could not show it"
+            findings.append(_finding("unconfirmed", "note", cause, column=name))
+    return _Probe(
+        ok=moved <= declared,
+        findings=findings,
+        rows=size,
+        total_rows=total,
+        measured={output: _sources_of(moved, output) for output in _OUTPUT_COLUMNS},
+        row_filters=_sources_of(moved, "*"),
+        evidence=evidence,
+        unused=sorted(sample.keys() - {name for name, _ in moved}),
+        undeclared=sorted(map(list, moved - declared)),
+        unconfirmed=sorted(map(list, declared - moved)),
+    )
+
+
+def _probe_subject(
+    paths: list[str], drops: _Path | None, options: dict[str, Any]
+) -> tuple[list[_Source], _Params, list[Finding]]:
+    """What to probe: drops under the given options, or a run as recorded."""
+    manifest = _manifest_path(paths[0]) if len(paths) == 1 and not os.path.isdir(paths[0]) else ""
+    if not os.path.exists(manifest) or _claims(manifest) == []:
+        if drops is not None:
+            raise _cannot("usage", "--drops goes with an output; name the drops themselves as PATH")
+        files, findings = _list_drops(paths)
+        return _name_sources(files)[1], _params(options), findings
+    if options:
+        raise _cannot("usage", "an output is probed under its recorded options; to try others, name the drops")
+    record = _load_record(paths[0])
+    sources, findings = _recorded_sources(record, drops)
+    return sources, record.params, findings
+
+
+def _tables(sources: list[_Source], result: _Result, params: _Params) -> Iterator[_Table]:
+    """The drops of a result once more, as cells, without their rejected rows."""
+    for source, entry in zip(sources, result.inputs, strict=True):
+        table = _read_table(source.name, _read_source(source._replace(sha256=entry["sha256"]))[0], params)
+        yield table.without({row["line"] for row in result.rejected if row["file"] == source.name})
+
+
+def _sample(tables: Iterable[_Table], picks: set[int], params: _Params) -> dict[str, list[str]]:
+    """The picked rows of all drops, in run order, as one set of columns by name."""
+    names = {_key(name): name for name in reversed(_needed(params))}
+    columns: defaultdict[str, list[str]] = defaultdict(list)
+    passed = size = 0
+    for table in tables:
+        indexes = [index for index in range(len(table.lines)) if passed + index in picks]
+        names = {_key(name): name for name in table.others(_needed(params))} | names
+        for name in names.values():
+            cells = table.column(name)
+            columns[name] += [_ABSENT] * (size - len(columns[name])) + [cells[index] for index in indexes]
+        passed, size = passed + len(table.lines), size + len(indexes)
+    return dict(sorted(columns.items()))
+
+
+def _experiments(sample: dict[str, list[str]], params: _Params) -> Iterator[_Evidence]:
+    """Disturb each column in turn, knowing nothing of its role, and report what moved."""
+    if not (baseline := _outcome(sample, params)):
+        return
+    fates, outputs = baseline
+    counted = [index for index, fate in enumerate(fates) if fate == _COUNTED]
+    for number, (name, cells) in enumerate(sample.items(), 1):
+        _PROGRESS.get()(f"probing column {number:,} of {len(sample):,}")
+        shown: dict[str, str] = {}
+        for experiment, disturbed in _disturbances(cells, counted, params):
+            # Rows that cross a filter move every output and so hide the rest: then try the counted rows alone.
+            for scope in ("", " in the counted rows"):
+                if scope:
+                    pairs = zip(fates, disturbed, cells, strict=True)
+                    disturbed = [new if fate == _COUNTED else cell for fate, new, cell in pairs]
+                if disturbed == cells or not (outcome := _outcome(sample | {name: disturbed}, params)):
+                    break
+                if outcome[0] == fates or not _crossed(fates, outcome[0]):
+                    moved = [output for output in _OUTPUT_COLUMNS if outcome[1][output] != outputs[output]]
+                    shown = dict.fromkeys(moved, experiment + scope) | shown
+                    break
+                shown.setdefault("*", experiment + scope)
+        yield from (_Evidence(input=name, output=output, experiment=how) for output, how in sorted(shown.items()))
+
+
+def _disturbances(cells: list[str], counted: list[int], params: _Params) -> Iterator[tuple[str, list[str]]]:
+    shifted = list(cells)
+    for index, following in pairwise(counted + counted[:1]):
+        shifted[index] = cells[following]
+    yield "shift the counted rows' values", shifted
+    yield "make all equal", [cells[index] for index in counted[:1] or [0] if cells] * len(cells)
+    yield "make all distinct", [f"{number}000000000" for number in range(1, len(cells) + 1)]
+    yield "push numbers far down", ["-1000000000000"] * len(cells)
+    for value in sorted(set(chain(*params["exclude"].values()))):
+        yield f"write in {_quote(value)}", [value] * len(cells)
+
+
+def _outcome(columns: dict[str, list[str]], params: _Params) -> tuple[bytearray, dict[str, list[Any]]] | None:
+    """The fates and the sorted output columns that the real aggregation makes of these cells. None if any is bad."""
+    names, size = {_key(name): name for name in columns}, max(map(len, columns.values()))
+    table = _Table("sample", names, lambda key: columns[names[key]], range(1, size + 1), {}, [], {})
+    try:
+        rows, rejected, _ = _parse(table, params)
+    except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+        return None
+    if rejected:
+        return None
+    tally = _Tally(params, size)
+    tally.add(rows)
+    report: list[dict[str, Any]] = [{"shop": shop, **totals} for shop, totals in tally.counted().items()]
+    return rows.fates, {output: sorted(row[output] for row in report) for output in _OUTPUT_COLUMNS}
+
+
+def _crossed(before: bytearray, after: bytearray) -> bool:
+    return any(
+        _COUNTED in pair and _SUPERSEDED not in pair and pair[0] != pair[1]
+        for pair in set(zip(before, after, strict=True))
+    )
+
+
+# ---- 11. Text --------------------------------------------------------------------------------------------------------
+
+_SHOWN = 10
+
+
+def _safe(text: str) -> str:
+    """Text that cannot steer a terminal, reorder a line or hide."""
+    unsafe = "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+    return text if text.isprintable() else re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
+
+
+def _width(text: str) -> int:
+    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in visible)
+
+
+def _aligned(sides: str, rows: Iterable[Sequence[str | int | None]]) -> list[str]:
+    """A table and a blank line. `sides` has < or > for each column; whole numbers get separators."""
+    texts = [[f"{cell:,}" if isinstance(cell, int) else _safe(cell or "") for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*texts, strict=True)]
+    lines = []
+    for row in texts:
+        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [cell + pad if side == "<" else pad + cell for cell, pad, side in zip(row, pads, sides, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return [*lines, ""]
+
+
+def _abridged(
+    sides: str, header: Sequence[str], groups: Sequence[Sequence[Any]], noun: str, every: bool
+) -> Iterator[str]:
+    """A table of the first groups of rows, and how many more there are. Nothing if there are none."""
+    if groups:
+        yield from _aligned(sides, chain([header], *(groups if every else groups[:_SHOWN])))[:-1]
+        if not every and len(groups) > _SHOWN:
+            yield f"... and {_several(len(groups) - _SHOWN, f'more {noun}')}; --all lists them"
+        yield ""
+
+
+def _digest_text(report: _Digest) -> Iterator[str]:
+    for file in report["files"]:
+        name = file["name"].translate(str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"}))
+        yield "\\" * (name != file["name"]) + f"{file['sha256']}  {name}"
+
+
+def _ledger_text(ledger: dict[str, _Sum], decimals: int) -> list[str]:
+    rows = [(fate, total["rows"], total["amount_cents"]) for fate, total in ledger.items()]
+    rows.append(("all rows read", sum(row[1] for row in rows), sum(row[2] for row in rows)))
+    return _aligned("<>>", [("fate", "rows", "amount"), *((*row[:2], _money(row[2], decimals)) for row in rows)])
+
+
+def _run_text(report: _Run) -> Iterator[str]:
+    manifest = report["manifest"]
+    decimals = manifest["params"]["decimals"]
+    yield from _ledger_text(manifest["ledger"], decimals)
+    yield from _aligned("<<", [("run_id", manifest["run_id"]), *report["paths"].items()])
+    yield (
+        f"Counted {_money(manifest['ledger']['counted']['amount_cents'], decimals)} in "
+        f"{_several(manifest['output']['rows'], 'shop')} from {_several(len(manifest['inputs']), 'drop')}."
+    )
+
+
+def _verdict_text(report: _Verdict) -> Iterator[str]:
+    money = partial(_money, decimals=report["params"]["decimals"], signed=True)
+    claims = {
+        "manifest": "the manifest is as it was written",
+        "code": "this lineage.py made the run",
+        "inputs": "the drops hold the recorded bytes",
+        "output": "the output holds the recorded bytes",
+        "rebuild": "summing again gives those bytes",
+    }
+    failure = "ignored" if report["ok"] else "FAILED"
+    yield from _aligned(
+        "<<<", [("ok" if held else failure, name, claims[name]) for name, held in report["checks"].items()]
+    )
+    drops = [
+        [
+            (
+                entry["name"],
+                entry["status"],
+                "unreadable" if entry["delta_cents"] is None else money(entry["delta_cents"]),
+            )
+        ]
+        for entry in report["inputs"]
+        if entry["status"] != "ok"
+    ]
+    yield from _abridged("<<>", ("drop", "status", "today minus record"), drops, "drop", every=True)
+    shops = [[(change["shop"], money(change["delta_cents"]))] for change in report["shops"]]
+    yield from _abridged("<>", ("shop", "today minus record"), shops, "shop", every=True)
+    purposes = {"kept_code": "To verify with the run's own code:", "against": "To list the orders that changed:"}
+    for purpose, commands in report["commands"].items():
+        yield from [purposes[purpose], *(f"  {_safe(command)}" for command in commands), ""]
+    if report["ok"]:
+        yield _safe(
+            f"VERIFIED: run {report['run_id']} rebuilds byte for byte from {_several(len(report['inputs']), 'drop')}."
+        )
+    else:
+        failed = ", ".join(name for name, held in report["checks"].items() if not held)
+        moved = f" Today's total differs by {money(sum(c['delta_cents'] for c in report['shops']))}." * bool(shops)
+        yield _safe(f"NOT VERIFIED: run {report['run_id']} fails on {failed}.{moved}")
+
+
+def _row_cells(row: _Row, decimals: int) -> tuple[str, int | None, str, str]:
+    winner = row.get("superseded_by")
+    fate = f"superseded by {winner['file']}:{winner['line']}" if winner else row["fate"]
+    amount = "" if row["fate"] == "rejected" else _money(row["amount_cents"], decimals)
+    return f"{row['file']}:{row['line']}", row["qty"], amount, fate
+
+
+def _trace_text(report: _Trace, every: bool) -> Iterator[str]:
+    decimals, totals = report["params"]["decimals"], report["totals"]
+    subject = "All shops" if report["shop"] is None else _safe(report["shop"])
+    amount = _money(totals["amount_cents"], decimals)
+    yield f"{subject}: {amount} from {_several(totals['orders'], 'order')}, qty {totals['qty']:,}"
+    options = " ".join(_flags(report["params"])) or "none"
+    yield from [_safe(f"run {report['run_id']}, code {report['code_sha256'][:12]}, options: {options}"), ""]
+    if "ledger" in report:
+        rows = [
+            (share["name"], fate, total["rows"], _money(total["amount_cents"], decimals))
+            for share in report["inputs"]
+            for fate, total in share["ledger"].items()
+            if total["rows"] or fate == "counted"
+        ]
+        yield from _aligned("<<>>", [("drop", "fate", "rows", "amount"), *rows])
+        yield from _ledger_text(report["ledger"], decimals)
+    else:
+        shares = [
+            [(share["name"], share["sha256"][:12], share["rows"], _money(share["amount_cents"], decimals))]
+            for share in report["inputs"]
+            if share["rows"]
+        ]
+        yield from _abridged("<<>>", ("drop", "sha256", "counted", "amount"), shares, "drop", every=True)
+    largest = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
+    groups = [[(row["order_id"], *_row_cells(row, decimals))] for row in largest]
+    yield from _abridged("<<>><", ("order", "row", "qty", "amount", "fate"), groups, "row", every)
+
+
+def _difference_text(report: _Difference, every: bool) -> Iterator[str]:
+    old, new, causes = report["old"], report["new"], report["causes"]
+    decimals = new["params"]["decimals"]
+    signed = partial(_money, decimals=decimals, signed=True)
+    notes = {"inputs": f"{_several(len(report['orders']), 'order')} changed"}
+    notes["params"] = _option_changes(old["params"], new["params"])
+    waterfall = [
+        ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}"),
+        *(
+            (f"  {cause}", signed(causes[cause]), notes.get(cause))
+            for cause in sorted(causes, key=lambda c: -abs(causes[c]))
+        ),
+        ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}"),
+    ]
+    yield from _aligned("<><", waterfall)
+    groups = []
+    for order in report["orders"]:
+        lines: list[tuple[Any, ...]] = []
+        for when, rows in (("before", order["before"]), ("after", order["after"])):
+            lines += [(when, row["shop"], *_row_cells(row, decimals)) for row in rows] or [
+                (when, "", "no row", "", "", "")
+            ]
+        groups.append(
+            [(order["order_id"], signed(order["delta_cents"]), *lines[0]), *(("", "", *line) for line in lines[1:])]
+        )
+    header = ("order", "change", "", "shop", "row", "qty", "amount", "fate")
+    yield from _abridged("<><<<>><", header, groups, "order", every)
+    shops = [[(change["shop"], signed(change["delta_cents"]))] for change in report["shops"]]
+    yield from _abridged("<>", ("shop", "change"), shops, "shop", every)
+    subject = "The total" if report["shop"] is None else _safe(report["shop"])
+    yield f"{subject} differs by {signed(report['delta_cents'])}, and the three causes add up to that."
+
+
+def _probe_text(report: _Probe) -> Iterator[str]:
+    marks = {(item["input"], item["output"]): "x" for item in report["evidence"]}
+    for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
+        marks |= {(pair[0], pair[1]): mark for pair in pairs}
+    matrix = [
+        (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, "*")))
+        for name in sorted({name for name, _ in marks})
+    ]
+    yield from _aligned("<>>>>>", [("input", *_OUTPUT_COLUMNS, "row filter"), *matrix])
+    yield "x: disturbing the input moved it" + "   ?: declared, but not shown by these rows" * bool(
+        report["unconfirmed"]
+    )
+    yield from [_safe(f"unused: {', '.join(report['unused']) or 'none'}"), ""]
+    scope = "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
+    verdict = "AS DECLARED: nothing moves but what" if report["ok"] else "NOT AS DECLARED: more moves than"
+    yield f"{verdict} the code declares, on {scope} {_several(report['total_rows'], 'row')}."
+
+
+# ---- 12. Command line ------------------------------------------------------------------------------------------------
+
+
+def _parser() -> Any:
+    import argparse
+
+    # A fixed width spares argparse importing shutil. An option that is not given is left to the function's default.
+    layout = partial(argparse.HelpFormatter, width=100, max_help_position=32)
+    style: dict[str, Any] = {"allow_abbrev": False, "formatter_class": layout, "argument_default": argparse.SUPPRESS}
+    parser = argparse.ArgumentParser(
+        "lineage",
+        description="Sum order files (drops) by shop, exactly, and prove where each number came from.",
+        epilog="Exit status: 0 fine, 1 the data or the record is wrong, 2 the command could not start or finish.",
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=f"lineage.py {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, paths: str = "") -> Callable[..., object]:
+        add = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **style
+        ).add_argument
+        if paths:
+            add("paths", nargs="+", metavar="PATH", help=paths)
+        else:
+            add("output", metavar="OUTPUT", help="a run's output, or its manifest")
+        add("--json", action="store_true", help="print the result as one JSON object")
+        if name not in ("digest", "run"):
+            add("--drops", metavar="DIR", help="the folder where the run's drops are now")
+        return add
+
+    command("digest", "print SHA-256 hashes as sha256sum does", "a file, or a folder of drops")
+    add = command("run", "sum the drops by shop, and write the output and its manifest", "a drop, or a folder of drops")
+    add("--out", metavar="FILE", help="the output; its manifest goes beside it (default: shops.csv)")
+    add("--keep", metavar="DIR", help="also save the run, with its drops and code, as DIR/<run_id>/")
+    _add_options(add)
+    add = command("verify", "rebuild an output from its recorded drops, and compare the bytes")
+    add("--ignore-code", action="store_true", help="accept another lineage.py, if it gives the same bytes")
+    add = command("trace", "lead from a number to its rows, or from a difference to its causes")
+    add("--shop", metavar="NAME", help="this shop and its rows, instead of the ledger of all shops")
+    add("--against", metavar="OLD", help="split OUTPUT minus the output OLD into code, inputs and params")
+    add("--all", action="store_true", help=f"list every row, not only the {_SHOWN} largest")
+    add = command("probe", "measure which input columns feed which output columns", "drops, a folder, or an output")
+    add("--rows", metavar="N", type=int, help="experiment on a sample of N rows; 0 for all (default: 2000)")
+    _add_options(add)
+    return parser
+
+
+def _add_options(add: Callable[..., object]) -> None:
+    for key, option in _OPTIONS.items():
+        if not option.value:
+            add(option.flag, dest=key, action="store_true", help=option.help)
+        elif isinstance(option.default, dict):
+            add(option.flag, dest=key, action="append", metavar=option.value, help=option.help)
+        else:
+            default = "" if option.default is None else f" (default: {option.default})"
+            add(option.flag, dest=key, metavar=option.value, help=option.help + default)
+
+
+def _argument(key: str, given: Any) -> Any:
+    """A parsed flag as its function's argument."""
+    if key in ("exclude", "columns"):
+        pairs = [_typed(word).partition("=") for word in given]
+        if not all(sign for _, sign, _ in pairs):
+            raise _cannot("usage", f"{_OPTIONS[key].flag} takes {_OPTIONS[key].value}; it got {_listing(given)}")
+        values = {name: [value for other, _, value in pairs if other == name] for name, _, _ in pairs}
+        return values if key == "exclude" else {role: names[-1] for role, names in values.items()}
+    if key in ("min_qty", "decimals"):
+        return int(given) if re.fullmatch("[-+]?[0-9]{1,30}", given) else None if given.lower() == "none" else given
+    return _typed(given) if key in ("shop", "currency_sign") else given
+
+
+def _perform(command: str, arguments: dict[str, Any]) -> tuple[Any, Iterable[str], int]:
+    """Call a command's function. Returns its report, the text of that, and the exit code."""
+    every = arguments.pop("all", False)
+    operations: dict[str, tuple[Callable[..., Any], Callable[..., Iterable[str]]]] = {
+        "digest": (digest, _digest_text),
+        "run": (run, _run_text),
+        "verify": (verify, _verdict_text),
+        "trace": (trace, partial(_difference_text if "against" in arguments else _trace_text, every=every)),
+        "probe": (probe, _probe_text),
+    }
+    operation, text = operations[command]
+    try:
+        report = operation(**{key: _argument(key, given) for key, given in arguments.items()})
+        return report, text(report), int(not report["ok"])
+    except LineageError as error:
+        failure = error
+    except KeyboardInterrupt:
+        failure = _cannot("interrupted", "interrupted")
+    except Exception as error:
+        failure = _cannot("internal_error", f"lineage.py has a bug; please report this: {error!r}")
+    return _Report(ok=False, findings=failure.findings), [], failure.exit_code
+
+
+def _print(stream: Any, text: str) -> None:
+    if stream and text:
+        stream.buffer.write(text.encode("utf-8", "surrogateescape"))
+        stream.flush()
+
+
+@contextmanager
+def _progress_line() -> Iterator[None]:
+    """Show how far long work has come, if a person is watching."""
+    start = time.monotonic()
+
+    def show(text: str) -> None:
+        if time.monotonic() - start > 0.5 and sys.stderr and sys.stderr.isatty():
+            _print(sys.stderr, f"\r{text}\x1b[K")
+
+    token = _PROGRESS.set(show)
+    try:
+        yield
+    finally:
+        _PROGRESS.reset(token)
+        show("")
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # A shop may be named "-5%". After a space, which the name sheds again, argparse does not take it for a flag.
+    words = [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
+    try:
+        arguments = vars(_parser().parse_args(words))
+        as_json = arguments.pop("json", False)
+        with _progress_line():
+            report, lines, exit_code = _perform(arguments.pop("command"), arguments)
+        labels = {"stop": "error", "warn": "warning", "note": "note"}
+        _print(sys.stderr, "".join(f"{labels[f['severity']]}: {_safe(f['message'])}\n" for f in report["findings"]))
+        text = _json(report).decode() if as_json else "\n".join(lines).rstrip("\n")
+        _print(sys.stdout, text and text + "\n")
+        return exit_code
+    except (OSError, KeyboardInterrupt, MemoryError) as error:
+        if not isinstance(error, BrokenPipeError):
+            with suppress(OSError):
+                _print(sys.stderr, f"error: the result was not printed: {str(error) or type(error).__name__}\n")
+        for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
