@@ -39,9 +39,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import accumulate, chain, compress, count, islice, pairwise
-from operator import mul
+from operator import gt, lt, mul
 from types import UnionType
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Union, cast, get_args, get_origin, is_typeddict
+from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict, Union, cast, get_args, get_origin
 
 __version__ = "1.0.0"
 __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
@@ -170,7 +170,7 @@ def _misfits(value: Any, shape: Any, path: str = "", closed: bool = False) -> It
     """Where parsed data departs from a type annotation. `closed` also refuses keys that a TypedDict lacks."""
     origin, args = get_origin(shape), get_args(shape)
     prefix = f"{path}." if path else ""
-    if is_typeddict(shape) and isinstance(value, dict):
+    if hasattr(shape, "__required_keys__") and isinstance(value, dict):
         shapes = shape.__annotations__
         yield from (f"{prefix}{key} is missing" for key in sorted(shape.__required_keys__ - value.keys()))
         for key, item in value.items():
@@ -185,7 +185,7 @@ def _misfits(value: Any, shape: Any, path: str = "", closed: bool = False) -> It
         for key, item in value.items():
             yield from _misfits(key, args[0], f"the key {prefix}{key}")
             yield from _misfits(item, args[1], f"{prefix}{key}", closed)
-    elif origin in (Union, UnionType, NotRequired):
+    elif origin in (Union, UnionType, Required, NotRequired):
         yield from min((list(_misfits(value, option, path, closed)) for option in args), key=len)
     elif origin is Literal:
         if value not in args:
@@ -359,8 +359,12 @@ def _load_document(path: str, noun: str, parse: Callable[[str], Any] = json.load
     """Read a manifest or a contract."""
     data = _read(path, _MAX_DOCUMENT)
     try:
+        if data.startswith(b"\x1f\x8b"):  # gzip, as Iceberg may write it
+            data = zlib.decompressobj(wbits=31).decompress(data, _MAX_DOCUMENT + 1)
+            if len(data) > _MAX_DOCUMENT:
+                raise _cannot("limit", "is too large: it unpacks to more than the limit of 64 MiB", path)
         content = parse(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, zlib.error) as error:
         raise _cannot(f"bad_{noun}", f"is not a readable {noun}: {error}", path) from None
     if not isinstance(content, dict):
         raise _cannot(f"bad_{noun}", f"is not a readable {noun}: it must be a JSON object", path)
@@ -717,6 +721,15 @@ def _column_names(header: Sequence[str], params: _Params, file: str, line: int) 
     return names
 
 
+def _lacks(table: _Table, name: str, params: _Params) -> str:
+    """Completes the sentence "The column ..."."""
+    roles = [role for role, column in params["columns"].items() if _key(column) == _key(name)]
+    remedy = f"; name the right one with --column {roles[0]}=NAME" if roles else ""
+    if any("\0" in found for found in table.names):
+        remedy = "; the NUL bytes suggest --encoding utf-16-le"
+    return f"is missing{remedy}. Found: {_listing(table.names.values(), 80) or 'no column'}"
+
+
 def _check_width(columns: int, file: str, line: int) -> None:
     if columns > _MAX_COLUMNS:
         raise _wrong("limit", f"has more columns than the limit of {_MAX_COLUMNS:,}", file, line)
@@ -948,6 +961,8 @@ def _json_table(file: str, text: str, params: _Params) -> _Table:
         else:
             records.append(record)
             lines.append(line)
+    if not records:
+        raise LineageError(_capped(_finding("bad_row", "stop", why, file, line) for line, why in table.broken.items()))
     return table
 
 
@@ -1275,9 +1290,546 @@ def _read_amounts(output: bytes) -> dict[str, int]:
 
 # ---- 7. Contracts ----------------------------------------------------------------------------------------------------
 
+_Kind = Literal[
+    "drop_column", "rename_column", "change_type", "change_unit", "row_count", "null", "range", "unique",
+    "add_allowed_value", "add_column", "dropped_field",
+]  # fmt: skip
+_REACTIONS = {"add_allowed_value": "warn", "add_column": "pass", "dropped_field": "warn"}  # any other kind stops
+_SEVERITIES: dict[str, _Severity] = {"stop": "stop", "warn": "warn", "pass": "note"}
+_FILE_TYPES = "string|integer|decimal|boolean|date|timestamp"
+# Iceberg's timestamp must not have a zone, while a contract file's may. So a table's is recorded as timestamp_ntz.
+_TABLE_TYPES = r"int|long|float|double|decimal\(\d\d?, ?\d\d?\)|time|timestamp_ntz|timestamptz|uuid|struct|list|map"
+_NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
+_BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
+_DATE = r"(\d{4})(?:[-/.年년] ?(\d\d?)[-/.月월] ?(\d\d?)[.日일]?|(\d\d)(\d\d))"
+_TIME = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,6})0*)?)?"
+_ENOUGH_ROWS = 20  # to draft a rule from
+
+
+class _Field(TypedDict, total=False):
+    name: Required[str]
+    aliases: list[str]
+    type: str
+    unit: str
+    nullable: bool
+    max_null_rate: int | str
+    min: int | str
+    max: int | str
+    unique: bool
+    allowed: list[str | int | bool]
+    median: list[int | str]
+    note: str
+
+
+class _TableField(_Field, total=False):
+    default: Any
+    fields: list[Any]  # a struct's fields, a list's element, or a map's key and value
+
+
+class _Contract(TypedDict, total=False):
+    source: str
+    owner: str
+    updated: str
+    known_columns: list[str]
+    required_columns: list[dict[str, Any]]
+    optional_columns: list[dict[str, Any]]
+    row_count: dict[Literal["daily_min", "daily_max"], int]
+    change_policy: dict[_Kind, str]
+    on_change: dict[_Kind, Literal["stop", "warn", "pass"]]
+
+
+class _Breach(NamedTuple):
+    kind: _Kind
+    column: str | None  # or the path of a nested field
+    cause: str
+    rows: int = 1
+    line: int | None = None
+
+
+def _cast(value: Any, field: _TableField, path: str, notation: _Notation, breaches: list[_Breach]) -> Any:
+    """The value in the field's type, at every depth. What does not fit becomes null, and a breach says so."""
+    kind, parts = field.get("type", "string"), field.get("fields", [])
+    if value is _ABSENT and "default" in field:
+        value, notation = field["default"], _Notation()
+    if value is None or value is _ABSENT or (kind != "string" and isinstance(value, str) and not value.strip()):
+        if not field.get("nullable", True):
+            breaches.append(_Breach("null", path, "is empty, and may not be"))
+        return None
+    try:
+        if kind not in ("struct", "list", "map"):
+            return _cast_scalar(_json_cell(value), kind, notation)
+        nested = _json_value(value) if isinstance(value, str) else value  # a CSV cell may hold JSON
+        if kind == "list" and isinstance(nested, list):
+            return [_cast(item, parts[0], path, notation, breaches) for item in nested]
+        if kind == "struct" and isinstance(nested, dict):
+            return _cast_struct(nested, parts, path, notation, breaches)
+        if kind == "map" and (pairs := _map_pairs(nested)) is not None:
+            entries = [_cast_struct(pair, parts, path, notation, breaches) for pair in pairs]
+            keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
+            if len(set(keys)) < len(keys):
+                raise ValueError("has a key twice")
+            return entries
+        raise ValueError(f"is not a {kind}")
+    except (ValueError, OverflowError, RecursionError) as error:
+        breaches.append(_Breach("change_type", path, f"{_quote(_json_cell(value))} {error}; its type is {kind}"))
+        return None
+
+
+def _map_pairs(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, dict):
+        return [{"key": key, "value": item} for key, item in value.items()]
+    return value if isinstance(value, list) and all(isinstance(pair, dict) for pair in value) else None
+
+
+def _cast_struct(
+    value: dict[str, Any], fields: list[_TableField], path: str, notation: _Notation, breaches: list[_Breach]
+) -> dict[str, Any]:
+    rest, struct = dict(value), {}
+    for field in fields:
+        name = field["name"]
+        given = name if name in rest else next((other for other in rest if _key(other) == _key(name)), name)
+        struct[name] = _cast(rest.pop(given, _ABSENT), field, f"{path}.{name}", notation, breaches)
+    breaches += (_Breach("add_column", f"{path}.{name}", "", int(item is not None)) for name, item in rest.items())
+    return struct
+
+
+def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
+    if isinstance(cell, _Nested):
+        raise ValueError("is not a single value")
+    if kind == "string":
+        return str(cell)
+    if kind.startswith(_NUMERIC_TYPES):
+        return _cast_number(cell, kind, notation)
+    text = _fold(cell)
+    if kind.startswith(("date", "time")):
+        return _cast_time(text, kind)
+    if kind == "boolean" and text in _BOOLEANS:
+        return _BOOLEANS[text]
+    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
+        return text
+    raise ValueError(f"is not a {kind}")
+
+
+def _cast_number(cell: str, kind: str, notation: _Notation) -> Any:
+    from decimal import Decimal  # only ever built from text and compared, so its context never rounds
+
+    if kind in ("decimal", "float", "double"):
+        value, scale = _number(cell, notation._replace(wary=False))
+        exact = Decimal(f"{value}E-{scale}")
+        if kind == "decimal":
+            return exact
+        stored = array("f" if kind == "float" else "d", [float(exact)])[0]
+        if Decimal(f"{stored:.{max(len(str(abs(value)).rstrip('0')) - 1, 0)}e}") != exact:
+            raise ValueError("would lose digits")
+        return float(exact)
+    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
+    value, scale = _number(cell, notation._replace(wary=notation.wary and places < 3))
+    value, rest = divmod(value * 10**places, 10**scale)
+    if rest:
+        raise ValueError("would lose digits")
+    bound = {"int": 2**31, "long": 2**63}.get(kind)
+    if not (-bound <= value < bound if bound else abs(value) < 10**precision):
+        raise ValueError("is too large")
+    return Decimal(f"{value}E-{places}") if kind.startswith("decimal") else value
+
+
+def _cast_time(text: str, kind: str) -> str:
+    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
+    from datetime import UTC, datetime
+
+    pattern = rf"{_DATE}(?:[t ]{_TIME} ?(z|utc|[-+]\d\d(?::?[0-5]\d)?)?)?"
+    if not (match := re.fullmatch(pattern, f"2000-1-1 {text}" if kind == "time" else text, re.ASCII)):
+        if re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", text):
+            raise ValueError("has the day or the month first, which is ambiguous (write the year first)")
+        raise ValueError("is not in ISO form or year first, to the microsecond at most")
+    year, month, day = (part.zfill(2) for part in match.groups()[:5] if part)
+    hour, minute, second, fraction, zone = (part or "" for part in match.groups()[5:])
+    offset = "+00:00" if zone in ("z", "utc") else zone
+    try:
+        moment = datetime.fromisoformat(
+            f"{year}-{month}-{day}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{offset}"
+        )
+        iso = (moment.astimezone(UTC) if zone else moment).isoformat()
+    except (ValueError, OverflowError):
+        raise ValueError("is not on the calendar or the clock") from None
+    if kind != "timestamp" and bool(zone) != (kind == "timestamptz"):
+        raise ValueError("has a time zone, which would be lost" if zone else "has no time zone")
+    if kind == "date" and not iso.endswith("T00:00:00"):
+        raise ValueError("has a time of day, which would be lost")
+    return iso[:10] if kind == "date" else iso[11:] if kind == "time" else iso
+
+
+def _cast_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
+    """A column cast to a field, and one breach for each kind and path, with its rows and its first line."""
+    cells, kind, notation = table.column(name), field.get("type", "string"), _notation(params, money=False)
+    notation = notation._replace(sign=params["currency_sign"])
+    if kind == "string" and not table.is_json and all(texts := _texts(cells)):
+        return texts, []
+    if kind == "decimal" and notation.mark == "." and _plain_scales("\n".join(cells).encode(), len(cells), _Notation()):
+        from decimal import Decimal
+
+        return list(map(Decimal, cells)), []
+    faults: dict[tuple[type, str], list[_Breach]] = {}
+
+    def convert(cell: str) -> Any:
+        value = cell.value if isinstance(cell, _Nested) else (_texts([cell])[0] or None) if type(cell) is str else cell
+        breaches: list[_Breach] = []
+        result = _cast(value, field, field["name"], notation, breaches)
+        if breaches:
+            faults[type(cell), cell] = breaches
+        return result
+
+    values = _each(convert, cells)
+    first: dict[tuple[str, str | None], _Breach] = {}
+    rows: Counter[tuple[str, str | None]] = Counter()
+    for line, cell in zip(table.lines, cells, strict=True) if faults else ():
+        in_row = faults.get((type(cell), cell), [])
+        rows.update({breach[:2] for breach in in_row if breach.rows})  # once a row, also for a list of many items
+        first |= {breach[:2]: breach._replace(line=line) for breach in in_row[::-1] if breach[:2] not in first}
+    return values, [first[like]._replace(rows=rows[like]) for like in first]
+
+
+def _rule_value(value: Any, field: _TableField, key: str) -> Any:
+    """A value in a rule, ready to compare with the field's cells."""
+    kind = field.get("type", "string")
+    is_number = key == "max_null_rate" or kind.startswith(_NUMERIC_TYPES)
+    return _cast_scalar(_json_cell(value), "decimal" if is_number else kind, _Notation())
+
+
+def _median(values: list[Any]) -> Any:
+    from fractions import Fraction
+
+    ordered = sorted(values)
+    return (Fraction(ordered[len(ordered) // 2]) + Fraction(ordered[~(len(ordered) // 2)])) / 2
+
+
+def _check_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
+    """Cast a column, and hold its values against the field's rules."""
+    values, breaches = _cast_column(table, name, field, params)
+    present = [value for value in values if value is not None]
+
+    def breach(kind: _Kind, indexes: list[int], cause: str) -> None:
+        breaches.append(_Breach(kind, field["name"], cause, len(indexes), table.lines[indexes[0]]))
+
+    if "max_null_rate" in field and field.get("nullable", True) and len(present) < len(values):
+        blank = [index for index, cell in enumerate(table.column(name)) if not cell.strip()]
+        allowed, among = _rule_value(field["max_null_rate"], field, "max_null_rate").as_integer_ratio()
+        if len(blank) * among > allowed * len(values):
+            breach(
+                "null",
+                blank,
+                f"is empty in {len(blank) / len(values):.1%} of rows; max_null_rate is {field['max_null_rate']}",
+            )
+    if not present:
+        return values, breaches
+    rules: Mapping[str, Any] = field
+    for key, extreme, beyond in (("min", min, lt), ("max", max, gt)):
+        if key in field and beyond(extreme(present), bound := _rule_value(rules[key], field, key)):
+            outside = [index for index, value in enumerate(values) if value is not None and beyond(value, bound)]
+            breach("range", outside, f"{values[outside[0]]} is beyond the {key} of {rules[key]}")
+    if field.get("unique") and len(set(present)) < len(present):
+        first: dict[Any, int] = {}
+        again = [i for i, value in enumerate(values) if value is not None and first.setdefault(value, i) != i]
+        value = values[again[0]]
+        breach("unique", again, f"{_quote(str(value))} is also on line {table.lines[first[value]]}, and must be unique")
+    if "allowed" in field and (new := set(present) - {_rule_value(v, field, "allowed") for v in field["allowed"]}):
+        cause = f"has the new value {_listing(sorted(map(str, new)))}; allowed: {_listing(map(str, field['allowed']))}"
+        breach("add_allowed_value", [index for index, value in enumerate(values) if value in new], cause)
+    if "median" in field:
+        low, high = (_rule_value(bound, field, "median") for bound in field["median"])
+        strays = max(sum(map(low.__gt__, present)), sum(map(high.__lt__, present)))  # counting spares most sorts
+        if 2 * strays >= len(present) and not low <= (median := _median(present)) <= high:
+            cause = f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}"
+            cause += f"; is it still in {field.get('unit', 'the same unit')}?"
+            breaches.append(_Breach("change_unit", field["name"], cause, len(present)))
+    return values, breaches
+
+
+def _check_table(table: _Table, rows: int, params: _Params) -> tuple[dict[str, list[Any]], list[_Breach]]:
+    """A drop's columns as the contract types them, and all that departs from the contract."""
+    contract, columns, breaches = cast(_Contract, params["contract"]), {}, []
+    names = [field["name"] for field in _fields(contract)]
+    known = {key for keys in table.aliases.values() for key in keys} | set(map(_key, contract.get("known_columns", [])))
+    new = [name for key, name in table.names.items() if key not in known]
+    wanted = {table.aliases[_key(name)][0]: name for name in _needed(params)}
+    for field in _fields(contract):
+        name = field["name"]
+        is_needed = [wanted.pop(key) for key in table.aliases[_key(name)] if key in wanted]
+        if table.find(name):
+            columns[name], more = _check_column(table, name, field, params)
+            breaches += more
+            continue
+        columns[name] = [_cast(_ABSENT, field, name, _Notation(), [])] * len(table.lines)
+        if is_needed or field in contract.get("required_columns", []):
+            breaches.append(_missing(table, field, new, params)._replace(rows=rows))
+    for name in wanted.values():
+        if not table.find(name):
+            breaches.append(_Breach("drop_column", name, _lacks(table, name, params), rows))
+    for name in table.others(names):
+        filled = sum(map(bool, map(str.strip, table.column(name))))
+        breaches.append(_Breach("add_column" if name in new else "dropped_field", name, "", filled))
+    least, most = (contract.get("row_count", {}).get(key) for key in ("daily_min", "daily_max"))
+    if (least is not None and rows < least) or (most is not None and rows > most):
+        limit = f"daily_min is {least:,}" if least is not None and rows < least else f"daily_max is {most:,}"
+        breaches.append(_Breach("row_count", None, f"has {_several(rows, 'row')}, where {limit}", rows))
+    return columns, breaches
+
+
+def _missing(table: _Table, field: _TableField, new: list[str], params: _Params) -> _Breach:
+    """A missing column was renamed if a new one fits its rules. That one then leaves `new`."""
+    from difflib import SequenceMatcher
+
+    name = field["name"]
+    for other in sorted(new, key=lambda other: -SequenceMatcher(None, _key(name), _key(other)[:200]).ratio()):
+        values, breaches = _check_column(table, other, field, params)
+        if not breaches and any(value is not None for value in values):
+            new.remove(other)
+            cause = (
+                f"is missing, and the new column {_quote(other)} fits its rules; if it is the same, list it in aliases"
+            )
+            return _Breach("rename_column", name, cause)
+    return _Breach("drop_column", name, _lacks(table, name, params))
+
+
+def _enforce(table: _Table, rows: int, params: _Params, conform: bool) -> tuple[bytes, list[Finding]]:
+    """Hold a drop against the contract. Returns its conformed rows, if they are asked for, and the findings."""
+    columns, breaches = _check_table(table, rows, params)
+    findings = []
+    for breach in breaches:
+        if not breach.cause:  # a field that the contract does not define
+            lost = conform and breach.rows > 0
+            added = _breach_finding(breach._replace(cause="is new"), table, params)
+            if breach.kind == "add_column" and not (lost and added["severity"] == "note"):
+                findings.append(added)
+            if not lost:
+                continue
+            breach = breach._replace(
+                kind="dropped_field", cause="is not in the contract, so the conformed file lacks it"
+            )
+        findings.append(_breach_finding(breach, table, params))
+    if not conform or _stops(findings):
+        return b"", findings
+    encode = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}").encode
+    records = ({name: cells[index] for name, cells in columns.items()} for index in range(len(table.lines)))
+    return "".join(f"{encode(record)}\n" for record in records).encode(), findings
+
+
+def _breach_finding(breach: _Breach, table: _Table, params: _Params) -> Finding:
+    contract = cast(_Contract, params["contract"])
+    keys = table.aliases.get(_key(breach.column or ""), [])
+    reached = {output for name, output, _ in _derivations(params) if _key(name) in keys or not breach.column}
+    affects = sorted(_OUTPUT_COLUMNS if "*" in reached else reached)
+    reaction = contract.get("on_change", {}).get(breach.kind, _REACTIONS.get(breach.kind, "stop"))
+    if breach.kind in ("drop_column", "rename_column") and reached:
+        reaction = "stop"  # the run cannot do without it
+    sentences = [f"{breach.kind}: {breach.cause}"]
+    if breach.column:
+        sentences = [f"{breach.kind}: {breach.column} {breach.cause} ({_several(breach.rows, 'row')})"]
+    if policy := contract.get("change_policy", {}).get(breach.kind):
+        sentences.append(f'Agreed: "{policy}"')
+    sentences.append(f"Affects: {', '.join(affects) or 'no output column'}")
+    if "owner" in contract:
+        sentences.append(f"Owner: {contract['owner']}")
+    finding = _finding(breach.kind, _SEVERITIES[reaction], ". ".join(sentences), table.file, breach.line, breach.column)
+    finding["rows"], finding["affects"], finding["owner"] = breach.rows, affects, contract.get("owner")
+    return finding
+
+
+def _check_units(params: _Params) -> Iterator[Finding]:
+    amount = _aliases(params)[_key(params["columns"]["amount"])]
+    for field in _fields(params["contract"]):
+        if params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW") and _key(field["name"]) in amount:
+            cause = f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} times the amount"
+            finding = _finding("unit_decimals", "warn", f"{cause}; use --decimals 0", column=field["name"])
+            finding["affects"], finding["owner"] = ["amount_cents"], (params["contract"] or {}).get("owner")
+            yield finding
+
+
+def _load_contract(path: str) -> tuple[dict[str, Any], str]:
+    """The one form that every kind of contract takes in params, and the file that it came from."""
+    if os.path.isdir(path):
+        path = _newest_metadata(path)
+    if path.lower().endswith(".toml"):
+        import tomllib
+
+        def parse(text: str) -> Any:
+            content = tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
+            return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
+
+    elif path.lower().endswith((".json", ".json.gz")):
+        parse = partial(json.loads, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
+    else:
+        raise _cannot("bad_contract", "is no contract: use .toml, .json or an Iceberg table (YAML is not read)", path)
+    content = _load_document(path, "contract", parse)
+    from_table = "format-version" in content or "manifest_version" in content
+    try:
+        if from_table:
+            content = _table_contract(content) if "format-version" in content else content["params"]["contract"]
+        faults = _contract_faults(content, from_table)
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        faults = [f"holds no readable schema ({type(error).__name__}: {error})"]
+    if faults:
+        raise LineageError(_capped(_finding("bad_contract", "stop", fault, path) for fault in faults), 2)
+    return content, path
+
+
+def _contract_faults(contract: Any, from_table: bool) -> list[str]:
+    if faults := list(_misfits(contract, _Contract, closed=True)):
+        return faults
+    for group in ("required_columns", "optional_columns"):
+        for index, field in enumerate(contract.get(group, [])):
+            faults += _field_faults(field, f"{group}[{index}]", from_table)
+    if faults:
+        return faults
+    fields, counts = _fields(contract), contract.get("row_count", {})
+    names = Counter(key for field in fields for key in set(map(_key, [field["name"], *field.get("aliases", [])])))
+    faults += [f"the name or alias {_quote(key)} belongs to two columns" for key, times in names.items() if times > 1]
+    if counts.get("daily_min", 0) > counts.get("daily_max", sys.maxsize):
+        faults.append("row_count.daily_min is above daily_max")
+    return faults
+
+
+def _field_faults(field: Any, path: str, from_table: bool) -> list[str]:
+    if faults := list(_misfits(field, _TableField if from_table else _Field, path, closed=True)):
+        return faults
+    kind, parts = field.get("type", "string"), field.get("fields", [])
+    if not re.fullmatch(f"{_FILE_TYPES}|{_TABLE_TYPES}" if from_table else _FILE_TYPES, kind):
+        choices = "" if from_table else f" (use {_FILE_TYPES.replace('|', ', ')})"
+        return [f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported{choices}"]
+    faults = [
+        fault for index, part in enumerate(parts) for fault in _field_faults(part, f"{path}.fields[{index}]", True)
+    ]
+    rules = {}
+    for key in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
+        try:
+            rules[key] = [
+                _rule_value(v, field, key) for v in (field[key] if isinstance(field[key], list) else [field[key]])
+            ]
+        except ValueError as error:
+            faults.append(f"{path}.{key}: {json.dumps(field[key], ensure_ascii=False)} {error}")
+    if "default" in field and not faults:
+        _cast(_ABSENT, field, field["name"], _Notation(), breaches := list[_Breach]())
+        faults += [f"{path}.default: {breach.column} {breach.cause}" for breach in breaches]
+    ends = rules.get("median", [0, 0])
+    demands = {
+        "name must not be blank": bool(field["name"].strip()) and path.count(".fields[") < _MAX_DEPTH,
+        "median must be [low, high], on a number": len(ends) == 2
+        and ends[0] <= ends[1]
+        and ("median" not in field or kind.startswith(_NUMERIC_TYPES)),
+        "max_null_rate must be from 0 to 1": 0 <= rules.get("max_null_rate", [0])[0] <= 1,
+        "min and max need a type with an order": kind not in ("string", "boolean")
+        or field.keys().isdisjoint(["min", "max"]),
+        "min must not be above max": "max" not in rules or rules.get("min", []) <= rules["max"],
+    }
+    return faults + [f"{path}.{demand}" for demand, met in demands.items() if not met]
+
+
+def _newest_metadata(table: str) -> str:
+    """Iceberg numbers its metadata files: v3.metadata.json, or 00003-<uuid>.metadata.json. Either may be gzipped."""
+    folder = os.path.join(table, "metadata") if os.path.isdir(os.path.join(table, "metadata")) else table
+    versions = defaultdict(list)
+    for name in sorted(os.listdir(folder)):
+        if match := re.fullmatch(r"(?:v?(\d+)\b|[^.]).*\.metadata\.json(?:\.gz)?", name):
+            versions[int(match[1] or -1)].append(os.path.join(folder, name))
+    if not versions:
+        raise _cannot("bad_contract", "is no Iceberg table: it holds no *.metadata.json file", folder)
+    # A commit that lost a race leaves a second file with the same number.
+    return max(
+        versions[max(versions)], key=lambda path: f"{_load_document(path, 'contract').get('last-updated-ms')!s:0>20}"
+    )
+
+
+def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
+    """An Iceberg table's current schema as a contract. Format version 1 may have a lone `schema`."""
+    schemas = {schema.get("schema-id"): schema for schema in metadata.get("schemas", [])}
+    schema = schemas[metadata["current-schema-id"]] if "current-schema-id" in metadata else metadata["schema"]
+    contract = {"source": metadata.get("location", ""), "required_columns": [], "optional_columns": []}
+    if "owner" in metadata.get("properties", {}):
+        contract["owner"] = metadata["properties"]["owner"]
+    for field in map(_table_field, schema["fields"]):
+        contract["optional_columns" if field["nullable"] or "default" in field else "required_columns"].append(field)
+    return contract
+
+
+def _table_parts(kind: Any) -> list[dict[str, Any]]:
+    """The fields inside an Iceberg type."""
+    if isinstance(kind, str) or kind["type"] == "struct":
+        return [] if isinstance(kind, str) else list(kind["fields"])
+    names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
+    return [{"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)} for name in names]
+
+
+def _table_field(source: dict[str, Any]) -> _TableField:
+    kind = source["type"] if isinstance(source["type"], str) else source["type"]["type"]
+    field = _TableField(
+        name=source["name"], type=kind + "_ntz" * (kind == "timestamp"), nullable=not source["required"]
+    )
+    if parts := _table_parts(source["type"]):
+        field["fields"] = list(map(_table_field, parts))
+    if source.get("write-default") is not None:
+        field["default"] = _table_default(source["write-default"], source["type"])
+    return field
+
+
+def _table_default(value: Any, kind: Any) -> Any:
+    """A default as a drop would spell it. Iceberg spells a struct by field id, and a map as two lists."""
+    if value is None or not (parts := _table_parts(kind)):
+        return value
+    if kind["type"] == "list":
+        return [_table_default(item, kind["element"]) for item in value]
+    if kind["type"] == "map":
+        pairs = zip(value["keys"], value["values"], strict=False)
+        return [{"key": _table_default(k, kind["key"]), "value": _table_default(v, kind["value"])} for k, v in pairs]
+    return {p["name"]: _table_default(value[str(p["id"])], p["type"]) for p in parts if str(p["id"]) in value}
+
+
+def _draft(tables: Iterable[_Table], used: list[str], unused: list[str], params: _Params) -> tuple[str, list[Finding]]:
+    """A contract that these drops pass, as TOML, and a note for each rule that they could not support."""
+    names = params["columns"]
+    types = {names["qty"]: "integer", names["amount"]: "decimal"}
+    fields = {name: _TableField(name=name, type=types.get(name, "string")) for name in used}
+    seen: dict[str, set[Any]] = {name: set() for name in used if name not in names.values()}
+    sizes, medians = [], []
+    for table in tables:
+        sizes.append(len(table.lines))
+        for name, values in seen.items():
+            values.update(_cast_column(table, name, fields[name], params)[0])
+        if table.lines and names["amount"] in used:
+            medians.append(_median(_cast_column(table, names["amount"], fields[names["amount"]], params)[0]))
+    enough, gaps = sum(sizes) >= _ENOUGH_ROWS, []
+    for name, field in fields.items():
+        if aliases := _aliases(params).get(_key(name), [])[1:]:
+            field["aliases"] = aliases
+        if name not in seen or (enough and None not in seen[name]):
+            field["nullable"] = False
+        if enough and name in seen and 0 < len(values := seen[name] - {None}) * 5 <= min(sum(sizes), 100):
+            field["allowed"] = sorted(values | set(params["exclude"].get(name, [])))
+    # Five times either way leaves room for an ordinary day, and a hundredfold one falls outside.
+    if enough and medians and 0 < 5 * max(medians) < 99 * min(medians):
+        fields[names["amount"]]["median"] = [f"{float(end):.3g}" for end in (min(medians) / 5, max(medians) * 5)]
+    elif enough:
+        gaps.append("no median, so a change of unit would pass: the drops' medians are not positive, or too far apart")
+    else:
+        gaps.append(f"no median, allowed or row_count rule: too few rows ({sum(sizes)}; they need {_ENOUGH_ROWS})")
+    lines = [
+        f"# Drafted from {_several(sum(sizes), 'row')} in {_several(len(sizes), 'drop')}. Review it, and add an owner."
+    ]
+    lines += [*(f"# It has {gap}." for gap in gaps), _toml_line("known_columns", unused)]
+    for field in fields.values():
+        lines += ["", "[[required_columns]]", *(_toml_line(key, value) for key, value in field.items())]
+    if enough:
+        lines += ["", "[row_count]", f"daily_min = {min(sizes) // 10}", f"daily_max = {max(sizes) * 10}"]
+    return "\n".join([*lines, ""]), [_finding("rule_left_out", "note", f"the draft has {gap}") for gap in gaps]
+
+
+def _toml_line(key: str, value: Any) -> str:
+    text = f"[{', '.join(f'{float(end):.12g}' for end in value)}]" if key == "median" else _json(value).decode()
+    return f"{key} = " + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
+
 
 # ---- 8. Building -----------------------------------------------------------------------------------------------------
 
+_Task = Literal["sum", "check", "conform"]  # each does the one before it too; "check" is against the contract
 _PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda text: None)
 
 
@@ -1294,6 +1846,7 @@ class _Drop(NamedTuple):
     findings: list[Finding]
     rows: _Rows | None = None
     rejected: Sequence[_Row] = ()
+    conformed: bytes = b""
 
 
 class _Result(NamedTuple):
@@ -1302,6 +1855,7 @@ class _Result(NamedTuple):
     shops: dict[str, _Totals]  # those with a counted row
     all_shops: set[str]
     output: bytes
+    conformed: bytes
     watched: list[_Row]
     rejected: list[_Row]
     findings: list[Finding]
@@ -1330,7 +1884,7 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
     return data, sha256
 
 
-def _read_drop(source: _Source, params: _Params) -> _Drop:
+def _read_drop(source: _Source, params: _Params, task: _Task = "sum") -> _Drop:
     entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
     try:
         data, entry["sha256"] = _read_source(source)
@@ -1339,27 +1893,34 @@ def _read_drop(source: _Source, params: _Params) -> _Drop:
     except LineageError as error:
         return _Drop(entry, error.findings)
     del data
-    if missing := [name for name in _needed(params) if not table.find(name)]:
-        broken = [_finding("bad_row", "stop", why, table.file, line) for line, why in table.broken.items()]
-        lacking = [
-            _finding("missing_column", "stop", _lacks(table, name, params), table.file, None, name) for name in missing
-        ]
-        return _Drop(entry, _capped(lacking if table.names else broken or lacking))
-    rows, rejected, findings = _parse(table, params)
-    entry["rows"] = len(rows.lines) + len(rejected)
-    entry["amount_cents"] = sum(rows.cents)
+    entry["rows"] = len(table.lines) + len(table.broken)
     entry["ignored_columns"] = table.others(_needed(params))
-    if not entry["rows"]:
+    checking = task != "sum" and params["contract"] is not None
+    rows, rejected, conformed, findings = None, list[_Row](), b"", list(table.findings)
+    if not (missing := [name for name in _needed(params) if not table.find(name)]):
+        rows, rejected, more = _parse(table, params)
+        entry["amount_cents"] = sum(rows.cents)
+        findings += more
+    elif not checking:
+        for name in missing:
+            cause = f"the column {_quote(name)} {_lacks(table, name, params)}"
+            findings.append(_finding("missing_column", "stop", cause, table.file, column=name))
+    if checking:
+        if params["bad_rows"] == "skip":
+            table = table.without({row["line"] for row in rejected})
+        conformed, more = _enforce(table, entry["rows"], params, task == "conform")
+        findings += more
+    if rows and not entry["rows"]:
         findings.append(_finding("no_rows", "note", "has a header and no rows", table.file))
-    return _Drop(entry, _capped(table.findings + findings), rows, rejected)
+    return _Drop(entry, _capped(findings), rows, rejected, conformed)
 
 
-def _build(sources: Sequence[_Source], params: _Params, watch: _Watch | None = None) -> _Result:
+def _build(sources: Sequence[_Source], params: _Params, task: _Task = "sum", watch: _Watch | None = None) -> _Result:
     """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
     step = -1 if params["duplicates"] == "last" else 1
     size = sum(os.path.getsize(source.path) for source in sources)
     tally, drops, ledgers, watched = _Tally(params, 0), [], [], []
-    for number, drop in enumerate(_read_drop(source, params) for source in sources[::step]):
+    for number, drop in enumerate(_read_drop(source, params, task) for source in sources[::step]):
         _PROGRESS.get()(f"reading drop {number + 1:,} of {len(sources):,}")
         ledger, rows = {fate: _Sum(rows=0, amount_cents=0) for fate in _FATES}, list[_Row]()
         if drop.rows:
@@ -1380,9 +1941,10 @@ def _build(sources: Sequence[_Source], params: _Params, watch: _Watch | None = N
         shops=shops,
         all_shops={*tally.shops, *(row["shop"] for row in rejected if row["shop"])},
         output=_write_totals(shops),
+        conformed=b"".join(drop.conformed for drop in drops),
         watched=list(chain.from_iterable(watched[::step])),
         rejected=rejected,
-        findings=[*findings, *_copies(inputs, params), *_capped(tally.findings())],
+        findings=[*findings, *_copies(inputs, params), *_capped(tally.findings()), *_check_units(params)],
     )
 
 
@@ -1393,14 +1955,6 @@ def _copies(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
             twice = params["duplicates"] == "sum"
             cause = f"has the same bytes as {other}" + (", so its money would count twice" * twice) + "; remove one"
             yield _finding("duplicate_drop", "stop" if twice else "warn", cause, entry["name"])
-
-
-def _lacks(table: _Table, name: str, params: _Params) -> str:
-    roles = [role for role, column in params["columns"].items() if column == name]
-    remedy = f"name the right one with --column {roles[0]}=NAME" if roles else "--exclude needs it"
-    if any("\0" in found for found in table.names):
-        remedy = "the NUL bytes suggest --encoding utf-16-le"
-    return f"the column {_quote(name)} is missing; {remedy}. Found: {_listing(table.names.values(), 80) or 'none'}"
 
 
 # ---- 9. Manifests ----------------------------------------------------------------------------------------------------
@@ -1498,6 +2052,9 @@ def _describe(result: _Result, params: _Params, names: Sequence[str], created_at
         context=context,
         not_compared=["created_at", "context"],
     )
+    for name in names[1:]:
+        data = result.conformed
+        manifest["conformed"] = _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=data.count(b"\n"))
     manifest["run_id"] = _run_id(manifest)
     return manifest
 
@@ -1534,6 +2091,8 @@ def _load_record(output: _Path) -> _Record:
         raise _cannot("newer_manifest", f"has the parameter {_listing(unknown)}: a newer lineage.py wrote it", path)
     try:
         params = _params(manifest["params"])
+        if params["contract"] is not None and (faults := _contract_faults(params["contract"], from_table=True)):
+            raise _cannot("bad_contract", faults[0])
     except LineageError as error:
         raise _cannot(
             "bad_manifest", f"has params that are damaged or from a newer lineage.py: {error}", path
@@ -1790,24 +2349,35 @@ class _Run(_Report):
 
 
 @_operation()
-def run(paths: _Path | Iterable[_Path], *, out: _Path = "shops.csv", keep: _Path | None = None, **options: Any) -> _Run:
+def run(
+    paths: _Path | Iterable[_Path],
+    *,
+    out: _Path = "shops.csv",
+    conformed: _Path | None = None,
+    keep: _Path | None = None,
+    **options: Any,
+) -> _Run:
     """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
-    params, created_at = _params(options), _now()
-    outputs = [os.fspath(out)]
+    (params, contract), created_at = _with_contract(options), _now()
+    if conformed is not None and not contract:
+        raise _cannot("usage", "--conformed needs a --contract to conform to")
+    outputs = _paths([out] if conformed is None else [out, conformed])
     target, folder = _manifest_path(outputs[0]), os.path.dirname(outputs[0])
     kept = [] if keep is None else [os.fspath(keep)]
     _check_replaceable(target, outputs)
-    drops, findings = _list_drops(_paths(paths), own=[target, *outputs, *kept])
+    drops, findings = _list_drops(_paths(paths), own=[target, *outputs, *kept, *contract])
     source, sources = _name_sources(drops)
-    result = _build(sources, params)
+    result = _build(sources, params, "check" if conformed is None else "conform")
     findings += result.findings
     if _stops(findings):
         raise LineageError(findings)
-    contents = [result.output]
+    contents = [result.output, result.conformed][: len(outputs)]
     written = dict(zip(["manifest", "output", "conformed"], [target, *outputs], strict=False))
     with _locked([*map(os.path.dirname, outputs), *kept]):
         _check_replaceable(target, outputs)
         context = _Context(source=_relative(source, folder), python=sys.version.split()[0])
+        for path in contract:
+            written["contract"], context["contract"] = path, _relative(path, folder)
         manifest = _describe(result, params, [_relative(path, folder) for path in outputs], created_at, context)
         findings += _overwritten(manifest, target)
         if kept:
@@ -1817,6 +2387,14 @@ def run(paths: _Path | Iterable[_Path], *, out: _Path = "shops.csv", keep: _Path
         # The manifest goes first: after a kill it names the other files, so the next run may replace them.
         _replace_all({target: _manifest_bytes(manifest), **dict(zip(outputs, contents, strict=True))})
     return _Run(ok=True, findings=findings, manifest=manifest, paths={k: _portable(p) for k, p in written.items()})
+
+
+def _with_contract(options: dict[str, Any]) -> tuple[_Params, list[str]]:
+    """The params, with the content of the contract in place of its path, and the file that was read, if any."""
+    if options.get("contract") is None:
+        return _params(options), []
+    content, path = _load_contract(os.fspath(options["contract"]))
+    return _params(options | {"contract": content}), [path]
 
 
 class _Change(TypedDict):
@@ -1847,8 +2425,10 @@ def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = Fal
     found = _locate(record, folder)
     present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
     complete = len(recorded) == len(found)
-    rebuilt = _build(recorded if complete else present, record.params)
-    today = rebuilt if present == recorded or not complete else _build(present, record.params)
+    task: _Task = "conform" if "conformed" in record.manifest else "check"
+    rebuilt = _build(recorded if complete else present, record.params, task)
+    # Without the contract's rules, so that a drop that now breaks them still shows how much its money moved.
+    today = rebuilt if present == recorded and not _stops(rebuilt.findings) else _build(present, record.params)
     inputs = _statuses(found, today)
     reports = {
         "manifest": list(_check_manifest(record, rebuilt if complete else None)),
@@ -1859,7 +2439,7 @@ def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = Fal
     }
     checks = {name: not _stops(report) for name, report in reports.items()} | {"code": not reports["code"]}
     arrivals = _arrivals(folder, found)
-    findings = [*chain(*reports.values()), *(_stops(today.findings) if today is not rebuilt else [])]
+    findings = [*chain(*reports.values()), *(f for f in _stops(today.findings) if f not in rebuilt.findings)]
     findings += [_finding("input_new", "note", "is not part of this run", _relative(path, folder)) for path in arrivals]
     before = _recorded_amounts(record, rebuilt)
     commands = {"kept_code": _kept_code_command(record, findings)} if not checks["code"] else {}
@@ -1990,7 +2570,7 @@ def _check_outputs(record: _Record, entries: list[_Output], rebuilt: _Result | N
 
 def _check_rebuild(record: _Record, rebuilt: _Result, complete: bool) -> Iterator[Finding]:
     yield from _stops(rebuilt.findings)
-    for entry, data in zip(_outputs(record.manifest), [rebuilt.output], strict=False):
+    for entry, data in zip(_outputs(record.manifest), [rebuilt.output, rebuilt.conformed], strict=False):
         if _sha256(data) != entry["sha256"]:
             drops = "the recorded drops" if complete else "today's drops"
             yield _finding("rebuild_differs", "stop", f"this code does not rebuild it from {drops}", entry["name"])
@@ -2093,7 +2673,7 @@ def trace(
     if against is not None:
         return _difference(_load_record(against), record, shop, drops)
     sources, findings = _recorded_sources(record, drops)
-    result = _build(sources, record.params, None if shop is None else partial(_rows_of_shop, shop)).sound()
+    result = _build(sources, record.params, watch=None if shop is None else partial(_rows_of_shop, shop)).sound()
     if _sha256(result.output) != record.manifest["output"]["sha256"]:
         cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
         raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
@@ -2155,8 +2735,8 @@ def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | Non
     old_drops, findings = _recorded_sources(old, drops if moved_too else None)
     new_drops, more = _recorded_sources(new, drops)
     watch = _changed_orders(old_drops, new_drops, old.params)
-    before = _build(old_drops, old.params, watch).sound()
-    after = _build(new_drops, old.params, watch)
+    before = _build(old_drops, old.params, watch=watch).sound()
+    after = _build(new_drops, old.params, watch=watch)
     if _stops(after.findings):
         raise _incomparable(old, new, "the new drops cannot be read under the old options", _stops(after.findings))
     rebuilt = after if new.params == old.params else _build(new_drops, new.params).sound()
@@ -2236,10 +2816,18 @@ class _Probe(_Report):
     unused: list[str]
     undeclared: list[list[str]]
     unconfirmed: list[list[str]]
+    contract: NotRequired[str]
 
 
 @_operation()
-def probe(paths: _Path | Iterable[_Path], *, rows: int = 2000, drops: _Path | None = None, **options: Any) -> _Probe:
+def probe(
+    paths: _Path | Iterable[_Path],
+    *,
+    rows: int = 2000,
+    drops: _Path | None = None,
+    draft_contract: bool = False,
+    **options: Any,
+) -> _Probe:
     """Measure by experiment which input columns reach which output columns. An undeclared one makes `ok` false."""
     if rows < 0:
         raise _cannot("usage", "--rows takes a number of rows, or 0 for all")
@@ -2259,7 +2847,7 @@ def probe(paths: _Path | Iterable[_Path], *, rows: int = 2000, drops: _Path | No
         else:
             cause = f"the code declares that {edge}, but these rows could not show it"
             findings.append(_finding("unconfirmed", "note", cause, column=name))
-    return _Probe(
+    report = _Probe(
         ok=moved <= declared,
         findings=findings,
         rows=size,
@@ -2271,6 +2859,11 @@ def probe(paths: _Path | Iterable[_Path], *, rows: int = 2000, drops: _Path | No
         undeclared=sorted(map(list, moved - declared)),
         unconfirmed=sorted(map(list, declared - moved)),
     )
+    if draft_contract:
+        used = [name for name in sample if name not in report["unused"]]
+        report["contract"], notes = _draft(_tables(sources, result, params), used, report["unused"], params)
+        findings += notes
+    return report
 
 
 def _probe_subject(
@@ -2282,7 +2875,7 @@ def _probe_subject(
         if drops is not None:
             raise _cannot("usage", "--drops goes with an output; name the drops themselves as PATH")
         files, findings = _list_drops(paths)
-        return _name_sources(files)[1], _params(options), findings
+        return _name_sources(files)[1], _with_contract(options)[0], findings
     if options:
         raise _cannot("usage", "an output is probed under its recorded options; to try others, name the drops")
     record = _load_record(paths[0])
@@ -2543,6 +3136,9 @@ def _difference_text(report: _Difference, every: bool) -> Iterator[str]:
 
 
 def _probe_text(report: _Probe) -> Iterator[str]:
+    if "contract" in report:
+        yield report["contract"]
+        return
     marks = {(item["input"], item["output"]): "x" for item in report["evidence"]}
     for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
         marks |= {(pair[0], pair[1]): mark for pair in pairs}
@@ -2594,6 +3190,7 @@ def _parser() -> Any:
     command("digest", "print SHA-256 hashes as sha256sum does", "a file, or a folder of drops")
     add = command("run", "sum the drops by shop, and write the output and its manifest", "a drop, or a folder of drops")
     add("--out", metavar="FILE", help="the output; its manifest goes beside it (default: shops.csv)")
+    add("--conformed", metavar="FILE", help="also write the rows as JSON Lines, cast to the contract")
     add("--keep", metavar="DIR", help="also save the run, with its drops and code, as DIR/<run_id>/")
     _add_options(add)
     add = command("verify", "rebuild an output from its recorded drops, and compare the bytes")
@@ -2604,6 +3201,7 @@ def _parser() -> Any:
     add("--all", action="store_true", help=f"list every row, not only the {_SHOWN} largest")
     add = command("probe", "measure which input columns feed which output columns", "drops, a folder, or an output")
     add("--rows", metavar="N", type=int, help="experiment on a sample of N rows; 0 for all (default: 2000)")
+    add("--draft-contract", action="store_true", help="print a contract drawn from these drops")
     _add_options(add)
     return parser
 
