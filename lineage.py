@@ -34,11 +34,11 @@ import zlib
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import accumulate, chain, compress, count, islice, pairwise
+from itertools import accumulate, chain, compress, count, cycle, islice, pairwise
 from operator import gt, lt, mul
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict, Union, cast, get_args, get_origin
@@ -1830,6 +1830,8 @@ def _toml_line(key: str, value: Any) -> str:
 # ---- 8. Building -----------------------------------------------------------------------------------------------------
 
 _Task = Literal["sum", "check", "conform"]  # each does the one before it too; "check" is against the contract
+_LARGE = 8 << 20  # bytes of drops from which worker processes repay their start
+_MOST_WORKERS = 4  # more would only wait for the one process that aggregates
 _PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda text: None)
 
 
@@ -1915,22 +1917,76 @@ def _read_drop(source: _Source, params: _Params, task: _Task = "sum") -> _Drop:
     return _Drop(entry, _capped(findings), rows, rejected, conformed)
 
 
-def _build(sources: Sequence[_Source], params: _Params, task: _Task = "sum", watch: _Watch | None = None) -> _Result:
+def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], sources: Sequence[_Source]) -> None:
+    """A worker process."""
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
+    for end in inherited:  # with these closed, the parent's death breaks the pipe and ends this process too
+        end.close()
+    with suppress(OSError):
+        try:
+            for source in sources:
+                pipe.send(read(source))
+        except Exception as error:
+            pipe.send(error)
+
+
+def _read_drops(
+    read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int
+) -> Generator[_Drop, None, None]:
+    """The drops in order. Workers take turns and wait at a full pipe, so each holds one drop at a time."""
+    if (jobs := min(jobs, len(sources))) > 1:
+        import multiprocessing
+    if jobs <= 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
+        yield from map(read, sources)
+        return
+    with ExitStack() as stack:
+        pipes = []
+        for turn in range(jobs):
+            ours, theirs = multiprocessing.Pipe()
+            pipes.append(stack.enter_context(ours))
+            worker = multiprocessing.Process(target=_serve, args=(theirs, pipes, read, sources[turn::jobs]))
+            with theirs:
+                worker.start()
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        for source, pipe in zip(sources, cycle(pipes), strict=False):
+            try:
+                drop = pipe.recv()
+            except (EOFError, OSError):
+                cause = "the worker process that was reading it died, perhaps out of memory; try run --jobs 1"
+                raise _cannot("worker_died", cause, source.name) from None
+            if isinstance(drop, Exception):
+                raise drop
+            yield drop
+
+
+def _build(
+    sources: Sequence[_Source],
+    params: _Params,
+    task: _Task = "sum",
+    watch: _Watch | None = None,
+    jobs: int | None = None,
+) -> _Result:
     """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
     step = -1 if params["duplicates"] == "last" else 1
     size = sum(os.path.getsize(source.path) for source in sources)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = jobs or (min(cores, _MOST_WORKERS) if size >= _LARGE else 1)
     tally, drops, ledgers, watched = _Tally(params, 0), [], [], []
-    for number, drop in enumerate(_read_drop(source, params, task) for source in sources[::step]):
-        _PROGRESS.get()(f"reading drop {number + 1:,} of {len(sources):,}")
-        ledger, rows = {fate: _Sum(rows=0, amount_cents=0) for fate in _FATES}, list[_Row]()
-        if drop.rows:
-            if not tally.shops:
-                tally = _Tally(params, len(drop.rows.lines) * size // drop.input["bytes"])
-            ledger, rows = tally.add(drop.rows, watch)
-        ledger["rejected"]["rows"] = len(drop.rejected)
-        drops.append(drop._replace(rows=None))
-        ledgers.append(ledger)
-        watched.append(rows)
+    with closing(_read_drops(partial(_read_drop, params=params, task=task), sources[::step], jobs)) as reading:
+        for number, drop in enumerate(reading):
+            _PROGRESS.get()(f"reading drop {number + 1:,} of {len(sources):,}")
+            ledger, rows = {fate: _Sum(rows=0, amount_cents=0) for fate in _FATES}, list[_Row]()
+            if drop.rows:
+                if not tally.shops:
+                    tally = _Tally(params, len(drop.rows.lines) * size // drop.input["bytes"])
+                ledger, rows = tally.add(drop.rows, watch)
+            ledger["rejected"]["rows"] = len(drop.rejected)
+            drops.append(drop._replace(rows=None))
+            ledgers.append(ledger)
+            watched.append(rows)
     drops, shops = drops[::step], tally.counted()
     inputs = [drop.input for drop in drops]
     rejected = [row for drop in drops for row in drop.rejected]
@@ -2355,19 +2411,22 @@ def run(
     out: _Path = "shops.csv",
     conformed: _Path | None = None,
     keep: _Path | None = None,
+    jobs: int | None = None,
     **options: Any,
 ) -> _Run:
     """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
     (params, contract), created_at = _with_contract(options), _now()
     if conformed is not None and not contract:
         raise _cannot("usage", "--conformed needs a --contract to conform to")
+    if jobs is not None and jobs < 1:
+        raise _cannot("usage", "--jobs takes a number of processes, 1 or more")
     outputs = _paths([out] if conformed is None else [out, conformed])
     target, folder = _manifest_path(outputs[0]), os.path.dirname(outputs[0])
     kept = [] if keep is None else [os.fspath(keep)]
     _check_replaceable(target, outputs)
     drops, findings = _list_drops(_paths(paths), own=[target, *outputs, *kept, *contract])
     source, sources = _name_sources(drops)
-    result = _build(sources, params, "check" if conformed is None else "conform")
+    result = _build(sources, params, "check" if conformed is None else "conform", jobs=jobs)
     findings += result.findings
     if _stops(findings):
         raise LineageError(findings)
@@ -2638,6 +2697,7 @@ class _Trace(_Report):
     inputs: list[_Share]
     rows: list[_Row]
     ledger: NotRequired[dict[str, _Sum]]
+    events: NotRequired[list[dict[str, Any]]]
 
 
 class _Order(TypedDict):
@@ -2665,9 +2725,16 @@ class _Difference(_Report):
 
 @_operation()
 def trace(
-    output: _Path, *, shop: str | None = None, against: _Path | None = None, drops: _Path | None = None
+    output: _Path,
+    *,
+    shop: str | None = None,
+    against: _Path | None = None,
+    drops: _Path | None = None,
+    openlineage: bool = False,
 ) -> _Trace | _Difference:
     """Lead from a run's numbers to its rows or, with `against`, from the difference between two runs to its causes."""
+    if openlineage and (shop, against) != (None, None):
+        raise _cannot("usage", "--openlineage describes one whole run, so it takes neither --shop nor --against")
     record = _load_record(output)
     shop = None if shop is None else _texts([shop])[0]
     if against is not None:
@@ -2678,7 +2745,10 @@ def trace(
         cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
         raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
     _check_shop(shop, result.all_shops)
-    return _account(record, result, shop, findings)
+    report = _account(record, result, shop, findings)
+    if openlineage:
+        report["events"] = _openlineage(record, result)
+    return report
 
 
 def _rows_of_shop(shop: str, rows: _Rows) -> Iterable[int]:
@@ -2725,6 +2795,69 @@ def _account(record: _Record, result: _Result, shop: str | None, findings: list[
             shares[row["file"]]["rows"] += 1
             shares[row["file"]]["amount_cents"] += row["amount_cents"]
     return answer
+
+
+_PRODUCER = f"urn:lineage-py:{__version__}"
+_FACETS = {
+    "version": ("1-0-1", "DatasetVersionDatasetFacet"),
+    "inputStatistics": ("1-0-0", "InputStatisticsInputDatasetFacet"),
+    "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
+    "schema": ("1-2-0", "SchemaDatasetFacet"),
+    "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
+    "executionParameters": ("1-0-0", "ExecutionParametersRunFacet"),
+}
+
+
+def _facet(key: str, **content: Any) -> dict[str, Any]:
+    url = "https://openlineage.io/spec/facets/{0}/{1}.json#/$defs/{1}".format(*_FACETS[key])
+    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
+
+
+def _dataset(path: str, entry: _Output, side: str) -> dict[str, Any]:
+    return {
+        "namespace": "file",
+        "name": _portable(os.path.abspath(path)).replace(os.sep, "/"),
+        "facets": _facet("version", datasetVersion=entry["sha256"]),
+        f"{side}Facets": _facet(f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1),
+    }
+
+
+def _input_fields(inputs: list[dict[str, Any]], params: _Params, output: str) -> list[dict[str, Any]]:
+    ways = defaultdict(list)
+    for name, target, how in dict.fromkeys(_derivations(params)):
+        if target == output:
+            ways[name].append({"type": "DIRECT" if how in ("IDENTITY", "AGGREGATION") else "INDIRECT", "subtype": how})
+    return [
+        {"namespace": dataset["namespace"], "name": dataset["name"], "field": name, "transformations": ways[name]}
+        for dataset in inputs
+        for name in sorted(ways)
+    ]
+
+
+def _openlineage(record: _Record, result: _Result) -> list[dict[str, Any]]:
+    """The run as OpenLineage START and COMPLETE events."""
+    import uuid
+
+    manifest, params = record.manifest, record.params
+    inputs = [_dataset(_resolve(record.source(), entry["name"]), entry, "input") for entry in result.inputs]
+    report = _dataset(record.output, manifest["output"], "output")
+    schema = [{"name": name, "type": "string" if name == "shop" else "integer"} for name in _OUTPUT_COLUMNS]
+    lineage = {name: {"inputFields": _input_fields(inputs, params, name)} for name in _OUTPUT_COLUMNS}
+    report["facets"] |= _facet("schema", fields=schema)
+    report["facets"] |= _facet("columnLineage", fields=lineage, dataset=_input_fields(inputs, params, "*"))
+    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"], **params}
+    parameters = [{"key": k, "value": v if isinstance(v, str) else _json(v).decode()} for k, v in settings.items()]
+    run_id = uuid.uuid5(uuid.NAMESPACE_URL, f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}")
+    event = {
+        "eventTime": manifest["created_at"],
+        "producer": _PRODUCER,
+        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
+        "run": {"runId": str(run_id), "facets": _facet("executionParameters", parameters=parameters)},
+        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
+        "inputs": inputs,
+        "outputs": [report, *(_dataset(record.beside(e["name"]), e, "output") for e in _outputs(manifest)[1:])],
+    }
+    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
 
 
 def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | None) -> _Difference:
@@ -3075,6 +3208,9 @@ def _row_cells(row: _Row, decimals: int) -> tuple[str, int | None, str, str]:
 
 
 def _trace_text(report: _Trace, every: bool) -> Iterator[str]:
+    if "events" in report:
+        yield from (_json(event).decode() for event in report["events"])
+        return
     decimals, totals = report["params"]["decimals"], report["totals"]
     subject = "All shops" if report["shop"] is None else _safe(report["shop"])
     amount = _money(totals["amount_cents"], decimals)
@@ -3192,6 +3328,7 @@ def _parser() -> Any:
     add("--out", metavar="FILE", help="the output; its manifest goes beside it (default: shops.csv)")
     add("--conformed", metavar="FILE", help="also write the rows as JSON Lines, cast to the contract")
     add("--keep", metavar="DIR", help="also save the run, with its drops and code, as DIR/<run_id>/")
+    add("--jobs", metavar="N", type=int, help="processes that read drops (default: up to 4, for large inputs)")
     _add_options(add)
     add = command("verify", "rebuild an output from its recorded drops, and compare the bytes")
     add("--ignore-code", action="store_true", help="accept another lineage.py, if it gives the same bytes")
@@ -3199,6 +3336,7 @@ def _parser() -> Any:
     add("--shop", metavar="NAME", help="this shop and its rows, instead of the ledger of all shops")
     add("--against", metavar="OLD", help="split OUTPUT minus the output OLD into code, inputs and params")
     add("--all", action="store_true", help=f"list every row, not only the {_SHOWN} largest")
+    add("--openlineage", action="store_true", help="print the run as OpenLineage events, one on each line")
     add = command("probe", "measure which input columns feed which output columns", "drops, a folder, or an output")
     add("--rows", metavar="N", type=int, help="experiment on a sample of N rows; 0 for all (default: 2000)")
     add("--draft-contract", action="store_true", help="print a contract drawn from these drops")
