@@ -39,7 +39,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import accumulate, chain, compress, count, cycle, islice, pairwise
-from operator import gt, lt, mul
+from operator import gt, itemgetter, lt, mul
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict, Union, cast, get_args, get_origin
 
@@ -513,10 +513,11 @@ def _money(cents: int, decimals: int, signed: bool = False) -> str:
     return f"{sign}{whole:,}.{fraction:0{decimals}}" if decimals else f"{sign}{whole:,}"
 
 
-def _texts(cells: Iterable[str]) -> list[str]:
+def _texts(cells: list[str]) -> list[str]:
     """Cells without the spaces around them, in NFC."""
-    texts = list(map(str.strip, cells))
-    return texts if "".join(texts).isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
+    joined = "".join(cells)
+    texts = cells if joined.split(maxsplit=1) == [joined] else list(map(str.strip, cells))
+    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
 
 
 def _fold(text: str) -> str:
@@ -529,6 +530,10 @@ def _fold(text: str) -> str:
 def _key(name: str) -> str:
     """What `order_id`, `Order ID` and `ORDER-ID` have in common."""
     return re.sub("[ _-]", "", _fold(name)) or name.strip()
+
+
+def _looked_up(keys: list[Any], table: Mapping[Any, Any]) -> list[Any]:
+    return list(itemgetter(*keys)(table)) if len(keys) > 1 else [table[key] for key in keys]
 
 
 def _each(convert: Callable[[str], Any], cells: Iterable[str]) -> list[Any]:
@@ -579,28 +584,39 @@ def _why_no_number(text: str, notation: _Notation) -> str:
     return "is not a number"
 
 
-def _plain_scales(joined: bytes, size: int, notation: _Notation) -> dict[bytes, int] | None:
-    """The decimals of each shape (-00.0) among these joined cells, or None unless all are plain numbers."""
-    shapes = joined.translate(_DIGITS_TO_ZERO).split(b"\n")
-    plain = re.compile(rb"-?0{1,18}(?:[%b](0{1,12}))?" % notation.mark.encode())
-    scales = {}
-    for shape in set(shapes):
-        if not (match := plain.fullmatch(shape)):
-            return None
-        scales[shape] = len(match[1] or b"")
-    return None if len(shapes) != size or (notation.wary and 3 in scales.values()) else scales
+def _integers(lines: bytes) -> list[int]:
+    """Lines of digits as numbers. json reads them in half the time that int takes, but refuses a leading zero."""
+    try:
+        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
+    except ValueError:
+        return list(map(int, lines.split()))
+
+
+def _plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
+    """A column read all at once, if each cell has a plain shape such as -00.0."""
+    joined, mark = "\n".join(["", *cells, ""]).encode(), notation.mark.encode()
+    shapes = joined.translate(_DIGITS_TO_ZERO)
+    if not cells or shapes.count(b"\n") != len(cells) + 1 or (notation.wary and mark + b"000\n" in shapes):
+        return None
+    if re.search(rb"\n(?!-?0{1,15}+(?:[%b]0{1,15}+)?\n|\Z)" % mark, shapes):
+        return None
+    values = _integers(joined[1:-1].replace(mark, b""))
+    scale = len(cells[0].partition(notation.mark)[2])
+    if mark not in shapes or shapes.count(mark + b"0" * scale + b"\n") == len(cells):
+        return _Numbers(values, scale, {})
+    each = shapes.split()
+    scales = {shape: len(shape.partition(mark)[2]) for shape in set(each)}
+    scale = max(scales.values())
+    factors = _looked_up(each, {shape: 10 ** (scale - own) for shape, own in scales.items()})
+    return _Numbers(list(map(mul, values, factors)), scale, {})
 
 
 def _numbers(cells: list[str], notation: _Notation) -> _Numbers:
     """Read a column all at once where it is plain, else cell by cell."""
-    joined = "\n".join(cells).encode()
-    if scales := _plain_scales(joined, len(cells), notation):
-        scale = max(scales.values())
-        values: Iterable[int] = map(int, joined.replace(notation.mark.encode(), b"").split())
-        if min(scales.values()) < scale:
-            factors = {shape: 10 ** (scale - own) for shape, own in scales.items()}
-            values = map(mul, values, map(factors.__getitem__, joined.translate(_DIGITS_TO_ZERO).split()))
-        return _Numbers(list(values), scale, {})
+    if len(set(cells[:200])) < 50 and (few := _plain_numbers(distinct := list(set(cells)), notation)):
+        return few._replace(values=_looked_up(cells, dict(zip(distinct, few.values, strict=True))))
+    if plain := _plain_numbers(cells, notation):
+        return plain
 
     def read(cell: str) -> tuple[int, int, str]:
         try:
@@ -711,7 +727,7 @@ def _aliases(params: _Params) -> dict[str, list[str]]:
 def _column_names(header: Sequence[str], params: _Params, file: str, line: int) -> dict[str, str]:
     """Names by key. A column that nothing reads may lack a name or repeat one: its number then sets it apart."""
     names: dict[str, str] = {}
-    for number, name in enumerate(_texts(header), 1):
+    for number, name in enumerate(_texts(list(header)), 1):
         if _key(name) in names and _key(name) in _aliases(params):
             cause = f"the column {_quote(name)} is there twice (also as {_quote(names[_key(name)])}); rename one"
             raise _wrong("duplicate_column", cause, file, line)
@@ -866,7 +882,7 @@ def _delimited_records(file: str, text: str, separator: str, first: int) -> list
     """Every record that is not blank, with the line on which it starts."""
     space, edge = rf"[^\S\r\n{separator}]", rf"[^\r\n{separator}]"
     if re.search(rf'"(?:{space}|(?<={space}"))', text):  # csv cannot read spaces outside a cell's quotes
-        text = re.sub(rf'(?<!{edge}){space}*+("(?:[^"]++|"")*+"){space}*+(?!{edge})', r"\1", text)
+        text = re.sub(rf'(?<!{edge}){space}*+("[^"]*+(?:""[^"]*+)*"){space}*+(?!{edge})', r"\1", text)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     records, line = [], first
     try:
@@ -904,7 +920,7 @@ _EXACT_JSON = json.JSONDecoder(
 def _json_value(text: str) -> Any:
     """Parse JSON, leaving numbers as written. A ValueError completes the sentence "The text ..."."""
     if text.count("[") + text.count("{") > _MAX_DEPTH:
-        brackets = re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]++', "", text)
+        brackets = re.sub(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[^][{}"]++', "", text)
         if any(depth > _MAX_DEPTH for depth in accumulate(1 if mark in "[{" else -1 for mark in brackets)):
             raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
     try:
@@ -1005,16 +1021,31 @@ _Watch = Callable[[_Rows], Iterable[int]]
 
 
 def _packed(values: list[int]) -> Sequence[int]:
-    for code in "Biq":
+    with suppress(ValueError):
+        return bytes(values)
+    for code in "Iq":
         with suppress(OverflowError):
             return array(code, values)
     return values
 
 
+def _id_hashes(ids: list[str]) -> Sequence[int]:
+    """Each id's bytes read as decimal digits. Consecutive order numbers then lie side by side in `_FirstRows`."""
+    as_digits = bytes(48 + (byte - 48) % 10 for byte in range(256))
+    with suppress(OverflowError, ValueError):  # the leading 1 keeps 007 from 7
+        joined = "\n1".join(["", *ids]).encode().translate(as_digits[:10] + b"\n" + as_digits[11:])
+        if joined.count(b"\n") == len(ids):
+            return array("q", _integers(joined[1:]))
+    return array("q", [int(f"1{text}".encode()[-63:].translate(as_digits)) % 2**63 for text in ids])
+
+
 def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Finding]]:
     """Cells to values: the readable rows, the rejected rows, and what there is to say about them."""
     names = params["columns"]
-    ids, shops = _texts(table.column(names["order_id"])), _texts(table.column(names["shop"]))
+    ids, shop_cells = _texts(table.column(names["order_id"])), table.column(names["shop"])
+    spellings = sorted(set(shop_cells))
+    codes = {shop: code for code, shop in enumerate(dict.fromkeys(_texts(spellings)))}
+    shops = _looked_up(shop_cells, dict(zip(spellings, _looked_up(_texts(spellings), codes), strict=True)))
     qtys = _numbers(table.column(names["qty"]) if names["qty"] else ["1"] * len(ids), _notation(params, money=False))
     qtys = _rescaled(qtys, 0, None, "is not a whole number")
     prices = amounts = _numbers(table.column(names["amount"]), _notation(params, money=True))
@@ -1022,28 +1053,36 @@ def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Find
     if params["unit_price"]:
         amounts, finer = prices._replace(values=list(map(mul, prices.values, qtys.values))), f"times qty {finer}"
     amounts = _rescaled(amounts, params["decimals"], params["round"], finer)
-    faults = {"order_id": _blanks(ids), "shop": _blanks(shops), "qty": qtys.faults, "amount": amounts.faults}
-    rejected, findings = _reject(table, params, faults, ids, shops)
+    faults = {
+        "order_id": _blanks(ids),
+        "shop": _blanks(_texts(shop_cells)) if "" in codes else {},
+        "qty": qtys.faults,
+        "amount": amounts.faults,
+    }
+    rejected, findings = _reject(table, params, faults, ids, shop_cells)
     columns: list[Any] = [table.lines, ids, shops, qtys.values, prices.values, amounts.values]
     columns.append(_filter(table, qtys.values, params))
     if bad := set().union(*faults.values()):
         good = [index not in bad for index in range(len(ids))]
         columns = [list(compress(column, good)) for column in columns]
     lines, ids, shops, quantities, written, cents, fates = columns
-    codes = {shop: code for code, shop in enumerate(dict.fromkeys(shops))}
     rows = _Rows(
         file=table.file,
         lines=lines if isinstance(lines, range) else _packed(lines),
         ids="".join(ids),
         id_ends=array("I", accumulate(map(len, ids), initial=0)),
-        id_hashes=array("I", map(zlib.crc32, map(str.encode, ids))),
+        id_hashes=_id_hashes(ids),
         shops=list(codes),
-        shop_codes=_packed(list(map(codes.__getitem__, shops))),
+        shop_codes=_packed(shops),
         qtys=_packed(quantities),
         cents=_packed(cents),
         fates=bytearray(fates),
     )
-    return rows, rejected, [*findings, *_doubts(rows, ids, written, params)]
+    return (
+        rows,
+        rejected,
+        [*findings, *_doubts(rows, ids, [written, cents] if params["unit_price"] else [written], params)],
+    )
 
 
 def _blanks(texts: list[str]) -> dict[int, str]:
@@ -1096,7 +1135,7 @@ def _reject(
     return rejected, findings
 
 
-def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
+def _doubts(rows: _Rows, ids: list[str], amounts: list[list[int]], params: _Params) -> Iterator[Finding]:
     """Rows that are read as written, but may not be what their author meant."""
     names = params["columns"]
     if "+" in rows.ids and (
@@ -1107,7 +1146,7 @@ def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) ->
             f"share it ({_several(len(mangled), 'row')}); export the ids as text"
         )
         yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[mangled[0]], names["order_id"])
-    if len(ids) > 3 and any(column[-1] and 2 * column[-1] == sum(column) for column in (written, rows.cents)):
+    if len(ids) > 3 and any(column[-1] and 2 * column[-1] == sum(column) for column in amounts):
         cause = f"the last row's amount is the sum of the {len(ids) - 1:,} above it; if it is a totals row, remove it"
         yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], names["amount"])
 
@@ -1120,7 +1159,7 @@ class _FirstRows:
     """
 
     def __init__(self, expected: int) -> None:
-        self.slots = array("I", [0]) * (1 << (4 * expected).bit_length())
+        self.slots = array("I", [0]) * (4 * expected + 1)
         self.displaced: dict[str, int] = {}
         self.drops: list[_Rows] = []
         self.starts = [1]
@@ -1131,18 +1170,18 @@ class _FirstRows:
 
     def repeats(self, rows: _Rows, step: int) -> dict[int, _At]:
         """Offer rows, forwards or backwards. For each whose id was offered before, the row that had it first."""
-        slots, mask, start, hashes = self.slots, len(self.slots) - 1, self.starts[-1], rows.id_hashes
+        slots, size, start, hashes = self.slots, len(self.slots), self.starts[-1], rows.id_hashes
         self.drops.append(rows)
         self.starts.append(start + len(hashes))
         clashes, repeats = [], {}
         for number, code in zip(range(start, self.starts[-1])[::step], hashes[::step], strict=True):
-            if slots[code & mask]:
+            if slots[slot := code % size]:
                 clashes.append(number - start)
             else:
-                slots[code & mask] = number
+                slots[slot] = number
         for index in clashes:
             order_id = rows.order_id(index)
-            other, place = self.at(slots[hashes[index] & mask])
+            other, place = self.at(slots[hashes[index] % size])
             if other.id_hashes[place] == hashes[index] and other.order_id(place) == order_id:
                 repeats[index] = other, place
             elif (number := self.displaced.setdefault(order_id, start + index)) != start + index:
@@ -1283,7 +1322,7 @@ def _write_totals(shops: dict[str, _Totals]) -> bytes:
 def _read_amounts(output: bytes) -> dict[str, int]:
     """Each shop's money in an output."""
     rows = re.findall(
-        r'(?m)^(?:"((?:[^"]++|"")*+)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$', output.decode(errors="replace")
+        r'(?m)^(?:"([^"]*+(?:""[^"]*+)*)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$', output.decode(errors="replace")
     )
     return {re.sub("^'(?='*[=+@-])", "", bare or quoted.replace('""', '"')): int(cents) for quoted, bare, cents in rows}
 
@@ -1465,7 +1504,7 @@ def _cast_column(table: _Table, name: str, field: _TableField, params: _Params) 
     notation = notation._replace(sign=params["currency_sign"])
     if kind == "string" and not table.is_json and all(texts := _texts(cells)):
         return texts, []
-    if kind == "decimal" and notation.mark == "." and _plain_scales("\n".join(cells).encode(), len(cells), _Notation()):
+    if kind == "decimal" and notation.mark == "." and _plain_numbers(cells, _Notation()):
         from decimal import Decimal
 
         return list(map(Decimal, cells)), []
@@ -1924,6 +1963,8 @@ def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], so
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
     for end in inherited:  # with these closed, the parent's death breaks the pipe and ends this process too
         end.close()
+    ballast = [bytes(400) for _ in range(40000)][::1000]
+    bytes(16 << 20)
     with suppress(OSError):
         try:
             for source in sources:
@@ -1944,7 +1985,11 @@ def _read_drops(
     with ExitStack() as stack:
         pipes = []
         for turn in range(jobs):
-            ours, theirs = multiprocessing.Pipe()
+            ours, theirs = multiprocessing.Pipe(duplex=False)
+            with suppress(ImportError, AttributeError, OSError):  # on Linux, make room for a whole drop
+                import fcntl
+
+                fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, 1 << 20)
             pipes.append(stack.enter_context(ours))
             worker = multiprocessing.Process(target=_serve, args=(theirs, pipes, read, sources[turn::jobs]))
             with theirs:
