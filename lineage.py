@@ -38,7 +38,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import accumulate, chain, compress, count, cycle, islice, pairwise
+from itertools import accumulate, chain, compress, count, cycle, islice, pairwise, product
 from operator import gt, itemgetter, lt, mul
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict, Union, cast, get_args, get_origin
@@ -241,7 +241,7 @@ _OPTIONS = {
         "COLUMN=VALUE",
         {},
         "leave out such rows, in any letter case (repeatable)",
-        "needs a column name",
+        "the name of a column, and values",
         lambda exclude: all(map(str.strip, exclude)),
     ),
     "columns": _Option(
@@ -249,12 +249,12 @@ _OPTIONS = {
         "ROLE=NAME",
         {role: role for role in _ROLES},
         "your name for order_id, shop, qty or amount (repeatable); qty= makes each row one unit",
-        "takes order_id, shop, qty or amount as ROLE, and only qty may have no NAME",
+        "order_id, shop, qty or amount as ROLE, and a NAME (which only qty may lack)",
         lambda columns: all(role in _ROLES and (name.strip() or role == "qty") for role, name in columns.items()),
     ),
     "unit_price": _Option("--unit-price", "", False, "amount is the price of one unit, so multiply it by qty"),
     "decimals": _Option(
-        "--decimals", "N", 2, "digits of the minor unit; 0 for yen and won", "takes 0 to 18", range(19).__contains__
+        "--decimals", "N", 2, "digits of the minor unit; 0 for yen and won", "0 to 18", range(19).__contains__
     ),
     "round": _Option("--round", "half-up|half-even", None, "round each row to the minor unit instead of refusing it"),
     "decimal_mark": _Option("--decimal-mark", ".|,", ".", "the decimal mark, which is never guessed"),
@@ -263,11 +263,11 @@ _OPTIONS = {
         "S",
         None,
         "the one sign allowed before or after an amount, such as $ or 円",
-        "takes a sign, not a part of a number",
+        "a sign that is no part of a number",
         lambda sign: sign is None or re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign),
     ),
     "encoding": _Option(
-        "--encoding", "NAME", "utf-8", "such as cp932, cp949 or utf-16", "takes a text encoding", _is_text_encoding
+        "--encoding", "NAME", "utf-8", "such as cp932, cp949 or utf-16", "a text encoding", _is_text_encoding
     ),
     "bad_rows": _Option("--bad-rows", "stop|skip", "stop", "skip warns of bad rows and books them as rejected"),
     "contract": _Option("--contract", "PATH", None, "check each drop against a TOML or JSON file or an Iceberg table"),
@@ -277,11 +277,10 @@ _OPTIONS = {
 def _params(options: Mapping[str, Any]) -> _Params:
     """Every parameter, checked, and in the one spelling that run_id is made from."""
     given = {key: option.default for key, option in _OPTIONS.items()} | dict(options)
-    faults = list(_misfits(given, _Params, closed=True)) or [
-        f"{option.flag} {option.rule}; it got {given[key]}"
-        for key, option in _OPTIONS.items()
-        if not option.holds(given[key])
-    ]
+    faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
+    for key, option in _OPTIONS.items():
+        if any(_misfits(given[key], _Params.__annotations__[key])) or not option.holds(given[key]):
+            faults.append(f"{option.flag} takes {option.rule or option.value or 'true or false'}, not {given[key]}")
     if faults:
         raise _cannot("usage", "; ".join(faults))
     given["columns"] = {role: given["columns"].get(role, role).strip() for role in _ROLES}
@@ -386,6 +385,9 @@ def _typed(word: str) -> str:
 
 
 def _native(name: str) -> str:
+    """The path that `_portable` gave this text."""
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
+        raise _cannot("bad_manifest", f"a manifest names the file {name!a}, which no file system allows")
     return os.fsdecode(name.encode("utf-8", "surrogateescape"))
 
 
@@ -444,22 +446,27 @@ def _staged(path: str) -> Iterator[str]:
     try:
         yield temporary
     except OSError as error:
-        raise _cannot("write_failed", f"cannot be written: {error.strerror}", path) from error
+        raise _cannot("write_failed", f"cannot be written: {error.strerror}", error.filename2 or path) from error
     finally:
         _remove(temporary)
 
 
 def _replace_all(files: dict[str, bytes]) -> None:
-    """Write every file in full before the first one takes its place."""
-    with ExitStack() as stack:
-        temporaries = {}
-        for path, data in files.items():
-            temporaries[path] = stack.enter_context(_staged(path))
-            _create(temporaries[path], data)
-            with suppress(OSError):  # a private report stays private
-                os.chmod(temporaries[path], os.stat(path).st_mode)
-        for path, temporary in temporaries.items():
-            os.replace(temporary, path)
+    """Write every file in full, then swap them in, in order. If a swap fails, the earlier ones are undone."""
+    with ExitStack() as staging, ExitStack() as undo:
+        swaps = []
+        for name, data in files.items():
+            path = os.path.realpath(name)
+            new, old = staging.enter_context(_staged(path)), staging.enter_context(_staged(path))
+            _create(new, data)
+            with suppress(OSError):  # there may be no old file, or no hard links
+                os.chmod(new, os.stat(path).st_mode)  # a private report stays private
+                os.link(path, old)
+            swaps.append((path, new, old, os.path.exists(path)))
+        for path, new, old, existed in swaps:
+            os.replace(new, path)
+            undo.callback(partial(os.replace, old, path) if existed else partial(os.unlink, path))
+        undo.pop_all()
 
 
 # ---- 4. Values -------------------------------------------------------------------------------------------------------
@@ -726,6 +733,7 @@ def _aliases(params: _Params) -> dict[str, list[str]]:
 
 def _column_names(header: Sequence[str], params: _Params, file: str, line: int) -> dict[str, str]:
     """Names by key. A column that nothing reads may lack a name or repeat one: its number then sets it apart."""
+    _check_width(len(header), file, line)
     names: dict[str, str] = {}
     for number, name in enumerate(_texts(list(header)), 1):
         if _key(name) in names and _key(name) in _aliases(params):
@@ -809,22 +817,21 @@ def _find_header(file: str, text: str, params: _Params) -> tuple[list[str], str]
     lines = [match[0] for match in islice(physical, 2 * _HEADER_LINES)]  # a header cell may hold line breaks
     aliases = _aliases(params)
     needed = [aliases[_key(name)] for name in _needed(params)]
-    best: tuple[tuple[int, int], list[str], str] = (0, 0), [], ","
-    for start in range(min(len(lines), _HEADER_LINES)):
-        for separator in ",;\t|":
-            try:
-                cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
-            except csv.Error:
-                continue
-            keys = set(map(_key, cells[: _MAX_COLUMNS + 1])) - {""}
+    best, closest = (0, 0), (list[str](), ",")
+    for start, separator in product(range(min(len(lines), _HEADER_LINES)), ",;\t|"):
+        try:
+            cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
+        except csv.Error:  # a cell over the limit: if no header turns up, splitting from here will say so
+            score = len(needed), 0
+        else:
+            _check_width(len(cells) - (cells[-1:] == [""]), file, start + 1)
+            keys = set(map(_key, cells)) - {""}
             score = sum(not keys.isdisjoint(spellings) for spellings in needed), len(keys)
-            if keys or score > best[0]:
-                _check_width(len(cells) - (not cells[-1].strip()), file, start + 1)
             if score[0] == len(needed):
                 return lines[:start], separator
-            if score > best[0]:
-                best = score, lines[:start], separator
-    return best[1:]
+        if score > best:
+            best, closest = score, (lines[:start], separator)
+    return closest
 
 
 def _split_plain(text: str, separator: str, line: int) -> _Grid | None:
@@ -1498,16 +1505,25 @@ def _cast_time(text: str, kind: str) -> str:
     return iso[:10] if kind == "date" else iso[11:] if kind == "time" else iso
 
 
+def _plain_cast(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
+    """A whole column at once, where one look shows that every cell fits."""
+    if kind == "string":
+        return texts if all(texts := _texts(cells)) else None
+    if kind == "integer" and (numbers := _plain_numbers(cells, notation)) and not numbers.scale:
+        return numbers.values
+    if kind == "decimal" and notation.mark == "." and _plain_numbers(cells, _Notation()):
+        from decimal import Decimal
+
+        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
+    return None
+
+
 def _cast_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
     """A column cast to a field, and one breach for each kind and path, with its rows and its first line."""
     cells, kind, notation = table.column(name), field.get("type", "string"), _notation(params, money=False)
     notation = notation._replace(sign=params["currency_sign"])
-    if kind == "string" and not table.is_json and all(texts := _texts(cells)):
-        return texts, []
-    if kind == "decimal" and notation.mark == "." and _plain_numbers(cells, _Notation()):
-        from decimal import Decimal
-
-        return list(map(Decimal, cells)), []
+    if not table.is_json and (plain := _plain_cast(cells, kind, notation)):
+        return plain, []
     faults: dict[tuple[type, str], list[_Breach]] = {}
 
     def convert(cell: str) -> Any:
@@ -1963,7 +1979,7 @@ def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], so
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
     for end in inherited:  # with these closed, the parent's death breaks the pipe and ends this process too
         end.close()
-    ballast = [bytes(400) for _ in range(40000)][::1000]
+    _ballast = [bytes(400) for _ in range(40000)][::1000]
     bytes(16 << 20)
     with suppress(OSError):
         try:
@@ -2280,12 +2296,12 @@ def _list_drops(paths: list[str], own: Iterable[str] = ()) -> tuple[list[str], l
     """The files that these paths stand for, apart from the run's own."""
     own = set(map(os.path.realpath, own))
     drops, findings = [], []
-    for path in paths:
+    for path in (path for path in paths if os.path.realpath(path) not in own):
         if os.path.isdir(path):
             found, unread = _list_folder(path, own)
             drops += found
             findings += unread or ([] if found else [_finding("no_drops", "warn", "holds no drops", path)])
-        elif os.path.realpath(path) not in own:
+        else:
             drops.append(path)
     if not drops:
         cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_listing(paths)}"

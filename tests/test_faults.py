@@ -1,0 +1,191 @@
+"""Real processes under real faults: no drop and no earlier good output may be damaged."""
+
+import itertools
+import os
+import pty
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, HEADER, SCRIPT, cli, driver, example_drops, kinds, snapshot, spawn, totals, write
+
+import lineage
+
+KILL_AT_STEP = """
+steps = iter(range(int(os.environ["STEP"]), -1, -1))
+def deadly(call):
+    def step(*args):
+        if not next(steps):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return call(*args)
+    return step
+os.fsync, os.replace, os.rename, os.link = map(deadly, (os.fsync, os.replace, os.rename, os.link))
+"""
+IN_WORKER = """
+read_drop = lineage._read_drop
+def read(source, **options):
+    if source.name.endswith("02.csv"):
+        {}
+    return read_drop(source, **options)
+lineage._read_drop = read
+"""
+
+
+def temporaries():
+    return list(Path().rglob("*.tmp"))
+
+
+def test_a_kill_at_each_step_of_writing(tmp_path, monkeypatch):
+    script = driver(KILL_AT_STEP).resolve()
+    again = ["run", "drops", "--min-qty", "2", "--keep", "kept"]
+    again += ["--contract", FIXTURES / "contract.toml", "--conformed", "rows.jsonl"]
+    caught = 0
+    for step in itertools.count():
+        (tmp_path / str(step)).mkdir()
+        monkeypatch.chdir(tmp_path / str(step))
+        lineage.run(example_drops(), keep="kept")
+        drops, old = snapshot("drops"), totals()
+        if spawn(*again, script=script, env={"STEP": str(step)}).code == 0:
+            break
+        after_kill, verified = totals(), cli("verify", "shops.csv").code
+        assert all(lineage.verify(home / "shops.csv")["ok"] for home in Path("kept").glob("[!.]*"))
+        assert verified == 1 or (verified, after_kill) == (0, old)
+        caught += verified
+        assert (cli(*again).code, cli("verify", "shops.csv").code) == (0, 0)
+        assert after_kill in (old, totals())
+        assert (snapshot("drops"), temporaries()) == (drops, [])
+    assert step > 10
+    assert caught == 2  # after the first and after the second of the three renames
+
+
+@pytest.mark.parametrize("flags", [[], ["--keep", "kept"]])
+def test_a_write_that_fails_leaves_the_previous_pair(flags):
+    lineage.run(example_drops())
+    before = snapshot()
+    outcome = spawn(
+        "run",
+        "drops",
+        "--min-qty",
+        "2",
+        *flags,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+    )
+    assert (outcome.code, snapshot(), temporaries()) == (2, before, [])
+    assert "cannot be written" in outcome.err
+
+
+def test_racing_runs_leave_one_runs_pair():
+    # Each run dawdles between its renames, the later ones less, so without a lock their files would be mixed.
+    dawdle = "import time\nreplace = os.replace\nos.replace = lambda *a: (replace(*a), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
+    command = [sys.executable, driver(dawdle), "run", example_drops(), "--keep", "kept", "--min-qty"]
+    racers = [
+        subprocess.Popen([*command, str(n)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for n in range(6)
+    ]
+    assert [racer.wait() for racer in racers] == [0] * 6
+    assert (cli("verify", "shops.csv").code, temporaries(), len(os.listdir("kept"))) == (0, [], 6)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--out", "drops/orders-2026-03-01.csv"],
+        ["--out", "link.csv"],
+        ["--out", "notes.txt"],
+        ["--out", "drops"],
+        ["--out", "new/"],
+        ["--out", os.devnull],
+        ["--out", "shops.tsv"],  # its manifest would be that of shops.csv
+        ["--out", "app.csv"],
+        ["--out", "x.manifest.json"],
+        ["--contract", FIXTURES / "contract.toml", "--conformed", "drops/orders-2026-03-01.csv"],
+        ["--contract", FIXTURES / "contract.toml", "--conformed", "shops.csv"],
+    ],
+)
+def test_only_an_earlier_output_is_replaced(flags):
+    lineage.run(example_drops())
+    Path("link.csv").symlink_to("drops/orders-2026-03-01.csv")
+    write("notes.txt", "mine")
+    write("app.manifest.json", '{"name": "a web app"}')
+    before = snapshot()
+    assert (cli("run", "drops", *flags).code, snapshot()) == (2, before)
+
+
+@pytest.mark.parametrize(
+    ("output", "manifest"), [("", ""), ("shop,orders,qty,amount_cents\nold,1,1,1\n", '{"manifest_version": 1, "ru')]
+)
+def test_what_is_empty_or_damaged_is_replaced(output, manifest):
+    write("shops.csv", output).chmod(0o600)
+    write("shops.manifest.json", manifest)
+    assert (cli("run", example_drops()).code, cli("verify", "shops.csv").code) == (0, 0)
+    assert Path("shops.csv").stat().st_mode & 0o777 == 0o600
+
+
+def test_outputs_inside_the_drop_folder_are_not_read():
+    options = {"contract": FIXTURES / "contract.toml", "conformed": "drops/rows.jsonl", "keep": "drops/kept"}
+    first = lineage.run(example_drops(), out="drops/shops.csv", **options)
+    for paths in ("drops", sorted(Path("drops").iterdir())):
+        again = lineage.run(paths, out="drops/shops.csv", **options)
+        assert (again["manifest"]["run_id"], again["findings"]) == (first["manifest"]["run_id"], first["findings"])
+    assert len(lineage.run("drops", out="drops/other.csv")["manifest"]["inputs"]) == 3
+    assert lineage.verify("drops/shops.csv")["findings"] == []
+
+
+def test_a_closed_pipe():
+    write("a.csv", HEADER + "".join(f"{n},a,1,1\n" for n in range(5000)))
+    reader, writer = os.pipe()
+    os.close(reader)
+    for words in (["run", "a.csv"], ["trace", "shops.csv", "--shop", "a", "--all"], ["--help"]):
+        done = subprocess.run([sys.executable, SCRIPT, *words], stdout=writer, stderr=subprocess.PIPE)
+        assert (done.returncode in (0, 2), done.stderr) == (True, b"")
+    os.close(writer)
+    assert cli("verify", "shops.csv").code == 0
+
+
+def test_ctrl_c():
+    script = driver(
+        IN_WORKER.format("os.killpg(0, signal.SIGINT); signal.pause()")
+        + "import multiprocessing as m; m.set_start_method('fork')"
+    )
+    outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script, start_new_session=True)
+    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (2, ["interrupted"], False)
+
+
+def test_a_dead_worker_is_an_error():
+    script = driver(IN_WORKER.format("os.kill(os.getpid(), signal.SIGKILL)"))
+    outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script)
+    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (2, ["worker_died"], False)
+
+
+def test_workers_do_not_outlive_a_killed_parent():
+    for day in range(8):
+        write(f"d/{day}.csv", HEADER + "".join(f"{day}-{n},a,1,1\n" for n in range(40_000)))
+    script = driver("lineage._Tally.add = lambda *args: os.kill(os.getpid(), signal.SIGKILL)")
+    # The workers hold the captured stdout open, so spawn returns only once they have ended.
+    assert spawn("run", "d", "--jobs", "2", script=script).code == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_where_processes_are_not_forked(method):
+    line = "    sys.exit(_main())"
+    setting = f"    import multiprocessing\n    multiprocessing.set_start_method({method!r})\n"
+    script = write("copy/lineage.py", SCRIPT.read_text(encoding="utf-8").replace(line, setting + line))
+    example_drops()
+    runs = [
+        spawn("run", "drops", "--json", "--jobs", jobs, script=script, env={"SOURCE_DATE_EPOCH": "0"})
+        for jobs in (1, 3)
+    ]
+    assert runs[0] == runs[1]
+    assert runs[0].code == 0
+
+
+def test_progress_is_shown_on_a_terminal_only():
+    script = driver(IN_WORKER.format("import time; time.sleep(0.6)"))
+    assert "reading" not in spawn("run", example_drops(), script=script).err
+    screen, terminal = pty.openpty()
+    subprocess.run([sys.executable, script, "run", "drops"], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    assert b"reading drop 2 of 3" in os.read(screen, 9999)
+    os.close(screen)
+    os.close(terminal)

@@ -1,0 +1,118 @@
+import errno
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, HEADER, SCRIPT, cli, example_drops, kinds, only, rewrite, snapshot, spawn, write
+
+import lineage
+
+THIRD = "orders-2026-03-03.csv"
+
+
+def keep(**options):
+    return Path(lineage.run("drops", keep="kept", **options)["paths"]["kept"])
+
+
+@pytest.fixture
+def home():
+    example_drops()
+    return keep()
+
+
+def test_a_kept_run_stands_alone():
+    example_drops()
+    home = keep(contract=shutil.copy(FIXTURES / "contract.toml", "."), conformed="else/rows.jsonl")
+    assert sorted(os.listdir(home)) == ["drops", "lineage.py", "rows.jsonl", "shops.csv", "shops.manifest.json"]
+    copy = shutil.copytree(home, "another/machine")
+    for folder in ("drops", "kept", "else"):
+        shutil.rmtree(folder)
+    assert spawn("verify", "shops.csv", script="lineage.py", cwd=copy).code == 0
+
+
+def test_ninety_runs_keep_each_drop_once():
+    for day in range(1, 91):
+        write(f"drops/day-{day}.csv", f"{HEADER}{day},a,1,1\n")
+        keep()
+    drops = list(Path("kept").glob("*/drops/*"))
+    assert len(drops) == sum(range(1, 91))
+    assert len({path.stat().st_ino for path in drops}) == 90
+    assert len({path.stat().st_ino for path in Path("kept").glob("*/lineage.py")}) == 1
+    assert not any(path.stat().st_mode & 0o222 for path in drops)
+
+
+def test_where_links_fail_it_copies(home, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    assert lineage.verify(keep(min_qty=2) / "shops.csv")["ok"]
+
+
+def test_overwriting_a_live_drop_changes_no_kept_one(home):
+    before = snapshot("kept")
+    rewrite(f"drops/{THIRD}", "131.25", "931.25")
+    assert snapshot("kept") == before
+    report = lineage.verify("shops.csv")
+    assert [name for name, held in report["checks"].items() if not held] == ["inputs"]
+    assert (report["ok"], report["shops"]) == (False, [{"shop": "Harbor Books", "delta_cents": 80000}])
+    shutil.rmtree("drops")
+    assert lineage.trace("shops.csv", shop="Harbor Books")["totals"]["amount_cents"] == 4800 + 2275 + 13125
+    assert lineage.verify("shops.csv")["checks"]["rebuild"]
+
+
+@pytest.mark.parametrize("arrival", [False, True])
+def test_verify_prints_commands_that_list_the_changed_orders(arrival):
+    example_drops()
+    keep(exclude={"memo": ["gift wrap"]}, min_qty=None, currency_sign="$", contract=FIXTURES / "contract.toml")
+    rewrite(f"drops/{THIRD}", "131.25", "931.25")
+    if arrival:
+        write("drops/later.csv", HEADER + "B-1,a,1,1\n")
+    commands = lineage.verify("shops.csv")["commands"]["against"]
+    assert all(command in cli("verify", "shops.csv").out for command in commands)
+    text = subprocess.run(" && ".join(commands), shell=True, capture_output=True, check=True).stdout.decode()
+    assert "A-1009  +800.00" in text
+    assert "The total differs by +800.00" in text
+
+
+def test_a_run_that_is_already_kept_is_left_alone_and_found_by_hash(home):
+    before = snapshot("kept")
+    os.rename(f"drops/{THIRD}", "drops/renamed.csv")
+    assert keep(out="other.csv") == home
+    assert snapshot("kept") == before
+    shutil.rmtree("drops")
+    assert lineage.trace("other.csv")["inputs"][2]["name"] == "renamed.csv"
+
+
+def test_a_kept_output_is_not_replaced(home):
+    assert cli("run", "drops", "--min-qty", "2", "--out", home / "shops.csv").code == 2
+
+
+def test_a_damaged_kept_drop_is_reported_and_never_trusted_or_linked(home):
+    rewrite(home / "drops" / THIRD, "131.25", "931.25")
+    outcome = cli("run", "drops", "--keep", "kept", "--json")
+    assert (outcome.code, only(outcome.json, "kept_damaged")["file"]) == (1, str(home / "drops" / THIRD))
+    other = lineage.run("drops", out="other.csv", keep="kept", min_qty=2)
+    assert only(other, "kept_damaged")["severity"] == "warn"
+    assert lineage.verify(Path(other["paths"]["kept"], "other.csv"))["ok"]
+    os.remove(f"drops/{THIRD}")
+    outcome = cli("trace", "shops.csv", "--json")
+    assert (outcome.code, "kept_damaged" in kinds(outcome.json)) == (1, True)
+
+
+def test_kept_code_is_offered_and_never_run():
+    tattler = write(
+        "old/lineage.py", SCRIPT.read_text(encoding="utf-8").replace("import csv\n", "import csv\nopen('ran', 'w')\n")
+    )
+    home = spawn("run", example_drops(), "--keep", "kept", "--json", script=tattler).json["paths"]["kept"]
+    os.remove("ran")
+    (command,) = lineage.verify("shops.csv")["commands"]["kept_code"]
+    assert cli("trace", "shops.csv", "--against", f"{home}/shops.csv").code == 0
+    assert not Path("ran").exists()
+    assert subprocess.run(command, shell=True, capture_output=True).returncode == 0
+    assert Path("ran").exists()
+    rewrite(f"{home}/lineage.py", "'ran'", "'run'")
+    report = lineage.verify("shops.csv")
+    assert (report["commands"], "kept_damaged" in kinds(report)) == ({}, True)

@@ -1,0 +1,72 @@
+import random
+
+import oracle
+import pytest
+from helpers import HEADER, cli, edited_script, example_drops, kinds, snapshot, spawn, write
+
+import lineage
+
+
+def test_example_drops():
+    drops = example_drops()
+    before = snapshot()
+    report = cli("probe", drops, "--json").json
+    assert report["measured"] == {
+        "shop": ["order_id", "shop"],
+        "orders": ["order_id", "shop"],
+        "qty": ["order_id", "qty", "shop"],
+        "amount_cents": ["amount", "order_id", "shop"],
+    }
+    assert (report["row_filters"], report["unused"]) == (["qty"], ["memo", "status"])
+    assert (report["ok"], report["undeclared"], report["unconfirmed"]) == (True, [], [])
+    assert {"input": "qty", "output": "*", "experiment": "make all equal"} in report["evidence"]
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_what_is_measured_is_what_the_manifest_declares(seed):
+    rng = random.Random(seed)
+    options = oracle.random_options(rng)
+    if seed % 4 == 0:  # a column may be a filter and a source at once
+        options["exclude"] = {"shop": ["Harbor"]}
+    drops = {day: [oracle.random_order(rng) for _ in range(60)] for day in (1, 2)}
+    manifest = lineage.run(oracle.save(drops), **options)["manifest"]
+    report = lineage.probe("shops.csv")
+    assert (report["measured"], report["row_filters"]) == (manifest["column_lineage"], manifest["row_filters"])
+
+
+def test_it_finds_a_column_that_edited_code_adds_to_the_sum():
+    write("d/a.csv", "order_id,shop,qty,amount,tip\n1,a,1,10,0\n2,b,1,20,0\n")
+    line = "    rejected, findings = _reject("
+    tipped = "    amounts.values[:] = [c + int(t) for c, t in zip(amounts.values, table.column('tip'))]\n" + line
+    outcome = spawn("probe", "d", "--json", script=edited_script(line, tipped))
+    assert (outcome.code, outcome.json["undeclared"]) == (1, [["tip", "amount_cents"]])
+    assert '"tip" feeds amount_cents' in outcome.err
+
+
+def test_it_finds_a_filter_that_edited_code_hides():
+    script = edited_script('in params["exclude"].items():', 'in {"status": ["cancelled"]}.items():')
+    outcome = spawn("probe", example_drops(), script=script)
+    assert outcome.code == 1
+    assert '"status" decides which rows count' in outcome.err
+    assert "UNDECLARED" in outcome.out
+
+
+def test_what_the_rows_cannot_show_is_a_note():
+    write("a.csv", HEADER + "1,a,1,1\n")
+    report = lineage.probe("a.csv")
+    assert report["ok"]
+    assert ["order_id", "orders"] in report["unconfirmed"]
+    assert set(kinds(report)) == {"unconfirmed"}
+    write("a.csv", HEADER)
+    assert lineage.probe("a.csv")["evidence"] == []
+
+
+def test_the_sample_spans_drops_of_other_shapes_and_leaves_out_rejected_rows():
+    write("d/1.csv", "Order ID,shop,qty,amount,old\n" + "".join(f"{n},s{n % 3},1,{n},x\n" for n in range(50)))
+    write("d/2.jsonl", '{"order_id": "a", "shop": "t", "qty": 1, "amount": "?", "new": {"x": 1}}\n')
+    outcome = cli("probe", "d", "--rows", "10", "--bad-rows", "skip")
+    assert "a sample of 10 of 50 rows" in outcome.out
+    assert "unused: new, old" in outcome.out
+    assert "all 50 rows" in cli("probe", "d", "--rows", "0", "--bad-rows", "skip").out
+    assert cli("probe", "d").code == 1
