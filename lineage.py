@@ -5,18 +5,32 @@ The five commands are also functions. Each returns the object that `--json` prin
 
 A section uses only names from the sections above it:
 
- 1. Records       the data that is passed around, stored and returned
- 2. Parameters    one table that yields the flags, the defaults and their validation
- 3. Bytes         hashing, JSON, safe writing
- 4. Values        text and exact numbers
- 5. Drops         bytes to columns of cells
- 6. Aggregation   cells to fates and totals, beside the lineage that it declares
- 7. Contracts     rules for a drop, and the cast that checks and conforms
- 8. Building      drops and params in, a result out: every command calls `_build`
- 9. Manifests     recording a run, keeping it, and finding its bytes again
-10. Operations    digest, run, verify, trace, probe
-11. Text          results, laid out for people
-12. Command line  the only place that parses arguments, prints or picks an exit code
+ 1. Records          the data that is passed around, stored and returned
+ 2. Parameters       one table that yields the flags, the defaults and their validation
+ 3. Files            hashing, naming, reading and safe writing
+ 4. Values           text and exact numbers
+ 5. Tables           a drop as columns of cells, found by name
+ 6. Delimited text   CSV and its kin to a table
+ 7. JSON Lines       the same for JSON, with numbers left as written
+ 8. Rows             cells to values, and the rows that have to be rejected
+ 9. Aggregation      rows to fates and totals, beside the lineage that it declares
+10. Casts            the one recursive cast that checks a type and conforms a value
+11. Contract files   TOML, JSON and Iceberg to one contract
+12. Contract checks  a drop against its contract
+13. Building         drops and params in, a result out: every command but digest rests on `_build`
+14. Manifests        recording a result, and reading the record
+15. Folders          which files are drops, and which may be replaced
+16. Kept runs        a run as a folder that stands alone
+17. Evidence         finding a record's bytes again, and saying what has changed
+18. digest and run   hash; sum and write
+19. verify           five checks of a record
+20. Differences      two runs, subtracted cause by cause
+21. OpenLineage      a run as events
+22. trace            a number to its rows
+23. Drafts           a contract drawn from drops
+24. probe            column lineage by experiment
+25. Text             results, laid out for people
+26. Command line     the only place that parses arguments, prints or picks an exit code
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -34,8 +48,8 @@ import zlib
 from array import array
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import accumulate, chain, compress, count, cycle, islice, pairwise, product
@@ -164,6 +178,12 @@ def _capped(findings: Iterable[Finding]) -> list[Finding]:
         for (kind, severity, file), total in seen.items()
         if total > _LIKE_FINDINGS
     ]
+
+
+def _added(shape: type, records: Iterable[Mapping[str, Any]]) -> dict[str, int]:
+    """The sums, key by key, of records whose TypedDict holds only numbers."""
+    records = list(records)
+    return {key: sum(record[key] for record in records) for key in shape.__annotations__}
 
 
 def _misfits(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterator[str]:
@@ -311,7 +331,7 @@ def _needed(params: _Params) -> list[str]:
     return list(dict.fromkeys(name for name in [*params["columns"].values(), *params["exclude"]] if name))
 
 
-# ---- 3. Bytes --------------------------------------------------------------------------------------------------------
+# ---- 3. Files --------------------------------------------------------------------------------------------------------
 
 _MAX_DROP = 2 << 30
 _MAX_DOCUMENT = 64 << 20
@@ -406,6 +426,18 @@ def _resolve(folder: str, name: str) -> str:
     return short if os.path.realpath(short) == os.path.realpath(path) else path
 
 
+@contextmanager
+def _operation() -> Iterator[None]:
+    """Turn the system's errors into LineageError."""
+    try:
+        yield
+    except OSError as error:
+        file = None if error.filename is None else _portable(error.filename)
+        raise _cannot("system_error", error.strerror or str(error), file) from error
+    except MemoryError:
+        raise _cannot("limit", "out of memory; split the largest drop, or run fewer drops at a time") from None
+
+
 def _create(path: str, data: bytes) -> None:
     with open(path, "xb") as file:
         file.write(data)
@@ -472,15 +504,20 @@ def _replace_all(files: dict[str, bytes]) -> None:
 # ---- 4. Values -------------------------------------------------------------------------------------------------------
 
 _MAX_DIGITS = 30
+_TOO_LONG = f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted"
+# Not NFKC, which would also read 10² as 102.
 _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {
     ord(odd): ord(plain) for odd, plain in zip("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    ", strict=True)
 }
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _SIGNS = {("", ""): 1, ("+", ""): 1, ("-", ""): -1, ("▲", ""): -1, ("(", ")"): -1, ("", "-"): -1}
-_NUMBER = r"""(?x) ([-+▲(]?) \ *+ (?=\.?[0-9])
-    ( [0-9]* | [1-9][0-9]{0,2} ([,'\ ]) [0-9]{3} (?:\3[0-9]{3})* )
-    (?:\.([0-9]*))? (?:[eE]([-+]?[0-9]+))? \ *+ ([-)]?)"""
+_NUMBER = r"""(?x)
+    (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
+    (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
+    (?: \. (?P<fraction> [0-9]* ) )? (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
+    [ ]*+ (?P<tail> [-)]? )
+"""
 
 
 class _JsonFloat(str):
@@ -540,7 +577,15 @@ def _key(name: str) -> str:
 
 
 def _looked_up(keys: list[Any], table: Mapping[Any, Any]) -> list[Any]:
+    """The table's value for each key. One itemgetter is the fastest way."""
     return list(itemgetter(*keys)(table)) if len(keys) > 1 else [table[key] for key in keys]
+
+
+def _nearest(name: str, names: Iterable[str]) -> list[str]:
+    """These names, the most alike first."""
+    from difflib import SequenceMatcher
+
+    return sorted(sorted(names), key=lambda other: -SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio())
 
 
 def _each(convert: Callable[[str], Any], cells: Iterable[str]) -> list[Any]:
@@ -551,43 +596,42 @@ def _each(convert: Callable[[str], Any], cells: Iterable[str]) -> list[Any]:
 def _number(cell: str, notation: _Notation) -> tuple[int, int]:
     """A number as people write it, as (value, scale). A ValueError completes the sentence "The cell ..."."""
     mark, sign, wary = _Notation() if isinstance(cell, _JsonFloat) else notation
-    text = cell.translate(_NARROW).strip()
-    if sign:
-        before, found, after = (part.strip() for part in text.partition(sign.translate(_NARROW).strip()))
-        if found and (before in "-+▲(" or after in "-)"):
-            text = before + after
+    text = _without_sign(cell.translate(_NARROW).strip(), sign)
     pointed = text if mark == "." else text.translate(_SWAP_MARKS)
-    too_long = ValueError(f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted")
     if len(text) > 4 * _MAX_DIGITS:
-        raise too_long
+        raise ValueError(_TOO_LONG)
     match = re.fullmatch(_NUMBER, pointed)
-    if not match or (match[1], match[6]) not in _SIGNS:
-        raise ValueError(_why_no_number(text, notation))
-    whole, fraction, exponent = match[2].replace(match[3] or " ", ""), match[4] or "", int(match[5] or 0)
+    if not match or (match["lead"], match["tail"]) not in _SIGNS:
+        raise ValueError(_why_no_number(text, pointed, notation))
+    whole, fraction = match["whole"].replace(match["group"] or " ", ""), match["fraction"] or ""
+    exponent = int(match["exponent"] or 0)
     if max(len(whole) + exponent, 0) + max(len(fraction) - exponent, 0) > _MAX_DIGITS:
-        raise too_long
+        raise ValueError(_TOO_LONG)
     if wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
-        raise ValueError(
-            f"is ambiguous: if {_quote(mark)} marks thousands, use --decimal-mark {mark.translate(_SWAP_MARKS)} "
-            "and if it marks decimals, --round half-up"
-        )
-    value, scale = int(whole + fraction) * _SIGNS[match[1], match[6]], len(fraction) - exponent
+        thousands = f'if "{mark}" marks thousands, use --decimal-mark {mark.translate(_SWAP_MARKS)}'
+        raise ValueError(f"is ambiguous: {thousands} and if it marks decimals, --round half-up")
+    value, scale = int(whole + fraction) * _SIGNS[match["lead"], match["tail"]], len(fraction) - exponent
     return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
 
 
-def _why_no_number(text: str, notation: _Notation) -> str:
+def _without_sign(text: str, sign: str | None) -> str:
+    """Take one currency sign from the start or the end, where a minus sign or bracket may stand outside it."""
+    if sign:
+        before, found, after = map(str.strip, text.partition(sign.translate(_NARROW).strip()))
+        if found and (before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")):
+            return before + after
+    return text
+
+
+def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
     if not text:
         return "is blank"
-    if any(mark in text for mark in ".,") and re.fullmatch(
-        _NUMBER, text.translate(_SWAP_MARKS) if notation.mark == "." else text
-    ):
+    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
         other = notation.mark.translate(_SWAP_MARKS)
-        return f"is not a number with the decimal mark {_quote(notation.mark)}; try --decimal-mark {other}"
+        return f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
     sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
     if notation.sign is not None and re.search("[0-9]", text) and re.fullmatch(r"[^\d()_▲+-]{1,3}", sign):
-        if notation.sign:
-            return f"is not a number with the one currency sign that --currency-sign allows, {_quote(notation.sign)}"
-        return f"is not a number; if {_quote(sign)} is the currency sign, name it with --currency-sign"
+        return f'is not a number; if "{sign}" is the currency sign, name it with --currency-sign, which allows one'
     return "is not a number"
 
 
@@ -620,7 +664,8 @@ def _plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
 
 def _numbers(cells: list[str], notation: _Notation) -> _Numbers:
     """Read a column all at once where it is plain, else cell by cell."""
-    if len(set(cells[:200])) < 50 and (few := _plain_numbers(distinct := list(set(cells)), notation)):
+    repetitive = len(set(cells[:200])) < 50  # as quantities are
+    if repetitive and (few := _plain_numbers(distinct := list(set(cells)), notation)):
         return few._replace(values=_looked_up(cells, dict(zip(distinct, few.values, strict=True))))
     if plain := _plain_numbers(cells, notation):
         return plain
@@ -658,7 +703,7 @@ def _notation(params: _Params, money: bool) -> _Notation:
     return _Notation(params["decimal_mark"], (params["currency_sign"] or "") if money else None, wary)
 
 
-# ---- 5. Drops --------------------------------------------------------------------------------------------------------
+# ---- 5. Tables -------------------------------------------------------------------------------------------------------
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _DROP_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
@@ -709,25 +754,27 @@ class _Table(NamedTuple):
         used = {key for name in names for key in self.find(name)}
         return [name for key, name in self.names.items() if key not in used]
 
-    def without(self, lines: set[int]) -> "_Table":
-        if not lines:
+    def without(self, rejected: Iterable[_Row]) -> "_Table":
+        if not (gone := {row["line"] for row in rejected if row["file"] == self.file}):
             return self
-        stays = [line not in lines for line in self.lines]
-        return self._replace(
-            cells=lambda key: list(compress(self.cells(key), stays)), lines=list(compress(self.lines, stays))
-        )
+        stays = [line not in gone for line in self.lines]
+        lines = list(compress(self.lines, stays))
+        return self._replace(cells=lambda key: list(compress(self.cells(key), stays)), lines=lines, broken={})
 
 
 def _fields(contract: Mapping[str, Any] | None) -> list[Any]:
     return [*contract.get("required_columns", []), *contract.get("optional_columns", [])] if contract else []
 
 
+def _spellings(field: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(map(_key, [field["name"], *field.get("aliases", [])])))
+
+
 def _aliases(params: _Params) -> dict[str, list[str]]:
     """For each column that the run reads or its contract names, the keys that it may go by, best first."""
     aliases = {_key(name): [_key(name)] for name in _needed(params)}
     for field in _fields(params["contract"]):
-        keys = [_key(name) for name in [field["name"], *field.get("aliases", [])]]
-        aliases |= {key: list(dict.fromkeys([key, *keys])) for key in keys}
+        aliases |= {key: list(dict.fromkeys([key, *_spellings(field)])) for key in _spellings(field)}
     return aliases
 
 
@@ -754,29 +801,16 @@ def _lacks(table: _Table, name: str, params: _Params) -> str:
     return f"is missing{remedy}. Found: {_listing(table.names.values(), 80) or 'no column'}"
 
 
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
 def _check_width(columns: int, file: str, line: int) -> None:
     if columns > _MAX_COLUMNS:
         raise _wrong("limit", f"has more columns than the limit of {_MAX_COLUMNS:,}", file, line)
 
 
-def _read_table(file: str, data: bytes, params: _Params) -> _Table:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise _wrong("not_text", "is a workbook (Excel) or a zip archive, not text; save it as CSV", file)
-    try:
-        text = data.decode(params["encoding"]).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        cause = (
-            f"the bytes {error.object[error.start : error.end].hex(' ')} do not decode as {params['encoding']}; name "
-            "the file's encoding with --encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
-        )
-        raise _wrong("encoding", cause, file, len(data[: error.start + 1].splitlines())) from None
-    if not text or text.isspace():
-        raise _wrong("empty_file", f"is empty ({len(data)} bytes); has its export or upload failed?", file)
-    table = (_json_table if file.lower().endswith(_JSON_SUFFIXES) else _delimited_table)(file, text, params)
-    if not text.endswith(("\n", "\r")):
-        cause = "the last line has no line end; check that the file was not cut off"
-        table.findings.append(_finding("no_line_end", "note", cause, file, max([*table.lines[-1:], *table.broken, 1])))
-    return table
+# ---- 6. Delimited text -----------------------------------------------------------------------------------------------
 
 
 class _Grid(NamedTuple):
@@ -798,17 +832,17 @@ def _delimited_table(file: str, text: str, params: _Params) -> _Table:
     finally:
         csv.field_size_limit(limit)
     names = _column_names(grid.header, params, file, line)
-    places = {key: place for place, key in enumerate(names)}
-    for number, title in enumerate(above, 1):
-        cells = [cell for cell in title.split(separator) if cell.strip()]
-        if len(cells) >= len(names) > 2 and any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells):
-            cause = f"{_quote(title.strip())} looks like a row, but stands above the header and is not read"
-            grid.findings.append(_finding("row_above_header", "warn", cause, file, number))
+    places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
+    findings = [*_rows_above(file, above, separator, len(names)), *grid.findings]
+    return _Table(file, names, lambda key: grid.cells[places[key]], grid.lines, grid.broken, findings, _aliases(params))
 
-    def column(key: str) -> list[str]:
-        return grid.cells[places[key] :: len(names)]
 
-    return _Table(file, names, column, grid.lines, grid.broken, grid.findings, _aliases(params))
+def _rows_above(file: str, above: list[str], separator: str, width: int) -> Iterator[Finding]:
+    for line, text in enumerate(above, 1):
+        cells = [cell for cell in text.split(separator) if cell.strip()]
+        if len(cells) >= width > 2 and any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells):
+            cause = f"{_quote(text.strip())} looks like a row, but stands above the header and is not read"
+            yield _finding("row_above_header", "warn", cause, file, line)
 
 
 def _find_header(file: str, text: str, params: _Params) -> tuple[list[str], str]:
@@ -836,14 +870,12 @@ def _find_header(file: str, text: str, params: _Params) -> tuple[list[str], str]
 
 def _split_plain(text: str, separator: str, line: int) -> _Grid | None:
     """Cut text up in one go, if each line is one whole row and quotes only ever wrap a simple cell."""
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\n") + "\n"
+    text = _with_lf(text).rstrip("\n") + "\n"
     if any(text.find("\n", start, start + _MAX_CELL // 2) < 0 for start in range(0, len(text), _MAX_CELL // 2)):
-        return None
+        return None  # a line is so long that it may hold a cell over the limit
     marks = text.encode().translate(None, bytes(set(range(256)) - set(f'{separator}"\n'.encode())))
     text = text.replace("\n", separator)
-    if quotes := marks.count(b'"'):
+    if quotes := marks.count(b'"'):  # half must open a cell, half must close one, and no separator lies between
         opening = text.count(f'{separator}"') + text.startswith('"')
         if not 2 * opening == 2 * text.count(f'"{separator}') == quotes:
             return None
@@ -862,27 +894,26 @@ def _split_plain(text: str, separator: str, line: int) -> _Grid | None:
 def _split_any(file: str, text: str, separator: str, first: int) -> _Grid:
     records = _delimited_records(file, text, separator, first)
     header = records[0][1] if records else []
-    written = len(header)
-    named = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
-    # Rows end in a spare separator all or none: on one row alone, it is what an unquoted 1,234 looks like.
+    width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
+    # All rows end in a spare separator, or none does: on one row alone, it is what an unquoted 1,234 looks like.
     lengths = Counter(len(row) for _, row in records[1:])
-    length = max(named, written, key=lengths.__getitem__)
+    length = max(width, len(header), key=lengths.__getitem__)
     if lengths and not lengths[length]:
-        length = max(named, lengths.most_common(1)[0][0])
-    grid = _Grid(header[:named], [], lines := [], {}, [])
+        length = max(width, lengths.most_common(1)[0][0])
+    cells, lines, broken = [], [], {}
     for line, row in records[1:]:
-        if len(row) == length and (length == named or not "".join(row[named:]).strip()):
-            grid.cells.extend(row[:named])
+        overflows = len(row) > width and "".join(row[width:]).strip()
+        if len(row) == length and not overflows:
+            cells += row[:width]
             lines.append(line)
         else:
-            expected = length if len(row) != length and not "".join(row[named:]).strip() else named
+            expected = width if overflows else length
             cause = "too few cells" if len(row) < expected else f"too many cells (an unquoted {_quote(separator)}?)"
-            grid.broken[line] = f"{_quote(separator.join(row))} has {cause}: {len(row)} instead of {expected}"
-    for line, row in records if '"' in text else []:
-        if _swallows_rows(row, separator, named):
-            cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
-            grid.findings.append(_finding("rows_in_cell", "warn", cause, file, line))
-    return grid
+            broken[line] = f"{_quote(separator.join(row))} has {cause}: {len(row)} instead of {expected}"
+    cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
+    swallowing = [line for line, row in records if _swallows_rows(row, separator, width)]
+    findings = [_finding("rows_in_cell", "warn", cause, file, line) for line in swallowing]
+    return _Grid(header[:width], cells, lines, broken, findings)
 
 
 def _delimited_records(file: str, text: str, separator: str, first: int) -> list[tuple[int, list[str]]]:
@@ -906,11 +937,13 @@ def _delimited_records(file: str, text: str, separator: str, first: int) -> list
 
 
 def _swallows_rows(row: list[str], separator: str, width: int) -> bool:
-    joined = separator.join(row)
-    if "\n" not in joined and "\r" not in joined:
+    """Whether one cell holds a row's worth of separators, and so does one of the record's later lines."""
+    if "\n" not in (joined := _with_lf(separator.join(row))):
         return False
-    later_lines = re.split(r"[\r\n]", joined)[1:]
-    return all(max(part.count(separator) for part in parts) >= width - 1 for parts in (row, later_lines))
+    return all(max(part.count(separator) for part in parts) >= width - 1 for parts in (row, joined.split("\n")[1:]))
+
+
+# ---- 7. JSON Lines ---------------------------------------------------------------------------------------------------
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -952,46 +985,56 @@ def _json_cell(value: Any) -> str:
 
 
 def _json_table(file: str, text: str, params: _Params) -> _Table:
-    records: list[dict[str, Any]] = []
-    lines: list[int] = []
-    table = _Table(
-        file, {}, lambda key: [_json_cell(r.get(key, _ABSENT)) for r in records], lines, {}, [], _aliases(params), True
-    )
-    roles = [key for name in params["columns"].values() if name for key in table.aliases[_key(name)]]
-    layouts: dict[tuple[str, ...], dict[str, str]] = {}
     if text.lstrip().startswith("["):
         raise _wrong("not_json_lines", "is a JSON array; JSON Lines has one object on each line", file)
-    for line, source in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not (source := source.strip()):
+    aliases = _aliases(params)
+    roles = {key for name in params["columns"].values() if name for key in aliases[_key(name)]}
+    layouts: dict[tuple[str, ...], dict[str, str]] = {}
+    names: dict[str, str] = {}
+    records, broken = {}, {}
+    for line, record in _json_records(file, text):
+        if isinstance(record, str):
+            broken[line] = record
+            continue
+        if (layout := tuple(record)) not in layouts:
+            layouts[layout] = _column_names(layout, params, file, line)
+            names |= {key: name for key, name in layouts[layout].items() if key not in names}
+            _check_width(len(names), file, line)
+        by_key = dict(zip(layouts[layout], record.values(), strict=True))
+        if odd := [names[key] for key in roles if isinstance(by_key.get(key), (dict, list, bool))]:
+            broken[line] = f"{min(odd)} is neither text nor a number"
+        else:
+            records[line] = by_key
+    if not records:
+        raise LineageError(_capped(_finding("bad_row", "stop", why, file, line) for line, why in broken.items()))
+
+    def column(key: str) -> list[str]:
+        return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
+
+    return _Table(file, names, column, list(records), broken, [], aliases, is_json=True)
+
+
+def _json_records(file: str, text: str) -> Iterator[tuple[int, dict[str, Any] | str]]:
+    """Each line that is not blank: its object, or why it holds none."""
+    for line, source in enumerate(map(str.strip, _with_lf(text).split("\n")), 1):
+        if not source:
             continue
         try:
-            record = _json_value(source)
-            if not isinstance(record, dict):
+            if not isinstance(record := _json_value(source), dict):
                 raise ValueError("is not a JSON object")
-            if len(source) > _MAX_CELL and any(len(_json_cell(value)) > _MAX_CELL for value in record.values()):
-                raise _wrong("limit", "a cell is over the limit of 1 MiB", file, line)
-            if (layout := tuple(record)) not in layouts:
-                layouts[layout] = _column_names(layout, params, file, line)
-                table.names.update((key, name) for key, name in layouts[layout].items() if key not in table.names)
-                _check_width(len(table.names), file, line)
-            record = dict(zip(layouts[layout], record.values(), strict=True))
-            if odd := [table.names[key] for key in roles if isinstance(record.get(key), dict | list | bool)]:
-                raise ValueError(f"has neither text nor a number as its {odd[0]}")
         except RecursionError as error:
             raise _wrong("limit", str(error), file, line) from None
         except ValueError as error:
-            table.broken[line] = f"{_quote(source)} {error}"
-        else:
-            records.append(record)
-            lines.append(line)
-    if not records:
-        raise LineageError(_capped(_finding("bad_row", "stop", why, file, line) for line, why in table.broken.items()))
-    return table
+            yield line, f"{_quote(source)} {error}"
+            continue
+        if len(source) > _MAX_CELL and any(len(_json_cell(value)) > _MAX_CELL for value in record.values()):
+            raise _wrong("limit", "a cell is over the limit of 1 MiB", file, line)
+        yield line, record
 
 
-# ---- 6. Aggregation --------------------------------------------------------------------------------------------------
+# ---- 8. Rows ---------------------------------------------------------------------------------------------------------
 
-_OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
+_AS_DIGITS = bytes(ord("0") + (byte - ord("0")) % 10 for byte in range(256))
 
 
 class _Rows(NamedTuple):
@@ -1017,86 +1060,84 @@ class _Rows(NamedTuple):
     def content(self, index: int) -> tuple[str, int, int, int]:
         return self.shop(index), self.qtys[index], self.cents[index], self.fates[index]
 
+    def place(self, index: int) -> str:
+        return f"{self.file}:{self.lines[index]}"
+
     def row(self, index: int) -> _Row:
         shop, qty, cents, fate = self.content(index)
         file, line, order_id = self.file, self.lines[index], self.order_id(index)
         return _Row(file=file, line=line, order_id=order_id, shop=shop, qty=qty, amount_cents=cents, fate=_FATES[fate])
 
 
-_At = tuple[_Rows, int]
-_Watch = Callable[[_Rows], Iterable[int]]
-
-
-def _packed(values: list[int]) -> Sequence[int]:
-    with suppress(ValueError):
-        return bytes(values)
-    for code in "Iq":
-        with suppress(OverflowError):
-            return array(code, values)
-    return values
-
-
-def _id_hashes(ids: list[str]) -> Sequence[int]:
-    """Each id's bytes read as decimal digits. Consecutive order numbers then lie side by side in `_FirstRows`."""
-    as_digits = bytes(48 + (byte - 48) % 10 for byte in range(256))
-    with suppress(OverflowError, ValueError):  # the leading 1 keeps 007 from 7
-        joined = "\n1".join(["", *ids]).encode().translate(as_digits[:10] + b"\n" + as_digits[11:])
-        if joined.count(b"\n") == len(ids):
-            return array("q", _integers(joined[1:]))
-    return array("q", [int(f"1{text}".encode()[-63:].translate(as_digits)) % 2**63 for text in ids])
-
-
 def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Finding]]:
-    """Cells to values: the readable rows, the rejected rows, and what there is to say about them."""
+    """The readable rows, the rejected rows, and what there is to say about them."""
     names = params["columns"]
-    ids, shop_cells = _texts(table.column(names["order_id"])), table.column(names["shop"])
-    spellings = sorted(set(shop_cells))
-    codes = {shop: code for code, shop in enumerate(dict.fromkeys(_texts(spellings)))}
-    shops = _looked_up(shop_cells, dict(zip(spellings, _looked_up(_texts(spellings), codes), strict=True)))
+    ids = _texts(table.column(names["order_id"]))
+    shops, shop_codes = _coded(table.column(names["shop"]))
     qtys = _numbers(table.column(names["qty"]) if names["qty"] else ["1"] * len(ids), _notation(params, money=False))
     qtys = _rescaled(qtys, 0, None, "is not a whole number")
-    prices = amounts = _numbers(table.column(names["amount"]), _notation(params, money=True))
-    finer = f"is finer than the minor unit ({params['decimals']} decimals); see --round, --decimals and --decimal-mark"
-    if params["unit_price"]:
-        amounts, finer = prices._replace(values=list(map(mul, prices.values, qtys.values))), f"times qty {finer}"
-    amounts = _rescaled(amounts, params["decimals"], params["round"], finer)
-    faults = {
-        "order_id": _blanks(ids),
-        "shop": _blanks(_texts(shop_cells)) if "" in codes else {},
-        "qty": qtys.faults,
-        "amount": amounts.faults,
-    }
-    rejected, findings = _reject(table, params, faults, ids, shop_cells)
-    columns: list[Any] = [table.lines, ids, shops, qtys.values, prices.values, amounts.values]
-    columns.append(_filter(table, qtys.values, params))
-    if bad := set().union(*faults.values()):
-        good = [index not in bad for index in range(len(ids))]
-        columns = [list(compress(column, good)) for column in columns]
-    lines, ids, shops, quantities, written, cents, fates = columns
+    written = _numbers(table.column(names["amount"]), _notation(params, money=True))
+    amounts = _in_minor_units(written, qtys.values, params)
+    blank_shops = _blanks([shops[code] for code in shop_codes]) if "" in shops else {}
+    faults = {"order_id": _blanks(ids), "shop": blank_shops, "qty": qtys.faults, "amount": amounts.faults}
+    if table.broken or any(faults.values()):
+        rejected, findings = _reject(table, params, faults)
+        rows, _, doubts = _parse(table.without(rejected), params)
+        return rows, rejected, findings + doubts
     rows = _Rows(
         file=table.file,
-        lines=lines if isinstance(lines, range) else _packed(lines),
+        lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
         ids="".join(ids),
         id_ends=array("I", accumulate(map(len, ids), initial=0)),
         id_hashes=_id_hashes(ids),
-        shops=list(codes),
-        shop_codes=_packed(shops),
-        qtys=_packed(quantities),
-        cents=_packed(cents),
-        fates=bytearray(fates),
+        shops=shops,
+        shop_codes=_packed(shop_codes),
+        qtys=_packed(qtys.values),
+        cents=_packed(amounts.values),
+        fates=_filter(table, qtys.values, params),
     )
-    return (
-        rows,
-        rejected,
-        [*findings, *_doubts(rows, ids, [written, cents] if params["unit_price"] else [written], params)],
-    )
+    return rows, [], list(_doubts(rows, ids, written.values, params))
+
+
+def _coded(cells: list[str]) -> tuple[list[str], list[int]]:
+    """A column's distinct texts, and each cell's index among them."""
+    spellings = list(set(cells))
+    texts = _texts(spellings)
+    codes = {text: code for code, text in enumerate(sorted(set(texts)))}
+    return list(codes), _looked_up(cells, dict(zip(spellings, _looked_up(texts, codes), strict=True)))
+
+
+def _in_minor_units(amounts: _Numbers, qtys: list[int], params: _Params) -> _Numbers:
+    finer = f"is finer than the minor unit ({params['decimals']} decimals); see --round, --decimals and --decimal-mark"
+    if params["unit_price"]:
+        amounts, finer = amounts._replace(values=list(map(mul, amounts.values, qtys))), f"times qty {finer}"
+    return _rescaled(amounts, params["decimals"], params["round"], finer)
 
 
 def _blanks(texts: list[str]) -> dict[int, str]:
     return {} if all(texts) else {index: "is blank" for index, text in enumerate(texts) if not text}
 
 
-def _filter(table: _Table, qtys: list[int], params: _Params) -> list[int]:
+def _packed(values: list[int]) -> Sequence[int]:
+    with suppress(ValueError):
+        return bytes(values)
+    for code in "iq":
+        with suppress(OverflowError):
+            return array(code, values)
+    return values
+
+
+def _id_hashes(ids: list[str]) -> Sequence[int]:
+    """A 1 and then each id's bytes, read as decimal digits. Consecutive order numbers so get neighbouring slots."""
+    with suppress(OverflowError, ValueError):  # all at once, unless an id is long or holds a line break
+        joined = "\n1".join(["", *ids]).encode().translate(_AS_DIGITS[:10] + b"\n" + _AS_DIGITS[11:])
+        if joined.count(b"\n") == len(ids):
+            return array("q", _integers(joined[1:]))
+    # The same numbers: modulo 2**63, only the last 63 digits matter.
+    return array("q", [int(f"1{text}".encode()[-63:].translate(_AS_DIGITS)) % 2**63 for text in ids])
+
+
+def _filter(table: _Table, qtys: list[int], params: _Params) -> bytearray:
     """The fate of each row, unless another supersedes it."""
     least = params["min_qty"]
     fates = [_COUNTED] * len(qtys) if least is None else [_BELOW_MIN_QTY if qty < least else _COUNTED for qty in qtys]
@@ -1105,71 +1146,80 @@ def _filter(table: _Table, qtys: list[int], params: _Params) -> list[int]:
         matches = {cell for cell in set(cells) if _fold(cell) in unwanted}
         for index in compress(count(), map(matches.__contains__, cells)):
             fates[index] = _EXCLUDED
-    return fates
+    return bytearray(fates)
 
 
-def _reject(
-    table: _Table, params: _Params, faults: dict[str, dict[int, str]], ids: list[str], shops: list[str]
-) -> tuple[list[_Row], list[Finding]]:
-    """One rejected row and one finding for each line that cannot be read."""
-    names = params["columns"]
-    cells = {role: table.column(names[role]) for role in _ROLES if faults[role]}
-    bad: list[tuple[int, str, str | None, str | None, str | None]]
-    bad = [(line, cause, None, None, None) for line, cause in table.broken.items()]
-    for index in set().union(*faults.values()):
-        wrong = [
-            (names[role], cells[role][index].strip(), faults[role][index]) for role in cells if index in faults[role]
-        ]
-        cause = "; ".join(f"{name} {_quote(cell)} {why}" if cell else f"{name} {why}" for name, cell, why in wrong)
-        if any(_key(cell) in table.find(name) for name, cell, _ in wrong):
-            cause = "the header is repeated here; were two files joined?"
-        elif not (ids[index] and shops[index]) and index not in faults["amount"]:
-            cause += " (a totals row?)"
-        bad.append((table.lines[index], cause, wrong[0][0], ids[index] or None, shops[index] or None))
+def _reject(table: _Table, params: _Params, faults: dict[str, dict[int, str]]) -> tuple[list[_Row], list[Finding]]:
+    """One rejected row and one finding for each line that cannot be read. `faults` is by role, then by row."""
+    names, file, skipping = params["columns"], table.file, params["bad_rows"] == "skip"
+    cells = {role: _texts(table.column(name)) for role, name in names.items() if name}
+    indexes = {table.lines[index]: index for index in set().union(*faults.values())}
     rejected, findings = [], []
-    severity: _Severity = "stop" if params["bad_rows"] == "stop" else "warn"
-    for line, cause, column, order_id, shop in sorted(bad):
-        row = _Row(file=table.file, line=line, order_id=order_id, shop=shop, qty=None, amount_cents=0, fate="rejected")
+    for line in sorted([*indexes, *table.broken]):
+        row = _Row(file=file, line=line, order_id=None, shop=None, qty=None, amount_cents=0, fate="rejected")
+        cause, column = table.broken.get(line, ""), None
+        if (index := indexes.get(line)) is not None:
+            row["order_id"], row["shop"] = cells["order_id"][index] or None, cells["shop"][index] or None
+            wrong = [(names[role], cells[role][index], faults[role][index]) for role in cells if index in faults[role]]
+            cause, column = _why_bad(table, wrong), wrong[0][0]
+        remedy = "The row is left out" if skipping else "Mend the row, or use --bad-rows skip"
         rejected.append(row)
-        remedy = ". Mend the row, or use --bad-rows skip" if severity == "stop" else ". The row is left out"
-        findings.append(_finding("bad_row", severity, cause + remedy, table.file, line, column))
-    total = len(table.lines) + len(table.broken)
-    if severity == "warn" and len(bad) > 10 and len(bad) * 20 > total:
-        cause = (
-            f"{len(bad):,} of {total:,} rows are bad, over the 10 rows and 5% that may be skipped; check the options"
-        )
-        findings.append(_finding("too_many_bad_rows", "stop", cause, table.file))
+        findings.append(_finding("bad_row", "warn" if skipping else "stop", f"{cause}. {remedy}", file, line, column))
+    bad, total = len(rejected), len(table.lines) + len(table.broken)
+    if skipping and bad > 10 and 20 * bad > total:
+        cause = f"{bad:,} of {total:,} rows are bad, over the 10 rows and 5% that may be skipped; check the options"
+        findings.append(_finding("too_many_bad_rows", "stop", cause, file))
     return rejected, findings
 
 
-def _doubts(rows: _Rows, ids: list[str], amounts: list[list[int]], params: _Params) -> Iterator[Finding]:
+def _why_bad(table: _Table, wrong: list[tuple[str, str, str]]) -> str:
+    """The cause of a bad row, from the (column, cell, fault) of each of its bad cells."""
+    if any(_key(cell) in table.find(name) for name, cell, _ in wrong):
+        return "the header is repeated here, as when two files are joined"
+    cause = "; ".join(f"{name} {_quote(cell)} {why}" if cell else f"{name} {why}" for name, cell, why in wrong)
+    return f"{cause} (a totals row?)" if len(wrong) > 1 and not any(cell for _, cell, _ in wrong) else cause
+
+
+def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
     """Rows that are read as written, but may not be what their author meant."""
-    names = params["columns"]
-    if "+" in rows.ids and (
-        mangled := [i for i, text in enumerate(ids) if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text)]
-    ):
+    names, scientific = params["columns"], re.compile(r"\d([.,]\d+)?[eE]\+\d+")
+    if "+" in rows.ids and (rounded := [index for index, text in enumerate(ids) if scientific.fullmatch(text)]):
         cause = (
-            f"{names['order_id']} {_quote(ids[mangled[0]])} looks rounded by a spreadsheet, so different orders may "
-            f"share it ({_several(len(mangled), 'row')}); export the ids as text"
+            f"{names['order_id']} {_quote(ids[rounded[0]])} looks rounded by a spreadsheet, so different orders may "
+            f"share it ({_several(len(rounded), 'row')}); export the ids as text"
         )
-        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[mangled[0]], names["order_id"])
+        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], names["order_id"])
+    amounts = [written, rows.cents] if params["unit_price"] or params["round"] else [written]
     if len(ids) > 3 and any(column[-1] and 2 * column[-1] == sum(column) for column in amounts):
         cause = f"the last row's amount is the sum of the {len(ids) - 1:,} above it; if it is a totals row, remove it"
         yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], names["amount"])
 
 
+# ---- 9. Aggregation --------------------------------------------------------------------------------------------------
+
+_OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
+
+_At = tuple[_Rows, int]
+_Watch = Callable[[_Rows], Iterable[int]]  # picks the rows that a caller wants to see, with their fates
+
+
 class _FirstRows:
-    """The first row offered for each order id. A dict of the ids would triple the memory of a run.
+    """The first row offered for each order id. A dict of all ids would double the memory of a run.
 
     Rows are numbered from 1, and a table indexed by hash holds the number of the first row that came to each slot.
     Hashes only choose the slot: ids are compared in full, and those whose slot another id has taken go to a dict.
     """
 
-    def __init__(self, expected: int) -> None:
-        self.slots = array("I", [0]) * (4 * expected + 1)
+    def __init__(self) -> None:
+        self.slots = array("I", [0])
         self.displaced: dict[str, int] = {}
         self.drops: list[_Rows] = []
         self.starts = [1]
+
+    def expect(self, rows: int) -> None:
+        """Size the table, while it is empty. A poor guess costs time or memory, and never changes an answer."""
+        if not self.drops:
+            self.slots = array("I", [0]) * (4 * rows + 1)
 
     def at(self, number: int) -> _At:
         drop = bisect_right(self.starts, number) - 1
@@ -1201,18 +1251,20 @@ class _FirstRows:
 class _Tally:
     """The one aggregation. Drops are added winners first, so each row's fate is final when its drop is added."""
 
-    def __init__(self, params: _Params, expected_rows: int) -> None:
+    def __init__(self, params: _Params) -> None:
         self.params = params
         self.step = -1 if params["duplicates"] == "last" else 1
-        self.first_rows = _FirstRows(expected_rows)
+        self.first_rows = _FirstRows()
         self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _Totals(orders=0, qty=0, amount_cents=0))
         self.split_orders: set[tuple[str, str]] = set()  # (shop, id), counted otherwise than through the id's first row
-        self.warnings: dict[str, tuple[_Sum, _At, _At | None]] = {}
+        self.warned: dict[str, _Sum] = {}
+        self.examples: dict[str, tuple[_At, _At | None]] = {}
 
     def add(self, rows: _Rows, watch: _Watch | None = None) -> tuple[dict[str, _Sum], list[_Row]]:
         """Settle the fates of these rows and count them. Returns their ledger, and the rows that `watch` picks."""
         repeats = self.first_rows.repeats(rows, self.step)
         (self._merge if self.params["duplicates"] == "sum" else self._supersede)(rows, repeats)
+        self._warn_of_returns(rows)
         ledger = self._count(rows)
         watched = []
         for index in watch(rows) if watch else ():
@@ -1256,45 +1308,49 @@ class _Tally:
             totals["orders"] += orders[code]
             totals["qty"] += qtys[code]
             totals["amount_cents"] += cents[code]
-        for index in [match.start() for match in re.finditer(bytes([_BELOW_MIN_QTY]), rows.fates)][:: self.step]:
-            if rows.qtys[index] < 0:
-                self._warn("return_left_out", (rows, index))
         return {name: _Sum(rows=rows.fates.count(fate), amount_cents=by_fate[fate]) for fate, name in enumerate(_FATES)}
 
+    def _warn_of_returns(self, rows: _Rows) -> None:
+        left_out = [match.start() for match in re.finditer(bytes([_BELOW_MIN_QTY]), rows.fates)]
+        for index in left_out[:: self.step]:
+            if rows.qtys[index] < 0:
+                self._warn("return_left_out", (rows, index))
+
     def _warn(self, kind: str, at: _At, other: _At | None = None) -> None:
-        total = self.warnings[kind][0] if kind in self.warnings else _Sum(rows=0, amount_cents=0)
+        total = self.warned.setdefault(kind, _Sum(rows=0, amount_cents=0))
         total["rows"] += 1
         total["amount_cents"] += at[0].cents[at[1]]
-        if kind not in self.warnings or self.step < 0:  # the example is the earliest row
-            self.warnings[kind] = total, at, other
+        if kind not in self.examples or self.step < 0:  # the earliest row, whichever way the drops are taken
+            self.examples[kind] = at, other
 
     def counted(self) -> dict[str, _Totals]:
         return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
 
     def findings(self) -> Iterator[Finding]:
-        names = self.params["columns"]
-        for kind, (total, (rows, index), other) in sorted(self.warnings.items()):
-            size = f"{_several(total['rows'], 'row')}, {_money(total['amount_cents'], self.params['decimals'])} in all"
-            cause = f"order {_quote(rows.order_id(index))} "
-            where = other and f"{other[0].file}:{other[0].lines[other[1]]}"
-            if kind == "return_left_out":
-                cause += f"has a negative qty and is left out ({size}); --min-qty none counts returns"
+        """One warning for each way in which money was left out, or summed twice."""
+        for kind, total in sorted(self.warned.items()):
+            (rows, index), other = self.examples[kind]
+            if other is None:
+                what, remedy = "has a negative qty, and is left out", "--min-qty none counts returns"
             elif self.params["duplicates"] == "sum":
-                cause += f"is also in another drop, at {where}, and is summed again ({size}); do the drops overlap?"
+                what, remedy = f"is also at {other[0].place(other[1])}, and both count", "do the drops overlap?"
             else:
-                cause += (
-                    f"is superseded by a different row, {where}, and left out ({size}); "
-                    "if such rows are line items or returns, use --duplicates sum"
-                )
-            column = names["qty" if kind == "return_left_out" else "order_id"]
+                what = f"is superseded by a different row, {other[0].place(other[1])}"
+                remedy = "if such rows are line items or returns, use --duplicates sum"
+            size = f"{_several(total['rows'], 'row')}, {_money(total['amount_cents'], self.params['decimals'])} in all"
+            cause = f"order {_quote(rows.order_id(index))} {what} ({size}); {remedy}"
+            column = self.params["columns"]["order_id" if other else "qty"]
             yield cast(Finding, _finding(kind, "warn", cause, rows.file, rows.lines[index], column) | total)
-        lookalikes = defaultdict(list)
-        for shop in sorted(self.shops):
-            lookalikes[_fold(shop)].append(shop)
-        for shops in lookalikes.values():
-            if len(shops) > 1:
-                cause = f"the shops {_listing(shops)} differ only in letter case, width or spacing, and are kept apart"
-                yield _finding("similar_shops", "warn", cause, column=names["shop"])
+
+
+def _similar_shops(shops: Iterable[str], params: _Params) -> Iterator[Finding]:
+    lookalikes = defaultdict(list)
+    for shop in sorted(shops):
+        lookalikes[_fold(shop)].append(shop)
+    for names in lookalikes.values():
+        if len(names) > 1:
+            cause = f"the shops {_listing(names)} differ only in letter case, width or spacing, and are kept apart"
+            yield _finding("similar_shops", "warn", cause, column=params["columns"]["shop"])
 
 
 def _derivations(params: _Params) -> list[tuple[str, str, str]]:
@@ -1327,29 +1383,23 @@ def _write_totals(shops: dict[str, _Totals]) -> bytes:
 
 
 def _read_amounts(output: bytes) -> dict[str, int]:
-    """Each shop's money in an output."""
-    rows = re.findall(
-        r'(?m)^(?:"([^"]*+(?:""[^"]*+)*)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$', output.decode(errors="replace")
-    )
+    """Each shop's money in an output. Lines that an edit has mangled are passed over."""
+    row = r'(?m)^(?:"([^"]*+(?:""[^"]*+)*)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$'
+    rows = re.findall(row, output.decode(errors="replace"))
     return {re.sub("^'(?='*[=+@-])", "", bare or quoted.replace('""', '"')): int(cents) for quoted, bare, cents in rows}
 
 
-# ---- 7. Contracts ----------------------------------------------------------------------------------------------------
+# ---- 10. Casts -------------------------------------------------------------------------------------------------------
 
 _Kind = Literal[
     "drop_column", "rename_column", "change_type", "change_unit", "row_count", "null", "range", "unique",
     "add_allowed_value", "add_column", "dropped_field",
 ]  # fmt: skip
-_REACTIONS = {"add_allowed_value": "warn", "add_column": "pass", "dropped_field": "warn"}  # any other kind stops
-_SEVERITIES: dict[str, _Severity] = {"stop": "stop", "warn": "warn", "pass": "note"}
-_FILE_TYPES = "string|integer|decimal|boolean|date|timestamp"
-# Iceberg's timestamp must not have a zone, while a contract file's may. So a table's is recorded as timestamp_ntz.
-_TABLE_TYPES = r"int|long|float|double|decimal\(\d\d?, ?\d\d?\)|time|timestamp_ntz|timestamptz|uuid|struct|list|map"
+_Reaction = Literal["stop", "warn", "pass"]
 _NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
 _BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
 _DATE = r"(\d{4})(?:[-/.年년] ?(\d\d?)[-/.月월] ?(\d\d?)[.日일]?|(\d\d)(\d\d))"
 _TIME = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,6})0*)?)?"
-_ENOUGH_ROWS = 20  # to draft a rule from
 
 
 class _Field(TypedDict, total=False):
@@ -1381,7 +1431,7 @@ class _Contract(TypedDict, total=False):
     optional_columns: list[dict[str, Any]]
     row_count: dict[Literal["daily_min", "daily_max"], int]
     change_policy: dict[_Kind, str]
-    on_change: dict[_Kind, Literal["stop", "warn", "pass"]]
+    on_change: dict[_Kind, _Reaction]
 
 
 class _Breach(NamedTuple):
@@ -1392,9 +1442,13 @@ class _Breach(NamedTuple):
     line: int | None = None
 
 
+def _type(field: _Field) -> str:
+    return field.get("type", "string" if field.keys().isdisjoint(["min", "max", "median"]) else "decimal")
+
+
 def _cast(value: Any, field: _TableField, path: str, notation: _Notation, breaches: list[_Breach]) -> Any:
     """The value in the field's type, at every depth. What does not fit becomes null, and a breach says so."""
-    kind, parts = field.get("type", "string"), field.get("fields", [])
+    kind, parts = _type(field), field.get("fields", [])
     if value is _ABSENT and "default" in field:
         value, notation = field["default"], _Notation()
     if value is None or value is _ABSENT or (kind != "string" and isinstance(value, str) and not value.strip()):
@@ -1422,6 +1476,7 @@ def _cast(value: Any, field: _TableField, path: str, notation: _Notation, breach
 
 
 def _map_pairs(value: Any) -> list[dict[str, Any]] | None:
+    """The entries of a map, given as an object or as the list that a conformed file holds."""
     if isinstance(value, dict):
         return [{"key": key, "value": item} for key, item in value.items()]
     return value if isinstance(value, list) and all(isinstance(pair, dict) for pair in value) else None
@@ -1435,7 +1490,9 @@ def _cast_struct(
         name = field["name"]
         given = name if name in rest else next((other for other in rest if _key(other) == _key(name)), name)
         struct[name] = _cast(rest.pop(given, _ABSENT), field, f"{path}.{name}", notation, breaches)
-    breaches += (_Breach("add_column", f"{path}.{name}", "", int(item is not None)) for name, item in rest.items())
+    breaches += (
+        _Breach("add_column", f"{path}.{name}", "is new", int(item is not None)) for name, item in rest.items()
+    )
     return struct
 
 
@@ -1519,208 +1576,68 @@ def _plain_cast(cells: list[str], kind: str, notation: _Notation) -> list[Any] |
 
 
 def _cast_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
-    """A column cast to a field, and one breach for each kind and path, with its rows and its first line."""
-    cells, kind, notation = table.column(name), field.get("type", "string"), _notation(params, money=False)
-    notation = notation._replace(sign=params["currency_sign"])
-    if not table.is_json and (plain := _plain_cast(cells, kind, notation)):
+    """A column cast to a field, and what did not fit."""
+    cells, notation = table.column(name), _notation(params, money=False)._replace(sign=params["currency_sign"])
+    if not table.is_json and (plain := _plain_cast(cells, _type(field), notation)):
         return plain, []
-    faults: dict[tuple[type, str], list[_Breach]] = {}
 
-    def convert(cell: str) -> Any:
+    def convert(cell: str) -> tuple[Any, list[_Breach]]:
         value = cell.value if isinstance(cell, _Nested) else (_texts([cell])[0] or None) if type(cell) is str else cell
         breaches: list[_Breach] = []
-        result = _cast(value, field, field["name"], notation, breaches)
-        if breaches:
-            faults[type(cell), cell] = breaches
-        return result
+        return _cast(value, field, field["name"], notation, breaches), breaches
 
-    values = _each(convert, cells)
+    results = _each(convert, cells)
+    faulty = compress(zip(table.lines, map(itemgetter(1), results), strict=True), map(itemgetter(1), results))
+    return list(map(itemgetter(0), results)), _gathered(faulty)
+
+
+def _gathered(by_line: Iterable[tuple[int, list[_Breach]]]) -> list[_Breach]:
+    """One breach for each kind and path: the first, with the number of rows that have one."""
     first: dict[tuple[str, str | None], _Breach] = {}
     rows: Counter[tuple[str, str | None]] = Counter()
-    for line, cell in zip(table.lines, cells, strict=True) if faults else ():
-        in_row = faults.get((type(cell), cell), [])
-        rows.update({breach[:2] for breach in in_row if breach.rows})  # once a row, also for a list of many items
-        first |= {breach[:2]: breach._replace(line=line) for breach in in_row[::-1] if breach[:2] not in first}
-    return values, [first[like]._replace(rows=rows[like]) for like in first]
+    for line, breaches in by_line:
+        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
+        for breach in breaches:
+            if (breach.kind, breach.column) not in first:
+                first[breach.kind, breach.column] = breach._replace(line=line)
+    return [breach._replace(rows=rows[like]) for like, breach in first.items()]
 
 
-def _rule_value(value: Any, field: _TableField, key: str) -> Any:
-    """A value in a rule, ready to compare with the field's cells."""
-    kind = field.get("type", "string")
-    is_number = key == "max_null_rate" or kind.startswith(_NUMERIC_TYPES)
-    return _cast_scalar(_json_cell(value), "decimal" if is_number else kind, _Notation())
+def _rule(field: Mapping[str, Any], key: str) -> list[Any]:
+    """The value or values of a rule, ready to compare with the field's cells."""
+    kind = _type(cast(_Field, field))
+    kind = "decimal" if key == "max_null_rate" or kind.startswith(_NUMERIC_TYPES) else kind
+    values = field[key] if isinstance(field[key], list) else [field[key]]
+    return [_cast_scalar(text, kind, _Notation()) for text in _texts(list(map(_json_cell, values)))]
 
 
-def _median(values: list[Any]) -> Any:
-    from fractions import Fraction
+# ---- 11. Contract files ----------------------------------------------------------------------------------------------
 
-    ordered = sorted(values)
-    return (Fraction(ordered[len(ordered) // 2]) + Fraction(ordered[~(len(ordered) // 2)])) / 2
-
-
-def _check_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
-    """Cast a column, and hold its values against the field's rules."""
-    values, breaches = _cast_column(table, name, field, params)
-    present = [value for value in values if value is not None]
-
-    def breach(kind: _Kind, indexes: list[int], cause: str) -> None:
-        breaches.append(_Breach(kind, field["name"], cause, len(indexes), table.lines[indexes[0]]))
-
-    if "max_null_rate" in field and field.get("nullable", True) and len(present) < len(values):
-        blank = [index for index, cell in enumerate(table.column(name)) if not cell.strip()]
-        allowed, among = _rule_value(field["max_null_rate"], field, "max_null_rate").as_integer_ratio()
-        if len(blank) * among > allowed * len(values):
-            breach(
-                "null",
-                blank,
-                f"is empty in {len(blank) / len(values):.1%} of rows; max_null_rate is {field['max_null_rate']}",
-            )
-    if not present:
-        return values, breaches
-    rules: Mapping[str, Any] = field
-    for key, extreme, beyond in (("min", min, lt), ("max", max, gt)):
-        if key in field and beyond(extreme(present), bound := _rule_value(rules[key], field, key)):
-            outside = [index for index, value in enumerate(values) if value is not None and beyond(value, bound)]
-            breach("range", outside, f"{values[outside[0]]} is beyond the {key} of {rules[key]}")
-    if field.get("unique") and len(set(present)) < len(present):
-        first: dict[Any, int] = {}
-        again = [i for i, value in enumerate(values) if value is not None and first.setdefault(value, i) != i]
-        value = values[again[0]]
-        breach("unique", again, f"{_quote(str(value))} is also on line {table.lines[first[value]]}, and must be unique")
-    if "allowed" in field and (new := set(present) - {_rule_value(v, field, "allowed") for v in field["allowed"]}):
-        cause = f"has the new value {_listing(sorted(map(str, new)))}; allowed: {_listing(map(str, field['allowed']))}"
-        breach("add_allowed_value", [index for index, value in enumerate(values) if value in new], cause)
-    if "median" in field:
-        low, high = (_rule_value(bound, field, "median") for bound in field["median"])
-        strays = max(sum(map(low.__gt__, present)), sum(map(high.__lt__, present)))  # counting spares most sorts
-        if 2 * strays >= len(present) and not low <= (median := _median(present)) <= high:
-            cause = f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}"
-            cause += f"; is it still in {field.get('unit', 'the same unit')}?"
-            breaches.append(_Breach("change_unit", field["name"], cause, len(present)))
-    return values, breaches
+_FILE_TYPES = "string|integer|decimal|boolean|date|timestamp"
+# Iceberg's timestamp must not have a zone, while a contract file's may. So a table's is recorded as timestamp_ntz.
+_TABLE_TYPES = r"int|long|float|double|decimal\(\d\d?, ?\d\d?\)|time|timestamp_ntz|timestamptz|uuid|struct|list|map"
 
 
-def _check_table(table: _Table, rows: int, params: _Params) -> tuple[dict[str, list[Any]], list[_Breach]]:
-    """A drop's columns as the contract types them, and all that departs from the contract."""
-    contract, columns, breaches = cast(_Contract, params["contract"]), {}, []
-    names = [field["name"] for field in _fields(contract)]
-    known = {key for keys in table.aliases.values() for key in keys} | set(map(_key, contract.get("known_columns", [])))
-    new = [name for key, name in table.names.items() if key not in known]
-    wanted = {table.aliases[_key(name)][0]: name for name in _needed(params)}
-    for field in _fields(contract):
-        name = field["name"]
-        is_needed = [wanted.pop(key) for key in table.aliases[_key(name)] if key in wanted]
-        if table.find(name):
-            columns[name], more = _check_column(table, name, field, params)
-            breaches += more
-            continue
-        columns[name] = [_cast(_ABSENT, field, name, _Notation(), [])] * len(table.lines)
-        if is_needed or field in contract.get("required_columns", []):
-            breaches.append(_missing(table, field, new, params)._replace(rows=rows))
-    for name in wanted.values():
-        if not table.find(name):
-            breaches.append(_Breach("drop_column", name, _lacks(table, name, params), rows))
-    for name in table.others(names):
-        filled = sum(map(bool, map(str.strip, table.column(name))))
-        breaches.append(_Breach("add_column" if name in new else "dropped_field", name, "", filled))
-    least, most = (contract.get("row_count", {}).get(key) for key in ("daily_min", "daily_max"))
-    if (least is not None and rows < least) or (most is not None and rows > most):
-        limit = f"daily_min is {least:,}" if least is not None and rows < least else f"daily_max is {most:,}"
-        breaches.append(_Breach("row_count", None, f"has {_several(rows, 'row')}, where {limit}", rows))
-    return columns, breaches
-
-
-def _missing(table: _Table, field: _TableField, new: list[str], params: _Params) -> _Breach:
-    """A missing column was renamed if a new one fits its rules. That one then leaves `new`."""
-    from difflib import SequenceMatcher
-
-    name = field["name"]
-    for other in sorted(new, key=lambda other: -SequenceMatcher(None, _key(name), _key(other)[:200]).ratio()):
-        values, breaches = _check_column(table, other, field, params)
-        if not breaches and any(value is not None for value in values):
-            new.remove(other)
-            cause = (
-                f"is missing, and the new column {_quote(other)} fits its rules; if it is the same, list it in aliases"
-            )
-            return _Breach("rename_column", name, cause)
-    return _Breach("drop_column", name, _lacks(table, name, params))
-
-
-def _enforce(table: _Table, rows: int, params: _Params, conform: bool) -> tuple[bytes, list[Finding]]:
-    """Hold a drop against the contract. Returns its conformed rows, if they are asked for, and the findings."""
-    columns, breaches = _check_table(table, rows, params)
-    findings = []
-    for breach in breaches:
-        if not breach.cause:  # a field that the contract does not define
-            lost = conform and breach.rows > 0
-            added = _breach_finding(breach._replace(cause="is new"), table, params)
-            if breach.kind == "add_column" and not (lost and added["severity"] == "note"):
-                findings.append(added)
-            if not lost:
-                continue
-            breach = breach._replace(
-                kind="dropped_field", cause="is not in the contract, so the conformed file lacks it"
-            )
-        findings.append(_breach_finding(breach, table, params))
-    if not conform or _stops(findings):
-        return b"", findings
-    encode = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}").encode
-    records = ({name: cells[index] for name, cells in columns.items()} for index in range(len(table.lines)))
-    return "".join(f"{encode(record)}\n" for record in records).encode(), findings
-
-
-def _breach_finding(breach: _Breach, table: _Table, params: _Params) -> Finding:
-    contract = cast(_Contract, params["contract"])
-    keys = table.aliases.get(_key(breach.column or ""), [])
-    reached = {output for name, output, _ in _derivations(params) if _key(name) in keys or not breach.column}
-    affects = sorted(_OUTPUT_COLUMNS if "*" in reached else reached)
-    reaction = contract.get("on_change", {}).get(breach.kind, _REACTIONS.get(breach.kind, "stop"))
-    if breach.kind in ("drop_column", "rename_column") and reached:
-        reaction = "stop"  # the run cannot do without it
-    sentences = [f"{breach.kind}: {breach.cause}"]
-    if breach.column:
-        sentences = [f"{breach.kind}: {breach.column} {breach.cause} ({_several(breach.rows, 'row')})"]
-    if policy := contract.get("change_policy", {}).get(breach.kind):
-        sentences.append(f'Agreed: "{policy}"')
-    sentences.append(f"Affects: {', '.join(affects) or 'no output column'}")
-    if "owner" in contract:
-        sentences.append(f"Owner: {contract['owner']}")
-    finding = _finding(breach.kind, _SEVERITIES[reaction], ". ".join(sentences), table.file, breach.line, breach.column)
-    finding["rows"], finding["affects"], finding["owner"] = breach.rows, affects, contract.get("owner")
-    return finding
-
-
-def _check_units(params: _Params) -> Iterator[Finding]:
-    amount = _aliases(params)[_key(params["columns"]["amount"])]
-    for field in _fields(params["contract"]):
-        if params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW") and _key(field["name"]) in amount:
-            cause = f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} times the amount"
-            finding = _finding("unit_decimals", "warn", f"{cause}; use --decimals 0", column=field["name"])
-            finding["affects"], finding["owner"] = ["amount_cents"], (params["contract"] or {}).get("owner")
-            yield finding
+def _with_contract(options: dict[str, Any]) -> tuple[_Params, str | None]:
+    """The params, with the content of the contract in place of its path, and the file that was read for it."""
+    content, path = (None, None) if options.get("contract") is None else _load_contract(os.fspath(options["contract"]))
+    return _params(options | {"contract": content}), path
 
 
 def _load_contract(path: str) -> tuple[dict[str, Any], str]:
     """The one form that every kind of contract takes in params, and the file that it came from."""
     if os.path.isdir(path):
         path = _newest_metadata(path)
-    if path.lower().endswith(".toml"):
-        import tomllib
-
-        def parse(text: str) -> Any:
-            content = tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
-            return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
-
-    elif path.lower().endswith((".json", ".json.gz")):
-        parse = partial(json.loads, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
-    else:
+    if not path.lower().endswith((".toml", ".json", ".json.gz")):
         raise _cannot("bad_contract", "is no contract: use .toml, .json or an Iceberg table (YAML is not read)", path)
-    content = _load_document(path, "contract", parse)
-    from_table = "format-version" in content or "manifest_version" in content
+    parse_json = partial(json.loads, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
+    content = _load_document(path, "contract", _parse_toml if path.lower().endswith(".toml") else parse_json)
     try:
-        if from_table:
-            content = _table_contract(content) if "format-version" in content else content["params"]["contract"]
-        faults = _contract_faults(content, from_table)
+        if is_table := "format-version" in content:
+            content = _table_contract(content)
+        elif is_table := "manifest_version" in content:  # whose contract may be a table's
+            content = content["params"]["contract"]
+        faults = _contract_faults(content, is_table)
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         faults = [f"holds no readable schema ({type(error).__name__}: {error})"]
     if faults:
@@ -1728,55 +1645,64 @@ def _load_contract(path: str) -> tuple[dict[str, Any], str]:
     return content, path
 
 
-def _contract_faults(contract: Any, from_table: bool) -> list[str]:
+def _parse_toml(text: str) -> Any:
+    """TOML, with its fractions and dates as text, as params holds them."""
+    import tomllib
+
+    content = tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
+    return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
+
+
+def _contract_faults(contract: Any, is_table: bool) -> list[str]:
     if faults := list(_misfits(contract, _Contract, closed=True)):
         return faults
     for group in ("required_columns", "optional_columns"):
         for index, field in enumerate(contract.get(group, [])):
-            faults += _field_faults(field, f"{group}[{index}]", from_table)
+            faults += _field_faults(field, f"{group}[{index}]", is_table)
     if faults:
         return faults
-    fields, counts = _fields(contract), contract.get("row_count", {})
-    names = Counter(key for field in fields for key in set(map(_key, [field["name"], *field.get("aliases", [])])))
-    faults += [f"the name or alias {_quote(key)} belongs to two columns" for key, times in names.items() if times > 1]
+    keys = Counter(key for field in _fields(contract) for key in _spellings(field))
+    faults += [f"the name or alias {_quote(key)} belongs to two columns" for key, times in keys.items() if times > 1]
+    counts = contract.get("row_count", {})
     if counts.get("daily_min", 0) > counts.get("daily_max", sys.maxsize):
         faults.append("row_count.daily_min is above daily_max")
     return faults
 
 
-def _field_faults(field: Any, path: str, from_table: bool) -> list[str]:
-    if faults := list(_misfits(field, _TableField if from_table else _Field, path, closed=True)):
+def _field_faults(field: Any, path: str, is_table: bool) -> list[str]:
+    if faults := list(_misfits(field, _TableField if is_table else _Field, path, closed=True)):
         return faults
-    kind, parts = field.get("type", "string"), field.get("fields", [])
-    if not re.fullmatch(f"{_FILE_TYPES}|{_TABLE_TYPES}" if from_table else _FILE_TYPES, kind):
-        choices = "" if from_table else f" (use {_FILE_TYPES.replace('|', ', ')})"
+    kind, parts = _type(field), field.get("fields", [])
+    if not re.fullmatch(f"{_FILE_TYPES}|{_TABLE_TYPES}" if is_table else _FILE_TYPES, kind):
+        choices = "" if is_table else f" (use {_FILE_TYPES.replace('|', ', ')})"
         return [f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported{choices}"]
-    faults = [
-        fault for index, part in enumerate(parts) for fault in _field_faults(part, f"{path}.fields[{index}]", True)
-    ]
-    rules = {}
+    if len(parts) != {"list": 1, "map": 2}.get(kind, len(parts)) or path.count(".fields[") > _MAX_DEPTH:
+        return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
+    for index, part in enumerate(parts):
+        faults += _field_faults(part, f"{path}.fields[{index}]", is_table)
+    return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
+
+
+def _rule_faults(field: _TableField) -> Iterator[str]:
+    rules, is_number = {}, _type(field).startswith(_NUMERIC_TYPES)
     for key in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
         try:
-            rules[key] = [
-                _rule_value(v, field, key) for v in (field[key] if isinstance(field[key], list) else [field[key]])
-            ]
+            rules[key] = _rule(field, key)
         except ValueError as error:
-            faults.append(f"{path}.{key}: {json.dumps(field[key], ensure_ascii=False)} {error}")
-    if "default" in field and not faults:
+            yield f"{key} {_json(field.get(key)).decode()} {error}"
+    if not field["name"].strip():
+        yield "name is blank"
+    if "median" in rules and not (is_number and len(ends := rules["median"]) == 2 and ends[0] <= ends[1]):
+        yield "median must be [low, high], on a number"
+    if "max_null_rate" in rules and not 0 <= rules["max_null_rate"][0] <= 1:
+        yield "max_null_rate must be from 0 to 1"
+    if rules.keys() & {"min", "max"} and _type(field) in ("string", "boolean"):
+        yield "min and max need a type with an order"
+    if "min" in rules and "max" in rules and rules["min"] > rules["max"]:
+        yield "min must not be above max"
+    if "default" in field:
         _cast(_ABSENT, field, field["name"], _Notation(), breaches := list[_Breach]())
-        faults += [f"{path}.default: {breach.column} {breach.cause}" for breach in breaches]
-    ends = rules.get("median", [0, 0])
-    demands = {
-        "name must not be blank": bool(field["name"].strip()) and path.count(".fields[") < _MAX_DEPTH,
-        "median must be [low, high], on a number": len(ends) == 2
-        and ends[0] <= ends[1]
-        and ("median" not in field or kind.startswith(_NUMERIC_TYPES)),
-        "max_null_rate must be from 0 to 1": 0 <= rules.get("max_null_rate", [0])[0] <= 1,
-        "min and max need a type with an order": kind not in ("string", "boolean")
-        or field.keys().isdisjoint(["min", "max"]),
-        "min must not be above max": "max" not in rules or rules.get("min", []) <= rules["max"],
-    }
-    return faults + [f"{path}.{demand}" for demand, met in demands.items() if not met]
+        yield from (f"default: {breach.column} {breach.cause}" for breach in breaches)
 
 
 def _newest_metadata(table: str) -> str:
@@ -1788,10 +1714,8 @@ def _newest_metadata(table: str) -> str:
             versions[int(match[1] or -1)].append(os.path.join(folder, name))
     if not versions:
         raise _cannot("bad_contract", "is no Iceberg table: it holds no *.metadata.json file", folder)
-    # A commit that lost a race leaves a second file with the same number.
-    return max(
-        versions[max(versions)], key=lambda path: f"{_load_document(path, 'contract').get('last-updated-ms')!s:0>20}"
-    )
+    rivals = versions[max(versions)]  # a commit that lost a race leaves a second file with the same number
+    return max(rivals, key=lambda path: str(_load_document(path, "contract").get("last-updated-ms")))
 
 
 def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -1816,9 +1740,8 @@ def _table_parts(kind: Any) -> list[dict[str, Any]]:
 
 def _table_field(source: dict[str, Any]) -> _TableField:
     kind = source["type"] if isinstance(source["type"], str) else source["type"]["type"]
-    field = _TableField(
-        name=source["name"], type=kind + "_ntz" * (kind == "timestamp"), nullable=not source["required"]
-    )
+    kind = "timestamp_ntz" if kind == "timestamp" else kind
+    field = _TableField(name=source["name"], type=kind, nullable=not source["required"])
     if parts := _table_parts(source["type"]):
         field["fields"] = list(map(_table_field, parts))
     if source.get("write-default") is not None:
@@ -1838,51 +1761,164 @@ def _table_default(value: Any, kind: Any) -> Any:
     return {p["name"]: _table_default(value[str(p["id"])], p["type"]) for p in parts if str(p["id"]) in value}
 
 
-def _draft(tables: Iterable[_Table], used: list[str], unused: list[str], params: _Params) -> tuple[str, list[Finding]]:
-    """A contract that these drops pass, as TOML, and a note for each rule that they could not support."""
-    names = params["columns"]
-    types = {names["qty"]: "integer", names["amount"]: "decimal"}
-    fields = {name: _TableField(name=name, type=types.get(name, "string")) for name in used}
-    seen: dict[str, set[Any]] = {name: set() for name in used if name not in names.values()}
-    sizes, medians = [], []
-    for table in tables:
-        sizes.append(len(table.lines))
-        for name, values in seen.items():
-            values.update(_cast_column(table, name, fields[name], params)[0])
-        if table.lines and names["amount"] in used:
-            medians.append(_median(_cast_column(table, names["amount"], fields[names["amount"]], params)[0]))
-    enough, gaps = sum(sizes) >= _ENOUGH_ROWS, []
-    for name, field in fields.items():
-        if aliases := _aliases(params).get(_key(name), [])[1:]:
-            field["aliases"] = aliases
-        if name not in seen or (enough and None not in seen[name]):
-            field["nullable"] = False
-        if enough and name in seen and 0 < len(values := seen[name] - {None}) * 5 <= min(sum(sizes), 100):
-            field["allowed"] = sorted(values | set(params["exclude"].get(name, [])))
-    # Five times either way leaves room for an ordinary day, and a hundredfold one falls outside.
-    if enough and medians and 0 < 5 * max(medians) < 99 * min(medians):
-        fields[names["amount"]]["median"] = [f"{float(end):.3g}" for end in (min(medians) / 5, max(medians) * 5)]
-    elif enough:
-        gaps.append("no median, so a change of unit would pass: the drops' medians are not positive, or too far apart")
-    else:
-        gaps.append(f"no median, allowed or row_count rule: too few rows ({sum(sizes)}; they need {_ENOUGH_ROWS})")
-    lines = [
-        f"# Drafted from {_several(sum(sizes), 'row')} in {_several(len(sizes), 'drop')}. Review it, and add an owner."
-    ]
-    lines += [*(f"# It has {gap}." for gap in gaps), _toml_line("known_columns", unused)]
-    for field in fields.values():
-        lines += ["", "[[required_columns]]", *(_toml_line(key, value) for key, value in field.items())]
-    if enough:
-        lines += ["", "[row_count]", f"daily_min = {min(sizes) // 10}", f"daily_max = {max(sizes) * 10}"]
-    return "\n".join([*lines, ""]), [_finding("rule_left_out", "note", f"the draft has {gap}") for gap in gaps]
+# ---- 12. Contract checks ---------------------------------------------------------------------------------------------
+
+_REACTIONS: dict[str, _Reaction] = {"add_allowed_value": "warn", "add_column": "pass", "dropped_field": "warn"}
 
 
-def _toml_line(key: str, value: Any) -> str:
-    text = f"[{', '.join(f'{float(end):.12g}' for end in value)}]" if key == "median" else _json(value).decode()
-    return f"{key} = " + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
+def _median(values: list[Any]) -> Any:
+    from fractions import Fraction
+
+    ordered = sorted(values)
+    return (Fraction(ordered[len(ordered) // 2]) + Fraction(ordered[~(len(ordered) // 2)])) / 2
 
 
-# ---- 8. Building -----------------------------------------------------------------------------------------------------
+def _check_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
+    """Cast a column, and hold its values against the field's rules."""
+    values, breaches = _cast_column(table, name, field, params)
+    present = [value for value in values if value is not None]
+    broken = list(_broken_rules(field, values, present, table.lines)) if present else []
+    if "max_null_rate" in field and field.get("nullable", True) and len(present) < len(values):
+        blank = [index for index, cell in enumerate(table.column(name)) if not cell.strip()]
+        allowed, among = _rule(field, "max_null_rate")[0].as_integer_ratio()
+        if len(blank) * among > allowed * len(values):
+            cause = f"is empty in {len(blank) / len(values):.1%} of rows; max_null_rate is {field['max_null_rate']}"
+            broken.append(("null", blank, cause))
+    breaches += (_Breach(kind, field["name"], cause, len(at), table.lines[at[0]]) for kind, at, cause in broken)
+    if "median" in field and present:
+        breaches += _check_median(field, present)
+    return values, breaches
+
+
+def _broken_rules(
+    field: Mapping[str, Any], values: list[Any], present: list[Any], lines: Sequence[int]
+) -> Iterator[tuple[_Kind, list[int], str]]:
+    """Each rule about single values that is broken, with the indexes of the rows that break it."""
+    for key, extreme, beyond in (("min", min, lt), ("max", max, gt)):
+        if key in field and beyond(extreme(present), bound := _rule(field, key)[0]):
+            outside = [index for index, value in enumerate(values) if value is not None and beyond(value, bound)]
+            yield "range", outside, f"{values[outside[0]]} is beyond the {key} of {field[key]}"
+    if field.get("unique") and len(set(present)) < len(present):
+        first: dict[Any, int] = {}
+        again = [i for i, value in enumerate(values) if value is not None and first.setdefault(value, i) != i]
+        value = values[again[0]]
+        yield "unique", again, f"{_quote(str(value))} is also on line {lines[first[value]]}, and must be unique"
+    if "allowed" in field and (new := set(present).difference(_rule(field, "allowed"))):
+        cause = f"has the new value {_listing(sorted(map(str, new)))}; allowed: {_listing(map(str, field['allowed']))}"
+        yield "add_allowed_value", [index for index, value in enumerate(values) if value in new], cause
+
+
+def _check_median(field: _Field, values: list[Any]) -> Iterator[_Breach]:
+    low, high = _rule(field, "median")
+    strays = max(sum(map(low.__gt__, values)), sum(map(high.__lt__, values)))  # counting spares most sorts
+    if 2 * strays >= len(values) and not low <= (median := _median(values)) <= high:
+        cause = f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}"
+        cause += f", so it may no longer be in {field.get('unit', 'the same unit')}"
+        yield _Breach("change_unit", field["name"], cause, len(values))
+
+
+def _check_columns(table: _Table, rows: int, params: _Params) -> Iterator[_Breach]:
+    """The columns that are missing or new. A missing one was renamed if a new one fits its rules."""
+    contract = cast(_Contract, params["contract"])
+    known = {*chain(*table.aliases.values()), *map(_key, contract.get("known_columns", []))}
+    new = [name for key, name in table.names.items() if key not in known]
+    fields = {key: field for field in _fields(contract) for key in _spellings(field)}
+    required = [field["name"] for field in contract.get("required_columns", [])]
+    required += [fields[_key(name)]["name"] if _key(name) in fields else name for name in _needed(params)]
+    for name in dict.fromkeys(name for name in required if not table.find(name)):
+        if _key(name) in fields and (other := _successor(table, fields[_key(name)], new, params)):
+            new.remove(other)
+            cause = f"is missing, and the new column {_quote(other)} fits its rules; if it is the same, add an alias"
+            yield _Breach("rename_column", name, cause, rows)
+        else:
+            yield _Breach("drop_column", name, _lacks(table, name, params), rows)
+    yield from (_Breach("add_column", name, "is new", _filled(table, name)) for name in new)
+
+
+def _successor(table: _Table, field: _TableField, new: list[str], params: _Params) -> str | None:
+    for name in _nearest(field["name"], new):
+        if _filled(table, name) and not _check_column(table, name, field, params)[1]:
+            return name
+    return None
+
+
+def _filled(table: _Table, name: str) -> int:
+    return sum(map(bool, map(str.strip, table.column(name))))
+
+
+def _check_row_count(rows: int, limits: Mapping[Any, int]) -> Iterator[_Breach]:
+    for key, beyond in (("daily_min", lt), ("daily_max", gt)):
+        if key in limits and beyond(rows, limits[key]):
+            yield _Breach("row_count", None, f"it has {_several(rows, 'row')}, and {key} is {limits[key]:,}", rows)
+
+
+def _enforce(table: _Table, rows: int, params: _Params, conform: bool) -> tuple[bytes, list[Finding]]:
+    """Hold a drop of so many rows against the contract. Returns its conformed rows, if asked for, and the findings."""
+    contract, columns = cast(_Contract, params["contract"]), {}
+    breaches = [*_check_columns(table, rows, params), *_check_row_count(rows, contract.get("row_count", {}))]
+    for field in _fields(contract):
+        if table.find(name := field["name"]):
+            columns[name], more = _check_column(table, name, field, params)
+            breaches += more
+        else:
+            columns[name] = [_cast(_ABSENT, field, name, _Notation(), [])] * len(table.lines)
+    if conform:
+        breaches = _with_losses(breaches, table, contract)
+    findings = [_breach_finding(breach, table, params) for breach in breaches]
+    if not conform or _stops(findings):
+        return b"", findings
+    encode = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}").encode
+    records = ({name: values[index] for name, values in columns.items()} for index in range(len(table.lines)))
+    return "".join(f"{encode(record)}\n" for record in records).encode("utf-8", "backslashreplace"), findings
+
+
+def _with_losses(breaches: list[_Breach], table: _Table, contract: _Contract) -> list[_Breach]:
+    """Add each field that the conformed file will lack. That makes a mere note of its being new superfluous."""
+    undefined = {name: _filled(table, name) for name in table.others(field["name"] for field in _fields(contract))}
+    undefined |= {str(breach.column): breach.rows for breach in breaches if breach.kind == "add_column"}
+    lost = {path: rows for path, rows in undefined.items() if rows}
+    if _severity("add_column", contract) == "note":
+        breaches = [breach for breach in breaches if breach.kind != "add_column" or breach.column not in lost]
+    cause = "is not in the contract, so the conformed file lacks it"
+    return breaches + [_Breach("dropped_field", path, cause, rows) for path, rows in lost.items()]
+
+
+def _severity(kind: _Kind, contract: _Contract) -> _Severity:
+    reaction = contract.get("on_change", {}).get(kind) or _REACTIONS.get(kind, "stop")
+    return "note" if reaction == "pass" else reaction
+
+
+def _breach_finding(breach: _Breach, table: _Table, params: _Params) -> Finding:
+    """A breach, with what was agreed, which of our figures it reaches and whom to call."""
+    contract, keys = cast(_Contract, params["contract"]), table.aliases.get(_key(breach.column or ""), [])
+    reached = {output for name, output, _ in _derivations(params) if _key(name) in keys or not breach.column}
+    affects = sorted(_OUTPUT_COLUMNS if "*" in reached else reached)
+    is_needed = reached and breach.kind in ("drop_column", "rename_column")
+    what = f"{breach.column} {breach.cause} ({_several(breach.rows, 'row')})" if breach.column else breach.cause
+    sentences = {
+        breach.kind: what,
+        "Agreed": contract.get("change_policy", {}).get(breach.kind),
+        "Affects": ", ".join(affects) or "no output column",
+        "Owner": contract.get("owner"),
+    }
+    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
+    severity = "stop" if is_needed else _severity(breach.kind, contract)
+    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
+    finding["rows"], finding["affects"], finding["owner"] = breach.rows, affects, contract.get("owner")
+    return finding
+
+
+def _check_units(params: _Params) -> Iterator[Finding]:
+    amount = _aliases(params)[_key(params["columns"]["amount"])]
+    for field in _fields(params["contract"]):
+        if params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW") and _key(field["name"]) in amount:
+            cause = f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} times the amount"
+            finding = _finding("unit_decimals", "warn", f"{cause}; use --decimals 0", column=field["name"])
+            finding["affects"], finding["owner"] = ["amount_cents"], (params["contract"] or {}).get("owner")
+            yield finding
+
+
+# ---- 13. Building ----------------------------------------------------------------------------------------------------
 
 _Task = Literal["sum", "check", "conform"]  # each does the one before it too; "check" is against the contract
 _LARGE = 8 << 20  # bytes of drops from which worker processes repay their start
@@ -1897,13 +1933,15 @@ class _Source(NamedTuple):
 
 
 class _Drop(NamedTuple):
-    """All that can be learnt from one drop without looking at the others."""
+    """What one drop yields. Once the tally has seen its rows, their ledger takes their place."""
 
     input: _Input
     findings: list[Finding]
     rows: _Rows | None = None
     rejected: Sequence[_Row] = ()
     conformed: bytes = b""
+    ledger: dict[str, _Sum] | None = None
+    watched: Sequence[_Row] = ()
 
 
 class _Result(NamedTuple):
@@ -1918,11 +1956,7 @@ class _Result(NamedTuple):
     findings: list[Finding]
 
     def ledger(self) -> dict[str, _Sum]:
-        sums = {fate: [ledger[fate] for ledger in self.ledgers] for fate in _FATES}
-        return {
-            fate: _Sum(rows=sum(s["rows"] for s in parts), amount_cents=sum(s["amount_cents"] for s in parts))
-            for fate, parts in sums.items()
-        }
+        return {fate: cast(_Sum, _added(_Sum, (ledger[fate] for ledger in self.ledgers))) for fate in _FATES}
 
     def amounts(self) -> dict[str, int]:
         return {shop: totals["amount_cents"] for shop, totals in self.shops.items()}
@@ -1941,6 +1975,28 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
     return data, sha256
 
 
+def _read_table(file: str, data: bytes, params: _Params) -> _Table:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise _wrong("not_text", "is a workbook (Excel) or a zip archive, not text; save it as CSV", file)
+    try:
+        text = data.decode(params["encoding"]).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        cause = (
+            f"the bytes {error.object[error.start : error.end].hex(' ')} do not decode as {params['encoding']}; name "
+            "the file's encoding with --encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
+        )
+        raise _wrong("encoding", cause, file, len(data[: error.start + 1].splitlines())) from None
+    if not text or text.isspace():
+        raise _wrong("empty_file", f"is empty ({len(data)} bytes); has its export or upload failed?", file)
+    table = (_json_table if file.lower().endswith(_JSON_SUFFIXES) else _delimited_table)(file, text, params)
+    if not table.lines and not table.broken:
+        table.findings.append(_finding("no_rows", "note", "has no rows", file))
+    if not text.endswith(("\n", "\r")):
+        cause = "the last line has no line end; check that the file was not cut off"
+        table.findings.append(_finding("no_line_end", "note", cause, file, max([*table.lines[-1:], *table.broken, 1])))
+    return table
+
+
 def _read_drop(source: _Source, params: _Params, task: _Task = "sum") -> _Drop:
     entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
     try:
@@ -1950,26 +2006,26 @@ def _read_drop(source: _Source, params: _Params, task: _Task = "sum") -> _Drop:
     except LineageError as error:
         return _Drop(entry, error.findings)
     del data
-    entry["rows"] = len(table.lines) + len(table.broken)
-    entry["ignored_columns"] = table.others(_needed(params))
+    entry["rows"], entry["ignored_columns"] = len(table.lines) + len(table.broken), table.others(_needed(params))
     checking = task != "sum" and params["contract"] is not None
-    rows, rejected, conformed, findings = None, list[_Row](), b"", list(table.findings)
-    if not (missing := [name for name in _needed(params) if not table.find(name)]):
-        rows, rejected, more = _parse(table, params)
+    rows, rejected, findings, conformed = None, list[_Row](), list[Finding](), b""
+    if all(map(table.find, _needed(params))):
+        rows, rejected, findings = _parse(table, params)
         entry["amount_cents"] = sum(rows.cents)
-        findings += more
-    elif not checking:
-        for name in missing:
-            cause = f"the column {_quote(name)} {_lacks(table, name, params)}"
-            findings.append(_finding("missing_column", "stop", cause, table.file, column=name))
+    elif not checking:  # a contract has more to say about them
+        findings += _missing_columns(table, params)
     if checking:
-        if params["bad_rows"] == "skip":
-            table = table.without({row["line"] for row in rejected})
-        conformed, more = _enforce(table, entry["rows"], params, task == "conform")
-        findings += more
-    if rows and not entry["rows"]:
-        findings.append(_finding("no_rows", "note", "has a header and no rows", table.file))
-    return _Drop(entry, _capped(findings), rows, rejected, conformed)
+        checked = table.without(rejected) if params["bad_rows"] == "skip" else table
+        conformed, breaches = _enforce(checked, entry["rows"], params, conform=task == "conform")
+        findings += breaches
+    return _Drop(entry, _capped(table.findings + findings), rows, rejected, conformed)
+
+
+def _missing_columns(table: _Table, params: _Params) -> Iterator[Finding]:
+    for name in _needed(params):
+        if not table.find(name):
+            cause = f"the column {_quote(name)} {_lacks(table, name, params)}"
+            yield _finding("missing_column", "stop", cause, table.file, column=name)
 
 
 def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], sources: Sequence[_Source]) -> None:
@@ -1979,8 +2035,9 @@ def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], so
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
     for end in inherited:  # with these closed, the parent's death breaks the pipe and ends this process too
         end.close()
-    _ballast = [bytes(400) for _ in range(40000)][::1000]
-    bytes(16 << 20)
+    # Python would hand each drop's memory back to the system, and fault it in again for the next. A few scattered
+    # objects keep its arenas, and one large block raises the size from which malloc does the same.
+    _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
     with suppress(OSError):
         try:
             for source in sources:
@@ -1989,79 +2046,76 @@ def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], so
             pipe.send(error)
 
 
-def _read_drops(
-    read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int
-) -> Generator[_Drop, None, None]:
-    """The drops in order. Workers take turns and wait at a full pipe, so each holds one drop at a time."""
+@contextmanager
+def _in_workers(read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int) -> Iterator[Iterable[_Drop]]:
+    """The drops in order. Workers take turns, and wait at a full pipe, so that none runs far ahead."""
     if (jobs := min(jobs, len(sources))) > 1:
         import multiprocessing
     if jobs <= 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
-        yield from map(read, sources)
+        yield map(read, sources)
         return
     with ExitStack() as stack:
         pipes = []
         for turn in range(jobs):
             ours, theirs = multiprocessing.Pipe(duplex=False)
+            pipes.append(stack.enter_context(ours))
             with suppress(ImportError, AttributeError, OSError):  # on Linux, make room for a whole drop
                 import fcntl
 
                 fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, 1 << 20)
-            pipes.append(stack.enter_context(ours))
             worker = multiprocessing.Process(target=_serve, args=(theirs, pipes, read, sources[turn::jobs]))
             with theirs:
                 worker.start()
             stack.callback(worker.join)
             stack.callback(worker.kill)
-        for source, pipe in zip(sources, cycle(pipes), strict=False):
-            try:
-                drop = pipe.recv()
-            except (EOFError, OSError):
-                cause = "the worker process that was reading it died, perhaps out of memory; try run --jobs 1"
-                raise _cannot("worker_died", cause, source.name) from None
-            if isinstance(drop, Exception):
-                raise drop
-            yield drop
+        yield map(_receive, sources, cycle(pipes))
+
+
+def _receive(source: _Source, pipe: Any) -> _Drop:
+    try:
+        drop: _Drop | Exception = pipe.recv()
+    except (EOFError, OSError):
+        cause = "the worker process that was reading it died, perhaps out of memory; try run --jobs 1"
+        raise _cannot("worker_died", cause, source.name) from None
+    if isinstance(drop, Exception):
+        raise drop
+    return drop
+
+
+def _default_jobs(size: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_WORKERS) if size >= _LARGE else 1
 
 
 def _build(
-    sources: Sequence[_Source],
-    params: _Params,
-    task: _Task = "sum",
-    watch: _Watch | None = None,
-    jobs: int | None = None,
+    sources: Sequence[_Source], params: _Params, task: _Task = "sum", watch: _Watch | None = None, jobs: int = 0
 ) -> _Result:
     """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
-    step = -1 if params["duplicates"] == "last" else 1
-    size = sum(os.path.getsize(source.path) for source in sources)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    jobs = jobs or (min(cores, _MOST_WORKERS) if size >= _LARGE else 1)
-    tally, drops, ledgers, watched = _Tally(params, 0), [], [], []
-    with closing(_read_drops(partial(_read_drop, params=params, task=task), sources[::step], jobs)) as reading:
-        for number, drop in enumerate(reading):
-            _PROGRESS.get()(f"reading drop {number + 1:,} of {len(sources):,}")
-            ledger, rows = {fate: _Sum(rows=0, amount_cents=0) for fate in _FATES}, list[_Row]()
+    tally, size = _Tally(params), sum(os.path.getsize(source.path) for source in sources)
+    read, drops = partial(_read_drop, params=params, task=task), list[_Drop]()
+    with _in_workers(read, sources[:: tally.step], jobs or _default_jobs(size)) as reading:
+        for drop in reading:
+            _PROGRESS.get()(f"reading drop {len(drops) + 1:,} of {len(sources):,}")
             if drop.rows:
-                if not tally.shops:
-                    tally = _Tally(params, len(drop.rows.lines) * size // drop.input["bytes"])
-                ledger, rows = tally.add(drop.rows, watch)
-            ledger["rejected"]["rows"] = len(drop.rejected)
-            drops.append(drop._replace(rows=None))
-            ledgers.append(ledger)
-            watched.append(rows)
-    drops, shops = drops[::step], tally.counted()
+                tally.first_rows.expect(len(drop.rows.lines) * size // drop.input["bytes"])
+                ledger, watched = tally.add(drop.rows, watch)
+                ledger["rejected"]["rows"] = len(drop.rejected)
+                drop = drop._replace(rows=None, ledger=ledger, watched=watched)
+            drops.append(drop)
+    drops, shops = drops[:: tally.step], tally.counted()
     inputs = [drop.input for drop in drops]
     rejected = [row for drop in drops for row in drop.rejected]
-    findings = [finding for drop in drops for finding in drop.findings]
+    across = [*_copies(inputs, params), *tally.findings(), *_similar_shops(tally.shops, params), *_check_units(params)]
     return _Result(
         inputs=inputs,
-        ledgers=ledgers[::step],
+        ledgers=[drop.ledger for drop in drops if drop.ledger],
         shops=shops,
         all_shops={*tally.shops, *(row["shop"] for row in rejected if row["shop"])},
         output=_write_totals(shops),
         conformed=b"".join(drop.conformed for drop in drops),
-        watched=list(chain.from_iterable(watched[::step])),
+        watched=[row for drop in drops for row in drop.watched],
         rejected=rejected,
-        findings=[*findings, *_copies(inputs, params), *_capped(tally.findings()), *_check_units(params)],
+        findings=[finding for drop in drops for finding in drop.findings] + _capped(across),
     )
 
 
@@ -2069,16 +2123,14 @@ def _copies(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
     first: dict[str, str] = {}
     for entry in inputs:
         if entry["rows"] and (other := first.setdefault(entry["sha256"], entry["name"])) != entry["name"]:
-            twice = params["duplicates"] == "sum"
-            cause = f"has the same bytes as {other}" + (", so its money would count twice" * twice) + "; remove one"
-            yield _finding("duplicate_drop", "stop" if twice else "warn", cause, entry["name"])
+            cause = f"has the same bytes as {other}; remove one of them"
+            yield _finding("duplicate_drop", "stop" if params["duplicates"] == "sum" else "warn", cause, entry["name"])
 
 
-# ---- 9. Manifests ----------------------------------------------------------------------------------------------------
+# ---- 14. Manifests ---------------------------------------------------------------------------------------------------
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
-_CLUTTER = r"(?is)\.DS_Store|Thumbs\.db|desktop\.ini|(\._|~\$|\.~lock\.|\.git).*|.*\.manifest\.json"
 
 
 class _Context(TypedDict):
@@ -2123,15 +2175,6 @@ class _Record(NamedTuple):
         return self.beside(self.manifest["context"]["kept"]) if "kept" in self.manifest["context"] else None
 
 
-class _Found(NamedTuple):
-    """What has become of a recorded drop."""
-
-    input: _Input
-    status: str
-    today: _Source | None  # the file that stands for it now
-    recorded: _Source | None  # a file that holds the recorded bytes
-
-
 def _run_id(manifest: _Manifest) -> str:
     identity = {
         "code": manifest["code_sha256"],
@@ -2169,9 +2212,9 @@ def _describe(result: _Result, params: _Params, names: Sequence[str], created_at
         context=context,
         not_compared=["created_at", "context"],
     )
-    for name in names[1:]:
+    if len(names) > 1:
         data = result.conformed
-        manifest["conformed"] = _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=data.count(b"\n"))
+        manifest["conformed"] = _Output(name=names[1], sha256=_sha256(data), bytes=len(data), rows=data.count(b"\n"))
     manifest["run_id"] = _run_id(manifest)
     return manifest
 
@@ -2208,15 +2251,21 @@ def _load_record(output: _Path) -> _Record:
         raise _cannot("newer_manifest", f"has the parameter {_listing(unknown)}: a newer lineage.py wrote it", path)
     try:
         params = _params(manifest["params"])
-        if params["contract"] is not None and (faults := _contract_faults(params["contract"], from_table=True)):
-            raise _cannot("bad_contract", faults[0])
+        faults = [] if params["contract"] is None else _contract_faults(params["contract"], is_table=True)
     except LineageError as error:
+        faults = [str(error)]
+    if faults:
         raise _cannot(
-            "bad_manifest", f"has params that are damaged or from a newer lineage.py: {error}", path
-        ) from None
+            "bad_manifest", f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}", path
+        )
     if output == path:
         output = path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(manifest["output"]["name"])[1]
     return _Record(path, output, cast(_Manifest, manifest), params)
+
+
+# ---- 15. Folders -----------------------------------------------------------------------------------------------------
+
+_CLUTTER = r"(?is)\.DS_Store|Thumbs\.db|desktop\.ini|(\._|~\$|\.~lock\.|\.git).*|.*\.manifest\.json"
 
 
 def _claims(path: str) -> list[str] | None:
@@ -2231,40 +2280,29 @@ def _claims(path: str) -> list[str] | None:
         return None
 
 
-def _check_replaceable(manifest: str, outputs: Sequence[str]) -> None:
+def _check_replaceable(files: dict[str, str]) -> None:
     """Refuse to write over anything but an earlier run's files."""
-    paths, claims = [manifest, *outputs], _claims(manifest)
-    if len(set(map(os.path.realpath, paths))) < len(paths) or not all(map(os.path.basename, paths)):
+    paths = {role: files[role] for role in ("output", "manifest", "conformed") if role in files}
+    if len(set(map(os.path.realpath, paths.values()))) < len(paths) or not all(map(os.path.basename, paths.values())):
         raise _cannot("usage", "the output, its manifest and the conformed file each need a file name of their own")
-    if claims is not None and os.path.realpath(outputs[0]) not in claims[:1]:
-        raise _cannot("would_overwrite", "is the manifest of something else; choose another --out", manifest)
-    for path in filter(os.path.exists, paths):
-        if not os.path.isfile(path) or not os.stat(path).st_mode & 0o200:
+    claims = _claims(paths["manifest"])
+    if claims is not None and os.path.realpath(paths["output"]) not in claims[:1]:
+        raise _cannot("would_overwrite", "is the manifest of something else; choose another --out", paths["manifest"])
+    for role, path in paths.items():
+        if not os.path.exists(path):
+            continue
+        if not os.path.isfile(path) or not os.stat(path).st_mode & 0o200:  # kept files are read-only
             raise _cannot("would_overwrite", "is read-only or not an ordinary file; choose another name", path)
         with open(path, "rb") as file:
             start = file.readline(100)
-        is_report = path == outputs[0] and start.removeprefix(b"\xef\xbb\xbf").rstrip() == _OUTPUT_HEADER.encode()
-        if start and path != manifest and not is_report and os.path.realpath(path) not in (claims or []):
+        is_report = role == "output" and start.removeprefix(b"\xef\xbb\xbf").rstrip() == _OUTPUT_HEADER.encode()
+        if start and role != "manifest" and not is_report and os.path.realpath(path) not in (claims or []):
             raise _cannot("would_overwrite", "exists and is not an earlier output; choose another name", path)
 
 
-def _overwritten(manifest: _Manifest, path: str) -> Iterator[Finding]:
-    """The drops that the manifest at path, which this one replaces, recorded with other bytes."""
-    try:
-        old = _load_record(path)
-    except LineageError:
-        return
-    before = {entry["name"]: entry for entry in old.manifest["inputs"]}
-    for entry in manifest["inputs"]:
-        if (was := before.get(entry["name"])) and was["sha256"] != entry["sha256"]:
-            cause = (
-                f"was rewritten since run {old.manifest['run_id']}, which read {_several(was['rows'], 'row')} and "
-                f"{_money(was['amount_cents'], old.params['decimals'])}; it now has {_several(entry['rows'], 'row')} "
-                f"and {_money(entry['amount_cents'], manifest['params']['decimals'])}"
-            )
-            finding = _finding("input_changed", "warn", cause, entry["name"])
-            finding["rows"], finding["amount_cents"] = entry["rows"], entry["amount_cents"] - was["amount_cents"]
-            yield finding
+def _files_under(folder: str, deep: bool) -> Iterator[str]:
+    for parent, _, names in islice(os.walk(folder or "."), None if deep else 1):
+        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
 def _run_order(name: str) -> tuple[list[str | int], str]:
@@ -2296,12 +2334,14 @@ def _list_drops(paths: list[str], own: Iterable[str] = ()) -> tuple[list[str], l
     """The files that these paths stand for, apart from the run's own."""
     own = set(map(os.path.realpath, own))
     drops, findings = [], []
-    for path in (path for path in paths if os.path.realpath(path) not in own):
+    for path in paths:
         if os.path.isdir(path):
             found, unread = _list_folder(path, own)
             drops += found
-            findings += unread or ([] if found else [_finding("no_drops", "warn", "holds no drops", path)])
-        else:
+            findings += unread
+            if not found and len(paths) > 1:
+                findings.append(_finding("no_drops", "warn", "holds no drops", _portable(path)))
+        elif os.path.realpath(path) not in own:
             drops.append(path)
     if not drops:
         cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_listing(paths)}"
@@ -2311,53 +2351,25 @@ def _list_drops(paths: list[str], own: Iterable[str] = ()) -> tuple[list[str], l
 
 def _name_sources(drops: list[str]) -> tuple[str, list[_Source]]:
     """The drops' common folder, and the drops in run order, named from there."""
-    absolute = {_resolve(os.getcwd(), _portable(path)): path for path in drops}
-    folder = os.path.commonpath([os.path.dirname(path) for path in absolute])
-    sources = [_Source(_relative(path, folder), given) for path, given in absolute.items()]
+    given = {}
+    for path in drops:
+        parent, name = os.path.split(path)
+        # After a symbolic link, only the file system knows where .. leads.
+        parent = os.path.realpath(parent) if os.pardir in parent.split(os.sep) else os.path.abspath(parent)
+        given[os.path.join(parent, name)] = path
+    folder = os.path.commonpath(list(map(os.path.dirname, given)))
+    sources = [_Source(_relative(absolute, folder), path) for absolute, path in given.items()]
     return folder, sorted(sources, key=lambda source: _run_order(source.name))
 
 
-def _holder(paths: Iterable[str], entry: _Input) -> str | None:
-    """The first of these files that holds an input's bytes. The size only spares hashing the others."""
-    fitting = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) == entry["bytes"])
-    return next((path for path in fitting if _holds(path, entry["sha256"])), None)
-
-
-def _files_under(folder: str, deep: bool) -> Iterator[str]:
-    for parent, _, names in islice(os.walk(folder or "."), None if deep else 1):
-        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
-
-
-def _locate(record: _Record, folder: str) -> list[_Found]:
-    """Hash what stands in each recorded drop's place, and look for the recorded bytes where they are not there."""
-    paths = [_resolve(folder, entry["name"]) for entry in record.manifest["inputs"]]
-    taken, kept, found = set(map(os.path.normpath, paths)), record.kept(), list[_Found]()
-    for entry, path in zip(record.manifest["inputs"], paths, strict=True):
-        _PROGRESS.get()(f"hashing drop {len(found) + 1:,} of {len(paths):,}")
-        name, sha256 = entry["name"], entry["sha256"]
-        if os.path.isfile(path):
-            today: _Source | None = _Source(name, path, actual := _hash_file(path)["sha256"])
-            status = "ok" if actual == sha256 else "modified"
-        elif moved := _holder((p for p in _files_under(os.path.dirname(path), deep=False) if p not in taken), entry):
-            taken.add(moved)
-            today, status = _Source(name, moved, sha256), "renamed"
-        else:
-            today, status = None, "missing"
-        recorded = today if status in ("ok", "renamed") else None
-        if not recorded and kept and (copy := _holder(_files_under(os.path.join(kept, "drops"), deep=True), entry)):
-            recorded = _Source(name, copy, sha256)
-        found.append(_Found(entry, status, today, recorded))
-    return found
+# ---- 16. Kept runs ---------------------------------------------------------------------------------------------------
 
 
 def _kept_files(manifest: _Manifest) -> dict[str, str]:
     """The hash of each file of a kept run, by its name in the run's folder."""
     files = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
-    return (
-        files
-        | {entry["name"]: entry["sha256"] for entry in _outputs(manifest)}
-        | {"lineage.py": manifest["code_sha256"]}
-    )
+    files |= {entry["name"]: entry["sha256"] for entry in _outputs(manifest)}
+    return files | {"lineage.py": manifest["code_sha256"]}
 
 
 def _kept_record(home: str) -> _Record | None:
@@ -2383,6 +2395,10 @@ def _keep(home: str, manifest: _Manifest, sources: list[_Source], outputs: list[
     manifest["context"] = _Context(source="drops", python=manifest["context"]["python"])
     if "conformed" in manifest:
         manifest["conformed"] = manifest["conformed"] | {"name": manifest["conformed"]["name"].rpartition("/")[2]}
+    if len(_kept_files(manifest)) < len(sources) + len(outputs) + 1:
+        raise _cannot(
+            "usage", "a kept run holds the output, the conformed file and lineage.py, so their names must differ"
+        )
     in_hand = {_sha256(data): data for data in [_CODE, *outputs]}
     live = {e["sha256"]: s._replace(sha256=e["sha256"]) for s, e in zip(sources, manifest["inputs"], strict=True)}
     copies, findings = _kept_copies(os.path.dirname(home)), list[Finding]()
@@ -2434,87 +2450,7 @@ def _link(copies: list[str], sha256: str, path: str, findings: list[Finding]) ->
     return False
 
 
-# ---- 10. Operations --------------------------------------------------------------------------------------------------
-
-
-@contextmanager
-def _operation() -> Iterator[None]:
-    """Turn the system's errors into LineageError."""
-    try:
-        yield
-    except OSError as error:
-        file = None if error.filename is None else _portable(error.filename)
-        raise _cannot("system_error", error.strerror or str(error), file) from error
-    except MemoryError:
-        raise _cannot("limit", "out of memory; split the largest drop, or run fewer drops at a time") from None
-
-
-class _Digest(_Report):
-    files: list[_File]
-
-
-@_operation()
-def digest(paths: _Path | Iterable[_Path]) -> _Digest:
-    """Hash files. A folder stands for its drops, in run order."""
-    drops, findings = _list_drops(_paths(paths))
-    return _Digest(ok=True, findings=findings, files=[_hash_file(path) | {"name": _portable(path)} for path in drops])
-
-
-class _Run(_Report):
-    manifest: _Manifest
-    paths: dict[str, str]
-
-
-@_operation()
-def run(
-    paths: _Path | Iterable[_Path],
-    *,
-    out: _Path = "shops.csv",
-    conformed: _Path | None = None,
-    keep: _Path | None = None,
-    jobs: int | None = None,
-    **options: Any,
-) -> _Run:
-    """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
-    (params, contract), created_at = _with_contract(options), _now()
-    if conformed is not None and not contract:
-        raise _cannot("usage", "--conformed needs a --contract to conform to")
-    if jobs is not None and jobs < 1:
-        raise _cannot("usage", "--jobs takes a number of processes, 1 or more")
-    outputs = _paths([out] if conformed is None else [out, conformed])
-    target, folder = _manifest_path(outputs[0]), os.path.dirname(outputs[0])
-    kept = [] if keep is None else [os.fspath(keep)]
-    _check_replaceable(target, outputs)
-    drops, findings = _list_drops(_paths(paths), own=[target, *outputs, *kept, *contract])
-    source, sources = _name_sources(drops)
-    result = _build(sources, params, "check" if conformed is None else "conform", jobs=jobs)
-    findings += result.findings
-    if _stops(findings):
-        raise LineageError(findings)
-    contents = [result.output, result.conformed][: len(outputs)]
-    written = dict(zip(["manifest", "output", "conformed"], [target, *outputs], strict=False))
-    with _locked([*map(os.path.dirname, outputs), *kept]):
-        _check_replaceable(target, outputs)
-        context = _Context(source=_relative(source, folder), python=sys.version.split()[0])
-        for path in contract:
-            written["contract"], context["contract"] = path, _relative(path, folder)
-        manifest = _describe(result, params, [_relative(path, folder) for path in outputs], created_at, context)
-        findings += _overwritten(manifest, target)
-        if kept:
-            written["kept"] = os.path.join(kept[0], manifest["run_id"])
-            findings += _keep(written["kept"], manifest, sources, contents)
-            context["kept"] = _relative(written["kept"], folder)
-        # The manifest goes first: after a kill it names the other files, so the next run may replace them.
-        _replace_all({target: _manifest_bytes(manifest), **dict(zip(outputs, contents, strict=True))})
-    return _Run(ok=True, findings=findings, manifest=manifest, paths={k: _portable(p) for k, p in written.items()})
-
-
-def _with_contract(options: dict[str, Any]) -> tuple[_Params, list[str]]:
-    """The params, with the content of the contract in place of its path, and the file that was read, if any."""
-    if options.get("contract") is None:
-        return _params(options), []
-    content, path = _load_contract(os.fspath(options["contract"]))
-    return _params(options | {"contract": content}), [path]
+# ---- 17. Evidence ----------------------------------------------------------------------------------------------------
 
 
 class _Change(TypedDict):
@@ -2522,76 +2458,47 @@ class _Change(TypedDict):
     delta_cents: int
 
 
-class _Status(TypedDict):
-    name: str
+class _Found(NamedTuple):
+    """What has become of a recorded drop."""
+
+    input: _Input
     status: str
-    delta_cents: int | None
+    today: _Source | None  # the file that stands for it now
+    recorded: _Source | None  # a file that holds the recorded bytes
 
 
-class _Verdict(_Report):
-    run_id: str
-    params: _Params
-    checks: dict[str, bool]
-    inputs: list[_Status]
-    shops: list[_Change]
-    commands: dict[str, list[str]]
+def _locate(record: _Record, folder: str) -> list[_Found]:
+    """Hash what stands in each recorded drop's place, and look for the recorded bytes where they are not there."""
+    paths = [_resolve(folder, entry["name"]) for entry in record.manifest["inputs"]]
+    taken, kept, found = set(map(os.path.normpath, paths)), record.kept(), list[_Found]()
+    for entry, path in zip(record.manifest["inputs"], paths, strict=True):
+        _PROGRESS.get()(f"hashing drop {len(found) + 1:,} of {len(paths):,}")
+        name, sha256 = entry["name"], entry["sha256"]
+        if os.path.isfile(path):
+            today: _Source | None = _Source(name, path, actual := _hash_file(path)["sha256"])
+            status = "ok" if actual == sha256 else "modified"
+        elif moved := _holder((p for p in _files_under(os.path.dirname(path), deep=False) if p not in taken), entry):
+            taken.add(moved)
+            today, status = _Source(name, moved, sha256), "renamed"
+        else:
+            today, status = None, "missing"
+        recorded = today if status in ("ok", "renamed") else None
+        if not recorded and kept and (copy := _holder(_files_under(os.path.join(kept, "drops"), deep=True), entry)):
+            recorded = _Source(name, copy, sha256)
+        found.append(_Found(entry, status, today, recorded))
+    return found
 
 
-@_operation()
-def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
-    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
-    record = _load_record(output)
-    folder = _drops_folder(record, drops)
-    found = _locate(record, folder)
-    present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
-    complete = len(recorded) == len(found)
-    task: _Task = "conform" if "conformed" in record.manifest else "check"
-    rebuilt = _build(recorded if complete else present, record.params, task)
-    # Without the contract's rules, so that a drop that now breaks them still shows how much its money moved.
-    today = rebuilt if present == recorded and not _stops(rebuilt.findings) else _build(present, record.params)
-    inputs = _statuses(found, today)
-    reports = {
-        "manifest": list(_check_manifest(record, rebuilt if complete else None)),
-        "code": list(_check_code(record, "warn" if ignore_code else "stop")),
-        "inputs": list(_check_inputs(record, found, inputs, "stop")),
-        "output": list(_check_outputs(record, _outputs(record.manifest), rebuilt)),
-        "rebuild": list(_check_rebuild(record, rebuilt, complete)),
-    }
-    checks = {name: not _stops(report) for name, report in reports.items()} | {"code": not reports["code"]}
-    arrivals = _arrivals(folder, found)
-    findings = [*chain(*reports.values()), *(f for f in _stops(today.findings) if f not in rebuilt.findings)]
-    findings += [_finding("input_new", "note", "is not part of this run", _relative(path, folder)) for path in arrivals]
-    before = _recorded_amounts(record, rebuilt)
-    commands = {"kept_code": _kept_code_command(record, findings)} if not checks["code"] else {}
-    if complete and present and not checks["inputs"]:
-        commands["against"] = _against_commands(record, [s.path for s in present] if arrivals else [folder])
-    return _Verdict(
-        ok=not _stops(findings),
-        findings=findings,
-        run_id=record.manifest["run_id"],
-        params=record.params,
-        checks=checks,
-        inputs=inputs,
-        shops=[] if before is None or _stops(today.findings) else _changes(before, today.amounts()),
-        commands={purpose: lines for purpose, lines in commands.items() if lines},
-    )
+def _holder(paths: Iterable[str], entry: _Input) -> str | None:
+    """The first of these files that holds an input's bytes. The size only spares hashing the others."""
+    fitting = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) == entry["bytes"])
+    return next((path for path in fitting if _holds(path, entry["sha256"])), None)
 
 
 def _drops_folder(record: _Record, drops: _Path | None) -> str:
     if drops is not None and not os.path.isdir(drops):
         raise _cannot("usage", "is no folder; --drops names the folder where the drops are now", os.fspath(drops))
     return record.source() if drops is None else os.fspath(drops)
-
-
-def _statuses(found: list[_Found], today: _Result) -> list[_Status]:
-    unreadable = {finding["file"] for finding in _stops(today.findings)}
-    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
-    statuses = []
-    for entry, status, _, _ in found:
-        name = entry["name"]
-        delta = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
-        statuses.append(_Status(name=name, status=status, delta_cents=0 if status in ("ok", "renamed") else delta))
-    return statuses
 
 
 def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_Change]:
@@ -2609,31 +2516,10 @@ def _recorded_amounts(record: _Record, rebuilt: _Result) -> dict[str, int] | Non
     return _read_amounts(data) if _sha256(data) == record.manifest["output"]["sha256"] else None
 
 
-def _arrivals(folder: str, found: list[_Found]) -> list[str]:
-    known = {os.path.normpath(f.today.path) for f in found if f.today}
-    drops = _list_folder(folder)[0] if os.path.isdir(folder) else []
-    return [path for path in drops if os.path.normpath(path) not in known]
-
-
-def _check_manifest(record: _Record, rebuilt: _Result | None) -> Iterator[Finding]:
-    manifest = record.manifest
-    if _run_id(manifest) != manifest["run_id"]:
-        yield _finding(
-            "manifest_edited", "stop", "was edited: its run_id does not follow from its content", record.path
-        )
-    elif rebuilt:
-        names = [entry["name"] for entry in _outputs(manifest)]
-        again = _describe(rebuilt, record.params, names, manifest["created_at"], manifest["context"])
-        keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
-        if [entry["sha256"] for entry in _outputs(again)] == [entry["sha256"] for entry in _outputs(manifest)]:
-            keys += ["output", "conformed"]
-        if same_code := again["code_sha256"] == manifest["code_sha256"]:
-            keys += ["findings", *(key for key in manifest if key not in again)]  # other code may word them otherwise
-        if differing := [key for key in keys if again.get(key) != manifest.get(key)]:
-            cause = f"differs from the rebuilt manifest in {', '.join(differing)}: it was edited"
-            yield _finding(
-                "manifest_edited", "stop", cause + ", or the code counts otherwise" * (not same_code), record.path
-            )
+def _check_run_id(record: _Record) -> Iterator[Finding]:
+    if _run_id(record.manifest) != record.manifest["run_id"]:
+        cause = "was edited: its run_id does not follow from its content"
+        yield _finding("manifest_edited", "stop", cause, record.path)
 
 
 def _check_code(record: _Record, severity: _Severity) -> Iterator[Finding]:
@@ -2644,10 +2530,9 @@ def _check_code(record: _Record, severity: _Severity) -> Iterator[Finding]:
 
 
 def _check_inputs(
-    record: _Record, found: list[_Found], statuses: Sequence[_Status], if_kept: _Severity
+    record: _Record, found: list[_Found], if_kept: _Severity, deltas: dict[str, int | None]
 ) -> Iterator[Finding]:
     """What is amiss with each drop. `if_kept` is how much that matters where a kept copy stands in."""
-    deltas = {status["name"]: status["delta_cents"] for status in statuses}
     for entry, status, today, recorded in found:
         name = entry["name"]
         if today and status == "renamed":
@@ -2680,12 +2565,208 @@ def _check_outputs(record: _Record, entries: list[_Output], rebuilt: _Result | N
         elif not _holds(path, entry["sha256"]):
             cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
             if is_report and rebuilt and _sha256(rebuilt.output) == entry["sha256"]:
-                edits = _changes(rebuilt.amounts(), _read_amounts(_read(path, _MAX_DROP)))[:3]
-                for shop, delta in ((edit["shop"], edit["delta_cents"]) for edit in edits):
-                    cause += f"; {_quote(shop)} is off by {_money(delta, record.params['decimals'], signed=True)}"
+                for edit in _changes(rebuilt.amounts(), _read_amounts(_read(path, _MAX_DROP)))[:3]:
+                    delta = _money(edit["delta_cents"], record.params["decimals"], signed=True)
+                    cause += f"; {_quote(edit['shop'])} is off by {delta}"
             yield _finding("output_edited", "stop", cause, path)
         elif is_report and _portable(os.path.basename(path)) != entry["name"]:
             yield _finding("output_renamed", "warn", f"was written as {entry['name']}, with the same bytes", path)
+
+
+def _recorded_sources(record: _Record, drops: _Path | None) -> tuple[list[_Source], list[Finding]]:
+    """The recorded bytes of a run's drops. Raises unless the manifest, the output and all of those are sound."""
+    found = _locate(record, _drops_folder(record, drops))
+    findings = [
+        *_check_run_id(record),
+        *_check_code(record, "note"),
+        *_check_inputs(record, found, "warn", {}),
+        *_check_outputs(record, [record.manifest["output"]]),
+    ]
+    if _stops(findings):
+        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
+        raise LineageError([*findings, _finding("not_as_recorded", "stop", cause, record.output)])
+    return [f.recorded for f in found if f.recorded], findings
+
+
+# ---- 18. digest and run ----------------------------------------------------------------------------------------------
+
+
+class _Digest(_Report):
+    files: list[_File]
+
+
+@_operation()
+def digest(paths: _Path | Iterable[_Path]) -> _Digest:
+    """Hash files. A folder stands for its drops, in run order."""
+    drops, findings = _list_drops(_paths(paths))
+    return _Digest(ok=True, findings=findings, files=[_hash_file(path) | {"name": _portable(path)} for path in drops])
+
+
+class _Run(_Report):
+    manifest: _Manifest
+    paths: dict[str, str]
+
+
+@_operation()
+def run(
+    paths: _Path | Iterable[_Path],
+    *,
+    out: _Path = "shops.csv",
+    conformed: _Path | None = None,
+    keep: _Path | None = None,
+    jobs: int | None = None,
+    **options: Any,
+) -> _Run:
+    """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
+    params, contract = _with_contract(options)
+    if conformed is not None and contract is None:
+        raise _cannot("usage", "--conformed needs a --contract to conform to")
+    if jobs is not None and jobs < 1:
+        raise _cannot("usage", "--jobs takes a number of processes, 1 or more")
+    manifest = _manifest_path(os.fspath(out))
+    roles = {"output": out, "manifest": manifest, "conformed": conformed, "contract": contract, "kept": keep}
+    files = {role: os.fspath(path) for role, path in roles.items() if path is not None}
+    _check_replaceable(files)
+    drops, findings = _list_drops(_paths(paths), own=files.values())
+    folder, sources = _name_sources(drops)
+    result = _build(sources, params, "check" if conformed is None else "conform", jobs=jobs or 0)
+    findings += result.findings
+    if _stops(findings):
+        raise LineageError(findings)
+    report = _save(result, params, files, folder, sources)
+    return report | {"findings": findings + report["findings"]}
+
+
+def _save(result: _Result, params: _Params, files: dict[str, str], folder: str, sources: list[_Source]) -> _Run:
+    """Write a result to `files`, which are by role, and keep it if they say where. The drops are in `folder`."""
+    contents = {"output": result.output, "conformed": result.conformed}
+    outputs = {files[role]: data for role, data in contents.items() if role in files}
+    named, created_at = partial(_relative, folder=os.path.dirname(files["output"])), _now()
+    with _locked([*map(os.path.dirname, outputs), *([files["kept"]] if "kept" in files else [])]):
+        _check_replaceable(files)  # again, now that no other run can change them
+        context = _Context(source=named(folder), python=sys.version.split()[0])
+        manifest = _describe(result, params, list(map(named, outputs)), created_at, context)
+        findings = list(_overwritten(manifest, files["manifest"]))
+        if "contract" in files:
+            context["contract"] = named(files["contract"])
+        if "kept" in files:
+            files = files | {"kept": os.path.join(files["kept"], manifest["run_id"])}
+            findings += _keep(files["kept"], manifest, sources, list(outputs.values()))
+            context["kept"] = named(files["kept"])
+        # The manifest goes first: after a kill it names the other files, so the next run may replace them.
+        _replace_all({files["manifest"]: _manifest_bytes(manifest), **outputs})
+    paths = {role: _portable(path) for role, path in files.items()}
+    return _Run(ok=True, findings=findings, manifest=manifest, paths=paths)
+
+
+def _overwritten(manifest: _Manifest, path: str) -> Iterator[Finding]:
+    """The drops that the manifest at path, which this one replaces, recorded with other bytes."""
+    try:
+        old = _load_record(path)
+    except LineageError:
+        return
+    before = {entry["name"]: entry for entry in old.manifest["inputs"]}
+    for entry in manifest["inputs"]:
+        if (was := before.get(entry["name"])) and was["sha256"] != entry["sha256"]:
+            cause = (
+                f"was rewritten since run {old.manifest['run_id']}, which read {_several(was['rows'], 'row')} and "
+                f"{_money(was['amount_cents'], old.params['decimals'])}; it now has {_several(entry['rows'], 'row')} "
+                f"and {_money(entry['amount_cents'], manifest['params']['decimals'])}"
+            )
+            finding = _finding("input_changed", "warn", cause, entry["name"])
+            finding["rows"], finding["amount_cents"] = entry["rows"], entry["amount_cents"] - was["amount_cents"]
+            yield finding
+
+
+# ---- 19. verify ------------------------------------------------------------------------------------------------------
+
+
+class _Status(TypedDict):
+    name: str
+    status: str
+    delta_cents: int | None
+
+
+class _Verdict(_Report):
+    run_id: str
+    params: _Params
+    checks: dict[str, bool]
+    inputs: list[_Status]
+    shops: list[_Change]
+    commands: dict[str, list[str]]
+
+
+@_operation()
+def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
+    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
+    record = _load_record(output)
+    folder = _drops_folder(record, drops)
+    found = _locate(record, folder)
+    present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
+    complete = len(recorded) == len(found)
+    task: _Task = "conform" if "conformed" in record.manifest else "check"
+    rebuilt = _build(recorded if complete else present, record.params, task)
+    # Without the contract's rules, so that a drop that now breaks them still shows how much its money moved.
+    today = rebuilt if present == recorded and not _stops(rebuilt.findings) else _build(present, record.params)
+    inputs = _statuses(found, today)
+    reports = {
+        "manifest": list(_check_run_id(record)) or list(_check_figures(record, rebuilt) if complete else []),
+        "code": list(_check_code(record, "warn" if ignore_code else "stop")),
+        "inputs": list(_check_inputs(record, found, "stop", {entry["name"]: entry["delta_cents"] for entry in inputs})),
+        "output": list(_check_outputs(record, _outputs(record.manifest), rebuilt)),
+        "rebuild": list(_check_rebuild(record, rebuilt, complete)),
+    }
+    checks = {name: not _stops(report) for name, report in reports.items()} | {"code": not reports["code"]}
+    findings = [*chain(*reports.values()), *(stop for stop in _stops(today.findings) if stop not in rebuilt.findings)]
+    arrivals = _arrivals(folder, present)
+    findings += (_finding("input_new", "note", "is not part of this run", _relative(path, folder)) for path in arrivals)
+    commands = {} if checks["code"] else _kept_code_command(record, findings)
+    if complete and present and not checks["inputs"]:
+        commands["against"] = _against_commands(record, [source.path for source in present] if arrivals else [folder])
+    before = _recorded_amounts(record, rebuilt)
+    return _Verdict(
+        ok=not _stops(findings),
+        findings=findings,
+        run_id=record.manifest["run_id"],
+        params=record.params,
+        checks=checks,
+        inputs=inputs,
+        shops=[] if before is None or _stops(today.findings) else _changes(before, today.amounts()),
+        commands=commands,
+    )
+
+
+def _statuses(found: list[_Found], today: _Result) -> list[_Status]:
+    unreadable = {finding["file"] for finding in _stops(today.findings)}
+    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
+    statuses = []
+    for entry, status, _, _ in found:
+        name = entry["name"]
+        delta = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
+        statuses.append(_Status(name=name, status=status, delta_cents=0 if status in ("ok", "renamed") else delta))
+    return statuses
+
+
+def _arrivals(folder: str, present: list[_Source]) -> list[str]:
+    known = {os.path.normpath(source.path) for source in present}
+    drops = _list_folder(folder)[0] if os.path.isdir(folder) else []
+    return [path for path in drops if os.path.normpath(path) not in known]
+
+
+def _check_figures(record: _Record, rebuilt: _Result) -> Iterator[Finding]:
+    """Compare what run_id does not cover with the manifest of the rebuilt run."""
+    manifest, outputs = record.manifest, _outputs(record.manifest)
+    again = _describe(rebuilt, record.params, [entry["name"] for entry in outputs], "", manifest["context"])
+    keys, cause = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"], "it was edited"
+    if [entry["sha256"] for entry in _outputs(again)] == [entry["sha256"] for entry in outputs]:
+        keys += ["output", "conformed"]
+    if again["code_sha256"] == manifest["code_sha256"]:  # other code may word its findings otherwise
+        keys += ["findings", *(key for key in manifest if key not in again)]
+    else:
+        cause += ", or this code counts otherwise"
+    if differing := [key for key in keys if again.get(key) != manifest.get(key)]:
+        cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {cause}"
+        yield _finding("manifest_edited", "stop", cause, record.path)
 
 
 def _check_rebuild(record: _Record, rebuilt: _Result, complete: bool) -> Iterator[Finding]:
@@ -2704,15 +2785,14 @@ def _command(script: str, *words: str) -> str:
     return _typed(shlex.join([python if shutil.which(python) else sys.executable, script, *words]))
 
 
-def _kept_code_command(record: _Record, findings: list[Finding]) -> list[str]:
+def _kept_code_command(record: _Record, findings: list[Finding]) -> dict[str, list[str]]:
     """How to verify with the run's own code. That is for the user to decide: kept code is never run from here."""
-    if not (home := record.kept()):
-        return []
-    script, kept = os.path.join(home, "lineage.py"), _kept_record(home)
-    if kept and _holds(script, record.manifest["code_sha256"]):
-        return [_command(script, "verify", kept.output)]
-    findings.append(_damaged(script if kept else home, "warn", "do not run it"))
-    return []
+    if home := record.kept():
+        script, kept = os.path.join(home, "lineage.py"), _kept_record(home)
+        if kept and _holds(script, record.manifest["code_sha256"]):
+            return {"kept_code": [_command(script, "verify", kept.output)]}
+        findings.append(_damaged(script if kept else home, "warn", "do not run it"))
+    return {}
 
 
 def _against_commands(record: _Record, paths: list[str]) -> list[str]:
@@ -2726,39 +2806,13 @@ def _against_commands(record: _Record, paths: list[str]) -> list[str]:
     ]
 
 
-def _recorded_sources(record: _Record, drops: _Path | None) -> tuple[list[_Source], list[Finding]]:
-    """The recorded bytes of a run's drops. Raises unless the manifest, the output and all of those are sound."""
-    found = _locate(record, _drops_folder(record, drops))
-    findings = [
-        *_check_manifest(record, None),
-        *_check_code(record, "note"),
-        *_check_inputs(record, found, [], "warn"),
-        *_check_outputs(record, [record.manifest["output"]]),
-    ]
-    if _stops(findings):
-        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
-        raise LineageError([*findings, _finding("not_as_recorded", "stop", cause, record.output)])
-    return [f.recorded for f in found if f.recorded], findings
+# ---- 20. Differences -------------------------------------------------------------------------------------------------
 
 
-class _Share(TypedDict):
-    name: str
-    sha256: str
-    rows: int
-    amount_cents: int
-    ledger: NotRequired[dict[str, _Sum]]
-
-
-class _Trace(_Report):
-    run_id: str
-    code_sha256: str
-    params: _Params
-    shop: str | None
-    totals: _Totals
-    inputs: list[_Share]
-    rows: list[_Row]
-    ledger: NotRequired[dict[str, _Sum]]
-    events: NotRequired[list[dict[str, Any]]]
+def _check_shop(shop: str | None, shops: set[str]) -> None:
+    if shop is not None and shop not in shops:
+        nearest = _listing(_nearest(shop, shops)[:3]) or "none"
+        raise _wrong("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {nearest}")
 
 
 class _Order(TypedDict):
@@ -2782,143 +2836,6 @@ class _Difference(_Report):
     causes: dict[str, int]
     shops: list[_Change]
     orders: list[_Order]
-
-
-@_operation()
-def trace(
-    output: _Path,
-    *,
-    shop: str | None = None,
-    against: _Path | None = None,
-    drops: _Path | None = None,
-    openlineage: bool = False,
-) -> _Trace | _Difference:
-    """Lead from a run's numbers to its rows or, with `against`, from the difference between two runs to its causes."""
-    if openlineage and (shop, against) != (None, None):
-        raise _cannot("usage", "--openlineage describes one whole run, so it takes neither --shop nor --against")
-    record = _load_record(output)
-    shop = None if shop is None else _texts([shop])[0]
-    if against is not None:
-        return _difference(_load_record(against), record, shop, drops)
-    sources, findings = _recorded_sources(record, drops)
-    result = _build(sources, record.params, watch=None if shop is None else partial(_rows_of_shop, shop)).sound()
-    if _sha256(result.output) != record.manifest["output"]["sha256"]:
-        cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
-        raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
-    _check_shop(shop, result.all_shops)
-    report = _account(record, result, shop, findings)
-    if openlineage:
-        report["events"] = _openlineage(record, result)
-    return report
-
-
-def _rows_of_shop(shop: str, rows: _Rows) -> Iterable[int]:
-    if shop not in rows.shops:
-        return ()
-    return compress(count(), map(rows.shops.index(shop).__eq__, rows.shop_codes))
-
-
-def _check_shop(shop: str | None, shops: set[str]) -> None:
-    if shop is not None and shop not in shops:
-        from difflib import SequenceMatcher
-
-        nearest = sorted(sorted(shops), key=lambda name: -SequenceMatcher(None, _fold(shop), _fold(name)[:200]).ratio())
-        raise _wrong("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {_listing(nearest[:3]) or 'none'}")
-
-
-def _account(record: _Record, result: _Result, shop: str | None, findings: list[Finding]) -> _Trace:
-    shares = {e["name"]: _Share(name=e["name"], sha256=e["sha256"], rows=0, amount_cents=0) for e in result.inputs}
-    places = {name: place for place, name in enumerate(shares)}
-    rows = result.watched + [row for row in result.rejected if shop in (None, row["shop"])]
-    shops = [totals for name, totals in result.shops.items() if shop in (None, name)]
-    answer = _Trace(
-        ok=True,
-        findings=findings,
-        run_id=record.manifest["run_id"],
-        code_sha256=record.manifest["code_sha256"],
-        params=record.params,
-        shop=shop,
-        totals=_Totals(
-            orders=sum(totals["orders"] for totals in shops),
-            qty=sum(totals["qty"] for totals in shops),
-            amount_cents=sum(totals["amount_cents"] for totals in shops),
-        ),
-        inputs=list(shares.values()),
-        rows=sorted(rows, key=lambda row: (places[row["file"]], row["line"])),
-    )
-    if shop is None:
-        answer["ledger"] = result.ledger()
-        for share, ledger in zip(shares.values(), result.ledgers, strict=False):
-            share["rows"], share["amount_cents"] = ledger["counted"]["rows"], ledger["counted"]["amount_cents"]
-            share["ledger"] = ledger
-    for row in result.watched:
-        if row["fate"] == "counted":
-            shares[row["file"]]["rows"] += 1
-            shares[row["file"]]["amount_cents"] += row["amount_cents"]
-    return answer
-
-
-_PRODUCER = f"urn:lineage-py:{__version__}"
-_FACETS = {
-    "version": ("1-0-1", "DatasetVersionDatasetFacet"),
-    "inputStatistics": ("1-0-0", "InputStatisticsInputDatasetFacet"),
-    "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
-    "schema": ("1-2-0", "SchemaDatasetFacet"),
-    "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
-    "executionParameters": ("1-0-0", "ExecutionParametersRunFacet"),
-}
-
-
-def _facet(key: str, **content: Any) -> dict[str, Any]:
-    url = "https://openlineage.io/spec/facets/{0}/{1}.json#/$defs/{1}".format(*_FACETS[key])
-    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
-
-
-def _dataset(path: str, entry: _Output, side: str) -> dict[str, Any]:
-    return {
-        "namespace": "file",
-        "name": _portable(os.path.abspath(path)).replace(os.sep, "/"),
-        "facets": _facet("version", datasetVersion=entry["sha256"]),
-        f"{side}Facets": _facet(f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1),
-    }
-
-
-def _input_fields(inputs: list[dict[str, Any]], params: _Params, output: str) -> list[dict[str, Any]]:
-    ways = defaultdict(list)
-    for name, target, how in dict.fromkeys(_derivations(params)):
-        if target == output:
-            ways[name].append({"type": "DIRECT" if how in ("IDENTITY", "AGGREGATION") else "INDIRECT", "subtype": how})
-    return [
-        {"namespace": dataset["namespace"], "name": dataset["name"], "field": name, "transformations": ways[name]}
-        for dataset in inputs
-        for name in sorted(ways)
-    ]
-
-
-def _openlineage(record: _Record, result: _Result) -> list[dict[str, Any]]:
-    """The run as OpenLineage START and COMPLETE events."""
-    import uuid
-
-    manifest, params = record.manifest, record.params
-    inputs = [_dataset(_resolve(record.source(), entry["name"]), entry, "input") for entry in result.inputs]
-    report = _dataset(record.output, manifest["output"], "output")
-    schema = [{"name": name, "type": "string" if name == "shop" else "integer"} for name in _OUTPUT_COLUMNS]
-    lineage = {name: {"inputFields": _input_fields(inputs, params, name)} for name in _OUTPUT_COLUMNS}
-    report["facets"] |= _facet("schema", fields=schema)
-    report["facets"] |= _facet("columnLineage", fields=lineage, dataset=_input_fields(inputs, params, "*"))
-    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"], **params}
-    parameters = [{"key": k, "value": v if isinstance(v, str) else _json(v).decode()} for k, v in settings.items()]
-    run_id = uuid.uuid5(uuid.NAMESPACE_URL, f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}")
-    event = {
-        "eventTime": manifest["created_at"],
-        "producer": _PRODUCER,
-        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
-        "run": {"runId": str(run_id), "facets": _facet("executionParameters", parameters=parameters)},
-        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
-        "inputs": inputs,
-        "outputs": [report, *(_dataset(record.beside(e["name"]), e, "output") for e in _outputs(manifest)[1:])],
-    }
-    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
 
 
 def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | None) -> _Difference:
@@ -2995,6 +2912,209 @@ def _order_changes(before: list[_Row], after: list[_Row], shop: str | None) -> l
     return sorted(changed, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
 
 
+# ---- 21. OpenLineage -------------------------------------------------------------------------------------------------
+
+_PRODUCER = f"urn:lineage-py:{__version__}"
+_FACETS = {
+    "version": ("1-0-1", "DatasetVersionDatasetFacet"),
+    "inputStatistics": ("1-0-0", "InputStatisticsInputDatasetFacet"),
+    "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
+    "schema": ("1-2-0", "SchemaDatasetFacet"),
+    "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
+    "executionParameters": ("1-0-0", "ExecutionParametersRunFacet"),
+}
+
+
+def _facet(key: str, **content: Any) -> dict[str, Any]:
+    url = "https://openlineage.io/spec/facets/{0}/{1}.json#/$defs/{1}".format(*_FACETS[key])
+    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
+
+
+def _dataset(path: str, entry: _Output, side: str) -> dict[str, Any]:
+    return {
+        "namespace": "file",
+        "name": _portable(os.path.abspath(path)).replace(os.sep, "/"),
+        "facets": _facet("version", datasetVersion=entry["sha256"]),
+        f"{side}Facets": _facet(f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1),
+    }
+
+
+def _input_fields(inputs: list[dict[str, Any]], params: _Params, output: str) -> list[dict[str, Any]]:
+    ways = defaultdict(list)
+    for name, target, how in dict.fromkeys(_derivations(params)):
+        if target == output:
+            ways[name].append({"type": "DIRECT" if how in ("IDENTITY", "AGGREGATION") else "INDIRECT", "subtype": how})
+    return [
+        {"namespace": dataset["namespace"], "name": dataset["name"], "field": name, "transformations": ways[name]}
+        for dataset in inputs
+        for name in sorted(ways)
+    ]
+
+
+def _openlineage(record: _Record, result: _Result) -> list[dict[str, Any]]:
+    """The run as OpenLineage START and COMPLETE events."""
+    import uuid
+
+    manifest, params = record.manifest, record.params
+    inputs = [_dataset(_resolve(record.source(), entry["name"]), entry, "input") for entry in result.inputs]
+    report = _dataset(record.output, _describe(result, params, [""], "", manifest["context"])["output"], "output")
+    schema = [{"name": name, "type": "string" if name == "shop" else "integer"} for name in _OUTPUT_COLUMNS]
+    lineage = {name: {"inputFields": _input_fields(inputs, params, name)} for name in _OUTPUT_COLUMNS}
+    report["facets"] |= _facet("schema", fields=schema)
+    report["facets"] |= _facet("columnLineage", fields=lineage, dataset=_input_fields(inputs, params, "*"))
+    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"], **params}
+    parameters = [{"key": k, "value": v if isinstance(v, str) else _json(v).decode()} for k, v in settings.items()]
+    run_id = uuid.uuid5(uuid.NAMESPACE_URL, f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}")
+    event = {
+        "eventTime": manifest["created_at"],
+        "producer": _PRODUCER,
+        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
+        "run": {"runId": str(run_id), "facets": _facet("executionParameters", parameters=parameters)},
+        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
+        "inputs": inputs,
+        "outputs": [report, *(_dataset(record.beside(e["name"]), e, "output") for e in _outputs(manifest)[1:])],
+    }
+    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
+
+
+# ---- 22. trace -------------------------------------------------------------------------------------------------------
+
+
+class _Share(TypedDict):
+    name: str
+    sha256: str
+    rows: int
+    amount_cents: int
+    ledger: NotRequired[dict[str, _Sum]]
+
+
+class _Trace(_Report):
+    run_id: str
+    code_sha256: str
+    params: _Params
+    shop: str | None
+    totals: _Totals
+    inputs: list[_Share]
+    rows: list[_Row]
+    ledger: NotRequired[dict[str, _Sum]]
+    events: NotRequired[list[dict[str, Any]]]
+
+
+@_operation()
+def trace(
+    output: _Path,
+    *,
+    shop: str | None = None,
+    against: _Path | None = None,
+    drops: _Path | None = None,
+    openlineage: bool = False,
+) -> _Trace | _Difference:
+    """Lead from a run's numbers to its rows or, with `against`, from the difference between two runs to its causes."""
+    if openlineage and (shop, against) != (None, None):
+        raise _cannot("usage", "--openlineage describes one whole run, so it takes neither --shop nor --against")
+    record = _load_record(output)
+    shop = None if shop is None else _texts([shop])[0]
+    if against is not None:
+        return _difference(_load_record(against), record, shop, drops)
+    sources, findings = _recorded_sources(record, drops)
+    result = _build(sources, record.params, watch=None if shop is None else partial(_rows_of_shop, shop)).sound()
+    if _sha256(result.output) != record.manifest["output"]["sha256"]:
+        cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
+        raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
+    _check_shop(shop, result.all_shops)
+    report = _account(record, result, shop, findings)
+    if openlineage:
+        report["events"] = _openlineage(record, result)
+    return report
+
+
+def _rows_of_shop(shop: str, rows: _Rows) -> Iterable[int]:
+    if shop not in rows.shops:
+        return ()
+    return compress(count(), map(rows.shops.index(shop).__eq__, rows.shop_codes))
+
+
+def _account(record: _Record, result: _Result, shop: str | None, findings: list[Finding]) -> _Trace:
+    shares = {e["name"]: _Share(name=e["name"], sha256=e["sha256"], rows=0, amount_cents=0) for e in result.inputs}
+    places = {name: place for place, name in enumerate(shares)}
+    rows = result.watched + [row for row in result.rejected if shop in (None, row["shop"])]
+    shops = [totals for name, totals in result.shops.items() if shop in (None, name)]
+    answer = _Trace(
+        ok=True,
+        findings=findings,
+        run_id=record.manifest["run_id"],
+        code_sha256=record.manifest["code_sha256"],
+        params=record.params,
+        shop=shop,
+        totals=cast(_Totals, _added(_Totals, shops)),
+        inputs=list(shares.values()),
+        rows=sorted(rows, key=lambda row: (places[row["file"]], row["line"])),
+    )
+    if shop is None:
+        answer["ledger"] = result.ledger()
+        for share, ledger in zip(shares.values(), result.ledgers, strict=False):
+            share["rows"], share["amount_cents"] = ledger["counted"]["rows"], ledger["counted"]["amount_cents"]
+            share["ledger"] = ledger
+    for row in result.watched:
+        if row["fate"] == "counted":
+            shares[row["file"]]["rows"] += 1
+            shares[row["file"]]["amount_cents"] += row["amount_cents"]
+    return answer
+
+
+# ---- 23. Drafts ------------------------------------------------------------------------------------------------------
+
+_ENOUGH_ROWS = 20
+
+
+def _draft(tables: Iterable[_Table], used: list[str], unused: list[str], params: _Params) -> tuple[str, list[Finding]]:
+    """A contract that these drops pass, as TOML, and a note of the rules that they could not support."""
+    names = params["columns"]
+    types = {names["qty"]: "integer", names["amount"]: "decimal"}
+    fields = {name: _TableField(name=name, type=types.get(name, "string"), nullable=False) for name in used}
+    filters: dict[str, set[Any]] = {name: set() for name in used if name not in names.values()}
+    sizes, medians = [], []
+    for table in tables:
+        sizes.append(len(table.lines))
+        for name, values in filters.items():
+            values.update(_cast_column(table, name, fields[name], params)[0])
+        if table.lines and names["amount"] in used:
+            medians.append(_median(_cast_column(table, names["amount"], fields[names["amount"]], params)[0]))
+    rows, gap = sum(sizes), None
+    for name, values in filters.items():
+        fields[name]["nullable"] = None in values or rows < _ENOUGH_ROWS
+        if rows >= _ENOUGH_ROWS and 0 < len(labels := values - {None}) <= min(rows // 5, 20):
+            fields[name]["allowed"] = sorted(labels.union(params["exclude"].get(name, [])))
+    if rows < _ENOUGH_ROWS:
+        gap = f"has no median, allowed or row_count rule: too few rows ({rows}, where they need {_ENOUGH_ROWS})"
+    elif medians and 0 < 5 * max(medians) < 99 * min(medians):  # room for an ordinary day, not for a hundredfold one
+        fields[names["amount"]]["median"] = [f"{float(end):.3g}" for end in (min(medians) / 5, max(medians) * 5)]
+    else:
+        gap = "has no median, so a change of unit would pass: the drops' medians are not positive, or too far apart"
+    notes = [_finding("rule_left_out", "note", f"The draft {gap}.")] if gap else []
+    lines = [f"# Drafted from {_several(rows, 'row')}. Review it, and add an owner."]
+    lines += [*(f"# {note['message']}" for note in notes), _toml_line("known_columns", unused)]
+    for name, field in fields.items():
+        rules = {**field, "aliases": _aliases(params).get(_key(name), [])[1:]}
+        lines += ["", "[[required_columns]]", *(_toml_line(key, value) for key, value in rules.items() if value != [])]
+    if rows >= _ENOUGH_ROWS:
+        lines += ["", "[row_count]", f"daily_min = {min(sizes) // 10}", f"daily_max = {max(sizes) * 10}"]
+    return "\n".join([*lines, ""]), notes
+
+
+def _toml_line(key: str, value: Any) -> str:
+    text = f"[{', '.join(f'{float(end):.12g}' for end in value)}]" if key == "median" else _json(value).decode()
+    return f"{key} = " + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
+
+
+# ---- 24. probe -------------------------------------------------------------------------------------------------------
+
+
+class _Outcome(NamedTuple):
+    fates: bytearray
+    outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
+
+
 class _Evidence(TypedDict):
     input: str
     output: str
@@ -3032,32 +3152,34 @@ def probe(
     sample = _sample(_tables(sources, result, params), {step * total // size for step in range(size)}, params)
     evidence = list(_experiments(sample, params))
     moved = {(item["input"], item["output"]) for item in evidence}
-    names = {_key(name): name for name in sample}
+    names, used = {_key(name): name for name in sample}, sorted({name for name, _ in moved})
     declared = {(names[_key(name)], output) for name, output, _ in _derivations(params)}
-    for name, output in sorted(moved ^ declared):
-        edge = f"{_quote(name)} " + ("decides which rows count" if output == "*" else f"feeds {output}")
-        if (name, output) in moved:
-            findings.append(_finding("undeclared", "stop", f"{edge}, but the code does not declare that", column=name))
-        else:
-            cause = f"the code declares that {edge}, but these rows could not show it"
-            findings.append(_finding("unconfirmed", "note", cause, column=name))
     report = _Probe(
         ok=moved <= declared,
-        findings=findings,
+        findings=[*findings, *_disagreements(moved, declared)],
         rows=size,
         total_rows=total,
         measured={output: _sources_of(moved, output) for output in _OUTPUT_COLUMNS},
         row_filters=_sources_of(moved, "*"),
         evidence=evidence,
-        unused=sorted(sample.keys() - {name for name, _ in moved}),
+        unused=sorted(sample.keys() - used),
         undeclared=sorted(map(list, moved - declared)),
         unconfirmed=sorted(map(list, declared - moved)),
     )
     if draft_contract:
-        used = [name for name in sample if name not in report["unused"]]
         report["contract"], notes = _draft(_tables(sources, result, params), used, report["unused"], params)
-        findings += notes
+        report["findings"] += notes
     return report
+
+
+def _disagreements(moved: set[tuple[str, str]], declared: set[tuple[str, str]]) -> Iterator[Finding]:
+    for name, output in sorted(moved ^ declared):
+        edge = f"{_quote(name)} decides which rows count" if output == "*" else f"{_quote(name)} feeds {output}"
+        if (name, output) in moved:
+            yield _finding("undeclared", "stop", f"{edge}, but the code does not declare that", column=name)
+        else:
+            cause = f"the code declares that {edge}, but these rows could not show it"
+            yield _finding("unconfirmed", "note", cause, column=name)
 
 
 def _probe_subject(
@@ -3081,7 +3203,7 @@ def _tables(sources: list[_Source], result: _Result, params: _Params) -> Iterato
     """The drops of a result once more, as cells, without their rejected rows."""
     for source, entry in zip(sources, result.inputs, strict=True):
         table = _read_table(source.name, _read_source(source._replace(sha256=entry["sha256"]))[0], params)
-        yield table.without({row["line"] for row in result.rejected if row["file"] == source.name})
+        yield table.without(result.rejected)
 
 
 def _sample(tables: Iterable[_Table], picks: set[int], params: _Params) -> dict[str, list[str]]:
@@ -3100,27 +3222,21 @@ def _sample(tables: Iterable[_Table], picks: set[int], params: _Params) -> dict[
 
 
 def _experiments(sample: dict[str, list[str]], params: _Params) -> Iterator[_Evidence]:
-    """Disturb each column in turn, knowing nothing of its role, and report what moved."""
+    """Disturb each column in turn, knowing nothing of its role, and report the first experiment to move each output."""
     if not (baseline := _outcome(sample, params)):
         return
-    fates, outputs = baseline
-    counted = [index for index, fate in enumerate(fates) if fate == _COUNTED]
+    counted = [index for index, fate in enumerate(baseline.fates) if fate == _COUNTED]
     for number, (name, cells) in enumerate(sample.items(), 1):
         _PROGRESS.get()(f"probing column {number:,} of {len(sample):,}")
         shown: dict[str, str] = {}
         for experiment, disturbed in _disturbances(cells, counted, params):
-            # Rows that cross a filter move every output and so hide the rest: then try the counted rows alone.
-            for scope in ("", " in the counted rows"):
-                if scope:
-                    pairs = zip(fates, disturbed, cells, strict=True)
-                    disturbed = [new if fate == _COUNTED else cell for fate, new, cell in pairs]
-                if disturbed == cells or not (outcome := _outcome(sample | {name: disturbed}, params)):
-                    break
-                if outcome[0] == fates or not _crossed(fates, outcome[0]):
-                    moved = [output for output in _OUTPUT_COLUMNS if outcome[1][output] != outputs[output]]
-                    shown = dict.fromkeys(moved, experiment + scope) | shown
-                    break
-                shown.setdefault("*", experiment + scope)
+            moved = _moved(baseline, _outcome(sample | {name: disturbed}, params)) if disturbed != cells else []
+            shown = dict.fromkeys(moved, experiment) | shown
+            if moved == ["*"]:  # rows that cross a filter move every output, and so hide what else the column feeds
+                rows = zip(baseline.fates, disturbed, cells, strict=True)
+                within = [new if fate == _COUNTED else cell for fate, new, cell in rows]
+                moved = _moved(baseline, _outcome(sample | {name: within}, params))
+                shown = dict.fromkeys(moved, f"{experiment}, in the counted rows") | shown
         yield from (_Evidence(input=name, output=output, experiment=how) for output, how in sorted(shown.items()))
 
 
@@ -3136,8 +3252,8 @@ def _disturbances(cells: list[str], counted: list[int], params: _Params) -> Iter
         yield f"write in {_quote(value)}", [value] * len(cells)
 
 
-def _outcome(columns: dict[str, list[str]], params: _Params) -> tuple[bytearray, dict[str, list[Any]]] | None:
-    """The fates and the sorted output columns that the real aggregation makes of these cells. None if any is bad."""
+def _outcome(columns: dict[str, list[str]], params: _Params) -> _Outcome | None:
+    """What the real parsing and aggregation make of these cells. None if a row is bad."""
     names, size = {_key(name): name for name in columns}, max(map(len, columns.values()))
     table = _Table("sample", names, lambda key: columns[names[key]], range(1, size + 1), {}, [], {})
     try:
@@ -3146,20 +3262,24 @@ def _outcome(columns: dict[str, list[str]], params: _Params) -> tuple[bytearray,
         return None
     if rejected:
         return None
-    tally = _Tally(params, size)
+    tally = _Tally(params)
+    tally.first_rows.expect(size)
     tally.add(rows)
     report: list[dict[str, Any]] = [{"shop": shop, **totals} for shop, totals in tally.counted().items()]
-    return rows.fates, {output: sorted(row[output] for row in report) for output in _OUTPUT_COLUMNS}
+    return _Outcome(rows.fates, {output: sorted(row[output] for row in report) for output in _OUTPUT_COLUMNS})
 
 
-def _crossed(before: bytearray, after: bytearray) -> bool:
-    return any(
-        _COUNTED in pair and _SUPERSEDED not in pair and pair[0] != pair[1]
-        for pair in set(zip(before, after, strict=True))
-    )
+def _moved(before: _Outcome, after: _Outcome | None) -> list[str]:
+    """The output columns that hold other values or, if rows crossed a filter, `*` alone."""
+    if after is None or after == before:
+        return []
+    changes = map(set, set(zip(before.fates, after.fates, strict=True)))
+    if any(change in ({_COUNTED, _EXCLUDED}, {_COUNTED, _BELOW_MIN_QTY}) for change in changes):
+        return ["*"]
+    return [output for output in _OUTPUT_COLUMNS if after.outputs[output] != before.outputs[output]]
 
 
-# ---- 11. Text --------------------------------------------------------------------------------------------------------
+# ---- 25. Text --------------------------------------------------------------------------------------------------------
 
 _SHOWN = 10
 
@@ -3187,15 +3307,15 @@ def _aligned(sides: str, rows: Iterable[Sequence[str | int | None]]) -> list[str
     return [*lines, ""]
 
 
-def _abridged(
-    sides: str, header: Sequence[str], groups: Sequence[Sequence[Any]], noun: str, every: bool
-) -> Iterator[str]:
-    """A table of the first groups of rows, and how many more there are. Nothing if there are none."""
-    if groups:
-        yield from _aligned(sides, chain([header], *(groups if every else groups[:_SHOWN])))[:-1]
-        if not every and len(groups) > _SHOWN:
-            yield f"... and {_several(len(groups) - _SHOWN, f'more {noun}')}; --all lists them"
-        yield ""
+def _largest(
+    sides: str, header: Sequence[str], items: Sequence[Any], rows: Callable[[Any], list[Any]], every: bool = True
+) -> list[str]:
+    """A table of sorted items, each of which gives some rows. Unless `every`, only the first few. Nothing if none."""
+    shown = items if every else items[:_SHOWN]
+    lines = _aligned(sides, [header, *chain.from_iterable(map(rows, shown))]) if items else []
+    if len(shown) < len(items):
+        lines.insert(-1, f"... and {_several(len(items) - len(shown), f'more {header[0]}')}; --all lists them")
+    return lines
 
 
 def _digest_text(report: _Digest) -> Iterator[str]:
@@ -3204,10 +3324,13 @@ def _digest_text(report: _Digest) -> Iterator[str]:
         yield "\\" * (name != file["name"]) + f"{file['sha256']}  {name}"
 
 
+def _ledger_rows(ledger: Mapping[str, Mapping[str, Any]], decimals: int) -> list[tuple[str, int, str]]:
+    return [(fate, total["rows"], _money(total["amount_cents"], decimals)) for fate, total in ledger.items()]
+
+
 def _ledger_text(ledger: dict[str, _Sum], decimals: int) -> list[str]:
-    rows = [(fate, total["rows"], total["amount_cents"]) for fate, total in ledger.items()]
-    rows.append(("all rows read", sum(row[1] for row in rows), sum(row[2] for row in rows)))
-    return _aligned("<>>", [("fate", "rows", "amount"), *((*row[:2], _money(row[2], decimals)) for row in rows)])
+    rows = _ledger_rows({**ledger, "all rows read": _added(_Sum, ledger.values())}, decimals)
+    return _aligned("<>>", [("fate", "rows", "amount"), *rows])
 
 
 def _run_text(report: _Run) -> Iterator[str]:
@@ -3221,121 +3344,99 @@ def _run_text(report: _Run) -> Iterator[str]:
     )
 
 
+_CLAIMS = {
+    "manifest": "the manifest is as it was written",
+    "code": "this lineage.py made the run",
+    "inputs": "the drops hold the recorded bytes",
+    "output": "the output holds the recorded bytes",
+    "rebuild": "summing again gives the recorded output",
+}
+_PURPOSES = {"kept_code": "To verify with the run's own code:", "against": "To list the orders that changed:"}
+
+
 def _verdict_text(report: _Verdict) -> Iterator[str]:
-    money = partial(_money, decimals=report["params"]["decimals"], signed=True)
-    claims = {
-        "manifest": "the manifest is as it was written",
-        "code": "this lineage.py made the run",
-        "inputs": "the drops hold the recorded bytes",
-        "output": "the output holds the recorded bytes",
-        "rebuild": "summing again gives those bytes",
-    }
-    failure = "ignored" if report["ok"] else "FAILED"
-    yield from _aligned(
-        "<<<", [("ok" if held else failure, name, claims[name]) for name, held in report["checks"].items()]
-    )
-    drops = [
-        [
-            (
-                entry["name"],
-                entry["status"],
-                "unreadable" if entry["delta_cents"] is None else money(entry["delta_cents"]),
-            )
-        ]
-        for entry in report["inputs"]
-        if entry["status"] != "ok"
-    ]
-    yield from _abridged("<<>", ("drop", "status", "today minus record"), drops, "drop", every=True)
-    shops = [[(change["shop"], money(change["delta_cents"]))] for change in report["shops"]]
-    yield from _abridged("<>", ("shop", "today minus record"), shops, "shop", every=True)
-    purposes = {"kept_code": "To verify with the run's own code:", "against": "To list the orders that changed:"}
+    def signed(cents: int | None) -> str:
+        return "unreadable" if cents is None else _money(cents, report["params"]["decimals"], signed=True)
+
+    marks = {name: "ok" if held else "FAILED" for name, held in report["checks"].items()}
+    if any(finding["kind"] == "code_changed" and finding["severity"] != "stop" for finding in report["findings"]):
+        marks["code"] = "ignored"
+    yield from _aligned("<<<", [(mark, name, _CLAIMS[name]) for name, mark in marks.items()])
+    if drops := [(e["name"], e["status"], signed(e["delta_cents"])) for e in report["inputs"] if e["status"] != "ok"]:
+        yield from _aligned("<<>", [("drop", "status", "today minus record"), *drops])
+    if shops := [(change["shop"], signed(change["delta_cents"])) for change in report["shops"]]:
+        yield from _aligned("<>", [("shop", "today minus record"), *shops])
     for purpose, commands in report["commands"].items():
-        yield from [purposes[purpose], *(f"  {_safe(command)}" for command in commands), ""]
+        yield from [_PURPOSES[purpose], *(f"  {_safe(command)}" for command in commands), ""]
+    subject = f"run {_safe(report['run_id'])}"
     if report["ok"]:
-        yield _safe(
-            f"VERIFIED: run {report['run_id']} rebuilds byte for byte from {_several(len(report['inputs']), 'drop')}."
-        )
+        yield f"VERIFIED: {subject} rebuilds byte for byte from {_several(len(report['inputs']), 'drop')}."
     else:
-        failed = ", ".join(name for name, held in report["checks"].items() if not held)
-        moved = f" Today's total differs by {money(sum(c['delta_cents'] for c in report['shops']))}." * bool(shops)
-        yield _safe(f"NOT VERIFIED: run {report['run_id']} fails on {failed}.{moved}")
+        yield f"NOT VERIFIED: {subject} fails on {', '.join(name for name in marks if marks[name] == 'FAILED')}."
+        if shops:
+            yield f"Today's total differs by {signed(sum(change['delta_cents'] for change in report['shops']))}."
 
 
-def _row_cells(row: _Row, decimals: int) -> tuple[str, int | None, str, str]:
+def _row_cells(row: _Row, label: str | None, decimals: int) -> tuple[str, str | None, int | None, str, str]:
     winner = row.get("superseded_by")
     fate = f"superseded by {winner['file']}:{winner['line']}" if winner else row["fate"]
     amount = "" if row["fate"] == "rejected" else _money(row["amount_cents"], decimals)
-    return f"{row['file']}:{row['line']}", row["qty"], amount, fate
+    return f"{row['file']}:{row['line']}", label, row["qty"], amount, fate
 
 
 def _trace_text(report: _Trace, every: bool) -> Iterator[str]:
-    if "events" in report:
-        yield from (_json(event).decode() for event in report["events"])
-        return
     decimals, totals = report["params"]["decimals"], report["totals"]
+    money = partial(_money, decimals=decimals)
     subject = "All shops" if report["shop"] is None else _safe(report["shop"])
-    amount = _money(totals["amount_cents"], decimals)
-    yield f"{subject}: {amount} from {_several(totals['orders'], 'order')}, qty {totals['qty']:,}"
+    orders = _several(totals["orders"], "order")
+    yield f"{subject}: {money(totals['amount_cents'])} from {orders}, qty {totals['qty']:,}"
     options = " ".join(_flags(report["params"])) or "none"
     yield from [_safe(f"run {report['run_id']}, code {report['code_sha256'][:12]}, options: {options}"), ""]
     if "ledger" in report:
-        rows = [
-            (share["name"], fate, total["rows"], _money(total["amount_cents"], decimals))
-            for share in report["inputs"]
-            for fate, total in share["ledger"].items()
-            if total["rows"] or fate == "counted"
+        fates = [
+            (share["name"], *line) for share in report["inputs"] for line in _ledger_rows(share["ledger"], decimals)
         ]
-        yield from _aligned("<<>>", [("drop", "fate", "rows", "amount"), *rows])
+        yield from _aligned("<<>>", [("drop", "fate", "rows", "amount"), *(line for line in fates if line[2])])
         yield from _ledger_text(report["ledger"], decimals)
-    else:
-        shares = [
-            [(share["name"], share["sha256"][:12], share["rows"], _money(share["amount_cents"], decimals))]
-            for share in report["inputs"]
-            if share["rows"]
-        ]
-        yield from _abridged("<<>>", ("drop", "sha256", "counted", "amount"), shares, "drop", every=True)
-    largest = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
-    groups = [[(row["order_id"], *_row_cells(row, decimals))] for row in largest]
-    yield from _abridged("<<>><", ("order", "row", "qty", "amount", "fate"), groups, "row", every)
+    elif shares := [
+        (s["name"], s["sha256"][:12], s["rows"], money(s["amount_cents"])) for s in report["inputs"] if s["rows"]
+    ]:
+        yield from _aligned("<<>>", [("drop", "sha256", "counted", "amount"), *shares])
+    rows = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
+    header = ("row", "order", "qty", "amount", "fate")
+    yield from _largest("<<>><", header, rows, lambda row: [_row_cells(row, row["order_id"], decimals)], every)
 
 
 def _difference_text(report: _Difference, every: bool) -> Iterator[str]:
-    old, new, causes = report["old"], report["new"], report["causes"]
-    decimals = new["params"]["decimals"]
+    old, new, decimals = report["old"], report["new"], report["new"]["params"]["decimals"]
     signed = partial(_money, decimals=decimals, signed=True)
-    notes = {"inputs": f"{_several(len(report['orders']), 'order')} changed"}
-    notes["params"] = _option_changes(old["params"], new["params"])
-    waterfall = [
-        ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}"),
-        *(
-            (f"  {cause}", signed(causes[cause]), notes.get(cause))
-            for cause in sorted(causes, key=lambda c: -abs(causes[c]))
-        ),
-        ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}"),
-    ]
-    yield from _aligned("<><", waterfall)
-    groups = []
-    for order in report["orders"]:
-        lines: list[tuple[Any, ...]] = []
-        for when, rows in (("before", order["before"]), ("after", order["after"])):
-            lines += [(when, row["shop"], *_row_cells(row, decimals)) for row in rows] or [
-                (when, "", "no row", "", "", "")
-            ]
-        groups.append(
-            [(order["order_id"], signed(order["delta_cents"]), *lines[0]), *(("", "", *line) for line in lines[1:])]
-        )
-    header = ("order", "change", "", "shop", "row", "qty", "amount", "fate")
-    yield from _abridged("<><<<>><", header, groups, "order", every)
-    shops = [[(change["shop"], signed(change["delta_cents"]))] for change in report["shops"]]
-    yield from _abridged("<>", ("shop", "change"), shops, "shop", every)
+    notes = {
+        "code": "",
+        "inputs": f"{_several(len(report['orders']), 'order')} changed",
+        "params": _option_changes(old["params"], new["params"]),
+    }
+    steps = [(f"  {cause}", signed(cents), notes[cause]) for cause, cents in report["causes"].items()]
+    first = ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}")
+    last = ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}")
+    yield from _aligned("<><", [first, *steps, last])
+    header = ("order", "change", "", "row", "shop", "qty", "amount", "fate")
+    yield from _largest("<><<<>><", header, report["orders"], partial(_order_rows, decimals=decimals), every)
+    shops = [(change["shop"], signed(change["delta_cents"])) for change in report["shops"]]
+    yield from _largest("<>", ("shop", "change"), shops, lambda row: [row], every)
     subject = "The total" if report["shop"] is None else _safe(report["shop"])
     yield f"{subject} differs by {signed(report['delta_cents'])}, and the three causes add up to that."
 
 
+def _order_rows(order: _Order, decimals: int) -> list[tuple[Any, ...]]:
+    lines: list[tuple[Any, ...]] = []
+    for when, rows in (("before", order["before"]), ("after", order["after"])):
+        for cells in [_row_cells(row, row["shop"], decimals) for row in rows] or [("no row", "", None, "", "")]:
+            lead = ("", "") if lines else (order["order_id"], _money(order["delta_cents"], decimals, signed=True))
+            lines.append((*lead, when, *cells))
+    return lines
+
+
 def _probe_text(report: _Probe) -> Iterator[str]:
-    if "contract" in report:
-        yield report["contract"]
-        return
     marks = {(item["input"], item["output"]): "x" for item in report["evidence"]}
     for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
         marks |= {(pair[0], pair[1]): mark for pair in pairs}
@@ -3344,16 +3445,31 @@ def _probe_text(report: _Probe) -> Iterator[str]:
         for name in sorted({name for name, _ in marks})
     ]
     yield from _aligned("<>>>>>", [("input", *_OUTPUT_COLUMNS, "row filter"), *matrix])
-    yield "x: disturbing the input moved it" + "   ?: declared, but not shown by these rows" * bool(
-        report["unconfirmed"]
-    )
+    yield "x: disturbing the input moved it"
+    if report["unconfirmed"]:
+        yield "?: declared, but these rows could not show it"
     yield from [_safe(f"unused: {', '.join(report['unused']) or 'none'}"), ""]
     scope = "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
     verdict = "AS DECLARED: nothing moves but what" if report["ok"] else "NOT AS DECLARED: more moves than"
     yield f"{verdict} the code declares, on {scope} {_several(report['total_rows'], 'row')}."
 
 
-# ---- 12. Command line ------------------------------------------------------------------------------------------------
+def _text(command: str, report: Any, every: bool) -> Iterable[str]:
+    if "events" in report:
+        return [_json(event).decode() for event in report["events"]]
+    if "contract" in report:
+        return [report["contract"]]
+    if command == "trace":
+        return (_difference_text if "causes" in report else _trace_text)(report, every)
+    layouts: dict[str, Callable[[Any], Iterable[str]]] = {
+        "run": _run_text,
+        "verify": _verdict_text,
+        "probe": _probe_text,
+    }
+    return layouts.get(command, _digest_text)(report)
+
+
+# ---- 26. Command line ------------------------------------------------------------------------------------------------
 
 
 def _parser() -> Any:
@@ -3372,9 +3488,7 @@ def _parser() -> Any:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, paths: str = "") -> Callable[..., object]:
-        add = commands.add_parser(
-            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **style
-        ).add_argument
+        add = commands.add_parser(name, help=purpose, description=purpose, **style).add_argument
         if paths:
             add("paths", nargs="+", metavar="PATH", help=paths)
         else:
@@ -3384,21 +3498,23 @@ def _parser() -> Any:
             add("--drops", metavar="DIR", help="the folder where the run's drops are now")
         return add
 
-    command("digest", "print SHA-256 hashes as sha256sum does", "a file, or a folder of drops")
-    add = command("run", "sum the drops by shop, and write the output and its manifest", "a drop, or a folder of drops")
+    command("digest", "Print SHA-256 hashes as sha256sum does.", "a file, or a folder of drops")
+    add = command(
+        "run", "Sum the drops by shop, and write the output and its manifest.", "a drop, or a folder of drops"
+    )
     add("--out", metavar="FILE", help="the output; its manifest goes beside it (default: shops.csv)")
     add("--conformed", metavar="FILE", help="also write the rows as JSON Lines, cast to the contract")
     add("--keep", metavar="DIR", help="also save the run, with its drops and code, as DIR/<run_id>/")
     add("--jobs", metavar="N", type=int, help="processes that read drops (default: up to 4, for large inputs)")
     _add_options(add)
-    add = command("verify", "rebuild an output from its recorded drops, and compare the bytes")
+    add = command("verify", "Rebuild an output from its recorded drops, and compare the bytes.")
     add("--ignore-code", action="store_true", help="accept another lineage.py, if it gives the same bytes")
-    add = command("trace", "lead from a number to its rows, or from a difference to its causes")
+    add = command("trace", "Lead from a number to its rows, or from a difference to its causes.")
     add("--shop", metavar="NAME", help="this shop and its rows, instead of the ledger of all shops")
     add("--against", metavar="OLD", help="split OUTPUT minus the output OLD into code, inputs and params")
     add("--all", action="store_true", help=f"list every row, not only the {_SHOWN} largest")
     add("--openlineage", action="store_true", help="print the run as OpenLineage events, one on each line")
-    add = command("probe", "measure which input columns feed which output columns", "drops, a folder, or an output")
+    add = command("probe", "Measure which input columns feed which output columns.", "drops, a folder, or an output")
     add("--rows", metavar="N", type=int, help="experiment on a sample of N rows; 0 for all (default: 2000)")
     add("--draft-contract", action="store_true", help="print a contract drawn from these drops")
     _add_options(add)
@@ -3429,27 +3545,20 @@ def _argument(key: str, given: Any) -> Any:
     return _typed(given) if key in ("shop", "currency_sign") else given
 
 
-def _perform(command: str, arguments: dict[str, Any]) -> tuple[Any, Iterable[str], int]:
-    """Call a command's function. Returns its report, the text of that, and the exit code."""
-    every = arguments.pop("all", False)
-    operations: dict[str, tuple[Callable[..., Any], Callable[..., Iterable[str]]]] = {
-        "digest": (digest, _digest_text),
-        "run": (run, _run_text),
-        "verify": (verify, _verdict_text),
-        "trace": (trace, partial(_difference_text if "against" in arguments else _trace_text, every=every)),
-        "probe": (probe, _probe_text),
-    }
-    operation, text = operations[command]
+def _perform(command: str, arguments: dict[str, Any]) -> tuple[Mapping[str, Any], int, bool]:
+    """Call a command's function. Returns its report, the exit code, and whether the report holds an answer."""
+    operations: dict[str, Any] = {"digest": digest, "run": run, "verify": verify, "trace": trace, "probe": probe}
     try:
-        report = operation(**{key: _argument(key, given) for key, given in arguments.items()})
-        return report, text(report), int(not report["ok"])
+        with _progress_line():
+            report = operations[command](**{key: _argument(key, given) for key, given in arguments.items()})
+        return report, int(not report["ok"]), True
     except LineageError as error:
         failure = error
     except KeyboardInterrupt:
         failure = _cannot("interrupted", "interrupted")
     except Exception as error:
         failure = _cannot("internal_error", f"lineage.py has a bug; please report this: {error!r}")
-    return _Report(ok=False, findings=failure.findings), [], failure.exit_code
+    return _Report(ok=False, findings=failure.findings), failure.exit_code, False
 
 
 def _print(stream: Any, text: str) -> None:
@@ -3481,13 +3590,14 @@ def _main(argv: Sequence[str] | None = None) -> int:
     words = [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
     try:
         arguments = vars(_parser().parse_args(words))
-        as_json = arguments.pop("json", False)
-        with _progress_line():
-            report, lines, exit_code = _perform(arguments.pop("command"), arguments)
+        command, as_json, every = (arguments.pop(key, False) for key in ("command", "json", "all"))
+        report, exit_code, answered = _perform(command, arguments)
         labels = {"stop": "error", "warn": "warning", "note": "note"}
         _print(sys.stderr, "".join(f"{labels[f['severity']]}: {_safe(f['message'])}\n" for f in report["findings"]))
-        text = _json(report).decode() if as_json else "\n".join(lines).rstrip("\n")
-        _print(sys.stdout, text and text + "\n")
+        if as_json:
+            _print(sys.stdout, _json(report).decode() + "\n")
+        elif answered:
+            _print(sys.stdout, "\n".join(_text(command, report, every)).rstrip("\n") + "\n")
         return exit_code
     except (OSError, KeyboardInterrupt, MemoryError) as error:
         if not isinstance(error, BrokenPipeError):

@@ -149,7 +149,7 @@ def test_an_undefined_field_is_never_left_out_silently():
         [field("items", list_of(struct(field("sku", "string"))))], {"items": items}, {"tier": 1}, {"tier": 2}
     )
     found = [(f["kind"], f["severity"], f["column"], f["rows"]) for f in outcome.json["findings"]]
-    assert found == [("dropped_field", "warn", "items.color", 1), ("dropped_field", "warn", "tier", 2)]
+    assert found == [("dropped_field", "warn", "tier", 2), ("dropped_field", "warn", "items.color", 1)]
 
 
 def test_every_row_that_is_not_rejected_is_written_and_verified():

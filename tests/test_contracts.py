@@ -121,7 +121,7 @@ COLUMN = '[[required_columns]]\nname = "x"\n'
         (COLUMN + 'type = "integer"\nmin = "low"', "required_columns[0].min"),
         (COLUMN + 'type = "integer"\nmin = 5\nmax = 1', "min must not be above max"),
         (COLUMN + 'type = "decimal"\nmax = nan', "required_columns[0].max"),
-        (COLUMN + "min = 5", "min and max need a type"),
+        (COLUMN + 'type = "string"\nmin = 5', "min and max need a type"),
         (COLUMN + 'type = "decimal"\nmedian = [5]', "median must be [low, high]"),
         (COLUMN + 'type = "decimal"\nmedian = [5, 1]', "median must be [low, high]"),
         (COLUMN + "max_null_rate = 5", "max_null_rate must be from 0 to 1"),

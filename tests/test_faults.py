@@ -77,9 +77,23 @@ def test_a_write_that_fails_leaves_the_previous_pair(flags):
     assert "cannot be written" in outcome.err
 
 
+def test_a_rename_that_fails_undoes_the_earlier_one(monkeypatch):
+    lineage.run(example_drops())
+    before, replace = snapshot(), os.replace
+
+    def refuse_the_output(source, target):
+        if target.endswith("shops.csv"):
+            raise PermissionError(13, "open in a spreadsheet")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refuse_the_output)
+    assert (cli("run", "drops", "--min-qty", "2").code, snapshot()) == (2, before)
+
+
 def test_racing_runs_leave_one_runs_pair():
     # Each run dawdles between its renames, the later ones less, so without a lock their files would be mixed.
-    dawdle = "import time\nreplace = os.replace\nos.replace = lambda *a: (replace(*a), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
+    dawdle = "import time\nreplace = os.replace\n"
+    dawdle += "os.replace = lambda *names: (replace(*names), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
     command = [sys.executable, driver(dawdle), "run", example_drops(), "--keep", "kept", "--min-qty"]
     racers = [
         subprocess.Popen([*command, str(n)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for n in range(6)
@@ -126,7 +140,7 @@ def test_what_is_empty_or_damaged_is_replaced(output, manifest):
 def test_outputs_inside_the_drop_folder_are_not_read():
     options = {"contract": FIXTURES / "contract.toml", "conformed": "drops/rows.jsonl", "keep": "drops/kept"}
     first = lineage.run(example_drops(), out="drops/shops.csv", **options)
-    for paths in ("drops", sorted(Path("drops").iterdir())):
+    for paths in ("drops", sorted(Path("drops").glob("*.*"))):
         again = lineage.run(paths, out="drops/shops.csv", **options)
         assert (again["manifest"]["run_id"], again["findings"]) == (first["manifest"]["run_id"], first["findings"])
     assert len(lineage.run("drops", out="drops/other.csv")["manifest"]["inputs"]) == 3

@@ -84,8 +84,8 @@ def test_tables_line_up_with_wide_characters():
     lineage.run(write("a.csv", HEADER + "注文一,s,1,1\nab,s,1,2\n주문,s,1,4\nq\u0323\u0307,s,1,8\n"))
     rows = [line for line in cli("trace", "shops.csv", "--shop", "s").out.splitlines() if "a.csv:" in line]
     cells = {"注": 2, "文": 2, "一": 2, "주": 2, "문": 2}
-    starts = {sum(cells.get(c, not unicodedata.combining(c)) for c in row.partition("a.csv:")[0]) for row in rows}
-    assert (len(rows), starts) == (4, {8})
+    widths = {sum(cells.get(c, not unicodedata.combining(c)) for c in row) for row in rows}
+    assert (len(rows), widths) == (4, {len("a.csv:2  ------  qty  amount  counted")})
 
 
 def test_only_the_standard_library_is_imported():

@@ -37,8 +37,8 @@ def test_what_is_measured_is_what_the_manifest_declares(seed):
 
 def test_it_finds_a_column_that_edited_code_adds_to_the_sum():
     write("d/a.csv", "order_id,shop,qty,amount,tip\n1,a,1,10,0\n2,b,1,20,0\n")
-    line = "    rejected, findings = _reject("
-    tipped = "    amounts.values[:] = [c + int(t) for c, t in zip(amounts.values, table.column('tip'))]\n" + line
+    line = "cents=_packed(amounts.values),"
+    tipped = "cents=[cents + int(tip) for cents, tip in zip(amounts.values, table.column('tip'))],"
     outcome = spawn("probe", "d", "--json", script=edited_script(line, tipped))
     assert (outcome.code, outcome.json["undeclared"]) == (1, [["tip", "amount_cents"]])
     assert '"tip" feeds amount_cents' in outcome.err
