@@ -36,6 +36,7 @@ Start-up is half of a day's run, so a module that only some runs need is importe
 """
 
 import csv
+import gc
 import hashlib
 import io
 import json
@@ -796,6 +797,8 @@ def _lacks(table: _Table, name: str, params: _Params) -> str:
     """Completes the sentence "The column ..."."""
     roles = [role for role, column in params["columns"].items() if _key(column) == _key(name)]
     remedy = f"; name the right one with --column {roles[0]}=NAME" if roles else ""
+    if roles == ["qty"]:
+        remedy += ", or count each row as one unit with --column qty="
     if any("\0" in found for found in table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
     return f"is missing{remedy}. Found: {_listing(table.names.values(), 80) or 'no column'}"
@@ -1161,7 +1164,7 @@ def _reject(table: _Table, params: _Params, faults: dict[str, dict[int, str]]) -
         if (index := indexes.get(line)) is not None:
             row["order_id"], row["shop"] = cells["order_id"][index] or None, cells["shop"][index] or None
             wrong = [(names[role], cells[role][index], faults[role][index]) for role in cells if index in faults[role]]
-            cause, column = _why_bad(table, wrong), wrong[0][0]
+            cause, column = _why_bad(table, wrong, has_money=index not in faults["amount"]), wrong[0][0]
         remedy = "The row is left out" if skipping else "Mend the row, or use --bad-rows skip"
         rejected.append(row)
         findings.append(_finding("bad_row", "warn" if skipping else "stop", f"{cause}. {remedy}", file, line, column))
@@ -1172,12 +1175,12 @@ def _reject(table: _Table, params: _Params, faults: dict[str, dict[int, str]]) -
     return rejected, findings
 
 
-def _why_bad(table: _Table, wrong: list[tuple[str, str, str]]) -> str:
+def _why_bad(table: _Table, wrong: list[tuple[str, str, str]], has_money: bool) -> str:
     """The cause of a bad row, from the (column, cell, fault) of each of its bad cells."""
     if any(_key(cell) in table.find(name) for name, cell, _ in wrong):
         return "the header is repeated here, as when two files are joined"
     cause = "; ".join(f"{name} {_quote(cell)} {why}" if cell else f"{name} {why}" for name, cell, why in wrong)
-    return f"{cause} (a totals row?)" if len(wrong) > 1 and not any(cell for _, cell, _ in wrong) else cause
+    return f"{cause} (a totals row?)" if has_money and not any(cell for _, cell, _ in wrong) else cause
 
 
 def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
@@ -3585,6 +3588,7 @@ def _progress_line() -> Iterator[None]:
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so frequent collections only cost time
     words = list(sys.argv[1:] if argv is None else argv)
     # A shop may be named "-5%". After a space, which the name sheds again, argparse does not take it for a flag.
     words = [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
