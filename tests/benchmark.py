@@ -1,6 +1,6 @@
 """Time lineage.py against DuckDB, Polars and pandas, and against itself. Linux only.
 
-    python -m pip install --group benchmark
+    python -m pip install ".[benchmark]"
     python tests/benchmark.py [--rounds N] [--only day,quarter,...]
 
 Each figure is a whole process, start-up included. The contestants of a comparison take turns, and a ratio is the median
