@@ -1635,6 +1635,8 @@ def _load_contract(path: str) -> tuple[dict[str, Any], str]:
         raise _cannot("bad_contract", "is no contract: use .toml, .json or an Iceberg table (YAML is not read)", path)
     parse_json = partial(json.loads, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
     content = _load_document(path, "contract", _parse_toml if path.lower().endswith(".toml") else parse_json)
+    if not content:
+        raise _cannot("bad_contract", "is empty, so it would let every change pass", path)
     try:
         if is_table := "format-version" in content:
             content = _table_contract(content)
@@ -2049,6 +2051,19 @@ def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], so
             pipe.send(error)
 
 
+def _start(worker: Any) -> None:
+    """Start a worker. A spawned one is slow to reach `_serve`, so it ignores Ctrl-C from birth."""
+    import multiprocessing
+    import signal
+
+    with ExitStack() as stack:
+        if multiprocessing.get_start_method() == "spawn" and (handler := signal.getsignal(signal.SIGINT)):
+            with suppress(ValueError):  # only the main thread may
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                stack.callback(signal.signal, signal.SIGINT, handler)
+        worker.start()
+
+
 @contextmanager
 def _in_workers(read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int) -> Iterator[Iterable[_Drop]]:
     """The drops in order. Workers take turns, and wait at a full pipe, so that none runs far ahead."""
@@ -2068,7 +2083,7 @@ def _in_workers(read: Callable[[_Source], _Drop], sources: Sequence[_Source], jo
                 fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, 1 << 20)
             worker = multiprocessing.Process(target=_serve, args=(theirs, pipes, read, sources[turn::jobs]))
             with theirs:
-                worker.start()
+                _start(worker)
             stack.callback(worker.join)
             stack.callback(worker.kill)
         yield map(_receive, sources, cycle(pipes))

@@ -49,7 +49,8 @@ def test_a_column_that_the_run_needs_stops_it_whatever_the_contract_says(last, k
     outcome = check(drop, EXAMPLE + 'drop_column = "pass"\nrename_column = "pass"\n')
     assert (outcome.code, kinds(outcome.json)) == (1, [kind])
     assert only(outcome.json, kind)["affects"] == ["amount_cents"]
-    assert (check(drop, "").code, kinds(check(drop, "").json)[0]) == (1, "drop_column")
+    outcome = check(drop, 'owner = "sales"')
+    assert (outcome.code, kinds(outcome.json)[0]) == (1, "drop_column")
 
 
 def test_an_alias_is_read_and_the_name_wins():
@@ -129,6 +130,7 @@ COLUMN = '[[required_columns]]\nname = "x"\n'
         ('[on_change]\nnul = "warn"', "on_change.nul"),
         ('[on_change]\nnull = "ignore"', "on_change.null must be one of stop, warn, pass"),
         ("[row_count]\nmin = 1", "row_count.min"),
+        ("# cut off before its first rule", "is empty"),
         ("[row_count]\ndaily_min = 5\ndaily_max = 1", "daily_min is above daily_max"),
     ],
 )

@@ -158,13 +158,26 @@ def test_a_closed_pipe():
     assert cli("verify", "shops.csv").code == 0
 
 
-def test_ctrl_c():
-    script = driver(
-        IN_WORKER.format("os.killpg(0, signal.SIGINT); signal.pause()")
-        + "import multiprocessing as m; m.set_start_method('fork')"
-    )
+# A background job inherits a Ctrl-C that is ignored.
+AT_A_TERMINAL = """
+if __name__ == "__main__":
+    import multiprocessing
+    multiprocessing.set_start_method({!r})
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ctrl_c(method):
+    press = "lineage._Tally.add = lambda *args: os.killpg(0, signal.SIGINT)"
+    script = driver(AT_A_TERMINAL.format(method) + press)
     outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script, start_new_session=True)
     assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (2, ["interrupted"], False)
+
+
+def test_a_worker_that_is_still_starting_leaves_ctrl_c_to_the_parent():
+    script = driver(AT_A_TERMINAL.format("spawn") + "else:\n    os.kill(os.getpid(), signal.SIGINT)")
+    assert spawn("run", example_drops(), "--jobs", "2", script=script).code == 0
 
 
 def test_a_dead_worker_is_an_error():
