@@ -513,6 +513,8 @@ _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _SIGNS = {("", ""): 1, ("+", ""): 1, ("-", ""): -1, ("▲", ""): -1, ("(", ")"): -1, ("", "-"): -1}
+# What a message may suggest as a currency sign. Not 万, k or CR: passing over those would change the amount.
+_CURRENCY = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
 _NUMBER = r"""(?x)
     (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
     (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
@@ -631,7 +633,7 @@ def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
         other = notation.mark.translate(_SWAP_MARKS)
         return f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
     sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
-    if notation.sign is not None and re.search("[0-9]", text) and re.fullmatch(r"[^\d()_▲+-]{1,3}", sign):
+    if notation.sign is not None and re.search("[0-9]", text) and re.fullmatch(_CURRENCY, sign):
         return f'is not a number; if "{sign}" is the currency sign, name it with --currency-sign, which allows one'
     return "is not a number"
 
@@ -824,6 +826,7 @@ class _Grid(NamedTuple):
     lines: Sequence[int]
     broken: dict[int, str]
     findings: list[Finding]
+    spare_comma: bool = False  # after every row, but not after the header
 
 
 def _delimited_table(file: str, text: str, params: _Params) -> _Table:
@@ -837,7 +840,22 @@ def _delimited_table(file: str, text: str, params: _Params) -> _Table:
     names = _column_names(grid.header, params, file, line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
     findings = [*_rows_above(file, above, separator, len(names)), *grid.findings]
-    return _Table(file, names, lambda key: grid.cells[places[key]], grid.lines, grid.broken, findings, _aliases(params))
+    table = _Table(
+        file, names, lambda key: grid.cells[places[key]], grid.lines, grid.broken, findings, _aliases(params)
+    )
+    if grid.spare_comma:
+        table.findings.extend(_split_amounts(table, params["columns"]["amount"]))
+    return table
+
+
+def _split_amounts(table: _Table, name: str) -> Iterator[Finding]:
+    """An unquoted 1,234 or 12,50 on every row pushes a blank last cell out, which then looks like a spare comma."""
+    for key, following in pairwise(table.names):
+        if key in table.find(name):
+            joined = list(map(",".join, zip(table.cells(key), table.cells(following), strict=True)))
+            if joined and all(re.fullmatch(r"\D*\d+,(\d\d|\d{3}(\.\d+)?)\D*", text) for text in joined):
+                cause = f"every row has a cell more than the header; if {_quote(joined[0])} is one amount, quote it"
+                yield _finding("split_amount", "warn", cause, table.file, table.lines[0], name)
 
 
 def _rows_above(file: str, above: list[str], separator: str, width: int) -> Iterator[Finding]:
@@ -916,7 +934,7 @@ def _split_any(file: str, text: str, separator: str, first: int) -> _Grid:
     cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
     swallowing = [line for line, row in records if _swallows_rows(row, separator, width)]
     findings = [_finding("rows_in_cell", "warn", cause, file, line) for line in swallowing]
-    return _Grid(header[:width], cells, lines, broken, findings)
+    return _Grid(header[:width], cells, lines, broken, findings, separator == "," and length > len(header))
 
 
 def _delimited_records(file: str, text: str, separator: str, first: int) -> list[tuple[int, list[str]]]:

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, only
+from helpers import FIXTURES, HEADER, cli, only, write
 
 
 def cases(group):
@@ -35,3 +35,13 @@ def test_invalid(case):
     assert (finding["severity"], finding["line"]) == ("stop", expected.get("line"))
     assert finding["file"].startswith("orders.")
     assert [words for words in expected["says"] if words not in finding["message"]] == []
+
+
+@pytest.mark.parametrize(
+    ("amount", "suggested"),
+    [(amount, True) for amount in ("US$5", "5 €", "￥5", "\\5", "5円", "5원", "₩5", "5 CHF")]
+    + [(amount, False) for amount in ("1万", "1万円", "3천원", "5k", "5%", "5CR", "ー5")],
+)
+def test_no_message_suggests_passing_over_a_multiplier_or_a_minus(amount, suggested):
+    outcome = cli("run", write("a.csv", f"{HEADER}1,a,1,{amount}\n"))
+    assert (outcome.code, "--currency-sign" in outcome.err) == (1, suggested)
