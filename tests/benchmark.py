@@ -10,6 +10,7 @@ the largest sampled sum of proportional set sizes over the process and its child
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import statistics
@@ -21,6 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DAY = 30_000
+FORMS = {"quoted": [], "CRLF": [], "0 to 2 decimals": [], "currency sign": ["--currency-sign", "$"], "JSON Lines": []}
 
 # Each peer hashes the files, keeps the last row of each order, drops qty < 1 and prints the rows of shops.csv.
 PRELUDE = """
@@ -79,26 +81,31 @@ def write_drops(folder, days, form="plain", extra=0):
     folder.mkdir()
     rng = random.Random(1)
     shops = [f"shop-{number:03}" for number in range(200)]
+    header = ["order_id", "shop", "qty", "amount", "status", "ordered_on", *(f"c{n}" for n in range(extra))]
     for day in range(days):
-        rows = [["order_id", "shop", "qty", "amount", "status", "ordered_on", *(f"c{n}" for n in range(extra))]]
+        rows, date = [], f"2026-{day // 28 % 12 + 1:02}-{day % 28 + 1:02}"
         corrected = iter(rng.sample(range(max(day - 3, 0) * DAY, day * DAY), DAY // 100) if day else ())
         for number in range(day * DAY, (day + 1) * DAY):
             order = next(corrected, number) if number % 100 == 0 else number
-            cents = rng.randrange(100, 50_000)
-            amount = f"{cents // 100}.{cents % 100:02}"
-            amount = amount.rstrip("0").rstrip(".") if form == "0 to 2 decimals" else amount
-            row = [f"O{order:09}", rng.choice(shops), str(rng.randrange(10)), amount, "paid"]
-            rows.append(
-                [
-                    *row,
-                    f"2026-{day // 28 % 12 + 1:02}-{day % 28 + 1:02}",
-                    *(f"v{number % (n + 2)}" for n in range(extra)),
-                ]
-            )
-        quote, end = '"' * (form == "quoted"), "\r\n" if form == "CRLF" else "\n"
-        text = "".join(quote + f"{quote},{quote}".join(row) + quote + end for row in rows)
-        (folder / f"orders-{day:03}.csv").write_bytes(text.encode())
+            amount = spell(rng.randrange(100, 50_000), form)
+            others = [f"v{number % (n + 2)}" for n in range(extra)]
+            rows.append([f"O{order:09}", rng.choice(shops), str(rng.randrange(10)), amount, "paid", date, *others])
+        save(folder / f"orders-{day:03}", header, rows, form)
     return folder
+
+
+def spell(cents, form):
+    amount = f"{'$' * (form == 'currency sign')}{cents // 100}.{cents % 100:02}"
+    return amount.rstrip("0").rstrip(".") if form == "0 to 2 decimals" else amount
+
+
+def save(path, header, rows, form):
+    if form == "JSON Lines":
+        suffix, lines = ".jsonl", [json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows]
+    else:
+        quote, end = '"' * (form == "quoted"), "\r\n" if form == "CRLF" else "\n"
+        suffix, lines = ".csv", [quote + f"{quote},{quote}".join(row) + quote + end for row in [header, *rows]]
+    path.with_suffix(suffix).write_bytes("".join(lines).encode())
 
 
 def lineage(*words):
@@ -153,12 +160,12 @@ def race(title, drops, rounds):
 
 
 def variations(title, drops, days, rounds):
-    forms = {form: write_drops(Path(f"{drops} {form}"), days, form) for form in ("quoted", "CRLF", "0 to 2 decimals")}
+    forms = {form: write_drops(Path(f"{drops} {form}"), days, form) for form in FORMS}
     commands = {
         "run": run(drops),
         "verify": lineage("verify", f"{drops}.csv"),
         "trace --shop": lineage("trace", f"{drops}.csv", "--shop", "shop-007"),
-        **{form: run(folder) for form, folder in forms.items()},
+        **{form: run(folder, *FORMS[form]) for form, folder in forms.items()},
         "contract": lineage(
             "run", drops, "--out", f"{drops}-checked.csv", "--contract", ROOT / "fixtures/contract.toml"
         ),
