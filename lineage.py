@@ -648,21 +648,17 @@ def _integers(lines: bytes) -> list[int]:
 
 def _plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
     """A column read all at once, if each cell has a plain shape such as -00.0."""
-    joined, mark = "\n".join(["", *cells, ""]).encode(), notation.mark.encode()
-    shapes = joined.translate(_DIGITS_TO_ZERO)
-    if not cells or shapes.count(b"\n") != len(cells) + 1 or (notation.wary and mark + b"000\n" in shapes):
+    joined, mark = "\n".join(cells).encode(), notation.mark.encode()
+    shapes = joined.translate(_DIGITS_TO_ZERO).split(b"\n")
+    scales = {shape: len(shape.partition(mark)[2]) for shape in set(shapes)}
+    is_plain = re.compile(rb"-?0{1,15}(?:[%b]0{1,15})?" % mark).fullmatch
+    if len(shapes) != len(cells) or not all(map(is_plain, scales)) or (notation.wary and 3 in scales.values()):
         return None
-    if re.search(rb"\n(?!-?0{1,15}+(?:[%b]0{1,15}+)?\n|\Z)" % mark, shapes):
-        return None
-    values = _integers(joined[1:-1].replace(mark, b""))
-    scale = len(cells[0].partition(notation.mark)[2])
-    if mark not in shapes or shapes.count(mark + b"0" * scale + b"\n") == len(cells):
-        return _Numbers(values, scale, {})
-    each = shapes.split()
-    scales = {shape: len(shape.partition(mark)[2]) for shape in set(each)}
-    scale = max(scales.values())
-    factors = _looked_up(each, {shape: 10 ** (scale - own) for shape, own in scales.items()})
-    return _Numbers(list(map(mul, values, factors)), scale, {})
+    values, scale = _integers(joined.replace(mark, b"")), max(scales.values())
+    if min(scales.values()) < scale:
+        factors = {shape: 10 ** (scale - own) for shape, own in scales.items()}
+        values = list(map(mul, values, _looked_up(shapes, factors)))
+    return _Numbers(values, scale, {})
 
 
 def _numbers(cells: list[str], notation: _Notation) -> _Numbers:
@@ -1109,7 +1105,7 @@ def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Find
         file=table.file,
         lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
         ids="".join(ids),
-        id_ends=array("I", accumulate(map(len, ids), initial=0)),
+        id_ends=_ends(ids),
         id_hashes=_id_hashes(ids),
         shops=shops,
         shop_codes=_packed(shop_codes),
@@ -1146,6 +1142,13 @@ def _packed(values: list[int]) -> Sequence[int]:
         with suppress(OverflowError):
             return array(code, values)
     return values
+
+
+def _ends(ids: list[str]) -> Sequence[int]:
+    """Where each id ends when they are joined, after a leading 0. Ids of one width need no table."""
+    if len(set(map(len, ids))) == 1:
+        return range(0, len(ids) * len(ids[0]) + 1, len(ids[0]))
+    return array("I", accumulate(map(len, ids), initial=0))
 
 
 def _id_hashes(ids: list[str]) -> Sequence[int]:
