@@ -2744,9 +2744,10 @@ def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = Fal
     present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
     complete = len(recorded) == len(found)
     task: _Task = "conform" if "conformed" in record.manifest else "check"
-    rebuilt = _build(recorded if complete else present, record.params, task)
+    sources = recorded if complete else present
+    rebuilt = _build(sources, record.params, task)
     # Without the contract's rules, so that a drop that now breaks them still shows how much its money moved.
-    today = rebuilt if present == recorded and not _stops(rebuilt.findings) else _build(present, record.params)
+    today = rebuilt if present == sources and not _stops(rebuilt.findings) else _build(present, record.params)
     inputs = _statuses(found, today)
     reports = {
         "manifest": list(_check_run_id(record)) or list(_check_figures(record, rebuilt) if complete else []),
@@ -2886,7 +2887,7 @@ def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | Non
     new_drops, more = _recorded_sources(new, drops)
     watch = _changed_orders(old_drops, new_drops, old.params)
     before = _build(old_drops, old.params, watch=watch).sound()
-    after = _build(new_drops, old.params, watch=watch)
+    after = before if new_drops == old_drops else _build(new_drops, old.params, watch=watch)
     if _stops(after.findings):
         raise _incomparable(old, new, "the new drops cannot be read under the old options", _stops(after.findings))
     rebuilt = after if new.params == old.params else _build(new_drops, new.params).sound()
