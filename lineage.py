@@ -1758,8 +1758,10 @@ def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def _table_parts(kind: Any) -> list[dict[str, Any]]:
     """The fields inside an Iceberg type."""
-    if isinstance(kind, str) or kind["type"] == "struct":
-        return [] if isinstance(kind, str) else list(kind["fields"])
+    if isinstance(kind, str):
+        return []
+    if kind["type"] == "struct":
+        return list(kind["fields"])
     names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
     return [{"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)} for name in names]
 
@@ -2213,6 +2215,9 @@ class _Record(NamedTuple):
     def kept(self) -> str | None:
         return self.beside(self.manifest["context"]["kept"]) if "kept" in self.manifest["context"] else None
 
+    def wrote(self, output: bytes) -> bool:
+        return _sha256(output) == self.manifest["output"]["sha256"]
+
 
 def _run_id(manifest: _Manifest) -> str:
     identity = {
@@ -2233,6 +2238,10 @@ def _now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(int(epoch) if epoch else None))
 
 
+def _output_entry(name: str, data: bytes, rows: int) -> _Output:
+    return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
+
+
 def _describe(result: _Result, params: _Params, names: Sequence[str], created_at: str, context: _Context) -> _Manifest:
     """The manifest of a result. `names` are those of the output and, if there is one, the conformed file."""
     edges = _derivations(params)
@@ -2242,7 +2251,7 @@ def _describe(result: _Result, params: _Params, names: Sequence[str], created_at
         code_sha256=_sha256(_CODE),
         params=params,
         inputs=result.inputs,
-        output=_Output(name=names[0], sha256=_sha256(result.output), bytes=len(result.output), rows=len(result.shops)),
+        output=_output_entry(names[0], result.output, len(result.shops)),
         ledger=result.ledger(),
         column_lineage={output: _sources_of(edges, output) for output in _OUTPUT_COLUMNS},
         row_filters=_sources_of(edges, "*"),
@@ -2252,8 +2261,7 @@ def _describe(result: _Result, params: _Params, names: Sequence[str], created_at
         not_compared=["created_at", "context"],
     )
     if len(names) > 1:
-        data = result.conformed
-        manifest["conformed"] = _Output(name=names[1], sha256=_sha256(data), bytes=len(data), rows=data.count(b"\n"))
+        manifest["conformed"] = _output_entry(names[1], result.conformed, result.conformed.count(b"\n"))
     manifest["run_id"] = _run_id(manifest)
     return manifest
 
@@ -2549,10 +2557,10 @@ def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_Chang
 
 def _recorded_amounts(record: _Record, rebuilt: _Result) -> dict[str, int] | None:
     """Each shop's money in the recorded output, if those bytes can still be had."""
-    if _sha256(rebuilt.output) == record.manifest["output"]["sha256"]:
+    if record.wrote(rebuilt.output):
         return rebuilt.amounts()
     data = _read(record.output, _MAX_DROP) if os.path.isfile(record.output) else b""
-    return _read_amounts(data) if _sha256(data) == record.manifest["output"]["sha256"] else None
+    return _read_amounts(data) if record.wrote(data) else None
 
 
 def _check_run_id(record: _Record) -> Iterator[Finding]:
@@ -2603,7 +2611,7 @@ def _check_outputs(record: _Record, entries: list[_Output], rebuilt: _Result | N
             yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
         elif not _holds(path, entry["sha256"]):
             cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
-            if is_report and rebuilt and _sha256(rebuilt.output) == entry["sha256"]:
+            if is_report and rebuilt and record.wrote(rebuilt.output):
                 for edit in _changes(rebuilt.amounts(), _read_amounts(_read(path, _MAX_DROP)))[:3]:
                     delta = _money(edit["delta_cents"], record.params["decimals"], signed=True)
                     cause += f"; {_quote(edit['shop'])} is off by {delta}"
@@ -2997,7 +3005,7 @@ def _openlineage(record: _Record, result: _Result) -> list[dict[str, Any]]:
 
     manifest, params = record.manifest, record.params
     inputs = [_dataset(_resolve(record.source(), entry["name"]), entry, "input") for entry in result.inputs]
-    report = _dataset(record.output, _describe(result, params, [""], "", manifest["context"])["output"], "output")
+    report = _dataset(record.output, _output_entry("", result.output, len(result.shops)), "output")
     schema = [{"name": name, "type": "string" if name == "shop" else "integer"} for name in _OUTPUT_COLUMNS]
     lineage = {name: {"inputFields": _input_fields(inputs, params, name)} for name in _OUTPUT_COLUMNS}
     report["facets"] |= _facet("schema", fields=schema)
@@ -3058,7 +3066,7 @@ def trace(
         return _difference(_load_record(against), record, shop, drops)
     sources, findings = _recorded_sources(record, drops)
     result = _build(sources, record.params, watch=None if shop is None else partial(_rows_of_shop, shop)).sound()
-    if _sha256(result.output) != record.manifest["output"]["sha256"]:
+    if not record.wrote(result.output):
         cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
         raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
     _check_shop(shop, result.all_shops)
@@ -3132,14 +3140,19 @@ def _draft(tables: Iterable[_Table], used: list[str], unused: list[str], params:
     else:
         gap = "has no median, so a change of unit would pass: the drops' medians are not positive, or too far apart"
     notes = [_finding("rule_left_out", "note", f"The draft {gap}.")] if gap else []
-    lines = [f"# Drafted from {_several(rows, 'row')}. Review it, and add an owner."]
-    lines += [*(f"# {note['message']}" for note in notes), _toml_line("known_columns", unused)]
-    for name, field in fields.items():
-        rules = {**field, "aliases": _aliases(params).get(_key(name), [])[1:]}
+    comments = [f"Drafted from {_several(rows, 'row')}. Review it, and add an owner.", *(n["message"] for n in notes)]
+    rules = [{**field, "aliases": _aliases(params).get(_key(name), [])[1:]} for name, field in fields.items()]
+    row_count = {"daily_min": min(sizes) // 10, "daily_max": max(sizes) * 10} if rows >= _ENOUGH_ROWS else {}
+    return _toml(comments, unused, rules, row_count), notes
+
+
+def _toml(comments: list[str], known: list[str], required: list[dict[str, Any]], row_count: dict[str, int]) -> str:
+    lines = [*(f"# {comment}" for comment in comments), _toml_line("known_columns", known)]
+    for rules in required:
         lines += ["", "[[required_columns]]", *(_toml_line(key, value) for key, value in rules.items() if value != [])]
-    if rows >= _ENOUGH_ROWS:
-        lines += ["", "[row_count]", f"daily_min = {min(sizes) // 10}", f"daily_max = {max(sizes) * 10}"]
-    return "\n".join([*lines, ""]), notes
+    if row_count:
+        lines += ["", "[row_count]", *(_toml_line(key, value) for key, value in row_count.items())]
+    return "\n".join([*lines, ""])
 
 
 def _toml_line(key: str, value: Any) -> str:
