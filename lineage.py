@@ -1052,6 +1052,7 @@ def _json_records(file: str, text: str) -> Iterator[tuple[int, dict[str, Any] | 
 # ---- 8. Rows ---------------------------------------------------------------------------------------------------------
 
 _AS_DIGITS = bytes(ord("0") + (byte - ord("0")) % 10 for byte in range(256))
+_LONGEST_SUBTOTAL = 1000  # rows; looking further up would slow every drop
 
 
 class _Rows(NamedTuple):
@@ -1204,6 +1205,16 @@ def _why_bad(table: _Table, wrong: list[tuple[str, str, str]], has_money: bool) 
     return f"{cause} (a totals row?)" if has_money and not any(cell for _, cell, _ in wrong) else cause
 
 
+def _summed_by_last(amounts: Sequence[int]) -> int:
+    """How many of the amounts just above the last one add up to it: 3 or more, or else 0."""
+    if len(amounts) <= 3 or not (last := amounts[-1]):
+        return 0
+    if sum(amounts) == 2 * last:
+        return len(amounts) - 1
+    nearest = islice(reversed(amounts), 1, 1 + _LONGEST_SUBTOTAL)
+    return next((rows for rows, total in enumerate(accumulate(nearest), 1) if total == last and rows >= 3), 0)
+
+
 def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
     """Rows that are read as written, but may not be what their author meant."""
     names, scientific = params["columns"], re.compile(r"\d([.,]\d+)?[eE]\+\d+")
@@ -1214,8 +1225,8 @@ def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) ->
         )
         yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], names["order_id"])
     amounts = [written, rows.cents] if params["unit_price"] or params["round"] else [written]
-    if len(ids) > 3 and any(column[-1] and 2 * column[-1] == sum(column) for column in amounts):
-        cause = f"the last row's amount is the sum of the {len(ids) - 1:,} above it; if it is a totals row, remove it"
+    if summed := max(map(_summed_by_last, amounts)):
+        cause = f"the last row's amount is the sum of the {summed:,} above it; if it is a totals row, remove it"
         yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], names["amount"])
 
 
@@ -1936,12 +1947,13 @@ def _breach_finding(breach: _Breach, table: _Table, params: _Params) -> Finding:
     return finding
 
 
-def _check_units(params: _Params) -> Iterator[Finding]:
+def _check_units(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
     amount = _aliases(params)[_key(params["columns"]["amount"])]
     for field in _fields(params["contract"]):
         if params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW") and _key(field["name"]) in amount:
             cause = f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} times the amount"
             finding = _finding("unit_decimals", "warn", f"{cause}; use --decimals 0", column=field["name"])
+            finding["rows"] = sum(entry["rows"] for entry in inputs)
             finding["affects"], finding["owner"] = ["amount_cents"], (params["contract"] or {}).get("owner")
             yield finding
 
@@ -2146,7 +2158,8 @@ def _build(
     drops, shops = drops[:: tally.step], tally.counted()
     inputs = [drop.input for drop in drops]
     rejected = [row for drop in drops for row in drop.rejected]
-    across = [*_copies(inputs, params), *tally.findings(), *_similar_shops(tally.shops, params), *_check_units(params)]
+    across = [*_copies(inputs, params), *tally.findings(), *_similar_shops(tally.shops, params)]
+    across += _check_units(inputs, params)
     return _Result(
         inputs=inputs,
         ledgers=[drop.ledger for drop in drops if drop.ledger],

@@ -77,7 +77,9 @@ def test_rejected_rows_are_not_checked_again():
 def test_yen_with_decimals_is_a_warning():
     yen = EXAMPLE.replace("USD", "JPY")
     drop = write("a.csv", WITH_STATUS + "1,a,1,50,paid\n2,a,1,60,paid\n")
-    assert "--decimals 0" in only(check(drop, yen).json, "unit_decimals")["message"]
+    finding = only(check(drop, yen).json, "unit_decimals")
+    assert "--decimals 0" in finding["message"]
+    assert (finding["rows"], finding["affects"], finding["owner"]) == (2, ["amount_cents"], "sales-systems@example.com")
     assert kinds(check(drop, yen, "--decimals", "0").json) == []
 
 

@@ -45,3 +45,28 @@ def test_invalid(case):
 def test_no_message_suggests_passing_over_a_multiplier_or_a_minus(amount, suggested):
     outcome = cli("run", write("a.csv", f"{HEADER}1,a,1,{amount}\n"))
     assert (outcome.code, "--currency-sign" in outcome.err) == (1, suggested)
+
+
+@pytest.mark.parametrize(
+    ("amounts", "summed"),
+    [
+        ([7, 10, 20, 31, 10 + 20 + 31], 3),
+        ([7, 500, -490, 20, 31, 500 - 490 + 20 + 31], 4),
+        ([7, -10, -20, -31, -10 - 20 - 31], 3),
+        ([7, *[2] * 1000, 2 * 1000], 1000),
+        ([*[2] * 1500, 2 * 1500], 1500),
+        ([7, 10, 20, 31, 20 + 31], None),
+        ([7, 10, 20, 31, 62], None),
+        ([7, 10, 20, -30, 0], None),
+    ],
+)
+def test_a_last_row_that_sums_three_or_more_above_it_is_warned_of(amounts, summed):
+    drop = write("a.csv", HEADER + "".join(f"{i},a,1,{amount}\n" for i, amount in enumerate(amounts)))
+    report = cli("run", drop, "--json").json
+    assert report["manifest"]["ledger"]["counted"]["amount_cents"] == 100 * sum(amounts)
+    if summed is None:
+        assert report["findings"] == []
+    else:
+        finding = only(report, "totals_row")
+        assert finding["line"] == 1 + len(amounts)
+        assert f"sum of the {summed:,} above" in finding["message"]
