@@ -928,7 +928,7 @@ def _split_any(file: str, text: str, separator: str, first: int) -> _Grid:
             cause = "too few cells" if len(row) < expected else f"too many cells (an unquoted {_quote(separator)}?)"
             broken[line] = f"{_quote(separator.join(row))} has {cause}: {len(row)} instead of {expected}"
     cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
-    swallowing = [line for line, row in records if _swallows_rows(row, separator, width)]
+    swallowing = [line for line, row in records if _swallows_rows(row, separator, width)] if '"' in text else []
     findings = [_finding("rows_in_cell", "warn", cause, file, line) for line in swallowing]
     return _Grid(header[:width], cells, lines, broken, findings, separator == "," and length > len(header))
 
@@ -3374,7 +3374,7 @@ def _aligned(sides: str, rows: Iterable[Sequence[str | int | None]]) -> list[str
 
 
 def _largest(
-    sides: str, header: Sequence[str], items: Sequence[Any], rows: Callable[[Any], list[Any]], every: bool = True
+    sides: str, header: Sequence[str], items: Sequence[Any], rows: Callable[[Any], list[Any]], every: bool
 ) -> list[str]:
     """A table of sorted items, each of which gives some rows. Unless `every`, only the first few. Nothing if none."""
     shown = items if every else items[:_SHOWN]
