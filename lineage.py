@@ -1,39 +1,60 @@
 #!/usr/bin/env python3
 """Sum order files by shop, exactly, and prove where each number came from.
 
-The five commands are also functions. Each returns the object that `--json` prints, and prints nothing.
+The five commands are also functions. Each returns the object that `--json` prints, and prints
+nothing. These words are used throughout:
 
-A section uses only names from the sections above it:
+drop      one file of order rows
+fate      what became of a row: it was counted, or left out for one reason
+ledger    the rows and money under each fate; it adds up to all that was read
+output    shops.csv, which holds the counted rows summed by shop
+manifest  the record beside an output: hashes of drops, code and output, the params, the ledger
+params    the options that can change a result, as a manifest records them
+plan      the params, worked out once: which columns have which roles, and which filters apply
+build     drops and a plan in, a result out; every command but digest rests on it
+contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
+kept run  a folder that stands alone, with an output, its manifest, its drops and its code
+finding   an error ("stop"), a warning or a note
 
- 1. Records          the data that is passed around, stored and returned
- 2. Parameters       one table that yields the flags, the defaults and their validation
- 3. Files            hashing, naming, reading and safe writing
- 4. Values           text and exact numbers
- 5. Tables           a drop as columns of cells, found by name
- 6. Delimited text   CSV and its kin to a table
- 7. JSON Lines       the same for JSON, with numbers left as written
- 8. Rows             cells to values, and the rows that have to be rejected
- 9. Aggregation      rows to fates and totals, beside the lineage that it declares
-10. Casts            the one recursive cast that checks a type and conforms a value
-11. Contract files   TOML, JSON and Iceberg to one contract
-12. Contract checks  a drop against its contract
-13. Building         drops and params in, a result out: every command but digest rests on `_build`
-14. Manifests        recording a result, and reading the record
-15. Folders          which files are drops, and which may be replaced
-16. Kept runs        a run as a folder that stands alone
-17. Evidence         finding a record's bytes again, and saying what has changed
-18. digest and run   hash; sum and write
-19. verify           five checks of a record
-20. Differences      two runs, subtracted cause by cause
-21. OpenLineage      a run as events
-22. trace            a number to its rows
-23. Drafts           a contract drawn from drops
-24. probe            column lineage by experiment
-25. Text             results, laid out for people
-26. Command line     the only place that parses arguments, prints or picks an exit code
+ 1. Records            findings, errors, and the data that crosses sections
+ 2. The five commands  each a short list of steps: start here
+The engine:
+ 3. Options            one table of options, and the plan that is made from them
+ 4. The build          drops to a result, in worker processes where that pays
+ 5. Aggregation        rows to final fates and totals, and the lineage that this declares
+ 6. Rows               cells to values and first fates
+ 7. Contracts          reading one, holding a drop against it, and casting cells to its types
+ 8. Readers            bytes to a table of cells, with one reader for each format
+Around the engine:
+ 9. Explanations       a number to its rows, and a difference to its causes
+10. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+11. Evidence           finding a stored run's bytes again, and the checks of verify
+12. Folders            which files are drops, which may be replaced, and saving a run
+13. Stored runs        manifests and kept runs
+Underneath:
+14. Files and values   hashing, safe writing, text and exact numbers
+Outside:
+15. Presentation       reports to blocks (a paragraph, a table), and blocks to text
+16. Command line       the only place that parses arguments, prints or picks an exit code
+
+Calls go down this list, and every section uses the records. The sections around the engine also
+call the engine, which never calls them. The two outside may call anything.
+
+To add an option, extend `_Params` and `_OPTIONS`. A row filter is an entry in `_FILTER_MAKERS`, a
+fate one in `_FATES`, an input format one in `_FORMATS`, and a layout one in `_LAYOUTS`.
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
+
+from __future__ import annotations
+
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036  (the imports below would crash, with exit code 1)
+    sys.stderr.write(
+        f"error: lineage.py needs Python 3.11 or later, not {sys.version.split()[0]}\n"
+    )
+    sys.exit(2)
 
 import csv
 import gc
@@ -42,53 +63,76 @@ import io
 import json
 import os
 import re
-import sys
 import time
 import unicodedata
 import zlib
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import accumulate, chain, compress, count, cycle, islice, pairwise, product
 from operator import gt, itemgetter, lt, mul
 from types import UnionType
-from typing import Any, Literal, NamedTuple, NotRequired, Required, TypedDict, Union, cast, get_args, get_origin
+from typing import (
+    Any,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    Required,
+    TypedDict,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
 __version__ = "1.0.0"
 __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
 
 
-# ---- 1. Records ------------------------------------------------------------------------------------------------------
+# ==== 1. Records ==================================================================================
 
+_T = TypeVar("_T")
 _Path = str | os.PathLike[str]
 _Severity = Literal["stop", "warn", "note"]
+
+# Where several fates leave out one row, the earliest in this list is its fate.
 _FATES = ("counted", "superseded", "excluded", "below_min_qty", "rejected")
-_COUNTED, _SUPERSEDED, _EXCLUDED, _BELOW_MIN_QTY = range(4)
+_COUNTED, _SUPERSEDED, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
+
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
-_LIKE_FINDINGS = 20
+_EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
+_MAX_LIKE_FINDINGS = 20
+
+_SHOW_PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda _: None)
 
 
-class Finding(TypedDict):
-    """Something that a command noticed. The message stands alone: it repeats the file and line."""
-
+class _BasicFinding(TypedDict):
     kind: str
     severity: _Severity
     message: str
     file: str | None
     line: int | None
     column: str | None
-    rows: NotRequired[int]
-    amount_cents: NotRequired[int]
-    affects: NotRequired[list[str]]
-    owner: NotRequired[str | None]
+
+
+class Finding(_BasicFinding, total=False):
+    """Something that a command noticed. The message stands alone: it repeats the file and line."""
+
+    rows: int
+    amount_cents: int
+    affects: list[str]
+    owner: str | None
 
 
 class LineageError(Exception):
-    """A command has no answer: the data or the record is wrong (`exit_code` 1), or it could not work (2)."""
+    """There is no answer. `exit_code` is 1 if the data or the record is wrong, and otherwise 2."""
 
     def __init__(self, findings: list[Finding], exit_code: int = 1) -> None:
         super().__init__(findings, exit_code)
@@ -97,6 +141,13 @@ class LineageError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(finding["message"] for finding in _stops(self.findings))
+
+
+class _Report(TypedDict):
+    """What every command's answer starts with."""
+
+    ok: bool
+    findings: list[Finding]
 
 
 class _Sum(TypedDict):
@@ -136,92 +187,9 @@ class _Row(TypedDict):
     superseded_by: NotRequired[dict[str, Any]]
 
 
-class _Report(TypedDict):
-    ok: bool
-    findings: list[Finding]
-
-
-def _finding(
-    kind: str,
-    severity: _Severity,
-    cause: str,
-    file: str | None = None,
-    line: int | None = None,
-    column: str | None = None,
-) -> Finding:
-    place = f"{file}:{line}: " if line else f"{file}: " if file else ""
-    return Finding(kind=kind, severity=severity, message=place + cause, file=file, line=line, column=column)
-
-
-def _wrong(kind: str, cause: str, file: str | None = None, line: int | None = None) -> LineageError:
-    return LineageError([_finding(kind, "stop", cause, file, line)], 1)
-
-
-def _cannot(kind: str, cause: str, file: str | None = None) -> LineageError:
-    return LineageError([_finding(kind, "stop", cause, file)], 2)
-
-
-def _stops(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding["severity"] == "stop"]
-
-
-def _capped(findings: Iterable[Finding]) -> list[Finding]:
-    """The first few findings of each kind in each file, then how many there were."""
-    seen: Counter[tuple[str, _Severity, str | None]] = Counter()
-    kept = []
-    for finding in findings:
-        like = finding["kind"], finding["severity"], finding["file"]
-        seen[like] += 1
-        if seen[like] <= _LIKE_FINDINGS:
-            kept.append(finding)
-    return kept + [
-        _finding(kind, severity, f"{total} {kind} findings in all; the first {_LIKE_FINDINGS} are shown", file)
-        for (kind, severity, file), total in seen.items()
-        if total > _LIKE_FINDINGS
-    ]
-
-
-def _added(shape: type, records: Iterable[Mapping[str, Any]]) -> dict[str, int]:
-    """The sums, key by key, of records whose TypedDict holds only numbers."""
-    records = list(records)
-    return {key: sum(record[key] for record in records) for key in shape.__annotations__}
-
-
-def _misfits(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterator[str]:
-    """Where parsed data departs from a type annotation. `closed` also refuses keys that a TypedDict lacks."""
-    origin, args = get_origin(shape), get_args(shape)
-    prefix = f"{path}." if path else ""
-    if hasattr(shape, "__required_keys__") and isinstance(value, dict):
-        shapes = shape.__annotations__
-        yield from (f"{prefix}{key} is missing" for key in sorted(shape.__required_keys__ - value.keys()))
-        for key, item in value.items():
-            if key in shapes:
-                yield from _misfits(item, shapes[key], prefix + key, closed)
-            elif closed:
-                yield f"{prefix}{key} is not a known key (known: {', '.join(shapes)})"
-    elif origin is list and isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _misfits(item, args[0], f"{path}[{index}]", closed)
-    elif origin in (dict, Mapping) and isinstance(value, dict):
-        for key, item in value.items():
-            yield from _misfits(key, args[0], f"the key {prefix}{key}")
-            yield from _misfits(item, args[1], f"{prefix}{key}", closed)
-    elif origin in (Union, UnionType, Required, NotRequired):
-        yield from min((list(_misfits(value, option, path, closed)) for option in args), key=len)
-    elif origin is Literal:
-        if value not in args:
-            yield f"{path} must be one of {', '.join(args)}"
-    elif shape is not Any and type(value) is not shape:
-        wanted = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
-        yield f"{path or 'the whole'} must be {wanted.get(origin or shape, 'a set of keys and values')}"
-
-
-# ---- 2. Parameters ---------------------------------------------------------------------------------------------------
-
-_ROLES = ("order_id", "shop", "qty", "amount")
-
-
 class _Params(TypedDict):
+    """`_OPTIONS` says what each means."""
+
     min_qty: int | None
     duplicates: Literal["last", "first", "sum"]
     exclude: dict[str, list[str]]
@@ -236,13 +204,318 @@ class _Params(TypedDict):
     contract: dict[str, Any] | None
 
 
+class _Source(NamedTuple):
+    """A drop that is yet to be read."""
+
+    name: str  # as the manifest records it
+    path: str
+    sha256: str | None = None  # what the bytes must hash to, where that is known
+
+
+class _Filter(NamedTuple):
+    """A reason to leave rows out."""
+
+    column: str
+    fate: int
+    rows_left_out: Callable[[_Table, _Values], Iterable[int]]
+    trial_cells: Sequence[str] = ()  # what probe writes into the column to make the filter act
+
+
+class _Edge(NamedTuple):
+    """A claim that an input column feeds an output column."""
+
+    input: str
+    output: str
+    how: str  # in OpenLineage's words
+
+
+class _Plan(NamedTuple):
+    params: _Params
+    roles: dict[str, str]  # the column of each role that is in use
+    filters: list[_Filter]
+    needed: list[str]  # every column that the run reads
+    aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
+    edges: list[_Edge]
+
+
+def _finding(
+    kind: str,
+    severity: _Severity,
+    cause: str,
+    file: str | None = None,
+    line: int | None = None,
+    column: str | None = None,
+) -> Finding:
+    place = f"{file}:{line}" if line else file
+    message = f"{place}: {cause}" if place else cause
+    return Finding(
+        kind=kind, severity=severity, message=message, file=file, line=line, column=column
+    )
+
+
+def _with_size(finding: Finding, rows: int, cents: int) -> Finding:
+    return finding | {"rows": rows, "amount_cents": cents}
+
+
+def _data_error(
+    kind: str, cause: str, file: str | None = None, line: int | None = None
+) -> LineageError:
+    return LineageError([_finding(kind, "stop", cause, file, line)], exit_code=1)
+
+
+def _cannot_run(kind: str, cause: str, file: str | None = None) -> LineageError:
+    return LineageError([_finding(kind, "stop", cause, file)], exit_code=2)
+
+
+def _usage_error(cause: str, file: str | None = None) -> LineageError:
+    return _cannot_run("usage", cause, file)
+
+
+def _stops(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding["severity"] == "stop"]
+
+
+def _raise_if_stopped(findings: list[Finding]) -> None:
+    if _stops(findings):
+        raise LineageError(findings)
+
+
+def _cap_findings(findings: Iterable[Finding]) -> list[Finding]:
+    """The first few findings of each kind in each file, and then how many there were."""
+    seen: Counter[tuple[str, _Severity, str | None]] = Counter()
+    shown = []
+    for finding in findings:
+        group = (finding["kind"], finding["severity"], finding["file"])
+        seen[group] += 1
+        if seen[group] <= _MAX_LIKE_FINDINGS:
+            shown.append(finding)
+    for (kind, severity, file), total in seen.items():
+        if total > _MAX_LIKE_FINDINGS:
+            cause = f"{total} {kind} findings in all; the first {_MAX_LIKE_FINDINGS} are shown"
+            shown.append(_finding(kind, severity, cause, file))
+    return shown
+
+
+@contextmanager
+def _reporting_system_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        file = None if error.filename is None else _path_to_text(error.filename)
+        raise _cannot_run("system_error", error.strerror or str(error), file) from error
+    except MemoryError:
+        cause = "out of memory; split the largest drop, or run fewer drops at a time"
+        raise _cannot_run("limit", cause) from None
+
+
+# ==== 2. The five commands ========================================================================
+
+
+@_reporting_system_errors()
+def digest(paths: _Path | Iterable[_Path]) -> _DigestReport:
+    """Hash files. A folder stands for its drops, in run order."""
+    listing = _list_drops(_as_paths(paths))
+    files = [_hash_file(path) for path in listing.paths]
+    return _DigestReport(ok=True, findings=listing.findings, files=files)
+
+
+@_reporting_system_errors()
+def run(
+    paths: _Path | Iterable[_Path],
+    *,
+    out: _Path = "shops.csv",
+    conformed: _Path | None = None,
+    keep: _Path | None = None,
+    jobs: int | None = None,
+    **options: Any,
+) -> _RunReport:
+    """Sum the drops by shop, and write the output beside its manifest.
+
+    `options` are the keys of `params`.
+    """
+    params, contract_file = _resolve_options(options)
+    if conformed is not None and contract_file is None:
+        raise _usage_error("--conformed needs a --contract to conform to")
+    if jobs is not None and jobs < 1:
+        raise _usage_error("--jobs takes a number of processes, 1 or more")
+    files = _RunFiles.of(out, conformed, contract_file, keep)
+    _check_replaceable(files)
+
+    batch = _find_drops(_as_paths(paths), own_files=files.by_role().values())
+    task: _Task = "check" if conformed is None else "conform"
+    result = _build(batch.sources, _make_plan(params), task, jobs)
+    findings = batch.findings + result.findings
+    _raise_if_stopped(findings)
+
+    saved = _save_run(result, batch, files)
+    return saved | {"findings": findings + saved["findings"]}
+
+
+@_reporting_system_errors()
+def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
+    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
+    stored = _load_run(output)
+    evidence = _gather_evidence(stored, drops)
+    rebuilt = _rebuild(stored, evidence)
+    drift = _measure_drift(stored, evidence, rebuilt)
+    checks = {
+        "manifest": _check_manifest(stored, evidence, rebuilt),
+        "code": _check_code(stored, "warn" if ignore_code else "stop"),
+        "inputs": _check_inputs(stored, evidence, "stop", drift.by_drop),
+        "output": _check_outputs(stored, rebuilt),
+        "rebuild": _check_rebuild(stored, evidence, rebuilt),
+    }
+    return _verdict(stored, evidence, checks, drift)
+
+
+@_reporting_system_errors()
+def trace(
+    output: _Path,
+    *,
+    shop: str | None = None,
+    against: _Path | None = None,
+    drops: _Path | None = None,
+    openlineage: bool = False,
+) -> _TraceReport | _Difference:
+    """Lead from a run's numbers to its rows, or from a difference between runs to its causes."""
+    if openlineage and (shop, against) != (None, None):
+        raise _usage_error(
+            "--openlineage describes one whole run, so it takes neither --shop nor --against"
+        )
+    stored = _load_run(output)
+    shop = None if shop is None else _clean_text(shop)
+    if against is not None:
+        return _explain_difference(_load_run(against), stored, shop, drops)
+
+    result, findings = _rebuild_as_recorded(stored, drops)
+    _check_shop_exists(shop, result.all_shops)
+    report = _trace_report(stored, result, shop, findings)
+    if openlineage:
+        report["events"] = _openlineage_events(stored, result)
+    return report
+
+
+@_reporting_system_errors()
+def probe(
+    paths: _Path | Iterable[_Path],
+    *,
+    rows: int = 2000,
+    drops: _Path | None = None,
+    draft_contract: bool = False,
+    **options: Any,
+) -> _ProbeReport:
+    """Measure by experiment which input columns reach which output columns.
+
+    One that the code does not declare makes `ok` false.
+    """
+    if rows < 0:
+        raise _usage_error("--rows takes a number of rows, or 0 for all")
+    sources, plan, findings = _probe_subject(_as_paths(paths), drops, options)
+    result = _build(sources, plan)
+    _raise_if_stopped(result.findings)
+
+    sample = _draw_sample(result, rows)
+    effects = _run_experiments(sample, plan)
+    report = _compare_with_declared(effects, sample, plan, findings)
+    if draft_contract:
+        report["contract"], notes = _draft_contract(result, report)
+        report["findings"] += notes
+    return report
+
+
+# ==== 3. Options ==================================================================================
+
+_ROLES = ("order_id", "shop", "qty", "amount")
+
+
+# ---- How a value is written on a command line ----------------------------------------------------
+
+
+class _Form:
+    """One word of text. Each subclass is another way to write an option's value."""
+
+    def parse(self, words: list[str]) -> Any:
+        """The value of a flag that was given once for each of these words, or a ValueError."""
+        return words[-1]
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        return [] if value is None else [flag, str(value)]
+
+    def tidy(self, value: Any) -> Any:
+        """The one way of writing this value that run_id is made from."""
+        return value
+
+
+class _Switch(_Form):
+    def spell(self, flag: str, value: Any) -> list[str]:
+        return [flag] if value else []
+
+
+class _FileContent(_Switch):
+    """Given as a path and recorded as the file's content, so that only the flag can be spelt."""
+
+
+class _Integer(_Form):
+    def parse(self, words: list[str]) -> Any:
+        word = words[-1]
+        if re.fullmatch("[-+]?[0-9]{1,30}", word):
+            return int(word)
+        return None if word.lower() == "none" else word
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        return [flag, "none" if value is None else str(value)]
+
+
+class _ValuesByColumn(_Form):
+    def parse(self, words: list[str]) -> Any:
+        values = defaultdict(list)
+        for column, value in _split_pairs(words):
+            values[column].append(value)
+        return dict(values)
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        pairs = [f"{column}={text}" for column, texts in value.items() for text in texts]
+        return _repeat_flag(flag, pairs)
+
+    def tidy(self, value: Any) -> Any:
+        return {column: sorted(set(texts)) for column, texts in sorted(value.items())}
+
+
+class _NameByRole(_Form):
+    def parse(self, words: list[str]) -> Any:
+        return dict(_split_pairs(words))
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        pairs = [f"{role}={name}" for role, name in value.items() if name != role]
+        return _repeat_flag(flag, pairs)
+
+    def tidy(self, value: Any) -> Any:
+        return {role: value.get(role, role).strip() for role in _ROLES}
+
+
+def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
+    if not all("=" in word for word in words):
+        raise ValueError(words)
+    parts = (word.partition("=") for word in words)
+    return [(name, value) for name, _, value in parts]
+
+
+def _repeat_flag(flag: str, values: Iterable[str]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
+
+
+# ---- The table of options ------------------------------------------------------------------------
+
+
 class _Option(NamedTuple):
     flag: str
-    value: str  # how help names the value; a switch has none
-    default: Any  # also what an older manifest without the key means, so a new default must be the old behaviour
+    placeholder: str  # how help names the value; a switch has none
     help: str
-    rule: str = ""  # what `holds` demands beyond the type
-    holds: Callable[[Any], object] = lambda value: True
+    # Also what a manifest without the key means, so a new option's default is the old behaviour.
+    default: Any = None
+    form: _Form = _Form()
+    rule: str = ""  # what `is_valid` demands beyond the type in `_Params`
+    is_valid: Callable[[Any], object] = lambda value: True
 
 
 def _is_text_encoding(name: str) -> bool:
@@ -252,464 +525,1815 @@ def _is_text_encoding(name: str) -> bool:
         return False
 
 
+def _is_currency_sign(sign: str | None) -> bool:
+    return sign is None or bool(re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign))
+
+
+def _are_named_roles(columns: dict[str, str]) -> bool:
+    unnamed = {role for role, name in columns.items() if not name.strip()}
+    return columns.keys() <= set(_ROLES) and unnamed <= {"qty"}
+
+
+def _are_column_names(names: Iterable[str]) -> bool:
+    return all(name.strip() for name in names)
+
+
 _OPTIONS = {
-    "min_qty": _Option("--min-qty", "N|none", 1, "leave out rows with a smaller qty; none counts returns too"),
+    "min_qty": _Option(
+        "--min-qty",
+        "N|none",
+        "leave out rows with a smaller qty; none counts returns too",
+        default=1,
+        form=_Integer(),
+    ),
     "duplicates": _Option(
-        "--duplicates", "last|first|sum", "last", "which rows count when they share an order_id; sum is for line items"
+        "--duplicates",
+        "last|first|sum",
+        "which rows count when they share an order_id; sum is for line items",
+        default="last",
     ),
     "exclude": _Option(
         "--exclude",
         "COLUMN=VALUE",
-        {},
         "leave out such rows, in any letter case (repeatable)",
-        "the name of a column, and values",
-        lambda exclude: all(map(str.strip, exclude)),
+        default={},
+        form=_ValuesByColumn(),
+        rule="the name of a column, and values",
+        is_valid=_are_column_names,
     ),
     "columns": _Option(
         "--column",
         "ROLE=NAME",
-        {role: role for role in _ROLES},
         "your name for order_id, shop, qty or amount (repeatable); qty= makes each row one unit",
-        "order_id, shop, qty or amount as ROLE, and a NAME (which only qty may lack)",
-        lambda columns: all(role in _ROLES and (name.strip() or role == "qty") for role, name in columns.items()),
+        default={role: role for role in _ROLES},
+        form=_NameByRole(),
+        rule="order_id, shop, qty or amount as ROLE, and a NAME (which only qty may lack)",
+        is_valid=_are_named_roles,
     ),
-    "unit_price": _Option("--unit-price", "", False, "amount is the price of one unit, so multiply it by qty"),
+    "unit_price": _Option(
+        "--unit-price",
+        "",
+        "amount is the price of one unit, so multiply it by qty",
+        default=False,
+        form=_Switch(),
+    ),
     "decimals": _Option(
-        "--decimals", "N", 2, "digits of the minor unit; 0 for yen and won", "0 to 18", range(19).__contains__
+        "--decimals",
+        "N",
+        "digits of the minor unit; 0 for yen and won",
+        default=2,
+        form=_Integer(),
+        rule="0 to 18",
+        is_valid=lambda decimals: 0 <= decimals <= 18,
     ),
-    "round": _Option("--round", "half-up|half-even", None, "round each row to the minor unit instead of refusing it"),
-    "decimal_mark": _Option("--decimal-mark", ".|,", ".", "the decimal mark, which is never guessed"),
+    "round": _Option(
+        "--round",
+        "half-up|half-even",
+        "round each row to the minor unit instead of refusing it",
+    ),
+    "decimal_mark": _Option(
+        "--decimal-mark",
+        ".|,",
+        "the decimal mark, which is never guessed",
+        default=".",
+    ),
     "currency_sign": _Option(
         "--currency-sign",
         "S",
-        None,
         "the one sign allowed before or after an amount, such as $ or 円",
-        "a sign that is no part of a number",
-        lambda sign: sign is None or re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign),
+        rule="a sign that is no part of a number",
+        is_valid=_is_currency_sign,
     ),
     "encoding": _Option(
-        "--encoding", "NAME", "utf-8", "such as cp932, cp949 or utf-16", "a text encoding", _is_text_encoding
+        "--encoding",
+        "NAME",
+        "such as cp932, cp949 or utf-16",
+        default="utf-8",
+        rule="a text encoding",
+        is_valid=_is_text_encoding,
     ),
-    "bad_rows": _Option("--bad-rows", "stop|skip", "stop", "skip warns of bad rows and books them as rejected"),
-    "contract": _Option("--contract", "PATH", None, "check each drop against a TOML or JSON file or an Iceberg table"),
+    "bad_rows": _Option(
+        "--bad-rows",
+        "stop|skip",
+        "skip warns of bad rows and books them as rejected",
+        default="stop",
+    ),
+    "contract": _Option(
+        "--contract",
+        "PATH",
+        "check each drop against a TOML or JSON file or an Iceberg table",
+        form=_FileContent(),
+    ),
 }
 
 
-def _params(options: Mapping[str, Any]) -> _Params:
-    """Every parameter, checked, and in the one spelling that run_id is made from."""
-    given = {key: option.default for key, option in _OPTIONS.items()} | dict(options)
+def _resolve_options(options: Mapping[str, Any]) -> tuple[_Params, str | None]:
+    """The params that a caller's options mean, and the contract file that was read for them."""
+    if options.get("contract") is None:
+        return _make_params(options), None
+    contract_file = _find_contract_file(os.fspath(options["contract"]))
+    return _make_params({**options, "contract": _load_contract(contract_file)}), contract_file
+
+
+def _make_params(options: Mapping[str, Any]) -> _Params:
+    """Every parameter, checked and tidied, with defaults for those that were not given."""
     faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
+    params = {}
     for key, option in _OPTIONS.items():
-        if any(_misfits(given[key], _Params.__annotations__[key])) or not option.holds(given[key]):
-            faults.append(f"{option.flag} takes {option.rule or option.value or 'true or false'}, not {given[key]}")
-    if faults:
-        raise _cannot("usage", "; ".join(faults))
-    given["columns"] = {role: given["columns"].get(role, role).strip() for role in _ROLES}
-    given["exclude"] = {column: sorted(set(values)) for column, values in sorted(given["exclude"].items())}
-    return cast(_Params, given)
-
-
-def _flags(params: Mapping[str, Any], keys: Iterable[str] = ()) -> list[str]:
-    """The command-line words for these keys of params or, by default, for all that were not left at their default."""
-    words = []
-    for key in keys or [key for key, option in _OPTIONS.items() if params[key] != option.default]:
-        option, value = _OPTIONS[key], params[key]
-        if key == "columns":
-            values = [f"{role}={name}" for role, name in value.items() if name != role]
-        elif key == "exclude":
-            values = [f"{column}={text}" for column, texts in value.items() for text in texts]
+        value = options.get(key, option.default)
+        if _has_shape(value, _field_types(_Params)[key]) and option.is_valid(value):
+            params[key] = option.form.tidy(value)
         else:
-            values = ["none"] if key == "min_qty" and value is None else [] if value is None else [str(value)]
-        if option.value and key != "contract":
-            words += [word for text in values for word in (option.flag, text)]
-        elif value:
-            words.append(option.flag)
-    return words
+            wanted = option.rule or option.placeholder or "true or false"
+            faults.append(f"{option.flag} takes {wanted}, not {value}")
+    if faults:
+        raise _usage_error("; ".join(faults))
+    return cast(_Params, params)
 
 
-def _needed(params: _Params) -> list[str]:
-    """The columns that a run reads."""
-    return list(dict.fromkeys(name for name in [*params["columns"].values(), *params["exclude"]] if name))
+def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
+    option = _OPTIONS[key]
+    return option.form.spell(option.flag, params[key])
 
 
-# ---- 3. Files --------------------------------------------------------------------------------------------------------
-
-_MAX_DROP = 2 << 30
-_MAX_DOCUMENT = 64 << 20
-_TEMPORARY = re.compile(r"\.lineage-[0-9a-f]{16}\.tmp")
-
-with open(__file__, "rb") as _own_file:  # at import, so that a later edit is not taken for the code that ran
-    _CODE = _own_file.read()
+def _spell_options(params: Mapping[str, Any]) -> list[str]:
+    """The command-line words for all that was not left at its default."""
+    changed = [key for key, option in _OPTIONS.items() if params[key] != option.default]
+    return [word for key in changed for word in _spell_option(params, key)]
 
 
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    changes = []
+    for key, option in _OPTIONS.items():
+        if old[key] != new[key]:
+            before = " ".join(_spell_option(old, key)) or f"no {option.flag}"
+            after = " ".join(_spell_option(new, key)) or f"no {option.flag}"
+            changes.append(f"another {before}" if before == after else f"{before} -> {after}")
+    return ", ".join(changes)
 
 
-def _hash_file(path: str) -> _File:
-    with open(path, "rb") as file:
-        sha256, size = hashlib.sha256(), 0
-        while block := file.read(1 << 18):
-            sha256.update(block)
-            size += len(block)
-    return _File(name=path, sha256=sha256.hexdigest(), bytes=size)
+# ---- The plan ------------------------------------------------------------------------------------
 
 
-def _holds(path: str, sha256: str) -> bool:
-    return os.path.isfile(path) and _hash_file(path)["sha256"] == sha256
+def _make_plan(params: _Params) -> _Plan:
+    roles = {role: name for role, name in params["columns"].items() if name}
+    filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
+    filtered = [row_filter.column for row_filter in filters if row_filter.column]
+    needed = _distinct([*roles.values(), *filtered])
+    aliases = _column_aliases(needed, params["contract"])
+    edges = _declare_lineage(params, roles, filtered)
+    return _Plan(params, roles, filters, needed, aliases, edges)
 
 
-def _read(path: str, limit: int) -> bytes:
-    size = os.stat(path).st_size
-    if not os.path.isfile(path):
-        raise _cannot("not_a_file", "is not an ordinary file", path)
-    if size > limit:
-        allowed = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
-        raise _cannot("limit", f"is too large: {size:,} bytes, where the limit is {allowed}", path)
-    with open(path, "rb") as file:
-        return file.read()
+def _column_aliases(needed: list[str], contract: Mapping[str, Any] | None) -> dict[str, list[str]]:
+    aliases = {_column_key(name): [_column_key(name)] for name in needed}
+    for field in _contract_fields(contract):
+        keys = _field_keys(field)
+        aliases |= {key: _distinct([key, *keys]) for key in keys}
+    return aliases
 
 
-def _json(value: Any, **style: Any) -> bytes:
-    """UTF-8 JSON. The stray bytes of a file name that is not UTF-8 become escapes that read back the same."""
-    return json.dumps(value, ensure_ascii=False, **style).encode("utf-8", "backslashreplace")
+def _min_qty_filters(params: _Params) -> Iterator[_Filter]:
+    if params["min_qty"] is not None:
+        rows_left_out = partial(_rows_below_qty, params["min_qty"])
+        yield _Filter(params["columns"]["qty"], _BELOW_MIN_QTY, rows_left_out)
 
 
-def _load_document(path: str, noun: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:
-    """Read a manifest or a contract."""
-    data = _read(path, _MAX_DOCUMENT)
+def _exclude_filters(params: _Params) -> Iterator[_Filter]:
+    for column, values in params["exclude"].items():
+        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, values), values)
+
+
+# The needed columns, the declared lineage and probe's experiments all follow from these.
+_FILTER_MAKERS = (_min_qty_filters, _exclude_filters)
+
+
+# ==== 4. The build ================================================================================
+
+# Each task includes the one before it. "check" is against the contract, if there is one.
+_Task = Literal["sum", "check", "conform"]
+
+_BYTES_WORTH_WORKERS = 8 << 20
+_MAX_WORKERS = 4  # more would only wait for the one process that aggregates
+
+
+class _Drop(NamedTuple):
+    """A drop that has been read."""
+
+    source: _Source
+    input: _Input
+    findings: list[Finding]
+    rows: _Rows | None = None  # None if it could not be read
+    rejected: Sequence[_Row] = ()
+    conformed: bytes = b""
+
+
+class _Result(NamedTuple):
+    plan: _Plan
+    drops: list[_Drop]
+    ledgers: dict[str, dict[str, _Sum]]  # by the drop's name
+    shops: dict[str, _Totals]  # those with a counted row
+    all_shops: set[str]
+    output: bytes
+    conformed: bytes
+    findings: list[Finding]
+
+    def inputs(self) -> list[_Input]:
+        return [drop.input for drop in self.drops]
+
+    def ledger(self) -> dict[str, _Sum]:
+        ledgers = self.ledgers.values()
+        return {fate: _add_up(_Sum, [ledger[fate] for ledger in ledgers]) for fate in _FATES}
+
+    def amounts(self) -> dict[str, int]:
+        return {shop: totals["amount_cents"] for shop, totals in self.shops.items()}
+
+    def pick_rows(self, pick: Callable[[_Rows], Iterable[int]]) -> list[_Row]:
+        """Some of the readable rows, with their fates. `pick` gives their indexes in a drop."""
+        readable = [drop.rows for drop in self.drops if drop.rows]
+        return [rows.row(index) for rows in readable for index in pick(rows)]
+
+    def rejected(self) -> list[_Row]:
+        return [row for drop in self.drops for row in drop.rejected]
+
+
+def _build(
+    sources: Sequence[_Source], plan: _Plan, task: _Task = "sum", jobs: int | None = None
+) -> _Result:
+    """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
+    total_bytes = sum(os.path.getsize(source.path) for source in sources)
+    tally = _Tally(plan)
+    winners_first = sources[:: tally.direction]
+    read = partial(_read_drop, plan=plan, task=task)
+    drops: list[_Drop] = []
+    with _map_in_workers(read, winners_first, jobs or _default_jobs(total_bytes)) as reading:
+        for drop in reading:
+            drops.append(drop)
+            _SHOW_PROGRESS.get()(f"reading drop {len(drops):,} of {len(sources):,}")
+            if drop.rows:
+                tally.expect(rows=len(drop.rows.lines) * total_bytes // drop.input["bytes"])
+                tally.add(drop.rows, len(drop.rejected))
+    return _gather_result(drops[:: tally.direction], tally, plan)
+
+
+def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
+    shops = tally.counted_shops()
+    inputs = [drop.input for drop in drops]
+    rejected_shops = {row["shop"] for drop in drops for row in drop.rejected if row["shop"]}
+    within_drops = [finding for drop in drops for finding in drop.findings]
+    across_drops = [
+        *_find_duplicate_drops(inputs, plan.params),
+        *tally.findings(),
+        *_find_similar_shops(tally.shops, plan),
+        *_check_contract_unit(inputs, plan),
+    ]
+    return _Result(
+        plan=plan,
+        drops=drops,
+        ledgers=tally.ledgers,
+        shops=shops,
+        all_shops=tally.shops.keys() | rejected_shops,
+        output=_format_output(shops),
+        conformed=b"".join(drop.conformed for drop in drops),
+        findings=within_drops + _cap_findings(across_drops),
+    )
+
+
+def _find_duplicate_drops(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
+    severity: _Severity = "stop" if params["duplicates"] == "sum" else "warn"
+    first_names: dict[str, str] = {}
+    for entry in inputs:
+        first_name = first_names.setdefault(entry["sha256"], entry["name"])
+        if entry["rows"] and first_name != entry["name"]:
+            cause = f"has the same bytes as {first_name}; remove one of them"
+            yield _finding("duplicate_drop", severity, cause, entry["name"])
+
+
+# ---- One drop ------------------------------------------------------------------------------------
+
+
+def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
+    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
     try:
-        if data.startswith(b"\x1f\x8b"):  # gzip, as Iceberg may write it
-            data = zlib.decompressobj(wbits=31).decompress(data, _MAX_DOCUMENT + 1)
-            if len(data) > _MAX_DOCUMENT:
-                raise _cannot("limit", "is too large: it unpacks to more than the limit of 64 MiB", path)
-        content = parse(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError, zlib.error) as error:
-        raise _cannot(f"bad_{noun}", f"is not a readable {noun}: {error}", path) from None
-    if not isinstance(content, dict):
-        raise _cannot(f"bad_{noun}", f"is not a readable {noun}: it must be a JSON object", path)
-    return content
+        data, entry["sha256"] = _read_source(source)
+        entry["bytes"] = len(data)
+        table = _read_table(source.name, data, plan)
+    except LineageError as error:
+        return _Drop(source, entry, error.findings)
+    del data  # the table has the text
+    entry["rows"] = len(table.lines) + len(table.broken)
+    entry["ignored_columns"] = table.names_other_than(plan.needed)
+    drop = _Drop(source._replace(sha256=entry["sha256"]), entry, list(table.findings))
+
+    has_contract = task != "sum" and plan.params["contract"] is not None
+    missing = [name for name in plan.needed if not table.find(name)]
+    if not missing:
+        drop = _with_rows(drop, table, plan)
+    elif not has_contract:  # a contract has more to say about them
+        drop.findings.extend(_missing_column(table, name, plan) for name in missing)
+    if has_contract:
+        drop = _with_contract_checked(drop, table, plan, conform=task == "conform")
+    return drop._replace(findings=_cap_findings(drop.findings))
 
 
-def _paths(paths: _Path | Iterable[_Path]) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+def _read_source(source: _Source) -> tuple[bytes, str]:
+    """A drop's bytes and their hash, so that what is hashed is what is parsed."""
+    data = _read_file(source.path, _MAX_DROP_BYTES)
+    sha256 = _sha256(data)
+    if source.sha256 not in (None, sha256):
+        cause = "changed while this command was reading it; try again"
+        raise _data_error("input_modified", cause, source.name)
+    return data, sha256
 
 
-def _portable(path: str) -> str:
-    """A path as text that is the same under every locale."""
-    return os.fsencode(path).decode("utf-8", "surrogateescape")
+def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
+    parsed = _parse_rows(table, plan)
+    return drop._replace(
+        input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
+        findings=drop.findings + parsed.findings,
+        rows=parsed.rows,
+        rejected=parsed.rejected,
+    )
 
 
-def _typed(word: str) -> str:
-    """What the user typed, also where an ASCII locale could not decode it."""
-    return word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+def _with_contract_checked(drop: _Drop, table: _Table, plan: _Plan, conform: bool) -> _Drop:
+    if plan.params["bad_rows"] == "skip":
+        table = table.without_lines({row["line"] for row in drop.rejected})
+    conformed, findings = _enforce_contract(table, drop.input["rows"], plan, conform)
+    return drop._replace(conformed=conformed, findings=drop.findings + findings)
 
 
-def _native(name: str) -> str:
-    """The path that `_portable` gave this text."""
-    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
-        raise _cannot("bad_manifest", f"a manifest names the file {name!a}, which no file system allows")
-    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
+def _missing_column(table: _Table, name: str, plan: _Plan) -> Finding:
+    cause = f"the column {_quote(name)} {_missing_column_advice(table, name, plan)}"
+    return _finding("missing_column", "stop", cause, table.file, column=name)
 
 
-def _relative(path: str, folder: str) -> str:
-    """How a manifest in this folder names a path: with forward slashes, and right across symbolic links."""
-    name = os.path.relpath(path or ".", folder or ".")
-    if os.path.realpath(os.path.join(folder, name)) != os.path.realpath(path):
-        name = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
-    return _portable(name).replace(os.sep, "/")
+def _reread_tables(result: _Result) -> Iterator[_Table]:
+    """The drops of a result once more, as cells, without their rejected rows."""
+    for drop in result.drops:
+        data, _ = _read_source(drop.source)
+        table = _read_table(drop.source.name, data, result.plan)
+        yield table.without_lines({row["line"] for row in drop.rejected})
 
 
-def _resolve(folder: str, name: str) -> str:
-    """The path that `_relative` gave this name."""
-    path = os.path.join(folder, _native(name))
-    short = os.path.normpath(path)
-    return short if os.path.realpath(short) == os.path.realpath(path) else path
+# ---- Worker processes ----------------------------------------------------------------------------
+
+
+def _default_jobs(total_bytes: int) -> int:
+    if total_bytes < _BYTES_WORTH_WORKERS:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_WORKERS)
 
 
 @contextmanager
-def _operation() -> Iterator[None]:
-    """Turn the system's errors into LineageError."""
-    try:
-        yield
-    except OSError as error:
-        file = None if error.filename is None else _portable(error.filename)
-        raise _cannot("system_error", error.strerror or str(error), file) from error
-    except MemoryError:
-        raise _cannot("limit", "out of memory; split the largest drop, or run fewer drops at a time") from None
+def _map_in_workers(
+    read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int
+) -> Iterator[Iterable[_Drop]]:
+    """The drops in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
+    jobs = min(jobs, len(sources))
+    if jobs <= 1 or not _may_have_children():
+        yield map(read, sources)
+        return
+    import multiprocessing
 
-
-def _create(path: str, data: bytes) -> None:
-    with open(path, "xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _remove(path: str) -> None:
-    if os.path.isdir(path):
-        import shutil
-
-        shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        os.unlink(path)
-
-
-@contextmanager
-def _locked(folders: Iterable[str]) -> Iterator[None]:
-    """Be the only writer in these folders, where the system can lock, and clear what killed runs left there."""
     with ExitStack() as stack:
-        for folder in sorted(set(map(os.path.realpath, folders))):  # in one order, so that no two runs wait forever
-            os.makedirs(folder, exist_ok=True)
-            with suppress(ImportError, OSError):
-                import fcntl
+        pipes = []
+        for turn in range(jobs):
+            our_end, their_end = multiprocessing.Pipe(duplex=False)
+            pipes.append(stack.enter_context(our_end))
+            _widen_pipe(their_end)
+            arguments = (their_end, pipes, read, sources[turn::jobs])
+            worker = multiprocessing.Process(target=_work, args=arguments)
+            with their_end:
+                _start_worker(worker)
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        yield map(_receive_drop, sources, cycle(pipes))
 
-                handle = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, handle)
-                fcntl.flock(handle, fcntl.LOCK_EX)
-                for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
-                    _remove(os.path.join(folder, name))
-        yield
+
+def _may_have_children() -> bool:
+    import multiprocessing
+
+    return not multiprocessing.current_process().daemon
 
 
-@contextmanager
-def _staged(path: str) -> Iterator[str]:
-    """A temporary name beside path, which is gone afterwards."""
-    temporary = os.path.join(os.path.dirname(path), f".lineage-{os.urandom(8).hex()}.tmp")
+def _widen_pipe(pipe: Any) -> None:
+    """Make room for a whole drop, which only Linux can."""
+    with suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def _start_worker(worker: Any) -> None:
+    """A spawned worker is slow to reach `_work`, so it ignores Ctrl-C from birth."""
+    import multiprocessing
+    import signal
+    import threading
+
+    handler = signal.getsignal(signal.SIGINT)
+    may_set_handler = handler and threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        if multiprocessing.get_start_method() == "spawn" and may_set_handler:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            stack.callback(signal.signal, signal.SIGINT, handler)
+        worker.start()
+
+
+def _work(
+    pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], sources: Sequence[_Source]
+) -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
+    for end in inherited:
+        end.close()  # so that the parent's death breaks the pipe, and ends this process too
+    # Python would hand each drop's memory back to the system, and fault it in again for the next.
+    # A few scattered objects keep its arenas, and one large block stops malloc from doing the same.
+    _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
+    with suppress(OSError):
+        try:
+            for source in sources:
+                pipe.send(read(source))
+        except Exception as error:
+            pipe.send(error)
+
+
+def _receive_drop(source: _Source, pipe: Any) -> _Drop:
     try:
-        yield temporary
-    except OSError as error:
-        raise _cannot("write_failed", f"cannot be written: {error.strerror}", error.filename2 or path) from error
-    finally:
-        _remove(temporary)
+        drop: _Drop | Exception = pipe.recv()
+    except (EOFError, OSError):
+        cause = "the worker process that was reading it died, perhaps out of memory"
+        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", source.name) from None
+    if isinstance(drop, Exception):
+        raise drop
+    return drop
 
 
-def _replace_all(files: dict[str, bytes]) -> None:
-    """Write every file in full, then swap them in, in order. If a swap fails, the earlier ones are undone."""
-    with ExitStack() as staging, ExitStack() as undo:
-        swaps = []
-        for name, data in files.items():
-            path = os.path.realpath(name)
-            new, old = staging.enter_context(_staged(path)), staging.enter_context(_staged(path))
-            _create(new, data)
-            with suppress(OSError):  # there may be no old file, or no hard links
-                os.chmod(new, os.stat(path).st_mode)  # a private report stays private
-                os.link(path, old)
-            swaps.append((path, new, old, os.path.exists(path)))
-        for path, new, old, existed in swaps:
-            os.replace(new, path)
-            undo.callback(partial(os.replace, old, path) if existed else partial(os.unlink, path))
-        undo.pop_all()
+# ==== 5. Aggregation ==============================================================================
 
 
-# ---- 4. Values -------------------------------------------------------------------------------------------------------
+class _Tally:
+    """The one aggregation.
 
-_MAX_DIGITS = 30
-_TOO_LONG = f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted"
-# Not NFKC, which would also read 10² as 102.
-_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | {
-    ord(odd): ord(plain) for odd, plain in zip("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    ", strict=True)
-}
-_SWAP_MARKS = str.maketrans(".,", ",.")
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_SIGNS = {("", ""): 1, ("+", ""): 1, ("-", ""): -1, ("▲", ""): -1, ("(", ")"): -1, ("", "-"): -1}
-# What a message may suggest as a currency sign. Not 万, k or CR: passing over those would change the amount.
-_CURRENCY = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
-_NUMBER = r"""(?x)
-    (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
-    (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
-    (?: \. (?P<fraction> [0-9]* ) )? (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
-    [ ]*+ (?P<tail> [-)]? )
+    Drops are added winners first, so each row's fate is final once its drop has been added.
+    """
+
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
+        self.direction = -1 if plan.params["duplicates"] == "last" else 1
+        self.first_rows = _FirstRows()
+        self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _add_up(_Totals, []))
+        self.ledgers: dict[str, dict[str, _Sum]] = {}
+        # Each (shop, id) that was counted through another row than the id's first.
+        self.later_orders: set[tuple[str, str]] = set()
+        self.concerns: dict[str, _Concern] = {}
+
+    def expect(self, rows: int) -> None:
+        self.first_rows.reserve(rows)
+
+    def add(self, rows: _Rows, rejected: int = 0) -> None:
+        """Settle the fates of a drop's rows, and count them."""
+        repeats = self.first_rows.find_repeats(rows, self.direction)
+        if self.plan.params["duplicates"] == "sum":
+            self._note_overlaps(rows, repeats)
+            self._count_orders_once(rows, repeats)
+        else:
+            self._supersede(rows, repeats)
+        self._note_returns(rows)
+        self.ledgers[rows.file] = self._count(rows)
+        self.ledgers[rows.file]["rejected"]["rows"] = rejected
+
+    def counted_shops(self) -> dict[str, _Totals]:
+        return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
+
+    def findings(self) -> list[Finding]:
+        concerns = sorted(self.concerns.items())
+        return [_concern_finding(kind, concern, self.plan) for kind, concern in concerns]
+
+    def _supersede(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
+        for index, winner in repeats.items():
+            if rows.content(index) != winner.rows.content(winner.position):
+                self._note("repeated_id", _RowRef(rows, index), winner)
+        for index, winner in sorted(repeats.items()):
+            rows.supersede(index, winner)
+
+    def _note_overlaps(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
+        for index, first in repeats.items():
+            if first.rows is not rows:
+                self._note("repeated_id", _RowRef(rows, index), first)
+
+    def _count_orders_once(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
+        """`_count` takes each row for an order, so take back those that their shop has already."""
+        for index, first in repeats.items():
+            if rows.fates[index] != _COUNTED:
+                continue
+            shop = rows.shops.at(index)
+            order = (shop, rows.ids.at(index))
+            if first.is_counted_in(shop) or order in self.later_orders:
+                self.shops[shop]["orders"] -= 1
+            else:
+                self.later_orders.add(order)
+
+    def _note_returns(self, rows: _Rows) -> None:
+        for index in rows.indexes_with_fate(_BELOW_MIN_QTY)[:: self.direction]:
+            if rows.qtys[index] < 0:
+                self._note("return_left_out", _RowRef(rows, index))
+
+    def _note(self, kind: str, row: _RowRef, other: _RowRef | None = None) -> None:
+        if kind not in self.concerns:
+            self.concerns[kind] = _Concern(row, other)
+        concern = self.concerns[kind]
+        concern.rows += 1
+        concern.cents += row.rows.cents[row.position]
+        if self.direction < 0:  # the example is the earliest row, whichever way the drops are taken
+            concern.example = row
+            concern.other = other
+
+    def _count(self, rows: _Rows) -> dict[str, _Sum]:
+        """Add the counted rows to their shops. Returns the drop's ledger."""
+        shops = rows.shops.values
+        orders = [0] * len(shops)
+        qtys = [0] * len(shops)
+        cents = [0] * len(shops)
+        cents_by_fate = [0] * len(_FATES)
+        columns = zip(rows.shops.codes, rows.qtys, rows.cents, rows.fates, strict=True)
+        for code, qty, amount, fate in columns:
+            if fate:
+                cents_by_fate[fate] += amount
+            else:
+                orders[code] += 1
+                qtys[code] += qty
+                cents[code] += amount
+        cents_by_fate[_COUNTED] = sum(cents)
+        for code, shop in enumerate(shops):
+            totals = self.shops[shop]
+            totals["orders"] += orders[code]
+            totals["qty"] += qtys[code]
+            totals["amount_cents"] += cents[code]
+        return {
+            name: _Sum(rows=rows.fates.count(fate), amount_cents=cents_by_fate[fate])
+            for fate, name in enumerate(_FATES)
+        }
+
+
+class _FirstRows:
+    """The first row that was offered for each order id.
+
+    A dict of all ids would double the memory of a run. Instead, rows are numbered from 1, and a
+    table indexed by hash holds the number of the first row that came to each slot. A hash only
+    chooses the slot: ids are compared in full, and one whose slot is taken goes to a dict.
+    """
+
+    def __init__(self) -> None:
+        self.slots = array("I", [0])
+        self.displaced: dict[str, int] = {}
+        self.drops: list[_Rows] = []
+        self.first_numbers = [1]  # of each drop, and of the next one
+
+    def reserve(self, rows: int) -> None:
+        """Size the table, while it is empty. A poor guess costs time, and changes no answer."""
+        if not self.drops:
+            self.slots = array("I", [0]) * (4 * rows + 1)
+
+    def find_repeats(self, rows: _Rows, direction: int) -> dict[int, _RowRef]:
+        """Offer a drop's rows. Each whose id was offered before gets the row that had it first."""
+        start = self.first_numbers[-1]
+        self.drops.append(rows)
+        self.first_numbers.append(start + len(rows.lines))
+        repeats = {}
+        for index in self._take_free_slots(rows.id_hashes, start, direction):
+            order_id = rows.ids.at(index)
+            first = self._row(self.slots[rows.id_hashes[index] % len(self.slots)])
+            if first.order_id() == order_id:
+                repeats[index] = first
+                continue
+            number = self.displaced.setdefault(order_id, start + index)
+            if number != start + index:
+                repeats[index] = self._row(number)
+        return repeats
+
+    def _take_free_slots(self, hashes: Sequence[int], start: int, direction: int) -> list[int]:
+        """Returns the indexes of the rows whose slot was taken."""
+        slots = self.slots
+        size = len(slots)
+        numbers = range(start, start + len(hashes))
+        clashes = []
+        for number, code in zip(numbers[::direction], hashes[::direction], strict=True):
+            slot = code % size
+            if slots[slot]:
+                clashes.append(number - start)
+            else:
+                slots[slot] = number
+        return clashes
+
+    def _row(self, number: int) -> _RowRef:
+        drop = bisect_right(self.first_numbers, number) - 1
+        return _RowRef(self.drops[drop], number - self.first_numbers[drop])
+
+
+# ---- Warnings about money that was left out, or summed twice -------------------------------------
+
+
+class _Concern:
+    """The rows that deserve one kind of warning."""
+
+    def __init__(self, example: _RowRef, other: _RowRef | None) -> None:
+        self.example = example
+        self.other = other  # the row that the example is in conflict with
+        self.rows = 0
+        self.cents = 0
+
+
+def _concern_finding(kind: str, concern: _Concern, plan: _Plan) -> Finding:
+    if concern.other is None:
+        what = "has a negative qty, and is left out"
+        remedy = "--min-qty none counts returns"
+    elif plan.params["duplicates"] == "sum":
+        what = f"is also at {concern.other.place()}, and both count"
+        remedy = "do the drops overlap?"
+    else:
+        what = f"is superseded by a different row, {concern.other.place()}"
+        remedy = "if such rows are line items or returns, use --duplicates sum"
+    example = concern.example
+    size = _rows_and_money(concern.rows, concern.cents, plan.params["decimals"])
+    cause = f"order {_quote(example.order_id())} {what} ({size}); {remedy}"
+    column = plan.params["columns"]["order_id" if concern.other else "qty"]
+    finding = _finding(kind, "warn", cause, example.rows.file, example.line(), column)
+    return _with_size(finding, concern.rows, concern.cents)
+
+
+def _find_similar_shops(shops: Iterable[str], plan: _Plan) -> Iterator[Finding]:
+    for names in _group_by(_fold, sorted(shops)).values():
+        if len(names) > 1:
+            cause = (
+                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
+                "and are kept apart"
+            )
+            yield _finding("similar_shops", "warn", cause, column=plan.roles["shop"])
+
+
+# ---- The declared lineage, which probe puts to the test ------------------------------------------
+
+
+def _declare_lineage(params: _Params, roles: dict[str, str], filtered: list[str]) -> list[_Edge]:
+    by_role = [
+        ("shop", "shop", "IDENTITY"),
+        ("order_id", "orders", "AGGREGATION"),
+        ("qty", "qty", "AGGREGATION"),
+        ("amount", "amount_cents", "AGGREGATION"),
+        *(("shop", output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]),
+    ]
+    if params["unit_price"]:
+        by_role.append(("qty", "amount_cents", "AGGREGATION"))
+    if params["duplicates"] != "sum":
+        by_role += [("order_id", output, "WINDOW") for output in _OUTPUT_COLUMNS]
+    edges = [_Edge(roles[role], output, how) for role, output, how in by_role if role in roles]
+    edges += [_Edge(column, _EVERY_ROW, "FILTER") for column in filtered]
+    return _distinct(edges)
+
+
+def _inputs_feeding(edges: Iterable[Sequence[str]], output: str) -> list[str]:
+    return sorted({name for name, fed, *_ in edges if fed == output})
+
+
+# ---- The output file -----------------------------------------------------------------------------
+
+_OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
+_OUTPUT_ROW = r"""(?mx)
+    ^ (?: " (?P<quoted> [^"]*+ (?: "" [^"]*+ )* ) " | (?P<bare> [^",\n]*+ ) )
+    , \d+ , -?\d+ , (?P<cents> -?\d{1,99} ) \r? $
 """
 
 
-class _JsonFloat(str):
-    """A JSON number with a fraction or an exponent, as written. Its point is a decimal point, whatever the options."""
+def _format_output(shops: dict[str, _Totals]) -> bytes:
+    lines = [_OUTPUT_HEADER]
+    for shop, totals in shops.items():
+        figures = f"{totals['orders']},{totals['qty']},{totals['amount_cents']}"
+        lines.append(f"{_spreadsheet_cell(shop)},{figures}")
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
-class _Notation(NamedTuple):
-    mark: str = "."
-    sign: str | None = None  # None where the number is not money, "" where no sign was declared
-    wary: bool = False  # refuse 4.000, which may be four thousand
-
-
-class _Numbers(NamedTuple):
-    """A column of exact numbers: each is its value divided by 10 ** scale."""
-
-    values: list[int]
-    scale: int
-    faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
-
-
-def _quote(text: str) -> str:
-    return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
-
-
-def _listing(names: Iterable[str], most: int = 8) -> str:
-    quoted = [_quote(name) for name in names]
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
-
-
-def _several(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _money(cents: int, decimals: int, signed: bool = False) -> str:
-    whole, fraction = divmod(abs(cents), 10**decimals)
-    sign = "-" if cents < 0 else "+" if signed and cents else ""
-    return f"{sign}{whole:,}.{fraction:0{decimals}}" if decimals else f"{sign}{whole:,}"
-
-
-def _texts(cells: list[str]) -> list[str]:
-    """Cells without the spaces around them, in NFC."""
-    joined = "".join(cells)
-    texts = cells if joined.split(maxsplit=1) == [joined] else list(map(str.strip, cells))
-    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
-
-
-def _fold(text: str) -> str:
-    """Text without regard to letter case, width, spacing and invisible characters."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join((folded if folded.isascii() else re.sub("[\u200b\u2060\ufeff]", "", folded)).split())
-
-
-@lru_cache(maxsize=1 << 14)
-def _key(name: str) -> str:
-    """What `order_id`, `Order ID` and `ORDER-ID` have in common."""
-    return re.sub("[ _-]", "", _fold(name)) or name.strip()
-
-
-def _looked_up(keys: list[Any], table: Mapping[Any, Any]) -> list[Any]:
-    """The table's value for each key. One itemgetter is the fastest way."""
-    return list(itemgetter(*keys)(table)) if len(keys) > 1 else [table[key] for key in keys]
-
-
-def _nearest(name: str, names: Iterable[str]) -> list[str]:
-    """These names, the most alike first."""
-    from difflib import SequenceMatcher
-
-    return sorted(sorted(names), key=lambda other: -SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio())
-
-
-def _each(convert: Callable[[str], Any], cells: Iterable[str]) -> list[Any]:
-    """Convert a column, and each of its distinct cells only once."""
-    return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
-
-
-def _number(cell: str, notation: _Notation) -> tuple[int, int]:
-    """A number as people write it, as (value, scale). A ValueError completes the sentence "The cell ..."."""
-    mark, sign, wary = _Notation() if isinstance(cell, _JsonFloat) else notation
-    text = _without_sign(cell.translate(_NARROW).strip(), sign)
-    pointed = text if mark == "." else text.translate(_SWAP_MARKS)
-    if len(text) > 4 * _MAX_DIGITS:
-        raise ValueError(_TOO_LONG)
-    match = re.fullmatch(_NUMBER, pointed)
-    if not match or (match["lead"], match["tail"]) not in _SIGNS:
-        raise ValueError(_why_no_number(text, pointed, notation))
-    whole, fraction = match["whole"].replace(match["group"] or " ", ""), match["fraction"] or ""
-    exponent = int(match["exponent"] or 0)
-    if max(len(whole) + exponent, 0) + max(len(fraction) - exponent, 0) > _MAX_DIGITS:
-        raise ValueError(_TOO_LONG)
-    if wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
-        thousands = f'if "{mark}" marks thousands, use --decimal-mark {mark.translate(_SWAP_MARKS)}'
-        raise ValueError(f"is ambiguous: {thousands} and if it marks decimals, --round half-up")
-    value, scale = int(whole + fraction) * _SIGNS[match["lead"], match["tail"]], len(fraction) - exponent
-    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
-
-
-def _without_sign(text: str, sign: str | None) -> str:
-    """Take one currency sign from the start or the end, where a minus sign or bracket may stand outside it."""
-    if sign:
-        before, found, after = map(str.strip, text.partition(sign.translate(_NARROW).strip()))
-        if found and (before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")):
-            return before + after
+def _spreadsheet_cell(text: str) -> str:
+    """A CSV cell that no spreadsheet takes for a formula."""
+    if text.lstrip("'").startswith(("=", "+", "-", "@")):
+        text = f"'{text}"
+    if re.search('[,"\r\n]', text):  # by hand, since csv would leave a lone CR unquoted
+        return '"' + text.replace('"', '""') + '"'
     return text
 
 
-def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
-    if not text:
-        return "is blank"
-    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
-        other = notation.mark.translate(_SWAP_MARKS)
-        return f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
-    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
-    if notation.sign is not None and re.search("[0-9]", text) and re.fullmatch(_CURRENCY, sign):
-        return f'is not a number; if "{sign}" is the currency sign, name it with --currency-sign, which allows one'
-    return "is not a number"
+def _parse_output_amounts(output: bytes) -> dict[str, int]:
+    """Each shop's money in an output. Lines that an edit has mangled are passed over."""
+    amounts = {}
+    for row in re.finditer(_OUTPUT_ROW, output.decode(errors="replace")):
+        cell = row["bare"] if row["quoted"] is None else row["quoted"].replace('""', '"')
+        shop = re.sub("^'(?='*[=+@-])", "", cell)
+        amounts[shop] = int(row["cents"])
+    return amounts
 
 
-def _integers(lines: bytes) -> list[int]:
-    """Lines of digits as numbers. json reads them in half the time that int takes, but refuses a leading zero."""
-    try:
-        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
-    except ValueError:
-        return list(map(int, lines.split()))
+# ==== 6. Rows =====================================================================================
+
+_MAX_SKIPPED_ROWS = 10  # more may be skipped only while they are a small share of the drop
+_MAX_SKIPPED_PERCENT = 5
+_MIN_ROWS_IN_TOTAL = 3  # fewer add up to the next one too often by chance
+_MAX_ROWS_IN_SUBTOTAL = 1000  # looking further up would slow every drop
 
 
-def _plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
-    """A column read all at once, if each cell has a plain shape such as -00.0."""
-    joined, mark = "\n".join(cells).encode(), notation.mark.encode()
-    shapes = joined.translate(_DIGITS_TO_ZERO).split(b"\n")
-    scales = {shape: len(shape.partition(mark)[2]) for shape in set(shapes)}
-    is_plain = re.compile(rb"-?0{1,15}(?:[%b]0{1,15})?" % mark).fullmatch
-    if len(shapes) != len(cells) or not all(map(is_plain, scales)) or (notation.wary and 3 in scales.values()):
+class _Rows(NamedTuple):
+    """A drop's readable rows as packed columns: some 30 bytes a row, and quick to send."""
+
+    file: str
+    lines: Sequence[int]
+    ids: _PackedTexts
+    id_hashes: Sequence[int]
+    shops: _CodedTexts
+    qtys: Sequence[int]
+    cents: Sequence[int]
+    fates: bytearray
+    winners: _Winners
+
+    def content(self, index: int) -> tuple[str, int, int, int]:
+        return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
+
+    def indexes_with_fate(self, fate: int) -> list[int]:
+        return [match.start() for match in re.finditer(bytes([fate]), self.fates)]
+
+    def supersede(self, index: int, winner: _RowRef) -> None:
+        """Call this in the order of the indexes."""
+        self.fates[index] = _SUPERSEDED
+        self.winners.losers.append(index)
+        self.winners.files.append(winner.rows.file)
+        self.winners.lines.append(winner.line())
+
+    def row(self, index: int) -> _Row:
+        row = _Row(
+            file=self.file,
+            line=self.lines[index],
+            order_id=self.ids.at(index),
+            shop=self.shops.at(index),
+            qty=self.qtys[index],
+            amount_cents=self.cents[index],
+            fate=_FATES[self.fates[index]],
+        )
+        if self.fates[index] == _SUPERSEDED:
+            row["superseded_by"] = self.winners.place_for(index)
+        return row
+
+
+class _Winners(NamedTuple):
+    """Where the row is that each superseded row lost to."""
+
+    losers: array[int]
+    files: list[str]
+    lines: array[int]
+
+    def place_for(self, loser: int) -> dict[str, Any]:
+        position = bisect_left(self.losers, loser)
+        return {"file": self.files[position], "line": self.lines[position]}
+
+
+class _RowRef(NamedTuple):
+    rows: _Rows
+    position: int
+
+    def order_id(self) -> str:
+        return self.rows.ids.at(self.position)
+
+    def line(self) -> int:
+        return self.rows.lines[self.position]
+
+    def place(self) -> str:
+        return f"{self.rows.file}:{self.line()}"
+
+    def is_counted_in(self, shop: str) -> bool:
+        is_counted = self.rows.fates[self.position] == _COUNTED
+        return is_counted and self.rows.shops.at(self.position) == shop
+
+
+class _Values(NamedTuple):
+    """What the cells of a table mean, column by column."""
+
+    ids: list[str]
+    shops: _CodedTexts
+    qtys: list[int]
+    written_amounts: list[int]  # before the unit price and rounding
+    cents: list[int]
+    faults: dict[str, dict[int, str]]  # why a cell is bad, by its role and then by its row
+
+
+class _Parsed(NamedTuple):
+    rows: _Rows
+    rejected: list[_Row]
+    findings: list[Finding]
+
+
+def _parse_rows(table: _Table, plan: _Plan) -> _Parsed:
+    values = _parse_values(table, plan)
+    rejected: list[_Row] = []
+    findings: list[Finding] = []
+    if table.broken or any(values.faults.values()):
+        rejected, findings = _reject_bad_rows(table, values, plan)
+        table = table.without_lines({row["line"] for row in rejected})
+        values = _parse_values(table, plan)
+    rows = _Rows(
+        file=table.file,
+        lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
+        ids=_PackedTexts.of(values.ids),
+        id_hashes=_hash_ids(values.ids),
+        shops=values.shops,
+        qtys=_compact_ints(values.qtys),
+        cents=_compact_ints(values.cents),
+        fates=_first_fates(table, values, plan.filters),
+        winners=_Winners(array("I"), [], array("I")),
+    )
+    findings += _find_rounded_ids(rows, values, plan)
+    findings += _find_counted_total(rows, values, plan)
+    return _Parsed(rows, rejected, findings)
+
+
+# ---- Cells to values -----------------------------------------------------------------------------
+
+
+def _parse_values(table: _Table, plan: _Plan) -> _Values:
+    ids = _clean_texts(table.column(plan.roles["order_id"]))
+    shops = _CodedTexts.of(table.column(plan.roles["shop"]))
+    qtys = _parse_qtys(table, plan)
+    written = _parse_numbers(table.column(plan.roles["amount"]), _money_notation(plan.params))
+    cents = _to_minor_units(written, qtys.values, plan.params)
+    faults = {
+        "order_id": _blank_faults(ids),
+        "shop": _blank_faults(shops.unpack()) if "" in shops.values else {},
+        "qty": qtys.faults,
+        "amount": cents.faults,
+    }
+    return _Values(ids, shops, qtys.values, written.values, cents.values, faults)
+
+
+def _parse_qtys(table: _Table, plan: _Plan) -> _Numbers:
+    if "qty" not in plan.roles:
+        return _Numbers([1] * len(table.lines), scale=0, faults={})
+    qtys = _parse_numbers(table.column(plan.roles["qty"]), _count_notation(plan.params))
+    return _rescale(qtys, 0, rounding=None, fault="is not a whole number")
+
+
+def _to_minor_units(amounts: _Numbers, qtys: list[int], params: _Params) -> _Numbers:
+    fault = (
+        f"is finer than the minor unit ({params['decimals']} decimals); "
+        "see --round, --decimals and --decimal-mark"
+    )
+    if params["unit_price"]:
+        amounts = amounts._replace(values=list(map(mul, amounts.values, qtys)))
+        fault = f"times qty {fault}"
+    return _rescale(amounts, params["decimals"], params["round"], fault)
+
+
+def _blank_faults(texts: list[str]) -> dict[int, str]:
+    if all(texts):
+        return {}
+    return {index: "is blank" for index, text in enumerate(texts) if not text}
+
+
+_BYTES_AS_DIGITS = bytes(ord("0") + (byte - ord("0")) % 10 for byte in range(256))
+_LINES_AS_DIGITS = _BYTES_AS_DIGITS[:10] + b"\n" + _BYTES_AS_DIGITS[11:]
+
+
+def _hash_ids(ids: list[str]) -> Sequence[int]:
+    """A 1 and then each id's bytes, read as digits, so that consecutive ids get nearby slots."""
+    lines = "\n1".join(["", *ids]).encode().translate(_LINES_AS_DIGITS)
+    if lines.count(b"\n") == len(ids):
+        with suppress(OverflowError, ValueError):  # a long id
+            return array("q", _parse_digit_lines(lines[1:]))
+    # The same numbers, one by one: modulo 2**63, only the last 63 digits matter.
+    endings = (f"1{text}".encode()[-63:] for text in ids)
+    return array("q", [int(ending.translate(_BYTES_AS_DIGITS)) % 2**63 for ending in endings])
+
+
+# ---- Filters -------------------------------------------------------------------------------------
+
+
+def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> bytearray:
+    """The fate of each row, unless another row turns out to supersede it."""
+    fates = bytearray([_COUNTED]) * len(table.lines)
+    for row_filter in sorted(filters, key=lambda row_filter: -row_filter.fate):
+        fate = row_filter.fate
+        for index in row_filter.rows_left_out(table, values):
+            fates[index] = fate
+    return fates
+
+
+def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
+    return [index for index, qty in enumerate(values.qtys) if qty < least]
+
+
+def _rows_matching(column: str, texts: list[str], table: _Table, values: _Values) -> Iterable[int]:
+    cells = table.column(column)
+    wanted = set(map(_fold, texts))
+    matching = {cell for cell in set(cells) if _fold(cell) in wanted}
+    return _indexes_of(matching, cells)
+
+
+# ---- Bad rows ------------------------------------------------------------------------------------
+
+
+class _BadCell(NamedTuple):
+    column: str
+    text: str
+    fault: str
+
+    def describe(self) -> str:
+        quoted = [_quote(self.text)] if self.text else []
+        return " ".join([self.column, *quoted, self.fault])
+
+
+def _reject_bad_rows(
+    table: _Table, values: _Values, plan: _Plan
+) -> tuple[list[_Row], list[Finding]]:
+    """One rejected row and one finding for each line that cannot be read."""
+    cells = {role: table.column(name) for role, name in plan.roles.items()}
+    bad_indexes = {table.lines[index]: index for index in chain(*values.faults.values())}
+    rejected = []
+    findings = []
+    for line in sorted([*bad_indexes, *table.broken]):
+        if line in table.broken:
+            rejected.append(_rejected_row(table.file, line))
+            findings.append(_bad_row(table.file, line, table.broken[line], None, plan))
+            continue
+        index = bad_indexes[line]
+        texts = {role: _clean_text(column[index]) for role, column in cells.items()}
+        bad_cells = [
+            _BadCell(plan.roles[role], texts[role], faults[index])
+            for role, faults in values.faults.items()
+            if index in faults
+        ]
+        cause = _explain_bad_row(table, bad_cells, has_money=index not in values.faults["amount"])
+        rejected.append(_rejected_row(table.file, line, texts["order_id"], texts["shop"]))
+        findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
+    findings += _check_bad_share(table, len(rejected), plan)
+    return rejected, findings
+
+
+def _rejected_row(file: str, line: int, order_id: str = "", shop: str = "") -> _Row:
+    return _Row(
+        file=file,
+        line=line,
+        order_id=order_id or None,
+        shop=shop or None,
+        qty=None,
+        amount_cents=0,
+        fate=_FATES[_REJECTED],
+    )
+
+
+def _bad_row(file: str, line: int, cause: str, column: str | None, plan: _Plan) -> Finding:
+    if plan.params["bad_rows"] == "skip":
+        return _finding("bad_row", "warn", f"{cause}. The row is left out", file, line, column)
+    remedy = "Mend the row, or use --bad-rows skip"
+    return _finding("bad_row", "stop", f"{cause}. {remedy}", file, line, column)
+
+
+def _explain_bad_row(table: _Table, bad_cells: list[_BadCell], has_money: bool) -> str:
+    if any(_column_key(cell.text) in table.find(cell.column) for cell in bad_cells):
+        return "the header is repeated here, as when two files are joined"
+    cause = "; ".join(cell.describe() for cell in bad_cells)
+    if has_money and not any(cell.text for cell in bad_cells):
+        return f"{cause} (a totals row?)"
+    return cause
+
+
+def _check_bad_share(table: _Table, bad: int, plan: _Plan) -> Iterator[Finding]:
+    total = len(table.lines) + len(table.broken)
+    are_many = bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total
+    if are_many and plan.params["bad_rows"] == "skip":
+        cause = (
+            f"{bad:,} of {total:,} rows are bad, over the {_MAX_SKIPPED_ROWS} rows and "
+            f"{_MAX_SKIPPED_PERCENT}% that may be skipped; check the options"
+        )
+        yield _finding("too_many_bad_rows", "stop", cause, table.file)
+
+
+# ---- Rows that are read as written, but may not be what their author meant -----------------------
+
+
+def _find_rounded_ids(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Finding]:
+    if "+" not in rows.ids.joined:
+        return
+    is_scientific = re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch
+    rounded = [index for index, text in enumerate(values.ids) if is_scientific(text)]
+    if rounded:
+        column = plan.roles["order_id"]
+        cause = (
+            f"{column} {_quote(values.ids[rounded[0]])} looks rounded by a spreadsheet, so "
+            f"different orders may share it ({_plural(len(rounded), 'row')}); "
+            "export the ids as text"
+        )
+        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
+
+
+def _find_counted_total(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Finding]:
+    summed = _rows_summed_by_last(values.written_amounts)
+    if plan.params["unit_price"] or plan.params["round"]:
+        summed = max(summed, _rows_summed_by_last(values.cents))
+    if summed:
+        cause = (
+            f"the last row's amount is the sum of the {summed:,} above it; "
+            "if it is a totals row, remove it"
+        )
+        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], plan.roles["amount"])
+
+
+def _rows_summed_by_last(amounts: Sequence[int]) -> int:
+    """How many of the amounts just above the last one add up to it, or 0."""
+    if len(amounts) <= _MIN_ROWS_IN_TOTAL or amounts[-1] == 0:
+        return 0
+    last = amounts[-1]
+    if sum(amounts) - last == last:
+        return len(amounts) - 1
+    upwards = islice(reversed(amounts), 1, 1 + _MAX_ROWS_IN_SUBTOTAL)
+    for rows, subtotal in enumerate(accumulate(upwards), 1):
+        if subtotal == last and rows >= _MIN_ROWS_IN_TOTAL:
+            return rows
+    return 0
+
+
+# ==== 7. Contracts ================================================================================
+
+_BreachKind = Literal[
+    "drop_column",
+    "rename_column",
+    "change_type",
+    "change_unit",
+    "row_count",
+    "null",
+    "range",
+    "unique",
+    "add_allowed_value",
+    "add_column",
+    "dropped_field",
+]
+_Reaction = Literal["stop", "warn", "pass"]
+
+# Any other kind stops the run, unless the contract's `on_change` says otherwise.
+_DEFAULT_REACTIONS: dict[str, _Reaction] = {
+    "add_allowed_value": "warn",
+    "add_column": "pass",
+    "dropped_field": "warn",
+}
+
+
+class _Contract(TypedDict, total=False):
+    """The one form that every kind of contract takes in params."""
+
+    source: str
+    owner: str
+    updated: str
+    known_columns: list[str]
+    required_columns: list[dict[str, Any]]
+    optional_columns: list[dict[str, Any]]
+    row_count: dict[Literal["daily_min", "daily_max"], int]
+    change_policy: dict[_BreachKind, str]
+    on_change: dict[_BreachKind, _Reaction]
+
+
+class _FileField(TypedDict, total=False):
+    """A column, as a contract file may describe it."""
+
+    name: Required[str]
+    aliases: list[str]
+    type: str
+    unit: str
+    nullable: bool
+    max_null_rate: int | str
+    min: int | str
+    max: int | str
+    unique: bool
+    allowed: list[str | int | bool]
+    median: list[int | str]
+    note: str
+
+
+class _Field(_FileField, total=False):
+    """A column, or a part of one, with what an Iceberg table may add."""
+
+    default: Any
+    fields: list[Any]  # a struct's fields, a list's element, or a map's key and value
+
+
+class _Breach(NamedTuple):
+    kind: _BreachKind
+    column: str | None  # or the path of a nested field
+    cause: str
+    rows: int = 1
+    line: int | None = None
+
+
+def _contract_fields(contract: Mapping[str, Any] | None) -> list[Any]:
+    if contract is None:
+        return []
+    return [*contract.get("required_columns", []), *contract.get("optional_columns", [])]
+
+
+def _field_keys(field: _Field) -> list[str]:
+    return _distinct(map(_column_key, [field["name"], *field.get("aliases", [])]))
+
+
+def _field_type(field: _Field) -> str:
+    has_numeric_rule = field.keys() & {"min", "max", "median"}
+    return field.get("type", "decimal" if has_numeric_rule else "string")
+
+
+def _rule_values(field: Mapping[str, Any], rule: str) -> list[Any]:
+    """The value or values of a rule, ready to be compared with the field's cells."""
+    kind = _field_type(cast(_Field, field))
+    if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
+        kind = "decimal"
+    values = field[rule] if isinstance(field[rule], list) else [field[rule]]
+    return [_cast_scalar(_clean_text(_json_cell(value)), kind, _Notation()) for value in values]
+
+
+# ---- Holding a drop against its contract ---------------------------------------------------------
+
+
+def _enforce_contract(
+    table: _Table, rows: int, plan: _Plan, conform: bool
+) -> tuple[bytes, list[Finding]]:
+    """The conformed rows, if they were asked for, and the findings. `rows` counts bad rows too."""
+    contract = cast(_Contract, plan.params["contract"])
+    breaches = [*_check_column_names(table, rows, plan), *_check_row_count(rows, contract)]
+    columns = {}
+    for field in _contract_fields(contract):
+        name = field["name"]
+        if table.find(name):
+            columns[name], column_breaches = _check_column(table, name, field, plan)
+            breaches += column_breaches
+        else:
+            columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
+    if conform:
+        breaches = _with_dropped_fields(breaches, table, contract)
+    findings = [_breach_finding(breach, table, plan) for breach in breaches]
+    if not conform or _stops(findings):
+        return b"", findings
+    return _format_conformed(columns, len(table.lines)), findings
+
+
+def _format_conformed(columns: dict[str, list[Any]], rows: int) -> bytes:
+    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}")
+    records = ({name: values[index] for name, values in columns.items()} for index in range(rows))
+    text = "".join(f"{encoder.encode(record)}\n" for record in records)
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Breach]:
+    """The columns that are missing or new. A missing one was renamed if a new one fits it."""
+    contract = cast(_Contract, plan.params["contract"])
+    known = {*chain(*plan.aliases.values()), *map(_column_key, contract.get("known_columns", []))}
+    new_names = [name for key, name in table.names.items() if key not in known]
+    for name, field in _required_columns(plan).items():
+        if table.find(name):
+            continue
+        new_name = _likely_new_name(table, field, new_names, plan) if field else None
+        if new_name:
+            new_names.remove(new_name)
+            cause = (
+                f"is missing, and the new column {_quote(new_name)} fits its rules; "
+                "if it is the same, add an alias"
+            )
+            yield _Breach("rename_column", name, cause, rows)
+        else:
+            yield _Breach("drop_column", name, _missing_column_advice(table, name, plan), rows)
+    for name in new_names:
+        yield _Breach("add_column", name, "is new", table.count_filled(name))
+
+
+def _required_columns(plan: _Plan) -> dict[str, _Field | None]:
+    """The columns that the contract or the run needs, with the contract's field for each."""
+    contract = plan.params["contract"] or {}
+    fields = {key: field for field in _contract_fields(contract) for key in _field_keys(field)}
+    required = {field["name"]: field for field in contract.get("required_columns", [])}
+    for name in plan.needed:
+        field = fields.get(_column_key(name))
+        required[field["name"] if field else name] = field
+    return required
+
+
+def _likely_new_name(table: _Table, field: _Field, new_names: list[str], plan: _Plan) -> str | None:
+    for name in _most_alike_first(field["name"], new_names):
+        _, breaches = _check_column(table, name, field, plan)
+        if table.count_filled(name) and not breaches:
+            return name
+    return None
+
+
+def _check_row_count(rows: int, contract: _Contract) -> Iterator[_Breach]:
+    limits: Mapping[Any, int] = contract.get("row_count", {})
+    for rule, is_beyond in (("daily_min", lt), ("daily_max", gt)):
+        if rule in limits and is_beyond(rows, limits[rule]):
+            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limits[rule]:,}"
+            yield _Breach("row_count", None, cause, rows)
+
+
+class _CastColumn(NamedTuple):
+    table: _Table
+    name: str  # in the table
+    field: _Field
+    values: list[Any]  # None where the cell is blank, or does not fit
+    present: list[Any]  # the values that are not None
+
+    def breach(self, kind: _BreachKind, indexes: list[int], cause: str) -> _Breach:
+        return _Breach(kind, self.field["name"], cause, len(indexes), self.table.lines[indexes[0]])
+
+
+def _check_column(
+    table: _Table, name: str, field: _Field, plan: _Plan
+) -> tuple[list[Any], list[_Breach]]:
+    """Cast a column, and hold its values against the field's rules."""
+    values, breaches = _cast_column(table, name, field, plan)
+    present = [value for value in values if value is not None]
+    column = _CastColumn(table, name, field, values, present)
+    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate, _check_median):
+        breaches += check(column)
+    return values, breaches
+
+
+def _check_range(column: _CastColumn) -> Iterator[_Breach]:
+    for rule, extreme, is_beyond in (("min", min, lt), ("max", max, gt)):
+        if rule not in column.field or not column.present:
+            continue
+        (bound,) = _rule_values(column.field, rule)
+        if is_beyond(extreme(column.present), bound):
+            beyond = {value for value in column.present if is_beyond(value, bound)}
+            indexes = list(_indexes_of(beyond, column.values))
+            cause = f"{column.values[indexes[0]]} is beyond the {rule} of {column.field.get(rule)}"
+            yield column.breach("range", indexes, cause)
+
+
+def _check_unique(column: _CastColumn) -> Iterator[_Breach]:
+    if not column.field.get("unique") or len(set(column.present)) == len(column.present):
+        return
+    first_indexes: dict[Any, int] = {}
+    repeats = []
+    for index, value in enumerate(column.values):
+        if value is not None and first_indexes.setdefault(value, index) != index:
+            repeats.append(index)
+    value = column.values[repeats[0]]
+    first_line = column.table.lines[first_indexes[value]]
+    cause = f"{_quote(str(value))} is also on line {first_line}, and must be unique"
+    yield column.breach("unique", repeats, cause)
+
+
+def _check_allowed(column: _CastColumn) -> Iterator[_Breach]:
+    if "allowed" not in column.field:
+        return
+    new_values = set(column.present) - set(_rule_values(column.field, "allowed"))
+    if new_values:
+        new = _quote_list(sorted(map(str, new_values)))
+        allowed = _quote_list(map(str, column.field["allowed"]))
+        indexes = list(_indexes_of(new_values, column.values))
+        yield column.breach(
+            "add_allowed_value", indexes, f"has the new value {new}; allowed: {allowed}"
+        )
+
+
+def _check_null_rate(column: _CastColumn) -> Iterator[_Breach]:
+    field = column.field
+    rows = len(column.values)
+    if "max_null_rate" not in field or field.get("nullable") is False:
+        return
+    if len(column.present) == rows:
+        return
+    cells = column.table.column(column.name)
+    blanks = [index for index, cell in enumerate(cells) if not cell.strip()]
+    (rate,) = _rule_values(field, "max_null_rate")
+    allowed, among = rate.as_integer_ratio()
+    if len(blanks) * among > allowed * rows:
+        share = len(blanks) / rows
+        cause = f"is empty in {share:.1%} of rows; max_null_rate is {field['max_null_rate']}"
+        yield column.breach("null", blanks, cause)
+
+
+def _check_median(column: _CastColumn) -> Iterator[_Breach]:
+    if "median" in column.field and column.present:
+        cause = _why_unit_changed(column.present, column.field)
+        if cause:
+            yield _Breach("change_unit", column.field["name"], cause, len(column.present))
+
+
+def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
+    low, high = _rule_values(field, "median")
+    below = sum(map(low.__gt__, values))
+    above = sum(map(high.__lt__, values))
+    if 2 * max(below, above) < len(values):  # counting spares most drops the sort
         return None
-    values, scale = _integers(joined.replace(mark, b"")), max(scales.values())
-    if min(scales.values()) < scale:
-        factors = {shape: 10 ** (scale - own) for shape, own in scales.items()}
-        values = list(map(mul, values, _looked_up(shapes, factors)))
-    return _Numbers(values, scale, {})
+    median = _exact_median(values)
+    if low <= median <= high:
+        return None
+    return (
+        f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}, "
+        f"so it may no longer be in {field.get('unit', 'the same unit')}"
+    )
 
 
-def _numbers(cells: list[str], notation: _Notation) -> _Numbers:
-    """Read a column all at once where it is plain, else cell by cell."""
-    repetitive = len(set(cells[:200])) < 50  # as quantities are
-    if repetitive and (few := _plain_numbers(distinct := list(set(cells)), notation)):
-        return few._replace(values=_looked_up(cells, dict(zip(distinct, few.values, strict=True))))
-    if plain := _plain_numbers(cells, notation):
-        return plain
+def _exact_median(values: list[Any]) -> Any:
+    from fractions import Fraction
+    from statistics import median_high, median_low
 
-    def read(cell: str) -> tuple[int, int, str]:
+    return (Fraction(median_low(values)) + Fraction(median_high(values))) / 2
+
+
+def _with_dropped_fields(
+    breaches: list[_Breach], table: _Table, contract: _Contract
+) -> list[_Breach]:
+    """Add each field that the conformed file will lack, in place of a mere note that it is new."""
+    defined = [field["name"] for field in _contract_fields(contract)]
+    undefined = {name: table.count_filled(name) for name in table.names_other_than(defined)}
+    for breach in breaches:
+        if breach.kind == "add_column":
+            undefined[str(breach.column)] = breach.rows
+    dropped = {path: rows for path, rows in undefined.items() if rows}
+    if _breach_severity("add_column", contract) == "note":
+        breaches = [
+            breach
+            for breach in breaches
+            if breach.kind != "add_column" or breach.column not in dropped
+        ]
+    cause = "is not in the contract, so the conformed file lacks it"
+    return breaches + [_Breach("dropped_field", path, cause, n) for path, n in dropped.items()]
+
+
+def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
+    reaction = contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(kind, "stop")
+    return "note" if reaction == "pass" else reaction
+
+
+def _breach_finding(breach: _Breach, table: _Table, plan: _Plan) -> Finding:
+    """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
+    contract = cast(_Contract, plan.params["contract"])
+    affects = _outputs_affected_by(breach.column, plan)
+    what = breach.cause
+    if breach.column:
+        what = f"{breach.column} {breach.cause} ({_plural(breach.rows, 'row')})"
+    sentences = {
+        breach.kind: what,
+        "Agreed": contract.get("change_policy", {}).get(breach.kind),
+        "Affects": ", ".join(affects) or "no output column",
+        "Owner": contract.get("owner"),
+    }
+    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
+    lacks_needed_column = affects and breach.kind in ("drop_column", "rename_column")
+    severity = "stop" if lacks_needed_column else _breach_severity(breach.kind, contract)
+    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
+    return finding | {"rows": breach.rows, "affects": affects, "owner": contract.get("owner")}
+
+
+def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
+    if not column:
+        return sorted(_OUTPUT_COLUMNS)
+    keys = plan.aliases.get(_column_key(column), [])
+    outputs = {edge.output for edge in plan.edges if _column_key(edge.input) in keys}
+    return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
+
+
+def _amount_field(plan: _Plan) -> _Field | None:
+    keys = plan.aliases[_column_key(plan.roles["amount"])]
+    fields = _contract_fields(plan.params["contract"])
+    return next((field for field in fields if _column_key(field["name"]) in keys), None)
+
+
+def _check_contract_unit(inputs: list[_Input], plan: _Plan) -> Iterator[Finding]:
+    field = _amount_field(plan)
+    decimals = plan.params["decimals"]
+    if field and decimals and field.get("unit", "").upper() in ("JPY", "KRW"):
+        cause = (
+            f"{field['unit']} has no minor unit, so amount_cents is {10**decimals} times the "
+            "amount; use --decimals 0"
+        )
+        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
+            "rows": sum(entry["rows"] for entry in inputs),
+            "affects": ["amount_cents"],
+            "owner": (plan.params["contract"] or {}).get("owner"),
+        }
+
+
+# ---- Casts, which check a type and conform a value in one step -----------------------------------
+
+_NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
+_NESTED_TYPES = ("struct", "list", "map")
+_INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
+_BOOLEANS = {
+    **dict.fromkeys(["true", "t", "yes", "1"], True),
+    **dict.fromkeys(["false", "f", "no", "0"], False),
+}
+
+
+def _cast_column(
+    table: _Table, name: str, field: _Field, plan: _Plan
+) -> tuple[list[Any], list[_Breach]]:
+    """A column cast to a field, and what did not fit."""
+    cells = table.column(name)
+    notation = _count_notation(plan.params)._replace(sign=plan.params["currency_sign"])
+    if not table.is_json:
+        plain = _cast_plain_column(cells, _field_type(field), notation)
+        if plain:
+            return plain, []
+
+    def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
+        caster = _Caster(notation)
+        return caster.cast(_cell_value(cell), field, field["name"]), caster.breaches
+
+    outcomes = _convert_cached(cast_cell, cells)
+    values = [value for value, _ in outcomes]
+    by_line = zip(table.lines, outcomes, strict=True)
+    return values, _merge_breaches({line: breaches for line, (_, breaches) in by_line if breaches})
+
+
+def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
+    """The fast path: a whole column at once, where one look shows that every cell fits."""
+    if kind == "string":
+        texts = _clean_texts(cells)
+        return texts if all(texts) else None
+    if kind == "integer":
+        numbers = _parse_plain_numbers(cells, notation)
+        return numbers.values if numbers and numbers.scale == 0 else None
+    if kind == "decimal" and notation.mark == "." and _parse_plain_numbers(cells, _Notation()):
+        from decimal import Decimal
+
+        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
+    return None
+
+
+def _cell_value(cell: str) -> Any:
+    if isinstance(cell, _Nested):
+        return cell.value
+    if type(cell) is not str:  # its class says what it is, and cleaning would lose that
+        return cell
+    return _clean_text(cell) or None
+
+
+def _merge_breaches(by_line: dict[int, list[_Breach]]) -> list[_Breach]:
+    """One breach for each kind and path: the first, with the number of rows that have one."""
+    firsts: dict[tuple[str, str | None], _Breach] = {}
+    rows: Counter[tuple[str, str | None]] = Counter()
+    for line, breaches in by_line.items():
+        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
+        for breach in breaches:
+            if (breach.kind, breach.column) not in firsts:
+                firsts[breach.kind, breach.column] = breach._replace(line=line)
+    return [breach._replace(rows=rows[group]) for group, breach in firsts.items()]
+
+
+class _Caster:
+    """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
+
+    def __init__(self, notation: _Notation, breaches: list[_Breach] | None = None) -> None:
+        self.notation = notation
+        self.breaches = [] if breaches is None else breaches
+
+    def cast(self, value: Any, field: _Field, path: str) -> Any:
+        kind = _field_type(field)
+        if value is _ABSENT and "default" in field:
+            return _Caster(_Notation(), self.breaches).cast(field["default"], field, path)
+        is_blank = kind != "string" and isinstance(value, str) and not value.strip()
+        if value is None or value is _ABSENT or is_blank:
+            if field.get("nullable") is False:
+                self.breaches.append(_Breach("null", path, "is empty, and may not be"))
+            return None
         try:
-            return *_number(cell, notation), ""
+            if kind in _NESTED_TYPES:
+                return self._cast_nested(value, kind, field.get("fields", []), path)
+            return _cast_scalar(_json_cell(value), kind, self.notation)
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = f"{_quote(_json_cell(value))} {error}; its type is {kind}"
+            self.breaches.append(_Breach("change_type", path, cause))
+            return None
+
+    def _cast_nested(self, value: Any, kind: str, parts: list[_Field], path: str) -> Any:
+        if isinstance(value, str):  # a CSV cell may hold JSON
+            value = _parse_json(value)
+        if kind == "list" and isinstance(value, list):
+            return [self.cast(item, parts[0], path) for item in value]
+        if kind == "struct" and isinstance(value, dict):
+            return self._cast_struct(value, parts, path)
+        if kind == "map" and isinstance(value, dict):
+            value = [{"key": key, "value": item} for key, item in value.items()]
+        if kind == "map" and _has_shape(value, list[dict[str, Any]]):
+            return self._cast_map(value, parts, path)
+        raise ValueError(f"is not a {kind}")
+
+    def _cast_map(self, pairs: list[dict[str, Any]], parts: list[_Field], path: str) -> list[Any]:
+        entries = [self._cast_struct(pair, parts, path) for pair in pairs]
+        keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
+        if len(set(keys)) < len(keys):
+            raise ValueError("has a key twice")
+        return entries
+
+    def _cast_struct(self, value: dict[str, Any], fields: list[_Field], path: str) -> Any:
+        rest = dict(value)
+        struct = {}
+        for field in fields:
+            name = field["name"]
+            alike = (other for other in rest if _column_key(other) == _column_key(name))
+            given = name if name in rest else next(alike, name)
+            struct[name] = self.cast(rest.pop(given, _ABSENT), field, f"{path}.{name}")
+        for name, item in rest.items():
+            rows = 0 if item is None else 1
+            self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
+        return struct
+
+
+def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
+    """A ValueError completes the sentence "The cell ..."."""
+    if isinstance(cell, _Nested):
+        raise ValueError("is not a single value")
+    if kind == "string":
+        return str(cell)
+    if kind in ("float", "double"):
+        return _cast_float(cell, kind, notation)
+    if kind == "decimal":
+        return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
+    if kind.startswith(_NUMERIC_TYPES):
+        return _cast_fixed_point(cell, kind, notation)
+    text = _fold(cell)
+    if kind.startswith(("date", "time")):
+        return _cast_time(text, kind)
+    if kind == "boolean" and text in _BOOLEANS:
+        return _BOOLEANS[text]
+    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
+        return text
+    raise ValueError(f"is not a {kind}")
+
+
+def _as_decimal(value: int, scale: int) -> Any:
+    from decimal import Decimal
+
+    return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
+
+
+def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
+    from decimal import Decimal
+
+    value, scale = _parse_number(cell, notation._replace(is_wary=False))
+    exact = _as_decimal(value, scale)
+    (stored,) = array("f" if kind == "float" else "d", [float(exact)])
+    digits = max(len(str(abs(value)).rstrip("0")), 1)
+    if Decimal(f"{stored:.{digits - 1}e}") != exact:
+        raise ValueError("would lose digits")
+    return float(exact)
+
+
+def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
+    """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
+    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
+    value, scale = _parse_number(cell, notation._replace(is_wary=notation.is_wary and places < 3))
+    value, lost = divmod(value * 10**places, 10**scale)
+    if lost:
+        raise ValueError("would lose digits")
+    bound = _INTEGER_BOUNDS.get(kind)
+    fits = -bound <= value < bound if bound else abs(value) < 10**precision
+    if not fits:
+        raise ValueError("is too large")
+    return _as_decimal(value, places) if kind.startswith("decimal") else value
+
+
+def _cast_time(text: str, kind: str) -> str:
+    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
+    from datetime import UTC
+
+    moment = _parse_moment(f"2000-1-1 {text}" if kind == "time" else text)
+    has_zone = moment.tzinfo is not None
+    try:
+        iso = (moment.astimezone(UTC) if has_zone else moment).isoformat()
+    except OverflowError:
+        raise ValueError(_OFF_THE_CALENDAR) from None
+    if has_zone and kind not in ("timestamp", "timestamptz"):
+        raise ValueError("has a time zone, which would be lost")
+    if kind == "timestamptz" and not has_zone:
+        raise ValueError("has no time zone")
+    day, _, clock = str(iso).partition("T")
+    if kind == "date" and clock != "00:00:00":
+        raise ValueError("has a time of day, which would be lost")
+    return {"date": day, "time": clock}.get(kind, f"{day}T{clock}")
+
+
+# ---- Contract files ------------------------------------------------------------------------------
+
+_FILE_TYPES = ("string", "integer", "decimal", "boolean", "date", "timestamp")
+# Iceberg's timestamp must have no zone, while a contract file's may. So it becomes timestamp_ntz.
+_TABLE_TYPES = (
+    *_FILE_TYPES,
+    *_NESTED_TYPES,
+    *("int", "long", "float", "double", r"decimal\(\d\d?, ?\d\d?\)"),
+    *("time", "timestamp_ntz", "timestamptz", "uuid"),
+)
+
+
+def _find_contract_file(path: str) -> str:
+    return _newest_table_metadata(path) if os.path.isdir(path) else path
+
+
+def _load_contract(path: str) -> dict[str, Any]:
+    content = _load_document(path, "contract", _contract_parser(path))
+    if not content:
+        raise _cannot_run("bad_contract", "is empty, so it would let every change pass", path)
+    may_be_table = "format-version" in content or "manifest_version" in content
+    try:
+        if "format-version" in content:
+            content = _table_contract(content)
+        elif "manifest_version" in content:
+            content = content["params"]["contract"]
+        faults = _contract_faults(content, may_be_table)
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        faults = [f"holds no readable schema ({type(error).__name__}: {error})"]
+    if faults:
+        findings = [_finding("bad_contract", "stop", fault, path) for fault in faults]
+        raise LineageError(_cap_findings(findings), exit_code=2)
+    return content
+
+
+def _contract_parser(path: str) -> Callable[[str], Any]:
+    """Each leaves fractions and dates as text, which is how params holds them."""
+    parsers = {
+        ".toml": _parse_toml,
+        ".json": _parse_contract_json,
+        ".json.gz": _parse_contract_json,
+    }
+    for suffix, parse in parsers.items():
+        if path.lower().endswith(suffix):
+            return parse
+    cause = "is no contract: use .toml, .json or an Iceberg table (YAML is not read)"
+    raise _cannot_run("bad_contract", cause, path)
+
+
+def _parse_toml(text: str) -> Any:
+    import tomllib
+
+    content = tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
+    return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
+
+
+def _parse_contract_json(text: str) -> Any:
+    return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
+
+
+def _contract_faults(contract: Any, may_be_table: bool) -> list[str]:
+    faults = list(_shape_errors(contract, _Contract, closed=True))
+    if faults:
+        return faults
+    for group in ("required_columns", "optional_columns"):
+        for index, field in enumerate(contract.get(group, [])):
+            faults += _field_faults(field, f"{group}[{index}]", may_be_table)
+    if faults:
+        return faults
+    keys = Counter(key for field in _contract_fields(contract) for key in _field_keys(field))
+    for key, times in keys.items():
+        if times > 1:
+            faults.append(f"the name or alias {_quote(key)} belongs to two columns")
+    limits = contract.get("row_count", {})
+    if limits.get("daily_min", 0) > limits.get("daily_max", sys.maxsize):
+        faults.append("row_count.daily_min is above daily_max")
+    return faults
+
+
+def _field_faults(field: Any, path: str, may_be_table: bool) -> list[str]:
+    faults = list(_shape_errors(field, _Field if may_be_table else _FileField, path, closed=True))
+    if faults:
+        return faults
+    kind = _field_type(field)
+    if not re.fullmatch("|".join(_TABLE_TYPES if may_be_table else _FILE_TYPES), kind):
+        fault = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
+        return [fault if may_be_table else f"{fault} (use {', '.join(_FILE_TYPES)})"]
+    parts = field.get("fields", [])
+    expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
+    if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
+        return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
+    for index, part in enumerate(parts):
+        faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table)
+    return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
+
+
+def _rule_faults(field: _Field) -> Iterator[str]:
+    rules = {}
+    for rule in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
+        try:
+            rules[rule] = _rule_values(field, rule)
         except ValueError as error:
-            return 0, 0, str(error)
-
-    numbers = _each(read, cells)
-    scale = max((own for _, own, _ in numbers), default=0)
-    faults = {index: cause for index, (_, _, cause) in enumerate(numbers) if cause}
-    return _Numbers([value * 10 ** (scale - own) for value, own, _ in numbers], scale, faults)
-
-
-def _rescaled(numbers: _Numbers, scale: int, rounding: str | None, inexact: str) -> _Numbers:
-    """The numbers at another scale. Without a rounding, one that would lose digits gets the fault `inexact`."""
-    unit = 10 ** abs(scale - numbers.scale)
-    if scale >= numbers.scale:
-        return numbers if unit == 1 else _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
-    values, faults = [], dict(numbers.faults)
-    for index, value in enumerate(numbers.values):
-        whole, rest = divmod(abs(value), unit)
-        if rest and not rounding:
-            faults[index] = inexact
-        elif 2 * rest > unit or (2 * rest == unit and (rounding == "half-up" or whole % 2)):
-            whole += 1
-        values.append(-whole if value < 0 else whole)
-    return _Numbers(values, scale, faults)
+            yield f"{rule} {_json_text(field.get(rule))} {error}"
+    if not field["name"].strip():
+        yield "name is blank"
+    yield from _bound_faults(rules, _field_type(field))
+    if "default" in field:
+        caster = _Caster(_Notation())
+        caster.cast(_ABSENT, field, field["name"])
+        yield from (f"default: {breach.column} {breach.cause}" for breach in caster.breaches)
 
 
-def _notation(params: _Params, money: bool) -> _Notation:
-    wary = not params["round"] and (params["decimals"] < 3 or not money)
-    return _Notation(params["decimal_mark"], (params["currency_sign"] or "") if money else None, wary)
+def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
+    if "median" in rules:
+        ends = rules["median"]
+        if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends[0] > ends[1]:
+            yield "median must be [low, high], on a number"
+    if "max_null_rate" in rules and not 0 <= rules["max_null_rate"][0] <= 1:
+        yield "max_null_rate must be from 0 to 1"
+    if rules.keys() & {"min", "max"} and kind in ("string", "boolean"):
+        yield "min and max need a type with an order"
+    if "min" in rules and "max" in rules and rules["min"] > rules["max"]:
+        yield "min must not be above max"
 
 
-# ---- 5. Tables -------------------------------------------------------------------------------------------------------
+# ---- Iceberg tables as contracts -----------------------------------------------------------------
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson")
-_DROP_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)
-_HEADER_LINES = 50
-_MAX_CELL = 1 << 20
+# Such as v3.metadata.json or 00003-<uuid>.metadata.json. Either may be gzipped.
+_METADATA_NAME = r"(?:v?(?P<version>\d+)\b|[^.]).*\.metadata\.json(?:\.gz)?"
+
+
+def _newest_table_metadata(table: str) -> str:
+    folder = os.path.join(table, "metadata")
+    if not os.path.isdir(folder):
+        folder = table
+    by_version = defaultdict(list)
+    for name in sorted(os.listdir(folder)):
+        match = re.fullmatch(_METADATA_NAME, name)
+        if match:
+            by_version[int(match["version"] or -1)].append(os.path.join(folder, name))
+    if not by_version:
+        cause = "is no Iceberg table: it holds no *.metadata.json file"
+        raise _cannot_run("bad_contract", cause, folder)
+    # A commit that lost a race leaves a second file with the same number.
+    newest = by_version[max(by_version)]
+    return max(
+        newest, key=lambda path: str(_load_document(path, "contract").get("last-updated-ms"))
+    )
+
+
+def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
+    contract = {
+        "source": metadata.get("location", ""),
+        "required_columns": [],
+        "optional_columns": [],
+    }
+    if "owner" in metadata.get("properties", {}):
+        contract["owner"] = metadata["properties"]["owner"]
+    for field in map(_table_field, _current_schema(metadata)["fields"]):
+        may_be_absent = field["nullable"] or "default" in field
+        contract["optional_columns" if may_be_absent else "required_columns"].append(field)
+    return contract
+
+
+def _current_schema(metadata: dict[str, Any]) -> Any:
+    if "current-schema-id" not in metadata:  # format version 1 may have a lone schema
+        return metadata["schema"]
+    schemas = {schema.get("schema-id"): schema for schema in metadata.get("schemas", [])}
+    return schemas[metadata["current-schema-id"]]
+
+
+def _table_field(source: dict[str, Any]) -> _Field:
+    kind = source["type"]
+    type_name = kind if isinstance(kind, str) else kind["type"]
+    if type_name == "timestamp":
+        type_name = "timestamp_ntz"
+    field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
+    parts = _table_type_parts(kind)
+    if parts:
+        field["fields"] = [_table_field(part) for part in parts]
+    if source.get("write-default") is not None:
+        field["default"] = _table_default(source["write-default"], kind)
+    return field
+
+
+def _table_type_parts(kind: Any) -> list[dict[str, Any]]:
+    if isinstance(kind, str):
+        return []
+    if kind["type"] == "struct":
+        return list(kind["fields"])
+    names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
+    return [
+        {"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)}
+        for name in names
+    ]
+
+
+def _table_default(value: Any, kind: Any) -> Any:
+    """A default as a drop would spell it. Iceberg has a struct by id, and a map as two lists."""
+    parts = _table_type_parts(kind)
+    if value is None or not parts:
+        return value
+    if kind["type"] == "list":
+        return [_table_default(item, kind["element"]) for item in value]
+    if kind["type"] == "map":
+        keys = [_table_default(key, kind["key"]) for key in value["keys"]]
+        items = [_table_default(item, kind["value"]) for item in value["values"]]
+        return [{"key": key, "value": item} for key, item in zip(keys, items, strict=False)]
+    given = [part for part in parts if str(part["id"]) in value]
+    return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
+
+
+# ==== 8. Readers ==================================================================================
+
+_MAX_CELL_CHARS = 1 << 20
 _MAX_COLUMNS = 4096
 _MAX_DEPTH = 64
+_MAX_HEADER_LINE = 50
 
 
 class _Absent(str):
@@ -726,92 +2350,153 @@ _ABSENT = _Absent()
 
 
 class _Table(NamedTuple):
-    """A drop as columns of text cells."""
+    """A drop as columns of text cells. This is what every reader returns."""
 
     file: str
-    names: dict[str, str]  # each column's name as written, by its key
-    cells: Callable[[str], list[str]]  # a column, by its key; made only when asked for
+    names: dict[str, str]  # each column's name as written, by its `_column_key`
+    cells: Callable[[str], list[str]]  # a column, by its key; it is made only when asked for
     lines: Sequence[int]  # the physical line on which each row starts
-    broken: dict[int, str]  # lines that hold something, but no row, and why
+    broken: dict[int, str]  # the lines that hold something, but no row, and why
     findings: list[Finding]
     aliases: dict[str, list[str]]
     is_json: bool = False
 
     def find(self, name: str) -> list[str]:
-        """The keys of the columns that supply this name. Only in JSON may that differ from row to row."""
-        keys = [key for key in self.aliases.get(_key(name), [_key(name)]) if key in self.names]
+        """The keys of the columns that supply this name. Only in JSON can there be several."""
+        key = _column_key(name)
+        keys = [alias for alias in self.aliases.get(key, [key]) if alias in self.names]
         return keys if self.is_json else keys[:1]
 
     def column(self, name: str) -> list[str]:
-        columns = [self.cells(key) for key in self.find(name)] or [[_ABSENT] * len(self.lines)]
+        columns = [self.cells(key) for key in self.find(name)]
+        if not columns:
+            return [_ABSENT] * len(self.lines)
         if len(columns) == 1:
             return columns[0]
-        return [next((cell for cell in row if cell is not _ABSENT), _ABSENT) for row in zip(*columns, strict=True)]
+        return [_first_present(cells) for cells in zip(*columns, strict=True)]
 
-    def others(self, names: Iterable[str]) -> list[str]:
-        """The columns that supply none of these names."""
+    def count_filled(self, name: str) -> int:
+        return sum(1 for cell in self.column(name) if cell.strip())
+
+    def names_other_than(self, names: Iterable[str]) -> list[str]:
         used = {key for name in names for key in self.find(name)}
         return [name for key, name in self.names.items() if key not in used]
 
-    def without(self, rejected: Iterable[_Row]) -> "_Table":
-        if not (gone := {row["line"] for row in rejected if row["file"] == self.file}):
+    def without_lines(self, lines: Collection[int]) -> _Table:
+        if not lines:
             return self
-        stays = [line not in gone for line in self.lines]
-        lines = list(compress(self.lines, stays))
-        return self._replace(cells=lambda key: list(compress(self.cells(key), stays)), lines=lines, broken={})
+        stays = [line not in lines for line in self.lines]
+        return self._replace(
+            cells=lambda key: list(compress(self.cells(key), stays)),
+            lines=list(compress(self.lines, stays)),
+            broken={line: why for line, why in self.broken.items() if line not in lines},
+        )
 
 
-def _fields(contract: Mapping[str, Any] | None) -> list[Any]:
-    return [*contract.get("required_columns", []), *contract.get("optional_columns", [])] if contract else []
+def _first_present(cells: Iterable[str]) -> str:
+    return next((cell for cell in cells if cell is not _ABSENT), _ABSENT)
 
 
-def _spellings(field: Mapping[str, Any]) -> list[str]:
-    return list(dict.fromkeys(map(_key, [field["name"], *field.get("aliases", [])])))
+def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
+    table = _format_of(file).read(file, data, plan)
+    if not table.lines and not table.broken:
+        table.findings.append(_finding("no_rows", "note", "has no rows", file))
+    return table
 
 
-def _aliases(params: _Params) -> dict[str, list[str]]:
-    """For each column that the run reads or its contract names, the keys that it may go by, best first."""
-    aliases = {_key(name): [_key(name)] for name in _needed(params)}
-    for field in _fields(params["contract"]):
-        aliases |= {key: list(dict.fromkeys([key, *_spellings(field)])) for key in _spellings(field)}
-    return aliases
+def _format_of(file: str) -> _Format:
+    fitting = (entry for entry in _FORMATS if file.lower().endswith(entry.suffixes))
+    return next(fitting, _FORMATS[0])
 
 
-def _column_names(header: Sequence[str], params: _Params, file: str, line: int) -> dict[str, str]:
-    """Names by key. A column that nothing reads may lack a name or repeat one: its number then sets it apart."""
+def _read_text(
+    parse: Callable[[str, str, _Plan], _Table], file: str, data: bytes, plan: _Plan
+) -> _Table:
+    text = _decode(file, data, plan.params["encoding"])
+    if not text or text.isspace():
+        cause = f"is empty ({len(data)} bytes); has its export or upload failed?"
+        raise _data_error("empty_file", cause, file)
+    table = parse(file, text, plan)
+    if not text.endswith(("\n", "\r")):
+        last_line = max([1, *table.lines[-1:], *table.broken])
+        cause = "the last line has no line end; check that the file was not cut off"
+        table.findings.append(_finding("no_line_end", "note", cause, file, last_line))
+    return table
+
+
+def _decode(file: str, data: bytes, encoding: str) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        cause = "is a workbook (Excel) or a zip archive, not text; save it as CSV"
+        raise _data_error("not_text", cause, file)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        bad_bytes = error.object[error.start : error.end].hex(" ")
+        line = len(data[: error.start + 1].splitlines())
+        cause = (
+            f"the bytes {bad_bytes} do not decode as {encoding}; name the file's encoding with "
+            "--encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
+        )
+        raise _data_error("encoding", cause, file, line) from None
+
+
+def _unify_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+# ---- Headers -------------------------------------------------------------------------------------
+
+
+def _name_columns(header: Sequence[str], plan: _Plan, file: str, line: int) -> dict[str, str]:
+    """Names by key. A column that nothing reads may be unnamed or repeated: it gets its number."""
     _check_width(len(header), file, line)
     names: dict[str, str] = {}
-    for number, name in enumerate(_texts(list(header)), 1):
-        if _key(name) in names and _key(name) in _aliases(params):
-            cause = f"the column {_quote(name)} is there twice (also as {_quote(names[_key(name)])}); rename one"
-            raise _wrong("duplicate_column", cause, file, line)
-        while not name or _key(name) in names:
+    for number, name in enumerate(_clean_texts(list(header)), 1):
+        key = _column_key(name)
+        if key in names and key in plan.aliases:
+            cause = f"the column {_quote(name)} is there twice (also as {_quote(names[key])})"
+            raise _data_error("duplicate_column", f"{cause}; rename one", file, line)
+        while not name or _column_key(name) in names:
             name = f"{name} (column {number})".strip()
-        names[_key(name)] = name
+        names[_column_key(name)] = name
     return names
 
 
-def _lacks(table: _Table, name: str, params: _Params) -> str:
+def _check_width(columns: int, file: str, line: int) -> None:
+    if columns > _MAX_COLUMNS:
+        cause = f"has more columns than the limit of {_MAX_COLUMNS:,}"
+        raise _data_error("limit", cause, file, line)
+
+
+class _HeaderFit(NamedTuple):
+    """How much a line looks like the header. The greater of two fits is the better."""
+
+    needed_columns: int
+    all_columns: int
+
+
+def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
+    keys = set(map(_column_key, cells)) - {""}
+    found = [name for name in plan.needed if keys.intersection(plan.aliases[_column_key(name)])]
+    return _HeaderFit(len(found), len(keys))
+
+
+def _missing_column_advice(table: _Table, name: str, plan: _Plan) -> str:
     """Completes the sentence "The column ..."."""
-    roles = [role for role, column in params["columns"].items() if _key(column) == _key(name)]
+    key = _column_key(name)
+    roles = [role for role, column in plan.roles.items() if _column_key(column) == key]
     remedy = f"; name the right one with --column {roles[0]}=NAME" if roles else ""
     if roles == ["qty"]:
         remedy += ", or count each row as one unit with --column qty="
     if any("\0" in found for found in table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
-    return f"is missing{remedy}. Found: {_listing(table.names.values(), 80) or 'no column'}"
+    found = _quote_list(table.names.values(), most=80) or "no column"
+    return f"is missing{remedy}. Found: {found}"
 
 
-def _with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+# ---- Delimited text: CSV and its kin -------------------------------------------------------------
 
-
-def _check_width(columns: int, file: str, line: int) -> None:
-    if columns > _MAX_COLUMNS:
-        raise _wrong("limit", f"has more columns than the limit of {_MAX_COLUMNS:,}", file, line)
-
-
-# ---- 6. Delimited text -----------------------------------------------------------------------------------------------
+_SEPARATORS = ",;\t|"
 
 
 class _Grid(NamedTuple):
@@ -822,166 +2507,288 @@ class _Grid(NamedTuple):
     lines: Sequence[int]
     broken: dict[int, str]
     findings: list[Finding]
-    spare_comma: bool = False  # after every row, but not after the header
+    has_spare_comma: bool = False  # after every row, but not after the header
 
 
-def _delimited_table(file: str, text: str, params: _Params) -> _Table:
-    limit = csv.field_size_limit(_MAX_CELL)
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
+    old_limit = csv.field_size_limit(_MAX_CELL_CHARS)
     try:
-        above, separator = _find_header(file, text, params)
-        body, line = text[sum(map(len, above)) :], len(above) + 1
-        grid = _split_plain(body, separator, line) or _split_any(file, body, separator, line)
+        above, separator = _find_header(file, text, plan)
+        body = text[sum(map(len, above)) :]
+        header_line = len(above) + 1
+        grid = _split_plain(body, separator, header_line)
+        grid = grid or _split_any(file, body, separator, header_line)
     finally:
-        csv.field_size_limit(limit)
-    names = _column_names(grid.header, params, file, line)
+        csv.field_size_limit(old_limit)
+    names = _name_columns(grid.header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
-    findings = [*_rows_above(file, above, separator, len(names)), *grid.findings]
     table = _Table(
-        file, names, lambda key: grid.cells[places[key]], grid.lines, grid.broken, findings, _aliases(params)
+        file=file,
+        names=names,
+        cells=lambda key: grid.cells[places[key]],
+        lines=grid.lines,
+        broken=grid.broken,
+        findings=[*_find_rows_above_header(file, above, separator, len(names)), *grid.findings],
+        aliases=plan.aliases,
     )
-    if grid.spare_comma:
-        table.findings.extend(_split_amounts(table, params["columns"]["amount"]))
+    if grid.has_spare_comma:
+        table.findings.extend(_find_split_amounts(table, plan.roles["amount"]))
     return table
 
 
-def _split_amounts(table: _Table, name: str) -> Iterator[Finding]:
-    """An unquoted 1,234 or 12,50 on every row pushes a blank last cell out, which then looks like a spare comma."""
-    for key, following in pairwise(table.names):
-        if key in table.find(name):
-            joined = list(map(",".join, zip(table.cells(key), table.cells(following), strict=True)))
-            if joined and all(re.fullmatch(r"\D*\d+,(\d\d|\d{3}(\.\d+)?)\D*", text) for text in joined):
-                cause = f"every row has a cell more than the header; if {_quote(joined[0])} is one amount, quote it"
-                yield _finding("split_amount", "warn", cause, table.file, table.lines[0], name)
+def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
+    """The lines above the header, and its separator.
 
-
-def _rows_above(file: str, above: list[str], separator: str, width: int) -> Iterator[Finding]:
-    for line, text in enumerate(above, 1):
-        cells = [cell for cell in text.split(separator) if cell.strip()]
-        if len(cells) >= width > 2 and any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells):
-            cause = f"{_quote(text.strip())} looks like a row, but stands above the header and is not read"
-            yield _finding("row_above_header", "warn", cause, file, line)
-
-
-def _find_header(file: str, text: str, params: _Params) -> tuple[list[str], str]:
-    """The lines above the header, and its separator. Where no line has all the needed columns, the closest one."""
-    physical = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+").finditer(text, 0, 8 * _MAX_CELL)
-    lines = [match[0] for match in islice(physical, 2 * _HEADER_LINES)]  # a header cell may hold line breaks
-    aliases = _aliases(params)
-    needed = [aliases[_key(name)] for name in _needed(params)]
-    best, closest = (0, 0), (list[str](), ",")
-    for start, separator in product(range(min(len(lines), _HEADER_LINES)), ",;\t|"):
+    The header is the first line that has all the needed columns or, failing that, the closest one.
+    """
+    lines = _first_lines(text, 2 * _MAX_HEADER_LINE)  # a header cell may hold line breaks
+    best_fit = _HeaderFit(0, 0)
+    closest: tuple[list[str], str] = ([], ",")
+    for start, separator in product(range(min(len(lines), _MAX_HEADER_LINE)), _SEPARATORS):
         try:
             cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
-        except csv.Error:  # a cell over the limit: if no header turns up, splitting from here will say so
-            score = len(needed), 0
+        except csv.Error:  # a cell over the limit: if no header turns up, splitting will say so
+            fit = _HeaderFit(len(plan.needed), 0)
         else:
-            _check_width(len(cells) - (cells[-1:] == [""]), file, start + 1)
-            keys = set(map(_key, cells)) - {""}
-            score = sum(not keys.isdisjoint(spellings) for spellings in needed), len(keys)
-            if score[0] == len(needed):
+            spare_cells = 1 if cells[-1:] == [""] else 0
+            _check_width(len(cells) - spare_cells, file, start + 1)
+            fit = _header_fit(cells, plan)
+            if fit.needed_columns == len(plan.needed):
                 return lines[:start], separator
-        if score > best:
-            best, closest = score, (lines[:start], separator)
+        if fit > best_fit:
+            best_fit = fit
+            closest = (lines[:start], separator)
     return closest
 
 
-def _split_plain(text: str, separator: str, line: int) -> _Grid | None:
-    """Cut text up in one go, if each line is one whole row and quotes only ever wrap a simple cell."""
-    text = _with_lf(text).rstrip("\n") + "\n"
-    if any(text.find("\n", start, start + _MAX_CELL // 2) < 0 for start in range(0, len(text), _MAX_CELL // 2)):
-        return None  # a line is so long that it may hold a cell over the limit
-    marks = text.encode().translate(None, bytes(set(range(256)) - set(f'{separator}"\n'.encode())))
+def _first_lines(text: str, most: int) -> list[str]:
+    """With their ends. `str.splitlines` would also split at a form feed or U+2028."""
+    line = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
+    return [match[0] for match in islice(line.finditer(text, 0, 8 * _MAX_CELL_CHARS), most)]
+
+
+def _split_plain(text: str, separator: str, header_line: int) -> _Grid | None:
+    """The fast path: one split, if each line is a whole row and quotes wrap only simple cells."""
+    text = _unify_line_ends(text).rstrip("\n") + "\n"
+    if _may_hold_oversized_cell(text):
+        return None
+    other_bytes = bytes(set(range(256)) - set(f'{separator}"\n'.encode()))
+    skeleton = text.encode().translate(None, other_bytes)
     text = text.replace("\n", separator)
-    if quotes := marks.count(b'"'):  # half must open a cell, half must close one, and no separator lies between
+    quotes = skeleton.count(b'"')
+    if quotes:
         opening = text.count(f'{separator}"') + text.startswith('"')
-        if not 2 * opening == 2 * text.count(f'"{separator}') == quotes:
+        closing = text.count(f'"{separator}')
+        if not 2 * opening == 2 * closing == quotes:
             return None
-        marks, text = marks.replace(b'""', b""), text.replace('"', "")
-    width = marks.index(b"\n") + 1
-    rows = marks.count(f"{separator * (width - 1)}\n".encode())
-    if rows * width != len(marks):
+        skeleton = skeleton.replace(b'""', b"")  # a quote remains if a separator lay between two
+        text = text.replace('"', "")
+    width = skeleton.index(b"\n") + 1
+    rows = skeleton.count(f"{separator * (width - 1)}\n".encode())
+    if rows * width != len(skeleton):
         return None
     cells = text.split(separator)
     header = cells[:width]
     del cells[:width], cells[-1]
-    no_blank_row = any(all(map(str.strip, cells[place::width])) for place in range(width))
-    return _Grid(header, cells, range(line + 1, line + rows), {}, []) if no_blank_row and header[-1].strip() else None
+    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
+    if not has_full_column or not header[-1].strip():  # a blank row, or a spare separator
+        return None
+    return _Grid(header, cells, range(header_line + 1, header_line + rows), {}, [])
 
 
-def _split_any(file: str, text: str, separator: str, first: int) -> _Grid:
-    records = _delimited_records(file, text, separator, first)
-    header = records[0][1] if records else []
+def _may_hold_oversized_cell(text: str) -> bool:
+    span = _MAX_CELL_CHARS // 2
+    return any(text.find("\n", start, start + span) < 0 for start in range(0, len(text), span))
+
+
+def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
+    records = _read_records(file, text, separator, header_line)
+    header = records[0].cells if records else []
     width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
-    # All rows end in a spare separator, or none does: on one row alone, it is what an unquoted 1,234 looks like.
-    lengths = Counter(len(row) for _, row in records[1:])
-    length = max(width, len(header), key=lengths.__getitem__)
-    if lengths and not lengths[length]:
-        length = max(width, lengths.most_common(1)[0][0])
-    cells, lines, broken = [], [], {}
+    length = _usual_row_length(records[1:], width, len(header))
+    cells = []
+    lines = []
+    broken = {}
     for line, row in records[1:]:
         overflows = len(row) > width and "".join(row[width:]).strip()
         if len(row) == length and not overflows:
             cells += row[:width]
             lines.append(line)
         else:
-            expected = width if overflows else length
-            cause = "too few cells" if len(row) < expected else f"too many cells (an unquoted {_quote(separator)}?)"
-            broken[line] = f"{_quote(separator.join(row))} has {cause}: {len(row)} instead of {expected}"
-    cause = "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
-    swallowing = [line for line, row in records if _swallows_rows(row, separator, width)] if '"' in text else []
-    findings = [_finding("rows_in_cell", "warn", cause, file, line) for line in swallowing]
-    return _Grid(header[:width], cells, lines, broken, findings, separator == "," and length > len(header))
+            broken[line] = _explain_row_length(row, width if overflows else length, separator)
+    findings = list(_find_rows_in_cells(file, records, separator, width)) if '"' in text else []
+    has_spare_comma = separator == "," and length > len(header)
+    return _Grid(header[:width], cells, lines, broken, findings, has_spare_comma)
 
 
-def _delimited_records(file: str, text: str, separator: str, first: int) -> list[tuple[int, list[str]]]:
-    """Every record that is not blank, with the line on which it starts."""
-    space, edge = rf"[^\S\r\n{separator}]", rf"[^\r\n{separator}]"
-    if re.search(rf'"(?:{space}|(?<={space}"))', text):  # csv cannot read spaces outside a cell's quotes
-        text = re.sub(rf'(?<!{edge}){space}*+("[^"]*+(?:""[^"]*+)*"){space}*+(?!{edge})', r"\1", text)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
-    records, line = [], first
+def _usual_row_length(records: list[_Record], width: int, header_length: int) -> int:
+    """All rows end in a spare separator, or none does: on one alone, it is an unquoted 1,234."""
+    lengths = Counter(len(record.cells) for record in records)
+    length = max(width, header_length, key=lambda candidate: lengths[candidate])
+    if lengths and not lengths[length]:
+        ((commonest, _),) = lengths.most_common(1)
+        return max(width, commonest)
+    return length
+
+
+def _explain_row_length(row: list[str], expected: int, separator: str) -> str:
+    fault = "too few cells"
+    if len(row) >= expected:
+        fault = f"too many cells (an unquoted {_quote(separator)}?)"
+    return f"{_quote(separator.join(row))} has {fault}: {len(row)} instead of {expected}"
+
+
+def _read_records(file: str, text: str, separator: str, first_line: int) -> list[_Record]:
+    """Every record that is not blank."""
+    stream = io.StringIO(_strip_around_quotes(text, separator), newline="")
+    reader = csv.reader(stream, delimiter=separator, strict=True)
+    records = []
+    line = first_line
     try:
-        for row in reader:
-            if "".join(row).strip():
-                records.append((line, row))
-            line = first + reader.line_num
+        for cells in reader:
+            if "".join(cells).strip():
+                records.append(_Record(line, cells))
+            line = first_line + reader.line_num
     except csv.Error as error:
         if "limit" in str(error):
-            raise _wrong("limit", "a cell is over the limit of 1 MiB, or a quote is never closed", file, line) from None
-        cause = 'unclosed quote: a cell that starts with " must end with one, and a " inside it is written twice'
-        raise _wrong("unclosed_quote", cause, file, line) from None
+            cause = "a cell is over the limit of 1 MiB, or a quote is never closed"
+            raise _data_error("limit", cause, file, line) from None
+        cause = (
+            'unclosed quote: a cell that starts with " must end with one, '
+            'and a " inside it is written twice'
+        )
+        raise _data_error("unclosed_quote", cause, file, line) from None
     return records
 
 
-def _swallows_rows(row: list[str], separator: str, width: int) -> bool:
-    """Whether one cell holds a row's worth of separators, and so does one of the record's later lines."""
-    if "\n" not in (joined := _with_lf(separator.join(row))):
-        return False
-    return all(max(part.count(separator) for part in parts) >= width - 1 for parts in (row, joined.split("\n")[1:]))
+def _strip_around_quotes(text: str, separator: str) -> str:
+    """csv cannot read spaces outside a cell's quotes."""
+    space = rf"[^\S\r\n{separator}]"
+    if not re.search(rf'"(?:{space}|(?<={space}"))', text):
+        return text
+    in_cell = rf"[^\r\n{separator}]"
+    quoted = r'"[^"]*+(?:""[^"]*+)*"'
+    return re.sub(rf"(?<!{in_cell}){space}*+({quoted}){space}*+(?!{in_cell})", r"\1", text)
 
 
-# ---- 7. JSON Lines ---------------------------------------------------------------------------------------------------
+def _find_rows_in_cells(
+    file: str, records: list[_Record], separator: str, width: int
+) -> Iterator[Finding]:
+    def holds_a_row(texts: list[str]) -> bool:
+        return any(text.count(separator) >= width - 1 for text in texts)
+
+    cause = (
+        "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
+    )
+    for line, cells in records:
+        _, *later_lines = _unify_line_ends(separator.join(cells)).split("\n")
+        if later_lines and holds_a_row(later_lines) and holds_a_row(cells):
+            yield _finding("rows_in_cell", "warn", cause, file, line)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        raise ValueError(f"has the key {_quote(Counter(key for key, _ in pairs).most_common(1)[0][0])} twice")
+def _find_rows_above_header(
+    file: str, above: list[str], separator: str, width: int
+) -> Iterator[Finding]:
+    for line, text in enumerate(above, 1):
+        cells = [cell for cell in text.split(separator) if cell.strip()]
+        has_number = any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells)
+        if has_number and len(cells) >= width > 2:
+            cause = "looks like a row, but stands above the header and is not read"
+            yield _finding(
+                "row_above_header", "warn", f"{_quote(text.strip())} {cause}", file, line
+            )
+
+
+def _find_split_amounts(table: _Table, name: str) -> Iterator[Finding]:
+    """An unquoted 1,234 on every row pushes out a blank last cell, which looks like a spare one."""
+    is_one_amount = re.compile(r"\D*\d+,(\d\d|\d{3}(\.\d+)?)\D*").fullmatch
+    for key, next_key in pairwise(table.names):
+        if key not in table.find(name):
+            continue
+        halves = zip(table.cells(key), table.cells(next_key), strict=True)
+        rejoined = [",".join(pair) for pair in halves]
+        if rejoined and all(map(is_one_amount, rejoined)):
+            cause = (
+                "every row has a cell more than the header; "
+                f"if {_quote(rejoined[0])} is one amount, quote it"
+            )
+            yield _finding("split_amount", "warn", cause, table.file, table.lines[0], name)
+
+
+# ---- JSON Lines ----------------------------------------------------------------------------------
+
+
+def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
+    if text.lstrip().startswith("["):
+        cause = "is a JSON array; JSON Lines has one object on each line"
+        raise _data_error("not_json_lines", cause, file)
+    role_keys = {key for name in plan.roles.values() for key in plan.aliases[_column_key(name)]}
+    layouts: dict[tuple[str, ...], dict[str, str]] = {}
+    names: dict[str, str] = {}
+    records = {}
+    objects, broken = _read_json_objects(file, text)
+    for line, record in objects.items():
+        layout = tuple(record)
+        if layout not in layouts:
+            layouts[layout] = _name_columns(layout, plan, file, line)
+            names |= {key: name for key, name in layouts[layout].items() if key not in names}
+            _check_width(len(names), file, line)
+        by_key = dict(zip(layouts[layout], record.values(), strict=True))
+        unfit = [names[key] for key in role_keys if isinstance(by_key.get(key), (dict, list, bool))]
+        if unfit:
+            broken[line] = f"{min(unfit)} is neither text nor a number"
+        else:
+            records[line] = by_key
+    if not records:
+        bad_rows = [
+            _finding("bad_row", "stop", broken[line], file, line) for line in sorted(broken)
+        ]
+        raise LineageError(_cap_findings(bad_rows))
+
+    def cells(key: str) -> list[str]:
+        return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
+
+    return _Table(file, names, cells, list(records), broken, [], plan.aliases, is_json=True)
+
+
+def _read_json_objects(file: str, text: str) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
+    """By line: the objects, and why each other line that is not blank holds none."""
+    objects = {}
+    broken = {}
+    for line, source in enumerate(map(str.strip, _unify_line_ends(text).split("\n")), 1):
+        if not source:
+            continue
+        try:
+            objects[line] = _parse_json_object(source)
+        except (RecursionError, OverflowError) as error:
+            raise _data_error("limit", str(error), file, line) from None
+        except ValueError as error:
+            broken[line] = f"{_quote(source)} {error}"
+    return objects, broken
+
+
+def _parse_json_object(source: str) -> dict[str, Any]:
+    record = _parse_json(source)
+    if not isinstance(record, dict):
+        raise ValueError("is not a JSON object")
+    if len(source) > _MAX_CELL_CHARS:
+        longest = max((len(_json_cell(value)) for value in record.values()), default=0)
+        if longest > _MAX_CELL_CHARS:
+            raise OverflowError("a cell is over the limit of 1 MiB")
     return record
 
 
-_EXACT_JSON = json.JSONDecoder(
-    parse_int=str, parse_float=_JsonFloat, parse_constant=str, object_pairs_hook=_unique_keys
-)
-
-
-def _json_value(text: str) -> Any:
-    """Parse JSON, leaving numbers as written. A ValueError completes the sentence "The text ..."."""
-    if text.count("[") + text.count("{") > _MAX_DEPTH:
-        brackets = re.sub(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[^][{}"]++', "", text)
-        if any(depth > _MAX_DEPTH for depth in accumulate(1 if mark in "[{" else -1 for mark in brackets)):
-            raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
+def _parse_json(text: str) -> Any:
+    """Numbers stay as written. A ValueError completes the sentence "The text ..."."""
+    if _is_nested_too_deep(text):
+        raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
     try:
-        value = _EXACT_JSON.decode(text)
+        value = _exact_json_decoder().decode(text)
         if "\\u" in text:
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError:
@@ -989,6 +2796,29 @@ def _json_value(text: str) -> Any:
     except UnicodeEncodeError:
         raise ValueError("holds half of a \\u surrogate pair, which is no character") from None
     return value
+
+
+def _is_nested_too_deep(text: str) -> bool:
+    if text.count("[") + text.count("{") <= _MAX_DEPTH:
+        return False
+    brackets = re.sub(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[^][{}"]++', "", text)
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    return any(depth > _MAX_DEPTH for depth in depths)
+
+
+@cache
+def _exact_json_decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(
+        parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=_unique_keys
+    )
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"has the key {_quote(repeated)} twice")
+    return record
 
 
 def _json_cell(value: Any) -> str:
@@ -1001,1193 +2831,1280 @@ def _json_cell(value: Any) -> str:
     return "" if value is None else json.dumps(value)
 
 
-def _json_table(file: str, text: str, params: _Params) -> _Table:
-    if text.lstrip().startswith("["):
-        raise _wrong("not_json_lines", "is a JSON array; JSON Lines has one object on each line", file)
-    aliases = _aliases(params)
-    roles = {key for name in params["columns"].values() if name for key in aliases[_key(name)]}
-    layouts: dict[tuple[str, ...], dict[str, str]] = {}
-    names: dict[str, str] = {}
-    records, broken = {}, {}
-    for line, record in _json_records(file, text):
-        if isinstance(record, str):
-            broken[line] = record
-            continue
-        if (layout := tuple(record)) not in layouts:
-            layouts[layout] = _column_names(layout, params, file, line)
-            names |= {key: name for key, name in layouts[layout].items() if key not in names}
-            _check_width(len(names), file, line)
-        by_key = dict(zip(layouts[layout], record.values(), strict=True))
-        if odd := [names[key] for key in roles if isinstance(by_key.get(key), (dict, list, bool))]:
-            broken[line] = f"{min(odd)} is neither text nor a number"
-        else:
-            records[line] = by_key
-    if not records:
-        raise LineageError(_capped(_finding("bad_row", "stop", why, file, line) for line, why in broken.items()))
-
-    def column(key: str) -> list[str]:
-        return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
-
-    return _Table(file, names, column, list(records), broken, [], aliases, is_json=True)
+# ---- The table of formats ------------------------------------------------------------------------
 
 
-def _json_records(file: str, text: str) -> Iterator[tuple[int, dict[str, Any] | str]]:
-    """Each line that is not blank: its object, or why it holds none."""
-    for line, source in enumerate(map(str.strip, _with_lf(text).split("\n")), 1):
-        if not source:
-            continue
-        try:
-            if not isinstance(record := _json_value(source), dict):
-                raise ValueError("is not a JSON object")
-        except RecursionError as error:
-            raise _wrong("limit", str(error), file, line) from None
-        except ValueError as error:
-            yield line, f"{_quote(source)} {error}"
-            continue
-        if len(source) > _MAX_CELL and any(len(_json_cell(value)) > _MAX_CELL for value in record.values()):
-            raise _wrong("limit", "a cell is over the limit of 1 MiB", file, line)
-        yield line, record
+class _Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    read: Callable[[str, bytes, _Plan], _Table]
 
 
-# ---- 8. Rows ---------------------------------------------------------------------------------------------------------
-
-_AS_DIGITS = bytes(ord("0") + (byte - ord("0")) % 10 for byte in range(256))
-_LONGEST_SUBTOTAL = 1000  # rows; looking further up would slow every drop
-
-
-class _Rows(NamedTuple):
-    """A drop's readable rows as packed columns, which cost some 30 bytes a row and pass between processes at once."""
-
-    file: str
-    lines: Sequence[int]
-    ids: str  # all of them, end to end
-    id_ends: Sequence[int]
-    id_hashes: Sequence[int]
-    shops: list[str]
-    shop_codes: Sequence[int]  # indexes into `shops`
-    qtys: Sequence[int]
-    cents: Sequence[int]
-    fates: bytearray
-
-    def order_id(self, index: int) -> str:
-        return self.ids[self.id_ends[index] : self.id_ends[index + 1]]
-
-    def shop(self, index: int) -> str:
-        return self.shops[self.shop_codes[index]]
-
-    def content(self, index: int) -> tuple[str, int, int, int]:
-        return self.shop(index), self.qtys[index], self.cents[index], self.fates[index]
-
-    def place(self, index: int) -> str:
-        return f"{self.file}:{self.lines[index]}"
-
-    def row(self, index: int) -> _Row:
-        shop, qty, cents, fate = self.content(index)
-        file, line, order_id = self.file, self.lines[index], self.order_id(index)
-        return _Row(file=file, line=line, order_id=order_id, shop=shop, qty=qty, amount_cents=cents, fate=_FATES[fate])
+# The first is also for a file of any other suffix that the user names.
+_FORMATS = (
+    _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited)),
+    _Format((".jsonl", ".ndjson"), partial(_read_text, _parse_json_lines)),
+)
+_DROP_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-def _parse(table: _Table, params: _Params) -> tuple[_Rows, list[_Row], list[Finding]]:
-    """The readable rows, the rejected rows, and what there is to say about them."""
-    names = params["columns"]
-    ids = _texts(table.column(names["order_id"]))
-    shops, shop_codes = _coded(table.column(names["shop"]))
-    qtys = _numbers(table.column(names["qty"]) if names["qty"] else ["1"] * len(ids), _notation(params, money=False))
-    qtys = _rescaled(qtys, 0, None, "is not a whole number")
-    written = _numbers(table.column(names["amount"]), _notation(params, money=True))
-    amounts = _in_minor_units(written, qtys.values, params)
-    blank_shops = _blanks([shops[code] for code in shop_codes]) if "" in shops else {}
-    faults = {"order_id": _blanks(ids), "shop": blank_shops, "qty": qtys.faults, "amount": amounts.faults}
-    if table.broken or any(faults.values()):
-        rejected, findings = _reject(table, params, faults)
-        rows, _, doubts = _parse(table.without(rejected), params)
-        return rows, rejected, findings + doubts
-    rows = _Rows(
-        file=table.file,
-        lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
-        ids="".join(ids),
-        id_ends=_ends(ids),
-        id_hashes=_id_hashes(ids),
-        shops=shops,
-        shop_codes=_packed(shop_codes),
-        qtys=_packed(qtys.values),
-        cents=_packed(amounts.values),
-        fates=_filter(table, qtys.values, params),
+# ==== 9. Explanations =============================================================================
+
+# ---- From a number to its rows -------------------------------------------------------------------
+
+
+class _DropShare(TypedDict):
+    """What one drop adds to the traced number."""
+
+    name: str
+    sha256: str
+    rows: int
+    amount_cents: int
+    ledger: NotRequired[dict[str, _Sum]]
+
+
+class _TraceReport(_Report):
+    run_id: str
+    code_sha256: str
+    params: _Params
+    shop: str | None
+    totals: _Totals
+    inputs: list[_DropShare]
+    rows: list[_Row]
+    ledger: NotRequired[dict[str, _Sum]]
+    events: NotRequired[list[dict[str, Any]]]
+
+
+def _trace_report(
+    stored: _StoredRun, result: _Result, shop: str | None, findings: list[Finding]
+) -> _TraceReport:
+    totals = [totals for name, totals in result.shops.items() if shop in (None, name)]
+    report = _TraceReport(
+        ok=True,
+        findings=findings,
+        run_id=stored.manifest["run_id"],
+        code_sha256=stored.manifest["code_sha256"],
+        params=stored.params,
+        shop=shop,
+        totals=_add_up(_Totals, totals),
+        inputs=[],
+        rows=[],
     )
-    return rows, [], list(_doubts(rows, ids, written.values, params))
-
-
-def _coded(cells: list[str]) -> tuple[list[str], list[int]]:
-    """A column's distinct texts, and each cell's index among them."""
-    spellings = list(set(cells))
-    texts = _texts(spellings)
-    codes = {text: code for code, text in enumerate(sorted(set(texts)))}
-    return list(codes), _looked_up(cells, dict(zip(spellings, _looked_up(texts, codes), strict=True)))
-
-
-def _in_minor_units(amounts: _Numbers, qtys: list[int], params: _Params) -> _Numbers:
-    finer = f"is finer than the minor unit ({params['decimals']} decimals); see --round, --decimals and --decimal-mark"
-    if params["unit_price"]:
-        amounts, finer = amounts._replace(values=list(map(mul, amounts.values, qtys))), f"times qty {finer}"
-    return _rescaled(amounts, params["decimals"], params["round"], finer)
-
-
-def _blanks(texts: list[str]) -> dict[int, str]:
-    return {} if all(texts) else {index: "is blank" for index, text in enumerate(texts) if not text}
-
-
-def _packed(values: list[int]) -> Sequence[int]:
-    with suppress(ValueError):
-        return bytes(values)
-    for code in "iq":
-        with suppress(OverflowError):
-            return array(code, values)
-    return values
-
-
-def _ends(ids: list[str]) -> Sequence[int]:
-    """Where each id ends when they are joined, after a leading 0. Ids of one width need no table."""
-    if len(set(map(len, ids))) == 1:
-        return range(0, len(ids) * len(ids[0]) + 1, len(ids[0]))
-    return array("I", accumulate(map(len, ids), initial=0))
-
-
-def _id_hashes(ids: list[str]) -> Sequence[int]:
-    """A 1 and then each id's bytes, read as decimal digits. Consecutive order numbers so get neighbouring slots."""
-    with suppress(OverflowError, ValueError):  # all at once, unless an id is long or holds a line break
-        joined = "\n1".join(["", *ids]).encode().translate(_AS_DIGITS[:10] + b"\n" + _AS_DIGITS[11:])
-        if joined.count(b"\n") == len(ids):
-            return array("q", _integers(joined[1:]))
-    # The same numbers: modulo 2**63, only the last 63 digits matter.
-    return array("q", [int(f"1{text}".encode()[-63:].translate(_AS_DIGITS)) % 2**63 for text in ids])
-
-
-def _filter(table: _Table, qtys: list[int], params: _Params) -> bytearray:
-    """The fate of each row, unless another supersedes it."""
-    least = params["min_qty"]
-    fates = [_COUNTED] * len(qtys) if least is None else [_BELOW_MIN_QTY if qty < least else _COUNTED for qty in qtys]
-    for name, values in params["exclude"].items():
-        cells, unwanted = table.column(name), set(map(_fold, values))
-        matches = {cell for cell in set(cells) if _fold(cell) in unwanted}
-        for index in compress(count(), map(matches.__contains__, cells)):
-            fates[index] = _EXCLUDED
-    return bytearray(fates)
-
-
-def _reject(table: _Table, params: _Params, faults: dict[str, dict[int, str]]) -> tuple[list[_Row], list[Finding]]:
-    """One rejected row and one finding for each line that cannot be read. `faults` is by role, then by row."""
-    names, file, skipping = params["columns"], table.file, params["bad_rows"] == "skip"
-    cells = {role: _texts(table.column(name)) for role, name in names.items() if name}
-    indexes = {table.lines[index]: index for index in set().union(*faults.values())}
-    rejected, findings = [], []
-    for line in sorted([*indexes, *table.broken]):
-        row = _Row(file=file, line=line, order_id=None, shop=None, qty=None, amount_cents=0, fate="rejected")
-        cause, column = table.broken.get(line, ""), None
-        if (index := indexes.get(line)) is not None:
-            row["order_id"], row["shop"] = cells["order_id"][index] or None, cells["shop"][index] or None
-            wrong = [(names[role], cells[role][index], faults[role][index]) for role in cells if index in faults[role]]
-            cause, column = _why_bad(table, wrong, has_money=index not in faults["amount"]), wrong[0][0]
-        remedy = "The row is left out" if skipping else "Mend the row, or use --bad-rows skip"
-        rejected.append(row)
-        findings.append(_finding("bad_row", "warn" if skipping else "stop", f"{cause}. {remedy}", file, line, column))
-    bad, total = len(rejected), len(table.lines) + len(table.broken)
-    if skipping and bad > 10 and 20 * bad > total:
-        cause = f"{bad:,} of {total:,} rows are bad, over the 10 rows and 5% that may be skipped; check the options"
-        findings.append(_finding("too_many_bad_rows", "stop", cause, file))
-    return rejected, findings
-
-
-def _why_bad(table: _Table, wrong: list[tuple[str, str, str]], has_money: bool) -> str:
-    """The cause of a bad row, from the (column, cell, fault) of each of its bad cells."""
-    if any(_key(cell) in table.find(name) for name, cell, _ in wrong):
-        return "the header is repeated here, as when two files are joined"
-    cause = "; ".join(f"{name} {_quote(cell)} {why}" if cell else f"{name} {why}" for name, cell, why in wrong)
-    return f"{cause} (a totals row?)" if has_money and not any(cell for _, cell, _ in wrong) else cause
-
-
-def _summed_by_last(amounts: Sequence[int]) -> int:
-    """How many of the amounts just above the last one add up to it: 3 or more, or else 0."""
-    if len(amounts) <= 3 or not (last := amounts[-1]):
-        return 0
-    if sum(amounts) == 2 * last:
-        return len(amounts) - 1
-    nearest = islice(reversed(amounts), 1, 1 + _LONGEST_SUBTOTAL)
-    return next((rows for rows, total in enumerate(accumulate(nearest), 1) if total == last and rows >= 3), 0)
-
-
-def _doubts(rows: _Rows, ids: list[str], written: list[int], params: _Params) -> Iterator[Finding]:
-    """Rows that are read as written, but may not be what their author meant."""
-    names, scientific = params["columns"], re.compile(r"\d([.,]\d+)?[eE]\+\d+")
-    if "+" in rows.ids and (rounded := [index for index, text in enumerate(ids) if scientific.fullmatch(text)]):
-        cause = (
-            f"{names['order_id']} {_quote(ids[rounded[0]])} looks rounded by a spreadsheet, so different orders may "
-            f"share it ({_several(len(rounded), 'row')}); export the ids as text"
+    for drop in result.drops:
+        rows = list(drop.rejected) if shop is None else _rows_of_shop(drop, shop)
+        counted = [row["amount_cents"] for row in rows if row["fate"] == "counted"]
+        share = _DropShare(
+            name=drop.input["name"],
+            sha256=drop.input["sha256"],
+            rows=len(counted),
+            amount_cents=sum(counted),
         )
-        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], names["order_id"])
-    amounts = [written, rows.cents] if params["unit_price"] or params["round"] else [written]
-    if summed := max(map(_summed_by_last, amounts)):
-        cause = f"the last row's amount is the sum of the {summed:,} above it; if it is a totals row, remove it"
-        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], names["amount"])
+        if shop is None:
+            ledger = result.ledgers[drop.input["name"]]
+            share["rows"] = ledger["counted"]["rows"]
+            share["amount_cents"] = ledger["counted"]["amount_cents"]
+            share["ledger"] = ledger
+        report["inputs"].append(share)
+        report["rows"] += rows
+    if shop is None:
+        report["ledger"] = result.ledger()
+    return report
 
 
-# ---- 9. Aggregation --------------------------------------------------------------------------------------------------
-
-_OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
-
-_At = tuple[_Rows, int]
-_Watch = Callable[[_Rows], Iterable[int]]  # picks the rows that a caller wants to see, with their fates
-
-
-class _FirstRows:
-    """The first row offered for each order id. A dict of all ids would double the memory of a run.
-
-    Rows are numbered from 1, and a table indexed by hash holds the number of the first row that came to each slot.
-    Hashes only choose the slot: ids are compared in full, and those whose slot another id has taken go to a dict.
-    """
-
-    def __init__(self) -> None:
-        self.slots = array("I", [0])
-        self.displaced: dict[str, int] = {}
-        self.drops: list[_Rows] = []
-        self.starts = [1]
-
-    def expect(self, rows: int) -> None:
-        """Size the table, while it is empty. A poor guess costs time or memory, and never changes an answer."""
-        if not self.drops:
-            self.slots = array("I", [0]) * (4 * rows + 1)
-
-    def at(self, number: int) -> _At:
-        drop = bisect_right(self.starts, number) - 1
-        return self.drops[drop], number - self.starts[drop]
-
-    def repeats(self, rows: _Rows, step: int) -> dict[int, _At]:
-        """Offer rows, forwards or backwards. For each whose id was offered before, the row that had it first."""
-        slots, size, start, hashes = self.slots, len(self.slots), self.starts[-1], rows.id_hashes
-        self.drops.append(rows)
-        self.starts.append(start + len(hashes))
-        clashes, repeats = [], {}
-        for number, code in zip(range(start, self.starts[-1])[::step], hashes[::step], strict=True):
-            if slots[slot := code % size]:
-                clashes.append(number - start)
-            else:
-                slots[slot] = number
-        for index in clashes:
-            order_id = rows.order_id(index)
-            other, place = self.at(slots[hashes[index] % size])
-            if other.id_hashes[place] == hashes[index] and other.order_id(place) == order_id:
-                repeats[index] = other, place
-            elif (number := self.displaced.setdefault(order_id, start + index)) != start + index:
-                repeats[index] = self.at(number)
-        if len(repeats) == len(hashes):  # nothing points into this drop, so let it go
-            del self.drops[-1], self.starts[-1]
-        return repeats
+def _rows_of_shop(drop: _Drop, shop: str) -> list[_Row]:
+    rows = [row for row in drop.rejected if row["shop"] == shop]
+    if drop.rows:
+        rows += map(drop.rows.row, drop.rows.shops.indexes_of(shop))
+    return sorted(rows, key=itemgetter("line"))
 
 
-class _Tally:
-    """The one aggregation. Drops are added winners first, so each row's fate is final when its drop is added."""
-
-    def __init__(self, params: _Params) -> None:
-        self.params = params
-        self.step = -1 if params["duplicates"] == "last" else 1
-        self.first_rows = _FirstRows()
-        self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _Totals(orders=0, qty=0, amount_cents=0))
-        self.split_orders: set[tuple[str, str]] = set()  # (shop, id), counted otherwise than through the id's first row
-        self.warned: dict[str, _Sum] = {}
-        self.examples: dict[str, tuple[_At, _At | None]] = {}
-
-    def add(self, rows: _Rows, watch: _Watch | None = None) -> tuple[dict[str, _Sum], list[_Row]]:
-        """Settle the fates of these rows and count them. Returns their ledger, and the rows that `watch` picks."""
-        repeats = self.first_rows.repeats(rows, self.step)
-        (self._merge if self.params["duplicates"] == "sum" else self._supersede)(rows, repeats)
-        self._warn_of_returns(rows)
-        ledger = self._count(rows)
-        watched = []
-        for index in watch(rows) if watch else ():
-            watched.append(row := rows.row(index))
-            if rows.fates[index] == _SUPERSEDED:
-                winner, place = repeats[index]
-                row["superseded_by"] = {"file": winner.file, "line": winner.lines[place]}
-        return ledger, watched
-
-    def _supersede(self, rows: _Rows, repeats: dict[int, _At]) -> None:
-        for index, (winner, place) in repeats.items():
-            if rows.content(index) != winner.content(place):
-                self._warn("repeated_id", (rows, index), (winner, place))
-            rows.fates[index] = _SUPERSEDED
-
-    def _merge(self, rows: _Rows, repeats: dict[int, _At]) -> None:
-        """Let every row count, but an order only once in each shop."""
-        for index, (first, place) in repeats.items():
-            if first is not rows:
-                self._warn("repeated_id", (rows, index), (first, place))
-            if rows.fates[index] == _COUNTED:
-                order = shop, _ = rows.shop(index), rows.order_id(index)
-                if (first.fates[place] == _COUNTED and first.shop(place) == shop) or order in self.split_orders:
-                    self.shops[shop]["orders"] -= 1
-                else:
-                    self.split_orders.add(order)
-
-    def _count(self, rows: _Rows) -> dict[str, _Sum]:
-        orders, qtys, cents = ([0] * len(rows.shops) for _ in range(3))
-        by_fate = [0] * len(_FATES)
-        for code, qty, amount, fate in zip(rows.shop_codes, rows.qtys, rows.cents, rows.fates, strict=True):
-            if fate:
-                by_fate[fate] += amount
-            else:
-                orders[code] += 1
-                qtys[code] += qty
-                cents[code] += amount
-        by_fate[_COUNTED] = sum(cents)
-        for code, shop in enumerate(rows.shops):
-            totals = self.shops[shop]
-            totals["orders"] += orders[code]
-            totals["qty"] += qtys[code]
-            totals["amount_cents"] += cents[code]
-        return {name: _Sum(rows=rows.fates.count(fate), amount_cents=by_fate[fate]) for fate, name in enumerate(_FATES)}
-
-    def _warn_of_returns(self, rows: _Rows) -> None:
-        left_out = [match.start() for match in re.finditer(bytes([_BELOW_MIN_QTY]), rows.fates)]
-        for index in left_out[:: self.step]:
-            if rows.qtys[index] < 0:
-                self._warn("return_left_out", (rows, index))
-
-    def _warn(self, kind: str, at: _At, other: _At | None = None) -> None:
-        total = self.warned.setdefault(kind, _Sum(rows=0, amount_cents=0))
-        total["rows"] += 1
-        total["amount_cents"] += at[0].cents[at[1]]
-        if kind not in self.examples or self.step < 0:  # the earliest row, whichever way the drops are taken
-            self.examples[kind] = at, other
-
-    def counted(self) -> dict[str, _Totals]:
-        return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
-
-    def findings(self) -> Iterator[Finding]:
-        """One warning for each way in which money was left out, or summed twice."""
-        for kind, total in sorted(self.warned.items()):
-            (rows, index), other = self.examples[kind]
-            if other is None:
-                what, remedy = "has a negative qty, and is left out", "--min-qty none counts returns"
-            elif self.params["duplicates"] == "sum":
-                what, remedy = f"is also at {other[0].place(other[1])}, and both count", "do the drops overlap?"
-            else:
-                what = f"is superseded by a different row, {other[0].place(other[1])}"
-                remedy = "if such rows are line items or returns, use --duplicates sum"
-            size = f"{_several(total['rows'], 'row')}, {_money(total['amount_cents'], self.params['decimals'])} in all"
-            cause = f"order {_quote(rows.order_id(index))} {what} ({size}); {remedy}"
-            column = self.params["columns"]["order_id" if other else "qty"]
-            yield cast(Finding, _finding(kind, "warn", cause, rows.file, rows.lines[index], column) | total)
+def _check_shop_exists(shop: str | None, shops: set[str]) -> None:
+    if shop is not None and shop not in shops:
+        nearest = _quote_list(_most_alike_first(shop, shops)[:3]) or "none"
+        raise _data_error("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {nearest}")
 
 
-def _similar_shops(shops: Iterable[str], params: _Params) -> Iterator[Finding]:
-    lookalikes = defaultdict(list)
-    for shop in sorted(shops):
-        lookalikes[_fold(shop)].append(shop)
-    for names in lookalikes.values():
-        if len(names) > 1:
-            cause = f"the shops {_listing(names)} differ only in letter case, width or spacing, and are kept apart"
-            yield _finding("similar_shops", "warn", cause, column=params["columns"]["shop"])
+# ---- From a difference between two runs to its causes --------------------------------------------
 
 
-def _derivations(params: _Params) -> list[tuple[str, str, str]]:
-    """The declared lineage, which probe puts to the test: (input column, output column, how). `*` is every row."""
-    edges = [("shop", "shop", "IDENTITY"), ("order_id", "orders", "AGGREGATION"), ("qty", "qty", "AGGREGATION")]
-    edges += [("amount", "amount_cents", "AGGREGATION")]
-    edges += [("shop", output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]]
-    if params["unit_price"]:
-        edges += [("qty", "amount_cents", "AGGREGATION")]
-    if params["duplicates"] != "sum":
-        edges += [("order_id", output, "WINDOW") for output in _OUTPUT_COLUMNS]
-    if params["min_qty"] is not None:
-        edges += [("qty", "*", "FILTER")]
-    named = [(params["columns"][role], output, how) for role, output, how in edges if params["columns"][role]]
-    return named + [(name, "*", "FILTER") for name in params["exclude"]]
+class _OrderChange(TypedDict):
+    order_id: str
+    delta_cents: int
+    before: list[_Row]
+    after: list[_Row]
 
 
-def _sources_of(edges: Iterable[Sequence[str]], output: str) -> list[str]:
-    return sorted({edge[0] for edge in edges if edge[1] == output})
+class _ComparedRun(TypedDict):
+    run_id: str
+    params: _Params
+    amount_cents: int
 
 
-def _write_totals(shops: dict[str, _Totals]) -> bytes:
-    lines = [_OUTPUT_HEADER]
-    for shop, totals in shops.items():
-        cell = f"'{shop}" if shop.lstrip("'").startswith(("=", "+", "-", "@")) else shop
-        if re.search('[,"\r\n]', cell):  # by hand, since csv would leave a lone CR unquoted
-            cell = '"' + cell.replace('"', '""') + '"'
-        lines.append(f"{cell},{totals['orders']},{totals['qty']},{totals['amount_cents']}")
-    return "\n".join([*lines, ""]).encode()
+class _Difference(_Report):
+    shop: str | None
+    old: _ComparedRun
+    new: _ComparedRun
+    delta_cents: int
+    causes: dict[str, int]
+    shops: list[_ShopChange]
+    orders: list[_OrderChange]
 
 
-def _read_amounts(output: bytes) -> dict[str, int]:
-    """Each shop's money in an output. Lines that an edit has mangled are passed over."""
-    row = r'(?m)^(?:"([^"]*+(?:""[^"]*+)*)"|([^",\n]*+)),\d+,-?\d+,(-?\d{1,99})\r?$'
-    rows = re.findall(row, output.decode(errors="replace"))
-    return {re.sub("^'(?='*[=+@-])", "", bare or quoted.replace('""', '"')): int(cents) for quoted, bare, cents in rows}
+class _Walk(NamedTuple):
+    """The builds on the way from an old run to a new one. Each changes one thing."""
+
+    old_run: _Result  # the old drops and options, under today's code
+    new_drops: _Result  # the new drops, still under the old options
+    new_run: _Result
 
 
-# ---- 10. Casts -------------------------------------------------------------------------------------------------------
+def _explain_difference(
+    old: _StoredRun, new: _StoredRun, shop: str | None, drops: _Path | None
+) -> _Difference:
+    """Since one thing changes at a time, the causes add up to the whole."""
+    if old.params["decimals"] != new.params["decimals"]:
+        raise _incomparable(old, new, "their money is in different units", [])
+    old_sources, findings = _recorded_sources(old, drops if _moved_along(old, new) else None)
+    new_sources, new_findings = _recorded_sources(new, drops)
+    findings += [finding for finding in new_findings if finding not in findings]
 
-_Kind = Literal[
-    "drop_column", "rename_column", "change_type", "change_unit", "row_count", "null", "range", "unique",
-    "add_allowed_value", "add_column", "dropped_field",
-]  # fmt: skip
-_Reaction = Literal["stop", "warn", "pass"]
-_NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
-_BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
-_DATE = r"(\d{4})(?:[-/.年년] ?(\d\d?)[-/.月월] ?(\d\d?)[.日일]?|(\d\d)(\d\d))"
-_TIME = r"(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,6})0*)?)?"
+    walk = _walk_between(old, old_sources, new, new_sources)
+    old_amounts = _recorded_amounts(old, walk.old_run)
+    new_amounts = _recorded_amounts(new, walk.new_run)
+    if old_amounts is None or new_amounts is None:
+        cause = "an output changed while this command was reading it; try again"
+        raise _data_error("output_edited", cause)
+    _check_shop_exists(shop, set(chain(old_amounts, new_amounts, *(s.all_shops for s in walk))))
 
-
-class _Field(TypedDict, total=False):
-    name: Required[str]
-    aliases: list[str]
-    type: str
-    unit: str
-    nullable: bool
-    max_null_rate: int | str
-    min: int | str
-    max: int | str
-    unique: bool
-    allowed: list[str | int | bool]
-    median: list[int | str]
-    note: str
-
-
-class _TableField(_Field, total=False):
-    default: Any
-    fields: list[Any]  # a struct's fields, a list's element, or a map's key and value
-
-
-class _Contract(TypedDict, total=False):
-    source: str
-    owner: str
-    updated: str
-    known_columns: list[str]
-    required_columns: list[dict[str, Any]]
-    optional_columns: list[dict[str, Any]]
-    row_count: dict[Literal["daily_min", "daily_max"], int]
-    change_policy: dict[_Kind, str]
-    on_change: dict[_Kind, _Reaction]
+    stages = [old_amounts, *(stage.amounts() for stage in walk), new_amounts]
+    totals = [_money_of(shop, amounts) for amounts in stages]
+    old_code, inputs, params, new_code = (after - before for before, after in pairwise(totals))
+    shops = _shop_changes(old_amounts, new_amounts)
+    return _Difference(
+        ok=True,
+        findings=findings,
+        shop=shop,
+        old=_ComparedRun(run_id=old.manifest["run_id"], params=old.params, amount_cents=totals[0]),
+        new=_ComparedRun(run_id=new.manifest["run_id"], params=new.params, amount_cents=totals[-1]),
+        delta_cents=totals[-1] - totals[0],
+        causes={"code": old_code + new_code, "inputs": inputs, "params": params},
+        shops=[change for change in shops if shop in (None, change["shop"])],
+        orders=_order_changes(walk.old_run, walk.new_drops, shop),
+    )
 
 
-class _Breach(NamedTuple):
-    kind: _Kind
-    column: str | None  # or the path of a nested field
-    cause: str
-    rows: int = 1
-    line: int | None = None
+def _moved_along(old: _StoredRun, new: _StoredRun) -> bool:
+    """Whether --drops, which says where the new run's drops are, speaks for the old run too."""
+    folder = old.source_folder()
+    return not os.path.isdir(folder) or _is_same_path(folder, new.source_folder())
 
 
-def _type(field: _Field) -> str:
-    return field.get("type", "string" if field.keys().isdisjoint(["min", "max", "median"]) else "decimal")
+def _walk_between(
+    old: _StoredRun, old_sources: list[_Source], new: _StoredRun, new_sources: list[_Source]
+) -> _Walk:
+    old_plan = _make_plan(old.params)
+    old_run = _build(old_sources, old_plan)
+    _raise_if_stopped(old_run.findings)
+
+    new_drops = old_run if new_sources == old_sources else _build(new_sources, old_plan)
+    if _stops(new_drops.findings):
+        why = "the new drops cannot be read under the old options"
+        raise _incomparable(old, new, why, _stops(new_drops.findings))
+
+    new_run = new_drops if new.params == old.params else _build(new_sources, _make_plan(new.params))
+    _raise_if_stopped(new_run.findings)
+    return _Walk(old_run, new_drops, new_run)
 
 
-def _cast(value: Any, field: _TableField, path: str, notation: _Notation, breaches: list[_Breach]) -> Any:
-    """The value in the field's type, at every depth. What does not fit becomes null, and a breach says so."""
-    kind, parts = _type(field), field.get("fields", [])
-    if value is _ABSENT and "default" in field:
-        value, notation = field["default"], _Notation()
-    if value is None or value is _ABSENT or (kind != "string" and isinstance(value, str) and not value.strip()):
-        if not field.get("nullable", True):
-            breaches.append(_Breach("null", path, "is empty, and may not be"))
-        return None
-    try:
-        if kind not in ("struct", "list", "map"):
-            return _cast_scalar(_json_cell(value), kind, notation)
-        nested = _json_value(value) if isinstance(value, str) else value  # a CSV cell may hold JSON
-        if kind == "list" and isinstance(nested, list):
-            return [_cast(item, parts[0], path, notation, breaches) for item in nested]
-        if kind == "struct" and isinstance(nested, dict):
-            return _cast_struct(nested, parts, path, notation, breaches)
-        if kind == "map" and (pairs := _map_pairs(nested)) is not None:
-            entries = [_cast_struct(pair, parts, path, notation, breaches) for pair in pairs]
-            keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
-            if len(set(keys)) < len(keys):
-                raise ValueError("has a key twice")
-            return entries
-        raise ValueError(f"is not a {kind}")
-    except (ValueError, OverflowError, RecursionError) as error:
-        breaches.append(_Breach("change_type", path, f"{_quote(_json_cell(value))} {error}; its type is {kind}"))
-        return None
+def _incomparable(
+    old: _StoredRun, new: _StoredRun, why: str, findings: list[Finding]
+) -> LineageError:
+    changes = _describe_option_changes(old.params, new.params)
+    cause = f"these runs cannot be compared: {why} ({changes})"
+    return LineageError([*findings, _finding("incomparable", "stop", cause)], exit_code=2)
 
 
-def _map_pairs(value: Any) -> list[dict[str, Any]] | None:
-    """The entries of a map, given as an object or as the list that a conformed file holds."""
-    if isinstance(value, dict):
-        return [{"key": key, "value": item} for key, item in value.items()]
-    return value if isinstance(value, list) and all(isinstance(pair, dict) for pair in value) else None
+def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
+    """One shop's money or, for None, that of all."""
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
 
 
-def _cast_struct(
-    value: dict[str, Any], fields: list[_TableField], path: str, notation: _Notation, breaches: list[_Breach]
+def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_OrderChange]:
+    """The orders whose counted money differs in some shop, largest difference first."""
+    hashes = _id_hashes_in_changed_drops(before, after)
+
+    def suspect_orders(result: _Result) -> dict[str, list[_Row]]:
+        rows = result.pick_rows(lambda rows: _indexes_of(hashes, rows.id_hashes))
+        return _group_by(itemgetter("order_id"), rows)
+
+    old_orders = suspect_orders(before)
+    new_orders = suspect_orders(after)
+    changes = []
+    for order_id in old_orders.keys() | new_orders.keys():
+        old_rows = old_orders.get(order_id, [])
+        new_rows = new_orders.get(order_id, [])
+        old_money = _counted_by_shop(old_rows, shop)
+        new_money = _counted_by_shop(new_rows, shop)
+        if old_money != new_money:
+            delta = sum(new_money.values()) - sum(old_money.values())
+            changes.append(
+                _OrderChange(order_id=order_id, delta_cents=delta, before=old_rows, after=new_rows)
+            )
+    return sorted(changes, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
+
+
+def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
+    """An order that is only in drops that both runs share, in the same order, cannot differ."""
+    old = [drop.source.sha256 for drop in before.drops]
+    new = [drop.source.sha256 for drop in after.drops]
+    shared = set(old) & set(new)
+    if [drop for drop in old if drop in shared] != [drop for drop in new if drop in shared]:
+        shared = set()
+    hashes: set[int] = set()
+    for drop in before.drops + after.drops:
+        if drop.rows and drop.source.sha256 not in shared:
+            hashes.update(drop.rows.id_hashes)
+    return hashes
+
+
+def _counted_by_shop(rows: Iterable[_Row], shop: str | None) -> dict[str, int]:
+    """The counted money of each shop that has any. A `shop` leaves out the others."""
+    money: Counter[str] = Counter()
+    for row in rows:
+        if row["fate"] == "counted" and shop in (None, row["shop"]):
+            money[row["shop"] or ""] += row["amount_cents"]
+    return {name: cents for name, cents in money.items() if cents}
+
+
+# ---- A run as OpenLineage events -----------------------------------------------------------------
+
+_PRODUCER = f"urn:lineage-py:{__version__}"
+_FACET_SCHEMAS = {
+    "version": ("1-0-1", "DatasetVersionDatasetFacet"),
+    "inputStatistics": ("1-0-0", "InputStatisticsInputDatasetFacet"),
+    "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
+    "schema": ("1-2-0", "SchemaDatasetFacet"),
+    "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
+    "executionParameters": ("1-0-0", "ExecutionParametersRunFacet"),
+}
+
+
+def _openlineage_events(stored: _StoredRun, result: _Result) -> list[dict[str, Any]]:
+    manifest = stored.manifest
+    inputs = [
+        _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
+        for entry in result.inputs()
+    ]
+    outputs = [_output_dataset(stored, result, inputs)]
+    if "conformed" in manifest:
+        entry = manifest["conformed"]
+        outputs.append(_dataset(stored.path_of(entry["name"]), entry, "output"))
+    event = {
+        "eventTime": manifest["created_at"],
+        "producer": _PRODUCER,
+        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
+        "run": _openlineage_run(stored),
+        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
+
+
+def _openlineage_run(stored: _StoredRun) -> dict[str, Any]:
+    import uuid
+
+    manifest = stored.manifest
+    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"]}
+    parameters = [
+        {"key": key, "value": value if isinstance(value, str) else _json_text(value)}
+        for key, value in {**settings, **stored.params}.items()
+    ]
+    name = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}"
+    return {
+        "runId": str(uuid.uuid5(uuid.NAMESPACE_URL, name)),
+        "facets": _facet("executionParameters", parameters=parameters),
+    }
+
+
+def _output_dataset(
+    stored: _StoredRun, result: _Result, inputs: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    rest, struct = dict(value), {}
-    for field in fields:
-        name = field["name"]
-        given = name if name in rest else next((other for other in rest if _key(other) == _key(name)), name)
-        struct[name] = _cast(rest.pop(given, _ABSENT), field, f"{path}.{name}", notation, breaches)
-    breaches += (
-        _Breach("add_column", f"{path}.{name}", "is new", int(item is not None)) for name, item in rest.items()
+    entry = _describe_output("", result.output, len(result.shops))
+    dataset = _dataset(stored.output_path, entry, "output")
+    schema = [
+        {"name": name, "type": "string" if name == "shop" else "integer"}
+        for name in _OUTPUT_COLUMNS
+    ]
+    fields = {
+        name: {"inputFields": _input_fields(inputs, result.plan, name)} for name in _OUTPUT_COLUMNS
+    }
+    filters = _input_fields(inputs, result.plan, _EVERY_ROW)
+    dataset["facets"] |= _facet("schema", fields=schema)
+    dataset["facets"] |= _facet("columnLineage", fields=fields, dataset=filters)
+    return dataset
+
+
+def _input_fields(inputs: list[dict[str, Any]], plan: _Plan, output: str) -> list[dict[str, Any]]:
+    ways = defaultdict(list)
+    for edge in plan.edges:
+        if edge.output == output:
+            is_direct = edge.how in ("IDENTITY", "AGGREGATION")
+            way = {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
+            ways[edge.input].append(way)
+    return [
+        {
+            "namespace": dataset["namespace"],
+            "name": dataset["name"],
+            "field": name,
+            "transformations": ways[name],
+        }
+        for dataset in inputs
+        for name in sorted(ways)
+    ]
+
+
+def _dataset(path: str, entry: _Output, side: Literal["input", "output"]) -> dict[str, Any]:
+    statistics = {"rowCount": entry["rows"], "size": entry["bytes"], "fileCount": 1}
+    return {
+        "namespace": "file",
+        "name": _path_to_text(os.path.abspath(path)).replace(os.sep, "/"),
+        "facets": _facet("version", datasetVersion=entry["sha256"]),
+        f"{side}Facets": _facet(f"{side}Statistics", **statistics),
+    }
+
+
+def _facet(key: str, **content: Any) -> dict[str, Any]:
+    version, schema = _FACET_SCHEMAS[key]
+    url = f"https://openlineage.io/spec/facets/{version}/{schema}.json#/$defs/{schema}"
+    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
+
+
+# ==== 10. Experiments =============================================================================
+
+
+class _Sample(NamedTuple):
+    """Evenly spaced rows of all drops, in run order."""
+
+    columns: dict[str, list[str]]  # by name
+    rows: int
+    total_rows: int
+
+
+class _Outcome(NamedTuple):
+    """What the real parsing and aggregation make of a sample."""
+
+    fates: bytearray
+    outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
+
+
+class _Effect(TypedDict):
+    input: str
+    output: str
+    experiment: str
+
+
+class _ProbeReport(_Report):
+    rows: int
+    total_rows: int
+    measured: dict[str, list[str]]
+    row_filters: list[str]
+    evidence: list[_Effect]
+    unused: list[str]
+    undeclared: list[list[str]]
+    unconfirmed: list[list[str]]
+    contract: NotRequired[str]
+
+
+def _probe_subject(
+    paths: list[str], drops: _Path | None, options: dict[str, Any]
+) -> tuple[list[_Source], _Plan, list[Finding]]:
+    """What to probe: a run as it was recorded, or drops under the given options."""
+    if len(paths) == 1 and _names_a_run(paths[0]):
+        if options:
+            raise _usage_error(
+                "an output is probed under its recorded options; to try others, name the drops"
+            )
+        stored = _load_run(paths[0])
+        sources, findings = _recorded_sources(stored, drops)
+        return sources, stored.plan(), findings
+    if drops is not None:
+        raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
+    batch = _find_drops(paths)
+    params, _ = _resolve_options(options)
+    return batch.sources, _make_plan(params), batch.findings
+
+
+def _draw_sample(result: _Result, most_rows: int) -> _Sample:
+    needed = result.plan.needed
+    total = sum(len(drop.rows.lines) for drop in result.drops if drop.rows)
+    size = min(most_rows or total, total)
+    picks = [step * total // size for step in range(size)]
+    names = {_column_key(name): name for name in reversed(needed)}
+    columns: dict[str, list[str]] = {}
+    start = 0
+    for table in _reread_tables(result):
+        end = start + len(table.lines)
+        first, last = bisect_left(picks, start), bisect_left(picks, end)
+        for name in table.names_other_than(needed):
+            names.setdefault(_column_key(name), name)
+        for name in names.values():
+            if name not in columns:
+                columns[name] = [_ABSENT] * size
+            cells = table.column(name)
+            columns[name][first:last] = [cells[pick - start] for pick in picks[first:last]]
+        start = end
+    return _Sample(dict(sorted(columns.items())), size, total)
+
+
+def _run_experiments(sample: _Sample, plan: _Plan) -> list[_Effect]:
+    """Disturb each column in turn, knowing nothing of its role."""
+    baseline = _outcome_of(sample.columns, plan)
+    if baseline is None:
+        return []
+    effects = []
+    for number, name in enumerate(sample.columns, 1):
+        _SHOW_PROGRESS.get()(f"probing column {number:,} of {len(sample.columns):,}")
+        experiments = _experiment_on(name, sample.columns, baseline, plan)
+        for output, experiment in sorted(experiments.items()):
+            effects.append(_Effect(input=name, output=output, experiment=experiment))
+    return effects
+
+
+def _experiment_on(
+    name: str, columns: dict[str, list[str]], baseline: _Outcome, plan: _Plan
+) -> dict[str, str]:
+    """For each output that this column moves, the first experiment that showed it."""
+
+    def outputs_moved_by(disturbed: list[str]) -> list[str]:
+        if disturbed == cells:
+            return []
+        return _outputs_moved(baseline, _outcome_of(columns | {name: disturbed}, plan))
+
+    cells = columns[name]
+    shown: dict[str, str] = {}
+    for experiment, disturbed in _disturbances(cells, baseline, plan):
+        moved = outputs_moved_by(disturbed)
+        for output in moved:
+            shown.setdefault(output, experiment)
+        if moved == [_EVERY_ROW]:
+            # Rows that cross a filter move every output, which hides what else the column feeds.
+            rows = zip(baseline.fates, disturbed, cells, strict=True)
+            in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
+            for output in outputs_moved_by(in_counted_rows):
+                shown.setdefault(output, f"{experiment}, in the counted rows")
+    return shown
+
+
+def _disturbances(
+    cells: list[str], baseline: _Outcome, plan: _Plan
+) -> Iterator[tuple[str, list[str]]]:
+    if not cells:
+        return
+    counted = list(_indexes_of({_COUNTED}, baseline.fates))
+    shifted = list(cells)
+    for index, next_index in pairwise(counted + counted[:1]):
+        shifted[index] = cells[next_index]
+    yield "shift the counted rows' values", shifted
+    yield "make all equal", [cells[counted[0] if counted else 0]] * len(cells)
+    yield "make all distinct", [f"{number}000000000" for number in range(1, len(cells) + 1)]
+    yield "push numbers far down", ["-1000000000000"] * len(cells)
+    for cell in sorted({cell for row_filter in plan.filters for cell in row_filter.trial_cells}):
+        yield f"write in {_quote(cell)}", [cell] * len(cells)
+
+
+def _outcome_of(columns: dict[str, list[str]], plan: _Plan) -> _Outcome | None:
+    """None if a row is bad."""
+    names = {_column_key(name): name for name in columns}
+    size = max(map(len, columns.values()))
+    table = _Table("sample", names, lambda key: columns[names[key]], range(1, size + 1), {}, [], {})
+    try:
+        parsed = _parse_rows(table, plan)
+    except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+        return None
+    if parsed.rejected:
+        return None
+    tally = _Tally(plan)
+    tally.expect(size)
+    tally.add(parsed.rows)
+    shops: list[dict[str, Any]] = [
+        {"shop": shop, **totals} for shop, totals in tally.counted_shops().items()
+    ]
+    outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
+    return _Outcome(parsed.rows.fates, outputs)
+
+
+def _outputs_moved(before: _Outcome, after: _Outcome | None) -> list[str]:
+    """The output columns that hold other values or, if rows crossed a filter, `*` alone."""
+    if after is None or after == before:
+        return []
+    for change in set(zip(before.fates, after.fates, strict=True)):
+        if change.count(_COUNTED) == 1 and _SUPERSEDED not in change:
+            return [_EVERY_ROW]
+    return [name for name in _OUTPUT_COLUMNS if after.outputs[name] != before.outputs[name]]
+
+
+def _compare_with_declared(
+    effects: list[_Effect], sample: _Sample, plan: _Plan, findings: list[Finding]
+) -> _ProbeReport:
+    names = {_column_key(name): name for name in sample.columns}
+    declared = {(names[_column_key(edge.input)], edge.output) for edge in plan.edges}
+    measured = {(effect["input"], effect["output"]) for effect in effects}
+    return _ProbeReport(
+        ok=measured <= declared,
+        findings=[*findings, *_find_disagreements(measured, declared)],
+        rows=sample.rows,
+        total_rows=sample.total_rows,
+        measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
+        row_filters=_inputs_feeding(measured, _EVERY_ROW),
+        evidence=effects,
+        unused=sorted(sample.columns.keys() - {name for name, _ in measured}),
+        undeclared=sorted(map(list, measured - declared)),
+        unconfirmed=sorted(map(list, declared - measured)),
     )
-    return struct
 
 
-def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
-    if isinstance(cell, _Nested):
-        raise ValueError("is not a single value")
-    if kind == "string":
-        return str(cell)
-    if kind.startswith(_NUMERIC_TYPES):
-        return _cast_number(cell, kind, notation)
-    text = _fold(cell)
-    if kind.startswith(("date", "time")):
-        return _cast_time(text, kind)
-    if kind == "boolean" and text in _BOOLEANS:
-        return _BOOLEANS[text]
-    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
-        return text
-    raise ValueError(f"is not a {kind}")
+def _find_disagreements(
+    measured: set[tuple[str, str]], declared: set[tuple[str, str]]
+) -> Iterator[Finding]:
+    for name, output in sorted(measured ^ declared):
+        effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
+        claim = f"{_quote(name)} {effect}"
+        if (name, output) in measured:
+            cause = f"{claim}, but the code does not declare that"
+            yield _finding("undeclared", "stop", cause, column=name)
+        else:
+            cause = f"the code declares that {claim}, but these rows could not show it"
+            yield _finding("unconfirmed", "note", cause, column=name)
 
 
-def _cast_number(cell: str, kind: str, notation: _Notation) -> Any:
-    from decimal import Decimal  # only ever built from text and compared, so its context never rounds
+# ---- A contract drafted from drops ---------------------------------------------------------------
 
-    if kind in ("decimal", "float", "double"):
-        value, scale = _number(cell, notation._replace(wary=False))
-        exact = Decimal(f"{value}E-{scale}")
-        if kind == "decimal":
-            return exact
-        stored = array("f" if kind == "float" else "d", [float(exact)])[0]
-        if Decimal(f"{stored:.{max(len(str(abs(value)).rstrip('0')) - 1, 0)}e}") != exact:
-            raise ValueError("would lose digits")
-        return float(exact)
-    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
-    value, scale = _number(cell, notation._replace(wary=notation.wary and places < 3))
-    value, rest = divmod(value * 10**places, 10**scale)
-    if rest:
-        raise ValueError("would lose digits")
-    bound = {"int": 2**31, "long": 2**63}.get(kind)
-    if not (-bound <= value < bound if bound else abs(value) < 10**precision):
-        raise ValueError("is too large")
-    return Decimal(f"{value}E-{places}") if kind.startswith("decimal") else value
+_MIN_ROWS_FOR_RULES = 20
+_MAX_ALLOWED_VALUES = 20
+_MIN_ROWS_PER_ALLOWED_VALUE = 5
+_MEDIAN_LEEWAY = 5  # room for an ordinary day, and not for a hundredfold one
+_ROW_COUNT_LEEWAY = 10
 
 
-def _cast_time(text: str, kind: str) -> str:
-    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
-    from datetime import UTC, datetime
+class _Survey(NamedTuple):
+    """What the drops hold."""
 
-    pattern = rf"{_DATE}(?:[t ]{_TIME} ?(z|utc|[-+]\d\d(?::?[0-5]\d)?)?)?"
-    if not (match := re.fullmatch(pattern, f"2000-1-1 {text}" if kind == "time" else text, re.ASCII)):
-        if re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", text):
-            raise ValueError("has the day or the month first, which is ambiguous (write the year first)")
-        raise ValueError("is not in ISO form or year first, to the microsecond at most")
-    year, month, day = (part.zfill(2) for part in match.groups()[:5] if part)
-    hour, minute, second, fraction, zone = (part or "" for part in match.groups()[5:])
-    offset = "+00:00" if zone in ("z", "utc") else zone
-    try:
-        moment = datetime.fromisoformat(
-            f"{year}-{month}-{day}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{offset}"
+    row_counts: list[int]  # of each drop
+    medians: list[Any]  # of each drop's amounts
+    labels: dict[str, set[Any]]  # the values of each column that has no role
+
+
+def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Finding]]:
+    """A contract that these drops pass, as TOML, and a note of the rules that they cannot give."""
+    plan = result.plan
+    types = {plan.roles.get("qty"): "integer", plan.roles["amount"]: "decimal"}
+    used = sorted({effect["input"] for effect in probed["evidence"]})
+    fields = {
+        name: _Field(name=name, type=types.get(name, "string"), nullable=False) for name in used
+    }
+    survey = _survey_drops(result, fields)
+    rows = sum(survey.row_counts)
+
+    for name, labels in survey.labels.items():
+        _draft_label_rules(fields[name], labels, rows, plan)
+    left_out = _why_no_median(survey)
+    if not left_out:
+        ends = (min(survey.medians) / _MEDIAN_LEEWAY, max(survey.medians) * _MEDIAN_LEEWAY)
+        fields[plan.roles["amount"]]["median"] = [f"{float(end):.3g}" for end in ends]
+    for name, field in fields.items():
+        field["aliases"] = plan.aliases.get(_column_key(name), [])[1:]
+
+    notes = [_finding("rule_left_out", "note", f"The draft {left_out}.")] if left_out else []
+    lines = [f"# Drafted from {_plural(rows, 'row')}. Review it, and add an owner."]
+    lines += [f"# {note['message']}" for note in notes]
+    lines.append(_toml_line("known_columns", probed["unused"]))
+    for field in fields.values():
+        lines += _toml_table("[[required_columns]]", field)
+    if rows >= _MIN_ROWS_FOR_RULES:
+        fewest = min(survey.row_counts) // _ROW_COUNT_LEEWAY
+        most = max(survey.row_counts) * _ROW_COUNT_LEEWAY
+        lines += _toml_table("[row_count]", {"daily_min": fewest, "daily_max": most})
+    return "".join(f"{line}\n" for line in lines), notes
+
+
+def _survey_drops(result: _Result, fields: dict[str, _Field]) -> _Survey:
+    plan = result.plan
+    amount = plan.roles["amount"]
+    survey = _Survey([], [], {name: set() for name in fields if name not in plan.roles.values()})
+    for table in _reread_tables(result):
+        survey.row_counts.append(len(table.lines))
+        for name, labels in survey.labels.items():
+            values, _ = _cast_column(table, name, fields[name], plan)
+            labels.update(values)
+        if table.lines and amount in fields:
+            amounts, _ = _cast_column(table, amount, fields[amount], plan)
+            survey.medians.append(_exact_median(amounts))
+    return survey
+
+
+def _draft_label_rules(field: _Field, values: set[Any], rows: int, plan: _Plan) -> None:
+    has_enough_rows = rows >= _MIN_ROWS_FOR_RULES
+    field["nullable"] = None in values or not has_enough_rows
+    labels = values - {None}
+    most_labels = min(rows // _MIN_ROWS_PER_ALLOWED_VALUE, _MAX_ALLOWED_VALUES)
+    if has_enough_rows and 0 < len(labels) <= most_labels:
+        field["allowed"] = sorted(labels.union(plan.params["exclude"].get(field["name"], [])))
+
+
+def _why_no_median(survey: _Survey) -> str | None:
+    rows = sum(survey.row_counts)
+    if rows < _MIN_ROWS_FOR_RULES:
+        return (
+            "has no median, allowed or row_count rule: "
+            f"too few rows ({rows}, where they need {_MIN_ROWS_FOR_RULES})"
         )
-        iso = (moment.astimezone(UTC) if zone else moment).isoformat()
-    except (ValueError, OverflowError):
-        raise ValueError("is not on the calendar or the clock") from None
-    if kind != "timestamp" and bool(zone) != (kind == "timestamptz"):
-        raise ValueError("has a time zone, which would be lost" if zone else "has no time zone")
-    if kind == "date" and not iso.endswith("T00:00:00"):
-        raise ValueError("has a time of day, which would be lost")
-    return iso[:10] if kind == "date" else iso[11:] if kind == "time" else iso
+    if survey.medians and 0 < _MEDIAN_LEEWAY * max(survey.medians) < 99 * min(survey.medians):
+        return None
+    return (
+        "has no median, so a change of unit would pass: "
+        "the drops' medians are not positive, or too far apart"
+    )
 
 
-def _plain_cast(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
-    """A whole column at once, where one look shows that every cell fits."""
-    if kind == "string":
-        return texts if all(texts := _texts(cells)) else None
-    if kind == "integer" and (numbers := _plain_numbers(cells, notation)) and not numbers.scale:
-        return numbers.values
-    if kind == "decimal" and notation.mark == "." and _plain_numbers(cells, _Notation()):
-        from decimal import Decimal
-
-        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
-    return None
+def _toml_table(heading: str, content: Mapping[str, Any]) -> list[str]:
+    return ["", heading, *(_toml_line(key, value) for key, value in content.items() if value != [])]
 
 
-def _cast_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
-    """A column cast to a field, and what did not fit."""
-    cells, notation = table.column(name), _notation(params, money=False)._replace(sign=params["currency_sign"])
-    if not table.is_json and (plain := _plain_cast(cells, _type(field), notation)):
-        return plain, []
-
-    def convert(cell: str) -> tuple[Any, list[_Breach]]:
-        value = cell.value if isinstance(cell, _Nested) else (_texts([cell])[0] or None) if type(cell) is str else cell
-        breaches: list[_Breach] = []
-        return _cast(value, field, field["name"], notation, breaches), breaches
-
-    results = _each(convert, cells)
-    faulty = compress(zip(table.lines, map(itemgetter(1), results), strict=True), map(itemgetter(1), results))
-    return list(map(itemgetter(0), results)), _gathered(faulty)
+def _toml_line(key: str, value: Any) -> str:
+    if key == "median":
+        low, high = map(float, value)
+        return f"{key} = [{low:.12g}, {high:.12g}]"
+    chars = (char if char.isprintable() else f"\\U{ord(char):08x}" for char in _json_text(value))
+    return f"{key} = {''.join(chars)}"
 
 
-def _gathered(by_line: Iterable[tuple[int, list[_Breach]]]) -> list[_Breach]:
-    """One breach for each kind and path: the first, with the number of rows that have one."""
-    first: dict[tuple[str, str | None], _Breach] = {}
-    rows: Counter[tuple[str, str | None]] = Counter()
-    for line, breaches in by_line:
-        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
-        for breach in breaches:
-            if (breach.kind, breach.column) not in first:
-                first[breach.kind, breach.column] = breach._replace(line=line)
-    return [breach._replace(rows=rows[like]) for like, breach in first.items()]
+# ==== 11. Evidence ================================================================================
+
+# ---- Finding a stored run's drops again ----------------------------------------------------------
 
 
-def _rule(field: Mapping[str, Any], key: str) -> list[Any]:
-    """The value or values of a rule, ready to compare with the field's cells."""
-    kind = _type(cast(_Field, field))
-    kind = "decimal" if key == "max_null_rate" or kind.startswith(_NUMERIC_TYPES) else kind
-    values = field[key] if isinstance(field[key], list) else [field[key]]
-    return [_cast_scalar(text, kind, _Notation()) for text in _texts(list(map(_json_cell, values)))]
+class _Whereabouts(NamedTuple):
+    """What has become of a recorded drop."""
+
+    input: _Input
+    status: Literal["ok", "modified", "renamed", "missing"]
+    today: _Source | None  # the file that stands for it now
+    recorded: _Source | None  # a file that holds the recorded bytes
+
+    def is_intact(self) -> bool:
+        return self.status in ("ok", "renamed")
 
 
-# ---- 11. Contract files ----------------------------------------------------------------------------------------------
+class _Evidence(NamedTuple):
+    folder: str
+    drops: list[_Whereabouts]
 
-_FILE_TYPES = "string|integer|decimal|boolean|date|timestamp"
-# Iceberg's timestamp must not have a zone, while a contract file's may. So a table's is recorded as timestamp_ntz.
-_TABLE_TYPES = r"int|long|float|double|decimal\(\d\d?, ?\d\d?\)|time|timestamp_ntz|timestamptz|uuid|struct|list|map"
+    def todays_sources(self) -> list[_Source]:
+        return [drop.today for drop in self.drops if drop.today]
 
+    def recorded_sources(self) -> list[_Source]:
+        return [drop.recorded for drop in self.drops if drop.recorded]
 
-def _with_contract(options: dict[str, Any]) -> tuple[_Params, str | None]:
-    """The params, with the content of the contract in place of its path, and the file that was read for it."""
-    content, path = (None, None) if options.get("contract") is None else _load_contract(os.fspath(options["contract"]))
-    return _params(options | {"contract": content}), path
-
-
-def _load_contract(path: str) -> tuple[dict[str, Any], str]:
-    """The one form that every kind of contract takes in params, and the file that it came from."""
-    if os.path.isdir(path):
-        path = _newest_metadata(path)
-    if not path.lower().endswith((".toml", ".json", ".json.gz")):
-        raise _cannot("bad_contract", "is no contract: use .toml, .json or an Iceberg table (YAML is not read)", path)
-    parse_json = partial(json.loads, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
-    content = _load_document(path, "contract", _parse_toml if path.lower().endswith(".toml") else parse_json)
-    if not content:
-        raise _cannot("bad_contract", "is empty, so it would let every change pass", path)
-    try:
-        if is_table := "format-version" in content:
-            content = _table_contract(content)
-        elif is_table := "manifest_version" in content:  # whose contract may be a table's
-            content = content["params"]["contract"]
-        faults = _contract_faults(content, is_table)
-    except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        faults = [f"holds no readable schema ({type(error).__name__}: {error})"]
-    if faults:
-        raise LineageError(_capped(_finding("bad_contract", "stop", fault, path) for fault in faults), 2)
-    return content, path
+    def is_complete(self) -> bool:
+        return all(drop.recorded for drop in self.drops)
 
 
-def _parse_toml(text: str) -> Any:
-    """TOML, with its fractions and dates as text, as params holds them."""
-    import tomllib
+def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
+    """Hash what stands in each recorded drop's place, and seek the bytes that are not there."""
+    if drops is not None and not os.path.isdir(drops):
+        cause = "is no folder; --drops names the folder where the drops are now"
+        raise _usage_error(cause, os.fspath(drops))
+    folder = stored.source_folder() if drops is None else os.fspath(drops)
+    finder = _DropFinder(stored, folder)
+    inputs = stored.manifest["inputs"]
+    found = []
+    for number, entry in enumerate(inputs, 1):
+        _SHOW_PROGRESS.get()(f"hashing drop {number:,} of {len(inputs):,}")
+        found.append(finder.locate(entry))
+    return _Evidence(folder, found)
 
-    content = tomllib.loads(text, parse_float=lambda number: number.replace("_", ""))
-    return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
+
+class _DropFinder:
+    def __init__(self, stored: _StoredRun, folder: str) -> None:
+        self.folder = folder
+        inputs = stored.manifest["inputs"]
+        self.places = {os.path.normpath(_resolve_name(folder, entry["name"])) for entry in inputs}
+        self.neighbours: dict[str, _FilesByHash] = {}  # by folder
+        kept = stored.kept_folder()
+        self.kept = _FilesByHash(_files_below(os.path.join(kept, "drops")) if kept else [])
+
+    def locate(self, entry: _Input) -> _Whereabouts:
+        name = entry["name"]
+        path = _resolve_name(self.folder, name)
+        if os.path.isfile(path):
+            today = _Source(name, path, _hash_file(path)["sha256"])
+            if today.sha256 == entry["sha256"]:
+                return _Whereabouts(entry, "ok", today, today)
+            return _Whereabouts(entry, "modified", today, self._kept_copy(entry))
+        new_path = self._files_beside(path).take(entry)
+        if new_path:
+            renamed = _Source(name, new_path, entry["sha256"])
+            return _Whereabouts(entry, "renamed", renamed, renamed)
+        return _Whereabouts(entry, "missing", None, self._kept_copy(entry))
+
+    def _files_beside(self, path: str) -> _FilesByHash:
+        folder = os.path.dirname(path)
+        if folder not in self.neighbours:
+            others = [other for other in _files_in(folder) if other not in self.places]
+            self.neighbours[folder] = _FilesByHash(others)
+        return self.neighbours[folder]
+
+    def _kept_copy(self, entry: _Input) -> _Source | None:
+        path = self.kept.find(entry)
+        return _Source(entry["name"], path, entry["sha256"]) if path else None
 
 
-def _contract_faults(contract: Any, is_table: bool) -> list[str]:
-    if faults := list(_misfits(contract, _Contract, closed=True)):
-        return faults
-    for group in ("required_columns", "optional_columns"):
-        for index, field in enumerate(contract.get(group, [])):
-            faults += _field_faults(field, f"{group}[{index}]", is_table)
-    if faults:
-        return faults
-    keys = Counter(key for field in _fields(contract) for key in _spellings(field))
-    faults += [f"the name or alias {_quote(key)} belongs to two columns" for key, times in keys.items() if times > 1]
-    counts = contract.get("row_count", {})
-    if counts.get("daily_min", 0) > counts.get("daily_max", sys.maxsize):
-        faults.append("row_count.daily_min is above daily_max")
+def _recorded_sources(
+    stored: _StoredRun, drops: _Path | None
+) -> tuple[list[_Source], list[Finding]]:
+    """The recorded bytes of a run's drops. Raises unless they and the run's files are sound."""
+    evidence = _gather_evidence(stored, drops)
+    findings = [
+        *_check_run_id(stored),
+        *_check_code(stored, "note"),
+        *_check_inputs(stored, evidence, "warn", {}),
+        *_check_report_file(stored),
+    ]
+    if _stops(findings):
+        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
+        findings.append(_finding("not_as_recorded", "stop", cause, stored.output_path))
+        raise LineageError(findings)
+    return evidence.recorded_sources(), findings
+
+
+def _rebuild_as_recorded(stored: _StoredRun, drops: _Path | None) -> tuple[_Result, list[Finding]]:
+    """The result behind a stored output. Raises unless it gives that very output."""
+    sources, findings = _recorded_sources(stored, drops)
+    result = _build(sources, stored.plan())
+    _raise_if_stopped(result.findings)
+    if not stored.wrote(result.output):
+        cause = (
+            "this code's sums of the recorded drops differ from the output; "
+            "`verify` shows by how much"
+        )
+        findings.append(_finding("rebuild_differs", "stop", cause, stored.output_path))
+        raise LineageError(findings)
+    return result, findings
+
+
+def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
+    """From the recorded bytes if all of them can be had, and otherwise from today's."""
+    sources = evidence.recorded_sources() if evidence.is_complete() else evidence.todays_sources()
+    return _build(sources, stored.plan(), "conform" if "conformed" in stored.manifest else "check")
+
+
+# ---- How far the money has moved since a run -----------------------------------------------------
+
+
+class _ShopChange(TypedDict):
+    shop: str
+    delta_cents: int
+
+
+class _Drift(NamedTuple):
+    """Today's drops minus the record."""
+
+    by_drop: dict[str, int | None]  # None for a drop that can no longer be read
+    by_shop: list[_ShopChange]
+    new_errors: list[Finding]  # in today's drops, and not in the rebuild
+
+
+def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> _Drift:
+    today = rebuilt
+    rebuilt_from_kept = evidence.is_complete() and not all(
+        map(_Whereabouts.is_intact, evidence.drops)
+    )
+    if rebuilt_from_kept or _stops(rebuilt.findings):
+        # Without the contract, so that a drop that now breaks it still shows how its money moved.
+        today = _build(evidence.todays_sources(), rebuilt.plan, "sum")
+    errors = _stops(today.findings)
+    unreadable = {finding["file"] for finding in errors}
+    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs()}
+    by_drop: dict[str, int | None] = {}
+    for drop in evidence.drops:
+        name = drop.input["name"]
+        if drop.is_intact():
+            by_drop[name] = 0
+        elif name in unreadable:
+            by_drop[name] = None
+        else:
+            by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
+    before = _recorded_amounts(stored, rebuilt)
+    by_shop = [] if before is None or errors else _shop_changes(before, today.amounts())
+    known = {finding["message"] for finding in rebuilt.findings}
+    return _Drift(by_drop, by_shop, [error for error in errors if error["message"] not in known])
+
+
+def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | None:
+    """Each shop's money in the recorded output, if those bytes can still be had."""
+    if stored.wrote(rebuilt.output):
+        return rebuilt.amounts()
+    if not os.path.isfile(stored.output_path):
+        return None
+    data = _read_file(stored.output_path, _MAX_DROP_BYTES)
+    return _parse_output_amounts(data) if stored.wrote(data) else None
+
+
+def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_ShopChange]:
+    """The shops whose money differs, largest difference first."""
+    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in sorted({*before, *after})}
+    changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
+    return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
+
+
+# ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
+
+
+def _check_manifest(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
+    edits = list(_check_run_id(stored))
+    yield from edits
+    if not edits and evidence.is_complete():
+        yield from _check_figures(stored, rebuilt)
+
+
+def _check_run_id(stored: _StoredRun) -> Iterator[Finding]:
+    if _compute_run_id(stored.manifest) != stored.manifest["run_id"]:
+        cause = "was edited: its run_id does not follow from its content"
+        yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
+
+
+def _check_figures(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
+    """Compare what run_id does not cover with the manifest of the rebuilt run."""
+    recorded = stored.manifest
+    names = [entry["name"] for entry in _written_files(recorded)]
+    again = _describe_run(rebuilt, names, recorded["created_at"], recorded["context"])
+    keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
+    if _written_hashes(again) == _written_hashes(recorded):
+        keys += ["output", "conformed"]
+    if stored.was_made_by_this_code():
+        keys += ["findings", *(key for key in recorded if key not in again)]
+        differing = [key for key in keys if again.get(key) != recorded.get(key)]
+        why = "it was edited"
+    else:  # other code may word its findings otherwise, and record less
+        differing = [key for key in keys if not _bears_out(recorded.get(key), again.get(key))]
+        why = "it was edited, or this code counts otherwise"
+    if differing:
+        cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
+        yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
+
+
+def _check_code(stored: _StoredRun, severity: _Severity) -> Iterator[Finding]:
+    if not stored.was_made_by_this_code():
+        ours = _code_sha256()[:12]
+        theirs = stored.manifest["code_sha256"][:12]
+        cause = f"this lineage.py ({ours}) is not the one that made the run ({theirs})"
+        if severity == "stop":
+            cause += "; --ignore-code accepts it if it gives the same bytes"
+        yield _finding("code_changed", severity, cause)
+
+
+def _check_inputs(
+    stored: _StoredRun, evidence: _Evidence, if_kept: _Severity, deltas: Mapping[str, int | None]
+) -> Iterator[Finding]:
+    """`if_kept` is how much a changed drop matters where a kept copy stands in for it."""
+    kept_folder = stored.kept_folder()
+    for drop in evidence.drops:
+        name = drop.input["name"]
+        if drop.today and drop.status == "renamed":
+            cause = f"is now named {_path_to_text(drop.today.path)}, with the same bytes"
+            yield _finding("input_renamed", "warn", cause, name)
+        if drop.is_intact():
+            continue
+        kind = f"input_{drop.status}"
+        cause = _explain_changed_drop(drop, deltas.get(name), stored.params["decimals"])
+        if drop.recorded:
+            yield _finding(kind, if_kept, f"{cause}; the kept copy is used", name)
+            continue
+        yield _finding(kind, "stop", cause, name)
+        if kept_folder:
+            copy = _resolve_name(kept_folder, f"drops/{name}")
+            yield _kept_damaged(copy, "stop", "it cannot stand in for the drop")
+
+
+def _explain_changed_drop(drop: _Whereabouts, delta: int | None, decimals: int) -> str:
+    if drop.today is None:
+        return "is missing; if the drops have moved, use --drops DIR"
+    cause = "was modified since the run"
+    if _differs_only_in_line_ends(drop.today.path, drop.input["sha256"]):
+        return f"{cause}, but only in its line ends (LF and CRLF), as git or a file transfer may do"
+    if delta is not None:
+        return f"{cause}, and its money has changed by {_signed_money(delta, decimals)}"
+    return cause
+
+
+def _differs_only_in_line_ends(path: str, sha256: str) -> bool:
+    if os.path.getsize(path) > _MAX_DROP_BYTES:
+        return False
+    with_lf = _read_file(path, _MAX_DROP_BYTES).replace(b"\r\n", b"\n")
+    with_crlf = with_lf.replace(b"\n", b"\r\n")
+    return sha256 in (_sha256(with_lf), _sha256(with_crlf))
+
+
+def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
+    for finding in _check_report_file(stored):
+        if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
+            finding["message"] += _describe_edits(stored, rebuilt)
+        yield finding
+    if "conformed" in stored.manifest:
+        entry = stored.manifest["conformed"]
+        yield from _check_written_file(stored.path_of(entry["name"]), entry)
+
+
+def _check_report_file(stored: _StoredRun) -> list[Finding]:
+    entry = stored.manifest["output"]
+    faults = _check_written_file(stored.output_path, entry)
+    if not faults and _path_to_text(os.path.basename(stored.output_path)) != entry["name"]:
+        cause = f"was written as {entry['name']}, with the same bytes"
+        return [_finding("output_renamed", "warn", cause, stored.output_path)]
     return faults
 
 
-def _field_faults(field: Any, path: str, is_table: bool) -> list[str]:
-    if faults := list(_misfits(field, _TableField if is_table else _Field, path, closed=True)):
-        return faults
-    kind, parts = _type(field), field.get("fields", [])
-    if not re.fullmatch(f"{_FILE_TYPES}|{_TABLE_TYPES}" if is_table else _FILE_TYPES, kind):
-        choices = "" if is_table else f" (use {_FILE_TYPES.replace('|', ', ')})"
-        return [f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported{choices}"]
-    if len(parts) != {"list": 1, "map": 2}.get(kind, len(parts)) or path.count(".fields[") > _MAX_DEPTH:
-        return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
-    for index, part in enumerate(parts):
-        faults += _field_faults(part, f"{path}.fields[{index}]", is_table)
-    return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
-
-
-def _rule_faults(field: _TableField) -> Iterator[str]:
-    rules, is_number = {}, _type(field).startswith(_NUMERIC_TYPES)
-    for key in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
-        try:
-            rules[key] = _rule(field, key)
-        except ValueError as error:
-            yield f"{key} {_json(field.get(key)).decode()} {error}"
-    if not field["name"].strip():
-        yield "name is blank"
-    if "median" in rules and not (is_number and len(ends := rules["median"]) == 2 and ends[0] <= ends[1]):
-        yield "median must be [low, high], on a number"
-    if "max_null_rate" in rules and not 0 <= rules["max_null_rate"][0] <= 1:
-        yield "max_null_rate must be from 0 to 1"
-    if rules.keys() & {"min", "max"} and _type(field) in ("string", "boolean"):
-        yield "min and max need a type with an order"
-    if "min" in rules and "max" in rules and rules["min"] > rules["max"]:
-        yield "min must not be above max"
-    if "default" in field:
-        _cast(_ABSENT, field, field["name"], _Notation(), breaches := list[_Breach]())
-        yield from (f"default: {breach.column} {breach.cause}" for breach in breaches)
-
-
-def _newest_metadata(table: str) -> str:
-    """Iceberg numbers its metadata files: v3.metadata.json, or 00003-<uuid>.metadata.json. Either may be gzipped."""
-    folder = os.path.join(table, "metadata") if os.path.isdir(os.path.join(table, "metadata")) else table
-    versions = defaultdict(list)
-    for name in sorted(os.listdir(folder)):
-        if match := re.fullmatch(r"(?:v?(\d+)\b|[^.]).*\.metadata\.json(?:\.gz)?", name):
-            versions[int(match[1] or -1)].append(os.path.join(folder, name))
-    if not versions:
-        raise _cannot("bad_contract", "is no Iceberg table: it holds no *.metadata.json file", folder)
-    rivals = versions[max(versions)]  # a commit that lost a race leaves a second file with the same number
-    return max(rivals, key=lambda path: str(_load_document(path, "contract").get("last-updated-ms")))
-
-
-def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
-    """An Iceberg table's current schema as a contract. Format version 1 may have a lone `schema`."""
-    schemas = {schema.get("schema-id"): schema for schema in metadata.get("schemas", [])}
-    schema = schemas[metadata["current-schema-id"]] if "current-schema-id" in metadata else metadata["schema"]
-    contract = {"source": metadata.get("location", ""), "required_columns": [], "optional_columns": []}
-    if "owner" in metadata.get("properties", {}):
-        contract["owner"] = metadata["properties"]["owner"]
-    for field in map(_table_field, schema["fields"]):
-        contract["optional_columns" if field["nullable"] or "default" in field else "required_columns"].append(field)
-    return contract
-
-
-def _table_parts(kind: Any) -> list[dict[str, Any]]:
-    """The fields inside an Iceberg type."""
-    if isinstance(kind, str):
-        return []
-    if kind["type"] == "struct":
-        return list(kind["fields"])
-    names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
-    return [{"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)} for name in names]
-
-
-def _table_field(source: dict[str, Any]) -> _TableField:
-    kind = source["type"] if isinstance(source["type"], str) else source["type"]["type"]
-    kind = "timestamp_ntz" if kind == "timestamp" else kind
-    field = _TableField(name=source["name"], type=kind, nullable=not source["required"])
-    if parts := _table_parts(source["type"]):
-        field["fields"] = list(map(_table_field, parts))
-    if source.get("write-default") is not None:
-        field["default"] = _table_default(source["write-default"], source["type"])
-    return field
-
-
-def _table_default(value: Any, kind: Any) -> Any:
-    """A default as a drop would spell it. Iceberg spells a struct by field id, and a map as two lists."""
-    if value is None or not (parts := _table_parts(kind)):
-        return value
-    if kind["type"] == "list":
-        return [_table_default(item, kind["element"]) for item in value]
-    if kind["type"] == "map":
-        pairs = zip(value["keys"], value["values"], strict=False)
-        return [{"key": _table_default(k, kind["key"]), "value": _table_default(v, kind["value"])} for k, v in pairs]
-    return {p["name"]: _table_default(value[str(p["id"])], p["type"]) for p in parts if str(p["id"]) in value}
-
-
-# ---- 12. Contract checks ---------------------------------------------------------------------------------------------
-
-_REACTIONS: dict[str, _Reaction] = {"add_allowed_value": "warn", "add_column": "pass", "dropped_field": "warn"}
-
-
-def _median(values: list[Any]) -> Any:
-    from fractions import Fraction
-
-    ordered = sorted(values)
-    return (Fraction(ordered[len(ordered) // 2]) + Fraction(ordered[~(len(ordered) // 2)])) / 2
-
-
-def _check_column(table: _Table, name: str, field: _TableField, params: _Params) -> tuple[list[Any], list[_Breach]]:
-    """Cast a column, and hold its values against the field's rules."""
-    values, breaches = _cast_column(table, name, field, params)
-    present = [value for value in values if value is not None]
-    broken = list(_broken_rules(field, values, present, table.lines)) if present else []
-    if "max_null_rate" in field and field.get("nullable", True) and len(present) < len(values):
-        blank = [index for index, cell in enumerate(table.column(name)) if not cell.strip()]
-        allowed, among = _rule(field, "max_null_rate")[0].as_integer_ratio()
-        if len(blank) * among > allowed * len(values):
-            cause = f"is empty in {len(blank) / len(values):.1%} of rows; max_null_rate is {field['max_null_rate']}"
-            broken.append(("null", blank, cause))
-    breaches += (_Breach(kind, field["name"], cause, len(at), table.lines[at[0]]) for kind, at, cause in broken)
-    if "median" in field and present:
-        breaches += _check_median(field, present)
-    return values, breaches
-
-
-def _broken_rules(
-    field: Mapping[str, Any], values: list[Any], present: list[Any], lines: Sequence[int]
-) -> Iterator[tuple[_Kind, list[int], str]]:
-    """Each rule about single values that is broken, with the indexes of the rows that break it."""
-    for key, extreme, beyond in (("min", min, lt), ("max", max, gt)):
-        if key in field and beyond(extreme(present), bound := _rule(field, key)[0]):
-            outside = [index for index, value in enumerate(values) if value is not None and beyond(value, bound)]
-            yield "range", outside, f"{values[outside[0]]} is beyond the {key} of {field[key]}"
-    if field.get("unique") and len(set(present)) < len(present):
-        first: dict[Any, int] = {}
-        again = [i for i, value in enumerate(values) if value is not None and first.setdefault(value, i) != i]
-        value = values[again[0]]
-        yield "unique", again, f"{_quote(str(value))} is also on line {lines[first[value]]}, and must be unique"
-    if "allowed" in field and (new := set(present).difference(_rule(field, "allowed"))):
-        cause = f"has the new value {_listing(sorted(map(str, new)))}; allowed: {_listing(map(str, field['allowed']))}"
-        yield "add_allowed_value", [index for index, value in enumerate(values) if value in new], cause
-
-
-def _check_median(field: _Field, values: list[Any]) -> Iterator[_Breach]:
-    low, high = _rule(field, "median")
-    strays = max(sum(map(low.__gt__, values)), sum(map(high.__lt__, values)))  # counting spares most sorts
-    if 2 * strays >= len(values) and not low <= (median := _median(values)) <= high:
-        cause = f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}"
-        cause += f", so it may no longer be in {field.get('unit', 'the same unit')}"
-        yield _Breach("change_unit", field["name"], cause, len(values))
-
-
-def _check_columns(table: _Table, rows: int, params: _Params) -> Iterator[_Breach]:
-    """The columns that are missing or new. A missing one was renamed if a new one fits its rules."""
-    contract = cast(_Contract, params["contract"])
-    known = {*chain(*table.aliases.values()), *map(_key, contract.get("known_columns", []))}
-    new = [name for key, name in table.names.items() if key not in known]
-    fields = {key: field for field in _fields(contract) for key in _spellings(field)}
-    required = [field["name"] for field in contract.get("required_columns", [])]
-    required += [fields[_key(name)]["name"] if _key(name) in fields else name for name in _needed(params)]
-    for name in dict.fromkeys(name for name in required if not table.find(name)):
-        if _key(name) in fields and (other := _successor(table, fields[_key(name)], new, params)):
-            new.remove(other)
-            cause = f"is missing, and the new column {_quote(other)} fits its rules; if it is the same, add an alias"
-            yield _Breach("rename_column", name, cause, rows)
-        else:
-            yield _Breach("drop_column", name, _lacks(table, name, params), rows)
-    yield from (_Breach("add_column", name, "is new", _filled(table, name)) for name in new)
-
-
-def _successor(table: _Table, field: _TableField, new: list[str], params: _Params) -> str | None:
-    for name in _nearest(field["name"], new):
-        if _filled(table, name) and not _check_column(table, name, field, params)[1]:
-            return name
-    return None
-
-
-def _filled(table: _Table, name: str) -> int:
-    return sum(map(bool, map(str.strip, table.column(name))))
-
-
-def _check_row_count(rows: int, limits: Mapping[Any, int]) -> Iterator[_Breach]:
-    for key, beyond in (("daily_min", lt), ("daily_max", gt)):
-        if key in limits and beyond(rows, limits[key]):
-            yield _Breach("row_count", None, f"it has {_several(rows, 'row')}, and {key} is {limits[key]:,}", rows)
-
-
-def _enforce(table: _Table, rows: int, params: _Params, conform: bool) -> tuple[bytes, list[Finding]]:
-    """Hold a drop of so many rows against the contract. Returns its conformed rows, if asked for, and the findings."""
-    contract, columns = cast(_Contract, params["contract"]), {}
-    breaches = [*_check_columns(table, rows, params), *_check_row_count(rows, contract.get("row_count", {}))]
-    for field in _fields(contract):
-        if table.find(name := field["name"]):
-            columns[name], more = _check_column(table, name, field, params)
-            breaches += more
-        else:
-            columns[name] = [_cast(_ABSENT, field, name, _Notation(), [])] * len(table.lines)
-    if conform:
-        breaches = _with_losses(breaches, table, contract)
-    findings = [_breach_finding(breach, table, params) for breach in breaches]
-    if not conform or _stops(findings):
-        return b"", findings
-    encode = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}").encode
-    records = ({name: values[index] for name, values in columns.items()} for index in range(len(table.lines)))
-    return "".join(f"{encode(record)}\n" for record in records).encode("utf-8", "backslashreplace"), findings
-
-
-def _with_losses(breaches: list[_Breach], table: _Table, contract: _Contract) -> list[_Breach]:
-    """Add each field that the conformed file will lack. That makes a mere note of its being new superfluous."""
-    undefined = {name: _filled(table, name) for name in table.others(field["name"] for field in _fields(contract))}
-    undefined |= {str(breach.column): breach.rows for breach in breaches if breach.kind == "add_column"}
-    lost = {path: rows for path, rows in undefined.items() if rows}
-    if _severity("add_column", contract) == "note":
-        breaches = [breach for breach in breaches if breach.kind != "add_column" or breach.column not in lost]
-    cause = "is not in the contract, so the conformed file lacks it"
-    return breaches + [_Breach("dropped_field", path, cause, rows) for path, rows in lost.items()]
-
-
-def _severity(kind: _Kind, contract: _Contract) -> _Severity:
-    reaction = contract.get("on_change", {}).get(kind) or _REACTIONS.get(kind, "stop")
-    return "note" if reaction == "pass" else reaction
-
-
-def _breach_finding(breach: _Breach, table: _Table, params: _Params) -> Finding:
-    """A breach, with what was agreed, which of our figures it reaches and whom to call."""
-    contract, keys = cast(_Contract, params["contract"]), table.aliases.get(_key(breach.column or ""), [])
-    reached = {output for name, output, _ in _derivations(params) if _key(name) in keys or not breach.column}
-    affects = sorted(_OUTPUT_COLUMNS if "*" in reached else reached)
-    is_needed = reached and breach.kind in ("drop_column", "rename_column")
-    what = f"{breach.column} {breach.cause} ({_several(breach.rows, 'row')})" if breach.column else breach.cause
-    sentences = {
-        breach.kind: what,
-        "Agreed": contract.get("change_policy", {}).get(breach.kind),
-        "Affects": ", ".join(affects) or "no output column",
-        "Owner": contract.get("owner"),
-    }
-    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
-    severity = "stop" if is_needed else _severity(breach.kind, contract)
-    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
-    finding["rows"], finding["affects"], finding["owner"] = breach.rows, affects, contract.get("owner")
-    return finding
-
-
-def _check_units(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
-    amount = _aliases(params)[_key(params["columns"]["amount"])]
-    for field in _fields(params["contract"]):
-        if params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW") and _key(field["name"]) in amount:
-            cause = f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} times the amount"
-            finding = _finding("unit_decimals", "warn", f"{cause}; use --decimals 0", column=field["name"])
-            finding["rows"] = sum(entry["rows"] for entry in inputs)
-            finding["affects"], finding["owner"] = ["amount_cents"], (params["contract"] or {}).get("owner")
-            yield finding
-
-
-# ---- 13. Building ----------------------------------------------------------------------------------------------------
-
-_Task = Literal["sum", "check", "conform"]  # each does the one before it too; "check" is against the contract
-_LARGE = 8 << 20  # bytes of drops from which worker processes repay their start
-_MOST_WORKERS = 4  # more would only wait for the one process that aggregates
-_PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda text: None)
-
-
-class _Source(NamedTuple):
-    name: str
-    path: str
-    sha256: str | None = None  # what the bytes must hash to, where that is known
-
-
-class _Drop(NamedTuple):
-    """What one drop yields. Once the tally has seen its rows, their ledger takes their place."""
-
-    input: _Input
-    findings: list[Finding]
-    rows: _Rows | None = None
-    rejected: Sequence[_Row] = ()
-    conformed: bytes = b""
-    ledger: dict[str, _Sum] | None = None
-    watched: Sequence[_Row] = ()
-
-
-class _Result(NamedTuple):
-    inputs: list[_Input]
-    ledgers: list[dict[str, _Sum]]  # one for each input
-    shops: dict[str, _Totals]  # those with a counted row
-    all_shops: set[str]
-    output: bytes
-    conformed: bytes
-    watched: list[_Row]
-    rejected: list[_Row]
-    findings: list[Finding]
-
-    def ledger(self) -> dict[str, _Sum]:
-        return {fate: cast(_Sum, _added(_Sum, (ledger[fate] for ledger in self.ledgers))) for fate in _FATES}
-
-    def amounts(self) -> dict[str, int]:
-        return {shop: totals["amount_cents"] for shop, totals in self.shops.items()}
-
-    def sound(self) -> "_Result":
-        if _stops(self.findings):
-            raise LineageError(self.findings)
-        return self
-
-
-def _read_source(source: _Source) -> tuple[bytes, str]:
-    """A drop's bytes and their hash, so that what is hashed is what is parsed."""
-    data = _read(source.path, _MAX_DROP)
-    if source.sha256 not in (None, sha256 := _sha256(data)):
-        raise _wrong("input_modified", "changed while this command was reading it; try again", source.name)
-    return data, sha256
-
-
-def _read_table(file: str, data: bytes, params: _Params) -> _Table:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise _wrong("not_text", "is a workbook (Excel) or a zip archive, not text; save it as CSV", file)
-    try:
-        text = data.decode(params["encoding"]).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
+def _check_written_file(path: str, entry: _Output) -> list[Finding]:
+    if not os.path.isfile(path):
+        return [_finding("output_missing", "stop", "is missing; `run` writes it again", path)]
+    if not _has_hash(path, entry["sha256"]):
         cause = (
-            f"the bytes {error.object[error.start : error.end].hex(' ')} do not decode as {params['encoding']}; name "
-            "the file's encoding with --encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
+            "is not the file that the run wrote: it was edited, or a run was killed while writing"
         )
-        raise _wrong("encoding", cause, file, len(data[: error.start + 1].splitlines())) from None
-    if not text or text.isspace():
-        raise _wrong("empty_file", f"is empty ({len(data)} bytes); has its export or upload failed?", file)
-    table = (_json_table if file.lower().endswith(_JSON_SUFFIXES) else _delimited_table)(file, text, params)
-    if not table.lines and not table.broken:
-        table.findings.append(_finding("no_rows", "note", "has no rows", file))
-    if not text.endswith(("\n", "\r")):
-        cause = "the last line has no line end; check that the file was not cut off"
-        table.findings.append(_finding("no_line_end", "note", cause, file, max([*table.lines[-1:], *table.broken, 1])))
-    return table
+        return [_finding("output_edited", "stop", cause, path)]
+    return []
 
 
-def _read_drop(source: _Source, params: _Params, task: _Task = "sum") -> _Drop:
-    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
-    try:
-        data, entry["sha256"] = _read_source(source)
-        entry["bytes"] = len(data)
-        table = _read_table(source.name, data, params)
-    except LineageError as error:
-        return _Drop(entry, error.findings)
-    del data
-    entry["rows"], entry["ignored_columns"] = len(table.lines) + len(table.broken), table.others(_needed(params))
-    checking = task != "sum" and params["contract"] is not None
-    rows, rejected, findings, conformed = None, list[_Row](), list[Finding](), b""
-    if all(map(table.find, _needed(params))):
-        rows, rejected, findings = _parse(table, params)
-        entry["amount_cents"] = sum(rows.cents)
-    elif not checking:  # a contract has more to say about them
-        findings += _missing_columns(table, params)
-    if checking:
-        checked = table.without(rejected) if params["bad_rows"] == "skip" else table
-        conformed, breaches = _enforce(checked, entry["rows"], params, conform=task == "conform")
-        findings += breaches
-    return _Drop(entry, _capped(table.findings + findings), rows, rejected, conformed)
+def _describe_edits(stored: _StoredRun, rebuilt: _Result) -> str:
+    edited = _parse_output_amounts(_read_file(stored.output_path, _MAX_DROP_BYTES))
+    text = ""
+    for edit in _shop_changes(rebuilt.amounts(), edited)[:3]:
+        delta = _signed_money(edit["delta_cents"], stored.params["decimals"])
+        text += f"; {_quote(edit['shop'])} is off by {delta}"
+    return text
 
 
-def _missing_columns(table: _Table, params: _Params) -> Iterator[Finding]:
-    for name in _needed(params):
-        if not table.find(name):
-            cause = f"the column {_quote(name)} {_lacks(table, name, params)}"
-            yield _finding("missing_column", "stop", cause, table.file, column=name)
+def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
+    yield from _stops(rebuilt.findings)
+    drops = "the recorded drops" if evidence.is_complete() else "today's drops"
+    contents = [rebuilt.output, rebuilt.conformed]
+    for entry, data in zip(_written_files(stored.manifest), contents, strict=False):
+        if _sha256(data) != entry["sha256"]:
+            cause = f"this code does not rebuild it from {drops}"
+            yield _finding("rebuild_differs", "stop", cause, entry["name"])
 
 
-def _serve(pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], sources: Sequence[_Source]) -> None:
-    """A worker process."""
-    import signal
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
-    for end in inherited:  # with these closed, the parent's death breaks the pipe and ends this process too
-        end.close()
-    # Python would hand each drop's memory back to the system, and fault it in again for the next. A few scattered
-    # objects keep its arenas, and one large block raises the size from which malloc does the same.
-    _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
-    with suppress(OSError):
-        try:
-            for source in sources:
-                pipe.send(read(source))
-        except Exception as error:
-            pipe.send(error)
+# ---- The verdict ---------------------------------------------------------------------------------
 
 
-def _start(worker: Any) -> None:
-    """Start a worker. A spawned one is slow to reach `_serve`, so it ignores Ctrl-C from birth."""
-    import multiprocessing
-    import signal
-
-    with ExitStack() as stack:
-        if multiprocessing.get_start_method() == "spawn" and (handler := signal.getsignal(signal.SIGINT)):
-            with suppress(ValueError):  # only the main thread may
-                signal.signal(signal.SIGINT, signal.SIG_IGN)
-                stack.callback(signal.signal, signal.SIGINT, handler)
-        worker.start()
+class _DropStatus(TypedDict):
+    name: str
+    status: str
+    delta_cents: int | None
 
 
-@contextmanager
-def _in_workers(read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int) -> Iterator[Iterable[_Drop]]:
-    """The drops in order. Workers take turns, and wait at a full pipe, so that none runs far ahead."""
-    if (jobs := min(jobs, len(sources))) > 1:
-        import multiprocessing
-    if jobs <= 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
-        yield map(read, sources)
-        return
-    with ExitStack() as stack:
-        pipes = []
-        for turn in range(jobs):
-            ours, theirs = multiprocessing.Pipe(duplex=False)
-            pipes.append(stack.enter_context(ours))
-            with suppress(ImportError, AttributeError, OSError):  # on Linux, make room for a whole drop
-                import fcntl
-
-                fcntl.fcntl(theirs, fcntl.F_SETPIPE_SZ, 1 << 20)
-            worker = multiprocessing.Process(target=_serve, args=(theirs, pipes, read, sources[turn::jobs]))
-            with theirs:
-                _start(worker)
-            stack.callback(worker.join)
-            stack.callback(worker.kill)
-        yield map(_receive, sources, cycle(pipes))
+class _Verdict(_Report):
+    run_id: str
+    params: _Params
+    checks: dict[str, bool]
+    inputs: list[_DropStatus]
+    shops: list[_ShopChange]
+    commands: dict[str, list[str]]  # what the user may want to do next, by purpose
 
 
-def _receive(source: _Source, pipe: Any) -> _Drop:
-    try:
-        drop: _Drop | Exception = pipe.recv()
-    except (EOFError, OSError):
-        cause = "the worker process that was reading it died, perhaps out of memory; try run --jobs 1"
-        raise _cannot("worker_died", cause, source.name) from None
-    if isinstance(drop, Exception):
-        raise drop
-    return drop
+def _verdict(
+    stored: _StoredRun, evidence: _Evidence, checks: dict[str, Iterator[Finding]], drift: _Drift
+) -> _Verdict:
+    outcomes = {name: list(check) for name, check in checks.items()}
+    passed = {name: not _stops(findings) for name, findings in outcomes.items()}
+    passed["code"] = stored.was_made_by_this_code()  # even where that is tolerated
+    findings = [*chain(*outcomes.values()), *drift.new_errors]
 
+    arrivals = _drops_arrived_since(evidence)
+    for path in arrivals:
+        name = _relative_name(path, evidence.folder)
+        findings.append(_finding("input_new", "note", "is not part of this run", name))
 
-def _default_jobs(size: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS) if size >= _LARGE else 1
+    commands: dict[str, list[str]] = {}
+    if not passed["code"]:
+        commands, damage = _kept_code_commands(stored)
+        findings += damage
+    todays_paths = [source.path for source in evidence.todays_sources()]
+    if not passed["inputs"] and evidence.is_complete() and todays_paths:
+        paths = todays_paths if arrivals else [evidence.folder]
+        commands["against"] = _comparison_commands(stored, paths)
 
-
-def _build(
-    sources: Sequence[_Source], params: _Params, task: _Task = "sum", watch: _Watch | None = None, jobs: int = 0
-) -> _Result:
-    """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
-    tally, size = _Tally(params), sum(os.path.getsize(source.path) for source in sources)
-    read, drops = partial(_read_drop, params=params, task=task), list[_Drop]()
-    with _in_workers(read, sources[:: tally.step], jobs or _default_jobs(size)) as reading:
-        for drop in reading:
-            _PROGRESS.get()(f"reading drop {len(drops) + 1:,} of {len(sources):,}")
-            if drop.rows:
-                tally.first_rows.expect(len(drop.rows.lines) * size // drop.input["bytes"])
-                ledger, watched = tally.add(drop.rows, watch)
-                ledger["rejected"]["rows"] = len(drop.rejected)
-                drop = drop._replace(rows=None, ledger=ledger, watched=watched)
-            drops.append(drop)
-    drops, shops = drops[:: tally.step], tally.counted()
-    inputs = [drop.input for drop in drops]
-    rejected = [row for drop in drops for row in drop.rejected]
-    across = [*_copies(inputs, params), *tally.findings(), *_similar_shops(tally.shops, params)]
-    across += _check_units(inputs, params)
-    return _Result(
-        inputs=inputs,
-        ledgers=[drop.ledger for drop in drops if drop.ledger],
-        shops=shops,
-        all_shops={*tally.shops, *(row["shop"] for row in rejected if row["shop"])},
-        output=_write_totals(shops),
-        conformed=b"".join(drop.conformed for drop in drops),
-        watched=[row for drop in drops for row in drop.watched],
-        rejected=rejected,
-        findings=[finding for drop in drops for finding in drop.findings] + _capped(across),
+    return _Verdict(
+        ok=not _stops(findings),
+        findings=findings,
+        run_id=stored.manifest["run_id"],
+        params=stored.params,
+        checks=passed,
+        inputs=[_drop_status(drop, drift) for drop in evidence.drops],
+        shops=drift.by_shop,
+        commands=commands,
     )
 
 
-def _copies(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
-    first: dict[str, str] = {}
-    for entry in inputs:
-        if entry["rows"] and (other := first.setdefault(entry["sha256"], entry["name"])) != entry["name"]:
-            cause = f"has the same bytes as {other}; remove one of them"
-            yield _finding("duplicate_drop", "stop" if params["duplicates"] == "sum" else "warn", cause, entry["name"])
+def _drop_status(drop: _Whereabouts, drift: _Drift) -> _DropStatus:
+    name = drop.input["name"]
+    return _DropStatus(name=name, status=drop.status, delta_cents=drift.by_drop[name])
 
 
-# ---- 14. Manifests ---------------------------------------------------------------------------------------------------
+def _drops_arrived_since(evidence: _Evidence) -> list[str]:
+    if not os.path.isdir(evidence.folder):
+        return []
+    known = {os.path.normpath(source.path) for source in evidence.todays_sources()}
+    drops = _list_folder(evidence.folder).paths
+    return [path for path in drops if os.path.normpath(path) not in known]
+
+
+def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
+    """How to verify with the run's own code. That is the user's decision: we never run it."""
+    folder = stored.kept_folder()
+    if folder is None:
+        return {}, []
+    kept = _load_kept_run(folder)
+    if kept is None:
+        return {}, [_kept_damaged(folder, "warn", "do not run it")]
+    script = os.path.join(folder, "lineage.py")
+    if not _has_hash(script, stored.manifest["code_sha256"]):
+        return {}, [_kept_damaged(script, "warn", "do not run it")]
+    return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
+
+
+def _comparison_commands(stored: _StoredRun, paths: list[str]) -> list[str]:
+    """How to list the orders that differ between the record and today's drops."""
+    today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
+    options = [
+        f"--contract={stored.manifest_path}" if word == "--contract" else word
+        for word in _spell_options(stored.params)
+    ]
+    return [
+        _shell_command("run", *paths, *options, "--out", today),
+        _shell_command("trace", today, "--against", stored.output_path),
+    ]
+
+
+# ==== 12. Folders =================================================================================
+
+# ---- Which files are drops -----------------------------------------------------------------------
+
+_CLUTTER = r"""(?isx)
+    \.DS_Store | Thumbs\.db | desktop\.ini | (\._ | ~\$ | \.~lock\. | \.git) .* | .*\.manifest\.json
+"""
+
+
+class _DigestReport(_Report):
+    files: list[_File]
+
+
+class _Listing(NamedTuple):
+    paths: list[str]
+    findings: list[Finding]  # about what was passed over
+
+
+class _Batch(NamedTuple):
+    """The drops of one run, in run order."""
+
+    folder: str  # their names are relative to it
+    sources: list[_Source]
+    findings: list[Finding]
+
+
+def _find_drops(paths: list[str], own_files: Iterable[str] = ()) -> _Batch:
+    listing = _list_drops(paths, own_files)
+    given = {_absolute_path(path): path for path in listing.paths}
+    folder = os.path.commonpath([os.path.dirname(path) for path in given])
+    sources = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
+    sources.sort(key=lambda source: _run_order(source.name))
+    return _Batch(folder, sources, listing.findings)
+
+
+def _run_order(name: str) -> tuple[list[str | int], str]:
+    """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
+    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def _list_drops(paths: list[str], own_files: Iterable[str] = ()) -> _Listing:
+    """The files that these paths stand for, apart from the run's own."""
+    own = set(map(os.path.realpath, own_files))
+    drops = []
+    findings = []
+    for path in paths:
+        if os.path.isdir(path):
+            listing = _list_folder(path, own)
+            drops += listing.paths
+            findings += listing.findings
+            if not listing.paths and len(paths) > 1:
+                findings.append(_finding("no_drops", "warn", "holds no drops", _path_to_text(path)))
+        elif os.path.realpath(path) not in own:
+            drops.append(path)
+    if not drops:
+        cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_quote_list(paths)}"
+        raise LineageError([*findings, _finding("no_drops", "stop", cause)], exit_code=2)
+    return _Listing(drops, findings)
+
+
+def _list_folder(folder: str, own: Iterable[str] = ()) -> _Listing:
+    """A folder's drops in run order, and a finding for each other file that is not a run's."""
+    names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
+    passed_over = set(own)
+    for name in names:
+        if name.endswith(_MANIFEST_SUFFIX):
+            passed_over.update(_outputs_named_by(os.path.join(folder, name)) or [])
+    drops = []
+    findings = []
+    for name in names:
+        path = os.path.join(folder, name)
+        if _is_clutter(name) or os.path.realpath(path) in passed_over:
+            continue
+        if os.path.isdir(path):
+            cause = "is a folder, and is not read"
+            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
+        elif name.lower().endswith(_DROP_SUFFIXES):
+            drops.append(path)
+        else:
+            cause = f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}"
+            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
+    return _Listing(drops, findings)
+
+
+def _is_clutter(name: str) -> bool:
+    return bool(re.fullmatch(_CLUTTER, name) or re.fullmatch(_TEMPORARY_NAME, name))
+
+
+# ---- Which files may be replaced -----------------------------------------------------------------
+
+
+class _RunFiles(NamedTuple):
+    """The paths that a run deals with, besides its drops."""
+
+    output: str
+    manifest: str
+    conformed: str | None
+    contract: str | None
+    kept: str | None
+
+    @staticmethod
+    def of(
+        out: _Path, conformed: _Path | None, contract: str | None, keep: _Path | None
+    ) -> _RunFiles:
+        return _RunFiles(
+            output=os.fspath(out),
+            manifest=_manifest_path_for(os.fspath(out)),
+            conformed=None if conformed is None else os.fspath(conformed),
+            contract=contract,
+            kept=None if keep is None else os.fspath(keep),
+        )
+
+    def by_role(self) -> dict[str, str]:
+        return {role: path for role, path in self._asdict().items() if path is not None}
+
+    def written(self) -> list[str]:
+        return [path for path in (self.output, self.manifest, self.conformed) if path is not None]
+
+
+def _check_replaceable(files: _RunFiles) -> None:
+    """Refuse to write over anything but an earlier run's files."""
+    written = files.written()
+    are_distinct = len(set(map(os.path.realpath, written))) == len(written)
+    if not are_distinct or not all(map(os.path.basename, written)):
+        raise _usage_error(
+            "the output, its manifest and the conformed file each need a file name of their own"
+        )
+    earlier = _outputs_named_by(files.manifest)
+    if earlier is not None and os.path.realpath(files.output) not in earlier[:1]:
+        cause = "is the manifest of something else; choose another --out"
+        raise _cannot_run("would_overwrite", cause, files.manifest)
+    for path in filter(os.path.exists, written):
+        if not _is_writable_file(path):  # kept files are read-only
+            cause = "is read-only or not an ordinary file; choose another name"
+            raise _cannot_run("would_overwrite", cause, path)
+        is_ours = path == files.manifest or os.path.realpath(path) in (earlier or [])
+        is_report = path == files.output and _starts_like_output(path)
+        if os.path.getsize(path) and not is_ours and not is_report:
+            cause = "exists and is not an earlier output; choose another name"
+            raise _cannot_run("would_overwrite", cause, path)
+
+
+def _starts_like_output(path: str) -> bool:
+    with open(path, "rb") as file:
+        first_line = file.readline(100)
+    return first_line.decode("utf-8-sig", "replace").rstrip() == _OUTPUT_HEADER
+
+
+# ---- Saving a run --------------------------------------------------------------------------------
+
+
+class _RunReport(_Report):
+    manifest: _Manifest
+    paths: dict[str, str]
+
+
+def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
+    """Write the output, the manifest and the conformed file, and keep the run if that is asked."""
+    contents = {files.output: result.output}
+    if files.conformed is not None:
+        contents[files.conformed] = result.conformed
+    folders = [os.path.dirname(path) for path in contents]
+    if files.kept is not None:
+        folders.append(files.kept)
+    recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
+    created_at = _now()
+
+    with _locked(folders):
+        _check_replaceable(files)  # again, now that no other run can change them
+        context = _Context(source=recorded_name(batch.folder), python=sys.version.split()[0])
+        manifest = _describe_run(result, list(map(recorded_name, contents)), created_at, context)
+        findings = list(_compare_with_replaced(manifest, files.manifest))
+        if files.contract is not None:
+            context["contract"] = recorded_name(files.contract)
+        if files.kept is not None:
+            run_folder = os.path.join(files.kept, manifest["run_id"])
+            findings += _keep_run(run_folder, manifest, result)
+            context["kept"] = recorded_name(run_folder)
+            files = files._replace(kept=run_folder)
+        # The manifest goes first: after a kill, it tells the next run which files are ours.
+        _replace_all({files.manifest: _format_manifest(manifest), **contents})
+
+    paths = {role: _path_to_text(path) for role, path in files.by_role().items()}
+    return _RunReport(ok=True, findings=findings, manifest=manifest, paths=paths)
+
+
+def _compare_with_replaced(manifest: _Manifest, path: str) -> Iterator[Finding]:
+    """Warn of drops that the manifest at this path, about to be replaced, recorded otherwise."""
+    try:
+        old = _load_run(path)
+    except LineageError:
+        return
+    old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
+    for entry in manifest["inputs"]:
+        before = old_inputs.get(entry["name"])
+        if before and before["sha256"] != entry["sha256"]:
+            cause = (
+                f"was rewritten since run {old.manifest['run_id']}, "
+                f"which read {_describe_input(before, old.params['decimals'])}; "
+                f"it now has {_describe_input(entry, manifest['params']['decimals'])}"
+            )
+            finding = _finding("input_changed", "warn", cause, entry["name"])
+            yield _with_size(finding, entry["rows"], entry["amount_cents"] - before["amount_cents"])
+
+
+def _describe_input(entry: _Input, decimals: int) -> str:
+    return f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], decimals)}"
+
+
+# ==== 13. Stored runs =============================================================================
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
 
 
 class _Context(TypedDict):
+    """Paths are relative to the manifest, so that the whole tree can move."""
+
     source: str
     python: NotRequired[str]
     kept: NotRequired[str]
@@ -2211,28 +4128,69 @@ class _Manifest(TypedDict):
     not_compared: list[str]
 
 
-class _Record(NamedTuple):
-    """A manifest as found on disk."""
+class _StoredRun(NamedTuple):
+    """A run as it is found on disk."""
 
-    path: str
-    output: str
+    manifest_path: str
+    output_path: str
     manifest: _Manifest
-    params: _Params  # with any that an older manifest lacks
+    params: _Params  # with defaults for those that an older manifest lacks
 
-    def beside(self, name: str) -> str:
-        return _resolve(os.path.dirname(self.path), name)
+    def plan(self) -> _Plan:
+        return _make_plan(self.params)
 
-    def source(self) -> str:
-        return self.beside(self.manifest["context"]["source"])
+    def path_of(self, name: str) -> str:
+        return _resolve_name(os.path.dirname(self.manifest_path), name)
 
-    def kept(self) -> str | None:
-        return self.beside(self.manifest["context"]["kept"]) if "kept" in self.manifest["context"] else None
+    def source_folder(self) -> str:
+        return self.path_of(self.manifest["context"]["source"])
+
+    def kept_folder(self) -> str | None:
+        name = self.manifest["context"].get("kept")
+        return None if name is None else self.path_of(name)
 
     def wrote(self, output: bytes) -> bool:
         return _sha256(output) == self.manifest["output"]["sha256"]
 
+    def was_made_by_this_code(self) -> bool:
+        return self.manifest["code_sha256"] == _code_sha256()
 
-def _run_id(manifest: _Manifest) -> str:
+
+# ---- Writing a manifest --------------------------------------------------------------------------
+
+
+def _describe_run(
+    result: _Result, names: Sequence[str], created_at: str, context: _Context
+) -> _Manifest:
+    """`names` are those of the output and, if there is one, of the conformed file."""
+    edges = result.plan.edges
+    manifest = _Manifest(
+        manifest_version=_MANIFEST_VERSION,
+        run_id="",
+        code_sha256=_code_sha256(),
+        params=result.plan.params,
+        inputs=result.inputs(),
+        output=_describe_output(names[0], result.output, len(result.shops)),
+        ledger=result.ledger(),
+        column_lineage={output: _inputs_feeding(edges, output) for output in _OUTPUT_COLUMNS},
+        row_filters=_inputs_feeding(edges, _EVERY_ROW),
+        findings=result.findings,
+        created_at=created_at,
+        context=context,
+        not_compared=["created_at", "context"],
+    )
+    if len(names) > 1:
+        rows = result.conformed.count(b"\n")
+        manifest["conformed"] = _describe_output(names[1], result.conformed, rows)
+    manifest["run_id"] = _compute_run_id(manifest)
+    return manifest
+
+
+def _describe_output(name: str, data: bytes, rows: int) -> _Output:
+    return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
+
+
+def _compute_run_id(manifest: _Manifest) -> str:
     identity = {
         "code": manifest["code_sha256"],
         "params": manifest["params"],
@@ -2241,1396 +4199,1466 @@ def _run_id(manifest: _Manifest) -> str:
     }
     if "conformed" in manifest:
         identity["conformed"] = manifest["conformed"]["sha256"]
-    return _sha256(_json(identity, sort_keys=True, separators=(",", ":")))[:16]
+    return _sha256(_json_text(identity, sort_keys=True, separators=(",", ":")).encode())[:16]
 
 
 def _now() -> str:
     epoch = os.environ.get("SOURCE_DATE_EPOCH")
     if epoch and not re.fullmatch("[0-9]{1,11}", epoch):
-        raise _cannot("usage", f"SOURCE_DATE_EPOCH must be a whole number of seconds, not {_quote(epoch)}")
-    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(int(epoch) if epoch else None))
+        cause = f"SOURCE_DATE_EPOCH must be a whole number of seconds, not {_quote(epoch)}"
+        raise _usage_error(cause)
+    moment = time.gmtime(int(epoch) if epoch else None)
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", moment)
 
 
-def _output_entry(name: str, data: bytes, rows: int) -> _Output:
-    return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
-
-
-def _describe(result: _Result, params: _Params, names: Sequence[str], created_at: str, context: _Context) -> _Manifest:
-    """The manifest of a result. `names` are those of the output and, if there is one, the conformed file."""
-    edges = _derivations(params)
-    manifest = _Manifest(
-        manifest_version=_MANIFEST_VERSION,
-        run_id="",
-        code_sha256=_sha256(_CODE),
-        params=params,
-        inputs=result.inputs,
-        output=_output_entry(names[0], result.output, len(result.shops)),
-        ledger=result.ledger(),
-        column_lineage={output: _sources_of(edges, output) for output in _OUTPUT_COLUMNS},
-        row_filters=_sources_of(edges, "*"),
-        findings=result.findings,
-        created_at=created_at,
-        context=context,
-        not_compared=["created_at", "context"],
-    )
-    if len(names) > 1:
-        manifest["conformed"] = _output_entry(names[1], result.conformed, result.conformed.count(b"\n"))
-    manifest["run_id"] = _run_id(manifest)
-    return manifest
-
-
-def _outputs(manifest: _Manifest) -> list[_Output]:
-    return [manifest["output"], *([manifest["conformed"]] if "conformed" in manifest else [])]
-
-
-def _manifest_bytes(manifest: _Manifest) -> bytes:
-    data = _json(manifest, indent=2) + b"\n"
-    if len(data) > _MAX_DOCUMENT:
-        raise _cannot("limit", "the manifest would be over the limit of 64 MiB; run fewer drops at a time")
+def _format_manifest(manifest: _Manifest) -> bytes:
+    data = _json_text(manifest, indent=2).encode() + b"\n"
+    if len(data) > _MAX_DOCUMENT_BYTES:
+        cause = "the manifest would be over the limit of 64 MiB; run fewer drops at a time"
+        raise _cannot_run("limit", cause)
     return data
 
 
-def _manifest_path(output: str) -> str:
-    return output if output.endswith(_MANIFEST_SUFFIX) else os.path.splitext(output)[0] + _MANIFEST_SUFFIX
+# ---- Reading a manifest --------------------------------------------------------------------------
 
 
-def _load_record(output: _Path) -> _Record:
-    """Read the manifest of an output, given either file."""
-    output = os.fspath(output)
-    path = _manifest_path(output)
+def _load_run(output: _Path) -> _StoredRun:
+    """Given either the output or its manifest."""
+    output_path = os.fspath(output)
+    path = _manifest_path_for(output_path)
     if not os.path.exists(path):
-        hint = "name the output in this folder" if os.path.isdir(output) else "`run` writes it beside the output"
-        raise _cannot("no_manifest", f"there is no manifest {path}; {hint}", output)
-    manifest = _load_document(path, "manifest")
-    version = manifest.get("manifest_version", _MANIFEST_VERSION)
+        hint = "`run` writes it beside the output"
+        if os.path.isdir(output_path):
+            hint = "name the output in this folder"
+        raise _cannot_run("no_manifest", f"there is no manifest {path}; {hint}", output_path)
+    manifest = _load_manifest(path)
+    params = _recorded_params(manifest, path)
+    if output_path == path:
+        _, suffix = os.path.splitext(manifest["output"]["name"])
+        output_path = path.removesuffix(_MANIFEST_SUFFIX) + suffix
+    return _StoredRun(path, output_path, manifest, params)
+
+
+def _manifest_path_for(output: str) -> str:
+    if output.endswith(_MANIFEST_SUFFIX):
+        return output
+    stem, _ = os.path.splitext(output)
+    return stem + _MANIFEST_SUFFIX
+
+
+def _load_manifest(path: str) -> _Manifest:
+    content = _load_document(path, "manifest")
+    version = content.get("manifest_version", _MANIFEST_VERSION)
     if version != _MANIFEST_VERSION:
-        raise _cannot("newer_manifest", f"has manifest_version {version}: a newer lineage.py wrote it", path)
-    if fault := next(_misfits(manifest, _Manifest), None):
-        raise _cannot("bad_manifest", f"is not a readable manifest: {fault}", path)
-    if unknown := [key for key in manifest["params"] if key not in _OPTIONS]:
-        raise _cannot("newer_manifest", f"has the parameter {_listing(unknown)}: a newer lineage.py wrote it", path)
+        cause = f"has manifest_version {version}: a newer lineage.py wrote it"
+        raise _cannot_run("newer_manifest", cause, path)
+    fault = next(_shape_errors(content, _Manifest), None)
+    if fault:
+        raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
+    return cast(_Manifest, content)
+
+
+def _recorded_params(manifest: _Manifest, path: str) -> _Params:
+    unknown = [key for key in manifest["params"] if key not in _OPTIONS]
+    if unknown:
+        cause = f"has the parameter {_quote_list(unknown)}: a newer lineage.py wrote it"
+        raise _cannot_run("newer_manifest", cause, path)
     try:
-        params = _params(manifest["params"])
-        faults = [] if params["contract"] is None else _contract_faults(params["contract"], is_table=True)
+        params = _make_params(manifest["params"])
+        contract = params["contract"]
+        faults = [] if contract is None else _contract_faults(contract, may_be_table=True)
     except LineageError as error:
         faults = [str(error)]
     if faults:
-        raise _cannot(
-            "bad_manifest", f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}", path
-        )
-    if output == path:
-        output = path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(manifest["output"]["name"])[1]
-    return _Record(path, output, cast(_Manifest, manifest), params)
+        cause = f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}"
+        raise _cannot_run("bad_manifest", cause, path)
+    return params
 
 
-# ---- 15. Folders -----------------------------------------------------------------------------------------------------
+def _names_a_run(path: str) -> bool:
+    manifest = _manifest_path_for(path)
+    return (
+        not os.path.isdir(path) and os.path.exists(manifest) and _outputs_named_by(manifest) != []
+    )
 
-_CLUTTER = r"(?is)\.DS_Store|Thumbs\.db|desktop\.ini|(\._|~\$|\.~lock\.|\.git).*|.*\.manifest\.json"
 
-
-def _claims(path: str) -> list[str] | None:
-    """The real paths of the files that a manifest names as outputs. None if it is absent or too damaged to say."""
+def _outputs_named_by(path: str) -> list[str] | None:
+    """The real paths of a manifest's outputs. None if it is absent, or too damaged to say."""
     try:
         content = _load_document(path, "manifest")
         if content and content.keys().isdisjoint(["manifest_version", "run_id", "output"]):
             return []  # some other program's file
-        names = [entry["name"] for entry in _outputs(cast(_Manifest, content))]
-        return [os.path.realpath(_resolve(os.path.dirname(path), name)) for name in names]
+        names = [entry["name"] for entry in _written_files(cast(_Manifest, content))]
+        return [os.path.realpath(_resolve_name(os.path.dirname(path), name)) for name in names]
     except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
         return None
 
 
-def _check_replaceable(files: dict[str, str]) -> None:
-    """Refuse to write over anything but an earlier run's files."""
-    paths = {role: files[role] for role in ("output", "manifest", "conformed") if role in files}
-    if len(set(map(os.path.realpath, paths.values()))) < len(paths) or not all(map(os.path.basename, paths.values())):
-        raise _cannot("usage", "the output, its manifest and the conformed file each need a file name of their own")
-    claims = _claims(paths["manifest"])
-    if claims is not None and os.path.realpath(paths["output"]) not in claims[:1]:
-        raise _cannot("would_overwrite", "is the manifest of something else; choose another --out", paths["manifest"])
-    for role, path in paths.items():
-        if not os.path.exists(path):
-            continue
-        if not os.path.isfile(path) or not os.stat(path).st_mode & 0o200:  # kept files are read-only
-            raise _cannot("would_overwrite", "is read-only or not an ordinary file; choose another name", path)
-        with open(path, "rb") as file:
-            start = file.readline(100)
-        is_report = role == "output" and start.removeprefix(b"\xef\xbb\xbf").rstrip() == _OUTPUT_HEADER.encode()
-        if start and role != "manifest" and not is_report and os.path.realpath(path) not in (claims or []):
-            raise _cannot("would_overwrite", "exists and is not an earlier output; choose another name", path)
+def _written_files(manifest: _Manifest) -> list[_Output]:
+    conformed = [manifest["conformed"]] if "conformed" in manifest else []
+    return [manifest["output"], *conformed]
 
 
-def _files_under(folder: str, deep: bool) -> Iterator[str]:
-    for parent, _, names in islice(os.walk(folder or "."), None if deep else 1):
-        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
+def _written_hashes(manifest: _Manifest) -> list[str]:
+    return [entry["sha256"] for entry in _written_files(manifest)]
 
 
-def _run_order(name: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+def _bears_out(recorded: Any, rebuilt: Any) -> bool:
+    """Whether a rebuild agrees with all that was recorded.
+
+    It may have more keys, as a later release does, but no rows under a fate that the record lacks.
+    """
+    if isinstance(recorded, list) and isinstance(rebuilt, list):
+        return len(recorded) == len(rebuilt) and all(map(_bears_out, recorded, rebuilt))
+    if isinstance(recorded, dict) and isinstance(rebuilt, dict):
+        later_fates = [fate for fate in _FATES if fate in rebuilt and fate not in recorded]
+        if any(rebuilt[fate]["rows"] for fate in later_fates):
+            return False
+        return all(_bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
+    return bool(recorded == rebuilt)
 
 
-def _list_folder(folder: str, own: Iterable[str] = ()) -> tuple[list[str], list[Finding]]:
-    """A folder's drops in run order, and a finding for each other file. Runs' own files are neither."""
-    names = sorted(os.listdir(folder), key=lambda name: _run_order(_portable(name)))
-    manifests = [os.path.join(folder, name) for name in names if name.endswith(_MANIFEST_SUFFIX)]
-    passed_over = {*own, *(path for manifest in manifests for path in _claims(manifest) or [])}
-    drops, findings = [], []
-    for name in names:
-        path = os.path.join(folder, name)
-        if re.fullmatch(_CLUTTER, name) or _TEMPORARY.fullmatch(name) or os.path.realpath(path) in passed_over:
-            continue
-        if os.path.isdir(path):
-            findings.append(_finding("unread_folder", "note", "is a folder, and is not read", _portable(path)))
-        elif name.lower().endswith(_DROP_SUFFIXES):
-            drops.append(path)
-        else:
-            cause = f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}"
-            findings.append(_finding("unread_file", "warn", cause, _portable(path)))
-    return drops, findings
+# ---- Kept runs -----------------------------------------------------------------------------------
+
+_READ_ONLY = 0o444
 
 
-def _list_drops(paths: list[str], own: Iterable[str] = ()) -> tuple[list[str], list[Finding]]:
-    """The files that these paths stand for, apart from the run's own."""
-    own = set(map(os.path.realpath, own))
-    drops, findings = [], []
-    for path in paths:
-        if os.path.isdir(path):
-            found, unread = _list_folder(path, own)
-            drops += found
-            findings += unread
-            if not found and len(paths) > 1:
-                findings.append(_finding("no_drops", "warn", "holds no drops", _portable(path)))
-        elif os.path.realpath(path) not in own:
-            drops.append(path)
-    if not drops:
-        cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_listing(paths)}"
-        raise LineageError([*findings, _finding("no_drops", "stop", cause)], 2)
-    return drops, findings
-
-
-def _name_sources(drops: list[str]) -> tuple[str, list[_Source]]:
-    """The drops' common folder, and the drops in run order, named from there."""
-    given = {}
-    for path in drops:
-        parent, name = os.path.split(path)
-        # After a symbolic link, only the file system knows where .. leads.
-        parent = os.path.realpath(parent) if os.pardir in parent.split(os.sep) else os.path.abspath(parent)
-        given[os.path.join(parent, name)] = path
-    folder = os.path.commonpath(list(map(os.path.dirname, given)))
-    sources = [_Source(_relative(absolute, folder), path) for absolute, path in given.items()]
-    return folder, sorted(sources, key=lambda source: _run_order(source.name))
-
-
-# ---- 16. Kept runs ---------------------------------------------------------------------------------------------------
-
-
-def _kept_files(manifest: _Manifest) -> dict[str, str]:
-    """The hash of each file of a kept run, by its name in the run's folder."""
-    files = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
-    files |= {entry["name"]: entry["sha256"] for entry in _outputs(manifest)}
-    return files | {"lineage.py": manifest["code_sha256"]}
-
-
-def _kept_record(home: str) -> _Record | None:
-    """The manifest in a kept run's folder, unless it is gone or is not that run's."""
-    for path in _files_under(home, deep=False):
-        with suppress(LineageError):
-            record = _load_record(path) if path.endswith(_MANIFEST_SUFFIX) else None
-            if record and _run_id(record.manifest) == record.manifest["run_id"] == os.path.basename(home):
-                return record
-    return None
-
-
-def _damaged(path: str, severity: _Severity, outcome: str) -> Finding:
-    return _finding("kept_damaged", severity, f"this kept file is damaged or gone; {outcome}", _portable(path))
-
-
-def _keep(home: str, manifest: _Manifest, sources: list[_Source], outputs: list[bytes]) -> list[Finding]:
-    """Save a run as a folder that stands alone. Hold the lock on the folder above it."""
-    if os.path.lexists(home):
-        _check_kept(home, manifest)
+def _keep_run(folder: str, manifest: _Manifest, result: _Result) -> list[Finding]:
+    """Save a run as a folder that stands alone. The caller holds the lock on the folder above."""
+    if os.path.lexists(folder):
+        _check_already_kept(folder, manifest)
         return []
-    manifest = manifest.copy()
-    manifest["context"] = _Context(source="drops", python=manifest["context"]["python"])
-    if "conformed" in manifest:
-        manifest["conformed"] = manifest["conformed"] | {"name": manifest["conformed"]["name"].rpartition("/")[2]}
-    if len(_kept_files(manifest)) < len(sources) + len(outputs) + 1:
-        raise _cannot(
-            "usage", "a kept run holds the output, the conformed file and lineage.py, so their names must differ"
-        )
-    in_hand = {_sha256(data): data for data in [_CODE, *outputs]}
-    live = {e["sha256"]: s._replace(sha256=e["sha256"]) for s, e in zip(sources, manifest["inputs"], strict=True)}
-    copies, findings = _kept_copies(os.path.dirname(home)), list[Finding]()
-    with _staged(home) as staging:
-        for name, sha256 in _kept_files(manifest).items():
-            path = _resolve(staging, name)
+    manifest = _standalone_manifest(manifest)
+    in_memory = {_sha256(data): data for data in (_CODE, result.output, result.conformed)}
+    live_drops = {drop.source.sha256: drop.source for drop in result.drops}
+    copies = _kept_copies(os.path.dirname(folder))
+    findings: list[Finding] = []
+    with _temporary_beside(folder) as staging:
+        for name, sha256 in _kept_hashes(manifest).items():
+            path = _resolve_name(staging, name)
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            if not _link(copies[sha256], sha256, path, findings):
-                _create(path, in_hand[sha256] if sha256 in in_hand else _read_source(live[sha256])[0])
-            os.chmod(path, 0o444)
+            if not _link_to_sound_copy(copies[sha256], sha256, path, findings):
+                data = in_memory.get(sha256)
+                if data is None:
+                    data, _ = _read_source(live_drops[sha256])
+                _create_file(path, data)
+            os.chmod(path, _READ_ONLY)
             copies[sha256].append(path)
-        _create(path := _manifest_path(_resolve(staging, manifest["output"]["name"])), _manifest_bytes(manifest))
-        os.chmod(path, 0o444)
-        os.rename(staging, home)
+        path = _manifest_path_for(_resolve_name(staging, manifest["output"]["name"]))
+        _create_file(path, _format_manifest(manifest))
+        os.chmod(path, _READ_ONLY)
+        os.rename(staging, folder)
     return findings
 
 
-def _check_kept(home: str, manifest: _Manifest) -> None:
-    record = _kept_record(home)
-    if record and record.manifest["ledger"] == manifest["ledger"]:
-        files = {record.beside(name): sha256 for name, sha256 in _kept_files(record.manifest).items()}
-        damaged = [path for path, sha256 in files.items() if not _holds(path, sha256)]
+def _standalone_manifest(manifest: _Manifest) -> _Manifest:
+    """The same manifest, with all its paths inside the kept run."""
+    manifest = manifest.copy()
+    manifest["context"] = _Context(source="drops", python=manifest["context"]["python"])
+    if "conformed" in manifest:
+        _, _, name = manifest["conformed"]["name"].rpartition("/")
+        manifest["conformed"] = manifest["conformed"] | {"name": name}
+    names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
+    if len(set(names)) < len(names):
+        raise _usage_error(
+            "a kept run holds the output, the conformed file and lineage.py, "
+            "so their names must differ"
+        )
+    return manifest
+
+
+def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
+    """The hash of each file of a kept run, by its name in the run's folder."""
+    drops = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
+    written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
+    return drops | written | {"lineage.py": manifest["code_sha256"]}
+
+
+def _load_kept_run(folder: str) -> _StoredRun | None:
+    """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
+    for path in _files_in(folder):
+        if not path.endswith(_MANIFEST_SUFFIX):
+            continue
+        try:
+            kept = _load_run(path)
+        except LineageError:
+            continue
+        if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == os.path.basename(folder):
+            return kept
+    return None
+
+
+def _check_already_kept(folder: str, manifest: _Manifest) -> None:
+    kept = _load_kept_run(folder)
+    if kept and kept.manifest["ledger"] == manifest["ledger"]:
+        hashes = {
+            kept.path_of(name): sha256 for name, sha256 in _kept_hashes(kept.manifest).items()
+        }
+        damaged = [path for path, sha256 in hashes.items() if not _has_hash(path, sha256)]
     else:
-        damaged = [_manifest_path(_resolve(home, manifest["output"]["name"]))]
+        damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
     if damaged:
-        outcome = f"a kept run is never overwritten, so move {_portable(home)} away and run again"
-        raise LineageError([_damaged(path, "stop", outcome) for path in damaged])
+        remedy = (
+            f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
+        )
+        raise LineageError([_kept_damaged(path, "stop", remedy) for path in damaged])
 
 
 def _kept_copies(folder: str) -> defaultdict[str, list[str]]:
-    """Where the runs kept in this folder should hold the bytes with each hash."""
+    """Where the runs that are kept in this folder should hold the bytes with each hash."""
     copies = defaultdict(list)
-    for record in filter(None, (_kept_record(os.path.join(folder, name)) for name in sorted(os.listdir(folder)))):
-        for name, sha256 in _kept_files(record.manifest).items():
-            copies[sha256].append(os.path.join(os.path.dirname(record.path), _native(name)))
+    for run_id in sorted(os.listdir(folder)):
+        run_folder = os.path.join(folder, run_id)
+        kept = _load_kept_run(run_folder)
+        if kept:
+            for name, sha256 in _kept_hashes(kept.manifest).items():
+                copies[sha256].append(os.path.join(run_folder, _text_to_path(name)))
     return copies
 
 
-def _link(copies: list[str], sha256: str, path: str, findings: list[Finding]) -> bool:
-    """Make path a hard link to the first copy that is sound."""
+def _link_to_sound_copy(copies: list[str], sha256: str, path: str, findings: list[Finding]) -> bool:
+    """Make `path` a hard link, if that can be done. Damaged copies are added to `findings`."""
     for copy in copies:
-        if os.path.islink(copy) or not _holds(copy, sha256):
-            findings.append(_damaged(copy, "warn", "the new run does not share it"))
+        if os.path.islink(copy) or not _has_hash(copy, sha256):
+            findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
             continue
-        with suppress(OSError):
+        try:
             os.link(copy, path)
-            return True
-        break
+        except OSError:
+            return False
+        return True
     return False
 
 
-# ---- 17. Evidence ----------------------------------------------------------------------------------------------------
+def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
+    cause = f"this kept file is damaged or gone; {consequence}"
+    return _finding("kept_damaged", severity, cause, _path_to_text(path))
 
 
-class _Change(TypedDict):
-    shop: str
-    delta_cents: int
+# ==== 14. Files and values ========================================================================
+
+# ---- Hashing and reading -------------------------------------------------------------------------
+
+_MAX_DROP_BYTES = 2 << 30
+_MAX_DOCUMENT_BYTES = 64 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+
+# Read at import, so that a later edit is not taken for the code that ran.
+with open(__file__, "rb") as _own_file:
+    _CODE = _own_file.read()
 
 
-class _Found(NamedTuple):
-    """What has become of a recorded drop."""
-
-    input: _Input
-    status: str
-    today: _Source | None  # the file that stands for it now
-    recorded: _Source | None  # a file that holds the recorded bytes
+@cache
+def _code_sha256() -> str:
+    return _sha256(_CODE)
 
 
-def _locate(record: _Record, folder: str) -> list[_Found]:
-    """Hash what stands in each recorded drop's place, and look for the recorded bytes where they are not there."""
-    paths = [_resolve(folder, entry["name"]) for entry in record.manifest["inputs"]]
-    taken, kept, found = set(map(os.path.normpath, paths)), record.kept(), list[_Found]()
-    for entry, path in zip(record.manifest["inputs"], paths, strict=True):
-        _PROGRESS.get()(f"hashing drop {len(found) + 1:,} of {len(paths):,}")
-        name, sha256 = entry["name"], entry["sha256"]
-        if os.path.isfile(path):
-            today: _Source | None = _Source(name, path, actual := _hash_file(path)["sha256"])
-            status = "ok" if actual == sha256 else "modified"
-        elif moved := _holder((p for p in _files_under(os.path.dirname(path), deep=False) if p not in taken), entry):
-            taken.add(moved)
-            today, status = _Source(name, moved, sha256), "renamed"
-        else:
-            today, status = None, "missing"
-        recorded = today if status in ("ok", "renamed") else None
-        if not recorded and kept and (copy := _holder(_files_under(os.path.join(kept, "drops"), deep=True), entry)):
-            recorded = _Source(name, copy, sha256)
-        found.append(_Found(entry, status, today, recorded))
-    return found
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
-def _holder(paths: Iterable[str], entry: _Input) -> str | None:
-    """The first of these files that holds an input's bytes. The size only spares hashing the others."""
-    fitting = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) == entry["bytes"])
-    return next((path for path in fitting if _holds(path, entry["sha256"])), None)
+def _hash_file(path: str) -> _File:
+    with open(path, "rb") as file:
+        return _hash_stream(file, _path_to_text(path))
 
 
-def _drops_folder(record: _Record, drops: _Path | None) -> str:
-    if drops is not None and not os.path.isdir(drops):
-        raise _cannot("usage", "is no folder; --drops names the folder where the drops are now", os.fspath(drops))
-    return record.source() if drops is None else os.fspath(drops)
+def _hash_stream(stream: Any, name: str) -> _File:
+    hasher = hashlib.sha256()
+    size = 0
+    while block := stream.read(1 << 18):
+        hasher.update(block)
+        size += len(block)
+    return _File(name=name, sha256=hasher.hexdigest(), bytes=size)
 
 
-def _changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_Change]:
-    """The shops whose money differs, largest difference first."""
-    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in sorted({*before, *after})}
-    changes = [_Change(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
-    return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
+def _has_hash(path: str, sha256: str) -> bool:
+    return os.path.isfile(path) and _hash_file(path)["sha256"] == sha256
 
 
-def _recorded_amounts(record: _Record, rebuilt: _Result) -> dict[str, int] | None:
-    """Each shop's money in the recorded output, if those bytes can still be had."""
-    if record.wrote(rebuilt.output):
-        return rebuilt.amounts()
-    data = _read(record.output, _MAX_DROP) if os.path.isfile(record.output) else b""
-    return _read_amounts(data) if record.wrote(data) else None
+class _FilesByHash:
+    """Finds bytes among files. Each file is hashed at most once, and only if its size fits."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.unmeasured = iter(paths)
+        self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
+        self.hashed: defaultdict[str, list[str]] = defaultdict(list)
+
+    def find(self, wanted: _File) -> str | None:
+        for path in filter(os.path.isfile, self.unmeasured):
+            self.unhashed[os.path.getsize(path)].append(path)
+        for path in self.unhashed.pop(wanted["bytes"], []):
+            self.hashed[_hash_file(path)["sha256"]].append(path)
+        return next(iter(self.hashed[wanted["sha256"]]), None)
+
+    def take(self, wanted: _File) -> str | None:
+        """Like `find`, but each file is given out once."""
+        return self.hashed[wanted["sha256"]].pop(0) if self.find(wanted) else None
 
 
-def _check_run_id(record: _Record) -> Iterator[Finding]:
-    if _run_id(record.manifest) != record.manifest["run_id"]:
-        cause = "was edited: its run_id does not follow from its content"
-        yield _finding("manifest_edited", "stop", cause, record.path)
+def _read_file(path: str, limit: int) -> bytes:
+    size = os.stat(path).st_size
+    if not os.path.isfile(path):
+        raise _cannot_run("not_a_file", "is not an ordinary file", path)
+    if size > limit:
+        allowed = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+        cause = f"is too large: {size:,} bytes, where the limit is {allowed}"
+        raise _cannot_run("limit", cause, path)
+    with open(path, "rb") as file:
+        return file.read()
 
 
-def _check_code(record: _Record, severity: _Severity) -> Iterator[Finding]:
-    if (recorded := record.manifest["code_sha256"]) != _sha256(_CODE):
-        cause = f"this lineage.py ({_sha256(_CODE)[:12]}) is not the one that made the run ({recorded[:12]})"
-        remedy = "; --ignore-code accepts it if it gives the same bytes" if severity == "stop" else ""
-        yield _finding("code_changed", severity, cause + remedy)
-
-
-def _check_inputs(
-    record: _Record, found: list[_Found], if_kept: _Severity, deltas: dict[str, int | None]
-) -> Iterator[Finding]:
-    """What is amiss with each drop. `if_kept` is how much that matters where a kept copy stands in."""
-    for entry, status, today, recorded in found:
-        name = entry["name"]
-        if today and status == "renamed":
-            yield _finding("input_renamed", "warn", f"is now named {_portable(today.path)}, with the same bytes", name)
-        elif status != "ok":
-            cause = "was modified since the run" if today else "is missing; if the drops have moved, use --drops DIR"
-            if today and _only_line_ends_differ(today.path, entry):
-                cause += ", but only in its line ends (LF and CRLF), as git or a file transfer may do"
-            elif today and (delta := deltas.get(name)) is not None:
-                cause += f", and its money has changed by {_money(delta, record.params['decimals'], signed=True)}"
-            severity = if_kept if recorded else "stop"
-            yield _finding(f"input_{status}", severity, cause + ("; the kept copy is used" if recorded else ""), name)
-            if not recorded and (kept := record.kept()):
-                yield _damaged(_resolve(kept, f"drops/{name}"), "stop", "it cannot stand in for the drop")
-
-
-def _only_line_ends_differ(path: str, entry: _Input) -> bool:
-    if os.path.getsize(path) > _MAX_DROP:
-        return False
-    unix = _read(path, _MAX_DROP).replace(b"\r\n", b"\n")
-    return entry["sha256"] in (_sha256(unix), _sha256(unix.replace(b"\n", b"\r\n")))
-
-
-def _check_outputs(record: _Record, entries: list[_Output], rebuilt: _Result | None = None) -> Iterator[Finding]:
-    for entry in entries:
-        is_report = entry is record.manifest["output"]
-        path = record.output if is_report else record.beside(entry["name"])
-        if not os.path.isfile(path):
-            yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
-        elif not _holds(path, entry["sha256"]):
-            cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
-            if is_report and rebuilt and record.wrote(rebuilt.output):
-                for edit in _changes(rebuilt.amounts(), _read_amounts(_read(path, _MAX_DROP)))[:3]:
-                    delta = _money(edit["delta_cents"], record.params["decimals"], signed=True)
-                    cause += f"; {_quote(edit['shop'])} is off by {delta}"
-            yield _finding("output_edited", "stop", cause, path)
-        elif is_report and _portable(os.path.basename(path)) != entry["name"]:
-            yield _finding("output_renamed", "warn", f"was written as {entry['name']}, with the same bytes", path)
-
-
-def _recorded_sources(record: _Record, drops: _Path | None) -> tuple[list[_Source], list[Finding]]:
-    """The recorded bytes of a run's drops. Raises unless the manifest, the output and all of those are sound."""
-    found = _locate(record, _drops_folder(record, drops))
-    findings = [
-        *_check_run_id(record),
-        *_check_code(record, "note"),
-        *_check_inputs(record, found, "warn", {}),
-        *_check_outputs(record, [record.manifest["output"]]),
-    ]
-    if _stops(findings):
-        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
-        raise LineageError([*findings, _finding("not_as_recorded", "stop", cause, record.output)])
-    return [f.recorded for f in found if f.recorded], findings
-
-
-# ---- 18. digest and run ----------------------------------------------------------------------------------------------
-
-
-class _Digest(_Report):
-    files: list[_File]
-
-
-@_operation()
-def digest(paths: _Path | Iterable[_Path]) -> _Digest:
-    """Hash files. A folder stands for its drops, in run order."""
-    drops, findings = _list_drops(_paths(paths))
-    return _Digest(ok=True, findings=findings, files=[_hash_file(path) | {"name": _portable(path)} for path in drops])
-
-
-class _Run(_Report):
-    manifest: _Manifest
-    paths: dict[str, str]
-
-
-@_operation()
-def run(
-    paths: _Path | Iterable[_Path],
-    *,
-    out: _Path = "shops.csv",
-    conformed: _Path | None = None,
-    keep: _Path | None = None,
-    jobs: int | None = None,
-    **options: Any,
-) -> _Run:
-    """Sum the drops by shop, and write the output beside its manifest. `options` are the keys of `params`."""
-    params, contract = _with_contract(options)
-    if conformed is not None and contract is None:
-        raise _cannot("usage", "--conformed needs a --contract to conform to")
-    if jobs is not None and jobs < 1:
-        raise _cannot("usage", "--jobs takes a number of processes, 1 or more")
-    manifest = _manifest_path(os.fspath(out))
-    roles = {"output": out, "manifest": manifest, "conformed": conformed, "contract": contract, "kept": keep}
-    files = {role: os.fspath(path) for role, path in roles.items() if path is not None}
-    _check_replaceable(files)
-    drops, findings = _list_drops(_paths(paths), own=files.values())
-    folder, sources = _name_sources(drops)
-    result = _build(sources, params, "check" if conformed is None else "conform", jobs=jobs or 0)
-    findings += result.findings
-    if _stops(findings):
-        raise LineageError(findings)
-    report = _save(result, params, files, folder, sources)
-    return report | {"findings": findings + report["findings"]}
-
-
-def _save(result: _Result, params: _Params, files: dict[str, str], folder: str, sources: list[_Source]) -> _Run:
-    """Write a result to `files`, which are by role, and keep it if they say where. The drops are in `folder`."""
-    contents = {"output": result.output, "conformed": result.conformed}
-    outputs = {files[role]: data for role, data in contents.items() if role in files}
-    named, created_at = partial(_relative, folder=os.path.dirname(files["output"])), _now()
-    with _locked([*map(os.path.dirname, outputs), *([files["kept"]] if "kept" in files else [])]):
-        _check_replaceable(files)  # again, now that no other run can change them
-        context = _Context(source=named(folder), python=sys.version.split()[0])
-        manifest = _describe(result, params, list(map(named, outputs)), created_at, context)
-        findings = list(_overwritten(manifest, files["manifest"]))
-        if "contract" in files:
-            context["contract"] = named(files["contract"])
-        if "kept" in files:
-            files = files | {"kept": os.path.join(files["kept"], manifest["run_id"])}
-            findings += _keep(files["kept"], manifest, sources, list(outputs.values()))
-            context["kept"] = named(files["kept"])
-        # The manifest goes first: after a kill it names the other files, so the next run may replace them.
-        _replace_all({files["manifest"]: _manifest_bytes(manifest), **outputs})
-    paths = {role: _portable(path) for role, path in files.items()}
-    return _Run(ok=True, findings=findings, manifest=manifest, paths=paths)
-
-
-def _overwritten(manifest: _Manifest, path: str) -> Iterator[Finding]:
-    """The drops that the manifest at path, which this one replaces, recorded with other bytes."""
+def _load_document(
+    path: str, noun: Literal["manifest", "contract"], parse: Callable[[str], Any] = json.loads
+) -> dict[str, Any]:
+    data = _read_file(path, _MAX_DOCUMENT_BYTES)
     try:
-        old = _load_record(path)
-    except LineageError:
-        return
-    before = {entry["name"]: entry for entry in old.manifest["inputs"]}
-    for entry in manifest["inputs"]:
-        if (was := before.get(entry["name"])) and was["sha256"] != entry["sha256"]:
-            cause = (
-                f"was rewritten since run {old.manifest['run_id']}, which read {_several(was['rows'], 'row')} and "
-                f"{_money(was['amount_cents'], old.params['decimals'])}; it now has {_several(entry['rows'], 'row')} "
-                f"and {_money(entry['amount_cents'], manifest['params']['decimals'])}"
-            )
-            finding = _finding("input_changed", "warn", cause, entry["name"])
-            finding["rows"], finding["amount_cents"] = entry["rows"], entry["amount_cents"] - was["amount_cents"]
-            yield finding
+        if data.startswith(_GZIP_MAGIC):  # as Iceberg may write it
+            data = zlib.decompressobj(wbits=31).decompress(data, _MAX_DOCUMENT_BYTES + 1)
+        if len(data) > _MAX_DOCUMENT_BYTES:
+            cause = "is too large: it unpacks to more than the limit of 64 MiB"
+            raise _cannot_run("limit", cause, path)
+        content = parse(data.decode("utf-8-sig"))
+        if not isinstance(content, dict):
+            raise ValueError("it must be a JSON object")
+    except (ValueError, RecursionError, zlib.error) as error:
+        raise _cannot_run(f"bad_{noun}", f"is not a readable {noun}: {error}", path) from None
+    return content
 
 
-# ---- 19. verify ------------------------------------------------------------------------------------------------------
+# ---- Paths ---------------------------------------------------------------------------------------
 
 
-class _Status(TypedDict):
-    name: str
-    status: str
-    delta_cents: int | None
+def _as_paths(paths: _Path | Iterable[_Path]) -> list[str]:
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths]
 
 
-class _Verdict(_Report):
-    run_id: str
-    params: _Params
-    checks: dict[str, bool]
-    inputs: list[_Status]
-    shops: list[_Change]
-    commands: dict[str, list[str]]
+def _path_to_text(path: str) -> str:
+    """The same text under every locale."""
+    return os.fsencode(path).decode("utf-8", "surrogateescape")
 
 
-@_operation()
-def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
-    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
-    record = _load_record(output)
-    folder = _drops_folder(record, drops)
-    found = _locate(record, folder)
-    present, recorded = [f.today for f in found if f.today], [f.recorded for f in found if f.recorded]
-    complete = len(recorded) == len(found)
-    task: _Task = "conform" if "conformed" in record.manifest else "check"
-    sources = recorded if complete else present
-    rebuilt = _build(sources, record.params, task)
-    # Without the contract's rules, so that a drop that now breaks them still shows how much its money moved.
-    today = rebuilt if present == sources and not _stops(rebuilt.findings) else _build(present, record.params)
-    inputs = _statuses(found, today)
-    reports = {
-        "manifest": list(_check_run_id(record)) or list(_check_figures(record, rebuilt) if complete else []),
-        "code": list(_check_code(record, "warn" if ignore_code else "stop")),
-        "inputs": list(_check_inputs(record, found, "stop", {entry["name"]: entry["delta_cents"] for entry in inputs})),
-        "output": list(_check_outputs(record, _outputs(record.manifest), rebuilt)),
-        "rebuild": list(_check_rebuild(record, rebuilt, complete)),
-    }
-    checks = {name: not _stops(report) for name, report in reports.items()} | {"code": not reports["code"]}
-    findings = [*chain(*reports.values()), *(stop for stop in _stops(today.findings) if stop not in rebuilt.findings)]
-    arrivals = _arrivals(folder, present)
-    findings += (_finding("input_new", "note", "is not part of this run", _relative(path, folder)) for path in arrivals)
-    commands = {} if checks["code"] else _kept_code_command(record, findings)
-    if complete and present and not checks["inputs"]:
-        commands["against"] = _against_commands(record, [source.path for source in present] if arrivals else [folder])
-    before = _recorded_amounts(record, rebuilt)
-    return _Verdict(
-        ok=not _stops(findings),
-        findings=findings,
-        run_id=record.manifest["run_id"],
-        params=record.params,
-        checks=checks,
-        inputs=inputs,
-        shops=[] if before is None or _stops(today.findings) else _changes(before, today.amounts()),
-        commands=commands,
-    )
+def _text_to_path(name: str) -> str:
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
+        cause = f"a manifest names the file {name!a}, which no file system allows"
+        raise _cannot_run("bad_manifest", cause)
+    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
 
 
-def _statuses(found: list[_Found], today: _Result) -> list[_Status]:
-    unreadable = {finding["file"] for finding in _stops(today.findings)}
-    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
-    statuses = []
-    for entry, status, _, _ in found:
-        name = entry["name"]
-        delta = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
-        statuses.append(_Status(name=name, status=status, delta_cents=0 if status in ("ok", "renamed") else delta))
-    return statuses
+def _decode_argument(word: str) -> str:
+    """What the user typed, also where an ASCII locale could not decode it."""
+    return word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
 
 
-def _arrivals(folder: str, present: list[_Source]) -> list[str]:
-    known = {os.path.normpath(source.path) for source in present}
-    drops = _list_folder(folder)[0] if os.path.isdir(folder) else []
-    return [path for path in drops if os.path.normpath(path) not in known]
+def _is_same_path(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _check_figures(record: _Record, rebuilt: _Result) -> Iterator[Finding]:
-    """Compare what run_id does not cover with the manifest of the rebuilt run."""
-    manifest, outputs = record.manifest, _outputs(record.manifest)
-    again = _describe(rebuilt, record.params, [entry["name"] for entry in outputs], "", manifest["context"])
-    keys, cause = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"], "it was edited"
-    if [entry["sha256"] for entry in _outputs(again)] == [entry["sha256"] for entry in outputs]:
-        keys += ["output", "conformed"]
-    if again["code_sha256"] == manifest["code_sha256"]:  # other code may word its findings otherwise
-        keys += ["findings", *(key for key in manifest if key not in again)]
-    else:
-        cause += ", or this code counts otherwise"
-    if differing := [key for key in keys if again.get(key) != manifest.get(key)]:
-        cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {cause}"
-        yield _finding("manifest_edited", "stop", cause, record.path)
+def _absolute_path(path: str) -> str:
+    parent, name = os.path.split(path)
+    # After a symbolic link, only the file system knows where .. leads.
+    resolve = os.path.realpath if os.pardir in parent.split(os.sep) else os.path.abspath
+    return os.path.join(resolve(parent), name)
 
 
-def _check_rebuild(record: _Record, rebuilt: _Result, complete: bool) -> Iterator[Finding]:
-    yield from _stops(rebuilt.findings)
-    for entry, data in zip(_outputs(record.manifest), [rebuilt.output, rebuilt.conformed], strict=False):
-        if _sha256(data) != entry["sha256"]:
-            drops = "the recorded drops" if complete else "today's drops"
-            yield _finding("rebuild_differs", "stop", f"this code does not rebuild it from {drops}", entry["name"])
+def _relative_name(path: str, folder: str) -> str:
+    """How a manifest in this folder names a path: with forward slashes, and right across links."""
+    name = os.path.relpath(path or ".", folder or ".")
+    if not _is_same_path(os.path.join(folder, name), path):
+        name = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
+    return _path_to_text(name).replace(os.sep, "/")
 
 
-def _command(script: str, *words: str) -> str:
+def _resolve_name(folder: str, name: str) -> str:
+    """The path that `_relative_name` gave this name."""
+    path = os.path.join(folder, _text_to_path(name))
+    tidy = os.path.normpath(path)
+    return tidy if tidy == path or _is_same_path(tidy, path) else path
+
+
+def _files_in(folder: str) -> list[str]:
+    parent, _, names = next(os.walk(folder or "."), (folder, [], []))
+    return [os.path.normpath(os.path.join(parent, name)) for name in sorted(names)]
+
+
+def _files_below(folder: str) -> Iterator[str]:
+    for parent, _, names in os.walk(folder or "."):
+        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
+
+
+def _is_writable_file(path: str) -> bool:
+    """By its mode, so that it holds for root too."""
+    return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
+
+
+def _shell_command(*words: str, script: str | None = None) -> str:
+    """A command that the user can paste, for this lineage.py or another."""
     import shlex
     import shutil
 
     python = os.path.basename(sys.executable)
-    return _typed(shlex.join([python if shutil.which(python) else sys.executable, script, *words]))
-
-
-def _kept_code_command(record: _Record, findings: list[Finding]) -> dict[str, list[str]]:
-    """How to verify with the run's own code. That is for the user to decide: kept code is never run from here."""
-    if home := record.kept():
-        script, kept = os.path.join(home, "lineage.py"), _kept_record(home)
-        if kept and _holds(script, record.manifest["code_sha256"]):
-            return {"kept_code": [_command(script, "verify", kept.output)]}
-        findings.append(_damaged(script if kept else home, "warn", "do not run it"))
-    return {}
-
-
-def _against_commands(record: _Record, paths: list[str]) -> list[str]:
-    """How to list the orders that differ between the record and today's drops."""
-    script = min(os.path.relpath(__file__), __file__, key=len)
-    today = record.path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
-    flags = [f"--contract={record.path}" if word == "--contract" else word for word in _flags(record.params)]
-    return [
-        _command(script, "run", *paths, *flags, "--out", today),
-        _command(script, "trace", today, "--against", record.output),
-    ]
-
-
-# ---- 20. Differences -------------------------------------------------------------------------------------------------
-
-
-def _check_shop(shop: str | None, shops: set[str]) -> None:
-    if shop is not None and shop not in shops:
-        nearest = _listing(_nearest(shop, shops)[:3]) or "none"
-        raise _wrong("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {nearest}")
-
-
-class _Order(TypedDict):
-    order_id: str
-    delta_cents: int
-    before: list[_Row]
-    after: list[_Row]
-
-
-class _Side(TypedDict):
-    run_id: str
-    params: _Params
-    amount_cents: int
-
-
-class _Difference(_Report):
-    shop: str | None
-    old: _Side
-    new: _Side
-    delta_cents: int
-    causes: dict[str, int]
-    shops: list[_Change]
-    orders: list[_Order]
-
-
-def _difference(old: _Record, new: _Record, shop: str | None, drops: _Path | None) -> _Difference:
-    """Walk from OLD's output to NEW's, changing one thing at a time, so that the steps add up to the whole."""
-    if old.params["decimals"] != new.params["decimals"]:
-        raise _incomparable(old, new, "their money is in different units", [])
-    moved_too = not os.path.isdir(old.source()) or os.path.realpath(old.source()) == os.path.realpath(new.source())
-    old_drops, findings = _recorded_sources(old, drops if moved_too else None)
-    new_drops, more = _recorded_sources(new, drops)
-    watch = _changed_orders(old_drops, new_drops, old.params)
-    before = _build(old_drops, old.params, watch=watch).sound()
-    after = before if new_drops == old_drops else _build(new_drops, old.params, watch=watch)
-    if _stops(after.findings):
-        raise _incomparable(old, new, "the new drops cannot be read under the old options", _stops(after.findings))
-    rebuilt = after if new.params == old.params else _build(new_drops, new.params).sound()
-    first, last = _recorded_amounts(old, before), _recorded_amounts(new, rebuilt)
-    if first is None or last is None:
-        raise _wrong("output_edited", "an output changed while this command was reading it; try again")
-    _check_shop(shop, {*first, *last, *before.all_shops, *after.all_shops, *rebuilt.all_shops})
-    stages = [first, before.amounts(), after.amounts(), rebuilt.amounts(), last]
-    sums = [sum(cents for name, cents in stage.items() if shop in (None, name)) for stage in stages]
-    steps = [later - earlier for earlier, later in pairwise(sums)]
-    return _Difference(
-        ok=True,
-        findings=findings + [finding for finding in more if finding not in findings],
-        shop=shop,
-        old=_Side(run_id=old.manifest["run_id"], params=old.params, amount_cents=sums[0]),
-        new=_Side(run_id=new.manifest["run_id"], params=new.params, amount_cents=sums[-1]),
-        delta_cents=sums[-1] - sums[0],
-        causes={"code": steps[0] + steps[3], "inputs": steps[1], "params": steps[2]},
-        shops=[change for change in _changes(first, last) if shop in (None, change["shop"])],
-        orders=_order_changes(before.watched, after.watched, shop),
-    )
-
-
-def _option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    def spell(params: Mapping[str, Any], key: str) -> str:
-        return " ".join(_flags(params, [key])) or f"no {_OPTIONS[key].flag}"
-
-    changes = [(spell(old, key), spell(new, key)) for key in _OPTIONS if old[key] != new[key]]
-    return ", ".join(f"another {was}" if was == now else f"{was} -> {now}" for was, now in changes)
-
-
-def _incomparable(old: _Record, new: _Record, why: str, findings: list[Finding]) -> LineageError:
-    cause = f"these runs cannot be compared: {why} ({_option_changes(old.params, new.params)})"
-    return LineageError([*findings, _finding("incomparable", "stop", cause)], 2)
-
-
-def _changed_orders(old: list[_Source], new: list[_Source], params: _Params) -> _Watch:
-    """Pick all rows of each order that may differ: one that is only in drops that both runs share cannot."""
-    shared = {source.sha256 for source in old} & {source.sha256 for source in new}
-    if [s.sha256 for s in old if s.sha256 in shared] != [s.sha256 for s in new if s.sha256 in shared]:
-        shared = set()  # they were taken in another order
-    hashes: set[int] = set()
-    for source in old + new:
-        if source.sha256 not in shared and (rows := _read_drop(source, params).rows):
-            hashes.update(rows.id_hashes)
-    return lambda rows: compress(count(), map(hashes.__contains__, rows.id_hashes))
-
-
-def _order_changes(before: list[_Row], after: list[_Row], shop: str | None) -> list[_Order]:
-    """The orders whose counted money differs in some shop, largest difference first."""
-    orders: dict[str, _Order] = {}
-    moves: Counter[tuple[str, str | None]] = Counter()
-    for sign, rows in ((-1, before), (1, after)):
-        for row in rows:
-            order_id = str(row["order_id"])
-            order = orders.setdefault(order_id, _Order(order_id=order_id, delta_cents=0, before=[], after=[]))
-            (order["before"] if sign < 0 else order["after"]).append(row)
-            if row["fate"] == "counted" and shop in (None, row["shop"]):
-                order["delta_cents"] += sign * row["amount_cents"]
-                moves[order_id, row["shop"]] += sign * row["amount_cents"]
-    changed = [orders[order_id] for order_id in {order_id for (order_id, _), cents in moves.items() if cents}]
-    return sorted(changed, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
-
-
-# ---- 21. OpenLineage -------------------------------------------------------------------------------------------------
-
-_PRODUCER = f"urn:lineage-py:{__version__}"
-_FACETS = {
-    "version": ("1-0-1", "DatasetVersionDatasetFacet"),
-    "inputStatistics": ("1-0-0", "InputStatisticsInputDatasetFacet"),
-    "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
-    "schema": ("1-2-0", "SchemaDatasetFacet"),
-    "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
-    "executionParameters": ("1-0-0", "ExecutionParametersRunFacet"),
-}
-
-
-def _facet(key: str, **content: Any) -> dict[str, Any]:
-    url = "https://openlineage.io/spec/facets/{0}/{1}.json#/$defs/{1}".format(*_FACETS[key])
-    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
-
-
-def _dataset(path: str, entry: _Output, side: str) -> dict[str, Any]:
-    return {
-        "namespace": "file",
-        "name": _portable(os.path.abspath(path)).replace(os.sep, "/"),
-        "facets": _facet("version", datasetVersion=entry["sha256"]),
-        f"{side}Facets": _facet(f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1),
-    }
-
-
-def _input_fields(inputs: list[dict[str, Any]], params: _Params, output: str) -> list[dict[str, Any]]:
-    ways = defaultdict(list)
-    for name, target, how in dict.fromkeys(_derivations(params)):
-        if target == output:
-            ways[name].append({"type": "DIRECT" if how in ("IDENTITY", "AGGREGATION") else "INDIRECT", "subtype": how})
-    return [
-        {"namespace": dataset["namespace"], "name": dataset["name"], "field": name, "transformations": ways[name]}
-        for dataset in inputs
-        for name in sorted(ways)
-    ]
-
-
-def _openlineage(record: _Record, result: _Result) -> list[dict[str, Any]]:
-    """The run as OpenLineage START and COMPLETE events."""
-    import uuid
-
-    manifest, params = record.manifest, record.params
-    inputs = [_dataset(_resolve(record.source(), entry["name"]), entry, "input") for entry in result.inputs]
-    report = _dataset(record.output, _output_entry("", result.output, len(result.shops)), "output")
-    schema = [{"name": name, "type": "string" if name == "shop" else "integer"} for name in _OUTPUT_COLUMNS]
-    lineage = {name: {"inputFields": _input_fields(inputs, params, name)} for name in _OUTPUT_COLUMNS}
-    report["facets"] |= _facet("schema", fields=schema)
-    report["facets"] |= _facet("columnLineage", fields=lineage, dataset=_input_fields(inputs, params, "*"))
-    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"], **params}
-    parameters = [{"key": k, "value": v if isinstance(v, str) else _json(v).decode()} for k, v in settings.items()]
-    run_id = uuid.uuid5(uuid.NAMESPACE_URL, f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}")
-    event = {
-        "eventTime": manifest["created_at"],
-        "producer": _PRODUCER,
-        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
-        "run": {"runId": str(run_id), "facets": _facet("executionParameters", parameters=parameters)},
-        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
-        "inputs": inputs,
-        "outputs": [report, *(_dataset(record.beside(e["name"]), e, "output") for e in _outputs(manifest)[1:])],
-    }
-    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
-
-
-# ---- 22. trace -------------------------------------------------------------------------------------------------------
-
-
-class _Share(TypedDict):
-    name: str
-    sha256: str
-    rows: int
-    amount_cents: int
-    ledger: NotRequired[dict[str, _Sum]]
-
-
-class _Trace(_Report):
-    run_id: str
-    code_sha256: str
-    params: _Params
-    shop: str | None
-    totals: _Totals
-    inputs: list[_Share]
-    rows: list[_Row]
-    ledger: NotRequired[dict[str, _Sum]]
-    events: NotRequired[list[dict[str, Any]]]
-
-
-@_operation()
-def trace(
-    output: _Path,
-    *,
-    shop: str | None = None,
-    against: _Path | None = None,
-    drops: _Path | None = None,
-    openlineage: bool = False,
-) -> _Trace | _Difference:
-    """Lead from a run's numbers to its rows or, with `against`, from the difference between two runs to its causes."""
-    if openlineage and (shop, against) != (None, None):
-        raise _cannot("usage", "--openlineage describes one whole run, so it takes neither --shop nor --against")
-    record = _load_record(output)
-    shop = None if shop is None else _texts([shop])[0]
-    if against is not None:
-        return _difference(_load_record(against), record, shop, drops)
-    sources, findings = _recorded_sources(record, drops)
-    result = _build(sources, record.params, watch=None if shop is None else partial(_rows_of_shop, shop)).sound()
-    if not record.wrote(result.output):
-        cause = "this code's sums of the recorded drops differ from the output; `verify` shows by how much"
-        raise LineageError([*findings, _finding("rebuild_differs", "stop", cause, record.output)])
-    _check_shop(shop, result.all_shops)
-    report = _account(record, result, shop, findings)
-    if openlineage:
-        report["events"] = _openlineage(record, result)
-    return report
-
-
-def _rows_of_shop(shop: str, rows: _Rows) -> Iterable[int]:
-    if shop not in rows.shops:
-        return ()
-    return compress(count(), map(rows.shops.index(shop).__eq__, rows.shop_codes))
-
-
-def _account(record: _Record, result: _Result, shop: str | None, findings: list[Finding]) -> _Trace:
-    shares = {e["name"]: _Share(name=e["name"], sha256=e["sha256"], rows=0, amount_cents=0) for e in result.inputs}
-    places = {name: place for place, name in enumerate(shares)}
-    rows = result.watched + [row for row in result.rejected if shop in (None, row["shop"])]
-    shops = [totals for name, totals in result.shops.items() if shop in (None, name)]
-    answer = _Trace(
-        ok=True,
-        findings=findings,
-        run_id=record.manifest["run_id"],
-        code_sha256=record.manifest["code_sha256"],
-        params=record.params,
-        shop=shop,
-        totals=cast(_Totals, _added(_Totals, shops)),
-        inputs=list(shares.values()),
-        rows=sorted(rows, key=lambda row: (places[row["file"]], row["line"])),
-    )
-    if shop is None:
-        answer["ledger"] = result.ledger()
-        for share, ledger in zip(shares.values(), result.ledgers, strict=False):
-            share["rows"], share["amount_cents"] = ledger["counted"]["rows"], ledger["counted"]["amount_cents"]
-            share["ledger"] = ledger
-    for row in result.watched:
-        if row["fate"] == "counted":
-            shares[row["file"]]["rows"] += 1
-            shares[row["file"]]["amount_cents"] += row["amount_cents"]
-    return answer
-
-
-# ---- 23. Drafts ------------------------------------------------------------------------------------------------------
-
-_ENOUGH_ROWS = 20
-
-
-def _draft(tables: Iterable[_Table], used: list[str], unused: list[str], params: _Params) -> tuple[str, list[Finding]]:
-    """A contract that these drops pass, as TOML, and a note of the rules that they could not support."""
-    names = params["columns"]
-    types = {names["qty"]: "integer", names["amount"]: "decimal"}
-    fields = {name: _TableField(name=name, type=types.get(name, "string"), nullable=False) for name in used}
-    filters: dict[str, set[Any]] = {name: set() for name in used if name not in names.values()}
-    sizes, medians = [], []
-    for table in tables:
-        sizes.append(len(table.lines))
-        for name, values in filters.items():
-            values.update(_cast_column(table, name, fields[name], params)[0])
-        if table.lines and names["amount"] in used:
-            medians.append(_median(_cast_column(table, names["amount"], fields[names["amount"]], params)[0]))
-    rows, gap = sum(sizes), None
-    for name, values in filters.items():
-        fields[name]["nullable"] = None in values or rows < _ENOUGH_ROWS
-        if rows >= _ENOUGH_ROWS and 0 < len(labels := values - {None}) <= min(rows // 5, 20):
-            fields[name]["allowed"] = sorted(labels.union(params["exclude"].get(name, [])))
-    if rows < _ENOUGH_ROWS:
-        gap = f"has no median, allowed or row_count rule: too few rows ({rows}, where they need {_ENOUGH_ROWS})"
-    elif medians and 0 < 5 * max(medians) < 99 * min(medians):  # room for an ordinary day, not for a hundredfold one
-        fields[names["amount"]]["median"] = [f"{float(end):.3g}" for end in (min(medians) / 5, max(medians) * 5)]
-    else:
-        gap = "has no median, so a change of unit would pass: the drops' medians are not positive, or too far apart"
-    notes = [_finding("rule_left_out", "note", f"The draft {gap}.")] if gap else []
-    comments = [f"Drafted from {_several(rows, 'row')}. Review it, and add an owner.", *(n["message"] for n in notes)]
-    rules = [{**field, "aliases": _aliases(params).get(_key(name), [])[1:]} for name, field in fields.items()]
-    row_count = {"daily_min": min(sizes) // 10, "daily_max": max(sizes) * 10} if rows >= _ENOUGH_ROWS else {}
-    return _toml(comments, unused, rules, row_count), notes
-
-
-def _toml(comments: list[str], known: list[str], required: list[dict[str, Any]], row_count: dict[str, int]) -> str:
-    lines = [*(f"# {comment}" for comment in comments), _toml_line("known_columns", known)]
-    for rules in required:
-        lines += ["", "[[required_columns]]", *(_toml_line(key, value) for key, value in rules.items() if value != [])]
-    if row_count:
-        lines += ["", "[row_count]", *(_toml_line(key, value) for key, value in row_count.items())]
-    return "\n".join([*lines, ""])
-
-
-def _toml_line(key: str, value: Any) -> str:
-    text = f"[{', '.join(f'{float(end):.12g}' for end in value)}]" if key == "median" else _json(value).decode()
-    return f"{key} = " + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
-
-
-# ---- 24. probe -------------------------------------------------------------------------------------------------------
-
-
-class _Outcome(NamedTuple):
-    fates: bytearray
-    outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
-
-
-class _Evidence(TypedDict):
-    input: str
-    output: str
-    experiment: str
-
-
-class _Probe(_Report):
-    rows: int
-    total_rows: int
-    measured: dict[str, list[str]]
-    row_filters: list[str]
-    evidence: list[_Evidence]
-    unused: list[str]
-    undeclared: list[list[str]]
-    unconfirmed: list[list[str]]
-    contract: NotRequired[str]
-
-
-@_operation()
-def probe(
-    paths: _Path | Iterable[_Path],
-    *,
-    rows: int = 2000,
-    drops: _Path | None = None,
-    draft_contract: bool = False,
-    **options: Any,
-) -> _Probe:
-    """Measure by experiment which input columns reach which output columns. An undeclared one makes `ok` false."""
-    if rows < 0:
-        raise _cannot("usage", "--rows takes a number of rows, or 0 for all")
-    sources, params, findings = _probe_subject(_paths(paths), drops, options)
-    result = _build(sources, params).sound()
-    total = sum(entry["rows"] for entry in result.inputs) - len(result.rejected)
-    size = min(rows or total, total)
-    sample = _sample(_tables(sources, result, params), {step * total // size for step in range(size)}, params)
-    evidence = list(_experiments(sample, params))
-    moved = {(item["input"], item["output"]) for item in evidence}
-    names, used = {_key(name): name for name in sample}, sorted({name for name, _ in moved})
-    declared = {(names[_key(name)], output) for name, output, _ in _derivations(params)}
-    report = _Probe(
-        ok=moved <= declared,
-        findings=[*findings, *_disagreements(moved, declared)],
-        rows=size,
-        total_rows=total,
-        measured={output: _sources_of(moved, output) for output in _OUTPUT_COLUMNS},
-        row_filters=_sources_of(moved, "*"),
-        evidence=evidence,
-        unused=sorted(sample.keys() - used),
-        undeclared=sorted(map(list, moved - declared)),
-        unconfirmed=sorted(map(list, declared - moved)),
-    )
-    if draft_contract:
-        report["contract"], notes = _draft(_tables(sources, result, params), used, report["unused"], params)
-        report["findings"] += notes
-    return report
-
-
-def _disagreements(moved: set[tuple[str, str]], declared: set[tuple[str, str]]) -> Iterator[Finding]:
-    for name, output in sorted(moved ^ declared):
-        edge = f"{_quote(name)} decides which rows count" if output == "*" else f"{_quote(name)} feeds {output}"
-        if (name, output) in moved:
-            yield _finding("undeclared", "stop", f"{edge}, but the code does not declare that", column=name)
-        else:
-            cause = f"the code declares that {edge}, but these rows could not show it"
-            yield _finding("unconfirmed", "note", cause, column=name)
-
-
-def _probe_subject(
-    paths: list[str], drops: _Path | None, options: dict[str, Any]
-) -> tuple[list[_Source], _Params, list[Finding]]:
-    """What to probe: drops under the given options, or a run as recorded."""
-    manifest = _manifest_path(paths[0]) if len(paths) == 1 and not os.path.isdir(paths[0]) else ""
-    if not os.path.exists(manifest) or _claims(manifest) == []:
-        if drops is not None:
-            raise _cannot("usage", "--drops goes with an output; name the drops themselves as PATH")
-        files, findings = _list_drops(paths)
-        return _name_sources(files)[1], _with_contract(options)[0], findings
-    if options:
-        raise _cannot("usage", "an output is probed under its recorded options; to try others, name the drops")
-    record = _load_record(paths[0])
-    sources, findings = _recorded_sources(record, drops)
-    return sources, record.params, findings
-
-
-def _tables(sources: list[_Source], result: _Result, params: _Params) -> Iterator[_Table]:
-    """The drops of a result once more, as cells, without their rejected rows."""
-    for source, entry in zip(sources, result.inputs, strict=True):
-        table = _read_table(source.name, _read_source(source._replace(sha256=entry["sha256"]))[0], params)
-        yield table.without(result.rejected)
-
-
-def _sample(tables: Iterable[_Table], picks: set[int], params: _Params) -> dict[str, list[str]]:
-    """The picked rows of all drops, in run order, as one set of columns by name."""
-    names = {_key(name): name for name in reversed(_needed(params))}
-    columns: defaultdict[str, list[str]] = defaultdict(list)
-    passed = size = 0
-    for table in tables:
-        indexes = [index for index in range(len(table.lines)) if passed + index in picks]
-        names = {_key(name): name for name in table.others(_needed(params))} | names
-        for name in names.values():
-            cells = table.column(name)
-            columns[name] += [_ABSENT] * (size - len(columns[name])) + [cells[index] for index in indexes]
-        passed, size = passed + len(table.lines), size + len(indexes)
-    return dict(sorted(columns.items()))
-
-
-def _experiments(sample: dict[str, list[str]], params: _Params) -> Iterator[_Evidence]:
-    """Disturb each column in turn, knowing nothing of its role, and report the first experiment to move each output."""
-    if not (baseline := _outcome(sample, params)):
-        return
-    counted = [index for index, fate in enumerate(baseline.fates) if fate == _COUNTED]
-    for number, (name, cells) in enumerate(sample.items(), 1):
-        _PROGRESS.get()(f"probing column {number:,} of {len(sample):,}")
-        shown: dict[str, str] = {}
-        for experiment, disturbed in _disturbances(cells, counted, params):
-            moved = _moved(baseline, _outcome(sample | {name: disturbed}, params)) if disturbed != cells else []
-            shown = dict.fromkeys(moved, experiment) | shown
-            if moved == ["*"]:  # rows that cross a filter move every output, and so hide what else the column feeds
-                rows = zip(baseline.fates, disturbed, cells, strict=True)
-                within = [new if fate == _COUNTED else cell for fate, new, cell in rows]
-                moved = _moved(baseline, _outcome(sample | {name: within}, params))
-                shown = dict.fromkeys(moved, f"{experiment}, in the counted rows") | shown
-        yield from (_Evidence(input=name, output=output, experiment=how) for output, how in sorted(shown.items()))
-
-
-def _disturbances(cells: list[str], counted: list[int], params: _Params) -> Iterator[tuple[str, list[str]]]:
-    shifted = list(cells)
-    for index, following in pairwise(counted + counted[:1]):
-        shifted[index] = cells[following]
-    yield "shift the counted rows' values", shifted
-    yield "make all equal", [cells[index] for index in counted[:1] or [0] if cells] * len(cells)
-    yield "make all distinct", [f"{number}000000000" for number in range(1, len(cells) + 1)]
-    yield "push numbers far down", ["-1000000000000"] * len(cells)
-    for value in sorted(set(chain(*params["exclude"].values()))):
-        yield f"write in {_quote(value)}", [value] * len(cells)
-
-
-def _outcome(columns: dict[str, list[str]], params: _Params) -> _Outcome | None:
-    """What the real parsing and aggregation make of these cells. None if a row is bad."""
-    names, size = {_key(name): name for name in columns}, max(map(len, columns.values()))
-    table = _Table("sample", names, lambda key: columns[names[key]], range(1, size + 1), {}, [], {})
+    if not shutil.which(python):
+        python = sys.executable
+    script = script or min(os.path.relpath(__file__), __file__, key=len)
+    return _decode_argument(shlex.join([python, script, *words]))
+
+
+# ---- Writing, so that no file is ever seen half written ------------------------------------------
+
+_TEMPORARY_NAME = r"\.lineage-[0-9a-f]{16}\.tmp"
+
+
+@contextmanager
+def _locked(folders: Iterable[str]) -> Iterator[None]:
+    """Be the only writer in these folders, where the system can lock."""
+    with ExitStack() as stack:
+        # Always in the same order, so that no two runs wait for each other.
+        for folder in sorted(set(map(os.path.realpath, folders))):
+            os.makedirs(folder, exist_ok=True)
+            with suppress(ImportError, OSError):
+                import fcntl
+
+                handle = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX)
+                _clear_leftovers_of_killed_runs(folder)
+        yield
+
+
+def _clear_leftovers_of_killed_runs(folder: str) -> None:
+    for name in filter(re.compile(_TEMPORARY_NAME).fullmatch, os.listdir(folder)):
+        _remove(os.path.join(folder, name))
+
+
+def _replace_all(contents: dict[str, bytes]) -> None:
+    """Write every file in full, then swap them in, in order. If a swap fails, undo the others."""
+    with ExitStack() as staging, ExitStack() as undoing:
+        swaps = []
+        for name, data in contents.items():
+            path = os.path.realpath(name)
+            new = staging.enter_context(_temporary_beside(path))
+            backup = staging.enter_context(_temporary_beside(path))
+            _create_file(new, data)
+            undo = partial(os.unlink, path)
+            if os.path.exists(path):
+                undo = partial(os.replace, backup, path)
+                with suppress(OSError):  # there may be no hard links
+                    os.chmod(new, os.stat(path).st_mode)  # a private report stays private
+                    os.link(path, backup)
+            swaps.append((new, path, undo))
+        for new, path, undo in swaps:
+            os.replace(new, path)
+            undoing.callback(undo)
+        undoing.pop_all()
+
+
+@contextmanager
+def _temporary_beside(path: str) -> Iterator[str]:
+    temporary = os.path.join(os.path.dirname(path), f".lineage-{os.urandom(8).hex()}.tmp")
     try:
-        rows, rejected, _ = _parse(table, params)
-    except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+        yield temporary
+    except OSError as error:
+        cause = f"cannot be written: {error.strerror}"
+        raise _cannot_run("write_failed", cause, error.filename2 or path) from error
+    finally:
+        _remove(temporary)
+
+
+def _create_file(path: str, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)
+
+
+# ---- Shapes: holding parsed data against a type annotation ---------------------------------------
+
+_SHAPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+
+
+def _has_shape(value: Any, shape: Any) -> bool:
+    return not any(_shape_errors(value, shape))
+
+
+def _shape_errors(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterator[str]:
+    """`closed` also refuses the keys that a TypedDict lacks."""
+    if shape is Any or type(value) is shape:
+        return
+    origin = get_origin(shape)
+    parts = get_args(shape)
+    prefix = f"{path}." if path else ""
+    if is_typeddict(shape) and isinstance(value, dict):
+        yield from _record_errors(value, shape, prefix, closed)
+    elif origin is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _shape_errors(item, parts[0], f"{path}[{index}]", closed)
+    elif origin in (dict, Mapping) and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _shape_errors(key, parts[0], f"the key {prefix}{key}")
+            yield from _shape_errors(item, parts[1], f"{prefix}{key}", closed)
+    elif origin in (Union, UnionType, Required, NotRequired):
+        yield from min((list(_shape_errors(value, part, path, closed)) for part in parts), key=len)
+    elif origin is not Literal:
+        wanted = _SHAPE_NAMES.get(origin or shape, "a set of keys and values")
+        yield f"{path or 'the whole'} must be {wanted}"
+    elif value not in parts:
+        yield f"{path} must be one of {', '.join(parts)}"
+
+
+def _record_errors(record: dict[str, Any], shape: Any, prefix: str, closed: bool) -> Iterator[str]:
+    types = _field_types(shape)
+    for key in sorted(_required_keys(shape) - record.keys()):
+        yield f"{prefix}{key} is missing"
+    for key, item in record.items():
+        if key in types:
+            yield from _shape_errors(item, types[key], prefix + key, closed)
+        elif closed:
+            yield f"{prefix}{key} is not a known key (known: {', '.join(types)})"
+
+
+@cache
+def _field_types(shape: Any) -> dict[str, Any]:
+    return get_type_hints(shape, include_extras=True)
+
+
+@cache
+def _required_keys(shape: Any) -> set[str]:
+    """`__required_keys__` overlooks these two marks where annotations are postponed."""
+    marks = {key: get_origin(hint) for key, hint in _field_types(shape).items()}
+    required = {key for key, mark in marks.items() if mark is Required}
+    return required | {key for key in shape.__required_keys__ if marks[key] is not NotRequired}
+
+
+# ---- Columns -------------------------------------------------------------------------------------
+
+
+class _PackedTexts(NamedTuple):
+    """Texts laid end to end, which costs little more than their characters."""
+
+    joined: str
+    ends: Sequence[int]  # after a leading 0
+
+    @staticmethod
+    def of(texts: list[str]) -> _PackedTexts:
+        joined = "".join(texts)
+        if len(set(map(len, texts))) == 1:  # texts of one width need no table
+            return _PackedTexts(joined, range(0, len(joined) + 1, len(texts[0])))
+        return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
+
+    def at(self, index: int) -> str:
+        return self.joined[self.ends[index] : self.ends[index + 1]]
+
+
+class _CodedTexts(NamedTuple):
+    """A column of few distinct texts: each cell is an index into `values`."""
+
+    values: list[str]
+    codes: Sequence[int]
+
+    @staticmethod
+    def of(cells: list[str]) -> _CodedTexts:
+        spellings = list(set(cells))
+        texts = _clean_texts(spellings)
+        codes = {text: code for code, text in enumerate(sorted(set(texts)))}
+        code_of_spelling = dict(zip(spellings, _look_up_all(texts, codes), strict=True))
+        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, code_of_spelling)))
+
+    def at(self, index: int) -> str:
+        return self.values[self.codes[index]]
+
+    def unpack(self) -> list[str]:
+        return _look_up_all(self.codes, self.values)
+
+    def indexes_of(self, text: str) -> Iterable[int]:
+        return _indexes_of({self.values.index(text)}, self.codes) if text in self.values else ()
+
+
+def _compact_ints(values: list[int]) -> Sequence[int]:
+    """The smallest kind of sequence that holds them."""
+    for pack in (bytes, partial(array, "i"), partial(array, "q")):
+        try:
+            return cast(Sequence[int], pack(values))
+        except (ValueError, OverflowError):
+            continue
+    return values
+
+
+def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
+    if len(keys) < 2:
+        return [table[key] for key in keys]
+    return list(itemgetter(*keys)(table))  # faster than any loop
+
+
+def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
+    return compress(count(), map(wanted.__contains__, items))
+
+
+def _convert_cached(convert: Callable[[str], _T], cells: Iterable[str]) -> list[_T]:
+    """Convert a column, and each of its distinct cells only once."""
+    return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
+
+
+def _distinct(items: Iterable[_T]) -> list[_T]:
+    return list(dict.fromkeys(items))
+
+
+def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
+    """The sums, key by key, of records whose TypedDict holds only numbers."""
+    return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
+
+
+# ---- Text ----------------------------------------------------------------------------------------
+
+
+def _clean_text(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def _clean_texts(cells: list[str]) -> list[str]:
+    """`_clean_text` of each cell. One look at the whole column shows which steps it can skip."""
+    joined = "".join(cells)
+    has_spaces = joined.split(maxsplit=1) != [joined]
+    texts = list(map(str.strip, cells)) if has_spaces else cells
+    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
+
+
+def _fold(text: str) -> str:
+    """Text without regard to letter case, width, spacing and invisible characters."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    if not folded.isascii():
+        folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
+    return " ".join(folded.split())
+
+
+@lru_cache(maxsize=1 << 14)
+def _column_key(name: str) -> str:
+    """What `order_id`, `Order ID` and `ORDER-ID` have in common."""
+    return re.sub("[ _-]", "", _fold(name)) or name.strip()
+
+
+def _most_alike_first(name: str, names: Iterable[str]) -> list[str]:
+    from difflib import SequenceMatcher
+
+    def likeness(other: str) -> float:
+        return SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio()
+
+    return sorted(names, key=lambda other: (-likeness(other), other))
+
+
+def _quote(text: str) -> str:
+    return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
+
+
+def _quote_list(names: Iterable[str], most: int = 8) -> str:
+    quoted = [_quote(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def _plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _money(cents: int, decimals: int) -> str:
+    whole, fraction = divmod(abs(cents), 10**decimals)
+    digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
+    return f"-{digits}" if cents < 0 else digits
+
+
+def _signed_money(cents: int, decimals: int) -> str:
+    return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
+
+
+def _rows_and_money(rows: int, cents: int, decimals: int) -> str:
+    return f"{_plural(rows, 'row')}, {_money(cents, decimals)} in all"
+
+
+def _json_text(value: Any, **style: Any) -> str:
+    """The stray bytes of a file name that is not UTF-8 become escapes that read back the same."""
+    text = json.dumps(value, ensure_ascii=False, **style)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+# ---- Exact numbers -------------------------------------------------------------------------------
+
+_MAX_DIGITS = 30
+
+# Not NFKC, which would also read 10² as 102.
+_TO_NARROW = {
+    **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
+    **str.maketrans("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    "),
+}
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_NUMBER = r"""(?x)
+    (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
+    (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
+    (?: \. (?P<fraction> [0-9]* ) )?
+    (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
+    [ ]*+ (?P<tail> [-)]? )
+"""
+_SIGN_BY_LEAD_AND_TAIL = {
+    **dict.fromkeys([("", ""), ("+", "")], 1),
+    **dict.fromkeys([("-", ""), ("▲", ""), ("(", ")"), ("", "-")], -1),
+}
+# What a message may suggest as a currency sign. Not 万, k or CR, which change the amount.
+_CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
+
+
+class _TypedNumber(str):
+    """A cell that its format stores as a number. Its point is a decimal point under any options."""
+
+
+class _Notation(NamedTuple):
+    """How the numbers in a column are written."""
+
+    mark: str = "."
+    sign: str | None = None  # None where the number is not money, "" where no sign was declared
+    is_wary: bool = False  # refuse 4.000, which may be four thousand
+
+
+class _Numbers(NamedTuple):
+    """A column of exact numbers: each is its value divided by 10 ** scale."""
+
+    values: list[int]
+    scale: int
+    faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
+
+
+def _money_notation(params: _Params) -> _Notation:
+    is_wary = not params["round"] and params["decimals"] < 3
+    return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary)
+
+
+def _count_notation(params: _Params) -> _Notation:
+    return _Notation(params["decimal_mark"], is_wary=not params["round"])
+
+
+def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
+    is_repetitive = len(set(cells[:200])) < 50  # as quantities are
+    if is_repetitive:
+        distinct = list(set(cells))
+        few = _parse_plain_numbers(distinct, notation)
+        if few:
+            value_of_cell = dict(zip(distinct, few.values, strict=True))
+            return few._replace(values=_look_up_all(cells, value_of_cell))
+    return _parse_plain_numbers(cells, notation) or _parse_each_number(cells, notation)
+
+
+def _parse_plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
+    """The fast path: a whole column at once, if each cell has a plain shape such as -00.0."""
+    lines = "\n".join(cells).encode()
+    mark = notation.mark.encode()
+    shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
+    scales = {shape: len(shape.partition(mark)[2]) for shape in set(shapes)}
+    is_plain = re.compile(rb"-?0{1,15}(?:[%b]0{1,15})?" % mark).fullmatch
+    if len(shapes) != len(cells) or not all(map(is_plain, scales)):
         return None
-    if rejected:
+    if notation.is_wary and 3 in scales.values():
         return None
-    tally = _Tally(params)
-    tally.first_rows.expect(size)
-    tally.add(rows)
-    report: list[dict[str, Any]] = [{"shop": shop, **totals} for shop, totals in tally.counted().items()]
-    return _Outcome(rows.fates, {output: sorted(row[output] for row in report) for output in _OUTPUT_COLUMNS})
+    values = _parse_digit_lines(lines.replace(mark, b""))
+    scale = max(scales.values())
+    if min(scales.values()) < scale:
+        factors = {shape: 10 ** (scale - own_scale) for shape, own_scale in scales.items()}
+        values = list(map(mul, values, _look_up_all(shapes, factors)))
+    return _Numbers(values, scale, {})
 
 
-def _moved(before: _Outcome, after: _Outcome | None) -> list[str]:
-    """The output columns that hold other values or, if rows crossed a filter, `*` alone."""
-    if after is None or after == before:
-        return []
-    changes = map(set, set(zip(before.fates, after.fates, strict=True)))
-    if any(change in ({_COUNTED, _EXCLUDED}, {_COUNTED, _BELOW_MIN_QTY}) for change in changes):
-        return ["*"]
-    return [output for output in _OUTPUT_COLUMNS if after.outputs[output] != before.outputs[output]]
+def _parse_digit_lines(lines: bytes) -> list[int]:
+    """json reads them in half the time that int takes, but refuses a leading zero."""
+    try:
+        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
+    except ValueError:
+        return list(map(int, lines.split()))
 
 
-# ---- 25. Text --------------------------------------------------------------------------------------------------------
+def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:
+    def parse(cell: str) -> tuple[int, int, str]:
+        try:
+            return *_parse_number(cell, notation), ""
+        except ValueError as error:
+            return 0, 0, str(error)
 
-_SHOWN = 10
-
-
-def _safe(text: str) -> str:
-    """Text that cannot steer a terminal, reorder a line or hide."""
-    unsafe = "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
-    return text if text.isprintable() else re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
-
-
-def _width(text: str) -> int:
-    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in visible)
+    parsed = _convert_cached(parse, cells)
+    scale = max((own_scale for _, own_scale, _ in parsed), default=0)
+    values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
+    faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
+    return _Numbers(values, scale, faults)
 
 
-def _aligned(sides: str, rows: Iterable[Sequence[str | int | None]]) -> list[str]:
-    """A table and a blank line. `sides` has < or > for each column; whole numbers get separators."""
-    texts = [[f"{cell:,}" if isinstance(cell, int) else _safe(cell or "") for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*texts, strict=True)]
+def _parse_number(cell: str, notation: _Notation) -> tuple[int, int]:
+    """A number as people write it, as its value and its scale.
+
+    A ValueError completes the sentence "The cell ...".
+    """
+    if isinstance(cell, _TypedNumber):
+        notation = _Notation()
+    too_long = f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted"
+    text = _strip_currency_sign(cell.translate(_TO_NARROW).strip(), notation.sign)
+    if len(text) > 4 * _MAX_DIGITS:
+        raise ValueError(too_long)
+    pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
+    match = re.fullmatch(_NUMBER, pointed)
+    if not match or (match["lead"], match["tail"]) not in _SIGN_BY_LEAD_AND_TAIL:
+        raise ValueError(_why_no_number(text, pointed, notation))
+
+    whole = match["whole"].replace(match["group"] or " ", "")
+    fraction = match["fraction"] or ""
+    exponent = int(match["exponent"] or 0)
+    scale = len(fraction) - exponent
+    if max(len(whole) + exponent, 0) + max(scale, 0) > _MAX_DIGITS:
+        raise ValueError(too_long)
+    if notation.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
+        raise ValueError(
+            f'is ambiguous: if "{notation.mark}" marks thousands, use --decimal-mark '
+            f"{notation.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
+        )
+    value = int(whole + fraction) * _SIGN_BY_LEAD_AND_TAIL[match["lead"], match["tail"]]
+    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
+
+
+def _strip_currency_sign(text: str, sign: str | None) -> str:
+    """One sign at the start or the end, where a minus sign or a bracket may stand outside it."""
+    if not sign:
+        return text
+    before, found, after = map(str.strip, text.partition(sign.translate(_TO_NARROW).strip()))
+    is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
+    return before + after if found and is_outermost else text
+
+
+def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
+    if not text:
+        return "is blank"
+    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
+        other = notation.mark.translate(_SWAP_MARKS)
+        return (
+            f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
+        )
+    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
+    is_money = notation.sign is not None
+    if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
+        return (
+            f'is not a number; if "{sign}" is the currency sign, '
+            "name it with --currency-sign, which allows one"
+        )
+    return "is not a number"
+
+
+def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
+    """Without a rounding, a number that would lose digits gets the fault."""
+    if scale == numbers.scale:
+        return numbers
+    unit = 10 ** abs(scale - numbers.scale)
+    if scale > numbers.scale:
+        return _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
+    values = []
+    faults = dict(numbers.faults)
+    for index, value in enumerate(numbers.values):
+        whole, rest = divmod(abs(value), unit)
+        if rest and not rounding:
+            faults[index] = fault
+        elif 2 * rest > unit:
+            whole += 1
+        elif 2 * rest == unit:
+            whole += 1 if rounding == "half-up" else whole % 2
+        values.append(-whole if value < 0 else whole)
+    return _Numbers(values, scale, faults)
+
+
+# ---- Dates and times -----------------------------------------------------------------------------
+
+_OFF_THE_CALENDAR = "is not on the calendar or the clock"
+_MOMENT = r"""(?ax)
+    (?P<year> \d{4} )
+    (?: [-/.年년] [ ]? (?P<month> \d\d? ) [-/.月월] [ ]? (?P<day> \d\d? ) [.日일]?
+      | (?P<packed_month> \d\d ) (?P<packed_day> \d\d ) )
+    (?: [t ] (?P<hour> \d\d? ) : (?P<minute> \d\d )
+        (?: : (?P<second> \d\d ) (?: [.,] (?P<fraction> \d{1,6} ) 0* )? )?
+        [ ]? (?P<zone> z | utc | [-+] \d\d (?: :? [0-5]\d )? )? )?
+"""
+
+
+def _parse_moment(folded: str) -> Any:
+    """A datetime, from ISO or year-first text. A ValueError completes "The cell ..."."""
+    from datetime import datetime
+
+    match = re.fullmatch(_MOMENT, folded)
+    if not match and re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", folded):
+        raise ValueError(
+            "has the day or the month first, which is ambiguous (write the year first)"
+        )
+    if not match:
+        raise ValueError("is not in ISO form or year first, to the microsecond at most")
+    part = match.groupdict(default="")
+    month = part["month"] or part["packed_month"]
+    day = part["day"] or part["packed_day"]
+    clock = f"{part['hour']:0>2}:{part['minute']:0>2}:{part['second']:0>2}.{part['fraction']:0<6}"
+    offset = "+00:00" if part["zone"] in ("z", "utc") else part["zone"]
+    try:
+        return datetime.fromisoformat(f"{part['year']}-{month:0>2}-{day:0>2}T{clock}{offset}")
+    except ValueError:
+        raise ValueError(_OFF_THE_CALENDAR) from None
+
+
+# ==== 15. Presentation ============================================================================
+
+# ---- Blocks, which say what is shown but not how -------------------------------------------------
+
+_Cell = str | int | None
+_Cells = Sequence[_Cell]
+
+
+class _Paragraph(NamedTuple):
+    lines: Sequence[str]
+
+
+class _Verbatim(NamedTuple):
+    """Text for another program to read."""
+
+    text: str
+
+
+class _Tabular(NamedTuple):
+    alignment: str  # < or > for each column
+    header: _Cells  # empty if there is none
+    rows: Iterable[_Cells]
+
+
+class _Ranking(NamedTuple):
+    """A table that may be cut short. It lists items, the largest first, in one row or several."""
+
+    alignment: str
+    header: _Cells  # the first cell is also the noun for an item
+    items: Sequence[Any]
+    rows_of: Callable[[Any], Iterable[_Cells]]
+
+    def first(self, most: int) -> _Tabular:
+        rows = [row for item in self.items[:most] for row in self.rows_of(item)]
+        return _Tabular(self.alignment, self.header, rows)
+
+
+_Block = _Paragraph | _Verbatim | _Tabular | _Ranking
+
+
+# ---- Reports to blocks ---------------------------------------------------------------------------
+
+
+def _digest_blocks(report: _DigestReport) -> Iterator[_Block]:
+    """As sha256sum writes them: a line whose name is escaped starts with a backslash."""
+    escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
     lines = []
-    for row in texts:
-        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [cell + pad if side == "<" else pad + cell for cell, pad, side in zip(row, pads, sides, strict=True)]
-        lines.append("  ".join(cells).rstrip())
-    return [*lines, ""]
-
-
-def _largest(
-    sides: str, header: Sequence[str], items: Sequence[Any], rows: Callable[[Any], list[Any]], every: bool
-) -> list[str]:
-    """A table of sorted items, each of which gives some rows. Unless `every`, only the first few. Nothing if none."""
-    shown = items if every else items[:_SHOWN]
-    lines = _aligned(sides, [header, *chain.from_iterable(map(rows, shown))]) if items else []
-    if len(shown) < len(items):
-        lines.insert(-1, f"... and {_several(len(items) - len(shown), f'more {header[0]}')}; --all lists them")
-    return lines
-
-
-def _digest_text(report: _Digest) -> Iterator[str]:
     for file in report["files"]:
-        name = file["name"].translate(str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"}))
-        yield "\\" * (name != file["name"]) + f"{file['sha256']}  {name}"
+        name = file["name"].translate(escapes)
+        prefix = "" if name == file["name"] else "\\"
+        lines.append(f"{prefix}{file['sha256']}  {name}")
+    yield _Verbatim("\n".join(lines))
 
 
-def _ledger_rows(ledger: Mapping[str, Mapping[str, Any]], decimals: int) -> list[tuple[str, int, str]]:
-    return [(fate, total["rows"], _money(total["amount_cents"], decimals)) for fate, total in ledger.items()]
-
-
-def _ledger_text(ledger: dict[str, _Sum], decimals: int) -> list[str]:
-    rows = _ledger_rows({**ledger, "all rows read": _added(_Sum, ledger.values())}, decimals)
-    return _aligned("<>>", [("fate", "rows", "amount"), *rows])
-
-
-def _run_text(report: _Run) -> Iterator[str]:
+def _run_blocks(report: _RunReport) -> Iterator[_Block]:
     manifest = report["manifest"]
     decimals = manifest["params"]["decimals"]
-    yield from _ledger_text(manifest["ledger"], decimals)
-    yield from _aligned("<<", [("run_id", manifest["run_id"]), *report["paths"].items()])
-    yield (
-        f"Counted {_money(manifest['ledger']['counted']['amount_cents'], decimals)} in "
-        f"{_several(manifest['output']['rows'], 'shop')} from {_several(len(manifest['inputs']), 'drop')}."
-    )
+    yield _ledger_table(manifest["ledger"], decimals)
+    yield _Tabular("<<", (), [("run_id", manifest["run_id"]), *report["paths"].items()])
+    counted = _money(manifest["ledger"]["counted"]["amount_cents"], decimals)
+    shops = _plural(manifest["output"]["rows"], "shop")
+    drops = _plural(len(manifest["inputs"]), "drop")
+    yield _Paragraph([f"Counted {counted} in {shops} from {drops}."])
 
 
-_CLAIMS = {
+def _ledger_table(ledger: dict[str, _Sum], decimals: int) -> _Tabular:
+    sums = ledger | {"all rows read": _add_up(_Sum, ledger.values())}
+    rows = [(fate, *_sum_cells(total, decimals)) for fate, total in sums.items()]
+    return _Tabular("<>>", ("fate", "rows", "amount"), rows)
+
+
+def _sum_cells(total: _Sum | _DropShare, decimals: int) -> _Cells:
+    return total["rows"], _money(total["amount_cents"], decimals)
+
+
+_CHECK_CLAIMS = {
     "manifest": "the manifest is as it was written",
     "code": "this lineage.py made the run",
     "inputs": "the drops hold the recorded bytes",
     "output": "the output holds the recorded bytes",
     "rebuild": "summing again gives the recorded output",
 }
-_PURPOSES = {"kept_code": "To verify with the run's own code:", "against": "To list the orders that changed:"}
+_COMMAND_PURPOSES = {
+    "kept_code": "To verify with the run's own code:",
+    "against": "To list the orders that changed:",
+}
 
 
-def _verdict_text(report: _Verdict) -> Iterator[str]:
-    def signed(cents: int | None) -> str:
-        return "unreadable" if cents is None else _money(cents, report["params"]["decimals"], signed=True)
+def _verdict_blocks(report: _Verdict) -> Iterator[_Block]:
+    def change(cents: int | None) -> str:
+        return "unreadable" if cents is None else _signed_money(cents, report["params"]["decimals"])
 
-    marks = {name: "ok" if held else "FAILED" for name, held in report["checks"].items()}
-    if any(finding["kind"] == "code_changed" and finding["severity"] != "stop" for finding in report["findings"]):
-        marks["code"] = "ignored"
-    yield from _aligned("<<<", [(mark, name, _CLAIMS[name]) for name, mark in marks.items()])
-    if drops := [(e["name"], e["status"], signed(e["delta_cents"])) for e in report["inputs"] if e["status"] != "ok"]:
-        yield from _aligned("<<>", [("drop", "status", "today minus record"), *drops])
-    if shops := [(change["shop"], signed(change["delta_cents"])) for change in report["shops"]]:
-        yield from _aligned("<>", [("shop", "today minus record"), *shops])
+    marks = _check_marks(report)
+    yield _Tabular("<<<", (), [(mark, name, _CHECK_CLAIMS[name]) for name, mark in marks.items()])
+    drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
+    if drops:
+        rows = [(drop["name"], drop["status"], change(drop["delta_cents"])) for drop in drops]
+        yield _Tabular("<<>", ("drop", "status", "today minus record"), rows)
+    if report["shops"]:
+        shops = [(shop["shop"], change(shop["delta_cents"])) for shop in report["shops"]]
+        yield _Tabular("<>", ("shop", "today minus record"), shops)
     for purpose, commands in report["commands"].items():
-        yield from [_PURPOSES[purpose], *(f"  {_safe(command)}" for command in commands), ""]
-    subject = f"run {_safe(report['run_id'])}"
+        yield _Paragraph([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
+
+    subject = f"run {report['run_id']}"
     if report["ok"]:
-        yield f"VERIFIED: {subject} rebuilds byte for byte from {_several(len(report['inputs']), 'drop')}."
-    else:
-        yield f"NOT VERIFIED: {subject} fails on {', '.join(name for name in marks if marks[name] == 'FAILED')}."
-        if shops:
-            yield f"Today's total differs by {signed(sum(change['delta_cents'] for change in report['shops']))}."
+        origin = _plural(len(report["inputs"]), "drop")
+        yield _Paragraph([f"VERIFIED: {subject} rebuilds byte for byte from {origin}."])
+        return
+    failed = ", ".join(name for name, mark in marks.items() if mark == "FAILED")
+    lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
+    if report["shops"]:
+        total = sum(shop["delta_cents"] for shop in report["shops"])
+        lines.append(f"Today's total differs by {change(total)}.")
+    yield _Paragraph(lines)
 
 
-def _row_cells(row: _Row, label: str | None, decimals: int) -> tuple[str, str | None, int | None, str, str]:
-    winner = row.get("superseded_by")
-    fate = f"superseded by {winner['file']}:{winner['line']}" if winner else row["fate"]
-    amount = "" if row["fate"] == "rejected" else _money(row["amount_cents"], decimals)
-    return f"{row['file']}:{row['line']}", label, row["qty"], amount, fate
+def _check_marks(report: _Verdict) -> dict[str, str]:
+    marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
+    stopping_kinds = {finding["kind"] for finding in _stops(report["findings"])}
+    if not report["checks"]["code"] and "code_changed" not in stopping_kinds:
+        marks["code"] = "ignored"
+    return marks
 
 
-def _trace_text(report: _Trace, every: bool) -> Iterator[str]:
-    decimals, totals = report["params"]["decimals"], report["totals"]
-    money = partial(_money, decimals=decimals)
-    subject = "All shops" if report["shop"] is None else _safe(report["shop"])
-    orders = _several(totals["orders"], "order")
-    yield f"{subject}: {money(totals['amount_cents'])} from {orders}, qty {totals['qty']:,}"
-    options = " ".join(_flags(report["params"])) or "none"
-    yield from [_safe(f"run {report['run_id']}, code {report['code_sha256'][:12]}, options: {options}"), ""]
-    if "ledger" in report:
-        fates = [
-            (share["name"], *line) for share in report["inputs"] for line in _ledger_rows(share["ledger"], decimals)
+def _trace_blocks(report: _TraceReport) -> Iterator[_Block]:
+    decimals = report["params"]["decimals"]
+    totals = report["totals"]
+    subject = "All shops" if report["shop"] is None else report["shop"]
+    money = _money(totals["amount_cents"], decimals)
+    options = " ".join(_spell_options(report["params"])) or "none"
+    yield _Paragraph(
+        [
+            f"{subject}: {money} from {_plural(totals['orders'], 'order')}, qty {totals['qty']:,}",
+            f"run {report['run_id']}, code {report['code_sha256'][:12]}, options: {options}",
         ]
-        yield from _aligned("<<>>", [("drop", "fate", "rows", "amount"), *(line for line in fates if line[2])])
-        yield from _ledger_text(report["ledger"], decimals)
-    elif shares := [
-        (s["name"], s["sha256"][:12], s["rows"], money(s["amount_cents"])) for s in report["inputs"] if s["rows"]
-    ]:
-        yield from _aligned("<<>>", [("drop", "sha256", "counted", "amount"), *shares])
-    rows = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
-    header = ("row", "order", "qty", "amount", "fate")
-    yield from _largest("<<>><", header, rows, lambda row: [_row_cells(row, row["order_id"], decimals)], every)
+    )
+    if "ledger" in report:
+        yield _fates_by_drop_table(report["inputs"], decimals)
+        yield _ledger_table(report["ledger"], decimals)
+    elif totals["orders"]:
+        yield _shares_table(report["inputs"], decimals)
+    yield _Ranking(
+        "<<>><",
+        ("row", "order", "qty", "amount", "fate"),
+        sorted(report["rows"], key=lambda row: -abs(row["amount_cents"])),
+        lambda row: [_row_cells(row, row["order_id"], decimals)],
+    )
 
 
-def _difference_text(report: _Difference, every: bool) -> Iterator[str]:
-    old, new, decimals = report["old"], report["new"], report["new"]["params"]["decimals"]
-    signed = partial(_money, decimals=decimals, signed=True)
-    notes = {
+def _fates_by_drop_table(shares: list[_DropShare], decimals: int) -> _Tabular:
+    rows = [
+        (share["name"], fate, *_sum_cells(total, decimals))
+        for share in shares
+        for fate, total in share["ledger"].items()
+        if total["rows"]
+    ]
+    return _Tabular("<<>>", ("drop", "fate", "rows", "amount"), rows)
+
+
+def _shares_table(shares: list[_DropShare], decimals: int) -> _Tabular:
+    rows = [
+        (share["name"], share["sha256"][:12], *_sum_cells(share, decimals))
+        for share in shares
+        if share["rows"]
+    ]
+    return _Tabular("<<>>", ("drop", "sha256", "counted", "amount"), rows)
+
+
+def _row_cells(row: _Row, label: str | None, decimals: int) -> _Cells:
+    """The place, the label, qty, amount and fate."""
+    fate = row["fate"]
+    amount = "" if fate == "rejected" else _money(row["amount_cents"], decimals)
+    if "superseded_by" in row:
+        fate = f"superseded by {_place(row['superseded_by'])}"
+    return _place(row), label, row["qty"], amount, fate
+
+
+def _place(row: Mapping[str, Any]) -> str:
+    return f"{row['file']}:{row['line']}"
+
+
+def _difference_blocks(report: _Difference) -> Iterator[_Block]:
+    old = report["old"]
+    new = report["new"]
+    decimals = new["params"]["decimals"]
+    signed = partial(_signed_money, decimals=decimals)
+    remarks = {
         "code": "",
-        "inputs": f"{_several(len(report['orders']), 'order')} changed",
-        "params": _option_changes(old["params"], new["params"]),
+        "inputs": f"{_plural(len(report['orders']), 'order')} changed",
+        "params": _describe_option_changes(old["params"], new["params"]),
     }
-    steps = [(f"  {cause}", signed(cents), notes[cause]) for cause, cents in report["causes"].items()]
-    first = ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}")
-    last = ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}")
-    yield from _aligned("<><", [first, *steps, last])
+    steps = [
+        ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}"),
+        *((f"  {name}", signed(cents), remarks[name]) for name, cents in report["causes"].items()),
+        ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}"),
+    ]
+    yield _Tabular("<><", (), steps)
+    yield _order_ranking(report["orders"], ("before", "after"), decimals)
+    yield _shop_ranking(report["shops"], decimals)
+    subject = "The total" if report["shop"] is None else report["shop"]
+    delta = signed(report["delta_cents"])
+    yield _Paragraph([f"{subject} differs by {delta}, and the three causes add up to that."])
+
+
+def _order_ranking(orders: Sequence[Any], sides: Sequence[str], decimals: int) -> _Ranking:
+    """`sides` are the keys under which an order has its rows."""
+
+    def rows_of(order: Mapping[str, Any]) -> Iterator[_Cells]:
+        lead = (order["order_id"], _signed_money(order["delta_cents"], decimals))
+        for side in sides:
+            rows = [_row_cells(row, row["shop"], decimals) for row in order[side]]
+            for cells in rows or [("no row", "", "", "", "")]:
+                yield (*lead, side, *cells)
+                lead = ("", "")
+
     header = ("order", "change", "", "row", "shop", "qty", "amount", "fate")
-    yield from _largest("<><<<>><", header, report["orders"], partial(_order_rows, decimals=decimals), every)
-    shops = [(change["shop"], signed(change["delta_cents"])) for change in report["shops"]]
-    yield from _largest("<>", ("shop", "change"), shops, lambda row: [row], every)
-    subject = "The total" if report["shop"] is None else _safe(report["shop"])
-    yield f"{subject} differs by {signed(report['delta_cents'])}, and the three causes add up to that."
+    return _Ranking("<><<<>><", header, orders, rows_of)
 
 
-def _order_rows(order: _Order, decimals: int) -> list[tuple[Any, ...]]:
-    lines: list[tuple[Any, ...]] = []
-    for when, rows in (("before", order["before"]), ("after", order["after"])):
-        for cells in [_row_cells(row, row["shop"], decimals) for row in rows] or [("no row", "", None, "", "")]:
-            lead = ("", "") if lines else (order["order_id"], _money(order["delta_cents"], decimals, signed=True))
-            lines.append((*lead, when, *cells))
+def _shop_ranking(changes: list[_ShopChange], decimals: int) -> _Ranking:
+    def rows_of(change: _ShopChange) -> Iterator[_Cells]:
+        yield change["shop"], _signed_money(change["delta_cents"], decimals)
+
+    return _Ranking("<>", ("shop", "change"), changes, rows_of)
+
+
+def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
+    marks = {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
+    for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
+        for name, output in pairs:
+            marks[name, output] = mark
+    matrix = [
+        (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, _EVERY_ROW)))
+        for name in sorted({name for name, _ in marks})
+    ]
+    yield _Tabular("<>>>>>", ("input", *_OUTPUT_COLUMNS, "row filter"), matrix)
+
+    legend = ["x: disturbing the input moved it"]
+    if report["unconfirmed"]:
+        legend.append("?: declared, but these rows could not show it")
+    yield _Paragraph([*legend, f"unused: {', '.join(report['unused']) or 'none'}"])
+
+    is_whole = report["rows"] == report["total_rows"]
+    scope = "all" if is_whole else f"a sample of {report['rows']:,} of"
+    rows = _plural(report["total_rows"], "row")
+    verdict = "NOT AS DECLARED: more moves than"
+    if report["ok"]:
+        verdict = "AS DECLARED: nothing moves but what"
+    yield _Paragraph([f"{verdict} the code declares, on {scope} {rows}."])
+
+
+def _event_blocks(report: _TraceReport) -> Iterator[_Block]:
+    yield _Verbatim("\n".join(map(_json_text, report["events"])))
+
+
+def _draft_blocks(report: _ProbeReport) -> Iterator[_Block]:
+    yield _Verbatim(report["contract"].rstrip("\n"))
+
+
+# A report gets the first layout whose key it has.
+_LAYOUTS: dict[str, Callable[[Any], Iterator[_Block]]] = {
+    "files": _digest_blocks,
+    "manifest": _run_blocks,
+    "checks": _verdict_blocks,
+    "events": _event_blocks,
+    "causes": _difference_blocks,
+    "totals": _trace_blocks,
+    "contract": _draft_blocks,
+    "measured": _probe_blocks,
+}
+
+
+def _blocks_of(report: Mapping[str, Any]) -> list[_Block]:
+    """None for a report that has only findings."""
+    for key, lay_out in _LAYOUTS.items():
+        if key in report:
+            return list(lay_out(report))
+    return []
+
+
+# ---- Blocks to text ------------------------------------------------------------------------------
+
+_ITEMS_IN_TEXT = 10
+_CONTROLS = (
+    "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+)
+
+
+def _render_text(blocks: Iterable[_Block], show_all: bool) -> str:
+    texts = ["\n".join(_text_lines(block, show_all)) for block in blocks]
+    return "\n".join(f"{text}\n" for text in texts if text)
+
+
+def _text_lines(block: _Block, show_all: bool) -> list[str]:
+    if isinstance(block, _Verbatim):
+        return [block.text]
+    if isinstance(block, _Paragraph):
+        return [_escape_controls(line) for line in block.lines]
+    if isinstance(block, _Tabular):
+        return _align_table(block)
+    if not block.items:
+        return []
+    shown = len(block.items) if show_all else _ITEMS_IN_TEXT
+    lines = _align_table(block.first(shown))
+    if len(block.items) > shown:
+        rest = _plural(len(block.items) - shown, f"more {block.header[0]}")
+        lines.append(f"... and {rest}; --all lists them")
     return lines
 
 
-def _probe_text(report: _Probe) -> Iterator[str]:
-    marks = {(item["input"], item["output"]): "x" for item in report["evidence"]}
-    for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
-        marks |= {(pair[0], pair[1]): mark for pair in pairs}
-    matrix = [
-        (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, "*")))
-        for name in sorted({name for name, _ in marks})
-    ]
-    yield from _aligned("<>>>>>", [("input", *_OUTPUT_COLUMNS, "row filter"), *matrix])
-    yield "x: disturbing the input moved it"
-    if report["unconfirmed"]:
-        yield "?: declared, but these rows could not show it"
-    yield from [_safe(f"unused: {', '.join(report['unused']) or 'none'}"), ""]
-    scope = "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
-    verdict = "AS DECLARED: nothing moves but what" if report["ok"] else "NOT AS DECLARED: more moves than"
-    yield f"{verdict} the code declares, on {scope} {_several(report['total_rows'], 'row')}."
+def _align_table(table: _Tabular) -> list[str]:
+    rows = [table.header, *table.rows] if table.header else table.rows
+    texts = [[_cell_text(cell) for cell in row] for row in rows]
+    widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
+    return ["  ".join(map(_pad, row, widths, table.alignment)).rstrip() for row in texts]
 
 
-def _text(command: str, report: Any, every: bool) -> Iterable[str]:
-    if "events" in report:
-        return [_json(event).decode() for event in report["events"]]
-    if "contract" in report:
-        return [report["contract"]]
-    if command == "trace":
-        return (_difference_text if "causes" in report else _trace_text)(report, every)
-    layouts: dict[str, Callable[[Any], Iterable[str]]] = {
-        "run": _run_text,
-        "verify": _verdict_text,
-        "probe": _probe_text,
-    }
-    return layouts.get(command, _digest_text)(report)
+def _cell_text(cell: _Cell) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else _escape_controls(cell or "")
 
 
-# ---- 26. Command line ------------------------------------------------------------------------------------------------
+def _pad(text: str, width: int, alignment: str) -> str:
+    padding = " " * (width - _display_width(text))
+    return text + padding if alignment == "<" else padding + text
 
 
-def _parser() -> Any:
-    import argparse
+def _display_width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    visible = [char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf")]
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
 
-    # A fixed width spares argparse importing shutil. An option that is not given is left to the function's default.
-    layout = partial(argparse.HelpFormatter, width=100, max_help_position=32)
-    style: dict[str, Any] = {"allow_abbrev": False, "formatter_class": layout, "argument_default": argparse.SUPPRESS}
-    parser = argparse.ArgumentParser(
-        "lineage",
-        description="Sum order files (drops) by shop, exactly, and prove where each number came from.",
-        epilog="Exit status: 0 fine, 1 the data or the record is wrong, 2 the command could not start or finish.",
-        **style,
+
+def _escape_controls(text: str) -> str:
+    """Text that cannot steer a terminal, reorder a line or hide."""
+    if text.isprintable():
+        return text
+    return re.sub(_CONTROLS, lambda match: ascii(match[0])[1:-1], text)
+
+
+def _render_findings(findings: Iterable[Finding]) -> str:
+    labels = {"stop": "error", "warn": "warning", "note": "note"}
+    return "".join(
+        f"{labels[finding['severity']]}: {_escape_controls(finding['message'])}\n"
+        for finding in findings
     )
-    parser.add_argument("--version", action="version", version=f"lineage.py {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, purpose: str, paths: str = "") -> Callable[..., object]:
-        add = commands.add_parser(name, help=purpose, description=purpose, **style).add_argument
-        if paths:
-            add("paths", nargs="+", metavar="PATH", help=paths)
-        else:
-            add("output", metavar="OUTPUT", help="a run's output, or its manifest")
-        add("--json", action="store_true", help="print the result as one JSON object")
-        if name not in ("digest", "run"):
-            add("--drops", metavar="DIR", help="the folder where the run's drops are now")
-        return add
-
-    command("digest", "Print SHA-256 hashes as sha256sum does.", "a file, or a folder of drops")
-    add = command(
-        "run", "Sum the drops by shop, and write the output and its manifest.", "a drop, or a folder of drops"
-    )
-    add("--out", metavar="FILE", help="the output; its manifest goes beside it (default: shops.csv)")
-    add("--conformed", metavar="FILE", help="also write the rows as JSON Lines, cast to the contract")
-    add("--keep", metavar="DIR", help="also save the run, with its drops and code, as DIR/<run_id>/")
-    add("--jobs", metavar="N", type=int, help="processes that read drops (default: up to 4, for large inputs)")
-    _add_options(add)
-    add = command("verify", "Rebuild an output from its recorded drops, and compare the bytes.")
-    add("--ignore-code", action="store_true", help="accept another lineage.py, if it gives the same bytes")
-    add = command("trace", "Lead from a number to its rows, or from a difference to its causes.")
-    add("--shop", metavar="NAME", help="this shop and its rows, instead of the ledger of all shops")
-    add("--against", metavar="OLD", help="split OUTPUT minus the output OLD into code, inputs and params")
-    add("--all", action="store_true", help=f"list every row, not only the {_SHOWN} largest")
-    add("--openlineage", action="store_true", help="print the run as OpenLineage events, one on each line")
-    add = command("probe", "Measure which input columns feed which output columns.", "drops, a folder, or an output")
-    add("--rows", metavar="N", type=int, help="experiment on a sample of N rows; 0 for all (default: 2000)")
-    add("--draft-contract", action="store_true", help="print a contract drawn from these drops")
-    _add_options(add)
-    return parser
 
 
-def _add_options(add: Callable[..., object]) -> None:
-    for key, option in _OPTIONS.items():
-        if not option.value:
-            add(option.flag, dest=key, action="store_true", help=option.help)
-        elif isinstance(option.default, dict):
-            add(option.flag, dest=key, action="append", metavar=option.value, help=option.help)
-        else:
-            default = "" if option.default is None else f" (default: {option.default})"
-            add(option.flag, dest=key, metavar=option.value, help=option.help + default)
+# ==== 16. Command line ============================================================================
 
 
-def _argument(key: str, given: Any) -> Any:
-    """A parsed flag as its function's argument."""
-    if key in ("exclude", "columns"):
-        pairs = [_typed(word).partition("=") for word in given]
-        if not all(sign for _, sign, _ in pairs):
-            raise _cannot("usage", f"{_OPTIONS[key].flag} takes {_OPTIONS[key].value}; it got {_listing(given)}")
-        values = {name: [value for other, _, value in pairs if other == name] for name, _, _ in pairs}
-        return values if key == "exclude" else {role: names[-1] for role, names in values.items()}
-    if key in ("min_qty", "decimals"):
-        return int(given) if re.fullmatch("[-+]?[0-9]{1,30}", given) else None if given.lower() == "none" else given
-    return _typed(given) if key in ("shop", "currency_sign") else given
+class _Flag(NamedTuple):
+    """A flag that is no option of the build. It is passed on as the keyword of the same name."""
+
+    name: str
+    placeholder: str  # a switch has none
+    help: str
+    parse: Callable[[str], Any] = str
 
 
-def _perform(command: str, arguments: dict[str, Any]) -> tuple[Mapping[str, Any], int, bool]:
-    """Call a command's function. Returns its report, the exit code, and whether the report holds an answer."""
-    operations: dict[str, Any] = {"digest": digest, "run": run, "verify": verify, "trace": trace, "probe": probe}
+class _Command(NamedTuple):
+    function: Callable[..., Any]
+    purpose: str
+    paths_help: str | None  # None if it takes one OUTPUT
+    flags: Sequence[_Flag] = ()
+    takes_options: bool = False
+
+
+_JSON_FLAG = _Flag("--json", "", "print the result as one JSON object")
+_DROPS_FLAG = _Flag("--drops", "DIR", "the folder where the run's drops are now")
+_COMMANDS = {
+    "digest": _Command(
+        digest, "Print SHA-256 hashes as sha256sum does.", "a file, or a folder of drops"
+    ),
+    "run": _Command(
+        run,
+        "Sum the drops by shop, and write the output and its manifest.",
+        "a drop, or a folder of drops",
+        [
+            _Flag("--out", "FILE", "the output; its manifest goes beside it (default: shops.csv)"),
+            _Flag("--conformed", "FILE", "also write the rows as JSON Lines, cast to the contract"),
+            _Flag("--keep", "DIR", "also save the run, with its drops and code, as DIR/<run_id>/"),
+            _Flag(
+                "--jobs", "N", "processes that read drops (default: up to 4, for large inputs)", int
+            ),
+        ],
+        takes_options=True,
+    ),
+    "verify": _Command(
+        verify,
+        "Rebuild an output from its recorded drops, and compare the bytes.",
+        None,
+        [
+            _DROPS_FLAG,
+            _Flag("--ignore-code", "", "accept another lineage.py, if it gives the same bytes"),
+        ],
+    ),
+    "trace": _Command(
+        trace,
+        "Lead from a number to its rows, or from a difference to its causes.",
+        None,
+        [
+            _DROPS_FLAG,
+            _Flag(
+                "--shop",
+                "NAME",
+                "this shop and its rows, instead of the ledger of all shops",
+                _decode_argument,
+            ),
+            _Flag(
+                "--against", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"
+            ),
+            _Flag("--all", "", f"list every row, not only the {_ITEMS_IN_TEXT} largest"),
+            _Flag("--openlineage", "", "print the run as OpenLineage events, one on each line"),
+        ],
+    ),
+    "probe": _Command(
+        probe,
+        "Measure which input columns feed which output columns.",
+        "drops, a folder, or an output",
+        [
+            _DROPS_FLAG,
+            _Flag(
+                "--rows", "N", "experiment on a sample of N rows; 0 for all (default: 2000)", int
+            ),
+            _Flag("--draft-contract", "", "print a contract drawn from these drops"),
+        ],
+        takes_options=True,
+    ),
+}
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
+    words = sys.argv[1:] if argv is None else argv
     try:
+        arguments = vars(_make_parser().parse_args(_protect_values(words)))
+        command = _COMMANDS[arguments.pop("command")]
+        as_json = arguments.pop("json", False)
+        show_all = arguments.pop("all", False)
+        report, exit_code = _perform(command, arguments)
+        _print(sys.stderr, _render_findings(report["findings"]))
+        if as_json:
+            _print(sys.stdout, _json_text(report) + "\n")
+        else:
+            _print(sys.stdout, _render_text(_blocks_of(report), show_all))
+        return exit_code
+    except (OSError, KeyboardInterrupt, MemoryError) as error:
+        _give_up_printing(error)
+        return 2
+
+
+def _perform(command: _Command, arguments: dict[str, Any]) -> tuple[Mapping[str, Any], int]:
+    """A command's report, and the exit code."""
+    try:
+        keywords = {key: _parse_option(key, given) for key, given in arguments.items()}
         with _progress_line():
-            report = operations[command](**{key: _argument(key, given) for key, given in arguments.items()})
-        return report, int(not report["ok"]), True
+            report = command.function(**keywords)
+        return report, 0 if report["ok"] else 1
     except LineageError as error:
         failure = error
     except KeyboardInterrupt:
-        failure = _cannot("interrupted", "interrupted")
+        failure = _cannot_run("interrupted", "interrupted")
     except Exception as error:
-        failure = _cannot("internal_error", f"lineage.py has a bug; please report this: {error!r}")
-    return _Report(ok=False, findings=failure.findings), failure.exit_code, False
+        cause = f"lineage.py has a bug; please report this: {error!r}"
+        failure = _cannot_run("internal_error", cause)
+    return _Report(ok=False, findings=failure.findings), failure.exit_code
 
 
-def _print(stream: Any, text: str) -> None:
-    if stream and text:
-        stream.buffer.write(text.encode("utf-8", "surrogateescape"))
-        stream.flush()
+def _parse_option(key: str, given: Any) -> Any:
+    """`given` is a list of words, if this is an option of the build that takes a value."""
+    option = _OPTIONS.get(key)
+    if option is None or not option.placeholder:
+        return given
+    is_path = isinstance(option.form, _FileContent)
+    try:
+        return option.form.parse(given if is_path else list(map(_decode_argument, given)))
+    except ValueError:
+        cause = f"{option.flag} takes {option.placeholder}; it got {_quote_list(given)}"
+        raise _usage_error(cause) from None
+
+
+def _protect_values(words: Sequence[str]) -> list[str]:
+    """argparse would take a shop named "-5%" for a flag, but not after a space, which it sheds."""
+    return [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
+
+
+def _make_parser() -> Any:
+    import argparse
+
+    style: dict[str, Any] = {
+        "allow_abbrev": False,
+        # A fixed width spares argparse the import of shutil.
+        "formatter_class": partial(argparse.HelpFormatter, width=100, max_help_position=32),
+        # What is not given is left to the function's default.
+        "argument_default": argparse.SUPPRESS,
+    }
+    parser = argparse.ArgumentParser(
+        "lineage",
+        description="Sum order files (drops) by shop, exactly, "
+        "and prove where each number came from.",
+        epilog="Exit status: 0 fine, 1 the data or the record is wrong, "
+        "2 the command could not start or finish.",
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=f"lineage.py {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        purpose = command.purpose
+        subparser = subparsers.add_parser(name, help=purpose, description=purpose, **style)
+        _add_arguments(subparser, command)
+    return parser
+
+
+def _add_arguments(parser: Any, command: _Command) -> None:
+    if command.paths_help:
+        parser.add_argument("paths", nargs="+", metavar="PATH", help=command.paths_help)
+    else:
+        parser.add_argument("output", metavar="OUTPUT", help="a run's output, or its manifest")
+    for flag in (_JSON_FLAG, *command.flags):
+        if flag.placeholder:
+            parser.add_argument(
+                flag.name, metavar=flag.placeholder, type=flag.parse, help=flag.help
+            )
+        else:
+            parser.add_argument(flag.name, action="store_true", help=flag.help)
+    if command.takes_options:
+        for key, option in _OPTIONS.items():
+            _add_option(parser, key, option)
+
+
+def _add_option(parser: Any, key: str, option: _Option) -> None:
+    if not option.placeholder:
+        parser.add_argument(option.flag, dest=key, action="store_true", help=option.help)
+        return
+    text = option.help
+    if isinstance(option.default, str | int):
+        text += f" (default: {option.default})"
+    parser.add_argument(
+        option.flag, dest=key, action="append", metavar=option.placeholder, help=text
+    )
 
 
 @contextmanager
@@ -3642,37 +5670,27 @@ def _progress_line() -> Iterator[None]:
         if time.monotonic() - start > 0.5 and sys.stderr and sys.stderr.isatty():
             _print(sys.stderr, f"\r{text}\x1b[K")
 
-    token = _PROGRESS.set(show)
+    token = _SHOW_PROGRESS.set(show)
     try:
         yield
     finally:
-        _PROGRESS.reset(token)
+        _SHOW_PROGRESS.reset(token)
         show("")
 
 
-def _main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so frequent collections only cost time
-    words = list(sys.argv[1:] if argv is None else argv)
-    # A shop may be named "-5%". After a space, which the name sheds again, argparse does not take it for a flag.
-    words = [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
-    try:
-        arguments = vars(_parser().parse_args(words))
-        command, as_json, every = (arguments.pop(key, False) for key in ("command", "json", "all"))
-        report, exit_code, answered = _perform(command, arguments)
-        labels = {"stop": "error", "warn": "warning", "note": "note"}
-        _print(sys.stderr, "".join(f"{labels[f['severity']]}: {_safe(f['message'])}\n" for f in report["findings"]))
-        if as_json:
-            _print(sys.stdout, _json(report).decode() + "\n")
-        elif answered:
-            _print(sys.stdout, "\n".join(_text(command, report, every)).rstrip("\n") + "\n")
-        return exit_code
-    except (OSError, KeyboardInterrupt, MemoryError) as error:
-        if not isinstance(error, BrokenPipeError):
-            with suppress(OSError):
-                _print(sys.stderr, f"error: the result was not printed: {str(error) or type(error).__name__}\n")
-        for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        return 2
+def _print(stream: Any, text: str) -> None:
+    if stream and text:
+        stream.buffer.write(text.encode("utf-8", "surrogateescape"))
+        stream.flush()
+
+
+def _give_up_printing(error: BaseException) -> None:
+    if not isinstance(error, BrokenPipeError):
+        cause = str(error) or type(error).__name__
+        with suppress(OSError):
+            _print(sys.stderr, f"error: the result was not printed: {cause}\n")
+    for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 Each figure is a whole process, start-up included. The contestants of a comparison take turns, and a ratio is the median
 of the rounds' ratios, so that a slow moment of the machine weighs on both sides. Peak memory comes from an untimed run:
 the largest sampled sum of proportional set sizes over the process and its children.
+# ruff: noqa: E501
 """
 
 import argparse
@@ -22,7 +23,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DAY = 30_000
-FORMS = {"quoted": [], "CRLF": [], "0 to 2 decimals": [], "currency sign": ["--currency-sign", "$"], "JSON Lines": []}
+FORMS = {
+    "quoted": [],
+    "CRLF": [],
+    "0 to 2 decimals": [],
+    "currency sign": ["--currency-sign", "$"],
+    "JSON Lines": [],
+}
 
 # Each peer hashes the files, keeps the last row of each order, drops qty < 1 and prints the rows of shops.csv.
 PRELUDE = """
@@ -81,15 +88,35 @@ def write_drops(folder, days, form="plain", extra=0):
     folder.mkdir()
     rng = random.Random(1)
     shops = [f"shop-{number:03}" for number in range(200)]
-    header = ["order_id", "shop", "qty", "amount", "status", "ordered_on", *(f"c{n}" for n in range(extra))]
+    header = [
+        "order_id",
+        "shop",
+        "qty",
+        "amount",
+        "status",
+        "ordered_on",
+        *(f"c{n}" for n in range(extra)),
+    ]
     for day in range(days):
         rows, date = [], f"2026-{day // 28 % 12 + 1:02}-{day % 28 + 1:02}"
-        corrected = iter(rng.sample(range(max(day - 3, 0) * DAY, day * DAY), DAY // 100) if day else ())
+        corrected = iter(
+            rng.sample(range(max(day - 3, 0) * DAY, day * DAY), DAY // 100) if day else ()
+        )
         for number in range(day * DAY, (day + 1) * DAY):
             order = next(corrected, number) if number % 100 == 0 else number
             amount = spell(rng.randrange(100, 50_000), form)
             others = [f"v{number % (n + 2)}" for n in range(extra)]
-            rows.append([f"O{order:09}", rng.choice(shops), str(rng.randrange(10)), amount, "paid", date, *others])
+            rows.append(
+                [
+                    f"O{order:09}",
+                    rng.choice(shops),
+                    str(rng.randrange(10)),
+                    amount,
+                    "paid",
+                    date,
+                    *others,
+                ]
+            )
         save(folder / f"orders-{day:03}", header, rows, form)
     return folder
 
@@ -101,10 +128,16 @@ def spell(cents, form):
 
 def save(path, header, rows, form):
     if form == "JSON Lines":
-        suffix, lines = ".jsonl", [json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows]
+        suffix, lines = (
+            ".jsonl",
+            [json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows],
+        )
     else:
         quote, end = '"' * (form == "quoted"), "\r\n" if form == "CRLF" else "\n"
-        suffix, lines = ".csv", [quote + f"{quote},{quote}".join(row) + quote + end for row in [header, *rows]]
+        suffix, lines = (
+            ".csv",
+            [quote + f"{quote},{quote}".join(row) + quote + end for row in [header, *rows]],
+        )
     path.with_suffix(suffix).write_bytes("".join(lines).encode())
 
 
@@ -125,12 +158,17 @@ def seconds(command):
 def tree_kib(pid):
     with contextlib.suppress(OSError, IndexError):
         own = int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0])
-        return own + sum(map(tree_kib, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+        return own + sum(
+            map(tree_kib, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+        )
     return 0
 
 
 def peak_mib(command):
-    process, peak = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), 0
+    process, peak = (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+        0,
+    )
     while process.poll() is None:
         peak = max(peak, tree_kib(process.pid))
         time.sleep(0.002)
@@ -139,19 +177,27 @@ def peak_mib(command):
 
 def compare(title, commands, rounds, inverse=False):
     """Print each command's time and memory, and its ratio to the first (or, inverse, the first's ratio to it)."""
-    memory = {name: peak_mib(command) for name, command in commands.items()}  # also warms the file cache
+    memory = {
+        name: peak_mib(command) for name, command in commands.items()
+    }  # also warms the file cache
     times = [{name: seconds(command) for name, command in commands.items()} for _ in range(rounds)]
     first = next(iter(commands))
     print(f"\n{title}: seconds, peak MiB, " + (f"{first} / this" if inverse else f"this / {first}"))
     for name in commands:
-        ratio = statistics.median((turn[name] / turn[first]) ** (-1 if inverse else 1) for turn in times)
+        ratio = statistics.median(
+            (turn[name] / turn[first]) ** (-1 if inverse else 1) for turn in times
+        )
         print(
-            f"  {name:18}{statistics.median(turn[name] for turn in times):8.3f}{memory[name]:7}{ratio:7.2f}", flush=True
+            f"  {name:18}{statistics.median(turn[name] for turn in times):8.3f}{memory[name]:7}{ratio:7.2f}",
+            flush=True,
         )
 
 
 def race(title, drops, rounds):
-    peers = {name: [sys.executable, "-c", PRELUDE + code + EPILOGUE, drops] for name, code in PEERS.items()}
+    peers = {
+        name: [sys.executable, "-c", PRELUDE + code + EPILOGUE, drops]
+        for name, code in PEERS.items()
+    }
     seconds(run(drops))
     for name, command in peers.items():
         totals = subprocess.run(command, check=True, capture_output=True).stdout
@@ -167,23 +213,35 @@ def variations(title, drops, days, rounds):
         "trace --shop": lineage("trace", f"{drops}.csv", "--shop", "shop-007"),
         **{form: run(folder, *FORMS[form]) for form, folder in forms.items()},
         "contract": lineage(
-            "run", drops, "--out", f"{drops}-checked.csv", "--contract", ROOT / "fixtures/contract.toml"
+            "run",
+            drops,
+            "--out",
+            f"{drops}-checked.csv",
+            "--contract",
+            ROOT / "fixtures/contract.toml",
         ),
     }
     compare(title, commands, rounds)
     for form, folder in forms.items():
-        assert Path(f"{folder}.csv").read_bytes() == Path(f"{drops}.csv").read_bytes(), f"{form} has other totals"
+        assert Path(f"{folder}.csv").read_bytes() == Path(f"{drops}.csv").read_bytes(), (
+            f"{form} has other totals"
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="day,quarter,forms,probe,scale")
     options = parser.parse_args()
     parts, rounds = options.only.split(","), options.rounds
     print(f"Python {sys.version.split()[0]}, {len(os.sched_getaffinity(0))} cores, {rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch:
-        day, quarter = write_drops(Path(scratch, "day"), 1), write_drops(Path(scratch, "quarter"), 90)
+        day, quarter = (
+            write_drops(Path(scratch, "day"), 1),
+            write_drops(Path(scratch, "quarter"), 90),
+        )
         if "day" in parts:
             race("A day", day, rounds)
         if "quarter" in parts:
@@ -196,7 +254,11 @@ def main():
             compare("Probe", {"run": run(day), "probe, 70 columns": lineage("probe", wide)}, rounds)
         if "scale" in parts:
             tenfold = write_drops(Path(scratch, "tenfold"), 900)
-            compare("Ten times the rows", {"90 days": run(quarter), "900 days": run(tenfold)}, min(rounds, 3))
+            compare(
+                "Ten times the rows",
+                {"90 days": run(quarter), "900 days": run(tenfold)},
+                min(rounds, 3),
+            )
 
 
 if __name__ == "__main__":

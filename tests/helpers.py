@@ -31,7 +31,9 @@ class Outcome(NamedTuple):
 
 def cli(*words):
     """Run a command in this process."""
-    out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True) for _ in range(2))
+    out, err = (
+        io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True) for _ in range(2)
+    )
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             code = lineage._main([str(word) for word in words])
@@ -43,7 +45,9 @@ def cli(*words):
 def spawn(*words, script=SCRIPT, env=None, **options):
     """Run a command in a process of its own."""
     command = [sys.executable, script, *map(str, words)]
-    done = subprocess.run(command, capture_output=True, env=os.environ | (env or {}), timeout=120, **options)
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | (env or {}), timeout=120, **options
+    )
     return checked(done.returncode, done.stdout, done.stderr)
 
 
@@ -57,7 +61,9 @@ def checked(code, out, err):
 def driver(code):
     """A script that runs the command line after this code has had its way with the process."""
     prelude = f"import os, signal, sys\nsys.path.insert(0, {str(ROOT)!r})\nimport lineage\n"
-    return write("driver.py", f"{prelude}{code}\nif __name__ == '__main__':\n    sys.exit(lineage._main())\n")
+    return write(
+        "driver.py", f"{prelude}{code}\nif __name__ == '__main__':\n    sys.exit(lineage._main())\n"
+    )
 
 
 def write(path, content):

@@ -9,7 +9,9 @@ import lineage
 
 
 def test_thirty_million_won():
-    drop = write("drops/march.csv", HEADER + "K-1,서울,2,40000000\nK-2,부산,1,700000\nK-3,부산,3,50000\n")
+    drop = write(
+        "drops/march.csv", HEADER + "K-1,서울,2,40000000\nK-2,부산,1,700000\nK-3,부산,3,50000\n"
+    )
     lineage.run("drops", out="old.csv", keep="kept", decimals=0)
     rewrite(drop, "40000000", "10000000")
     lineage.run("drops", out="new.csv", decimals=0, min_qty=2)
@@ -17,7 +19,14 @@ def test_thirty_million_won():
     assert report["causes"] == {"code": 0, "inputs": -30_000_000, "params": -700_000}
     assert report["delta_cents"] == -30_700_000
     (order,) = report["orders"]
-    row = {"file": "march.csv", "line": 2, "order_id": "K-1", "shop": "서울", "qty": 2, "fate": "counted"}
+    row = {
+        "file": "march.csv",
+        "line": 2,
+        "order_id": "K-1",
+        "shop": "서울",
+        "qty": 2,
+        "fate": "counted",
+    }
     assert order["before"] == [row | {"amount_cents": 40_000_000}]
     assert order["after"] == [row | {"amount_cents": 10_000_000}]
 
@@ -47,12 +56,27 @@ def mutated(rng, drops):
 
 
 def make_run(drops, options, name, script):
-    """Run with this code or, given a script, with one whose rule is off by one. Returns the options in effect."""
+    """Run with this code, or a script whose rule is off by one. Returns the options in effect."""
     folder = oracle.save(drops, name)
-    flags = ["--min-qty", str(options["min_qty"]), "--duplicates", options["duplicates"], "--out", f"{name}.csv"]
-    flags += ["--unit-price"] * options["unit_price"] + ["--exclude", "status=cancelled"] * bool(options["exclude"])
-    assert (spawn("run", folder, *flags, script=script) if script else cli("run", folder, *flags)).code == 0
-    return options | {"min_qty": options["min_qty"] + 1} if script and options["min_qty"] is not None else options
+    flags = [
+        "--min-qty",
+        str(options["min_qty"]),
+        "--duplicates",
+        options["duplicates"],
+        "--out",
+        f"{name}.csv",
+    ]
+    flags += ["--unit-price"] * options["unit_price"] + ["--exclude", "status=cancelled"] * bool(
+        options["exclude"]
+    )
+    assert (
+        spawn("run", folder, *flags, script=script) if script else cli("run", folder, *flags)
+    ).code == 0
+    return (
+        options | {"min_qty": options["min_qty"] + 1}
+        if script and options["min_qty"] is not None
+        else options
+    )
 
 
 def money(drops, options, shop, by):
@@ -74,15 +98,27 @@ def test_causes_orders_and_shops_equal_the_oracle(seed):
     other_rule = edited_script("if qty < least", "if qty <= least")
     old_rule = make_run(old, old_options, "old", other_rule if seed % 6 == 0 else None)
     new_rule = make_run(new, new_options, "new", other_rule if seed % 9 == 0 else None)
-    stages = [(old, old_rule), (old, old_options), (new, old_options), (new, new_options), (new, new_rule)]
+    stages = [
+        (old, old_rule),
+        (old, old_options),
+        (new, old_options),
+        (new, new_options),
+        (new, new_rule),
+    ]
     for shop in (None, next(iter(old.values()))[0].shop):
         report = lineage.trace("new.csv", against="old.csv", shop=shop)
         shops = [money(*stage, shop, "shop") for stage in stages]
         a, b, c, d, e = (stage.total() for stage in shops)
         assert report["causes"] == {"code": b - a + e - d, "inputs": c - b, "params": d - c}
         assert report["delta_cents"] == e - a == sum(report["causes"].values())
-        assert {item["shop"]: item["delta_cents"] for item in report["shops"]} == changes(shops[0], shops[-1])
-        orders = {order["order_id"]: order["delta_cents"] for order in report["orders"] if order["delta_cents"]}
+        assert {item["shop"]: item["delta_cents"] for item in report["shops"]} == changes(
+            shops[0], shops[-1]
+        )
+        orders = {
+            order["order_id"]: order["delta_cents"]
+            for order in report["orders"]
+            if order["delta_cents"]
+        }
         assert orders == changes(*(money(*stage, shop, "order_id") for stage in stages[1:3]))
     assert cli("trace", "new.csv", "--against", "old.csv").code == 0
 
@@ -95,7 +131,9 @@ def test_an_order_that_moves_to_another_shop_is_listed():
     assert cli("trace", "new.csv", "--against", "old.csv", "--shop", "c").code == 1
 
 
-@pytest.mark.parametrize(("amount", "flags"), [("5", ["--decimals", "0"]), ("$5", ["--currency-sign", "$"])])
+@pytest.mark.parametrize(
+    ("amount", "flags"), [("5", ["--decimals", "0"]), ("$5", ["--currency-sign", "$"])]
+)
 def test_runs_that_cannot_be_compared(amount, flags):
     lineage.run(write("1.csv", HEADER + "1,a,1,5\n"), out="old.csv")
     cli("run", write("2.csv", f"{HEADER}1,a,1,{amount}\n"), "--out", "new.csv", *flags)

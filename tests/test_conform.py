@@ -23,21 +23,42 @@ def list_of(element):
 
 
 def map_of(key, value):
-    return {"type": "map", "key-id": 2, "key": key, "value-id": 3, "value": value, "value-required": False}
+    return {
+        "type": "map",
+        "key-id": 2,
+        "key": key,
+        "value-id": 3,
+        "value": value,
+        "value-required": False,
+    }
 
 
 def metadata(*fields):
-    base = [field("order_id", "string", True), field("shop", "string", True), field("qty", "long", True)]
+    base = [
+        field("order_id", "string", True),
+        field("shop", "string", True),
+        field("qty", "long", True),
+    ]
     schemas = [
         struct(*base, field("amount", "decimal(12, 2)", True), *fields) | {"schema-id": 7},
         struct() | {"schema-id": 8},
     ]
-    return json.dumps({"format-version": 2, "location": "warehouse/orders", "current-schema-id": 7, "schemas": schemas})
+    return json.dumps(
+        {
+            "format-version": 2,
+            "location": "warehouse/orders",
+            "current-schema-id": 7,
+            "schemas": schemas,
+        }
+    )
 
 
 def conform(fields, *rows):
     """Returns the outcome, and the conformed rows without the four columns that every order has."""
-    write("a.jsonl", "".join(json.dumps(ORDER | {"order_id": n} | row) + "\n" for n, row in enumerate(rows)))
+    write(
+        "a.jsonl",
+        "".join(json.dumps(ORDER | {"order_id": n} | row) + "\n" for n, row in enumerate(rows)),
+    )
     table = write("t.metadata.json", metadata(*fields))
     outcome = cli("run", "a.jsonl", "--contract", table, "--conformed", "rows.jsonl", "--json")
     return outcome, [
@@ -76,7 +97,11 @@ def written():
         ("uuid", "F79C3E09-677C-4BBD-A479-3F349CB785E7", "f79c3e09-677c-4bbd-a479-3f349cb785e7"),
         (list_of("int"), "[1, 2]", [1, 2]),
         (list_of("string"), ["", " a "], ["", " a "]),
-        (map_of("long", list_of("date")), {"7": ["2026/3/1"]}, [{"key": 7, "value": ["2026-03-01"]}]),
+        (
+            map_of("long", list_of("date")),
+            {"7": ["2026/3/1"]},
+            [{"key": 7, "value": ["2026-03-01"]}],
+        ),
         (map_of("long", "int"), [{"key": 7, "value": None}], [{"key": 7, "value": None}]),
     ],
 )
@@ -106,7 +131,12 @@ def test_what_fits_is_cast(kind, given, expected):
         ("timestamp", "2026-03-01T09:00:00.1234567", "x", "microsecond"),
         ("timestamptz", "2026-03-01T09:00", "x", "no time zone"),
         (struct(field("id", "long")), [1], "x", "not a struct"),
-        (list_of(struct(field("grams", "int"))), [{"grams": 1}, {"grams": "heavy"}], "x.grams", '"heavy"'),
+        (
+            list_of(struct(field("grams", "int"))),
+            [{"grams": 1}, {"grams": "heavy"}],
+            "x.grams",
+            '"heavy"',
+        ),
         (map_of("long", "int"), {"seven": 1}, "x.key", '"seven"'),
         (map_of("long", "int"), {"7": 1, "07": 2}, "x", "key twice"),
     ],
@@ -114,7 +144,12 @@ def test_what_fits_is_cast(kind, given, expected):
 def test_what_does_not_fit_stops_the_run(kind, given, path, cause):
     outcome, _ = conform([field("x", kind)], {}, {"x": given})
     finding = only(outcome.json, "change_type")
-    assert (outcome.code, finding["column"], finding["line"], cause in finding["message"]) == (1, path, 2, True)
+    assert (outcome.code, finding["column"], finding["line"], cause in finding["message"]) == (
+        1,
+        path,
+        2,
+        True,
+    )
     assert not Path("rows.jsonl").exists()
 
 
@@ -131,7 +166,11 @@ def test_a_missing_field_takes_its_write_default_at_any_depth():
     ]
     _, rows = conform(fields, {}, {"buyer": {"id": "3"}, "fee": 0, "stock": None})
     assert rows == [
-        {"buyer": {"id": None, "region": "KR"}, "fee": "1.50", "stock": [{"key": 1, "value": {"region": "JP"}}]},
+        {
+            "buyer": {"id": None, "region": "KR"},
+            "fee": "1.50",
+            "stock": [{"key": 1, "value": {"region": "JP"}}],
+        },
         {"buyer": {"id": 3, "region": "KR"}, "fee": "0.00", "stock": None},
     ]
     outcome, _ = conform(fields, {"buyer": {"region": None}})
@@ -144,20 +183,38 @@ def test_a_required_field_without_a_default_must_be_there():
 
 
 def test_an_undefined_field_is_never_left_out_silently():
-    items = [{"sku": "a", "color": None}, {"sku": "b", "color": "red"}, {"sku": "c", "color": "blue"}]
+    items = [
+        {"sku": "a", "color": None},
+        {"sku": "b", "color": "red"},
+        {"sku": "c", "color": "blue"},
+    ]
     outcome, _ = conform(
-        [field("items", list_of(struct(field("sku", "string"))))], {"items": items}, {"tier": 1}, {"tier": 2}
+        [field("items", list_of(struct(field("sku", "string"))))],
+        {"items": items},
+        {"tier": 1},
+        {"tier": 2},
     )
     found = [(f["kind"], f["severity"], f["column"], f["rows"]) for f in outcome.json["findings"]]
-    assert found == [("dropped_field", "warn", "tier", 2), ("dropped_field", "warn", "items.color", 1)]
+    assert found == [
+        ("dropped_field", "warn", "tier", 2),
+        ("dropped_field", "warn", "items.color", 1),
+    ]
 
 
 def test_every_row_that_is_not_rejected_is_written_and_verified():
     write("d/1.csv", HEADER + '1,a,1,5\n2,a,0,"1,000"\n3,a,1,?\n')
     write("d/2.csv", HEADER + "1,a,1,$6\n")
-    options = {"bad_rows": "skip", "currency_sign": "$", "contract": write("t.metadata.json", metadata())}
+    options = {
+        "bad_rows": "skip",
+        "currency_sign": "$",
+        "contract": write("t.metadata.json", metadata()),
+    }
     manifest = lineage.run("d", conformed="rows.jsonl", **options)["manifest"]
-    assert [(row["order_id"], row["amount"]) for row in written()] == [("1", "5.00"), ("2", "1000.00"), ("1", "6.00")]
+    assert [(row["order_id"], row["amount"]) for row in written()] == [
+        ("1", "5.00"),
+        ("2", "1000.00"),
+        ("1", "6.00"),
+    ]
     assert (manifest["conformed"]["name"], manifest["conformed"]["rows"]) == ("rows.jsonl", 3)
     assert lineage.run("d", out="plain.csv", **options)["manifest"]["run_id"] != manifest["run_id"]
     assert lineage.verify("shops.csv")["ok"]
@@ -165,23 +222,37 @@ def test_every_row_that_is_not_rejected_is_written_and_verified():
     assert only(lineage.verify("shops.csv"), "output_edited")["file"] == "rows.jsonl"
 
 
-@pytest.mark.parametrize("kind", ["binary", "fixed[16]", "variant", "timestamp_ns", "geometry(srid:4326)"])
+@pytest.mark.parametrize(
+    "kind", ["binary", "fixed[16]", "variant", "timestamp_ns", "geometry(srid:4326)"]
+)
 def test_an_unsupported_type_is_refused_by_name(kind):
     outcome, _ = conform([field("x", list_of(struct(field("deep", kind))))], {})
     assert (outcome.code, kind in outcome.err, "deep" in outcome.err) == (2, True, True)
 
 
-@pytest.mark.parametrize("newest", ["v10.metadata.json", "00010-1f.gz.metadata.json", "00010-1f.metadata.json.gz"])
+@pytest.mark.parametrize(
+    "newest", ["v10.metadata.json", "00010-1f.gz.metadata.json", "00010-1f.metadata.json.gz"]
+)
 def test_a_table_folder_stands_for_its_newest_metadata(newest):
     write("orders/metadata/v9.metadata.json", metadata())
     data = metadata(field("x", "int")).encode()
     write(f"orders/metadata/{newest}", gzip.compress(data) if "gz" in newest else data)
-    outcome = cli("run", write("a.csv", HEADER + "1,a,1,5\n"), "--contract", "orders", "--conformed", "rows.jsonl")
+    outcome = cli(
+        "run",
+        write("a.csv", HEADER + "1,a,1,5\n"),
+        "--contract",
+        "orders",
+        "--conformed",
+        "rows.jsonl",
+    )
     assert newest in outcome.out
     assert written() == [{"order_id": "1", "shop": "a", "qty": 1, "amount": "5.00", "x": None}]
 
 
 def test_format_version_one_has_a_lone_schema():
-    table = write("t.metadata.json", json.dumps({"format-version": 1, "schema": struct(field("shop", "string"))}))
+    table = write(
+        "t.metadata.json",
+        json.dumps({"format-version": 1, "schema": struct(field("shop", "string"))}),
+    )
     lineage.run(write("a.csv", HEADER + "1,a,1,5\n"), contract=table, conformed="rows.jsonl")
     assert written() == [{"shop": "a"}]

@@ -17,25 +17,35 @@ def check(drop, contract=EXAMPLE, *flags):
 
 
 def test_the_example_drops_pass_the_example_contract():
-    assert kinds(check(example_drops()).json) == ["repeated_id"]
+    assert kinds(check(example_drops()).json) == []
 
 
 @pytest.mark.parametrize("reaction", [None, "stop", "warn", "pass"])
-@pytest.mark.parametrize("case", sorted((FIXTURES / "breaches").glob("[!.]*")), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", sorted((FIXTURES / "breaches").glob("[!.]*")), ids=lambda case: case.name
+)
 def test_each_kind_of_breach(case, reaction):
     expected = tomllib.loads((case / "expected.toml").read_text(encoding="utf-8"))
-    contract = EXAMPLE.partition("[on_change]")[0] + (f'[on_change]\n{case.name} = "{reaction}"\n' if reaction else "")
+    contract = EXAMPLE.partition("[on_change]")[0] + (
+        f'[on_change]\n{case.name} = "{reaction}"\n' if reaction else ""
+    )
     outcome = check(case / "drops", contract)
     (finding,) = outcome.json["findings"]
     severity = {None: expected["default"], "pass": "note"}.get(reaction, reaction)
-    assert (finding["kind"], finding["severity"], outcome.code) == (case.name, severity, severity == "stop")
+    assert (finding["kind"], finding["severity"], outcome.code) == (
+        case.name,
+        severity,
+        severity == "stop",
+    )
     assert [finding[key] for key in ("column", "rows", "affects")] == [
         expected.get("column"),
         expected["rows"],
         expected["affects"],
     ]
     assert finding["owner"] == "sales-systems@example.com"
-    assert [words for words in [*expected["says"], finding["owner"]] if words not in finding["message"]] == []
+    assert [
+        words for words in [*expected["says"], finding["owner"]] if words not in finding["message"]
+    ] == []
     if severity == "stop":
         assert os.listdir() == ["c.toml"]
     else:
@@ -59,7 +69,10 @@ def test_an_alias_is_read_and_the_name_wins():
     row = '{{"order_id": {}, "shop": "a", "qty": 1, "{}": 50, "status": "paid"}}\n'
     write("d/3.jsonl", row.format(5, "total") + row.format(6, "amount"))
     report = check("d").json
-    assert (report["findings"], totals()) == ([], {"a": (6, 6, (100 + 200 + 400 + 800 + 50 + 50) * 100)})
+    assert (report["findings"], totals()) == (
+        [],
+        {"a": (6, 6, (100 + 200 + 400 + 800 + 50 + 50) * 100)},
+    )
     assert [entry["ignored_columns"] for entry in report["manifest"]["inputs"]] == [
         ["status"],
         ["total", "status"],
@@ -79,13 +92,22 @@ def test_yen_with_decimals_is_a_warning():
     drop = write("a.csv", WITH_STATUS + "1,a,1,50,paid\n2,a,1,60,paid\n")
     finding = only(check(drop, yen).json, "unit_decimals")
     assert "--decimals 0" in finding["message"]
-    assert (finding["rows"], finding["affects"], finding["owner"]) == (2, ["amount_cents"], "sales-systems@example.com")
+    assert (finding["rows"], finding["affects"], finding["owner"]) == (
+        2,
+        ["amount_cents"],
+        "sales-systems@example.com",
+    )
     assert kinds(check(drop, yen, "--decimals", "0").json) == []
 
 
-@pytest.mark.parametrize(("amounts", "code"), [([1, 39], 0), ([1, 38], 1), ([1, 20, 9000], 0), ([50, 2001, 9000], 1)])
+@pytest.mark.parametrize(
+    ("amounts", "code"), [([1, 39], 0), ([1, 38], 1), ([1, 20, 9000], 0), ([50, 2001, 9000], 1)]
+)
 def test_the_median_at_its_edges(amounts, code):
-    assert check(write("a.csv", WITH_STATUS + "".join(f"{n},a,1,{n},paid\n" for n in amounts))).code == code
+    assert (
+        check(write("a.csv", WITH_STATUS + "".join(f"{n},a,1,{n},paid\n" for n in amounts))).code
+        == code
+    )
 
 
 def test_toml_and_json_are_one_contract():
@@ -93,7 +115,10 @@ def test_toml_and_json_are_one_contract():
     write("c.json", json.dumps(tomllib.loads(EXAMPLE), default=str))
     assert lineage.run("drops", contract="c.json")["manifest"]["run_id"] == from_toml["run_id"]
     recorded = from_toml["params"]["contract"]
-    assert (recorded["updated"], recorded["required_columns"][4]["max_null_rate"]) == ("2026-03-01", "0.05")
+    assert (recorded["updated"], recorded["required_columns"][4]["max_null_rate"]) == (
+        "2026-03-01",
+        "0.05",
+    )
 
 
 def test_the_contract_file_is_not_needed_afterwards():
@@ -105,7 +130,9 @@ def test_the_contract_file_is_not_needed_afterwards():
 def test_verify_gives_the_money_of_a_drop_that_now_breaks_the_contract():
     check(example_drops())
     rewrite("drops/orders-2026-03-03.csv", "131.25", "-31.25")
-    assert lineage.verify("shops.csv")["shops"] == [{"shop": "Harbor Books", "delta_cents": -3125 - 13125}]
+    assert lineage.verify("shops.csv")["shops"] == [
+        {"shop": "Harbor Books", "delta_cents": -3125 - 13125}
+    ]
 
 
 COLUMN = '[[required_columns]]\nname = "x"\n'
@@ -149,7 +176,8 @@ def test_yaml_is_refused():
 def ordinary_day(seed, factor=1):
     rng = random.Random(seed)
     rows = [
-        f"{seed}-{n},s{rng.randrange(seed + 2)},{rng.randint(1, 5)},{round(rng.lognormvariate(8, 1)) * factor},"
+        f"{seed}-{n},s{rng.randrange(seed + 2)},{rng.randint(1, 5)},"
+        f"{round(rng.lognormvariate(8, 1)) * factor},"
         f"{rng.choice(['paid', 'void'])},{rng.random()}\n"
         for n in range(rng.randint(30, 200))
     ]
@@ -161,7 +189,13 @@ def test_a_draft_passes_tomorrow_and_stops_a_hundredfold_day(seed):
     flags = ["--exclude", "status=void"]
     draft = cli("probe", ordinary_day(seed), "--draft-contract", *flags).out
     content = tomllib.loads(draft)
-    assert [column["name"] for column in content["required_columns"]] == ["amount", "order_id", "qty", "shop", "status"]
+    assert [column["name"] for column in content["required_columns"]] == [
+        "amount",
+        "order_id",
+        "qty",
+        "shop",
+        "status",
+    ]
     assert content["known_columns"] == ['비고 "\x7f"']
     assert kinds(check(ordinary_day(seed + 1), draft, *flags).json) == []
     assert kinds(check(ordinary_day(seed + 2, factor=100), draft, *flags).json) == ["change_unit"]

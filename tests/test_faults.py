@@ -10,7 +10,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, SCRIPT, cli, driver, example_drops, kinds, snapshot, spawn, totals, write
+from helpers import (
+    FIXTURES,
+    HEADER,
+    SCRIPT,
+    cli,
+    driver,
+    example_drops,
+    kinds,
+    snapshot,
+    spawn,
+    totals,
+    write,
+)
 
 import lineage
 
@@ -91,12 +103,23 @@ def test_a_rename_that_fails_undoes_the_earlier_one(monkeypatch):
 
 
 def test_racing_runs_leave_one_runs_pair():
-    # Each run dawdles between its renames, the later ones less, so without a lock their files would be mixed.
+    # Each run dawdles between its renames, the later ones less, which mixes unlocked files.
     dawdle = "import time\nreplace = os.replace\n"
-    dawdle += "os.replace = lambda *names: (replace(*names), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
-    command = [sys.executable, driver(dawdle), "run", example_drops(), "--keep", "kept", "--min-qty"]
+    dawdle += (
+        "os.replace = lambda *names: (replace(*names), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
+    )
+    command = [
+        sys.executable,
+        driver(dawdle),
+        "run",
+        example_drops(),
+        "--keep",
+        "kept",
+        "--min-qty",
+    ]
     racers = [
-        subprocess.Popen([*command, str(n)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for n in range(6)
+        subprocess.Popen([*command, str(n)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        for n in range(6)
     ]
     assert [racer.wait() for racer in racers] == [0] * 6
     assert (cli("verify", "shops.csv").code, temporaries(), len(os.listdir("kept"))) == (0, [], 6)
@@ -128,7 +151,8 @@ def test_only_an_earlier_output_is_replaced(flags):
 
 
 @pytest.mark.parametrize(
-    ("output", "manifest"), [("", ""), ("shop,orders,qty,amount_cents\nold,1,1,1\n", '{"manifest_version": 1, "ru')]
+    ("output", "manifest"),
+    [("", ""), ("shop,orders,qty,amount_cents\nold,1,1,1\n", '{"manifest_version": 1, "ru')],
 )
 def test_what_is_empty_or_damaged_is_replaced(output, manifest):
     write("shops.csv", output).chmod(0o600)
@@ -138,11 +162,18 @@ def test_what_is_empty_or_damaged_is_replaced(output, manifest):
 
 
 def test_outputs_inside_the_drop_folder_are_not_read():
-    options = {"contract": FIXTURES / "contract.toml", "conformed": "drops/rows.jsonl", "keep": "drops/kept"}
+    options = {
+        "contract": FIXTURES / "contract.toml",
+        "conformed": "drops/rows.jsonl",
+        "keep": "drops/kept",
+    }
     first = lineage.run(example_drops(), out="drops/shops.csv", **options)
     for paths in ("drops", sorted(Path("drops").glob("*.*"))):
         again = lineage.run(paths, out="drops/shops.csv", **options)
-        assert (again["manifest"]["run_id"], again["findings"]) == (first["manifest"]["run_id"], first["findings"])
+        assert (again["manifest"]["run_id"], again["findings"]) == (
+            first["manifest"]["run_id"],
+            first["findings"],
+        )
     assert len(lineage.run("drops", out="drops/other.csv")["manifest"]["inputs"]) == 3
     assert lineage.verify("drops/shops.csv")["findings"] == []
 
@@ -152,7 +183,9 @@ def test_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
     for words in (["run", "a.csv"], ["trace", "shops.csv", "--shop", "a", "--all"], ["--help"]):
-        done = subprocess.run([sys.executable, SCRIPT, *words], stdout=writer, stderr=subprocess.PIPE)
+        done = subprocess.run(
+            [sys.executable, SCRIPT, *words], stdout=writer, stderr=subprocess.PIPE
+        )
         assert (done.returncode in (0, 2), done.stderr) == (True, b"")
     os.close(writer)
     assert cli("verify", "shops.csv").code == 0
@@ -171,19 +204,31 @@ if __name__ == "__main__":
 def test_ctrl_c(method):
     press = "lineage._Tally.add = lambda *args: os.killpg(0, signal.SIGINT)"
     script = driver(AT_A_TERMINAL.format(method) + press)
-    outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script, start_new_session=True)
-    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (2, ["interrupted"], False)
+    outcome = spawn(
+        "run", example_drops(), "--jobs", "2", "--json", script=script, start_new_session=True
+    )
+    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (
+        2,
+        ["interrupted"],
+        False,
+    )
 
 
 def test_a_worker_that_is_still_starting_leaves_ctrl_c_to_the_parent():
-    script = driver(AT_A_TERMINAL.format("spawn") + "else:\n    os.kill(os.getpid(), signal.SIGINT)")
+    script = driver(
+        AT_A_TERMINAL.format("spawn") + "else:\n    os.kill(os.getpid(), signal.SIGINT)"
+    )
     assert spawn("run", example_drops(), "--jobs", "2", script=script).code == 0
 
 
 def test_a_dead_worker_is_an_error():
     script = driver(IN_WORKER.format("os.kill(os.getpid(), signal.SIGKILL)"))
     outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script)
-    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (2, ["worker_died"], False)
+    assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (
+        2,
+        ["worker_died"],
+        False,
+    )
 
 
 def test_workers_do_not_outlive_a_killed_parent():
@@ -198,10 +243,14 @@ def test_workers_do_not_outlive_a_killed_parent():
 def test_workers_where_processes_are_not_forked(method):
     line = "    sys.exit(_main())"
     setting = f"    import multiprocessing\n    multiprocessing.set_start_method({method!r})\n"
-    script = write("copy/lineage.py", SCRIPT.read_text(encoding="utf-8").replace(line, setting + line))
+    script = write(
+        "copy/lineage.py", SCRIPT.read_text(encoding="utf-8").replace(line, setting + line)
+    )
     example_drops()
     runs = [
-        spawn("run", "drops", "--json", "--jobs", jobs, script=script, env={"SOURCE_DATE_EPOCH": "0"})
+        spawn(
+            "run", "drops", "--json", "--jobs", jobs, script=script, env={"SOURCE_DATE_EPOCH": "0"}
+        )
         for jobs in (1, 3)
     ]
     assert runs[0] == runs[1]
@@ -212,7 +261,12 @@ def test_progress_is_shown_on_a_terminal_only():
     script = driver(IN_WORKER.format("import time; time.sleep(0.6)"))
     assert "reading" not in spawn("run", example_drops(), script=script).err
     screen, terminal = pty.openpty()
-    subprocess.run([sys.executable, script, "run", "drops"], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    subprocess.run(
+        [sys.executable, script, "run", "drops"],
+        stdout=subprocess.DEVNULL,
+        stderr=terminal,
+        check=True,
+    )
     assert b"reading drop 2 of 3" in os.read(screen, 9999)
     os.close(screen)
     os.close(terminal)

@@ -1,7 +1,7 @@
-"""Runs stored in format 1, which every later lineage.py must open. Never regenerate them to make a test pass.
+"""Runs stored in format 1, which every later lineage.py must open. Never regenerate them.
 
-`contract` was made under a TOML contract and kept, `table` under an Iceberg table, and `options` with the remaining
-options. The kept run lacks its copy of lineage.py, which these tests would not execute.
+`contract` was made under a TOML contract and kept, `table` under an Iceberg table, and `options`
+with the remaining options. The kept run lacks its lineage.py, which these tests would not execute.
 """
 
 import json
@@ -16,7 +16,11 @@ import lineage
 
 # (orders, qty, cents), worked out from the drops.
 SHOPS = {
-    "contract": {"=Harbor": (1, 1, 4525), "東京商店": (1, 3, 9900), "서울상회": (2, 2 + 1, 120050 + 25025)},
+    "contract": {
+        "=Harbor": (1, 1, 4525),
+        "東京商店": (1, 3, 9900),
+        "서울상회": (2, 2 + 1, 120050 + 25025),
+    },
     # Half-even rounds 3 * 1000.5 up to 3002, and 2.5 down to 2.
     "options": {"大阪屋": (1, 1, 2), "東京商店": (2, 3 + 1 + 1 - 1, 3002 + 200 + 500 - 500)},
     "table": {"Harbor Books": (1, 2, 4800), "서울상회": (1, 1, 950)},
@@ -61,14 +65,20 @@ def test_kept_drops_stand_in_and_explain_a_difference():
     ]
     lineage.run("drops", out="today.csv", contract="contract.toml", bad_rows="skip")
     causes = lineage.trace("today.csv", against="shops.csv")["causes"]
-    assert causes == {"code": 0, "inputs": 110050 - 120050, "params": 6000}  # the cancelled order now counts
+    assert causes == {
+        "code": 0,
+        "inputs": 110050 - 120050,
+        "params": 6000,
+    }  # the cancelled order now counts
 
 
 @pytest.mark.parametrize(("name", "contract"), [("contract", "contract.toml"), ("table", ".")])
 def test_a_stored_contract_means_what_it_meant(name, contract):
     enter(name)
     stored = json.loads(Path("shops.manifest.json").read_bytes())
-    report = lineage.run("drops", conformed="rows.jsonl", **stored["params"] | {"contract": contract})
+    report = lineage.run(
+        "drops", conformed="rows.jsonl", **stored["params"] | {"contract": contract}
+    )
     assert kinds(report) == kinds(stored) != []
     for key in ("output", "conformed"):
         assert report["manifest"][key] == stored[key]

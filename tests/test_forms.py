@@ -1,4 +1,4 @@
-"""Drops as people save them: one folder for each form, under fixtures/valid and fixtures/invalid."""
+"""Drops as people save them: a folder for each form, under fixtures/valid and fixtures/invalid."""
 
 import os
 import tomllib
@@ -9,7 +9,9 @@ from helpers import FIXTURES, HEADER, cli, only, write
 
 
 def cases(group):
-    return pytest.mark.parametrize("case", sorted((FIXTURES / group).glob("[!.]*")), ids=lambda case: case.name)
+    return pytest.mark.parametrize(
+        "case", sorted((FIXTURES / group).glob("[!.]*")), ids=lambda case: case.name
+    )
 
 
 def attempt(case):
@@ -22,7 +24,9 @@ def test_valid(case):
     outcome, expected = attempt(case)
     assert outcome.code == 0
     assert Path("shops.csv").read_text(encoding="utf-8").splitlines()[1:] == expected["shops"]
-    assert [f"{f['severity']} {f['kind']}" for f in outcome.json["findings"]] == expected["findings"]
+    assert [f"{f['severity']} {f['kind']}" for f in outcome.json["findings"]] == expected[
+        "findings"
+    ]
     assert cli("verify", "shops.csv").code == 0
     assert cli("probe", "shops.csv").code == 0
 
@@ -61,7 +65,9 @@ def test_no_message_suggests_passing_over_a_multiplier_or_a_minus(amount, sugges
     ],
 )
 def test_a_last_row_that_sums_three_or_more_above_it_is_warned_of(amounts, summed):
-    drop = write("a.csv", HEADER + "".join(f"{i},a,1,{amount}\n" for i, amount in enumerate(amounts)))
+    drop = write(
+        "a.csv", HEADER + "".join(f"{i},a,1,{amount}\n" for i, amount in enumerate(amounts))
+    )
     report = cli("run", drop, "--json").json
     assert report["manifest"]["ledger"]["counted"]["amount_cents"] == 100 * sum(amounts)
     if summed is None:

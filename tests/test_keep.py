@@ -5,7 +5,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, SCRIPT, cli, example_drops, kinds, only, rewrite, snapshot, spawn, write
+from helpers import (
+    FIXTURES,
+    HEADER,
+    SCRIPT,
+    cli,
+    example_drops,
+    kinds,
+    only,
+    rewrite,
+    snapshot,
+    spawn,
+    write,
+)
 
 import lineage
 
@@ -25,7 +37,13 @@ def home():
 def test_a_kept_run_stands_alone():
     example_drops()
     home = keep(contract=shutil.copy(FIXTURES / "contract.toml", "."), conformed="else/rows.jsonl")
-    assert sorted(os.listdir(home)) == ["drops", "lineage.py", "rows.jsonl", "shops.csv", "shops.manifest.json"]
+    assert sorted(os.listdir(home)) == [
+        "drops",
+        "lineage.py",
+        "rows.jsonl",
+        "shops.csv",
+        "shops.manifest.json",
+    ]
     copy = shutil.copytree(home, "another/machine")
     for folder in ("drops", "kept", "else"):
         shutil.rmtree(folder)
@@ -57,22 +75,35 @@ def test_overwriting_a_live_drop_changes_no_kept_one(home):
     assert snapshot("kept") == before
     report = lineage.verify("shops.csv")
     assert [name for name, held in report["checks"].items() if not held] == ["inputs"]
-    assert (report["ok"], report["shops"]) == (False, [{"shop": "Harbor Books", "delta_cents": 80000}])
+    assert (report["ok"], report["shops"]) == (
+        False,
+        [{"shop": "Harbor Books", "delta_cents": 80000}],
+    )
     shutil.rmtree("drops")
-    assert lineage.trace("shops.csv", shop="Harbor Books")["totals"]["amount_cents"] == 4800 + 2275 + 13125
+    assert (
+        lineage.trace("shops.csv", shop="Harbor Books")["totals"]["amount_cents"]
+        == 4800 + 2275 + 13125
+    )
     assert lineage.verify("shops.csv")["checks"]["rebuild"]
 
 
 @pytest.mark.parametrize("arrival", [False, True])
 def test_verify_prints_commands_that_list_the_changed_orders(arrival):
     example_drops()
-    keep(exclude={"memo": ["gift wrap"]}, min_qty=None, currency_sign="$", contract=FIXTURES / "contract.toml")
+    keep(
+        exclude={"memo": ["gift wrap"]},
+        min_qty=None,
+        currency_sign="$",
+        contract=FIXTURES / "contract.toml",
+    )
     rewrite(f"drops/{THIRD}", "131.25", "931.25")
     if arrival:
         write("drops/later.csv", HEADER + "B-1,a,1,1\n")
     commands = lineage.verify("shops.csv")["commands"]["against"]
     assert all(command in cli("verify", "shops.csv").out for command in commands)
-    text = subprocess.run(" && ".join(commands), shell=True, capture_output=True, check=True).stdout.decode()
+    text = subprocess.run(
+        " && ".join(commands), shell=True, capture_output=True, check=True
+    ).stdout.decode()
     assert "A-1009  +800.00" in text
     assert "The total differs by +800.00" in text
 
@@ -93,7 +124,10 @@ def test_a_kept_output_is_not_replaced(home):
 def test_a_damaged_kept_drop_is_reported_and_never_trusted_or_linked(home):
     rewrite(home / "drops" / THIRD, "131.25", "931.25")
     outcome = cli("run", "drops", "--keep", "kept", "--json")
-    assert (outcome.code, only(outcome.json, "kept_damaged")["file"]) == (1, str(home / "drops" / THIRD))
+    assert (outcome.code, only(outcome.json, "kept_damaged")["file"]) == (
+        1,
+        str(home / "drops" / THIRD),
+    )
     other = lineage.run("drops", out="other.csv", keep="kept", min_qty=2)
     assert only(other, "kept_damaged")["severity"] == "warn"
     assert lineage.verify(Path(other["paths"]["kept"], "other.csv"))["ok"]
@@ -104,9 +138,14 @@ def test_a_damaged_kept_drop_is_reported_and_never_trusted_or_linked(home):
 
 def test_kept_code_is_offered_and_never_run():
     tattler = write(
-        "old/lineage.py", SCRIPT.read_text(encoding="utf-8").replace("import csv\n", "import csv\nopen('ran', 'w')\n")
+        "old/lineage.py",
+        SCRIPT.read_text(encoding="utf-8").replace(
+            "import csv\n", "import csv\nopen('ran', 'w')\n"
+        ),
     )
-    home = spawn("run", example_drops(), "--keep", "kept", "--json", script=tattler).json["paths"]["kept"]
+    home = spawn("run", example_drops(), "--keep", "kept", "--json", script=tattler).json["paths"][
+        "kept"
+    ]
     os.remove("ran")
     (command,) = lineage.verify("shops.csv")["commands"]["kept_code"]
     assert cli("trace", "shops.csv", "--against", f"{home}/shops.csv").code == 0

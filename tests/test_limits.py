@@ -11,7 +11,9 @@ MIB = 1 << 20
 
 
 def capped(*words):
-    return spawn(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1024 * MIB, 1024 * MIB)))
+    return spawn(
+        *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1024 * MIB, 1024 * MIB))
+    )
 
 
 def json_row(memo):
@@ -19,16 +21,42 @@ def json_row(memo):
 
 
 def wide(columns):
-    return HEADER.strip() + "".join(f",c{n}" for n in range(columns - 4)) + "\n1,a,1,1" + "," * (columns - 4) + "\n"
+    return (
+        HEADER.strip()
+        + "".join(f",c{n}" for n in range(columns - 4))
+        + "\n1,a,1,1"
+        + "," * (columns - 4)
+        + "\n"
+    )
 
 
 SHAPES = {
-    "cell": ("a.csv", MIB, "1 MiB", lambda n: f"order_id,shop,qty,amount,memo\n1,a,1,1,{'x' * n}\n"),
-    "quoted cell": ("a.csv", MIB, "1 MiB", lambda n: f'order_id,shop,qty,amount,memo\n1,a,1,1,"{"," * n}"\n'),
-    "header cell": ("a.csv", MIB, "1 MiB", lambda n: f"order_id,shop,qty,amount,{'x' * n}\n1,a,1,1,\n"),
+    "cell": (
+        "a.csv",
+        MIB,
+        "1 MiB",
+        lambda n: f"order_id,shop,qty,amount,memo\n1,a,1,1,{'x' * n}\n",
+    ),
+    "quoted cell": (
+        "a.csv",
+        MIB,
+        "1 MiB",
+        lambda n: f'order_id,shop,qty,amount,memo\n1,a,1,1,"{"," * n}"\n',
+    ),
+    "header cell": (
+        "a.csv",
+        MIB,
+        "1 MiB",
+        lambda n: f"order_id,shop,qty,amount,{'x' * n}\n1,a,1,1,\n",
+    ),
     "json cell": ("a.jsonl", MIB, "1 MiB", lambda n: json_row(f'"{"x" * n}"')),
     "columns": ("a.csv", 4096, "4,096", wide),
-    "json columns": ("a.jsonl", 4096, "4,096", lambda n: json_row("1" + "".join(f', "c{i}": 1' for i in range(n - 5)))),
+    "json columns": (
+        "a.jsonl",
+        4096,
+        "4,096",
+        lambda n: json_row("1" + "".join(f', "c{i}": 1' for i in range(n - 5))),
+    ),
     "digits": ("a.csv", 30, "30 digits", lambda n: f"{HEADER}1,a,1,{'9' * n}\n"),
     "exponent": ("a.csv", 30, "30 digits", lambda n: f"{HEADER}1,a,1,1e{n - 1}\n"),
     "depth": ("a.jsonl", 64, "64 levels", lambda n: json_row("[" * (n - 1) + "]" * (n - 1))),

@@ -9,30 +9,46 @@ import lineage
 
 
 def events():
-    return [json.loads(line) for line in cli("trace", "shops.csv", "--openlineage").out.splitlines()]
+    return [
+        json.loads(line) for line in cli("trace", "shops.csv", "--openlineage").out.splitlines()
+    ]
 
 
 def ways(fields):
-    return {field["field"]: [(t["type"], t["subtype"]) for t in field["transformations"]] for field in fields}
+    return {
+        field["field"]: [(t["type"], t["subtype"]) for t in field["transformations"]]
+        for field in fields
+    }
 
 
 def test_events_describe_the_run():
     lineage.run(example_drops(), exclude={"status": ["cancelled"]})
     start, complete = events()
-    assert (start["eventType"], complete["eventType"], start["run"]) == ("START", "COMPLETE", complete["run"])
+    assert (start["eventType"], complete["eventType"], start["run"]) == (
+        "START",
+        "COMPLETE",
+        complete["run"],
+    )
     for dataset in complete["inputs"] + complete["outputs"]:
         data = Path(dataset["name"]).read_bytes()
         assert dataset["facets"]["version"]["datasetVersion"] == hashlib.sha256(data).hexdigest()
         (statistics,) = (dataset.get("inputFacets") or dataset["outputFacets"]).values()
         assert (statistics["size"], statistics["rowCount"]) == (len(data), data.count(b"\n") - 1)
     facets = complete["outputs"][0]["facets"]
-    assert [field["name"] for field in facets["schema"]["fields"]] == ["shop", "orders", "qty", "amount_cents"]
+    assert [field["name"] for field in facets["schema"]["fields"]] == [
+        "shop",
+        "orders",
+        "qty",
+        "amount_cents",
+    ]
     assert ways(facets["columnLineage"]["fields"]["amount_cents"]["inputFields"]) == {
         "amount": [("DIRECT", "AGGREGATION")],
         "order_id": [("INDIRECT", "WINDOW")],
         "shop": [("INDIRECT", "GROUP_BY")],
     }
-    assert ways(facets["columnLineage"]["dataset"]) == {name: [("INDIRECT", "FILTER")] for name in ("qty", "status")}
+    assert ways(facets["columnLineage"]["dataset"]) == {
+        name: [("INDIRECT", "FILTER")] for name in ("qty", "status")
+    }
 
 
 def test_the_run_uuid_follows_from_run_id_and_time(monkeypatch):

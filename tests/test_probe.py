@@ -32,20 +32,25 @@ def test_what_is_measured_is_what_the_manifest_declares(seed):
     drops = {day: [oracle.random_order(rng) for _ in range(60)] for day in (1, 2)}
     manifest = lineage.run(oracle.save(drops), **options)["manifest"]
     report = lineage.probe("shops.csv")
-    assert (report["measured"], report["row_filters"]) == (manifest["column_lineage"], manifest["row_filters"])
+    assert (report["measured"], report["row_filters"]) == (
+        manifest["column_lineage"],
+        manifest["row_filters"],
+    )
 
 
 def test_it_finds_a_column_that_edited_code_adds_to_the_sum():
     write("d/a.csv", "order_id,shop,qty,amount,tip\n1,a,1,10,0\n2,b,1,20,0\n")
-    line = "cents=_packed(amounts.values),"
-    tipped = "cents=[cents + int(tip) for cents, tip in zip(amounts.values, table.column('tip'))],"
+    line = "cents=_compact_ints(values.cents),"
+    tipped = "cents=[cents + int(tip) for cents, tip in zip(values.cents, table.column('tip'))],"
     outcome = spawn("probe", "d", "--json", script=edited_script(line, tipped))
     assert (outcome.code, outcome.json["undeclared"]) == (1, [["tip", "amount_cents"]])
     assert '"tip" feeds amount_cents' in outcome.err
 
 
 def test_it_finds_a_filter_that_edited_code_hides():
-    script = edited_script('in params["exclude"].items():', 'in {"status": ["cancelled"]}.items():')
+    hidden = '[*plan.filters, *_exclude_filters({"exclude": {"status": ["cancelled"]}})]'
+    line = "_first_fates(table, values, plan.filters)"
+    script = edited_script(line, line.replace("plan.filters", hidden))
     outcome = spawn("probe", example_drops(), script=script)
     assert outcome.code == 1
     assert '"status" decides which rows count' in outcome.err
@@ -63,7 +68,10 @@ def test_what_the_rows_cannot_show_is_a_note():
 
 
 def test_the_sample_spans_drops_of_other_shapes_and_leaves_out_rejected_rows():
-    write("d/1.csv", "Order ID,shop,qty,amount,old\n" + "".join(f"{n},s{n % 3},1,{n},x\n" for n in range(50)))
+    write(
+        "d/1.csv",
+        "Order ID,shop,qty,amount,old\n" + "".join(f"{n},s{n % 3},1,{n},x\n" for n in range(50)),
+    )
     write("d/2.jsonl", '{"order_id": "a", "shop": "t", "qty": 1, "amount": "?", "new": {"x": 1}}\n')
     outcome = cli("probe", "d", "--rows", "10", "--bad-rows", "skip")
     assert "a sample of 10 of 50 rows" in outcome.out

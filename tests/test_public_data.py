@@ -12,10 +12,10 @@ from helpers import cli, kinds, write
 import lineage
 
 OPTIONS = {
-    "supermarket": "--round half-up --column 'order_id=Invoice ID' --column shop=Branch --column qty=Quantity "
-    "--column amount=Total",
-    "online-retail": "--duplicates sum --unit-price --min-qty none --column order_id=InvoiceNo --column shop=Country "
-    "--column qty=Quantity --column amount=UnitPrice",
+    "supermarket": "--round half-up --column 'order_id=Invoice ID' --column shop=Branch "
+    "--column qty=Quantity --column amount=Total",
+    "online-retail": "--duplicates sum --unit-price --min-qty none --column order_id=InvoiceNo "
+    "--column shop=Country --column qty=Quantity --column amount=UnitPrice",
 }
 
 
@@ -36,10 +36,14 @@ def test_csv_spectrum(public):
     assert len(samples) == 11
     for sample in samples:
         expected = json.loads(sample.with_suffix(".json").read_bytes())
-        params = lineage._params(
-            {"columns": dict.fromkeys(["order_id", "shop", "qty", "amount"], next(iter(expected[0])))}
+        params = lineage._make_params(
+            {
+                "columns": dict.fromkeys(
+                    ["order_id", "shop", "qty", "amount"], next(iter(expected[0]))
+                )
+            }
         )
-        table = lineage._read_table(sample.name, sample.read_bytes(), params)
+        table = lineage._read_table(sample.name, sample.read_bytes(), lineage._make_plan(params))
         assert {name: table.column(name) for name in table.names.values()} == {
             name: [row[name] for row in expected] for name in expected[0]
         }
@@ -48,11 +52,17 @@ def test_csv_spectrum(public):
 def test_a_contract_drafted_from_one_real_day(public):
     first, second = sorted((public / "online-retail").iterdir())
     flags = shlex.split(OPTIONS["online-retail"])
-    flags += ["--contract", write("c.toml", cli("probe", first, "--draft-contract", *flags).out), "--json"]
+    flags += [
+        "--contract",
+        write("c.toml", cli("probe", first, "--draft-contract", *flags).out),
+        "--json",
+    ]
     assert kinds(cli("run", second, *flags).json) == []
     header, *rows = csv.reader(second.read_text(encoding="utf-8").splitlines())
     with open("pence.csv", "w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([header, *([*row[:5], Decimal(row[5]) * 100, *row[6:]] for row in rows)])
+        csv.writer(file).writerows(
+            [header, *([*row[:5], Decimal(row[5]) * 100, *row[6:]] for row in rows)]
+        )
     outcome = cli("run", "pence.csv", *flags)
     assert (outcome.code, kinds(outcome.json)) == (1, ["change_unit"])
 
@@ -61,18 +71,36 @@ def test_drops_of_different_ages_conform_to_a_real_table(public):
     table = public / "iceberg-orders.metadata.json"
     order = {"shop": "a", "qty": 1, "amount": "5.00"}
     write("drops/1.csv", "order_id,shop,qty,amount\n1,a,1,5\n")
-    write("drops/2.jsonl", json.dumps(order | {"order_id": 2, "buyer": {"id": "42"}, "items": [{"sku": "x"}]}) + "\n")
+    write(
+        "drops/2.jsonl",
+        json.dumps(order | {"order_id": 2, "buyer": {"id": "42"}, "items": [{"sku": "x"}]}) + "\n",
+    )
     write(
         "drops/3.jsonl",
-        json.dumps(order | {"order_id": 3, "buyer": {"region": "KR", "tier": "gold"}, "stock": {"7": "1"}}) + "\n",
+        json.dumps(
+            order | {"order_id": 3, "buyer": {"region": "KR", "tier": "gold"}, "stock": {"7": "1"}}
+        )
+        + "\n",
     )
     report = lineage.run("drops", contract=table, conformed="rows.jsonl", keep="kept")
-    assert [(f["kind"], f["column"], f["rows"]) for f in report["findings"]] == [("dropped_field", "buyer.tier", 1)]
+    assert [(f["kind"], f["column"], f["rows"]) for f in report["findings"]] == [
+        ("dropped_field", "buyer.tier", 1)
+    ]
     blank = order | {"buyer": None, "items": None, "stock": None}
     assert list(map(json.loads, Path("rows.jsonl").read_bytes().splitlines())) == [
         blank | {"order_id": "1"},
-        blank | {"order_id": "2", "buyer": {"id": 42, "region": None}, "items": [{"sku": "x", "grams": None}]},
-        blank | {"order_id": "3", "buyer": {"id": None, "region": "KR"}, "stock": [{"key": 7, "value": 1}]},
+        blank
+        | {
+            "order_id": "2",
+            "buyer": {"id": 42, "region": None},
+            "items": [{"sku": "x", "grams": None}],
+        },
+        blank
+        | {
+            "order_id": "3",
+            "buyer": {"id": None, "region": "KR"},
+            "stock": [{"key": 7, "value": 1}],
+        },
     ]
     wider = json.loads(table.read_bytes())
     wider["schemas"][1]["fields"][4]["type"]["fields"].append(
@@ -80,6 +108,9 @@ def test_drops_of_different_ages_conform_to_a_real_table(public):
     )
     contract = write("wider.metadata.json", json.dumps(wider))
     assert (
-        lineage.run(Path(report["paths"]["kept"], "drops"), contract=contract, conformed="rows.jsonl")["findings"] == []
+        lineage.run(
+            Path(report["paths"]["kept"], "drops"), contract=contract, conformed="rows.jsonl"
+        )["findings"]
+        == []
     )
     assert json.loads(Path("rows.jsonl").read_bytes().splitlines()[2])["buyer"]["tier"] == "gold"

@@ -14,8 +14,12 @@ BLOCKS = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", README)
 
 
 def without_code_hashes(text):
-    """A run_id and a code hash change with every edit of lineage.py. The name of the interpreter varies too."""
-    return re.sub(r"(run_id +|run |code |kept/)[0-9a-f]{12,16}", r"\1...", re.sub(r"\S*python[\d.]* ", "python ", text))
+    """A run_id and a code hash change with every edit, and the interpreter's name varies."""
+    return re.sub(
+        r"(run_id +|run |code |kept/)[0-9a-f]{12,16}",
+        r"\1...",
+        re.sub(r"\S*python[\d.]* ", "python ", text),
+    )
 
 
 def test_examples():
@@ -26,12 +30,16 @@ def test_examples():
     env = os.environ | {"PATH": f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}"}
 
     def shell(command):
-        return subprocess.run(command, shell=True, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return subprocess.run(
+            command, shell=True, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
 
     for language, text in BLOCKS:
         if language == "console":
             for command, expected in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", text):
-                assert without_code_hashes(shell(command).stdout.decode()) == without_code_hashes(expected)
+                assert without_code_hashes(shell(command).stdout.decode()) == without_code_hashes(
+                    expected
+                )
         elif "pyiceberg" in text:  # not a dependency of the tests
             compile(text, "README.md", "exec")
         elif language == "python":
@@ -47,5 +55,7 @@ def test_ci_calls_the_test_command():
 
 
 def test_every_flag_is_in_the_manual():
-    helps = "".join(cli(command, "--help").out for command in ("digest", "run", "verify", "trace", "probe"))
+    helps = "".join(
+        cli(command, "--help").out for command in ("digest", "run", "verify", "trace", "probe")
+    )
     assert {flag for flag in re.findall(r"--[a-z-]+", helps) if flag not in README} == {"--help"}

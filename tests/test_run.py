@@ -7,7 +7,19 @@ from pathlib import Path
 
 import oracle
 import pytest
-from helpers import HEADER, SCRIPT, cli, example_drops, kinds, only, rewrite, snapshot, spawn, totals, write
+from helpers import (
+    HEADER,
+    SCRIPT,
+    cli,
+    example_drops,
+    kinds,
+    only,
+    rewrite,
+    snapshot,
+    spawn,
+    totals,
+    write,
+)
 
 import lineage
 
@@ -35,7 +47,9 @@ def test_totals_and_ledger_equal_the_oracle(seed):
         ledger[fate]["amount_cents"] += order.cents
         read[file] = [read[file][0] + 1, read[file][1] + order.cents]
     assert manifest["ledger"] == ledger
-    assert [(e["name"], [e["rows"], e["amount_cents"]]) for e in manifest["inputs"]] == list(read.items())
+    assert [(e["name"], [e["rows"], e["amount_cents"]]) for e in manifest["inputs"]] == list(
+        read.items()
+    )
 
 
 def test_manifest_records_hashes_and_every_parameter(monkeypatch):
@@ -44,7 +58,9 @@ def test_manifest_records_hashes_and_every_parameter(monkeypatch):
     report = cli("run", "in", "--out", "out/q1.csv", "--json").json
     manifest = json.loads(Path("out/q1.manifest.json").read_bytes())
     assert report["manifest"] == manifest
-    code, data, output = (hashlib.sha256(p.read_bytes()).hexdigest() for p in (SCRIPT, drop, Path("out/q1.csv")))
+    code, data, output = (
+        hashlib.sha256(p.read_bytes()).hexdigest() for p in (SCRIPT, drop, Path("out/q1.csv"))
+    )
     assert manifest["params"] == {
         "min_qty": 1,
         "duplicates": "last",
@@ -63,7 +79,14 @@ def test_manifest_records_hashes_and_every_parameter(monkeypatch):
     canonical = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     assert manifest["run_id"] == hashlib.sha256(canonical.encode()).hexdigest()[:16]
     assert manifest["inputs"] == [
-        {"name": "a.csv", "sha256": data, "bytes": 43, "rows": 1, "amount_cents": 150, "ignored_columns": ["memo"]}
+        {
+            "name": "a.csv",
+            "sha256": data,
+            "bytes": 43,
+            "rows": 1,
+            "amount_cents": 150,
+            "ignored_columns": ["memo"],
+        }
     ]
     assert manifest["output"] == {"name": "q1.csv", "sha256": output, "bytes": 39, "rows": 1}
     assert manifest["column_lineage"]["amount_cents"] == ["amount", "order_id", "shop"]
@@ -76,7 +99,13 @@ def test_same_bytes_whatever_the_surroundings():
     write(example_drops() / "注文-4.csv", HEADER + "9,부산,1,1\n8,부산,1,x\n")
     surroundings = [
         {"PYTHONHASHSEED": "1", "TZ": "Asia/Seoul", "LC_ALL": "C.UTF-8"},
-        {"PYTHONHASHSEED": "2", "TZ": "America/Lima", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        {
+            "PYTHONHASHSEED": "2",
+            "TZ": "America/Lima",
+            "LC_ALL": "C",
+            "PYTHONUTF8": "0",
+            "PYTHONCOERCECLOCALE": "0",
+        },
     ]
     results = []
     for number, env in enumerate(surroundings):
@@ -84,9 +113,16 @@ def test_same_bytes_whatever_the_surroundings():
         for drop in shutil.copytree("drops", folder / "drops").iterdir():
             os.utime(drop, (number * 10**9, number * 10**9))
         flags = ["--exclude", "shop=東京商店", "--bad-rows", "skip"]
-        assert spawn("run", "drops", *flags, cwd=folder, env=env | {"SOURCE_DATE_EPOCH": "0"}).code == 0
-        assert spawn("trace", "shops.csv", "--shop", "부산", cwd=folder, env=env).out.startswith("부산: 1.00")
-        results.append([(folder / name).read_bytes() for name in ("shops.csv", "shops.manifest.json")])
+        assert (
+            spawn("run", "drops", *flags, cwd=folder, env=env | {"SOURCE_DATE_EPOCH": "0"}).code
+            == 0
+        )
+        assert spawn("trace", "shops.csv", "--shop", "부산", cwd=folder, env=env).out.startswith(
+            "부산: 1.00"
+        )
+        results.append(
+            [(folder / name).read_bytes() for name in ("shops.csv", "shops.manifest.json")]
+        )
     assert results[0] == results[1]
 
 
@@ -158,7 +194,10 @@ def test_repeated_id_gives_rows_money_and_the_winner():
     assert "2.csv:3" in finding["message"]
     assert "--duplicates sum" in finding["message"]
     summed = only(lineage.run("d", duplicates="sum"), "repeated_id")
-    assert (summed["rows"], summed["amount_cents"]) == (2, 2000 + 1100)  # order 9 stays within one drop
+    assert (summed["rows"], summed["amount_cents"]) == (
+        2,
+        2000 + 1100,
+    )  # order 9 stays within one drop
 
 
 def test_a_later_cancellation_removes_the_order():
@@ -200,7 +239,9 @@ def test_bad_rows_are_all_reported_and_nothing_is_written():
 
 @pytest.mark.parametrize(("bad", "good", "code"), [(10, 0, 0), (11, 209, 0), (11, 208, 1)])
 def test_skipping_stops_above_ten_rows_and_five_percent(bad, good, code):
-    write("a.csv", HEADER + "".join(f"{n},a,1,{'?' if n < bad else 1}\n" for n in range(bad + good)))
+    write(
+        "a.csv", HEADER + "".join(f"{n},a,1,{'?' if n < bad else 1}\n" for n in range(bad + good))
+    )
     outcome = cli("run", "a.csv", "--bad-rows", "skip", "--json")
     assert outcome.code == code
     if code == 0:

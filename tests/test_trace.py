@@ -3,7 +3,16 @@ import random
 
 import oracle
 import pytest
-from helpers import HEADER, cli, edited_script, editing_manifest, example_drops, rewrite, spawn, write
+from helpers import (
+    HEADER,
+    cli,
+    edited_script,
+    editing_manifest,
+    example_drops,
+    rewrite,
+    spawn,
+    write,
+)
 
 import lineage
 
@@ -15,23 +24,36 @@ def test_rows_and_shares_equal_the_oracle(seed):
     lineage.run(oracle.save(drops), **options)
     judged = oracle.judge(drops, options)
     winners = {
-        order.order_id: {"file": file, "line": line} for file, line, order, fate in judged if fate != "superseded"
+        order.order_id: {"file": file, "line": line}
+        for file, line, order, fate in judged
+        if fate != "superseded"
     }
     for shop in {order.shop for _, _, order, _ in judged}:
         report = lineage.trace("shops.csv", shop=shop)
-        expected = [(file, line, o.order_id, o.qty, o.cents, fate) for file, line, o, fate in judged if o.shop == shop]
+        expected = [
+            (file, line, o.order_id, o.qty, o.cents, fate)
+            for file, line, o, fate in judged
+            if o.shop == shop
+        ]
         keys = ("file", "line", "order_id", "qty", "amount_cents", "fate")
         assert [tuple(row[key] for key in keys) for row in report["rows"]] == expected
-        assert tuple(report["totals"].values()) == oracle.shop_totals(drops, options).get(shop, (0, 0, 0))
+        assert tuple(report["totals"].values()) == oracle.shop_totals(drops, options).get(
+            shop, (0, 0, 0)
+        )
         for share in report["inputs"]:
             cents = [row[4] for row in expected if row[0] == share["name"] and row[5] == "counted"]
             assert (share["rows"], share["amount_cents"]) == (len(cents), sum(cents))
         for row in report["rows"]:
-            assert row.get("superseded_by") == (winners[row["order_id"]] if row["fate"] == "superseded" else None)
+            assert row.get("superseded_by") == (
+                winners[row["order_id"]] if row["fate"] == "superseded" else None
+            )
 
 
 def test_lines_are_physical():
-    write("a.csv", 'Title\n\norder_id,shop,qty,amount,memo\r\n1,a,1,1,"x\ny\r\nz"\n\n2,a,1,2,p\u2028q\x0c\r3,a,1,4,\n')
+    write(
+        "a.csv",
+        'Title\n\norder_id,shop,qty,amount,memo\r\n1,a,1,1,"x\ny\r\nz"\n\n2,a,1,2,p\u2028q\x0c\r3,a,1,4,\n',
+    )
     lineage.run("a.csv")
     assert [row["line"] for row in lineage.trace("shops.csv", shop="a")["rows"]] == [4, 8, 9]
 
@@ -40,9 +62,15 @@ def test_without_a_shop_it_gives_the_ledger_and_the_rejected_rows():
     write("a.csv", HEADER + "1,a,1,1\n2,b,1,?\n3,a\n4,a,0,8\n")
     manifest = lineage.run("a.csv", bad_rows="skip")["manifest"]
     report = cli("trace", "shops.csv", "--json").json
-    assert (report["shop"], report["totals"]) == (None, {"orders": 1, "qty": 1, "amount_cents": 100})
+    assert (report["shop"], report["totals"]) == (
+        None,
+        {"orders": 1, "qty": 1, "amount_cents": 100},
+    )
     assert report["ledger"] == report["inputs"][0]["ledger"] == manifest["ledger"]
-    assert [(row["line"], row["fate"]) for row in report["rows"]] == [(3, "rejected"), (4, "rejected")]
+    assert [(row["line"], row["fate"]) for row in report["rows"]] == [
+        (3, "rejected"),
+        (4, "rejected"),
+    ]
     assert "a.csv:4" in cli("trace", "shops.csv").out
     assert [row["line"] for row in lineage.trace("shops.csv", shop="b")["rows"]] == [3]
 

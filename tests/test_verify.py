@@ -51,10 +51,17 @@ def test_a_drop_rewritten_with_the_same_size_and_time():
     rewrite(THIRD, "131.25", "931.25")
     report, failed = verdict()
     assert failed == ["inputs", "rebuild"]
-    assert report["inputs"][2] == {"name": "orders-2026-03-03.csv", "status": "modified", "delta_cents": 80000}
+    assert report["inputs"][2] == {
+        "name": "orders-2026-03-03.csv",
+        "status": "modified",
+        "delta_cents": 80000,
+    }
     assert report["shops"] == [{"shop": "Harbor Books", "delta_cents": 80000}]
     text = cli("verify", "shops.csv").out
-    assert all(word in text for word in ("orders-2026-03-03.csv", "Harbor Books", "+800.00", "NOT VERIFIED"))
+    assert all(
+        word in text
+        for word in ("orders-2026-03-03.csv", "Harbor Books", "+800.00", "NOT VERIFIED")
+    )
 
 
 def test_a_drop_that_no_longer_reads_gives_no_figures():
@@ -80,7 +87,9 @@ def test_a_missing_drop():
 
 
 def test_a_renamed_drop_keeps_its_place_and_a_new_one_is_a_note():
-    os.rename("drops/orders-2026-03-01.csv", "drops/z.csv")  # as the last drop, it would undo the correction
+    os.rename(
+        "drops/orders-2026-03-01.csv", "drops/z.csv"
+    )  # as the last drop, it would undo the correction
     write("drops/orders-2026-03-04.csv", HEADER + "9,a,1,1\n")
     report, failed = verdict()
     assert (report["ok"], failed, report["inputs"][0]["status"]) == (True, [], "renamed")
@@ -95,7 +104,12 @@ def test_one_file_cannot_stand_for_two_drops():
     lineage.run("drops")
     os.remove(THIRD)
     os.rename("drops/twin.csv", "drops/other.csv")
-    assert [entry["status"] for entry in verdict()[0]["inputs"]] == ["ok", "ok", "renamed", "missing"]
+    assert [entry["status"] for entry in verdict()[0]["inputs"]] == [
+        "ok",
+        "ok",
+        "renamed",
+        "missing",
+    ]
 
 
 def test_a_backup_does_not_hide_a_modified_drop():
@@ -123,7 +137,7 @@ def test_an_edited_output():
         lambda m: m["output"].update(rows=99),
         lambda m: m["column_lineage"].update(qty=[]),
         lambda m: m.update(row_filters=[]),
-        lambda m: m.update(findings=[]),
+        lambda m: m["findings"].append(lineage._finding("checked", "note", "by accounting")),
         lambda m: m.update(approved=True),
         lambda m: m["not_compared"].append("ledger"),
     ],
@@ -149,7 +163,9 @@ def test_changed_code():
 
 
 def test_ignore_code_does_not_excuse_another_result():
-    report, failed = verdict("--ignore-code", script=edited_script("if qty < least", "if qty <= least"))
+    report, failed = verdict(
+        "--ignore-code", script=edited_script("if qty < least", "if qty <= least")
+    )
     assert not report["ok"]
     assert "rebuild" in failed
 
@@ -161,21 +177,30 @@ def test_moved_trees_and_moved_drops():
     assert cli("verify", "tree/shops.csv").code == 0
     shutil.move("tree/drops", "archive")
     assert cli("verify", "tree/shops.csv").code == 1
-    assert [cli(name, "tree/shops.csv", "--drops", "archive").code for name in ("verify", "trace", "probe")] == [0] * 3
+    assert [
+        cli(name, "tree/shops.csv", "--drops", "archive").code
+        for name in ("verify", "trace", "probe")
+    ] == [0] * 3
 
 
 def test_a_param_that_an_older_manifest_lacks_takes_its_default():
     with editing_manifest() as m:
         del m["params"]["unit_price"]
-        identity = {"code": m["code_sha256"], "params": m["params"], "output": m["output"]["sha256"]}
+        identity = {
+            "code": m["code_sha256"],
+            "params": m["params"],
+            "output": m["output"]["sha256"],
+        }
         identity["inputs"] = [entry["sha256"] for entry in m["inputs"]]
-        m["run_id"] = hashlib.sha256(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[
-            :16
-        ]
+        m["run_id"] = hashlib.sha256(
+            json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()
+        ).hexdigest()[:16]
     assert verdict()[0]["ok"]
 
 
-@pytest.mark.parametrize("edit", [lambda m: m.update(manifest_version=2), lambda m: m["params"].update(tax=1)])
+@pytest.mark.parametrize(
+    "edit", [lambda m: m.update(manifest_version=2), lambda m: m["params"].update(tax=1)]
+)
 def test_a_newer_manifest_is_refused(edit):
     with editing_manifest() as manifest:
         edit(manifest)
