@@ -63,6 +63,7 @@ import io
 import json
 import os
 import re
+import threading
 import time
 import unicodedata
 import zlib
@@ -72,7 +73,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from itertools import accumulate, chain, compress, count, cycle, islice, pairwise, product
 from operator import gt, itemgetter, lt, mul
 from types import UnionType
@@ -81,6 +82,7 @@ from typing import (
     Literal,
     NamedTuple,
     NotRequired,
+    ParamSpec,
     Required,
     TypedDict,
     TypeVar,
@@ -99,6 +101,7 @@ __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify
 # ==== 1. Records ==================================================================================
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 _Path = str | os.PathLike[str]
 _Severity = Literal["stop", "warn", "note"]
 
@@ -219,6 +222,7 @@ class _Filter(NamedTuple):
     fate: int
     rows_left_out: Callable[[_Table, _Values], Iterable[int]]
     trial_cells: Sequence[str] = ()  # what probe writes into the column to make the filter act
+    named_cells: Sequence[str] = ()  # what the user expects to occur in the column
 
 
 class _Edge(NamedTuple):
@@ -235,7 +239,20 @@ class _Plan(NamedTuple):
     filters: list[_Filter]
     needed: list[str]  # every column that the run reads
     aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
+    table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
     edges: list[_Edge]
+    # To rebuild a run that version 1.0 stored: it knew fewer guards against spreadsheets, both in
+    # drops and in its output, and refused some numbers that are read today.
+    is_legacy: bool = False
+
+    def money(self, cents: int) -> str:
+        return _money(cents, self.params["decimals"])
+
+    def size(self, rows: int, cents: int) -> str:
+        return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
+
+    def allows_line_items(self) -> bool:
+        return self.params["duplicates"] == "sum"
 
 
 def _finding(
@@ -296,30 +313,36 @@ def _cap_findings(findings: Iterable[Finding]) -> list[Finding]:
     return shown
 
 
-@contextmanager
-def _reporting_system_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        file = None if error.filename is None else _path_to_text(error.filename)
-        raise _cannot_run("system_error", error.strerror or str(error), file) from error
-    except MemoryError:
-        cause = "out of memory; split the largest drop, or run fewer drops at a time"
-        raise _cannot_run("limit", cause) from None
+def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make LineageError the only error that a command raises."""
+
+    @wraps(command)
+    def guarded(*positional: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            _check_keyword_types(keywords)
+            return command(*positional, **keywords)
+        except OSError as error:
+            file = None if error.filename is None else _path_to_text(error.filename)
+            raise _cannot_run("system_error", error.strerror or str(error), file) from error
+        except MemoryError:
+            cause = "out of memory; split the largest drop, or run fewer drops at a time"
+            raise _cannot_run("limit", cause) from None
+
+    return guarded
 
 
 # ==== 2. The five commands ========================================================================
 
 
-@_reporting_system_errors()
+@_public
 def digest(paths: _Path | Iterable[_Path]) -> _DigestReport:
-    """Hash files. A folder stands for its drops, in run order."""
-    listing = _list_drops(_as_paths(paths))
-    files = [_hash_file(path) for path in listing.paths]
+    """Hash files. A folder stands for its drops, in run order, and "-" for standard input."""
+    listing = _list_drops(_as_paths(paths), "digest")
+    files = [_hash_stdin() if path == _STDIN else _hash_file(path) for path in listing.paths]
     return _DigestReport(ok=True, findings=listing.findings, files=files)
 
 
-@_reporting_system_errors()
+@_public
 def run(
     paths: _Path | Iterable[_Path],
     *,
@@ -338,12 +361,13 @@ def run(
         raise _usage_error("--conformed needs a --contract to conform to")
     if jobs is not None and jobs < 1:
         raise _usage_error("--jobs takes a number of processes, 1 or more")
+    plan = _make_plan(params)
     files = _RunFiles.of(out, conformed, contract_file, keep)
-    _check_replaceable(files)
+    _check_replaceable(files, plan)
 
     batch = _find_drops(_as_paths(paths), own_files=files.by_role().values())
     task: _Task = "check" if conformed is None else "conform"
-    result = _build(batch.sources, _make_plan(params), task, jobs)
+    result = _build(batch.sources, plan, task, jobs)
     findings = batch.findings + result.findings
     _raise_if_stopped(findings)
 
@@ -351,7 +375,7 @@ def run(
     return saved | {"findings": findings + saved["findings"]}
 
 
-@_reporting_system_errors()
+@_public
 def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
     """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
     stored = _load_run(output)
@@ -368,7 +392,7 @@ def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = Fal
     return _verdict(stored, evidence, checks, drift)
 
 
-@_reporting_system_errors()
+@_public
 def trace(
     output: _Path,
     *,
@@ -395,7 +419,7 @@ def trace(
     return report
 
 
-@_reporting_system_errors()
+@_public
 def probe(
     paths: _Path | Iterable[_Path],
     *,
@@ -427,6 +451,9 @@ def probe(
 
 _ROLES = ("order_id", "shop", "qty", "amount")
 
+# The column of each role, unless --column names another. The currency is only for a warning.
+_DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"currency": "currency"}
+
 
 # ---- How a value is written on a command line ----------------------------------------------------
 
@@ -437,6 +464,10 @@ class _Form:
     def parse(self, words: list[str]) -> Any:
         """The value of a flag that was given once for each of these words, or a ValueError."""
         return words[-1]
+
+    def overruled(self, words: list[str]) -> list[str]:
+        """The words that lose to a later one, although their author may expect both to apply."""
+        return []
 
     def spell(self, flag: str, value: Any) -> list[str]:
         return [] if value is None else [flag, str(value)]
@@ -485,12 +516,16 @@ class _NameByRole(_Form):
     def parse(self, words: list[str]) -> Any:
         return dict(_split_pairs(words))
 
+    def overruled(self, words: list[str]) -> list[str]:
+        winners = self.parse(words)
+        return [f"{key}={name}" for key, name in _split_pairs(words) if winners[key] != name]
+
     def spell(self, flag: str, value: Any) -> list[str]:
-        pairs = [f"{role}={name}" for role, name in value.items() if name != role]
+        pairs = [f"{role}={name}" for role, name in value.items() if name != _DEFAULT_COLUMNS[role]]
         return _repeat_flag(flag, pairs)
 
     def tidy(self, value: Any) -> Any:
-        return {role: value.get(role, role).strip() for role in _ROLES}
+        return {role: name.strip() for role, name in (_DEFAULT_COLUMNS | value).items()}
 
 
 def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
@@ -531,7 +566,7 @@ def _is_currency_sign(sign: str | None) -> bool:
 
 def _are_named_roles(columns: dict[str, str]) -> bool:
     unnamed = {role for role, name in columns.items() if not name.strip()}
-    return columns.keys() <= set(_ROLES) and unnamed <= {"qty"}
+    return columns.keys() <= _DEFAULT_COLUMNS.keys() and unnamed <= {"qty", "currency"}
 
 
 def _are_column_names(names: Iterable[str]) -> bool:
@@ -565,9 +600,9 @@ _OPTIONS = {
         "--column",
         "ROLE=NAME",
         "your name for order_id, shop, qty or amount (repeatable); qty= makes each row one unit",
-        default={role: role for role in _ROLES},
+        default=_DEFAULT_COLUMNS,
         form=_NameByRole(),
-        rule="order_id, shop, qty or amount as ROLE, and a NAME (which only qty may lack)",
+        rule=f"one of {', '.join(_DEFAULT_COLUMNS)} as ROLE, and a NAME (which qty may lack)",
         is_valid=_are_named_roles,
     ),
     "unit_price": _Option(
@@ -627,6 +662,26 @@ _OPTIONS = {
 }
 
 
+# What the commands' other keywords take. Any of them may be None, but for those with a default.
+_PATH_KEYWORDS = ("out", "conformed", "keep", "contract", "drops", "against")
+_KEYWORD_TYPES = {
+    "shop": str,
+    **dict.fromkeys(["jobs", "rows"], int),
+    **dict.fromkeys(["ignore_code", "openlineage", "draft_contract"], bool),
+}
+
+
+def _check_keyword_types(keywords: Mapping[str, Any]) -> None:
+    for key, value in keywords.items():
+        if value is None and key not in ("out", "rows"):
+            continue
+        if key in _PATH_KEYWORDS:
+            _as_path(value, key)
+        kind = _KEYWORD_TYPES.get(key, object)
+        if not isinstance(value, int if kind is bool else kind):
+            raise _usage_error(f"{key} takes {_SHAPE_NAMES[kind]}, not {value!r}")
+
+
 def _resolve_options(options: Mapping[str, Any]) -> tuple[_Params, str | None]:
     """The params that a caller's options mean, and the contract file that was read for them."""
     if options.get("contract") is None:
@@ -656,10 +711,10 @@ def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
     return option.form.spell(option.flag, params[key])
 
 
-def _spell_options(params: Mapping[str, Any]) -> list[str]:
+def _spell_options(params: Mapping[str, Any], without: Collection[str] = ()) -> list[str]:
     """The command-line words for all that was not left at its default."""
     changed = [key for key, option in _OPTIONS.items() if params[key] != option.default]
-    return [word for key in changed for word in _spell_option(params, key)]
+    return [word for key in changed if key not in without for word in _spell_option(params, key)]
 
 
 def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
@@ -675,21 +730,37 @@ def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> 
 # ---- The plan ------------------------------------------------------------------------------------
 
 
-def _make_plan(params: _Params) -> _Plan:
-    roles = {role: name for role, name in params["columns"].items() if name}
+def _make_plan(params: _Params, is_legacy: bool = False) -> _Plan:
+    roles = {role: params["columns"][role] for role in _ROLES if params["columns"][role]}
     filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
     filtered = [row_filter.column for row_filter in filters if row_filter.column]
     needed = _distinct([*roles.values(), *filtered])
-    aliases = _column_aliases(needed, params["contract"])
-    edges = _declare_lineage(params, roles, filtered)
-    return _Plan(params, roles, filters, needed, aliases, edges)
+    table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
+    return _Plan(
+        params=params,
+        roles=roles,
+        filters=filters,
+        needed=needed,
+        aliases=_column_aliases(needed, params["contract"], table_fields),
+        table_fields=table_fields,
+        edges=_declare_lineage(params, roles, filtered),
+        is_legacy=is_legacy,
+    )
 
 
-def _column_aliases(needed: list[str], contract: Mapping[str, Any] | None) -> dict[str, list[str]]:
+def _column_aliases(
+    needed: list[str], contract: Mapping[str, Any] | None, table_fields: Collection[str]
+) -> dict[str, list[str]]:
     aliases = {_column_key(name): [_column_key(name)] for name in needed}
     for field in _contract_fields(contract):
         keys = _field_keys(field)
         aliases |= {key: _distinct([key, *keys]) for key in keys}
+    # As a last resort `_shop` supplies `shop`, and the other way round. But never in an Iceberg
+    # table, where a document's `_id` is not the order's `id`.
+    for key, keys in aliases.items():
+        twins = [alias[1:] if alias.startswith("_") else f"_{alias}" for alias in keys]
+        if key not in table_fields:
+            keys += [twin for twin in twins if twin not in aliases]
     return aliases
 
 
@@ -700,8 +771,8 @@ def _min_qty_filters(params: _Params) -> Iterator[_Filter]:
 
 
 def _exclude_filters(params: _Params) -> Iterator[_Filter]:
-    for column, values in params["exclude"].items():
-        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, values), values)
+    for column, cells in params["exclude"].items():
+        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, cells), cells, cells)
 
 
 # The needed columns, the declared lineage and probe's experiments all follow from these.
@@ -724,8 +795,13 @@ class _Drop(NamedTuple):
     input: _Input
     findings: list[Finding]
     rows: _Rows | None = None  # None if it could not be read
-    rejected: Sequence[_Row] = ()
+    rejected: Sequence[_Rejected] = ()
     conformed: bytes = b""
+    sightings: Sequence[_Sighting] = ()
+    names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
+
+    def rejected_lines(self) -> set[int]:
+        return {rejected.row["line"] for rejected in self.rejected}
 
 
 class _Result(NamedTuple):
@@ -753,9 +829,6 @@ class _Result(NamedTuple):
         readable = [drop.rows for drop in self.drops if drop.rows]
         return [rows.row(index) for rows in readable for index in pick(rows)]
 
-    def rejected(self) -> list[_Row]:
-        return [row for drop in self.drops for row in drop.rejected]
-
 
 def _build(
     sources: Sequence[_Source], plan: _Plan, task: _Task = "sum", jobs: int | None = None
@@ -778,35 +851,141 @@ def _build(
 
 def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
     shops = tally.counted_shops()
-    inputs = [drop.input for drop in drops]
-    rejected_shops = {row["shop"] for drop in drops for row in drop.rejected if row["shop"]}
-    within_drops = [finding for drop in drops for finding in drop.findings]
-    across_drops = [
-        *_find_duplicate_drops(inputs, plan.params),
-        *tally.findings(),
-        *_find_similar_shops(tally.shops, plan),
-        *_check_contract_unit(inputs, plan),
-    ]
-    return _Result(
+    rejected_shops = {rejected.row["shop"] for drop in drops for rejected in drop.rejected}
+    result = _Result(
         plan=plan,
         drops=drops,
         ledgers=tally.ledgers,
         shops=shops,
-        all_shops=tally.shops.keys() | rejected_shops,
-        output=_format_output(shops),
+        all_shops={shop for shop in [*tally.shops, *rejected_shops] if shop},
+        output=_format_output(shops, plan),
         conformed=b"".join(drop.conformed for drop in drops),
-        findings=within_drops + _cap_findings(across_drops),
+        findings=[finding for drop in drops for finding in drop.findings],
     )
+    across_drops = [*_find_duplicate_drops(result), *tally.concerns.findings()]
+    if not _stops(result.findings):  # or they would judge by a part of the rows
+        across_drops += [finding for check in _RESULT_CHECKS for finding in check(result)]
+    return result._replace(findings=result.findings + _cap_findings(across_drops))
 
 
-def _find_duplicate_drops(inputs: list[_Input], params: _Params) -> Iterator[Finding]:
-    severity: _Severity = "stop" if params["duplicates"] == "sum" else "warn"
+def _find_duplicate_drops(result: _Result) -> Iterator[Finding]:
+    severity: _Severity = "stop" if result.plan.params["duplicates"] == "sum" else "warn"
     first_names: dict[str, str] = {}
-    for entry in inputs:
+    for entry in result.inputs():
         first_name = first_names.setdefault(entry["sha256"], entry["name"])
         if entry["rows"] and first_name != entry["name"]:
             cause = f"has the same bytes as {first_name}; remove one of them"
             yield _finding("duplicate_drop", severity, cause, entry["name"])
+
+
+def _check_similar_shops(result: _Result) -> Iterator[Finding]:
+    for names in _group_by(_fold, sorted(result.all_shops)).values():
+        if len(names) > 1:
+            cause = (
+                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
+                "and are kept apart"
+            )
+            yield _finding("similar_shops", "warn", cause, column=result.plan.roles["shop"])
+
+
+def _check_currencies(result: _Result) -> Iterator[Finding]:
+    shares = [share for drop in result.drops if drop.rows for share in _currency_shares(drop.rows)]
+    by_currency = _group_by(lambda share: _fold(share.cell), shares)
+    if len(by_currency) < 2:
+        return
+    currencies = [_merge_shares(group) for group in by_currency.values()]
+    commonest, *others = sorted(currencies, key=lambda share: -share.rows)
+    column = result.plan.params["columns"]["currency"]
+    sums = [f"{_quote(share.cell)} {result.plan.money(share.cents)}" for share in currencies]
+    cause = (
+        f"the total adds up different currencies: {', '.join(sums[:20])}; "
+        f"count one of them with --only {column}={commonest.cell}"
+    )
+    yield _merge_shares(others).warning("mixed_currency", cause, column)
+
+
+def _check_named_cells(result: _Result) -> Iterator[Finding]:
+    sightings = [sighting for drop in result.drops for sighting in drop.sightings]
+    for (column, cell), group in _group_by(itemgetter(0, 1), sightings).items():
+        if any(sighting.occurs for sighting in group):
+            continue
+        cause = f"no row has {_quote(cell)} in {column}"
+        near = [sighting.near for sighting in group if sighting.near]
+        if not near:
+            yield _finding("no_match", "note", cause, column=column)
+            continue
+        share = _merge_shares(near)
+        size = result.plan.size(share.rows, share.cents)
+        cause += f", but {_quote(share.cell)} occurs ({size}); is the option misspelt?"
+        yield share.warning("no_match", cause, column)
+
+
+def _check_rejected_money(result: _Result) -> Iterator[Finding]:
+    shares = [
+        _Share("", rejected.row["file"], rejected.row["line"], 1, rejected.cents)
+        for drop in result.drops
+        for rejected in drop.rejected
+        if rejected.cents
+    ]
+    if shares:
+        share = _merge_shares(shares)
+        size = result.plan.size(share.rows, share.cents)
+        cause = f"skipped rows hold money that is in no total ({size}); mend them to count it"
+        yield share.warning("rejected_money", cause, result.plan.roles["amount"])
+
+
+def _check_something_counts(result: _Result) -> Iterator[Finding]:
+    ledger = {fate: total for fate, total in result.ledger().items() if total["rows"]}
+    if not ledger or "counted" in ledger:
+        return
+    drop = next(drop for drop in result.drops if drop.input["rows"])
+    line = min([*(drop.rows.lines[:1] if drop.rows else []), *drop.rejected_lines()])
+    total = _add_up(_Sum, ledger.values())
+    fates = ", ".join(f"{left_out['rows']:,} {fate}" for fate, left_out in ledger.items())
+    cause = f"no row is counted ({fates}; {result.plan.money(total['amount_cents'])} in all)"
+    share = _Share("", drop.source.name, line, total["rows"], total["amount_cents"])
+    yield share.warning("nothing_counted", f"{cause}; check the options", None)
+
+
+def _check_amount_name(result: _Result) -> Iterator[Finding]:
+    column = result.plan.roles["amount"]
+    decimals = result.plan.params["decimals"]
+    readable = [drop.rows for drop in result.drops if drop.rows and drop.rows.lines]
+    if readable and decimals and re.search(r"(?<!\bper)cents\W*$", _fold(column)):
+        counted = result.ledger()["counted"]
+        cause = (
+            f"{column} seems to be in cents already, so the total is {10**decimals} times too "
+            "large; use --decimals 0"
+        )
+        first = readable[0]
+        share = _Share("", first.file, first.lines[0], counted["rows"], counted["amount_cents"])
+        yield share.warning("unit", cause, column)
+
+
+def _check_contract_unit(result: _Result) -> Iterator[Finding]:
+    field = _amount_field(result.plan)
+    params = result.plan.params
+    if field and params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW"):
+        cause = (
+            f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} "
+            "times the amount; use --decimals 0"
+        )
+        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
+            "rows": sum(entry["rows"] for entry in result.inputs()),
+            "affects": ["amount_cents"],
+            "owner": (params["contract"] or {}).get("owner"),
+        }
+
+
+_RESULT_CHECKS = (
+    _check_similar_shops,
+    _check_currencies,
+    _check_named_cells,
+    _check_rejected_money,
+    _check_something_counts,
+    _check_amount_name,
+    _check_contract_unit,
+)
 
 
 # ---- One drop ------------------------------------------------------------------------------------
@@ -823,14 +1002,20 @@ def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
     del data  # the table has the text
     entry["rows"] = len(table.lines) + len(table.broken)
     entry["ignored_columns"] = table.names_other_than(plan.needed)
-    drop = _Drop(source._replace(sha256=entry["sha256"]), entry, list(table.findings))
+    wanted = [*plan.needed, *(field["name"] for field in _contract_fields(plan.params["contract"]))]
+    drop = _Drop(
+        source=source._replace(sha256=entry["sha256"]),
+        input=entry,
+        findings=list(table.findings),
+        names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
+    )
 
     has_contract = task != "sum" and plan.params["contract"] is not None
     missing = [name for name in plan.needed if not table.find(name)]
     if not missing:
         drop = _with_rows(drop, table, plan)
     elif not has_contract:  # a contract has more to say about them
-        drop.findings.extend(_missing_column(table, name, plan) for name in missing)
+        drop.findings.extend(_missing_columns(table, missing, source, plan))
     if has_contract:
         drop = _with_contract_checked(drop, table, plan, conform=task == "conform")
     return drop._replace(findings=_cap_findings(drop.findings))
@@ -853,12 +1038,14 @@ def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
         findings=drop.findings + parsed.findings,
         rows=parsed.rows,
         rejected=parsed.rejected,
+        sightings=list(_sight_named_cells(parsed, plan)),
     )
 
 
 def _with_contract_checked(drop: _Drop, table: _Table, plan: _Plan, conform: bool) -> _Drop:
-    if plan.params["bad_rows"] == "skip":
-        table = table.without_lines({row["line"] for row in drop.rejected})
+    is_skipping = plan.params["bad_rows"] == "skip"
+    skipped = [rejected for rejected in drop.rejected if is_skipping or rejected.is_total]
+    table = table.without_lines({rejected.row["line"] for rejected in skipped})
     conformed, findings = _enforce_contract(table, drop.input["rows"], plan, conform)
     return drop._replace(conformed=conformed, findings=drop.findings + findings)
 
@@ -868,12 +1055,21 @@ def _missing_column(table: _Table, name: str, plan: _Plan) -> Finding:
     return _finding("missing_column", "stop", cause, table.file, column=name)
 
 
+def _missing_columns(
+    table: _Table, names: list[str], source: _Source, plan: _Plan
+) -> list[Finding]:
+    if tuple(table.names.values()) == _OUTPUT_COLUMNS:
+        cause = f"is an output, not a drop; did you mean {_quote_command('verify', source.path)}?"
+        return [_finding("missing_column", "stop", cause, table.file, column=names[0])]
+    return [_missing_column(table, name, plan) for name in names]
+
+
 def _reread_tables(result: _Result) -> Iterator[_Table]:
     """The drops of a result once more, as cells, without their rejected rows."""
     for drop in result.drops:
         data, _ = _read_source(drop.source)
         table = _read_table(drop.source.name, data, result.plan)
-        yield table.without_lines({row["line"] for row in drop.rejected})
+        yield table.without_lines(drop.rejected_lines())
 
 
 # ---- Worker processes ----------------------------------------------------------------------------
@@ -915,6 +1111,11 @@ def _map_in_workers(
 def _may_have_children() -> bool:
     import multiprocessing
 
+    # A fork copies the locks that other threads hold, and nothing in the child would release them.
+    method = multiprocessing.get_start_method(allow_none=True)
+    forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+    if forks and threading.active_count() > 1:
+        return False
     return not multiprocessing.current_process().daemon
 
 
@@ -930,7 +1131,6 @@ def _start_worker(worker: Any) -> None:
     """A spawned worker is slow to reach `_work`, so it ignores Ctrl-C from birth."""
     import multiprocessing
     import signal
-    import threading
 
     handler = signal.getsignal(signal.SIGINT)
     may_set_handler = handler and threading.current_thread() is threading.main_thread()
@@ -988,41 +1188,39 @@ class _Tally:
         self.ledgers: dict[str, dict[str, _Sum]] = {}
         # Each (shop, id) that was counted through another row than the id's first.
         self.later_orders: set[tuple[str, str]] = set()
-        self.concerns: dict[str, _Concern] = {}
+        self.concerns = _Concerns(plan, self.direction)
 
     def expect(self, rows: int) -> None:
         self.first_rows.reserve(rows)
 
     def add(self, rows: _Rows, rejected: int = 0) -> None:
         """Settle the fates of a drop's rows, and count them."""
-        repeats = self.first_rows.find_repeats(rows, self.direction)
+        repeats, lookalikes = self.first_rows.find_repeats(rows, self.direction)
         if self.plan.params["duplicates"] == "sum":
             self._note_overlaps(rows, repeats)
             self._count_orders_once(rows, repeats)
         else:
             self._supersede(rows, repeats)
-        self._note_returns(rows)
+        self._note_doubts(rows, lookalikes)
         self.ledgers[rows.file] = self._count(rows)
         self.ledgers[rows.file]["rejected"]["rows"] = rejected
 
     def counted_shops(self) -> dict[str, _Totals]:
         return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
 
-    def findings(self) -> list[Finding]:
-        concerns = sorted(self.concerns.items())
-        return [_concern_finding(kind, concern, self.plan) for kind, concern in concerns]
-
     def _supersede(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         for index, winner in repeats.items():
             if rows.content(index) != winner.rows.content(winner.position):
-                self._note("repeated_id", _RowRef(rows, index), winner)
+                self.concerns.note(_CORRECTED, rows, index, winner)
+            elif winner.rows is rows and rows.fates[index] == _COUNTED:
+                self.concerns.note(_EQUAL_ROW, rows, index, winner)
         for index, winner in sorted(repeats.items()):
             rows.supersede(index, winner)
 
     def _note_overlaps(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         for index, first in repeats.items():
             if first.rows is not rows:
-                self._note("repeated_id", _RowRef(rows, index), first)
+                self.concerns.note(_OVERLAP, rows, index, first)
 
     def _count_orders_once(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         """`_count` takes each row for an order, so take back those that their shop has already."""
@@ -1036,20 +1234,17 @@ class _Tally:
             else:
                 self.later_orders.add(order)
 
-    def _note_returns(self, rows: _Rows) -> None:
-        for index in rows.indexes_with_fate(_BELOW_MIN_QTY)[:: self.direction]:
+    def _note_doubts(self, rows: _Rows, lookalikes: dict[int, _RowRef]) -> None:
+        for index, other in lookalikes.items():
+            if other.rows is not rows:
+                self.concerns.note(_LOST_ZEROS, rows, index, other)
+        for index in rows.indexes_with_fate(_BELOW_MIN_QTY) if rows.has_returns else ():
             if rows.qtys[index] < 0:
-                self._note("return_left_out", _RowRef(rows, index))
-
-    def _note(self, kind: str, row: _RowRef, other: _RowRef | None = None) -> None:
-        if kind not in self.concerns:
-            self.concerns[kind] = _Concern(row, other)
-        concern = self.concerns[kind]
-        concern.rows += 1
-        concern.cents += row.rows.cents[row.position]
-        if self.direction < 0:  # the example is the earliest row, whichever way the drops are taken
-            concern.example = row
-            concern.other = other
+                self.concerns.note(_RETURN, rows, index)
+        for column, indexes in rows.blank_in_split_order.items():
+            for index in indexes:
+                if rows.fates[index] in (_COUNTED, _EXCLUDED):
+                    self.concerns.note(_PARTLY_EXCLUDED._replace(column=column), rows, index)
 
     def _count(self, rows: _Rows) -> dict[str, _Sum]:
         """Add the counted rows to their shops. Returns the drop's ledger."""
@@ -1084,11 +1279,13 @@ class _FirstRows:
     A dict of all ids would double the memory of a run. Instead, rows are numbered from 1, and a
     table indexed by hash holds the number of the first row that came to each slot. A hash only
     chooses the slot: ids are compared in full, and one whose slot is taken goes to a dict.
+    Leading zeros are set aside until the last step, which also finds ids that differ only in them.
     """
 
     def __init__(self) -> None:
         self.slots = array("I", [0])
         self.displaced: dict[str, int] = {}
+        self.respelt: dict[str, int] = {}  # ids that came after one with other leading zeros
         self.drops: list[_Rows] = []
         self.first_numbers = [1]  # of each drop, and of the next one
 
@@ -1097,22 +1294,31 @@ class _FirstRows:
         if not self.drops:
             self.slots = array("I", [0]) * (4 * rows + 1)
 
-    def find_repeats(self, rows: _Rows, direction: int) -> dict[int, _RowRef]:
-        """Offer a drop's rows. Each whose id was offered before gets the row that had it first."""
+    def find_repeats(
+        self, rows: _Rows, direction: int
+    ) -> tuple[dict[int, _RowRef], dict[int, _RowRef]]:
+        """Offer a drop's rows. By index: the first row with its id, and with a lookalike of it."""
         start = self.first_numbers[-1]
         self.drops.append(rows)
         self.first_numbers.append(start + len(rows.lines))
         repeats = {}
+        lookalikes = {}
         for index in self._take_free_slots(rows.id_hashes, start, direction):
+            number = start + index
             order_id = rows.ids.at(index)
+            stem = order_id.lstrip("0")
             first = self._row(self.slots[rows.id_hashes[index] % len(self.slots)])
-            if first.order_id() == order_id:
-                repeats[index] = first
-                continue
-            number = self.displaced.setdefault(order_id, start + index)
-            if number != start + index:
-                repeats[index] = self._row(number)
-        return repeats
+            if first.order_id().lstrip("0") != stem:
+                if self.displaced.setdefault(stem, number) == number:
+                    continue
+                first = self._row(self.displaced[stem])
+            if first.order_id() != order_id:
+                if self.respelt.setdefault(order_id, number) == number:
+                    lookalikes[index] = first
+                    continue
+                first = self._row(self.respelt[order_id])
+            repeats[index] = first
+        return repeats, lookalikes
 
     def _take_free_slots(self, hashes: Sequence[int], start: int, direction: int) -> list[int]:
         """Returns the indexes of the rows whose slot was taken."""
@@ -1136,42 +1342,77 @@ class _FirstRows:
 # ---- Warnings about money that was left out, or summed twice -------------------------------------
 
 
-class _Concern:
-    """The rows that deserve one kind of warning."""
+class _Concern(NamedTuple):
+    """A way in which an order's money may have been left out, or summed twice."""
 
-    def __init__(self, example: _RowRef, other: _RowRef | None) -> None:
-        self.example = example
-        self.other = other  # the row that the example is in conflict with
-        self.rows = 0
-        self.cents = 0
-
-
-def _concern_finding(kind: str, concern: _Concern, plan: _Plan) -> Finding:
-    if concern.other is None:
-        what = "has a negative qty, and is left out"
-        remedy = "--min-qty none counts returns"
-    elif plan.params["duplicates"] == "sum":
-        what = f"is also at {concern.other.place()}, and both count"
-        remedy = "do the drops overlap?"
-    else:
-        what = f"is superseded by a different row, {concern.other.place()}"
-        remedy = "if such rows are line items or returns, use --duplicates sum"
-    example = concern.example
-    size = _rows_and_money(concern.rows, concern.cents, plan.params["decimals"])
-    cause = f"order {_quote(example.order_id())} {what} ({size}); {remedy}"
-    column = plan.params["columns"]["order_id" if concern.other else "qty"]
-    finding = _finding(kind, "warn", cause, example.rows.file, example.line(), column)
-    return _with_size(finding, concern.rows, concern.cents)
+    kind: str
+    what: str  # completes "The order ..."; {other} is the place of the row that it clashes with
+    remedy: str
+    role: str = "order_id"
+    column: str | None = None  # if it is not that of the role
 
 
-def _find_similar_shops(shops: Iterable[str], plan: _Plan) -> Iterator[Finding]:
-    for names in _group_by(_fold, sorted(shops)).values():
-        if len(names) > 1:
-            cause = (
-                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
-                "and are kept apart"
+_CORRECTED = _Concern(
+    "repeated_id",
+    "is superseded by a different row, {other}",
+    "if such rows are line items or returns, use --duplicates sum",
+)
+_OVERLAP = _Concern("repeated_id", "is also at {other}, and both count", "do the drops overlap?")
+_EQUAL_ROW = _Concern(
+    "repeated_row",
+    "is superseded by an equal row in the same drop, {other}",
+    "if they are two line items, use --duplicates sum",
+)
+_LOST_ZEROS = _Concern(
+    "similar_ids",
+    "differs only in leading zeros from the id at {other}, and is taken for another order",
+    "has a spreadsheet dropped the zeros?",
+)
+_RETURN = _Concern(
+    "return_left_out",
+    "has a negative qty, and is left out",
+    "--min-qty none counts returns",
+    role="qty",
+)
+_PARTLY_EXCLUDED = _Concern(
+    "partly_excluded",
+    "is excluded only in part, since {column} is blank in some of its rows",
+    "--fill {column}={{order}} gives them the value of its first row",
+)
+
+
+class _Concerns:
+    """Gathers rows into one warning for each concern."""
+
+    def __init__(self, plan: _Plan, direction: int) -> None:
+        self.plan = plan
+        self.direction = direction
+        self.rows: Counter[_Concern] = Counter()
+        self.cents: Counter[_Concern] = Counter()
+        self.examples: dict[_Concern, tuple[_Rows, int, _RowRef | None]] = {}
+
+    def note(
+        self, concern: _Concern, rows: _Rows, index: int, other: _RowRef | None = None
+    ) -> None:
+        self.rows[concern] += 1
+        self.cents[concern] += rows.cents[index]
+        example_rows, example_index, _ = self.examples.setdefault(concern, (rows, index, other))
+        is_earlier = index < example_index if rows is example_rows else self.direction < 0
+        if is_earlier:
+            self.examples[concern] = (rows, index, other)
+
+    def findings(self) -> Iterator[Finding]:
+        for concern in sorted(self.examples, key=lambda concern: concern.kind):
+            rows, index, other = self.examples[concern]
+            column = concern.column or self.plan.params["columns"][concern.role]
+            what = concern.what.format(other=other and other.place(), column=column)
+            share = _Share(
+                "", rows.file, rows.lines[index], self.rows[concern], self.cents[concern]
             )
-            yield _finding("similar_shops", "warn", cause, column=plan.roles["shop"])
+            size = self.plan.size(share.rows, share.cents)
+            remedy = concern.remedy.format(column=column)
+            cause = f"order {_quote(rows.ids.at(index))} {what} ({size}); {remedy}"
+            yield share.warning(concern.kind, cause, column)
 
 
 # ---- The declared lineage, which probe puts to the test ------------------------------------------
@@ -1207,29 +1448,35 @@ _OUTPUT_ROW = r"""(?mx)
 """
 
 
-def _format_output(shops: dict[str, _Totals]) -> bytes:
+def _format_output(shops: dict[str, _Totals], plan: _Plan) -> bytes:
     lines = [_OUTPUT_HEADER]
     for shop, totals in shops.items():
         figures = f"{totals['orders']},{totals['qty']},{totals['amount_cents']}"
-        lines.append(f"{_spreadsheet_cell(shop)},{figures}")
+        lines.append(f"{_spreadsheet_cell(shop, plan.is_legacy)},{figures}")
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def _spreadsheet_cell(text: str) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    if text.lstrip("'").startswith(("=", "+", "-", "@")):
+def _formula_sign(is_legacy: bool) -> str:
+    return "[-=+@]" if is_legacy else "[-=+@－＝＋＠]"
+
+
+def _spreadsheet_cell(text: str, is_legacy: bool = False) -> str:
+    """A CSV cell that no spreadsheet takes for a formula, even one that splits at ; or a tab."""
+    sign = _formula_sign(is_legacy)
+    if re.match(f"'*{sign}", text):
         text = f"'{text}"
-    if re.search('[,"\r\n]', text):  # by hand, since csv would leave a lone CR unquoted
+    hides_formula = not is_legacy and re.search(rf"[;\t]\s*{sign}", text)
+    if hides_formula or re.search('[,"\r\n]', text):  # csv would leave a lone CR unquoted
         return '"' + text.replace('"', '""') + '"'
     return text
 
 
-def _parse_output_amounts(output: bytes) -> dict[str, int]:
+def _parse_output_amounts(output: bytes, is_legacy: bool) -> dict[str, int]:
     """Each shop's money in an output. Lines that an edit has mangled are passed over."""
     amounts = {}
     for row in re.finditer(_OUTPUT_ROW, output.decode(errors="replace")):
         cell = row["bare"] if row["quoted"] is None else row["quoted"].replace('""', '"')
-        shop = re.sub("^'(?='*[=+@-])", "", cell)
+        shop = re.sub(f"^'(?='*{_formula_sign(is_legacy)})", "", cell)
         amounts[shop] = int(row["cents"])
     return amounts
 
@@ -1254,12 +1501,19 @@ class _Rows(NamedTuple):
     cents: Sequence[int]
     fates: bytearray
     winners: _Winners
+    currencies: _CodedTexts | None
+    has_returns: bool
+    blank_in_split_order: dict[str, list[int]]  # see `_find_split_orders`
 
     def content(self, index: int) -> tuple[str, int, int, int]:
         return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
 
     def indexes_with_fate(self, fate: int) -> list[int]:
         return [match.start() for match in re.finditer(bytes([fate]), self.fates)]
+
+    def share(self, cell: str, indexes: list[int]) -> _Share:
+        cents = sum(_look_up_all(indexes, self.cents))
+        return _Share(cell, self.file, self.lines[indexes[0]], len(indexes), cents)
 
     def supersede(self, index: int, winner: _RowRef) -> None:
         """Call this in the order of the indexes."""
@@ -1319,39 +1573,77 @@ class _Values(NamedTuple):
     ids: list[str]
     shops: _CodedTexts
     qtys: list[int]
-    written_amounts: list[int]  # before the unit price and rounding
+    written: _Numbers  # the amount cells, before the unit price and rounding
     cents: list[int]
     faults: dict[str, dict[int, str]]  # why a cell is bad, by its role and then by its row
 
 
 class _Parsed(NamedTuple):
+    table: _Table  # without the rejected rows
     rows: _Rows
-    rejected: list[_Row]
+    rejected: list[_Rejected]
     findings: list[Finding]
 
 
+class _Rejected(NamedTuple):
+    row: _Row
+    cents: int | None = None  # its amount, if that is readable; the ledger does not book it
+    is_total: bool = False
+
+
+class _Share(NamedTuple):
+    """Rows that have something in common, and where the first of them is."""
+
+    cell: str
+    file: str
+    line: int
+    rows: int
+    cents: int
+
+    def warning(self, kind: str, cause: str, column: str | None) -> Finding:
+        finding = _finding(kind, "warn", cause, self.file, self.line, column)
+        return _with_size(finding, self.rows, self.cents)
+
+
+def _merge_shares(shares: list[_Share]) -> _Share:
+    rows = sum(share.rows for share in shares)
+    return shares[0]._replace(rows=rows, cents=sum(share.cents for share in shares))
+
+
 def _parse_rows(table: _Table, plan: _Plan) -> _Parsed:
+    rejected, findings = _reject_totals_row(table, plan)
+    table = table.without_lines({total.row["line"] for total in rejected})
     values = _parse_values(table, plan)
-    rejected: list[_Row] = []
-    findings: list[Finding] = []
     if table.broken or any(values.faults.values()):
-        rejected, findings = _reject_bad_rows(table, values, plan)
-        table = table.without_lines({row["line"] for row in rejected})
+        bad_rows, complaints = _reject_bad_rows(table, values, plan)
+        rejected = bad_rows + rejected
+        findings = complaints + findings
+        table = table.without_lines({bad.row["line"] for bad in bad_rows})
         values = _parse_values(table, plan)
-    rows = _Rows(
+    rows = _pack_rows(table, values, plan)
+    findings += _find_rounded_ids(rows, values, plan)
+    findings += _find_counted_total(rows, values, plan)
+    return _Parsed(table, rows, rejected, findings)
+
+
+def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
+    currency = plan.params["columns"]["currency"]
+    has_currency = currency and table.find(currency)
+    qtys = _compact_ints(values.qtys)
+    return _Rows(
         file=table.file,
         lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
         ids=_PackedTexts.of(values.ids),
         id_hashes=_hash_ids(values.ids),
         shops=values.shops,
-        qtys=_compact_ints(values.qtys),
+        qtys=qtys,
         cents=_compact_ints(values.cents),
         fates=_first_fates(table, values, plan.filters),
         winners=_Winners(array("I"), [], array("I")),
+        currencies=_CodedTexts.of(table.column(currency)) if has_currency else None,
+        has_returns=not isinstance(qtys, bytes) and min(qtys) < 0,
+        blank_in_split_order=_find_split_orders(table, values, plan),
     )
-    findings += _find_rounded_ids(rows, values, plan)
-    findings += _find_counted_total(rows, values, plan)
-    return _Parsed(rows, rejected, findings)
 
 
 # ---- Cells to values -----------------------------------------------------------------------------
@@ -1361,7 +1653,7 @@ def _parse_values(table: _Table, plan: _Plan) -> _Values:
     ids = _clean_texts(table.column(plan.roles["order_id"]))
     shops = _CodedTexts.of(table.column(plan.roles["shop"]))
     qtys = _parse_qtys(table, plan)
-    written = _parse_numbers(table.column(plan.roles["amount"]), _money_notation(plan.params))
+    written = _parse_numbers(table.column(plan.roles["amount"]), _money_notation(plan))
     cents = _to_minor_units(written, qtys.values, plan.params)
     faults = {
         "order_id": _blank_faults(ids),
@@ -1369,13 +1661,13 @@ def _parse_values(table: _Table, plan: _Plan) -> _Values:
         "qty": qtys.faults,
         "amount": cents.faults,
     }
-    return _Values(ids, shops, qtys.values, written.values, cents.values, faults)
+    return _Values(ids, shops, qtys.values, written, cents.values, faults)
 
 
 def _parse_qtys(table: _Table, plan: _Plan) -> _Numbers:
     if "qty" not in plan.roles:
         return _Numbers([1] * len(table.lines), scale=0, faults={})
-    qtys = _parse_numbers(table.column(plan.roles["qty"]), _count_notation(plan.params))
+    qtys = _parse_numbers(table.column(plan.roles["qty"]), _count_notation(plan))
     return _rescale(qtys, 0, rounding=None, fault="is not a whole number")
 
 
@@ -1402,7 +1694,11 @@ _LINES_AS_DIGITS = _BYTES_AS_DIGITS[:10] + b"\n" + _BYTES_AS_DIGITS[11:]
 
 def _hash_ids(ids: list[str]) -> Sequence[int]:
     """A 1 and then each id's bytes, read as digits, so that consecutive ids get nearby slots."""
-    lines = "\n1".join(["", *ids]).encode().translate(_LINES_AS_DIGITS)
+    joined = "\n1".join(["", *ids])
+    if "\n10" in joined:
+        ids = [order_id.lstrip("0") for order_id in ids]
+        joined = "\n1".join(["", *ids])
+    lines = joined.encode().translate(_LINES_AS_DIGITS)
     if lines.count(b"\n") == len(ids):
         with suppress(OverflowError, ValueError):  # a long id
             return array("q", _parse_digit_lines(lines[1:]))
@@ -1435,6 +1731,64 @@ def _rows_matching(column: str, texts: list[str], table: _Table, values: _Values
     return _indexes_of(matching, cells)
 
 
+def _find_split_orders(table: _Table, values: _Values, plan: _Plan) -> dict[str, list[int]]:
+    """By a filter's column: rows that fare otherwise than their order, for being blank there."""
+    split = {}
+    for row_filter in plan.filters:
+        if row_filter.fate != _EXCLUDED or not plan.allows_line_items():
+            continue
+        cells = table.column(row_filter.column)
+        blanks = set(_indexes_of({cell for cell in set(cells) if not cell.strip()}, cells))
+        if not blanks:
+            continue
+        left_out = set(row_filter.rows_left_out(table, values))
+        filled = set(range(len(cells))) - blanks
+        verdicts = {(values.ids[index], index in left_out) for index in filled}
+        split[row_filter.column] = [
+            index for index in blanks if (values.ids[index], index not in left_out) in verdicts
+        ]
+    return split
+
+
+class _Sighting(NamedTuple):
+    """What one drop has of a cell that an option names."""
+
+    column: str
+    cell: str
+    occurs: bool
+    near: _Share | None = None  # the rows with a cell that is spelt almost so
+
+
+def _sight_named_cells(parsed: _Parsed, plan: _Plan) -> Iterator[_Sighting]:
+    for row_filter in plan.filters:
+        if not row_filter.named_cells:
+            continue
+        cells = parsed.table.column(row_filter.column)
+        spellings = _group_by(_fold, sorted(set(cells)))
+        unnamed = sorted(spellings.keys() - set(map(_fold, row_filter.named_cells)))
+        for named in row_filter.named_cells:
+            occurs = _fold(named) in spellings
+            near = None if occurs else _find_near_spelling(_fold(named), unnamed)
+            share = None
+            if near:
+                indexes = list(_indexes_of(set(spellings[near]), cells))
+                share = parsed.rows.share(spellings[near][0].strip(), indexes)
+            yield _Sighting(row_filter.column, named, occurs, share)
+
+
+def _currency_shares(rows: _Rows) -> Iterator[_Share]:
+    """The counted rows in each currency."""
+    if rows.currencies is None:
+        return
+    counted = list(_indexes_of({_COUNTED}, rows.fates))
+    by_code = {0: counted}
+    if len(rows.currencies.values) > 1:
+        by_code = _group_by(rows.currencies.codes.__getitem__, counted)
+    for code, indexes in by_code.items():
+        if indexes and rows.currencies.values[code]:
+            yield rows.share(rows.currencies.values[code], indexes)
+
+
 # ---- Bad rows ------------------------------------------------------------------------------------
 
 
@@ -1450,7 +1804,7 @@ class _BadCell(NamedTuple):
 
 def _reject_bad_rows(
     table: _Table, values: _Values, plan: _Plan
-) -> tuple[list[_Row], list[Finding]]:
+) -> tuple[list[_Rejected], list[Finding]]:
     """One rejected row and one finding for each line that cannot be read."""
     cells = {role: table.column(name) for role, name in plan.roles.items()}
     bad_indexes = {table.lines[index]: index for index in chain(*values.faults.values())}
@@ -1458,7 +1812,7 @@ def _reject_bad_rows(
     findings = []
     for line in sorted([*bad_indexes, *table.broken]):
         if line in table.broken:
-            rejected.append(_rejected_row(table.file, line))
+            rejected.append(_Rejected(_rejected_row(table.file, line)))
             findings.append(_bad_row(table.file, line, table.broken[line], None, plan))
             continue
         index = bad_indexes[line]
@@ -1468,11 +1822,18 @@ def _reject_bad_rows(
             for role, faults in values.faults.items()
             if index in faults
         ]
-        cause = _explain_bad_row(table, bad_cells, has_money=index not in values.faults["amount"])
-        rejected.append(_rejected_row(table.file, line, texts["order_id"], texts["shop"]))
+        cents = _readable_cents(values, index, plan)
+        row = _rejected_row(table.file, line, texts["order_id"], texts["shop"])
+        rejected.append(_Rejected(row, cents))
+        cause = _explain_bad_row(table, bad_cells) + _totals_row_hint(values, index, plan)
         findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
     findings += _check_bad_share(table, len(rejected), plan)
     return rejected, findings
+
+
+def _readable_cents(values: _Values, index: int, plan: _Plan) -> int | None:
+    roles = ["amount", "qty"] if plan.params["unit_price"] else ["amount"]
+    return None if any(index in values.faults[role] for role in roles) else values.cents[index]
 
 
 def _rejected_row(file: str, line: int, order_id: str = "", shop: str = "") -> _Row:
@@ -1494,13 +1855,22 @@ def _bad_row(file: str, line: int, cause: str, column: str | None, plan: _Plan) 
     return _finding("bad_row", "stop", f"{cause}. {remedy}", file, line, column)
 
 
-def _explain_bad_row(table: _Table, bad_cells: list[_BadCell], has_money: bool) -> str:
+def _explain_bad_row(table: _Table, bad_cells: list[_BadCell]) -> str:
     if any(_column_key(cell.text) in table.find(cell.column) for cell in bad_cells):
         return "the header is repeated here, as when two files are joined"
-    cause = "; ".join(cell.describe() for cell in bad_cells)
-    if has_money and not any(cell.text for cell in bad_cells):
-        return f"{cause} (a totals row?)"
-    return cause
+    return "; ".join(cell.describe() for cell in bad_cells)
+
+
+def _totals_row_hint(values: _Values, index: int, plan: _Plan) -> str:
+    is_nameless = index in values.faults["order_id"] or index in values.faults["shop"]
+    if not is_nameless or index in values.faults["amount"]:
+        return ""
+    if index == 0 or index < len(values.ids) - 1:
+        return " (a totals row?)"
+    *above, last = values.written.values
+    own = _money(last, values.written.scale)
+    total = _money(sum(above), values.written.scale)
+    return f" (a totals row? It says {own}, and the {_plural(index, 'row')} above it {total})"
 
 
 def _check_bad_share(table: _Table, bad: int, plan: _Plan) -> Iterator[Finding]:
@@ -1512,6 +1882,28 @@ def _check_bad_share(table: _Table, bad: int, plan: _Plan) -> Iterator[Finding]:
             f"{_MAX_SKIPPED_PERCENT}% that may be skipped; check the options"
         )
         yield _finding("too_many_bad_rows", "stop", cause, table.file)
+
+
+# ---- A closing totals row ------------------------------------------------------------------------
+
+
+def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], list[Finding]]:
+    """It is the last row, it lacks an id or a shop, and its amount is the sum of all above it."""
+    if len(table.lines) <= _MIN_ROWS_IN_TOTAL or max(table.broken, default=0) > table.lines[-1]:
+        return [], []
+    if all(table.column(plan.roles[role])[-1].strip() for role in ("order_id", "shop")):
+        return [], []
+    column = plan.roles["amount"]
+    amounts = _parse_numbers(table.column(column), _money_notation(plan))
+    *above, last = amounts.values
+    # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
+    error = abs(sum(above) - last) * 1000 * 10 ** plan.params["decimals"]
+    if len(above) in amounts.faults or error >= 10**amounts.scale:
+        return [], []
+    line = table.lines[-1]
+    cause = f"is a totals row, the sum of the {len(above):,} rows above it, and is not counted"
+    total = _Rejected(_rejected_row(table.file, line), is_total=True)
+    return [total], [_finding("totals_row", "note", cause, table.file, line, column)]
 
 
 # ---- Rows that are read as written, but may not be what their author meant -----------------------
@@ -1533,7 +1925,7 @@ def _find_rounded_ids(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Fin
 
 
 def _find_counted_total(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Finding]:
-    summed = _rows_summed_by_last(values.written_amounts)
+    summed = _rows_summed_by_last(values.written.values)
     if plan.params["unit_price"] or plan.params["round"]:
         summed = max(summed, _rows_summed_by_last(values.cents))
     if summed:
@@ -1689,6 +2081,7 @@ def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Brea
     """The columns that are missing or new. A missing one was renamed if a new one fits it."""
     contract = cast(_Contract, plan.params["contract"])
     known = {*chain(*plan.aliases.values()), *map(_column_key, contract.get("known_columns", []))}
+    known.update(_exact_key(name) for names in plan.table_fields.values() for name in names)
     new_names = [name for key, name in table.names.items() if key not in known]
     for name, field in _required_columns(plan).items():
         if table.find(name):
@@ -1901,21 +2294,6 @@ def _amount_field(plan: _Plan) -> _Field | None:
     return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
 
-def _check_contract_unit(inputs: list[_Input], plan: _Plan) -> Iterator[Finding]:
-    field = _amount_field(plan)
-    decimals = plan.params["decimals"]
-    if field and decimals and field.get("unit", "").upper() in ("JPY", "KRW"):
-        cause = (
-            f"{field['unit']} has no minor unit, so amount_cents is {10**decimals} times the "
-            "amount; use --decimals 0"
-        )
-        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
-            "rows": sum(entry["rows"] for entry in inputs),
-            "affects": ["amount_cents"],
-            "owner": (plan.params["contract"] or {}).get("owner"),
-        }
-
-
 # ---- Casts, which check a type and conform a value in one step -----------------------------------
 
 _NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
@@ -1932,7 +2310,7 @@ def _cast_column(
 ) -> tuple[list[Any], list[_Breach]]:
     """A column cast to a field, and what did not fit."""
     cells = table.column(name)
-    notation = _count_notation(plan.params)._replace(sign=plan.params["currency_sign"])
+    notation = _count_notation(plan)._replace(sign=plan.params["currency_sign"])
     if not table.is_json:
         plain = _cast_plain_column(cells, _field_type(field), notation)
         if plain:
@@ -2029,13 +2407,14 @@ class _Caster:
         return entries
 
     def _cast_struct(self, value: dict[str, Any], fields: list[_Field], path: str) -> Any:
-        rest = dict(value)
+        exact_names = {field["name"] for field in fields}
+        rest = {name: item for name, item in value.items() if name not in exact_names}
         struct = {}
         for field in fields:
             name = field["name"]
             alike = (other for other in rest if _column_key(other) == _column_key(name))
-            given = name if name in rest else next(alike, name)
-            struct[name] = self.cast(rest.pop(given, _ABSENT), field, f"{path}.{name}")
+            item = value[name] if name in value else rest.pop(next(alike, name), _ABSENT)
+            struct[name] = self.cast(item, field, f"{path}.{name}")
         for name, item in rest.items():
             rows = 0 if item is None else 1
             self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
@@ -2044,12 +2423,14 @@ class _Caster:
 
 def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
     """A ValueError completes the sentence "The cell ..."."""
+    if not _is_supported_type(kind):
+        raise ValueError("is of a type that is not supported, and so can only be left empty")
     if isinstance(cell, _Nested):
         raise ValueError("is not a single value")
     if kind == "string":
         return str(cell)
     if kind in ("float", "double"):
-        return _cast_float(cell, kind, notation)
+        return _cast_float(cell, kind, notation._replace(is_wary=False))
     if kind == "decimal":
         return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
     if kind.startswith(_NUMERIC_TYPES):
@@ -2071,21 +2452,27 @@ def _as_decimal(value: int, scale: int) -> Any:
 
 
 def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
-    from decimal import Decimal
-
-    value, scale = _parse_number(cell, notation._replace(is_wary=False))
+    value, scale = _parse_table_number(cell, notation)
     exact = _as_decimal(value, scale)
     (stored,) = array("f" if kind == "float" else "d", [float(exact)])
+    if abs(stored) == float("inf") or (value and not stored):
+        raise ValueError("is out of range")
     digits = max(len(str(abs(value)).rstrip("0")), 1)
-    if Decimal(f"{stored:.{digits - 1}e}") != exact:
+    if notation.is_legacy and type(exact)(f"{stored:.{digits - 1}e}") != exact:
         raise ValueError("would lose digits")
     return float(exact)
+
+
+def _parse_table_number(cell: str, notation: _Notation) -> tuple[int, int]:
+    """The type sets the limit here. The smallest double has some 340 decimals."""
+    return _parse_number(cell, notation, _MAX_DIGITS if notation.is_legacy else 400)
 
 
 def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
     """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
     precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
-    value, scale = _parse_number(cell, notation._replace(is_wary=notation.is_wary and places < 3))
+    notation = notation._replace(is_wary=notation.is_wary and places < 3)
+    value, scale = _parse_table_number(cell, notation)
     value, lost = divmod(value * 10**places, 10**scale)
     if lost:
         raise ValueError("would lose digits")
@@ -2138,6 +2525,9 @@ def _load_contract(path: str) -> dict[str, Any]:
         raise _cannot_run("bad_contract", "is empty, so it would let every change pass", path)
     may_be_table = "format-version" in content or "manifest_version" in content
     try:
+        if content.get("format-version", 0) > _NEWEST_ICEBERG_FORMAT:
+            cause = f"has a format-version above {_NEWEST_ICEBERG_FORMAT}, which is not supported"
+            raise _cannot_run("bad_contract", cause, path)
         if "format-version" in content:
             content = _table_contract(content)
         elif "manifest_version" in content:
@@ -2186,7 +2576,8 @@ def _contract_faults(contract: Any, may_be_table: bool) -> list[str]:
     if faults:
         return faults
     keys = Counter(key for field in _contract_fields(contract) for key in _field_keys(field))
-    for key, times in keys.items():
+    table_names = _table_field_names(contract)  # a table may have both ship_to and shipTo
+    for key, times in (Counter(table_names) or keys).items():
         if times > 1:
             faults.append(f"the name or alias {_quote(key)} belongs to two columns")
     limits = contract.get("row_count", {})
@@ -2195,21 +2586,34 @@ def _contract_faults(contract: Any, may_be_table: bool) -> list[str]:
     return faults
 
 
-def _field_faults(field: Any, path: str, may_be_table: bool) -> list[str]:
+def _field_faults(
+    field: Any, path: str, may_be_table: bool, is_optional: bool = False
+) -> list[str]:
+    """`is_optional` says that a field around this one may be null."""
     faults = list(_shape_errors(field, _Field if may_be_table else _FileField, path, closed=True))
     if faults:
         return faults
     kind = _field_type(field)
-    if not re.fullmatch("|".join(_TABLE_TYPES if may_be_table else _FILE_TYPES), kind):
-        fault = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
-        return [fault if may_be_table else f"{fault} (use {', '.join(_FILE_TYPES)})"]
+    is_optional = is_optional or field.get("nullable", False)
+    unsupported = (
+        f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
+    )
+    if not may_be_table and kind not in _FILE_TYPES:
+        return [f"{unsupported} (use {', '.join(_FILE_TYPES)})"]
+    if not is_optional and not _is_supported_type(kind):
+        return [unsupported]
     parts = field.get("fields", [])
     expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
     if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
         return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
     for index, part in enumerate(parts):
-        faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table)
+        faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table, is_optional)
     return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
+
+
+@cache
+def _is_supported_type(kind: str) -> bool:
+    return bool(re.fullmatch("|".join(_TABLE_TYPES), kind))
 
 
 def _rule_faults(field: _Field) -> Iterator[str]:
@@ -2245,25 +2649,47 @@ def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
 
 # Such as v3.metadata.json or 00003-<uuid>.metadata.json. Either may be gzipped.
 _METADATA_NAME = r"(?:v?(?P<version>\d+)\b|[^.]).*\.metadata\.json(?:\.gz)?"
+_NEWEST_ICEBERG_FORMAT = 3
+_TABLE_CONTRACT_KEYS = {"source", "required_columns", "optional_columns"}
 
 
 def _newest_table_metadata(table: str) -> str:
     folder = os.path.join(table, "metadata")
     if not os.path.isdir(folder):
         folder = table
-    by_version = defaultdict(list)
+    ages = {}
+    uuids = set()
     for name in sorted(os.listdir(folder)):
         match = re.fullmatch(_METADATA_NAME, name)
         if match:
-            by_version[int(match["version"] or -1)].append(os.path.join(folder, name))
-    if not by_version:
+            path = os.path.join(folder, name)
+            metadata = _peek_at_document(path) or {}
+            # A commit that lost a race leaves a second file with the same number.
+            ages[path] = (int(match["version"] or -1), str(metadata.get("last-updated-ms")))
+            uuids.add(str(metadata.get("table-uuid") or ""))
+    if not ages:
         cause = "is no Iceberg table: it holds no *.metadata.json file"
         raise _cannot_run("bad_contract", cause, folder)
-    # A commit that lost a race leaves a second file with the same number.
-    newest = by_version[max(by_version)]
-    return max(
-        newest, key=lambda path: str(_load_document(path, "contract").get("last-updated-ms"))
-    )
+    uuids.discard("")
+    if len(uuids) > 1:
+        cause = (
+            f"holds the metadata of several tables (table-uuid {_quote_list(sorted(uuids))}); "
+            "name the current *.metadata.json file with --contract"
+        )
+        raise _cannot_run("bad_contract", cause, folder)
+    return max(ages, key=lambda path: ages[path])
+
+
+def _table_field_names(contract: Mapping[str, Any] | None) -> list[str]:
+    """None unless the contract has just the form that `_table_contract` gives it."""
+    if contract is None or contract.keys() - {"owner"} != _TABLE_CONTRACT_KEYS:
+        return []
+    fields = _contract_fields(contract)
+    if any(
+        field.keys() - {"fields", "default"} != {"name", "type", "nullable"} for field in fields
+    ):
+        return []
+    return [field["name"] for field in fields]
 
 
 def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -2364,7 +2790,8 @@ class _Table(NamedTuple):
     def find(self, name: str) -> list[str]:
         """The keys of the columns that supply this name. Only in JSON can there be several."""
         key = _column_key(name)
-        keys = [alias for alias in self.aliases.get(key, [key]) if alias in self.names]
+        candidates = [_exact_key(name), *self.aliases.get(key, [key])]
+        keys = [candidate for candidate in candidates if candidate in self.names]
         return keys if self.is_json else keys[:1]
 
     def column(self, name: str) -> list[str]:
@@ -2387,7 +2814,7 @@ class _Table(NamedTuple):
             return self
         stays = [line not in lines for line in self.lines]
         return self._replace(
-            cells=lambda key: list(compress(self.cells(key), stays)),
+            cells=cache(lambda key: list(compress(self.cells(key), stays))),
             lines=list(compress(self.lines, stays)),
             broken={line: why for line, why in self.broken.items() if line not in lines},
         )
@@ -2425,7 +2852,7 @@ def _read_text(
 
 
 def _decode(file: str, data: bytes, encoding: str) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if data.startswith((_ZIP_MAGIC, _OLE_MAGIC)):
         cause = "is a workbook (Excel) or a zip archive, not text; save it as CSV"
         raise _data_error("not_text", cause, file)
     try:
@@ -2448,18 +2875,53 @@ def _unify_line_ends(text: str) -> str:
 
 
 def _name_columns(header: Sequence[str], plan: _Plan, file: str, line: int) -> dict[str, str]:
-    """Names by key. A column that nothing reads may be unnamed or repeated: it gets its number."""
+    """Names by key. A column that is unnamed or repeated goes by its number: "name (column 3)"."""
     _check_width(len(header), file, line)
+    header = _clean_texts(list(header))
+    exact_keys = _keys_for_table_fields(header, plan)
     names: dict[str, str] = {}
-    for number, name in enumerate(_clean_texts(list(header)), 1):
-        key = _column_key(name)
-        if key in names and key in plan.aliases:
-            cause = f"the column {_quote(name)} is there twice (also as {_quote(names[key])})"
-            raise _data_error("duplicate_column", f"{cause}; rename one", file, line)
-        while not name or _column_key(name) in names:
-            name = f"{name} (column {number})".strip()
-        names[_column_key(name)] = name
+    numbers: dict[str, int] = {}
+    for number, name in enumerate(header, 1):
+        if _column_key(_numbered(name, number)) in plan.aliases:
+            name = _numbered(name, number)
+        key = exact_keys.get(name) or _column_key(name)
+        if key in names and (key in plan.aliases or name in exact_keys):
+            choices = _quote(_numbered(names[key], numbers[key])), _quote(_numbered(name, number))
+            cause = (
+                f"the column {_quote(name)} is there twice (also as {_quote(names[key])}); "
+                f"rename one, or name the right one as {' or '.join(choices)} in --column"
+            )
+            raise _data_error("duplicate_column", cause, file, line)
+        while not name or key in names:
+            name = _numbered(name, number)
+            key = _column_key(name)
+        names[key] = name
+        numbers[key] = number
     return names
+
+
+def _numbered(name: str, number: int) -> str:
+    return f"{name} (column {number})".strip()
+
+
+def _keys_for_table_fields(header: Sequence[str], plan: _Plan) -> dict[str, str]:
+    """In an Iceberg table exact names match first, and loose ones pair only what is left over."""
+    keys: dict[str, str] = {}
+    for key, names in _group_by(_column_key, header if plan.table_fields else []).items():
+        fields = plan.table_fields.get(key, [])
+        matched = set(names) & set(fields)
+        spare_names = [name for name in names if name not in matched]
+        spare_fields = [field for field in fields if field not in matched]
+        if len(fields) > 1:
+            keys |= {name: _exact_key(name) for name in names}
+            keys |= dict(zip(spare_names, map(_exact_key, spare_fields), strict=False))
+        elif matched:
+            keys |= {name: _exact_key(name) for name in spare_names}
+    return keys
+
+
+def _exact_key(name: str) -> str:
+    return f" {name}"  # no `_column_key` has a space
 
 
 def _check_width(columns: int, file: str, line: int) -> None:
@@ -2516,29 +2978,55 @@ class _Record(NamedTuple):
 
 
 def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
-    old_limit = csv.field_size_limit(_MAX_CELL_CHARS)
-    try:
+    with _csv_cell_limit():
         above, separator = _find_header(file, text, plan)
         body = text[sum(map(len, above)) :]
         header_line = len(above) + 1
         grid = _split_plain(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
-    finally:
-        csv.field_size_limit(old_limit)
+        rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
+    if not plan.is_legacy and '="' in text:
+        grid = grid._replace(header=_strip_guards(grid.header), cells=_strip_guards(grid.cells))
     names = _name_columns(grid.header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
     table = _Table(
         file=file,
         names=names,
-        cells=lambda key: grid.cells[places[key]],
+        cells=cache(lambda key: grid.cells[places[key]]),
         lines=grid.lines,
         broken=grid.broken,
-        findings=[*_find_rows_above_header(file, above, separator, len(names)), *grid.findings],
+        findings=[],
         aliases=plan.aliases,
     )
-    if grid.has_spare_comma:
-        table.findings.extend(_find_split_amounts(table, plan.roles["amount"]))
+    table.findings.extend(_find_rows_above_header(table, enumerate(rows_above, 1), plan))
+    table.findings.extend(grid.findings)
+    if separator == ",":
+        table.findings.extend(_find_split_amounts(table, grid.has_spare_comma, plan))
     return table
+
+
+_CSV_LIMIT_LOCK = threading.Lock()
+
+
+@contextmanager
+def _csv_cell_limit() -> Iterator[None]:
+    """The csv module has one limit for the whole process, so borrow it and give it back."""
+    with _CSV_LIMIT_LOCK:
+        old_limit = csv.field_size_limit(_MAX_CELL_CHARS)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(old_limit)
+
+
+def _strip_guards(cells: list[str]) -> list[str]:
+    """Exporters write ="00452" so that a spreadsheet keeps the zeros."""
+    guarded = re.compile(r'\s*="((?:[^"]|"")*+)"\s*').fullmatch
+    matches = (guarded(cell) if '="' in cell else None for cell in cells)
+    return [
+        match[1].replace('""', '"') if match else cell
+        for cell, match in zip(cells, matches, strict=True)
+    ]
 
 
 def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
@@ -2557,7 +3045,7 @@ def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
         else:
             spare_cells = 1 if cells[-1:] == [""] else 0
             _check_width(len(cells) - spare_cells, file, start + 1)
-            fit = _header_fit(cells, plan)
+            fit = _header_fit(_strip_guards(cells), plan)
             if fit.needed_columns == len(plan.needed):
                 return lines[:start], separator
         if fit > best_fit:
@@ -2607,7 +3095,31 @@ def _may_hold_oversized_cell(text: str) -> bool:
 
 
 def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
-    records = _read_records(file, text, separator, header_line)
+    try:
+        records = _read_records(file, text, separator, header_line)
+    except LineageError:
+        records = _read_bare_tabs(text, header_line) if separator == "\t" else []
+        if not records:
+            raise
+    if separator == "\t" and len({len(record.cells) for record in records}) > 1:
+        records = _read_bare_tabs(text, header_line) or records
+    return _arrange_records(file, records, separator, has_quotes='"' in text)
+
+
+def _read_bare_tabs(text: str, first_line: int) -> list[_Record]:
+    """Tab-separated text in which a quote is just a character. Nothing, unless all lines fit."""
+    lines = _unify_line_ends(text).split("\n")
+    records = [
+        _Record(number, line.split("\t"))
+        for number, line in enumerate(lines, first_line)
+        if line.strip()
+    ]
+    widths = {len(record.cells) for record in records}
+    fits = len(widths) == 1 and '"' not in lines[0] and max(map(len, lines)) <= _MAX_CELL_CHARS
+    return records if fits else []
+
+
+def _arrange_records(file: str, records: list[_Record], separator: str, has_quotes: bool) -> _Grid:
     header = records[0].cells if records else []
     width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
     length = _usual_row_length(records[1:], width, len(header))
@@ -2621,7 +3133,7 @@ def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
             lines.append(line)
         else:
             broken[line] = _explain_row_length(row, width if overflows else length, separator)
-    findings = list(_find_rows_in_cells(file, records, separator, width)) if '"' in text else []
+    findings = list(_find_rows_in_cells(file, records, separator, width)) if has_quotes else []
     has_spare_comma = separator == "," and length > len(header)
     return _Grid(header[:width], cells, lines, broken, findings, has_spare_comma)
 
@@ -2692,32 +3204,57 @@ def _find_rows_in_cells(
 
 
 def _find_rows_above_header(
-    file: str, above: list[str], separator: str, width: int
+    table: _Table, above: Iterable[tuple[int, list[str]]], plan: _Plan
 ) -> Iterator[Finding]:
-    for line, text in enumerate(above, 1):
-        cells = [cell for cell in text.split(separator) if cell.strip()]
-        has_number = any(re.fullmatch(r'["\s]*-?[\d.,]+["\s]*', cell) for cell in cells)
-        if has_number and len(cells) >= width > 2:
-            cause = "looks like a row, but stands above the header and is not read"
-            yield _finding(
-                "row_above_header", "warn", f"{_quote(text.strip())} {cause}", file, line
-            )
+    is_number = re.compile(r"\W*\d[\d.,' ]*\W*").fullmatch
+    amount_keys = table.find(plan.roles["amount"])
+    for line, cells in above:
+        filled = [cell.strip() for cell in cells if cell.strip()]
+        is_full = len(filled) >= len(table.names) > 2 and any(map(is_number, filled))
+        by_key = dict(zip(table.names, cells, strict=False))
+        has_amount = any(is_number(by_key.get(key, "")) for key in amount_keys)
+        if is_full or (has_amount and len(filled) > 2):
+            shown = _quote(", ".join(filled))
+            cause = f"{shown} looks like a row, but stands above the header and is not read"
+            yield _finding("row_above_header", "warn", cause, table.file, line)
 
 
-def _find_split_amounts(table: _Table, name: str) -> Iterator[Finding]:
-    """An unquoted 1,234 on every row pushes out a blank last cell, which looks like a spare one."""
-    is_one_amount = re.compile(r"\D*\d+,(\d\d|\d{3}(\.\d+)?)\D*").fullmatch
+def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> Iterator[Finding]:
+    """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
+    name = plan.roles["amount"]
+    used = {key for needed in plan.needed for key in table.find(needed)}
     for key, next_key in pairwise(table.names):
-        if key not in table.find(name):
+        if key not in table.find(name) or (next_key in used and not has_spare_comma):
             continue
-        halves = zip(table.cells(key), table.cells(next_key), strict=True)
-        rejoined = [",".join(pair) for pair in halves]
-        if rejoined and all(map(is_one_amount, rejoined)):
+        split = _find_cut_numbers(table.cells(key), table.cells(next_key), has_spare_comma)
+        if split:
+            rejoined = f"{table.cells(key)[split[0]]},{table.cells(next_key)[split[0]]}"
             cause = (
-                "every row has a cell more than the header; "
-                f"if {_quote(rejoined[0])} is one amount, quote it"
+                f"{_quote(rejoined)} looks like one amount that is cut in two at its comma "
+                f"({_plural(len(split), 'row')}); if it is, quote it"
             )
-            yield _finding("split_amount", "warn", cause, table.file, table.lines[0], name)
+            yield _finding("split_amount", "warn", cause, table.file, table.lines[split[0]], name)
+
+
+def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
+    """The rows in which two cells make one number, if that is the only reason for a tail's digits.
+
+    Where that is so in every row, it may well be a column of numbers, unless a cell is left over.
+    """
+    is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
+    is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
+    is_number = re.compile(r"[-+]?[\d.]+").fullmatch
+    if not re.search(
+        r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])
+    ):  # spares most drops the loop
+        return []
+    cut = []
+    for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
+        if is_tail(tail) and is_head(head):
+            cut.append(index)
+        elif is_number(tail.strip()):
+            return []
+    return cut if has_spare_comma or len(cut) < len(heads) else []
 
 
 # ---- JSON Lines ----------------------------------------------------------------------------------
@@ -2750,6 +3287,7 @@ def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
         ]
         raise LineageError(_cap_findings(bad_rows))
 
+    @cache
     def cells(key: str) -> list[str]:
         return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
 
@@ -2864,6 +3402,7 @@ class _DropShare(TypedDict):
 
 class _TraceReport(_Report):
     run_id: str
+    created_at: str
     code_sha256: str
     params: _Params
     shop: str | None
@@ -2882,6 +3421,7 @@ def _trace_report(
         ok=True,
         findings=findings,
         run_id=stored.manifest["run_id"],
+        created_at=stored.manifest["created_at"],
         code_sha256=stored.manifest["code_sha256"],
         params=stored.params,
         shop=shop,
@@ -2890,7 +3430,7 @@ def _trace_report(
         rows=[],
     )
     for drop in result.drops:
-        rows = list(drop.rejected) if shop is None else _rows_of_shop(drop, shop)
+        rows = _rows_to_show(drop, shop)
         counted = [row["amount_cents"] for row in rows if row["fate"] == "counted"]
         share = _DropShare(
             name=drop.input["name"],
@@ -2910,9 +3450,10 @@ def _trace_report(
     return report
 
 
-def _rows_of_shop(drop: _Drop, shop: str) -> list[_Row]:
-    rows = [row for row in drop.rejected if row["shop"] == shop]
-    if drop.rows:
+def _rows_to_show(drop: _Drop, shop: str | None) -> list[_Row]:
+    """A shop's rows or, for no shop, only the rejected ones."""
+    rows = [rejected.row for rejected in drop.rejected if shop in (None, rejected.row["shop"])]
+    if drop.rows and shop is not None:
         rows += map(drop.rows.row, drop.rows.shops.indexes_of(shop))
     return sorted(rows, key=itemgetter("line"))
 
@@ -3094,10 +3635,10 @@ def _openlineage_events(stored: _StoredRun, result: _Result) -> list[dict[str, A
         _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
         for entry in result.inputs()
     ]
-    outputs = [_output_dataset(stored, result, inputs)]
+    input_fields = partial(_input_fields, list(zip(inputs, result.drops, strict=True)))
+    outputs = [_output_dataset(stored, result, input_fields)]
     if "conformed" in manifest:
-        entry = manifest["conformed"]
-        outputs.append(_dataset(stored.path_of(entry["name"]), entry, "output"))
+        outputs.append(_conformed_dataset(stored, input_fields))
     event = {
         "eventTime": manifest["created_at"],
         "producer": _PRODUCER,
@@ -3127,7 +3668,7 @@ def _openlineage_run(stored: _StoredRun) -> dict[str, Any]:
 
 
 def _output_dataset(
-    stored: _StoredRun, result: _Result, inputs: list[dict[str, Any]]
+    stored: _StoredRun, result: _Result, input_fields: Callable[[list[_Edge]], Any]
 ) -> dict[str, Any]:
     entry = _describe_output("", result.output, len(result.shops))
     dataset = _dataset(stored.output_path, entry, "output")
@@ -3135,31 +3676,58 @@ def _output_dataset(
         {"name": name, "type": "string" if name == "shop" else "integer"}
         for name in _OUTPUT_COLUMNS
     ]
-    fields = {
-        name: {"inputFields": _input_fields(inputs, result.plan, name)} for name in _OUTPUT_COLUMNS
-    }
-    filters = _input_fields(inputs, result.plan, _EVERY_ROW)
+    edges = _group_by(lambda edge: edge.output, result.plan.edges)
+    fields = {name: {"inputFields": input_fields(edges.get(name, []))} for name in _OUTPUT_COLUMNS}
+    filters = input_fields(edges.get(_EVERY_ROW, []))
     dataset["facets"] |= _facet("schema", fields=schema)
     dataset["facets"] |= _facet("columnLineage", fields=fields, dataset=filters)
     return dataset
 
 
-def _input_fields(inputs: list[dict[str, Any]], plan: _Plan, output: str) -> list[dict[str, Any]]:
+def _conformed_dataset(
+    stored: _StoredRun, input_fields: Callable[[list[_Edge]], Any]
+) -> dict[str, Any]:
+    entry = stored.manifest["conformed"]
+    dataset = _dataset(stored.path_of(entry["name"]), entry, "output")
+    schema = [_schema_field(field) for field in _contract_fields(stored.params["contract"])]
+    names = [field["name"] for field in schema]
+    fields = {
+        name: {"inputFields": input_fields([_Edge(name, name, "TRANSFORMATION")])} for name in names
+    }
+    dataset["facets"] |= _facet("schema", fields=schema)
+    dataset["facets"] |= _facet("columnLineage", fields=fields)
+    return dataset
+
+
+def _schema_field(field: _Field) -> dict[str, Any]:
+    parts = [_schema_field(part) for part in field.get("fields", [])]
+    return {
+        "name": field["name"],
+        "type": _field_type(field),
+        **({"fields": parts} if parts else {}),
+    }
+
+
+def _input_fields(
+    inputs: list[tuple[dict[str, Any], _Drop]], edges: list[_Edge]
+) -> list[dict[str, Any]]:
+    """Each drop's columns at the start of these edges, under the names that the drop gives them."""
     ways = defaultdict(list)
-    for edge in plan.edges:
-        if edge.output == output:
-            is_direct = edge.how in ("IDENTITY", "AGGREGATION")
-            way = {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
-            ways[edge.input].append(way)
+    for edge in edges:
+        is_direct = edge.how in ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
+        ways[edge.input].append(
+            {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
+        )
     return [
         {
             "namespace": dataset["namespace"],
             "name": dataset["name"],
-            "field": name,
+            "field": name_in_file,
             "transformations": ways[name],
         }
-        for dataset in inputs
+        for dataset, drop in inputs
         for name in sorted(ways)
+        for name_in_file in drop.names_in_file[name]
     ]
 
 
@@ -3203,11 +3771,51 @@ class _Effect(TypedDict):
     experiment: str
 
 
+class _Effects(NamedTuple):
+    evidence: list[_Effect]
+    moves: dict[str, list[str]]  # every output column that an input moves, through filters too
+
+
+class _Bench:
+    """Runs the real parsing and aggregation on a sample, with one column replaced."""
+
+    def __init__(self, sample: _Sample, plan: _Plan) -> None:
+        self.sample = sample
+        self.plan = plan
+        self.names = {_column_key(name): name for name in sample.columns}
+        self.columns_read: set[str] = set()
+
+    def outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
+        """None if a row is bad."""
+
+        def cells(key: str) -> list[str]:
+            name = self.names[key]
+            self.columns_read.add(name)
+            return replaced.get(name, self.sample.columns[name])
+
+        table = _Table("sample", self.names, cells, range(1, self.sample.rows + 1), {}, [], {})
+        try:
+            parsed = _parse_rows(table, self.plan)
+        except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+            return None
+        if parsed.rejected:
+            return None
+        tally = _Tally(self.plan)
+        tally.expect(self.sample.rows)
+        tally.add(parsed.rows)
+        shops: list[dict[str, Any]] = [
+            {"shop": shop, **totals} for shop, totals in tally.counted_shops().items()
+        ]
+        outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
+        return _Outcome(parsed.rows.fates, outputs)
+
+
 class _ProbeReport(_Report):
     rows: int
     total_rows: int
     measured: dict[str, list[str]]
     row_filters: list[str]
+    moves: dict[str, list[str]]
     evidence: list[_Effect]
     unused: list[str]
     undeclared: list[list[str]]
@@ -3229,7 +3837,7 @@ def _probe_subject(
         return sources, stored.plan(), findings
     if drops is not None:
         raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
-    batch = _find_drops(paths)
+    batch = _find_drops(paths, command="probe")
     params, _ = _resolve_options(options)
     return batch.sources, _make_plan(params), batch.findings
 
@@ -3256,43 +3864,52 @@ def _draw_sample(result: _Result, most_rows: int) -> _Sample:
     return _Sample(dict(sorted(columns.items())), size, total)
 
 
-def _run_experiments(sample: _Sample, plan: _Plan) -> list[_Effect]:
+def _run_experiments(sample: _Sample, plan: _Plan) -> _Effects:
     """Disturb each column in turn, knowing nothing of its role."""
-    baseline = _outcome_of(sample.columns, plan)
+    bench = _Bench(sample, plan)
+    baseline = bench.outcome({})
+    effects = _Effects([], {name: [] for name in sample.columns})
     if baseline is None:
-        return []
-    effects = []
-    for number, name in enumerate(sample.columns, 1):
-        _SHOW_PROGRESS.get()(f"probing column {number:,} of {len(sample.columns):,}")
-        experiments = _experiment_on(name, sample.columns, baseline, plan)
-        for output, experiment in sorted(experiments.items()):
-            effects.append(_Effect(input=name, output=output, experiment=experiment))
+        return effects
+    names = sorted(bench.columns_read)  # a column that the code never asked for can move nothing
+    for number, name in enumerate(names, 1):
+        _SHOW_PROGRESS.get()(f"probing column {number:,} of {len(names):,}")
+        first_experiments: dict[str, str] = {}
+        moved = set()
+        for experiment, outcome in _experiment_on(name, bench, baseline):
+            changed = _outputs_changed(baseline, outcome)
+            moved.update(changed)
+            for output in [_EVERY_ROW] if _crosses_filter(baseline, outcome) else changed:
+                first_experiments.setdefault(output, experiment)
+        for output, experiment in sorted(first_experiments.items()):
+            effects.evidence.append(_Effect(input=name, output=output, experiment=experiment))
+        effects.moves[name] = [output for output in _OUTPUT_COLUMNS if output in moved]
     return effects
 
 
-def _experiment_on(
-    name: str, columns: dict[str, list[str]], baseline: _Outcome, plan: _Plan
-) -> dict[str, str]:
-    """For each output that this column moves, the first experiment that showed it."""
-
-    def outputs_moved_by(disturbed: list[str]) -> list[str]:
-        if disturbed == cells:
-            return []
-        return _outputs_moved(baseline, _outcome_of(columns | {name: disturbed}, plan))
-
-    cells = columns[name]
-    shown: dict[str, str] = {}
-    for experiment, disturbed in _disturbances(cells, baseline, plan):
-        moved = outputs_moved_by(disturbed)
-        for output in moved:
-            shown.setdefault(output, experiment)
-        if moved == [_EVERY_ROW]:
-            # Rows that cross a filter move every output, which hides what else the column feeds.
+def _experiment_on(name: str, bench: _Bench, baseline: _Outcome) -> Iterator[tuple[str, _Outcome]]:
+    cells = bench.sample.columns[name]
+    for experiment, disturbed in _disturbances(cells, baseline, bench.plan):
+        outcome = bench.outcome({name: disturbed}) if disturbed != cells else None
+        if outcome is None:
+            continue
+        yield experiment, outcome
+        if _crosses_filter(baseline, outcome):
+            # That moves every output, which hides what else the column feeds.
             rows = zip(baseline.fates, disturbed, cells, strict=True)
             in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
-            for output in outputs_moved_by(in_counted_rows):
-                shown.setdefault(output, f"{experiment}, in the counted rows")
-    return shown
+            outcome = bench.outcome({name: in_counted_rows})
+            if outcome:
+                yield f"{experiment}, in the counted rows", outcome
+
+
+def _crosses_filter(before: _Outcome, after: _Outcome) -> bool:
+    changes = set(zip(before.fates, after.fates, strict=True))
+    return any(change.count(_COUNTED) == 1 and _SUPERSEDED not in change for change in changes)
+
+
+def _outputs_changed(before: _Outcome, after: _Outcome) -> list[str]:
+    return [name for name in _OUTPUT_COLUMNS if after.outputs[name] != before.outputs[name]]
 
 
 def _disturbances(
@@ -3312,43 +3929,12 @@ def _disturbances(
         yield f"write in {_quote(cell)}", [cell] * len(cells)
 
 
-def _outcome_of(columns: dict[str, list[str]], plan: _Plan) -> _Outcome | None:
-    """None if a row is bad."""
-    names = {_column_key(name): name for name in columns}
-    size = max(map(len, columns.values()))
-    table = _Table("sample", names, lambda key: columns[names[key]], range(1, size + 1), {}, [], {})
-    try:
-        parsed = _parse_rows(table, plan)
-    except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
-        return None
-    if parsed.rejected:
-        return None
-    tally = _Tally(plan)
-    tally.expect(size)
-    tally.add(parsed.rows)
-    shops: list[dict[str, Any]] = [
-        {"shop": shop, **totals} for shop, totals in tally.counted_shops().items()
-    ]
-    outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
-    return _Outcome(parsed.rows.fates, outputs)
-
-
-def _outputs_moved(before: _Outcome, after: _Outcome | None) -> list[str]:
-    """The output columns that hold other values or, if rows crossed a filter, `*` alone."""
-    if after is None or after == before:
-        return []
-    for change in set(zip(before.fates, after.fates, strict=True)):
-        if change.count(_COUNTED) == 1 and _SUPERSEDED not in change:
-            return [_EVERY_ROW]
-    return [name for name in _OUTPUT_COLUMNS if after.outputs[name] != before.outputs[name]]
-
-
 def _compare_with_declared(
-    effects: list[_Effect], sample: _Sample, plan: _Plan, findings: list[Finding]
+    effects: _Effects, sample: _Sample, plan: _Plan, findings: list[Finding]
 ) -> _ProbeReport:
     names = {_column_key(name): name for name in sample.columns}
     declared = {(names[_column_key(edge.input)], edge.output) for edge in plan.edges}
-    measured = {(effect["input"], effect["output"]) for effect in effects}
+    measured = {(effect["input"], effect["output"]) for effect in effects.evidence}
     return _ProbeReport(
         ok=measured <= declared,
         findings=[*findings, *_find_disagreements(measured, declared)],
@@ -3356,7 +3942,8 @@ def _compare_with_declared(
         total_rows=sample.total_rows,
         measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
         row_filters=_inputs_feeding(measured, _EVERY_ROW),
-        evidence=effects,
+        moves=effects.moves,
+        evidence=effects.evidence,
         unused=sorted(sample.columns.keys() - {name for name, _ in measured}),
         undeclared=sorted(map(list, measured - declared)),
         unconfirmed=sorted(map(list, declared - measured)),
@@ -3366,15 +3953,17 @@ def _compare_with_declared(
 def _find_disagreements(
     measured: set[tuple[str, str]], declared: set[tuple[str, str]]
 ) -> Iterator[Finding]:
-    for name, output in sorted(measured ^ declared):
+    def claim(name: str, output: str) -> str:
         effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
-        claim = f"{_quote(name)} {effect}"
-        if (name, output) in measured:
-            cause = f"{claim}, but the code does not declare that"
-            yield _finding("undeclared", "stop", cause, column=name)
-        else:
-            cause = f"the code declares that {claim}, but these rows could not show it"
-            yield _finding("unconfirmed", "note", cause, column=name)
+        return f"{_quote(name)} {effect}"
+
+    for name, output in sorted(measured - declared):
+        cause = f"{claim(name, output)}, but the code does not declare that"
+        yield _finding("undeclared", "stop", cause, column=name)
+    unconfirmed = [claim(name, output) for name, output in sorted(declared - measured)]
+    if unconfirmed:
+        cause = f"these rows could not show all that the code declares: {', '.join(unconfirmed)}"
+        yield _finding("unconfirmed", "note", cause)
 
 
 # ---- A contract drafted from drops ---------------------------------------------------------------
@@ -3611,6 +4200,7 @@ class _Drift(NamedTuple):
 
     by_drop: dict[str, int | None]  # None for a drop that can no longer be read
     by_shop: list[_ShopChange]
+    by_fate: dict[str, int]  # where the money is not counted
     new_errors: list[Finding]  # in today's drops, and not in the rebuild
 
 
@@ -3636,18 +4226,29 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
             by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
     before = _recorded_amounts(stored, rebuilt)
     by_shop = [] if before is None or errors else _shop_changes(before, today.amounts())
+    by_fate = _uncounted_changes(stored, today) if any(by_drop.values()) and not errors else {}
     known = {finding["message"] for finding in rebuilt.findings}
-    return _Drift(by_drop, by_shop, [error for error in errors if error["message"] not in known])
+    new_errors = [error for error in errors if error["message"] not in known]
+    return _Drift(by_drop, by_shop, by_fate, new_errors)
+
+
+def _uncounted_changes(stored: _StoredRun, today: _Result) -> dict[str, int]:
+    changes = {}
+    for fate, total in today.ledger().items():
+        recorded = stored.manifest["ledger"].get(fate, _add_up(_Sum, []))
+        if fate != "counted" and total["amount_cents"] != recorded["amount_cents"]:
+            changes[fate] = total["amount_cents"] - recorded["amount_cents"]
+    return changes
 
 
 def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | None:
     """Each shop's money in the recorded output, if those bytes can still be had."""
     if stored.wrote(rebuilt.output):
         return rebuilt.amounts()
-    if not os.path.isfile(stored.output_path):
+    if not _has_hash(stored.output_path, stored.manifest["output"]["sha256"]):
         return None
     data = _read_file(stored.output_path, _MAX_DROP_BYTES)
-    return _parse_output_amounts(data) if stored.wrote(data) else None
+    return _parse_output_amounts(data, stored.is_legacy()) if stored.wrote(data) else None
 
 
 def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_ShopChange]:
@@ -3730,19 +4331,19 @@ def _explain_changed_drop(drop: _Whereabouts, delta: int | None, decimals: int) 
     if drop.today is None:
         return "is missing; if the drops have moved, use --drops DIR"
     cause = "was modified since the run"
-    if _differs_only_in_line_ends(drop.today.path, drop.input["sha256"]):
+    if _differs_only_in_line_ends(drop.today.path, drop.input):
         return f"{cause}, but only in its line ends (LF and CRLF), as git or a file transfer may do"
     if delta is not None:
         return f"{cause}, and its money has changed by {_signed_money(delta, decimals)}"
     return cause
 
 
-def _differs_only_in_line_ends(path: str, sha256: str) -> bool:
-    if os.path.getsize(path) > _MAX_DROP_BYTES:
+def _differs_only_in_line_ends(path: str, recorded: _File) -> bool:
+    if os.path.getsize(path) > min(2 * recorded["bytes"], _MAX_DROP_BYTES):
         return False
     with_lf = _read_file(path, _MAX_DROP_BYTES).replace(b"\r\n", b"\n")
     with_crlf = with_lf.replace(b"\n", b"\r\n")
-    return sha256 in (_sha256(with_lf), _sha256(with_crlf))
+    return recorded["sha256"] in (_sha256(with_lf), _sha256(with_crlf))
 
 
 def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
@@ -3776,7 +4377,8 @@ def _check_written_file(path: str, entry: _Output) -> list[Finding]:
 
 
 def _describe_edits(stored: _StoredRun, rebuilt: _Result) -> str:
-    edited = _parse_output_amounts(_read_file(stored.output_path, _MAX_DROP_BYTES))
+    data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
+    edited = _parse_output_amounts(data, stored.is_legacy())
     text = ""
     for edit in _shop_changes(rebuilt.amounts(), edited)[:3]:
         delta = _signed_money(edit["delta_cents"], stored.params["decimals"])
@@ -3809,6 +4411,7 @@ class _Verdict(_Report):
     checks: dict[str, bool]
     inputs: list[_DropStatus]
     shops: list[_ShopChange]
+    uncounted: dict[str, int]  # by fate: the part of the drops' change that the total lacks
     commands: dict[str, list[str]]  # what the user may want to do next, by purpose
 
 
@@ -3842,6 +4445,7 @@ def _verdict(
         checks=passed,
         inputs=[_drop_status(drop, drift) for drop in evidence.drops],
         shops=drift.by_shop,
+        uncounted=drift.by_fate,
         commands=commands,
     )
 
@@ -3862,15 +4466,13 @@ def _drops_arrived_since(evidence: _Evidence) -> list[str]:
 def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
     """How to verify with the run's own code. That is the user's decision: we never run it."""
     folder = stored.kept_folder()
-    if folder is None:
-        return {}, []
-    kept = _load_kept_run(folder)
+    kept = stored if folder is None else _load_kept_run(folder)
     if kept is None:
-        return {}, [_kept_damaged(folder, "warn", "do not run it")]
-    script = os.path.join(folder, "lineage.py")
-    if not _has_hash(script, stored.manifest["code_sha256"]):
-        return {}, [_kept_damaged(script, "warn", "do not run it")]
-    return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
+        return {}, [_kept_damaged(folder or "", "warn", "do not run it")]
+    script = kept.path_of("lineage.py")
+    if _has_hash(script, stored.manifest["code_sha256"]):
+        return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
+    return {}, [_kept_damaged(script, "warn", "do not run it")] if kept.is_kept_copy() else []
 
 
 def _comparison_commands(stored: _StoredRun, paths: list[str]) -> list[str]:
@@ -3910,15 +4512,23 @@ class _Batch(NamedTuple):
     folder: str  # their names are relative to it
     sources: list[_Source]
     findings: list[Finding]
+    roots: list[str]  # the folders in which they were sought
 
 
-def _find_drops(paths: list[str], own_files: Iterable[str] = ()) -> _Batch:
-    listing = _list_drops(paths, own_files)
+def _find_drops(paths: list[str], own_files: Iterable[str] = (), command: str = "run") -> _Batch:
+    listing = _list_drops(paths, command, own_files)
     given = {_absolute_path(path): path for path in listing.paths}
-    folder = os.path.commonpath([os.path.dirname(path) for path in given])
+    folder = _common_folder([os.path.dirname(path) for path in given])
     sources = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
     sources.sort(key=lambda source: _run_order(source.name))
-    return _Batch(folder, sources, listing.findings)
+    return _Batch(folder, sources, listing.findings, [*filter(os.path.isdir, paths), folder])
+
+
+def _common_folder(folders: list[str]) -> str:
+    try:
+        return os.path.commonpath(folders)
+    except ValueError:
+        raise _usage_error("the drops are on several drives; copy them to one") from None
 
 
 def _run_order(name: str) -> tuple[list[str | int], str]:
@@ -3927,13 +4537,17 @@ def _run_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
-def _list_drops(paths: list[str], own_files: Iterable[str] = ()) -> _Listing:
+def _list_drops(paths: list[str], command: str, own_files: Iterable[str] = ()) -> _Listing:
     """The files that these paths stand for, apart from the run's own."""
     own = set(map(os.path.realpath, own_files))
     drops = []
     findings = []
     for path in paths:
-        if os.path.isdir(path):
+        if (command, path) == ("digest", _STDIN):
+            drops.append(path)
+        elif not os.path.lexists(path):
+            raise _no_such_path(path, command)
+        elif os.path.isdir(path):
             listing = _list_folder(path, own)
             drops += listing.paths
             findings += listing.findings
@@ -3942,33 +4556,72 @@ def _list_drops(paths: list[str], own_files: Iterable[str] = ()) -> _Listing:
         elif os.path.realpath(path) not in own:
             drops.append(path)
     if not drops:
-        cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_quote_list(paths)}"
-        raise LineageError([*findings, _finding("no_drops", "stop", cause)], exit_code=2)
+        raise LineageError([*findings, _no_drops(paths)], exit_code=2)
     return _Listing(drops, findings)
+
+
+def _no_such_path(path: str, command: str) -> LineageError:
+    parent, name = os.path.split(os.path.normpath(path))
+    names = os.listdir(parent or ".") if os.path.isdir(parent or ".") else []
+    is_file_name = name.lower().endswith(_DROP_SUFFIXES)
+    is_candidate = os.path.isfile if is_file_name else _holds_drops
+    candidates = [other for other in names if is_candidate(os.path.join(parent, other))]
+    cause = f"there is no such file or folder; name your drops: {_quote_command(command, 'FOLDER')}"
+    if candidates:
+        nearest = os.path.join(parent, _most_alike_first(name, candidates)[0])
+        cause = f"there is no such file or folder; did you mean {_quote_command(command, nearest)}?"
+    return _cannot_run("system_error", cause, _path_to_text(path))
+
+
+def _holds_drops(folder: str) -> bool:
+    return any(path.lower().endswith(_DROP_SUFFIXES) for path in _files_in(folder))
+
+
+def _no_drops(paths: list[str]) -> Finding:
+    if len(paths) == 1 and os.path.isfile(paths[0]):
+        cause = (
+            f"is one of the run's own files, not a drop; did you mean "
+            f"{_quote_command('verify', paths[0])}, or {_quote_command('run', 'FOLDER')}?"
+        )
+        return _finding("no_drops", "stop", cause, _path_to_text(paths[0]))
+    cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_quote_list(paths)}"
+    return _finding("no_drops", "stop", cause)
 
 
 def _list_folder(folder: str, own: Iterable[str] = ()) -> _Listing:
     """A folder's drops in run order, and a finding for each other file that is not a run's."""
     names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
-    passed_over = set(own)
-    for name in names:
-        if name.endswith(_MANIFEST_SUFFIX):
-            passed_over.update(_outputs_named_by(os.path.join(folder, name)) or [])
+    paths = [os.path.join(folder, name) for name in names]
+    passed_over = {*own, *_outputs_among(paths)}
     drops = []
     findings = []
-    for name in names:
-        path = os.path.join(folder, name)
+    for name, path in zip(names, paths, strict=True):
         if _is_clutter(name) or os.path.realpath(path) in passed_over:
             continue
+        shown = _path_to_text(path)
         if os.path.isdir(path):
-            cause = "is a folder, and is not read"
-            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
+            findings.append(
+                _finding("unread_folder", "note", "is a folder, and is not read", shown)
+            )
+        elif os.path.exists(path) and not os.path.isfile(path):
+            cause = "is not read: it is not an ordinary file"
+            findings.append(_finding("unread_file", "warn", cause, shown))
         elif name.lower().endswith(_DROP_SUFFIXES):
             drops.append(path)
         else:
             cause = f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}"
-            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
+            findings.append(_finding("unread_file", "warn", cause, shown))
     return _Listing(drops, findings)
+
+
+def _outputs_among(paths: list[str]) -> Iterator[str]:
+    """The real paths of files that a manifest among these names, and that really are outputs."""
+    for path in paths:
+        claims = _claims_of(path) if path.endswith(_MANIFEST_SUFFIX) else None
+        if claims and _starts_like_output(claims.output):
+            yield claims.output
+        if claims and claims.conformed and claims.knows_as_conformed(claims.conformed):
+            yield claims.conformed
 
 
 def _is_clutter(name: str) -> bool:
@@ -4006,33 +4659,80 @@ class _RunFiles(NamedTuple):
         return [path for path in (self.output, self.manifest, self.conformed) if path is not None]
 
 
-def _check_replaceable(files: _RunFiles) -> None:
+def _check_replaceable(files: _RunFiles, plan: _Plan) -> None:
     """Refuse to write over anything but an earlier run's files."""
-    written = files.written()
-    are_distinct = len(set(map(os.path.realpath, written))) == len(written)
-    if not are_distinct or not all(map(os.path.basename, written)):
+    _check_file_names(files)
+    standing = [path for path in files.written() if os.path.exists(path)]
+    for path in standing:
+        if not _is_writable_file(path):  # kept files are read-only
+            raise _would_overwrite(path, "is read-only or not an ordinary file")
+    claims = _claims_of(files.manifest)
+    for path in filter(os.path.getsize, standing):
+        if path == files.manifest:
+            _check_manifest_replaceable(files, claims)
+        else:
+            _check_output_replaceable(path, files, claims, plan)
+
+
+def _check_file_names(files: _RunFiles) -> None:
+    for flag, path, name in (
+        ("--out", files.output, "shops.csv"),
+        ("--conformed", files.conformed, "rows.jsonl"),
+    ):
+        if path is not None and (os.path.isdir(path) or not os.path.basename(path)):
+            meant = os.path.join(path, name)
+            raise _usage_error(f"{flag} takes a file, not a folder; did you mean {flag} {meant}?")
+    if len(set(map(os.path.realpath, files.written()))) < len(files.written()):
         raise _usage_error(
             "the output, its manifest and the conformed file each need a file name of their own"
         )
-    earlier = _outputs_named_by(files.manifest)
-    if earlier is not None and os.path.realpath(files.output) not in earlier[:1]:
+
+
+def _check_manifest_replaceable(files: _RunFiles, claims: _Claims | None) -> None:
+    if claims:
+        is_replaceable = _is_same_path(claims.output, files.output)
+    elif _is_foreign_json(files.manifest):
+        is_replaceable = False
+    else:  # spoiled
+        start = _read_start(files.manifest, 100)
+        was_ours = re.match(rb'\{\s*"manifest_version": 1,\s*"ru', start) is not None
+        is_replaceable = was_ours or _starts_like_output(files.output)
+    if not is_replaceable:
         cause = "is the manifest of something else; choose another --out"
         raise _cannot_run("would_overwrite", cause, files.manifest)
-    for path in filter(os.path.exists, written):
-        if not _is_writable_file(path):  # kept files are read-only
-            cause = "is read-only or not an ordinary file; choose another name"
-            raise _cannot_run("would_overwrite", cause, path)
-        is_ours = path == files.manifest or os.path.realpath(path) in (earlier or [])
-        is_report = path == files.output and _starts_like_output(path)
-        if os.path.getsize(path) and not is_ours and not is_report:
-            cause = "exists and is not an earlier output; choose another name"
-            raise _cannot_run("would_overwrite", cause, path)
 
 
-def _starts_like_output(path: str) -> bool:
-    with open(path, "rb") as file:
-        first_line = file.readline(100)
-    return first_line.decode("utf-8-sig", "replace").rstrip() == _OUTPUT_HEADER
+def _check_output_replaceable(
+    path: str, files: _RunFiles, claims: _Claims | None, plan: _Plan
+) -> None:
+    if path == files.output and _starts_like_output(path):
+        return
+    if claims and claims.knows_as_conformed(path):
+        return
+    if _reads_as_drop(path, plan):
+        raise _would_overwrite(path, "reads as a drop, which a run never replaces")
+    if not claims or os.path.realpath(path) not in (claims.output, claims.conformed):
+        raise _would_overwrite(path, "exists and is not an earlier output")
+
+
+def _would_overwrite(path: str, cause: str) -> LineageError:
+    return _cannot_run("would_overwrite", f"{cause}; choose another name", path)
+
+
+def _reads_as_drop(path: str, plan: _Plan) -> bool:
+    """Or would, under other options: it is a table, and not a spoiled output."""
+    start = _read_start(path, 1 << 20)
+    text = start.decode(plan.params["encoding"], "replace")
+    if start.startswith(_BINARY_MAGICS):
+        return True
+    try:
+        table = _read_table(path, text.encode(plan.params["encoding"], "replace"), plan)
+    except LineageError as error:
+        return error.findings[0]["kind"] in ("duplicate_column", "unclosed_quote")
+    if table.find("orders") and table.find("amount_cents"):
+        return all(map(table.find, plan.needed))
+    has_rows = len(table.names) > 2 and len(table.lines) > len(table.broken)
+    return has_rows or all(map(table.find, plan.needed))
 
 
 # ---- Saving a run --------------------------------------------------------------------------------
@@ -4055,12 +4755,13 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
     created_at = _now()
 
     with _locked(folders):
-        _check_replaceable(files)  # again, now that no other run can change them
-        context = _Context(source=recorded_name(batch.folder), python=sys.version.split()[0])
+        _check_replaceable(files, result.plan)  # again, now that no other run can change them
+        context = _describe_context(batch, files, result)
         manifest = _describe_run(result, list(map(recorded_name, contents)), created_at, context)
-        findings = list(_compare_with_replaced(manifest, files.manifest))
-        if files.contract is not None:
-            context["contract"] = recorded_name(files.contract)
+        findings = [
+            *_check_conformed_place(files, batch),
+            *_compare_with_replaced(files.manifest, result, batch),
+        ]
         if files.kept is not None:
             run_folder = os.path.join(files.kept, manifest["run_id"])
             findings += _keep_run(run_folder, manifest, result)
@@ -4073,23 +4774,67 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
     return _RunReport(ok=True, findings=findings, manifest=manifest, paths=paths)
 
 
-def _compare_with_replaced(manifest: _Manifest, path: str) -> Iterator[Finding]:
-    """Warn of drops that the manifest at this path, about to be replaced, recorded otherwise."""
-    try:
-        old = _load_run(path)
-    except LineageError:
+def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Context:
+    folder = os.path.dirname(files.output)
+    context = _Context(source=_relative_name(batch.folder, folder), python=sys.version.split()[0])
+    if files.contract is not None:
+        context["contract"] = _relative_name(files.contract, folder)
+    if files.conformed is not None and os.path.isfile(files.conformed):
+        standing = _hash_file(files.conformed)["sha256"]
+        if standing != _sha256(result.conformed):
+            context["replaced_conformed"] = standing
+    return context
+
+
+def _check_conformed_place(files: _RunFiles, batch: _Batch) -> Iterator[Finding]:
+    if files.conformed is None or not files.conformed.lower().endswith(_DROP_SUFFIXES):
         return
+    drop_folders = {os.path.dirname(source.path) for source in batch.sources}
+    if any(_is_same_path(os.path.dirname(files.conformed), folder) for folder in drop_folders):
+        cause = "lies among the drops, where a later run could read it; move --conformed elsewhere"
+        yield _finding("output_among_drops", "warn", cause, _path_to_text(files.conformed))
+
+
+def _compare_with_replaced(manifest_path: str, result: _Result, batch: _Batch) -> list[Finding]:
+    """Warn of drops that have changed or gone since the run whose manifest is being replaced."""
+    try:
+        old = _load_run(manifest_path)
+        return _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
+    except LineageError:
+        return []
+
+
+def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
     old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
-    for entry in manifest["inputs"]:
+    for entry in result.inputs():
         before = old_inputs.get(entry["name"])
         if before and before["sha256"] != entry["sha256"]:
             cause = (
                 f"was rewritten since run {old.manifest['run_id']}, "
                 f"which read {_describe_input(before, old.params['decimals'])}; "
-                f"it now has {_describe_input(entry, manifest['params']['decimals'])}"
+                f"it now has {_describe_input(entry, result.plan.params['decimals'])}"
             )
             finding = _finding("input_changed", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"] - before["amount_cents"])
+
+
+def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Finding]:
+    hashes = {entry["sha256"] for entry in result.inputs()}
+    old_folder = old.source_folder()
+    is_same_source = any(_is_same_path(old_folder, root) for root in batch.roots)
+    for entry in old.manifest["inputs"]:
+        path = _resolve_name(old_folder, entry["name"])
+        if entry["sha256"] in hashes or os.path.exists(path):
+            continue
+        if is_same_source or any(
+            _is_same_path(os.path.dirname(path), root) for root in batch.roots
+        ):
+            cause = (
+                f"is gone since run {old.manifest['run_id']}, which read "
+                f"{_describe_input(entry, old.params['decimals'])} from it; the total lacks them"
+            )
+            finding = _finding("input_gone", "warn", cause, entry["name"])
+            yield _with_size(finding, entry["rows"], entry["amount_cents"])
 
 
 def _describe_input(entry: _Input, decimals: int) -> str:
@@ -4109,6 +4854,7 @@ class _Context(TypedDict):
     python: NotRequired[str]
     kept: NotRequired[str]
     contract: NotRequired[str]
+    replaced_conformed: NotRequired[str]  # the hash of the file that a kill may leave in its place
 
 
 class _Manifest(TypedDict):
@@ -4137,7 +4883,15 @@ class _StoredRun(NamedTuple):
     params: _Params  # with defaults for those that an older manifest lacks
 
     def plan(self) -> _Plan:
-        return _make_plan(self.params)
+        return _make_plan(self.params, self.is_legacy())
+
+    def is_legacy(self) -> bool:
+        """Whether version 1.0 stored it. Every later one records the currency's column."""
+        return "currency" not in self.manifest["params"].get("columns", {})
+
+    def is_kept_copy(self) -> bool:
+        folder = os.path.dirname(os.path.abspath(self.manifest_path))
+        return os.path.basename(folder) == self.manifest["run_id"]
 
     def path_of(self, name: str) -> str:
         return _resolve_name(os.path.dirname(self.manifest_path), name)
@@ -4223,20 +4977,39 @@ def _format_manifest(manifest: _Manifest) -> bytes:
 
 
 def _load_run(output: _Path) -> _StoredRun:
-    """Given either the output or its manifest."""
-    output_path = os.fspath(output)
-    path = _manifest_path_for(output_path)
-    if not os.path.exists(path):
-        hint = "`run` writes it beside the output"
-        if os.path.isdir(output_path):
-            hint = "name the output in this folder"
-        raise _cannot_run("no_manifest", f"there is no manifest {path}; {hint}", output_path)
+    """Given either the output or its manifest, which may have any name."""
+    given = _as_path(output, "output")
+    path = given if _is_manifest_in_disguise(given) else _manifest_path_for(given)
+    if os.path.isdir(given) or not os.path.exists(path):
+        raise _no_manifest(given, path)
     manifest = _load_manifest(path)
-    params = _recorded_params(manifest, path)
-    if output_path == path:
-        _, suffix = os.path.splitext(manifest["output"]["name"])
-        output_path = path.removesuffix(_MANIFEST_SUFFIX) + suffix
-    return _StoredRun(path, output_path, manifest, params)
+    output_path = _output_path_for(path, manifest) if given == path else given
+    return _StoredRun(path, output_path, manifest, _recorded_params(manifest, path))
+
+
+def _is_manifest_in_disguise(path: str) -> bool:
+    return os.path.isfile(path) and "manifest_version" in (_peek_at_manifest(path) or {})
+
+
+def _output_path_for(manifest_path: str, manifest: _Manifest) -> str:
+    """The file with the manifest's stem, as when both were renamed, or else the recorded one."""
+    name = manifest["output"]["name"]
+    _, suffix = os.path.splitext(name)
+    namesake = manifest_path.removesuffix(_MANIFEST_SUFFIX) + suffix
+    if manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake):
+        return namesake
+    return _resolve_name(os.path.dirname(manifest_path), name)
+
+
+def _no_manifest(given: str, path: str) -> LineageError:
+    cause = f"there is no manifest {path}; `run` writes it beside the output"
+    if os.path.isdir(given):
+        nearby = [*_files_in(given), *_files_in(".")]
+        claims = [_claims_of(file) for file in nearby if file.endswith(_MANIFEST_SUFFIX)]
+        outputs = [_shortest_path(claim.output) for claim in claims if claim]
+        meant = ("verify", outputs[0]) if outputs else ("run", given)
+        cause = f"is a folder and has no manifest; did you mean {_quote_command(*meant)}?"
+    return _cannot_run("no_manifest", cause, given)
 
 
 def _manifest_path_for(output: str) -> str:
@@ -4276,22 +5049,72 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
 
 
 def _names_a_run(path: str) -> bool:
+    """Not a drop, even one that has somebody's manifest beside it."""
     manifest = _manifest_path_for(path)
-    return (
-        not os.path.isdir(path) and os.path.exists(manifest) and _outputs_named_by(manifest) != []
-    )
+    if os.path.isdir(path):
+        return False
+    if path == manifest or _is_manifest_in_disguise(path):
+        return True
+    return os.path.exists(manifest) and (_starts_like_output(path) or not os.path.exists(path))
 
 
-def _outputs_named_by(path: str) -> list[str] | None:
-    """The real paths of a manifest's outputs. None if it is absent, or too damaged to say."""
+def _starts_like_output(path: str) -> bool:
+    start = _read_start(path, 100) if os.path.isfile(path) else b""
+    first_line, _, _ = start.partition(b"\n")
+    return first_line.decode("utf-8-sig", "replace").rstrip() == _OUTPUT_HEADER
+
+
+# ---- What a manifest says is ours, even if the rest of it is damaged -----------------------------
+
+
+class _Claims(NamedTuple):
+    output: str  # a real path, like the next
+    conformed: str | None
+    conformed_hashes: list[str]
+
+    def knows_as_conformed(self, path: str) -> bool:
+        return os.path.isfile(path) and _hash_file(path)["sha256"] in self.conformed_hashes
+
+
+def _claims_of(manifest_path: str) -> _Claims | None:
+    """None if the manifest is absent, another program's, or too damaged to say."""
+    content = _peek_at_manifest(manifest_path) or {}
+    if not content.keys() >= {"run_id", "code_sha256"}:
+        return None
+    folder = os.path.dirname(manifest_path)
     try:
-        content = _load_document(path, "manifest")
-        if content and content.keys().isdisjoint(["manifest_version", "run_id", "output"]):
-            return []  # some other program's file
-        names = [entry["name"] for entry in _written_files(cast(_Manifest, content))]
-        return [os.path.realpath(_resolve_name(os.path.dirname(path), name)) for name in names]
+        written = _written_files(cast(_Manifest, content))
+        paths = [os.path.realpath(_resolve_name(folder, entry["name"])) for entry in written]
+        if len(written) == 1:
+            return _Claims(paths[0], None, [])
+        hashes = [written[1]["sha256"], content["context"].get("replaced_conformed")]
+        return _Claims(paths[0], paths[1], hashes)
     except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
         return None
+
+
+def _peek_at_manifest(path: str) -> dict[str, Any] | None:
+    """A large file is loaded only if it starts as ours do."""
+    if not os.path.isfile(path):
+        return None
+    start = _read_start(path, 1 << 16)
+    is_object = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    if not is_object or (len(start) == 1 << 16 and b'"code_sha256"' not in start):
+        return None
+    return _peek_at_document(path)
+
+
+def _is_foreign_json(path: str) -> bool:
+    """Whether it is well-formed and holds something that no manifest of ours ever did."""
+    if os.path.getsize(path) > 1 << 20:
+        return b'"code_sha256"' not in _read_start(path, 1 << 16)
+    try:
+        content = json.loads(_read_file(path, 1 << 20))
+    except (ValueError, RecursionError):
+        return False
+    if isinstance(content, dict):
+        return "code_sha256" not in content and not content.keys() <= _field_types(_Manifest).keys()
+    return isinstance(content, list) and any(isinstance(item, dict | str) for item in content)
 
 
 def _written_files(manifest: _Manifest) -> list[_Output]:
@@ -4422,11 +5245,7 @@ def _link_to_sound_copy(copies: list[str], sha256: str, path: str, findings: lis
         if os.path.islink(copy) or not _has_hash(copy, sha256):
             findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
             continue
-        try:
-            os.link(copy, path)
-        except OSError:
-            return False
-        return True
+        return _try_to_link(copy, path)
     return False
 
 
@@ -4442,6 +5261,10 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
 _MAX_DROP_BYTES = 2 << 30
 _MAX_DOCUMENT_BYTES = 64 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
+_OLE_MAGIC = b"\xd0\xcf\x11\xe0"  # of .xls, and of an encrypted .xlsx
+_BINARY_MAGICS = (_GZIP_MAGIC, _ZIP_MAGIC, _OLE_MAGIC)
+_STDIN = "-"
 
 # Read at import, so that a later edit is not taken for the code that ran.
 with open(__file__, "rb") as _own_file:
@@ -4460,6 +5283,12 @@ def _sha256(data: bytes) -> str:
 def _hash_file(path: str) -> _File:
     with open(path, "rb") as file:
         return _hash_stream(file, _path_to_text(path))
+
+
+def _hash_stdin() -> _File:
+    if sys.stdin is None:
+        raise _usage_error("there is no standard input to read")
+    return _hash_stream(sys.stdin.buffer, _STDIN)
 
 
 def _hash_stream(stream: Any, name: str) -> _File:
@@ -4507,6 +5336,11 @@ def _read_file(path: str, limit: int) -> bytes:
         return file.read()
 
 
+def _read_start(path: str, most: int) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(most)
+
+
 def _load_document(
     path: str, noun: Literal["manifest", "contract"], parse: Callable[[str], Any] = json.loads
 ) -> dict[str, Any]:
@@ -4525,13 +5359,27 @@ def _load_document(
     return content
 
 
+def _peek_at_document(path: str) -> dict[str, Any] | None:
+    try:
+        return _load_document(path, "manifest")
+    except (LineageError, OSError):
+        return None
+
+
 # ---- Paths ---------------------------------------------------------------------------------------
 
 
 def _as_paths(paths: _Path | Iterable[_Path]) -> list[str]:
-    if isinstance(paths, str | os.PathLike):
-        return [os.fspath(paths)]
-    return [os.fspath(path) for path in paths]
+    if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
+        return [_as_path(paths, "paths")]
+    return [_as_path(path, "paths") for path in paths]
+
+
+def _as_path(path: object, keyword: str) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise _usage_error(f"{keyword} takes a path, not {path!a}")
+    return text
 
 
 def _path_to_text(path: str) -> str:
@@ -4564,10 +5412,21 @@ def _absolute_path(path: str) -> str:
 
 def _relative_name(path: str, folder: str) -> str:
     """How a manifest in this folder names a path: with forward slashes, and right across links."""
-    name = os.path.relpath(path or ".", folder or ".")
+    name = _path_from(folder, path)
     if not _is_same_path(os.path.join(folder, name), path):
-        name = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
+        name = _path_from(os.path.realpath(folder), os.path.realpath(path))
     return _path_to_text(name).replace(os.sep, "/")
+
+
+def _path_from(folder: str, path: str) -> str:
+    try:
+        return os.path.relpath(path or ".", folder or ".")
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return os.path.abspath(path)
+
+
+def _shortest_path(path: str) -> str:
+    return min(_path_from(".", path), path, key=len)
 
 
 def _resolve_name(folder: str, name: str) -> str:
@@ -4600,8 +5459,14 @@ def _shell_command(*words: str, script: str | None = None) -> str:
     python = os.path.basename(sys.executable)
     if not shutil.which(python):
         python = sys.executable
-    script = script or min(os.path.relpath(__file__), __file__, key=len)
-    return _decode_argument(shlex.join([python, script, *words]))
+    return _decode_argument(shlex.join([python, script or _shortest_path(__file__), *words]))
+
+
+def _quote_command(*words: str) -> str:
+    """A command or some flags, as a message names them."""
+    import shlex
+
+    return f"`{_decode_argument(shlex.join(words))}`"
 
 
 # ---- Writing, so that no file is ever seen half written ------------------------------------------
@@ -4643,14 +5508,29 @@ def _replace_all(contents: dict[str, bytes]) -> None:
             undo = partial(os.unlink, path)
             if os.path.exists(path):
                 undo = partial(os.replace, backup, path)
-                with suppress(OSError):  # there may be no hard links
+                _back_up(path, backup)
+                with suppress(OSError):  # not every file system has modes
                     os.chmod(new, os.stat(path).st_mode)  # a private report stays private
-                    os.link(path, backup)
             swaps.append((new, path, undo))
         for new, path, undo in swaps:
             os.replace(new, path)
             undoing.callback(undo)
         undoing.pop_all()
+
+
+def _back_up(path: str, backup: str) -> None:
+    if not _try_to_link(path, backup):
+        import shutil
+
+        shutil.copy(path, backup)
+
+
+def _try_to_link(existing: str, path: str) -> bool:
+    try:
+        os.link(existing, path)
+    except (OSError, AttributeError, NotImplementedError):  # there are no hard links here
+        return False
+    return True
 
 
 @contextmanager
@@ -4849,8 +5729,28 @@ def _fold(text: str) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def _column_key(name: str) -> str:
-    """What `order_id`, `Order ID` and `ORDER-ID` have in common."""
-    return re.sub("[ _-]", "", _fold(name)) or name.strip()
+    """What `order_id`, `Order ID` and `ORDER-ID` have in common. A leading `_` counts."""
+    folded = _fold(name)
+    letters = re.sub("[ _-]", "", folded)
+    if not letters:
+        return name.strip()
+    return f"_{letters}" if folded.startswith("_") else letters
+
+
+def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
+    """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
+    from difflib import SequenceMatcher
+
+    digits = re.sub(r"\D", "", folded)
+    for other in others:
+        shorter, longer = sorted([folded, other], key=len)
+        if not shorter or longer.endswith(shorter) or re.sub(r"\D", "", other) != digits:
+            continue
+        is_cut_short = longer.startswith(shorter) and 2 * len(shorter) > len(longer)
+        is_jumbled = len(shorter) > 3 and sorted(shorter) == sorted(longer)
+        if is_cut_short or is_jumbled or SequenceMatcher(None, folded, other[:200]).ratio() >= 0.8:
+            return other
+    return None
 
 
 def _most_alike_first(name: str, names: Iterable[str]) -> list[str]:
@@ -4884,10 +5784,6 @@ def _money(cents: int, decimals: int) -> str:
 
 def _signed_money(cents: int, decimals: int) -> str:
     return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
-
-
-def _rows_and_money(rows: int, cents: int, decimals: int) -> str:
-    return f"{_plural(rows, 'row')}, {_money(cents, decimals)} in all"
 
 
 def _json_text(value: Any, **style: Any) -> str:
@@ -4932,6 +5828,7 @@ class _Notation(NamedTuple):
     mark: str = "."
     sign: str | None = None  # None where the number is not money, "" where no sign was declared
     is_wary: bool = False  # refuse 4.000, which may be four thousand
+    is_legacy: bool = False  # see `_Plan`
 
 
 class _Numbers(NamedTuple):
@@ -4942,13 +5839,14 @@ class _Numbers(NamedTuple):
     faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
 
 
-def _money_notation(params: _Params) -> _Notation:
+def _money_notation(plan: _Plan) -> _Notation:
+    params = plan.params
     is_wary = not params["round"] and params["decimals"] < 3
-    return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary)
+    return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary, plan.is_legacy)
 
 
-def _count_notation(params: _Params) -> _Notation:
-    return _Notation(params["decimal_mark"], is_wary=not params["round"])
+def _count_notation(plan: _Plan) -> _Notation:
+    return _Notation(plan.params["decimal_mark"], None, not plan.params["round"], plan.is_legacy)
 
 
 def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
@@ -5003,16 +5901,16 @@ def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:
     return _Numbers(values, scale, faults)
 
 
-def _parse_number(cell: str, notation: _Notation) -> tuple[int, int]:
+def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
     """A number as people write it, as its value and its scale.
 
     A ValueError completes the sentence "The cell ...".
     """
     if isinstance(cell, _TypedNumber):
         notation = _Notation()
-    too_long = f"is longer than the limit of {_MAX_DIGITS} digits, exponent counted"
-    text = _strip_currency_sign(cell.translate(_TO_NARROW).strip(), notation.sign)
-    if len(text) > 4 * _MAX_DIGITS:
+    too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
+    text = _strip_decoration(cell.translate(_TO_NARROW).strip(), notation)
+    if len(text) > 4 * max_digits:
         raise ValueError(too_long)
     pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
     match = re.fullmatch(_NUMBER, pointed)
@@ -5023,7 +5921,7 @@ def _parse_number(cell: str, notation: _Notation) -> tuple[int, int]:
     fraction = match["fraction"] or ""
     exponent = int(match["exponent"] or 0)
     scale = len(fraction) - exponent
-    if max(len(whole) + exponent, 0) + max(scale, 0) > _MAX_DIGITS:
+    if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
         raise ValueError(too_long)
     if notation.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
         raise ValueError(
@@ -5034,11 +5932,25 @@ def _parse_number(cell: str, notation: _Notation) -> tuple[int, int]:
     return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
 
 
+def _strip_decoration(text: str, notation: _Notation) -> str:
+    """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
+    if not notation.is_legacy:
+        text = text.removeprefix("'")
+    text = _strip_currency_sign(text, notation.sign)
+    dashes = "-" if notation.is_legacy else "--?|—"
+    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:{dashes})(?=\)?$)", "", text)
+
+
 def _strip_currency_sign(text: str, sign: str | None) -> str:
     """One sign at the start or the end, where a minus sign or a bracket may stand outside it."""
     if not sign:
         return text
-    before, found, after = map(str.strip, text.partition(sign.translate(_TO_NARROW).strip()))
+    before, found, after = text.partition(sign.translate(_TO_NARROW).strip())
+    if found[-1:].isalpha() and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
+        longer = found + after[0]
+        raise ValueError(f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}')
+    before = before.strip()
+    after = after.strip()
     is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
     return before + after if found and is_outermost else text
 
@@ -5175,6 +6087,10 @@ def _run_blocks(report: _RunReport) -> Iterator[_Block]:
     manifest = report["manifest"]
     decimals = manifest["params"]["decimals"]
     yield _ledger_table(manifest["ledger"], decimals)
+    for finding in report["findings"]:
+        if finding["kind"] == "rejected_money":
+            money = _money(finding["amount_cents"], decimals)
+            yield _Paragraph([f"The rejected rows hold {money} more, which is in no figure above."])
     yield _Tabular("<<", (), [("run_id", manifest["run_id"]), *report["paths"].items()])
     counted = _money(manifest["ledger"]["counted"]["amount_cents"], decimals)
     shops = _plural(manifest["output"]["rows"], "shop")
@@ -5192,12 +6108,13 @@ def _sum_cells(total: _Sum | _DropShare, decimals: int) -> _Cells:
     return total["rows"], _money(total["amount_cents"], decimals)
 
 
-_CHECK_CLAIMS = {
-    "manifest": "the manifest is as it was written",
-    "code": "this lineage.py made the run",
-    "inputs": "the drops hold the recorded bytes",
-    "output": "the output holds the recorded bytes",
-    "rebuild": "summing again gives the recorded output",
+# What to say of a check that passed, and of one that did not.
+_CHECK_TEXTS = {
+    "manifest": ("the manifest is as it was written", "the manifest was changed"),
+    "code": ("this lineage.py made the run", "another lineage.py made the run"),
+    "inputs": ("the drops hold the recorded bytes", "a drop has changed or is missing"),
+    "output": ("the output holds the recorded bytes", "an output has changed or is missing"),
+    "rebuild": ("summing again gives the recorded output", "summing again gives another output"),
 }
 _COMMAND_PURPOSES = {
     "kept_code": "To verify with the run's own code:",
@@ -5210,7 +6127,8 @@ def _verdict_blocks(report: _Verdict) -> Iterator[_Block]:
         return "unreadable" if cents is None else _signed_money(cents, report["params"]["decimals"])
 
     marks = _check_marks(report)
-    yield _Tabular("<<<", (), [(mark, name, _CHECK_CLAIMS[name]) for name, mark in marks.items()])
+    checks = [(mark, name, _CHECK_TEXTS[name][mark != "ok"]) for name, mark in marks.items()]
+    yield _Tabular("<<<", (), checks)
     drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
     if drops:
         rows = [(drop["name"], drop["status"], change(drop["delta_cents"])) for drop in drops]
@@ -5220,18 +6138,24 @@ def _verdict_blocks(report: _Verdict) -> Iterator[_Block]:
         yield _Tabular("<>", ("shop", "today minus record"), shops)
     for purpose, commands in report["commands"].items():
         yield _Paragraph([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
+    yield _Paragraph(list(_verdict_sentences(report)))
 
+
+def _verdict_sentences(report: _Verdict) -> Iterator[str]:
+    signed = partial(_signed_money, decimals=report["params"]["decimals"])
     subject = f"run {report['run_id']}"
     if report["ok"]:
-        origin = _plural(len(report["inputs"]), "drop")
-        yield _Paragraph([f"VERIFIED: {subject} rebuilds byte for byte from {origin}."])
+        drops = _plural(len(report["inputs"]), "drop")
+        yield f"VERIFIED: {subject} rebuilds byte for byte from {drops}."
         return
-    failed = ", ".join(name for name, mark in marks.items() if mark == "FAILED")
-    lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
-    if report["shops"]:
+    failed = [name for name, mark in _check_marks(report).items() if mark == "FAILED"]
+    yield f"NOT VERIFIED: {subject} fails on {', '.join(failed)}."
+    if report["shops"] or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
-        lines.append(f"Today's total differs by {change(total)}.")
-    yield _Paragraph(lines)
+        yield f"Today's total differs by {signed(total)}."
+    if report["uncounted"]:
+        fates = [f"{fate} {signed(cents)}" for fate, cents in report["uncounted"].items()]
+        yield f"The rest of the drops' change is in rows that are not counted: {', '.join(fates)}."
 
 
 def _check_marks(report: _Verdict) -> dict[str, str]:
@@ -5244,26 +6168,37 @@ def _check_marks(report: _Verdict) -> dict[str, str]:
 
 def _trace_blocks(report: _TraceReport) -> Iterator[_Block]:
     decimals = report["params"]["decimals"]
-    totals = report["totals"]
-    subject = "All shops" if report["shop"] is None else report["shop"]
-    money = _money(totals["amount_cents"], decimals)
-    options = " ".join(_spell_options(report["params"])) or "none"
-    yield _Paragraph(
-        [
-            f"{subject}: {money} from {_plural(totals['orders'], 'order')}, qty {totals['qty']:,}",
-            f"run {report['run_id']}, code {report['code_sha256'][:12]}, options: {options}",
-        ]
-    )
+    yield _trace_summary(report)
     if "ledger" in report:
         yield _fates_by_drop_table(report["inputs"], decimals)
         yield _ledger_table(report["ledger"], decimals)
-    elif totals["orders"]:
+    elif report["totals"]["orders"]:
         yield _shares_table(report["inputs"], decimals)
     yield _Ranking(
         "<<>><",
         ("row", "order", "qty", "amount", "fate"),
         sorted(report["rows"], key=lambda row: -abs(row["amount_cents"])),
         lambda row: [_row_cells(row, row["order_id"], decimals)],
+    )
+
+
+def _trace_summary(report: _TraceReport) -> _Paragraph:
+    params = report["params"]
+    totals = report["totals"]
+    subject = "All shops" if report["shop"] is None else report["shop"]
+    money = _money(totals["amount_cents"], params["decimals"])
+    orders = _plural(totals["orders"], "order")
+    settings = [f"min_qty {params['min_qty']}".lower(), f"duplicates {params['duplicates']}"]
+    other_options = _spell_options(params, without=("min_qty", "duplicates"))
+    if other_options:
+        settings.append(" ".join(other_options))
+    return _Paragraph(
+        [
+            f"{subject}: {money} (amount_cents {totals['amount_cents']}) from {orders}, "
+            f"qty {totals['qty']:,}",
+            f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
+            ", ".join(settings),
+        ]
     )
 
 
@@ -5345,7 +6280,8 @@ def _shop_ranking(changes: list[_ShopChange], decimals: int) -> _Ranking:
 
 
 def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
-    marks = {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
+    marks = {(name, output): "f" for name in report["row_filters"] for output in _OUTPUT_COLUMNS}
+    marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
     for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
         for name, output in pairs:
             marks[name, output] = mark
@@ -5356,6 +6292,8 @@ def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
     yield _Tabular("<>>>>>", ("input", *_OUTPUT_COLUMNS, "row filter"), matrix)
 
     legend = ["x: disturbing the input moved it"]
+    if report["row_filters"]:
+        legend.append("f: the input moves it by deciding which rows count")
     if report["unconfirmed"]:
         legend.append("?: declared, but these rows could not show it")
     yield _Paragraph([*legend, f"unused: {', '.join(report['unused']) or 'none'}"])
@@ -5552,39 +6490,53 @@ _COMMANDS = {
 
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
-    words = sys.argv[1:] if argv is None else argv
+    words = _protect_values(sys.argv[1:] if argv is None else argv)
     try:
-        arguments = vars(_make_parser().parse_args(_protect_values(words)))
-        command = _COMMANDS[arguments.pop("command")]
-        as_json = arguments.pop("json", False)
-        show_all = arguments.pop("all", False)
-        report, exit_code = _perform(command, arguments)
+        report, exit_code = _perform(words)
         _print(sys.stderr, _render_findings(report["findings"]))
-        if as_json:
+        if "--json" in words:
             _print(sys.stdout, _json_text(report) + "\n")
         else:
-            _print(sys.stdout, _render_text(_blocks_of(report), show_all))
+            _print_text(_render_text(_blocks_of(report), show_all="--all" in words))
         return exit_code
     except (OSError, KeyboardInterrupt, MemoryError) as error:
         _give_up_printing(error)
         return 2
 
 
-def _perform(command: _Command, arguments: dict[str, Any]) -> tuple[Mapping[str, Any], int]:
+def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
     """A command's report, and the exit code."""
+    warnings = []
     try:
-        keywords = {key: _parse_option(key, given) for key, given in arguments.items()}
+        arguments = vars(_make_parser().parse_args(words))
+        command = _COMMANDS[arguments.pop("command")]
+        keywords = {
+            key: _parse_option(key, given)
+            for key, given in arguments.items()
+            if key not in ("json", "all")
+        }
+        warnings = list(_find_overruled_options(arguments))
         with _progress_line():
             report = command.function(**keywords)
-        return report, 0 if report["ok"] else 1
+        return report | {"findings": warnings + report["findings"]}, 0 if report["ok"] else 1
     except LineageError as error:
         failure = error
     except KeyboardInterrupt:
         failure = _cannot_run("interrupted", "interrupted")
+    except OSError:
+        raise  # the help could not be printed
     except Exception as error:
         cause = f"lineage.py has a bug; please report this: {error!r}"
         failure = _cannot_run("internal_error", cause)
-    return _Report(ok=False, findings=failure.findings), failure.exit_code
+    return _Report(ok=False, findings=warnings + failure.findings), failure.exit_code
+
+
+def _find_overruled_options(arguments: dict[str, Any]) -> Iterator[Finding]:
+    for key, option in _OPTIONS.items():
+        words = arguments.get(key, []) if option.placeholder else []
+        for word in option.form.overruled(words):
+            cause = f"{option.flag} {_decode_argument(word)} has no effect, since a later one wins"
+            yield _finding("repeated_option", "warn", cause)
 
 
 def _parse_option(key: str, given: Any) -> Any:
@@ -5608,6 +6560,13 @@ def _protect_values(words: Sequence[str]) -> list[str]:
 def _make_parser() -> Any:
     import argparse
 
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> Any:
+            raise _usage_error(f"{message}; see `{self.prog} --help`")
+
+        def _print_message(self, message: str, file: Any = None) -> None:
+            _print(file, message)  # argparse would pass over a full disk
+
     style: dict[str, Any] = {
         "allow_abbrev": False,
         # A fixed width spares argparse the import of shutil.
@@ -5615,7 +6574,7 @@ def _make_parser() -> Any:
         # What is not given is left to the function's default.
         "argument_default": argparse.SUPPRESS,
     }
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "lineage",
         description="Sum order files (drops) by shop, exactly, "
         "and prove where each number came from.",
@@ -5679,9 +6638,17 @@ def _progress_line() -> Iterator[None]:
 
 
 def _print(stream: Any, text: str) -> None:
-    if stream and text:
-        stream.buffer.write(text.encode("utf-8", "surrogateescape"))
+    data = text.encode("utf-8", "surrogateescape")
+    while stream and data:  # an unbuffered stream may take only a part
+        data = data[stream.buffer.write(data) :]
         stream.flush()
+
+
+def _print_text(text: str) -> None:
+    """Verbatim text is for programs, and must not steer a terminal either."""
+    if sys.stdout and sys.stdout.isatty():
+        text = "\n".join(map(_escape_controls, text.split("\n")))
+    _print(sys.stdout, text)
 
 
 def _give_up_printing(error: BaseException) -> None:

@@ -6,9 +6,9 @@
 Each figure is a whole process, start-up included. The contestants of a comparison take turns, and a ratio is the median
 of the rounds' ratios, so that a slow moment of the machine weighs on both sides. Peak memory comes from an untimed run:
 the largest sampled sum of proportional set sizes over the process and its children.
-# ruff: noqa: E501
 """
 
+# ruff: noqa: E501
 import argparse
 import contextlib
 import json

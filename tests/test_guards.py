@@ -58,8 +58,8 @@ def test_max_null_rate_allows_exactly_that_rate(blanks, code):
 def test_probe_samples_evenly_across_drops(monkeypatch):
     write("d/1.csv", HEADER + "".join(f"{n},a,1,1\n" for n in range(30)))
     write("d/2.csv", HEADER + "".join(f"{n},b,1,1\n" for n in range(30, 100)))
-    samples = []
-    monkeypatch.setattr(lineage, "_run_experiments", lambda sample, _: samples.append(sample) or [])
+    samples, bench = [], lineage._Bench
+    monkeypatch.setattr(lineage, "_Bench", lambda *args: samples.append(args[0]) or bench(*args))
     lineage.probe("d", rows=5)
     assert samples[0].columns["order_id"] == ["0", "20", "40", "60", "80"]
 
