@@ -56,11 +56,11 @@ def metadata(*fields):
 def conform(fields, *rows):
     """Returns the outcome, and the conformed rows without the four columns that every order has."""
     write(
-        "a.jsonl",
+        "d/a.jsonl",
         "".join(json.dumps(ORDER | {"order_id": n} | row) + "\n" for n, row in enumerate(rows)),
     )
     table = write("t.metadata.json", metadata(*fields))
-    outcome = cli("run", "a.jsonl", "--contract", table, "--conformed", "rows.jsonl", "--json")
+    outcome = cli("run", "d/a.jsonl", "--contract", table, "--conformed", "rows.jsonl", "--json")
     return outcome, [
         {k: v for k, v in row.items() if k not in ORDER} for row in written()
     ] if outcome.code == 0 else None
@@ -118,8 +118,8 @@ def test_what_fits_is_cast(kind, given, expected):
         ("long", 1.5, "x", "lose digits"),
         ("long", "1.000", "x", "ambiguous"),
         ("long", True, "x", "not a number"),
-        ("float", 16777217, "x", "lose digits"),
-        ("double", 2**53 + 1, "x", "lose digits"),
+        ("float", 1e39, "x", "out of range"),
+        ("double", "1e309", "x", "out of range"),
         ("decimal(5,2)", 1000, "x", "too large"),
         ("decimal(5,2)", 1.001, "x", "lose digits"),
         ("string", {"a": 1}, "x", "not a single value"),
@@ -226,7 +226,7 @@ def test_every_row_that_is_not_rejected_is_written_and_verified():
     "kind", ["binary", "fixed[16]", "variant", "timestamp_ns", "geometry(srid:4326)"]
 )
 def test_an_unsupported_type_is_refused_by_name(kind):
-    outcome, _ = conform([field("x", list_of(struct(field("deep", kind))))], {})
+    outcome, _ = conform([field("x", list_of(struct(field("deep", kind, True))), True)], {})
     assert (outcome.code, kind in outcome.err, "deep" in outcome.err) == (2, True, True)
 
 

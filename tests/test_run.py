@@ -65,7 +65,7 @@ def test_manifest_records_hashes_and_every_parameter(monkeypatch):
         "min_qty": 1,
         "duplicates": "last",
         "exclude": {},
-        "columns": {"order_id": "order_id", "shop": "shop", "qty": "qty", "amount": "amount"},
+        "columns": {role: role for role in ("order_id", "shop", "qty", "amount", "currency")},
         "unit_price": False,
         "decimals": 2,
         "round": None,
@@ -204,7 +204,7 @@ def test_a_later_cancellation_removes_the_order():
     write("a.csv", "order_id,shop,qty,amount,status\n1,a,1,10,paid\n1,a,1,10, CANCELLED\n")
     report = lineage.run("a.csv", exclude={"status": ["cancelled"]})
     assert totals() == {}
-    assert kinds(report) == ["repeated_id"]
+    assert kinds(report) == ["repeated_id", "nothing_counted"]
 
 
 def test_returns_left_out_are_warned_of():

@@ -79,7 +79,7 @@ def test_text_shows_the_largest_rows():
     write("a.csv", HEADER + "".join(f"id{n:02},a,1,{n * 1000}\n" for n in range(1, 14)))
     lineage.run("a.csv")
     text = cli("trace", "shops.csv", "--shop", "a").out
-    assert text.startswith("a: 91,000.00 from 13 orders")
+    assert text.startswith("a: 91,000.00 (amount_cents 9100000) from 13 orders")
     assert ("id04" in text, "id03" in text, "3 more rows" in text) == (True, False, True)
     assert "id01" in cli("trace", "shops.csv", "--shop", "a", "--all").out
 
