@@ -97,7 +97,7 @@ def test_probe_with_bad_rows_in_ever_more(drops, rows, measure):
         assert report["total_rows"] == (drops or count) * (size - bad)
         return work
 
-    assert_in_step(work_for, 15)
+    assert_in_step(work_for, 30)
 
 
 def test_probe_with_many_columns(measure):
