@@ -74,7 +74,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial, wraps
-from itertools import accumulate, chain, compress, count, cycle, islice, pairwise, product
+from itertools import (
+    accumulate,
+    chain,
+    compress,
+    count,
+    cycle,
+    islice,
+    pairwise,
+    product,
+    repeat,
+    takewhile,
+)
 from operator import gt, itemgetter, lt, mul
 from types import UnionType
 from typing import (
@@ -106,8 +117,8 @@ _Path = str | os.PathLike[str]
 _Severity = Literal["stop", "warn", "note"]
 
 # Where several fates leave out one row, the earliest in this list is its fate.
-_FATES = ("counted", "superseded", "excluded", "below_min_qty", "rejected")
-_COUNTED, _SUPERSEDED, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
+_FATES = ("counted", "superseded", "out_of_period", "excluded", "below_min_qty", "rejected")
+_COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
@@ -193,18 +204,38 @@ class _Row(TypedDict):
 class _Params(TypedDict):
     """`_OPTIONS` says what each means."""
 
-    min_qty: int | None
-    duplicates: Literal["last", "first", "sum"]
-    exclude: dict[str, list[str]]
     columns: dict[str, str]
-    unit_price: bool
     decimals: int
+    duplicates: Literal["last", "first", "sum", "last-drop"]
+    period: list[str] | None
+    min_qty: int | None
+    exclude: dict[str, list[str]]
+    only: dict[str, list[str]]
+    key: list[str]
+    unit_price: bool
+    add: list[str]
+    subtract: list[str]
     round: Literal["half-up", "half-even"] | None
     decimal_mark: Literal[".", ","]
     currency_sign: str | None
+    date_format: str | None
+    timezone: str | None
+    source_timezone: str | None
     encoding: str
+    sheet: str | None
+    fill: dict[str, str]
+    bom: bool
     bad_rows: Literal["stop", "skip"]
     contract: dict[str, Any] | None
+
+
+class _Settings(NamedTuple):
+    """All that a caller's options come to."""
+
+    params: _Params
+    contract_file: str | None
+    globs: list[str]
+    findings: list[Finding]
 
 
 class _Source(NamedTuple):
@@ -236,8 +267,10 @@ class _Edge(NamedTuple):
 class _Plan(NamedTuple):
     params: _Params
     roles: dict[str, str]  # the column of each role that is in use
+    terms: dict[str, int]  # the columns that make a row's money, each with its sign
     filters: list[_Filter]
     needed: list[str]  # every column that the run reads
+    required: list[str]  # those that a drop must have, since no fill supplies them
     aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
     table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
     edges: list[_Edge]
@@ -252,7 +285,17 @@ class _Plan(NamedTuple):
         return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
 
     def allows_line_items(self) -> bool:
-        return self.params["duplicates"] == "sum"
+        return self.params["duplicates"] in ("sum", "last-drop")
+
+    def fill_of(self, column: str) -> str | None:
+        fills = {_column_key(name): value for name, value in self.params["fill"].items()}
+        return fills.get(_column_key(column))
+
+    def fills_with(self, *words: str) -> bool:
+        return any(value in words for value in self.params["fill"].values())
+
+    def is_keyed_by_shop(self) -> bool:
+        return _column_key(self.roles["shop"]) in map(_column_key, self.params["key"])
 
 
 def _finding(
@@ -280,8 +323,10 @@ def _data_error(
     return LineageError([_finding(kind, "stop", cause, file, line)], exit_code=1)
 
 
-def _cannot_run(kind: str, cause: str, file: str | None = None) -> LineageError:
-    return LineageError([_finding(kind, "stop", cause, file)], exit_code=2)
+def _cannot_run(
+    kind: str, cause: str, file: str | None = None, line: int | None = None
+) -> LineageError:
+    return LineageError([_finding(kind, "stop", cause, file, line)], exit_code=2)
 
 
 def _usage_error(cause: str, file: str | None = None) -> LineageError:
@@ -311,6 +356,10 @@ def _cap_findings(findings: Iterable[Finding]) -> list[Finding]:
             cause = f"{total} {kind} findings in all; the first {_MAX_LIKE_FINDINGS} are shown"
             shown.append(_finding(kind, severity, cause, file))
     return shown
+
+
+def _without_repeats(findings: Iterable[Finding]) -> list[Finding]:
+    return list({finding["message"]: finding for finding in findings}.values())
 
 
 def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -354,18 +403,18 @@ def run(
 ) -> _RunReport:
     """Sum the drops by shop, and write the output beside its manifest.
 
-    `options` are the keys of `params`.
+    `options` are `like`, `glob` and the keys of `params`.
     """
-    params, contract_file = _resolve_options(options)
-    if conformed is not None and contract_file is None:
+    settings = _settle_options(options)
+    if conformed is not None and settings.params["contract"] is None:
         raise _usage_error("--conformed needs a --contract to conform to")
     if jobs is not None and jobs < 1:
         raise _usage_error("--jobs takes a number of processes, 1 or more")
-    plan = _make_plan(params)
-    files = _RunFiles.of(out, conformed, contract_file, keep)
+    plan = _make_plan(settings.params)
+    files = _RunFiles.of(out, conformed, settings.contract_file, keep)
     _check_replaceable(files, plan)
 
-    batch = _find_drops(_as_paths(paths), own_files=files.by_role().values())
+    batch = _find_drops(_as_paths(paths), settings, own_files=files.by_role().values())
     task: _Task = "check" if conformed is None else "conform"
     result = _build(batch.sources, plan, task, jobs)
     findings = batch.findings + result.findings
@@ -451,8 +500,9 @@ def probe(
 
 _ROLES = ("order_id", "shop", "qty", "amount")
 
-# The column of each role, unless --column names another. The currency is only for a warning.
-_DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"currency": "currency"}
+# The column of each role, unless --column names another. The date is needed only for a period, and
+# the currency is read only to warn of a mix.
+_DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"date": "order_date", "currency": "currency"}
 
 
 # ---- How a value is written on a command line ----------------------------------------------------
@@ -461,13 +511,23 @@ _DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"currency": "currency"}
 class _Form:
     """One word of text. Each subclass is another way to write an option's value."""
 
+    none_clears = True
+
     def parse(self, words: list[str]) -> Any:
         """The value of a flag that was given once for each of these words, or a ValueError."""
         return words[-1]
 
+    def accept(self, value: Any) -> Any:
+        """What a program means by a value, which it may give as it would on a command line."""
+        return value
+
     def overruled(self, words: list[str]) -> list[str]:
         """The words that lose to a later one, although their author may expect both to apply."""
         return []
+
+    def amend(self, inherited: Any, given: Any) -> Any:
+        """The value where --like brings one, and another is given."""
+        return given
 
     def spell(self, flag: str, value: Any) -> list[str]:
         return [] if value is None else [flag, str(value)]
@@ -487,6 +547,8 @@ class _FileContent(_Switch):
 
 
 class _Integer(_Form):
+    none_clears = False
+
     def parse(self, words: list[str]) -> Any:
         word = words[-1]
         if re.fullmatch("[-+]?[0-9]{1,30}", word):
@@ -495,6 +557,38 @@ class _Integer(_Form):
 
     def spell(self, flag: str, value: Any) -> list[str]:
         return [flag, "none" if value is None else str(value)]
+
+
+class _Zone(_Form):
+    def tidy(self, value: Any) -> Any:
+        return value and value.strip()
+
+
+class _Period(_Form):
+    def accept(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(value)
+        return (_parse_period(value) or value) if isinstance(value, str) else value
+
+    def overruled(self, words: list[str]) -> list[str]:
+        return [word for word in words if word != words[-1]]
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        return [] if value is None else [flag, "..".join(value)]
+
+
+class _Names(_Form):
+    def parse(self, words: list[str]) -> Any:
+        return words
+
+    def accept(self, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def spell(self, flag: str, value: Any) -> list[str]:
+        return _repeat_flag(flag, value)
+
+    def tidy(self, value: Any) -> Any:
+        return sorted({name.strip() for name in value})
 
 
 class _ValuesByColumn(_Form):
@@ -512,17 +606,37 @@ class _ValuesByColumn(_Form):
         return {column: sorted(set(texts)) for column, texts in sorted(value.items())}
 
 
-class _NameByRole(_Form):
+class _ValueByName(_Form):
     def parse(self, words: list[str]) -> Any:
         return dict(_split_pairs(words))
 
     def overruled(self, words: list[str]) -> list[str]:
-        winners = self.parse(words)
-        return [f"{key}={name}" for key, name in _split_pairs(words) if winners[key] != name]
+        pairs = _split_pairs(words)
+        winners = {_column_key(name): value for name, value in pairs}
+        return [f"{name}={value}" for name, value in pairs if winners[_column_key(name)] != value]
+
+    def amend(self, inherited: Any, given: Any) -> Any:
+        if not given or not _has_shape(given, dict[str, str]):
+            return given
+        replaced = set(map(_column_key, given))
+        return {
+            n: value for n, value in inherited.items() if _column_key(n) not in replaced
+        } | given
 
     def spell(self, flag: str, value: Any) -> list[str]:
-        pairs = [f"{role}={name}" for role, name in value.items() if name != _DEFAULT_COLUMNS[role]]
-        return _repeat_flag(flag, pairs)
+        return _repeat_flag(flag, [f"{name}={text}" for name, text in value.items()])
+
+    def tidy(self, value: Any) -> Any:
+        last_pairs = {
+            _column_key(name): (name.strip(), text.strip()) for name, text in value.items()
+        }
+        return {name: text for name, text in sorted(last_pairs.values()) if text}
+
+
+class _NameByRole(_ValueByName):
+    def spell(self, flag: str, value: Any) -> list[str]:
+        named = {role: name for role, name in value.items() if name != _DEFAULT_COLUMNS[role]}
+        return super().spell(flag, named)
 
     def tidy(self, value: Any) -> Any:
         return {role: name.strip() for role, name in (_DEFAULT_COLUMNS | value).items()}
@@ -573,44 +687,36 @@ def _are_column_names(names: Iterable[str]) -> bool:
     return all(name.strip() for name in names)
 
 
-_OPTIONS = {
-    "min_qty": _Option(
-        "--min-qty",
-        "N|none",
-        "leave out rows with a smaller qty; none counts returns too",
-        default=1,
-        form=_Integer(),
-    ),
-    "duplicates": _Option(
-        "--duplicates",
-        "last|first|sum",
-        "which rows count when they share an order_id; sum is for line items",
-        default="last",
-    ),
-    "exclude": _Option(
-        "--exclude",
-        "COLUMN=VALUE",
-        "leave out such rows, in any letter case (repeatable)",
-        default={},
-        form=_ValuesByColumn(),
-        rule="the name of a column, and values",
-        is_valid=_are_column_names,
-    ),
+def _are_fills(fills: dict[str, str]) -> bool:
+    with_braces = {value.strip() for value in fills.values() if re.search(r"\{\w+\}", value)}
+    return _are_column_names(fills) and with_braces <= _FILL_WORDS.keys()
+
+
+def _is_period(days: list[str] | None) -> bool:
+    return days is None or _parse_period("..".join(days)) == days
+
+
+def _column_list_option(flag: str, help: str) -> _Option:
+    rule = "the name of a column"
+    return _Option(flag, "COLUMN", f"{help} (repeatable)", [], _Names(), rule, _are_column_names)
+
+
+def _cell_match_option(flag: str, help: str) -> _Option:
+    help = f"{help}, in any letter case (repeatable)"
+    rule = "the name of a column, and values"
+    return _Option(flag, "COLUMN=VALUE", help, {}, _ValuesByColumn(), rule, _are_column_names)
+
+
+_COMMON_OPTIONS = {
     "columns": _Option(
         "--column",
         "ROLE=NAME",
-        "your name for order_id, shop, qty or amount (repeatable); qty= makes each row one unit",
+        "your name for order_id, shop, qty, amount, date or currency (repeatable); "
+        "qty= makes each row one unit",
         default=_DEFAULT_COLUMNS,
         form=_NameByRole(),
         rule=f"one of {', '.join(_DEFAULT_COLUMNS)} as ROLE, and a NAME (which qty may lack)",
         is_valid=_are_named_roles,
-    ),
-    "unit_price": _Option(
-        "--unit-price",
-        "",
-        "amount is the price of one unit, so multiply it by qty",
-        default=False,
-        form=_Switch(),
     ),
     "decimals": _Option(
         "--decimals",
@@ -621,6 +727,45 @@ _OPTIONS = {
         rule="0 to 18",
         is_valid=lambda decimals: 0 <= decimals <= 18,
     ),
+    "duplicates": _Option(
+        "--duplicates",
+        "last|first|sum|last-drop",
+        "which rows count when they share an order_id; sum is for line items, and last-drop for "
+        "line items in exports that overlap",
+        default="last",
+    ),
+    "period": _Option(
+        "--period",
+        "P",
+        "count only these days: 2026, 2026-Q1, 2026-03, 2026-03-14, or A..B; "
+        "the date is in order_date, or --column date=NAME",
+        form=_Period(),
+        rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one with .. between",
+        is_valid=_is_period,
+    ),
+}
+_ROW_OPTIONS = {
+    "min_qty": _Option(
+        "--min-qty",
+        "N|none",
+        "leave out rows with a smaller qty; none counts returns too",
+        default=1,
+        form=_Integer(),
+    ),
+    "exclude": _cell_match_option("--exclude", "leave out such rows"),
+    "only": _cell_match_option("--only", "leave out all other rows"),
+    "key": _column_list_option("--key", "rows are duplicates only if this column matches too"),
+}
+_MONEY_OPTIONS = {
+    "unit_price": _Option(
+        "--unit-price",
+        "",
+        "amount is the price of one unit, so multiply it by qty",
+        default=False,
+        form=_Switch(),
+    ),
+    "add": _column_list_option("--add", "add this column's money, such as tax"),
+    "subtract": _column_list_option("--subtract", "subtract this column's money, such as a debit"),
     "round": _Option(
         "--round",
         "half-up|half-even",
@@ -639,6 +784,26 @@ _OPTIONS = {
         rule="a sign that is no part of a number",
         is_valid=_is_currency_sign,
     ),
+}
+_DATE_OPTIONS = {
+    "date_format": _Option(
+        "--date-format",
+        "F",
+        "strptime codes, such as %d/%m/%Y, for dates that do not start with the year",
+        rule="strptime codes for a year, a month and a day, such as %d/%m/%Y (not %c, %x or %X)",
+        is_valid=lambda codes: codes is None or _is_date_format(codes),
+    ),
+    "timezone": _Option(
+        "--timezone",
+        "Z",
+        "the zone whose days count, such as Asia/Seoul or +09:00 (default: the day as written)",
+        form=_Zone(),
+    ),
+    "source_timezone": _Option(
+        "--source-timezone", "Z", "the zone of times that have no offset", form=_Zone()
+    ),
+}
+_FILE_OPTIONS = {
     "encoding": _Option(
         "--encoding",
         "NAME",
@@ -646,6 +811,26 @@ _OPTIONS = {
         default="utf-8",
         rule="a text encoding",
         is_valid=_is_text_encoding,
+    ),
+    "sheet": _Option(
+        "--sheet", "NAME", "a workbook's sheet (default: the one that has the needed columns)"
+    ),
+    "fill": _Option(
+        "--fill",
+        "COLUMN=VALUE",
+        "the value of a blank cell or an absent column: text, {row}, {file}, {folder}, {above} "
+        "or {order} (repeatable)",
+        default={},
+        form=_ValueByName(),
+        rule="a column, and text or one of {row}, {file}, {folder}, {above} and {order}",
+        is_valid=_are_fills,
+    ),
+    "bom": _Option(
+        "--bom",
+        "",
+        "start the output with a BOM, so that Excel shows Japanese and Korean",
+        default=False,
+        form=_Switch(),
     ),
     "bad_rows": _Option(
         "--bad-rows",
@@ -656,14 +841,24 @@ _OPTIONS = {
     "contract": _Option(
         "--contract",
         "PATH",
-        "check each drop against a TOML or JSON file or an Iceberg table",
+        "check each drop against a TOML, YAML or JSON file, or an Iceberg table",
         form=_FileContent(),
     ),
 }
+_OPTION_GROUPS = {
+    "common": _COMMON_OPTIONS,
+    "which rows count": _ROW_OPTIONS,
+    "money": _MONEY_OPTIONS,
+    "dates": _DATE_OPTIONS,
+    "files": _FILE_OPTIONS,
+}
+
+
+_OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
 
 
 # What the commands' other keywords take. Any of them may be None, but for those with a default.
-_PATH_KEYWORDS = ("out", "conformed", "keep", "contract", "drops", "against")
+_PATH_KEYWORDS = ("out", "conformed", "keep", "contract", "drops", "against", "like")
 _KEYWORD_TYPES = {
     "shop": str,
     **dict.fromkeys(["jobs", "rows"], int),
@@ -682,12 +877,18 @@ def _check_keyword_types(keywords: Mapping[str, Any]) -> None:
             raise _usage_error(f"{key} takes {_SHAPE_NAMES[kind]}, not {value!r}")
 
 
-def _resolve_options(options: Mapping[str, Any]) -> tuple[_Params, str | None]:
+def _resolve_options(
+    options: Mapping[str, Any], inherited: Mapping[str, Any]
+) -> tuple[_Params, str | None]:
     """The params that a caller's options mean, and the contract file that was read for them."""
-    if options.get("contract") is None:
-        return _make_params(options), None
-    contract_file = _find_contract_file(os.fspath(options["contract"]))
-    return _make_params({**options, "contract": _load_contract(contract_file)}), contract_file
+    values = {**inherited, **options}
+    for key in options.keys() & inherited.keys():
+        values[key] = _OPTIONS[key].form.amend(inherited[key], options[key])
+    contract_file = None
+    if options.get("contract") is not None:
+        contract_file = _find_contract_file(os.fspath(options["contract"]))
+        values["contract"] = _load_contract(contract_file)
+    return _make_params(values), contract_file
 
 
 def _make_params(options: Mapping[str, Any]) -> _Params:
@@ -695,15 +896,30 @@ def _make_params(options: Mapping[str, Any]) -> _Params:
     faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
     params = {}
     for key, option in _OPTIONS.items():
-        value = options.get(key, option.default)
+        value = option.form.accept(options.get(key, option.default))
         if _has_shape(value, _field_types(_Params)[key]) and option.is_valid(value):
             params[key] = option.form.tidy(value)
         else:
             wanted = option.rule or option.placeholder or "true or false"
             faults.append(f"{option.flag} takes {wanted}, not {value}")
+    faults = faults or list(_find_conflicts(cast(_Params, params)))
     if faults:
         raise _usage_error("; ".join(faults))
     return cast(_Params, params)
+
+
+def _find_conflicts(params: _Params) -> Iterator[str]:
+    columns = params["columns"]
+    money = [*map(_column_key, [columns["amount"], *params["add"], *params["subtract"]])]
+    if len(set(money)) < len(money):
+        yield "a column can be only one of the amount, an --add and a --subtract"
+    if params["source_timezone"] and not params["timezone"]:
+        yield "--source-timezone needs --timezone, the zone whose days count"
+    for column, value in params["fill"].items():
+        if value in _COPYING_WORDS and _column_key(column) in [*money, _column_key(columns["qty"])]:
+            yield f"--fill {column}={value} would count one cell several times; fill it with 0 or 1"
+        if value == "{order}" and _column_key(column) == _column_key(columns["order_id"]):
+            yield f"--fill {column}={value} needs the id that it would fill; use {{above}} or {{row}}"
 
 
 def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
@@ -731,17 +947,26 @@ def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> 
 
 
 def _make_plan(params: _Params, is_legacy: bool = False) -> _Plan:
-    roles = {role: params["columns"][role] for role in _ROLES if params["columns"][role]}
+    for zone in filter(None, [params["timezone"], params["source_timezone"]]):
+        _load_zone(zone)
+    in_use = [*_ROLES, "date"] if params["period"] else _ROLES
+    roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+    terms = dict.fromkeys([roles["amount"], *params["add"]], 1)
+    terms |= dict.fromkeys(params["subtract"], -1)
     filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
     filtered = [row_filter.column for row_filter in filters if row_filter.column]
-    needed = _distinct([*roles.values(), *filtered])
+    copied = [column for column, value in params["fill"].items() if value in _COPYING_WORDS]
+    needed = _distinct([*roles.values(), *terms, *filtered, *params["key"], *copied])
+    supplied = {_column_key(column) for column in params["fill"] if column not in copied}
     table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
     return _Plan(
         params=params,
         roles=roles,
+        terms=terms,
         filters=filters,
         needed=needed,
-        aliases=_column_aliases(needed, params["contract"], table_fields),
+        required=[column for column in needed if _column_key(column) not in supplied],
+        aliases=_column_aliases([*needed, *params["fill"]], params["contract"], table_fields),
         table_fields=table_fields,
         edges=_declare_lineage(params, roles, filtered),
         is_legacy=is_legacy,
@@ -772,11 +997,26 @@ def _min_qty_filters(params: _Params) -> Iterator[_Filter]:
 
 def _exclude_filters(params: _Params) -> Iterator[_Filter]:
     for column, cells in params["exclude"].items():
-        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, cells), cells, cells)
+        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, cells, True), cells, cells)
+
+
+def _only_filters(params: _Params) -> Iterator[_Filter]:
+    for columns in _group_by(_column_key, params["only"]).values():  # Status is status
+        cells = [cell for column in columns for cell in params["only"][column]]
+        rows_left_out = partial(_rows_matching, columns[0], cells, False)
+        yield _Filter(columns[0], _EXCLUDED, rows_left_out, cells, cells)
+
+
+def _period_filters(params: _Params) -> Iterator[_Filter]:
+    if params["period"]:
+        first, last = params["period"]
+        rows_left_out = partial(_rows_outside, _day_number(first), _day_number(last))
+        trial_cells = [_TypedDate(first), _TypedDate("0001-01-01")]
+        yield _Filter(params["columns"]["date"], _OUT_OF_PERIOD, rows_left_out, trial_cells)
 
 
 # The needed columns, the declared lineage and probe's experiments all follow from these.
-_FILTER_MAKERS = (_min_qty_filters, _exclude_filters)
+_FILTER_MAKERS = (_min_qty_filters, _exclude_filters, _only_filters, _period_filters)
 
 
 # ==== 4. The build ================================================================================
@@ -794,6 +1034,7 @@ class _Drop(NamedTuple):
     source: _Source
     input: _Input
     findings: list[Finding]
+    content_sha256: str = ""  # of its bytes once they are unpacked
     rows: _Rows | None = None  # None if it could not be read
     rejected: Sequence[_Rejected] = ()
     conformed: bytes = b""
@@ -834,6 +1075,7 @@ def _build(
     sources: Sequence[_Source], plan: _Plan, task: _Task = "sum", jobs: int | None = None
 ) -> _Result:
     """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
+    _check_folder_fill(sources, plan)
     total_bytes = sum(os.path.getsize(source.path) for source in sources)
     tally = _Tally(plan)
     winners_first = sources[:: tally.direction]
@@ -860,7 +1102,7 @@ def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
         all_shops={shop for shop in [*tally.shops, *rejected_shops] if shop},
         output=_format_output(shops, plan),
         conformed=b"".join(drop.conformed for drop in drops),
-        findings=[finding for drop in drops for finding in drop.findings],
+        findings=_without_repeats(finding for drop in drops for finding in drop.findings),
     )
     across_drops = [*_find_duplicate_drops(result), *tally.concerns.findings()]
     if not _stops(result.findings):  # or they would judge by a part of the rows
@@ -869,13 +1111,15 @@ def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
 
 
 def _find_duplicate_drops(result: _Result) -> Iterator[Finding]:
-    severity: _Severity = "stop" if result.plan.params["duplicates"] == "sum" else "warn"
+    both_count = result.plan.params["duplicates"] == "sum" or result.plan.fills_with("{row}")
+    severity: _Severity = "stop" if both_count else "warn"
     first_names: dict[str, str] = {}
-    for entry in result.inputs():
-        first_name = first_names.setdefault(entry["sha256"], entry["name"])
-        if entry["rows"] and first_name != entry["name"]:
+    for drop in result.drops:
+        name = drop.source.name
+        first_name = first_names.setdefault(drop.content_sha256, name)
+        if drop.input["rows"] and first_name != name:
             cause = f"has the same bytes as {first_name}; remove one of them"
-            yield _finding("duplicate_drop", severity, cause, entry["name"])
+            yield _finding("duplicate_drop", severity, cause, name)
 
 
 def _check_similar_shops(result: _Result) -> Iterator[Finding]:
@@ -988,18 +1232,33 @@ _RESULT_CHECKS = (
 )
 
 
+def _find_empty_days(result: _Result, created_at: str) -> Iterator[Finding]:
+    """This depends on the day of the run, and so it is never stored."""
+    params = result.plan.params
+    if params["period"]:
+        first, last = map(_day_number, params["period"])
+        today = _parse_day(created_at, _Calendar(zone=params["timezone"]))
+        days = {day for drop in result.drops if drop.rows for day in drop.rows.days}
+        gaps = _gaps_between(days, first, min(last, today))
+        if gaps:
+            cause = f"no row falls on {_describe_gaps(gaps)}; is a drop missing?"
+            yield _finding("empty_days", "note", cause, column=result.plan.roles["date"])
+
+
 # ---- One drop ------------------------------------------------------------------------------------
 
 
 def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
     entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
     try:
-        data, entry["sha256"] = _read_source(source)
-        entry["bytes"] = len(data)
+        stored, entry["sha256"] = _read_source(source)
+        entry["bytes"] = len(stored)
+        data = _unpack(source.name, stored)
+        content_sha256 = entry["sha256"] if data is stored else _sha256(data)
         table = _read_table(source.name, data, plan)
     except LineageError as error:
         return _Drop(source, entry, error.findings)
-    del data  # the table has the text
+    del stored, data  # the table has the text
     entry["rows"] = len(table.lines) + len(table.broken)
     entry["ignored_columns"] = table.names_other_than(plan.needed)
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(plan.params["contract"]))]
@@ -1007,15 +1266,21 @@ def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
         source=source._replace(sha256=entry["sha256"]),
         input=entry,
         findings=list(table.findings),
+        content_sha256=content_sha256,
         names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
     )
+    return _with_table(drop, table, plan, task)
 
+
+def _with_table(drop: _Drop, table: _Table, plan: _Plan, task: _Task) -> _Drop:
     has_contract = task != "sum" and plan.params["contract"] is not None
-    missing = [name for name in plan.needed if not table.find(name)]
+    missing = [name for name in plan.required if not table.find(name)]
+    if missing and not has_contract:  # a contract has more to say about them
+        drop.findings.extend(_missing_columns(table, missing, drop.source, plan))
+    table, totals_rows, findings = _complete_table(table, plan)
     if not missing:
-        drop = _with_rows(drop, table, plan)
-    elif not has_contract:  # a contract has more to say about them
-        drop.findings.extend(_missing_columns(table, missing, source, plan))
+        drop = _with_rows(drop._replace(rejected=totals_rows), table, plan)
+        drop.findings.extend(findings)
     if has_contract:
         drop = _with_contract_checked(drop, table, plan, conform=task == "conform")
     return drop._replace(findings=_cap_findings(drop.findings))
@@ -1037,15 +1302,14 @@ def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
         input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
         findings=drop.findings + parsed.findings,
         rows=parsed.rows,
-        rejected=parsed.rejected,
+        rejected=[*parsed.rejected, *drop.rejected],
         sightings=list(_sight_named_cells(parsed, plan)),
     )
 
 
 def _with_contract_checked(drop: _Drop, table: _Table, plan: _Plan, conform: bool) -> _Drop:
-    is_skipping = plan.params["bad_rows"] == "skip"
-    skipped = [rejected for rejected in drop.rejected if is_skipping or rejected.is_total]
-    table = table.without_lines({rejected.row["line"] for rejected in skipped})
+    if plan.params["bad_rows"] == "skip":
+        table = table.without_lines(drop.rejected_lines())
     conformed, findings = _enforce_contract(table, drop.input["rows"], plan, conform)
     return drop._replace(conformed=conformed, findings=drop.findings + findings)
 
@@ -1061,15 +1325,20 @@ def _missing_columns(
     if tuple(table.names.values()) == _OUTPUT_COLUMNS:
         cause = f"is an output, not a drop; did you mean {_quote_command('verify', source.path)}?"
         return [_finding("missing_column", "stop", cause, table.file, column=names[0])]
-    return [_missing_column(table, name, plan) for name in names]
+    findings = [_missing_column(table, name, plan) for name in names]
+    return [*findings, *_advise_on_unfamiliar(table, plan)]
 
 
 def _reread_tables(result: _Result) -> Iterator[_Table]:
-    """The drops of a result once more, as cells, without their rejected rows."""
-    for drop in result.drops:
-        data, _ = _read_source(drop.source)
-        table = _read_table(drop.source.name, data, result.plan)
-        yield table.without_lines(drop.rejected_lines())
+    return (_reread_table(drop, result.plan) for drop in result.drops)
+
+
+def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
+    """A drop once more, as cells: filled, and without its rejected rows."""
+    name = drop.source.name
+    data, _ = _read_source(drop.source)
+    table, _, _ = _complete_table(_read_table(name, _unpack(name, data), plan), plan)
+    return table.without_lines(drop.rejected_lines())
 
 
 # ---- Worker processes ----------------------------------------------------------------------------
@@ -1182,8 +1451,10 @@ class _Tally:
 
     def __init__(self, plan: _Plan) -> None:
         self.plan = plan
-        self.direction = -1 if plan.params["duplicates"] == "last" else 1
+        self.direction = -1 if plan.params["duplicates"] in ("last", "last-drop") else 1
         self.first_rows = _FirstRows()
+        self.keyed_rows: dict[tuple[str, str], _RowRef] = {}  # those that are not their id's first
+        self.order_sums: dict[str, _OrderSums] = {}  # by drop, for last-drop
         self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _add_up(_Totals, []))
         self.ledgers: dict[str, dict[str, _Sum]] = {}
         # Each (shop, id) that was counted through another row than the id's first.
@@ -1195,12 +1466,11 @@ class _Tally:
 
     def add(self, rows: _Rows, rejected: int = 0) -> None:
         """Settle the fates of a drop's rows, and count them."""
-        repeats, lookalikes = self.first_rows.find_repeats(rows, self.direction)
-        if self.plan.params["duplicates"] == "sum":
-            self._note_overlaps(rows, repeats)
-            self._count_orders_once(rows, repeats)
-        else:
-            self._supersede(rows, repeats)
+        same_id, lookalikes = self.first_rows.find_repeats(rows, self.direction)
+        duplicates = self._with_same_key(rows, same_id) if rows.keys else same_id
+        rules = {"sum": self._note_overlaps, "last-drop": self._supersede_orders}
+        rules.get(self.plan.params["duplicates"], self._supersede_rows)(rows, duplicates)
+        self._count_orders_once(rows, same_id)
         self._note_doubts(rows, lookalikes)
         self.ledgers[rows.file] = self._count(rows)
         self.ledgers[rows.file]["rejected"]["rows"] = rejected
@@ -1208,7 +1478,33 @@ class _Tally:
     def counted_shops(self) -> dict[str, _Totals]:
         return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
 
-    def _supersede(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
+    def _with_same_key(self, rows: _Rows, same_id: dict[int, _RowRef]) -> dict[int, _RowRef]:
+        duplicates = {}
+        for index, first in same_id.items():
+            key = rows.key(index)
+            if key != first.key():
+                own = _RowRef(rows, index)
+                first = self.keyed_rows.setdefault((rows.ids.at(index), key), own)
+                if first is own:
+                    continue
+            duplicates[index] = first
+        return duplicates
+
+    def _supersede_orders(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
+        """All of an order's rows in one drop stand or fall together."""
+        self.order_sums[rows.file] = _OrderSums.of(rows, repeats)
+        losers = sorted(index for index, first in repeats.items() if first.rows is not rows)
+        for indexes in _group_by(lambda index: repeats[index].place(), losers).values():
+            winner = repeats[indexes[0]]
+            counted = [index for index in indexes if rows.fates[index] == _COUNTED]
+            sums = sum(_look_up_all(indexes, rows.cents)), sum(_look_up_all(counted, rows.cents))
+            if sums != self.order_sums[winner.rows.file].at(winner.position):
+                for index in indexes:
+                    self.concerns.note(_OTHER_SUM, rows, index, winner)
+        for index in losers:
+            rows.supersede(index, repeats[index])
+
+    def _supersede_rows(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         for index, winner in repeats.items():
             if rows.content(index) != winner.rows.content(winner.position):
                 self.concerns.note(_CORRECTED, rows, index, winner)
@@ -1236,7 +1532,7 @@ class _Tally:
 
     def _note_doubts(self, rows: _Rows, lookalikes: dict[int, _RowRef]) -> None:
         for index, other in lookalikes.items():
-            if other.rows is not rows:
+            if other.rows is not rows and other.key() == rows.key(index):
                 self.concerns.note(_LOST_ZEROS, rows, index, other)
         for index in rows.indexes_with_fate(_BELOW_MIN_QTY) if rows.has_returns else ():
             if rows.qtys[index] < 0:
@@ -1271,6 +1567,26 @@ class _Tally:
             name: _Sum(rows=rows.fates.count(fate), amount_cents=cents_by_fate[fate])
             for fate, name in enumerate(_FATES)
         }
+
+
+class _OrderSums(NamedTuple):
+    """The money of each order in a drop, at the index of the row that was offered first."""
+
+    all_rows: Sequence[int]
+    counted: Sequence[int]
+
+    @staticmethod
+    def of(rows: _Rows, repeats: dict[int, _RowRef]) -> _OrderSums:
+        all_rows = list(rows.cents)
+        counted = rows.counted_cents()
+        for index, first in repeats.items():
+            if first.rows is rows:
+                all_rows[first.position] += all_rows[index]
+                counted[first.position] += counted[index]
+        return _OrderSums(_compact_ints(all_rows), _compact_ints(counted))
+
+    def at(self, index: int) -> tuple[int, int]:
+        return self.all_rows[index], self.counted[index]
 
 
 class _FirstRows:
@@ -1357,6 +1673,15 @@ _CORRECTED = _Concern(
     "is superseded by a different row, {other}",
     "if such rows are line items or returns, use --duplicates sum",
 )
+
+
+_OTHER_SUM = _Concern(
+    "repeated_id",
+    "is superseded by rows with another sum, at {other}",
+    "if the later drop has only some of the order's rows, use --duplicates sum",
+)
+
+
 _OVERLAP = _Concern("repeated_id", "is also at {other}, and both count", "do the drops overlap?")
 _EQUAL_ROW = _Concern(
     "repeated_row",
@@ -1428,9 +1753,14 @@ def _declare_lineage(params: _Params, roles: dict[str, str], filtered: list[str]
     ]
     if params["unit_price"]:
         by_role.append(("qty", "amount_cents", "AGGREGATION"))
-    if params["duplicates"] != "sum":
-        by_role += [("order_id", output, "WINDOW") for output in _OUTPUT_COLUMNS]
     edges = [_Edge(roles[role], output, how) for role, output, how in by_role if role in roles]
+    for column in params["add"] + params["subtract"]:
+        edges.append(_Edge(column, "amount_cents", "AGGREGATION"))
+    if params["duplicates"] != "sum":
+        identity = [roles["order_id"], *params["key"]]
+        edges += [
+            _Edge(column, out, "WINDOW") for column, out in product(identity, _OUTPUT_COLUMNS)
+        ]
     edges += [_Edge(column, _EVERY_ROW, "FILTER") for column in filtered]
     return _distinct(edges)
 
@@ -1453,7 +1783,8 @@ def _format_output(shops: dict[str, _Totals], plan: _Plan) -> bytes:
     for shop, totals in shops.items():
         figures = f"{totals['orders']},{totals['qty']},{totals['amount_cents']}"
         lines.append(f"{_spreadsheet_cell(shop, plan.is_legacy)},{figures}")
-    return "".join(f"{line}\n" for line in lines).encode()
+    encoding = "utf-8-sig" if plan.params["bom"] else "utf-8"
+    return "".join(f"{line}\n" for line in lines).encode(encoding)
 
 
 def _formula_sign(is_legacy: bool) -> str:
@@ -1501,12 +1832,22 @@ class _Rows(NamedTuple):
     cents: Sequence[int]
     fates: bytearray
     winners: _Winners
+    keys: _CodedTexts | None  # the cells of all --key columns, as one text
     currencies: _CodedTexts | None
+    days: set[int]  # on which a row falls, if there is a period
     has_returns: bool
     blank_in_split_order: dict[str, list[int]]  # see `_find_split_orders`
 
     def content(self, index: int) -> tuple[str, int, int, int]:
         return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
+
+    def key(self, index: int) -> str:
+        return self.keys.at(index) if self.keys else ""
+
+    def counted_cents(self) -> list[int]:
+        """With 0 for each row that is left out."""
+        is_counted = self.fates.translate(bytes(fate == _COUNTED for fate in range(256)))
+        return list(map(mul, self.cents, is_counted))
 
     def indexes_with_fate(self, fate: int) -> list[int]:
         return [match.start() for match in re.finditer(bytes([fate]), self.fates)]
@@ -1556,6 +1897,9 @@ class _RowRef(NamedTuple):
     def order_id(self) -> str:
         return self.rows.ids.at(self.position)
 
+    def key(self) -> str:
+        return self.rows.key(self.position)
+
     def line(self) -> int:
         return self.rows.lines[self.position]
 
@@ -1573,9 +1917,10 @@ class _Values(NamedTuple):
     ids: list[str]
     shops: _CodedTexts
     qtys: list[int]
-    written: _Numbers  # the amount cells, before the unit price and rounding
+    written: _Numbers  # the amount cells, before the unit price, other columns and rounding
     cents: list[int]
-    faults: dict[str, dict[int, str]]  # why a cell is bad, by its role and then by its row
+    days: list[int]  # empty unless there is a period
+    faults: dict[str, dict[int, str]]  # why a cell is bad, by its column and then by its row
 
 
 class _Parsed(NamedTuple):
@@ -1611,14 +1956,12 @@ def _merge_shares(shares: list[_Share]) -> _Share:
 
 
 def _parse_rows(table: _Table, plan: _Plan) -> _Parsed:
-    rejected, findings = _reject_totals_row(table, plan)
-    table = table.without_lines({total.row["line"] for total in rejected})
+    rejected: list[_Rejected] = []
+    findings: list[Finding] = []
     values = _parse_values(table, plan)
     if table.broken or any(values.faults.values()):
-        bad_rows, complaints = _reject_bad_rows(table, values, plan)
-        rejected = bad_rows + rejected
-        findings = complaints + findings
-        table = table.without_lines({bad.row["line"] for bad in bad_rows})
+        rejected, findings = _reject_bad_rows(table, values, plan)
+        table = table.without_lines({bad.row["line"] for bad in rejected})
         values = _parse_values(table, plan)
     rows = _pack_rows(table, values, plan)
     findings += _find_rounded_ids(rows, values, plan)
@@ -1640,7 +1983,9 @@ def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
         cents=_compact_ints(values.cents),
         fates=_first_fates(table, values, plan.filters),
         winners=_Winners(array("I"), [], array("I")),
+        keys=_join_keys(table, plan),
         currencies=_CodedTexts.of(table.column(currency)) if has_currency else None,
+        days=set(values.days),
         has_returns=not isinstance(qtys, bytes) and min(qtys) < 0,
         blank_in_split_order=_find_split_orders(table, values, plan),
     )
@@ -1650,18 +1995,39 @@ def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
 
 
 def _parse_values(table: _Table, plan: _Plan) -> _Values:
-    ids = _clean_texts(table.column(plan.roles["order_id"]))
-    shops = _CodedTexts.of(table.column(plan.roles["shop"]))
+    roles = plan.roles
+    ids = _clean_texts(table.column(roles["order_id"]))
+    shops = _CodedTexts.of(table.column(roles["shop"]))
     qtys = _parse_qtys(table, plan)
-    written = _parse_numbers(table.column(plan.roles["amount"]), _money_notation(plan))
-    cents = _to_minor_units(written, qtys.values, plan.params)
-    faults = {
-        "order_id": _blank_faults(ids),
-        "shop": _blank_faults(shops.unpack()) if "" in shops.values else {},
-        "qty": qtys.faults,
-        "amount": cents.faults,
-    }
-    return _Values(ids, shops, qtys.values, written, cents.values, faults)
+    money = {column: _parse_money(table, column, plan) for column in plan.terms}
+    cents = _to_minor_units(money, qtys.values, plan)
+    days = _Numbers([], scale=0, faults={})
+    if "date" in roles:
+        days = _parse_days(table.column(roles["date"]), _calendar_of(plan.params))
+    faults: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for column, found in [
+        (roles["order_id"], _blank_faults(ids)),
+        (roles["shop"], _blank_faults(shops.unpack()) if "" in shops.values else {}),
+        (roles.get("qty", ""), qtys.faults),
+        (roles["amount"], cents.faults),
+        *((column, numbers.faults) for column, numbers in money.items()),
+        (roles.get("date", ""), days.faults),
+        *((column, table.faults_in(column)) for column in plan.needed),
+    ]:
+        faults[column] |= found
+    written = money[roles["amount"]]
+    return _Values(ids, shops, qtys.values, written, cents.values, days.values, faults)
+
+
+def _parse_money(table: _Table, column: str, plan: _Plan) -> _Numbers:
+    cells = table.column(column)
+    if len(plan.terms) > 1:
+        cells = [cell if cell.strip() else "0" for cell in cells]
+    return _parse_numbers(cells, _money_notation(plan))
+
+
+def _calendar_of(params: _Params) -> _Calendar:
+    return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
 
 
 def _parse_qtys(table: _Table, plan: _Plan) -> _Numbers:
@@ -1671,15 +2037,26 @@ def _parse_qtys(table: _Table, plan: _Plan) -> _Numbers:
     return _rescale(qtys, 0, rounding=None, fault="is not a whole number")
 
 
-def _to_minor_units(amounts: _Numbers, qtys: list[int], params: _Params) -> _Numbers:
+def _to_minor_units(money: dict[str, _Numbers], qtys: list[int], plan: _Plan) -> _Numbers:
+    params = plan.params
     fault = (
         f"is finer than the minor unit ({params['decimals']} decimals); "
         "see --round, --decimals and --decimal-mark"
     )
+    total = money[plan.roles["amount"]]._replace(faults={})
+    if len(money) > 1:
+        fault = f"with the other money columns {fault}"
     if params["unit_price"]:
-        amounts = amounts._replace(values=list(map(mul, amounts.values, qtys)))
+        total = total._replace(values=list(map(mul, total.values, qtys)))
         fault = f"times qty {fault}"
-    return _rescale(amounts, params["decimals"], params["round"], fault)
+    for column, sign in islice(plan.terms.items(), 1, None):
+        total = _add_numbers(total, money[column], sign)
+    return _rescale(total, params["decimals"], params["round"], fault)
+
+
+def _join_keys(table: _Table, plan: _Plan) -> _CodedTexts | None:
+    columns = [_clean_texts(table.column(name)) for name in plan.params["key"]]
+    return _CodedTexts.of(list(map(repr, zip(*columns, strict=True)))) if columns else None
 
 
 def _blank_faults(texts: list[str]) -> dict[int, str]:
@@ -1724,11 +2101,18 @@ def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]
     return [index for index, qty in enumerate(values.qtys) if qty < least]
 
 
-def _rows_matching(column: str, texts: list[str], table: _Table, values: _Values) -> Iterable[int]:
+def _rows_matching(
+    column: str, texts: list[str], should_match: bool, table: _Table, values: _Values
+) -> Iterable[int]:
     cells = table.column(column)
     wanted = set(map(_fold, texts))
-    matching = {cell for cell in set(cells) if _fold(cell) in wanted}
-    return _indexes_of(matching, cells)
+    picked = {cell for cell in set(cells) if (_fold(cell) in wanted) == should_match}
+    return _indexes_of(picked, cells)
+
+
+def _rows_outside(first: int, last: int, table: _Table, values: _Values) -> Iterable[int]:
+    outside = {day for day in set(values.days) if not first <= day <= last}
+    return _indexes_of(outside, values.days) if outside else ()
 
 
 def _find_split_orders(table: _Table, values: _Values, plan: _Plan) -> dict[str, list[int]]:
@@ -1741,13 +2125,23 @@ def _find_split_orders(table: _Table, values: _Values, plan: _Plan) -> dict[str,
         blanks = set(_indexes_of({cell for cell in set(cells) if not cell.strip()}, cells))
         if not blanks:
             continue
+        orders = _order_of_each_row(table, plan)
         left_out = set(row_filter.rows_left_out(table, values))
         filled = set(range(len(cells))) - blanks
-        verdicts = {(values.ids[index], index in left_out) for index in filled}
+        verdicts = {(orders[index], index in left_out) for index in filled}
         split[row_filter.column] = [
-            index for index in blanks if (values.ids[index], index not in left_out) in verdicts
+            index for index in blanks if (orders[index], index not in left_out) in verdicts
         ]
     return split
+
+
+def _order_of_each_row(table: _Table, plan: _Plan) -> Sequence[Any]:
+    """Its id, and also its shop where shops number their own orders."""
+    ids = _clean_texts(table.column(plan.roles["order_id"]))
+    if not plan.is_keyed_by_shop() or plan.fill_of(plan.roles["shop"]) == "{order}":
+        return ids
+    shops = _clean_texts(table.column(plan.roles["shop"]))
+    return [order_id and (order_id, shop) for order_id, shop in zip(ids, shops, strict=True)]
 
 
 class _Sighting(NamedTuple):
@@ -1806,7 +2200,7 @@ def _reject_bad_rows(
     table: _Table, values: _Values, plan: _Plan
 ) -> tuple[list[_Rejected], list[Finding]]:
     """One rejected row and one finding for each line that cannot be read."""
-    cells = {role: table.column(name) for role, name in plan.roles.items()}
+    cells = {name: table.column(name) for name in plan.needed}
     bad_indexes = {table.lines[index]: index for index in chain(*values.faults.values())}
     rejected = []
     findings = []
@@ -1816,24 +2210,24 @@ def _reject_bad_rows(
             findings.append(_bad_row(table.file, line, table.broken[line], None, plan))
             continue
         index = bad_indexes[line]
-        texts = {role: _clean_text(column[index]) for role, column in cells.items()}
         bad_cells = [
-            _BadCell(plan.roles[role], texts[role], faults[index])
-            for role, faults in values.faults.items()
+            _BadCell(column, _clean_text(cells[column][index]), faults[index])
+            for column, faults in values.faults.items()
             if index in faults
         ]
-        cents = _readable_cents(values, index, plan)
-        row = _rejected_row(table.file, line, texts["order_id"], texts["shop"])
-        rejected.append(_Rejected(row, cents))
+        row = _rejected_row(table.file, line, values.ids[index], values.shops.at(index))
+        rejected.append(_Rejected(row, _readable_cents(values, index, plan)))
         cause = _explain_bad_row(table, bad_cells) + _totals_row_hint(values, index, plan)
         findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
     findings += _check_bad_share(table, len(rejected), plan)
+    if _stops(findings):
+        findings += _advise_on_faults(table, values, plan)
     return rejected, findings
 
 
 def _readable_cents(values: _Values, index: int, plan: _Plan) -> int | None:
-    roles = ["amount", "qty"] if plan.params["unit_price"] else ["amount"]
-    return None if any(index in values.faults[role] for role in roles) else values.cents[index]
+    columns = [*plan.terms, plan.roles.get("qty", "")] if plan.params["unit_price"] else plan.terms
+    return None if any(index in values.faults[name] for name in columns) else values.cents[index]
 
 
 def _rejected_row(file: str, line: int, order_id: str = "", shop: str = "") -> _Row:
@@ -1862,8 +2256,8 @@ def _explain_bad_row(table: _Table, bad_cells: list[_BadCell]) -> str:
 
 
 def _totals_row_hint(values: _Values, index: int, plan: _Plan) -> str:
-    is_nameless = index in values.faults["order_id"] or index in values.faults["shop"]
-    if not is_nameless or index in values.faults["amount"]:
+    is_nameless = not values.ids[index] or not values.shops.at(index)
+    if not is_nameless or index in values.faults[plan.roles["amount"]]:
         return ""
     if index == 0 or index < len(values.ids) - 1:
         return " (a totals row?)"
@@ -1884,6 +2278,80 @@ def _check_bad_share(table: _Table, bad: int, plan: _Plan) -> Iterator[Finding]:
         yield _finding("too_many_bad_rows", "stop", cause, table.file)
 
 
+# ---- Advice, so that one refusal names all the flags that are still missing ----------------------
+
+_CELLS_FOR_ADVICE = 300
+
+
+def _advise_on_unfamiliar(table: _Table, plan: _Plan) -> Iterator[Finding]:
+    """We cannot know which column is the amount, so say what each of the candidates would need."""
+    hints = []
+    for name in table.names_other_than(plan.roles[role] for role in ("order_id", "shop"))[:80]:
+        flags = _flags_to_read_money(table.column(name), plan)
+        if flags:
+            hints.append(f"as money, {_quote(name)} needs {_quote_command(*flags)}")
+    hints.append("if an order has several rows, use --duplicates sum")
+    yield _next_try(hints)
+
+
+def _advise_on_faults(table: _Table, values: _Values, plan: _Plan) -> Iterator[Finding]:
+    """Only the first bad rows are shown, and the later ones may need other flags."""
+    hints = []
+    money = [cell for column in plan.terms for cell in table.column(column)]
+    flags = _flags_to_read_money(money, plan)
+    if flags:
+        hints.append(f"the money reads with {_quote_command(*flags)}")
+    for role, column in plan.roles.items():
+        faults = set(values.faults[column].values())
+        if "is blank" in faults:
+            fills = [_quote_command("--fill", f"{column}={value}") for value in _USUAL_FILLS[role]]
+            hints.append(f"a blank {column} is filled by {' or '.join(fills)}")
+        if role == "date" and faults - {"is blank"}:
+            hints.append(f"{column} needs a --date-format that fits it, such as %d/%m/%Y")
+    if hints:
+        yield _next_try(hints)
+
+
+_USUAL_FILLS = {
+    "order_id": ["{row}", "{above}"],
+    "shop": ["NAME", "{order}", "{above}"],
+    "qty": ["1"],
+    "amount": ["0"],
+    "date": ["{order}", "{above}"],
+}
+
+
+def _next_try(hints: list[str]) -> Finding:
+    return _finding("next_try", "note", f"for the next try: {'; '.join(hints)}")
+
+
+def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
+    """The fewest further flags under which the most of these cells are money, if most are."""
+    by_shape = {re.sub("[1-9]", "1", cell): cell for cell in set(column) if cell.strip()}
+    cells = sorted(by_shape.values())[:: 1 + len(by_shape) // _CELLS_FOR_ADVICE]
+    signs = Counter(sign for cell in cells for sign in re.findall(_CURRENCY_SIGN, cell))
+    given = plan.params
+    trials = [
+        given | {"round": rounding, "currency_sign": sign, "decimal_mark": mark}
+        for rounding in _distinct([given["round"], given["round"] or "half-up"])
+        for sign in [given["currency_sign"], *(sign for sign, _ in signs.most_common(1))]
+        for mark in (given["decimal_mark"], given["decimal_mark"].translate(_SWAP_MARKS))
+    ]
+
+    def readable(params: _Params) -> int:
+        numbers = _parse_numbers(cells, _money_notation(plan._replace(params=params)))
+        return len(cells) - len(_rescale(numbers, params["decimals"], params["round"], "").faults)
+
+    best = max(trials, key=readable)
+    if 2 * readable(best) <= len(cells):
+        return []
+    keys = [key for key in _MONEY_KEYS if best.get(key) != given.get(key)]
+    return [word for key in keys for word in (f"--{key.replace('_', '-')}", str(best.get(key)))]
+
+
+_MONEY_KEYS = ("currency_sign", "decimal_mark", "round")
+
+
 # ---- A closing totals row ------------------------------------------------------------------------
 
 
@@ -1891,10 +2359,9 @@ def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], lis
     """It is the last row, it lacks an id or a shop, and its amount is the sum of all above it."""
     if len(table.lines) <= _MIN_ROWS_IN_TOTAL or max(table.broken, default=0) > table.lines[-1]:
         return [], []
-    if all(table.column(plan.roles[role])[-1].strip() for role in ("order_id", "shop")):
+    if not _ends_in_nameless_row(table, plan):
         return [], []
-    column = plan.roles["amount"]
-    amounts = _parse_numbers(table.column(column), _money_notation(plan))
+    column, amounts = _closing_amounts(table, plan)
     *above, last = amounts.values
     # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
     error = abs(sum(above) - last) * 1000 * 10 ** plan.params["decimals"]
@@ -1902,8 +2369,131 @@ def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], lis
         return [], []
     line = table.lines[-1]
     cause = f"is a totals row, the sum of the {len(above):,} rows above it, and is not counted"
-    total = _Rejected(_rejected_row(table.file, line), is_total=True)
-    return [total], [_finding("totals_row", "note", cause, table.file, line, column)]
+    blank = [name for name in plan.roles.values() if not table.column(name)[-1].strip()]
+    could_count = plan.params["fill"] and all(map(plan.fill_of, blank))
+    finding = _finding(
+        "totals_row", "warn" if could_count else "note", cause, table.file, line, column
+    )
+    return [_Rejected(_rejected_row(table.file, line), is_total=True)], [finding]
+
+
+def _ends_in_nameless_row(table: _Table, plan: _Plan) -> bool:
+    names = [plan.roles[role] for role in ("order_id", "shop")]
+    present = [name for name in names if table.find(name)]
+    if not all(table.column(name)[-1].strip() for name in present):
+        return True
+    if present == names:
+        return False
+    # With no id or no shop to be blank, any column will do that all the other rows fill.
+    others = map(table.column, table.names_other_than(plan.terms))
+    return any(not cells[-1].strip() and all(map(str.strip, cells[:-1])) for cells in others)
+
+
+def _closing_amounts(table: _Table, plan: _Plan) -> tuple[str, _Numbers]:
+    """The first column in which the last row has money, and its numbers."""
+    notation = _money_notation(plan)
+    filled = (name for name in plan.terms if re.search("[1-9１-９]", table.column(name)[-1]))
+    column = next(filled, plan.roles["amount"])
+    return column, _parse_numbers(table.column(column), notation)
+
+
+def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
+    """A totals row that is a little off stays a bad row, unless a fill makes an order of it."""
+    names = [plan.roles[role] for role in ("order_id", "shop")]
+    filled = [name for name in names if plan.fill_of(name)]
+    if len(table.lines) < 3 or all(table.column(name)[-1].strip() for name in filled):
+        return
+    column, amounts = _closing_amounts(table, plan)
+    *above, last = amounts.values
+    is_near = last and 100 * abs(sum(above) - last) <= abs(sum(above))
+    if is_near and not _rows_summed_by_last(amounts.values):  # which has its own warning
+        cause = (
+            f"the last row's {_money(last, amounts.scale)} is within 1% of the "
+            f"{_money(sum(above), amounts.scale)} above it, and --fill makes it count; "
+            "if it is a totals row, remove it"
+        )
+        yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
+
+
+# ---- Fills ---------------------------------------------------------------------------------------
+
+
+def _complete_table(table: _Table, plan: _Plan) -> tuple[_Table, list[_Rejected], list[Finding]]:
+    """Take off a closing totals row, and then apply the fills, which would disguise it."""
+    totals_rows, findings = _reject_totals_row(table, plan)
+    table = table.without_lines({total.row["line"] for total in totals_rows})
+    if not totals_rows:
+        findings += _find_filled_total(table, plan)
+    fills = plan.params["fill"].items()
+    counts = {}
+    for column, value in sorted(fills, key=lambda fill: fill[1] == "{order}"):  # it needs the ids
+        if value not in _COPYING_WORDS or table.find(column):
+            table, counts[column] = _fill_column(table, column, value, plan)
+    filled = [f"{column} in {_plural(rows, 'row')}" for column, rows in counts.items() if rows]
+    if filled:
+        finding = _finding("filled", "note", f"--fill gave {', '.join(filled)}", table.file)
+        findings.append(finding | {"rows": max(counts.values())})
+    return table, totals_rows, findings
+
+
+def _fill_column(table: _Table, column: str, value: str, plan: _Plan) -> tuple[_Table, int]:
+    """Also returns how many cells were filled."""
+    cells = table.column(column)
+    offers = _FILL_WORDS[value](table, cells, plan) if value in _FILL_WORDS else repeat(value)
+    filled = [cell if cell.strip() else offer for cell, offer in zip(cells, offers, strict=False)]
+    table_after = table.with_column(column, filled)
+    return table_after, table_after.count_filled(column) - table.count_filled(column)
+
+
+def _offer_places(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    return (f"{table.file}:{line}" for line in table.lines)
+
+
+def _offer_file_name(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    _, _, name = _strip_gz(table.file).rpartition("/")
+    stem, _ = os.path.splitext(name)
+    return repeat(stem)
+
+
+def _offer_folder_name(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    return repeat(_own_name(table.file).split("/")[-2])
+
+
+def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    # A broken line may have held a new value, so none is carried past it.
+    after_broken = {bisect_left(table.lines, line) for line in table.broken}
+    above = ""
+    for index, cell in enumerate(cells):
+        if cell.strip() or index in after_broken:
+            above = cell
+        yield above
+
+
+def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    firsts = {"": ""}  # rows with no id are not one order
+    return map(firsts.setdefault, _order_of_each_row(table, plan), cells)
+
+
+# Each offers a value for every row, which is taken where the cell is blank.
+_FILL_WORDS = {
+    "{row}": _offer_places,
+    "{file}": _offer_file_name,
+    "{folder}": _offer_folder_name,
+    "{above}": _offer_values_above,
+    "{order}": _offer_values_of_order,
+}
+_COPYING_WORDS = ("{above}", "{order}")
+_NAMING_WORDS = ("{row}", "{file}", "{folder}")
+
+
+def _check_folder_fill(sources: Iterable[_Source], plan: _Plan) -> None:
+    for source in sources if plan.fills_with("{folder}") else ():
+        if "/" not in _own_name(source.name):
+            cause = (
+                "has no folder in its name for {folder}; "
+                "name the folder above, with a --glob such as '*/*.csv'"
+            )
+            raise _usage_error(cause, source.name)
 
 
 # ---- Rows that are read as written, but may not be what their author meant -----------------------
@@ -1957,6 +2547,7 @@ _BreachKind = Literal[
     "rename_column",
     "change_type",
     "change_unit",
+    "shop_unit",
     "row_count",
     "null",
     "range",
@@ -1967,8 +2558,13 @@ _BreachKind = Literal[
 ]
 _Reaction = Literal["stop", "warn", "pass"]
 
+
+_MIN_ROWS_FOR_SHOP_MEDIAN = 20
+
+
 # Any other kind stops the run, unless the contract's `on_change` says otherwise.
 _DEFAULT_REACTIONS: dict[str, _Reaction] = {
+    "shop_unit": "warn",
     "add_allowed_value": "warn",
     "add_column": "pass",
     "dropped_field": "warn",
@@ -2060,6 +2656,8 @@ def _enforce_contract(
         if table.find(name):
             columns[name], column_breaches = _check_column(table, name, field, plan)
             breaches += column_breaches
+            if field is _amount_field(plan):
+                breaches += _check_shop_medians(table, columns[name], field, plan)
         else:
             columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
     if conform:
@@ -2213,6 +2811,24 @@ def _check_median(column: _CastColumn) -> Iterator[_Breach]:
             yield _Breach("change_unit", column.field["name"], cause, len(column.present))
 
 
+def _check_shop_medians(
+    table: _Table, amounts: list[Any], field: _Field, plan: _Plan
+) -> Iterator[_Breach]:
+    """One shop's change of unit barely moves the drop's median."""
+    present = [amount for amount in amounts if amount is not None]
+    if "median" not in field or not present or _why_unit_changed(present, field):
+        return
+    shops = _clean_texts(table.column(plan.roles["shop"]))
+    with_amount = (index for index, amount in enumerate(amounts) if amount is not None)
+    for shop, indexes in _group_by(shops.__getitem__, with_amount).items():
+        if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
+            cause = _why_unit_changed(_look_up_all(indexes, amounts), field)
+            if cause:
+                cause = f"of the shop {_quote(shop)} {cause}"
+                line = table.lines[indexes[0]]
+                yield _Breach("shop_unit", field["name"], cause, len(indexes), line)
+
+
 def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
     low, high = _rule_values(field, "median")
     below = sum(map(low.__gt__, values))
@@ -2310,7 +2926,9 @@ def _cast_column(
 ) -> tuple[list[Any], list[_Breach]]:
     """A column cast to a field, and what did not fit."""
     cells = table.column(name)
-    notation = _count_notation(plan)._replace(sign=plan.params["currency_sign"])
+    notation = _count_notation(plan)._replace(
+        sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
+    )
     if not table.is_json:
         plain = _cast_plain_column(cells, _field_type(field), notation)
         if plain:
@@ -2435,9 +3053,9 @@ def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
         return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
     if kind.startswith(_NUMERIC_TYPES):
         return _cast_fixed_point(cell, kind, notation)
-    text = _fold(cell)
     if kind.startswith(("date", "time")):
-        return _cast_time(text, kind)
+        return _cast_time(cell, kind, notation.date_format)
+    text = _fold(cell)
     if kind == "boolean" and text in _BOOLEANS:
         return _BOOLEANS[text]
     if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
@@ -2483,11 +3101,12 @@ def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
     return _as_decimal(value, places) if kind.startswith("decimal") else value
 
 
-def _cast_time(text: str, kind: str) -> str:
+def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
     """ISO text, in UTC where there is a zone, so that it sorts as time does."""
     from datetime import UTC
 
-    moment = _parse_moment(f"2000-1-1 {text}" if kind == "time" else text)
+    moment = _parse_formatted(cell, date_format) if date_format and kind != "time" else None
+    moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
     has_zone = moment.tzinfo is not None
     try:
         iso = (moment.astimezone(UTC) if has_zone else moment).isoformat()
@@ -2545,13 +3164,15 @@ def _contract_parser(path: str) -> Callable[[str], Any]:
     """Each leaves fractions and dates as text, which is how params holds them."""
     parsers = {
         ".toml": _parse_toml,
+        ".yml": _parse_yaml_contract,
+        ".yaml": _parse_yaml_contract,
         ".json": _parse_contract_json,
         ".json.gz": _parse_contract_json,
     }
     for suffix, parse in parsers.items():
         if path.lower().endswith(suffix):
             return parse
-    cause = "is no contract: use .toml, .json or an Iceberg table (YAML is not read)"
+    cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
     raise _cannot_run("bad_contract", cause, path)
 
 
@@ -2643,6 +3264,226 @@ def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
         yield "min and max need a type with an order"
     if "min" in rules and "max" in rules and rules["min"] > rules["max"]:
         yield "min must not be above max"
+
+
+# ---- YAML: the part of it that contracts use -----------------------------------------------------
+
+_YAML_QUOTED = r"""  " (?: [^"\\] | \\. )*+ "  |  ' (?: [^'] | '' )*+ '  """
+_YAML_START = r"(?: [^-?:,\[\]{}\#&*!|>'\"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) )"  # of a plain scalar
+_YAML_KEY = (
+    rf"(?x) ( {_YAML_QUOTED} | {_YAML_START} (?: (?! \s\# ) . )*? ) [ \t]* : (?: [ \t]+ | $ )"
+)
+_YAML_GAP = r"(?: \s | (?<= \s ) \# [^\n]* )*+"
+_YAML_ITEM = rf"""(?xs) {_YAML_GAP}
+    (?P<item> {_YAML_QUOTED} | {_YAML_START} (?: (?! \s+ [\#,\]] | :[\s,\]] ) [^,\[\]{{}}] )* )?
+    {_YAML_GAP} (?P<end> [,\]] )"""
+_YAML_ESCAPES = dict(
+    zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True)
+)
+_YAML_BOOLEANS = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+}
+
+
+class _YamlError(ValueError):
+    lineno: int
+
+
+class _Unquoted(str):
+    """A YAML scalar that gets the type which its key calls for."""
+
+
+def _parse_yaml_contract(text: str) -> Any:
+    return _type_yaml(_YamlReader(text).read_document())
+
+
+def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
+    if isinstance(node, dict):
+        column_type = str(_field_type(cast(_Field, node)))
+        return {str(name): _type_yaml(item, name, column_type) for name, item in node.items()}
+    if isinstance(node, list):
+        return [_type_yaml(item, key, column_type) for item in node]
+    if not isinstance(node, _Unquoted):
+        return node
+    if key in ("nullable", "unique") or (key, column_type) == ("allowed", "boolean"):
+        return _YAML_BOOLEANS.get(node.lower(), str(node))
+    is_value = key in ("min", "max", "median", "allowed") and column_type in ("integer", "decimal")
+    if is_value or key in ("max_null_rate", "daily_min", "daily_max"):
+        number = re.sub(r"(?<=\d)_(?=\d)", "", node)
+        return int(number) if re.fullmatch("[-+]?[0-9]+", number) else str(number)
+    return str(node)
+
+
+class _YamlReader:
+    """Each `parent` is the indent of the key or dash that the value belongs to."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = _unify_line_ends(text).split("\n")
+        self.at = 0
+
+    def read_document(self) -> Any:
+        self._skip_marker("---")
+        document = self._read_block(parent=-1)
+        self._skip_marker("...")
+        if self._next_indent() >= 0:
+            is_marker = self.lines[self.at].startswith("---")
+            raise self._error("a second document" if is_marker else "this indentation")
+        return document or {}
+
+    def _error(self, what: str) -> _YamlError:
+        error = _YamlError(f"{what} on line {self.at + 1} is outside the YAML that is read")
+        error.lineno = self.at + 1
+        return error
+
+    def _next_indent(self) -> int:
+        """Move on to the next line that has content. Returns -1 at the end."""
+        while self.at < len(self.lines):
+            line = self.lines[self.at]
+            if line.strip(" \t") and not line.lstrip(" \t").startswith("#"):
+                if re.match(" *[\t\u3000\u00a0]", line):
+                    raise self._error("indentation by a tab or a wide space")
+                return len(line) - len(line.lstrip(" "))
+            self.at += 1
+        return -1
+
+    def _looks_at(self, pattern: str, indent: int) -> re.Match[str] | None:
+        is_there = self._next_indent() == indent
+        return re.match(pattern, self.lines[self.at][indent:]) if is_there else None
+
+    def _skip_marker(self, marker: str) -> None:
+        if self._looks_at(rf"{re.escape(marker)}\s*(\s#.*)?$", 0):
+            self.at += 1
+
+    def _read_block(self, parent: int) -> Any:
+        indent = self._next_indent()
+        if indent <= parent:
+            return None
+        if self._looks_at(r"-(\s|$)", indent):
+            return self._read_list(indent)
+        if self._looks_at(_YAML_KEY, indent):
+            return self._read_mapping(indent)
+        return self._read_value(indent, parent)
+
+    def _read_list(self, indent: int) -> list[Any]:
+        items = []
+        while self._looks_at(r"-(\s|$)", indent):
+            self.lines[self.at] = self.lines[self.at].replace("-", " ", 1)
+            items.append(self._read_block(indent))
+        return items
+
+    def _read_mapping(self, indent: int) -> dict[str, Any]:
+        mapping = {}
+        while self._next_indent() == indent and not self._looks_at(r"(---|\.\.\.)(\s|$)", 0):
+            match = self._looks_at(_YAML_KEY, indent)
+            if not match:
+                raise self._error("a line that is no `key: value`")
+            key = self._scalar(match[1])
+            if key in mapping:
+                raise self._error(f"the repeated key {_quote(key)}")
+            start = indent + match.end()
+            if self.lines[self.at][start:].partition("#")[0]:
+                mapping[key] = self._read_value(start, indent)
+                continue
+            self.at += 1
+            is_flush_list = self._looks_at(r"-(\s|$)", indent)
+            mapping[key] = self._read_list(indent) if is_flush_list else self._read_block(indent)
+        return mapping
+
+    def _read_value(self, start: int, parent: int) -> Any:
+        text = self.lines[self.at][start:]
+        if text[0] in "|>":
+            return self._read_paragraphs(text, parent)
+        if text[0] not in "\"'[":
+            return self._read_unquoted(text, parent)
+        text = "\n".join([text, *self._lines_within(parent - 1 if text[0] == "[" else parent)])
+        value, end = self._parse_brackets(text) if text[0] == "[" else self._parse_quoted(text)
+        self.at += text.count("\n", 0, end)
+        if not re.match(r"[ \t]*(\n|$)|[ \t]+#", text[end:]):
+            raise self._error("text after a closing quote or bracket")
+        self.at += 1
+        return value
+
+    def _lines_within(self, parent: int) -> list[str]:
+        """The lines after this one, as long as they are blank or further in than the parent."""
+        margin = " " * (parent + 1)
+        following = islice(self.lines, self.at + 1, None)
+        return list(takewhile(lambda line: line.startswith(margin) or not line.strip(), following))
+
+    def _parse_quoted(self, text: str) -> tuple[str, int]:
+        match = re.match(f"(?xs){_YAML_QUOTED}", text)
+        if not match:
+            raise self._error("an unclosed quote")
+        return self._scalar(match[0]), match.end()
+
+    def _parse_brackets(self, text: str) -> tuple[list[str], int]:
+        items = []
+        position = 1
+        while True:
+            match = re.compile(_YAML_ITEM).match(text, position)
+            if not match or (not match["item"] and match["end"] == ","):
+                raise self._error("a list in brackets that is unclosed, or not of simple values")
+            if match["item"]:
+                items.append(self._scalar(match["item"]))
+            position = match.end()
+            if match["end"] == "]":
+                return items, position
+
+    def _read_unquoted(self, text: str, parent: int) -> str:
+        if not re.match(f"(?x){_YAML_START}", text):
+            names = {"&": "an anchor", "*": "an alias", "!": "a tag", "{": "a mapping in braces"}
+            raise self._error(names.get(text[0], f"a value that starts with {text[0]}"))
+        parts = []
+        for line in [text, *self._lines_within(parent)]:
+            part, *comment = re.split(r"(?:^|[ \t])#", line, maxsplit=1)
+            if re.search(r":([ \t]|$)", part):
+                raise self._error(
+                    'a value with an unquoted ": ", or a key that is indented too far,'
+                )
+            parts.append(part)
+            self.at += 1
+            if comment:
+                break
+        return self._scalar("\n".join(parts).strip(" \t\n"))
+
+    def _read_paragraphs(self, header: str, parent: int) -> str:
+        match = re.fullmatch(r"([|>])([-+]?)(?:[ \t]+#.*|[ \t]*)", header)
+        if not match:
+            raise self._error(f"the block header {_quote(header)}")
+        first = next((line for line in self._lines_within(parent) if line.strip()), "")
+        margin = max(len(first) - len(first.lstrip(" ")), parent + 1)
+        lines = self._lines_within(margin - 1)
+        self.at += 1 + len(lines)
+        text = "\n".join(line[margin:] for line in lines)
+        if lines and self.at < len(self.lines):
+            text += "\n"
+        body = text.rstrip("\n")
+        ending = {"-": "", "": text[len(body) :][: bool(body)], "+": text[len(body) :]}[match[2]]
+        if match[1] == ">":  # only lines at the margin are folded
+            between = r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])"
+            body = re.sub(between, lambda gap: gap[1] + (gap[2] or " "), body)
+        return body + ending
+
+    def _scalar(self, source: str) -> str:
+        gap = r"[ \t]*\n[ \t\n]*"
+        if source[0] == '"':
+            escape = r"\\(?:\n[ \t]*|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5}|.)"
+            return re.sub(f"{escape}|{gap}", self._resolve, source[1:-1])
+        text = re.sub(gap, self._resolve, source)
+        return text[1:-1].replace("''", "'") if source[0] == "'" else _Unquoted(text)
+
+    def _resolve(self, match: re.Match[str]) -> str:
+        """What an escape, or a gap that holds line breaks, stands for."""
+        text = match[0]
+        if text[0] != "\\":
+            return "\n" * (text.count("\n") - 1) or " "
+        if text[1] == "\n":
+            return ""
+        if len(text) > 2 and not 0xD800 <= int(text[2:], 16) <= 0xDFFF:
+            return chr(int(text[2:], 16))
+        if text[1:] not in _YAML_ESCAPES:
+            raise self._error(f"the escape {text}")
+        return _YAML_ESCAPES[text[1:]]
 
 
 # ---- Iceberg tables as contracts -----------------------------------------------------------------
@@ -2772,6 +3613,12 @@ class _Nested(str):
     value: Any
 
 
+class _Faulty(str):
+    """A cell that its format marks as holding no value, and `why`."""
+
+    why: str
+
+
 _ABSENT = _Absent()
 
 
@@ -2786,6 +3633,7 @@ class _Table(NamedTuple):
     findings: list[Finding]
     aliases: dict[str, list[str]]
     is_json: bool = False
+    has_faulty_cells: bool = False
 
     def find(self, name: str) -> list[str]:
         """The keys of the columns that supply this name. Only in JSON can there be several."""
@@ -2801,6 +3649,17 @@ class _Table(NamedTuple):
         if len(columns) == 1:
             return columns[0]
         return [_first_present(cells) for cells in zip(*columns, strict=True)]
+
+    def faults_in(self, name: str) -> dict[int, str]:
+        cells = self.column(name) if self.has_faulty_cells else []
+        return {index: cell.why for index, cell in enumerate(cells) if isinstance(cell, _Faulty)}
+
+    def with_column(self, name: str, cells: list[str]) -> _Table:
+        key = next(iter(self.find(name)), _column_key(name))
+        return self._replace(
+            names={**self.names, key: self.names.get(key, name)},
+            cells=lambda asked: cells if asked == key else self.cells(asked),
+        )
 
     def count_filled(self, name: str) -> int:
         return sum(1 for cell in self.column(name) if cell.strip())
@@ -2832,7 +3691,7 @@ def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
 
 
 def _format_of(file: str) -> _Format:
-    fitting = (entry for entry in _FORMATS if file.lower().endswith(entry.suffixes))
+    fitting = (entry for entry in _FORMATS if _strip_gz(file).lower().endswith(entry.suffixes))
     return next(fitting, _FORMATS[0])
 
 
@@ -2852,8 +3711,11 @@ def _read_text(
 
 
 def _decode(file: str, data: bytes, encoding: str) -> str:
-    if data.startswith((_ZIP_MAGIC, _OLE_MAGIC)):
-        cause = "is a workbook (Excel) or a zip archive, not text; save it as CSV"
+    if data.startswith(_OLE_MAGIC):
+        cause = "is an old (.xls) or encrypted Excel workbook; save it as .xlsx with no password"
+        raise _data_error("not_text", cause, file)
+    if data.startswith(_ZIP_MAGIC):
+        cause = "is a workbook (Excel) or a zip archive, not text; name it .xlsx, or unpack it"
         raise _data_error("not_text", cause, file)
     try:
         return data.decode(encoding).removeprefix("\ufeff")
@@ -2943,17 +3805,29 @@ def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
     return _HeaderFit(len(found), len(keys))
 
 
+def _has_columns(cells: Iterable[str], names: list[str], plan: _Plan) -> bool:
+    return _header_fit(cells, plan._replace(needed=names)).needed_columns == len(names)
+
+
 def _missing_column_advice(table: _Table, name: str, plan: _Plan) -> str:
     """Completes the sentence "The column ..."."""
     key = _column_key(name)
     roles = [role for role, column in plan.roles.items() if _column_key(column) == key]
-    remedy = f"; name the right one with --column {roles[0]}=NAME" if roles else ""
-    if roles == ["qty"]:
-        remedy += ", or count each row as one unit with --column qty="
+    remedy = ""
+    if roles:
+        remedy = f"; name the right one with --column {roles[0]}=NAME"
+        remedy += _WAYS_TO_DO_WITHOUT.get(roles[0], "").replace("COLUMN", name)
     if any("\0" in found for found in table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
     found = _quote_list(table.names.values(), most=80) or "no column"
     return f"is missing{remedy}. Found: {found}"
+
+
+_WAYS_TO_DO_WITHOUT = {
+    "order_id": ", or make each row an order with --fill 'COLUMN={row}'",
+    "shop": ", or give all rows one shop with --fill COLUMN=NAME or --fill 'COLUMN={file}'",
+    "qty": ", or count each row as one unit with --column qty=",
+}
 
 
 # ---- Delimited text: CSV and its kin -------------------------------------------------------------
@@ -3221,10 +4095,10 @@ def _find_rows_above_header(
 
 def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> Iterator[Finding]:
     """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
-    name = plan.roles["amount"]
+    money = {key: name for name in plan.terms for key in table.find(name)}
     used = {key for needed in plan.needed for key in table.find(needed)}
     for key, next_key in pairwise(table.names):
-        if key not in table.find(name) or (next_key in used and not has_spare_comma):
+        if key not in money or (next_key in used and not has_spare_comma):
             continue
         split = _find_cut_numbers(table.cells(key), table.cells(next_key), has_spare_comma)
         if split:
@@ -3233,7 +4107,8 @@ def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> It
                 f"{_quote(rejoined)} looks like one amount that is cut in two at its comma "
                 f"({_plural(len(split), 'row')}); if it is, quote it"
             )
-            yield _finding("split_amount", "warn", cause, table.file, table.lines[split[0]], name)
+            line = table.lines[split[0]]
+            yield _finding("split_amount", "warn", cause, table.file, line, money[key])
 
 
 def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
@@ -3369,20 +4244,389 @@ def _json_cell(value: Any) -> str:
     return "" if value is None else json.dumps(value)
 
 
+# ---- Workbooks -----------------------------------------------------------------------------------
+
+_SIGNIFICANT_DIGITS = 15  # all that Excel shows or keeps
+# The number formats that a workbook need not spell out. Those from 27 are Japanese and Korean.
+_BUILT_IN_FORMATS = {
+    **dict.fromkeys([*range(14, 18), *range(27, 32), *range(34, 37), *range(50, 59)], "ymd"),
+    **dict.fromkeys([*range(18, 22), 32, 33, 45, 47], "hms"),
+    22: "ymd hms",
+}
+
+
+class _Sheet(NamedTuple):
+    name: str
+    part: str
+    is_visible: bool
+
+
+class _SheetRow(NamedTuple):
+    line: int
+    cells: dict[int, str]  # those that are not blank, by their column from 0
+    is_hidden: bool
+
+    def as_list(self) -> list[str]:
+        return [self.cells.get(place, "") for place in range(max(self.cells) + 1)]
+
+
+class _Placeholder(str):
+    """The 0 that some libraries save for every formula, asking Excel to work it out."""
+
+
+def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
+    import struct
+    import zipfile
+
+    if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
+        return _FORMATS[0].read(file, data, plan)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            book = _Workbook(file, archive)
+            sheet, findings = _choose_sheet(book, plan)
+            table = _read_sheet(book, sheet, plan)
+    except (
+        *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OSError),
+        *(SyntaxError, LookupError, ValueError, ArithmeticError),
+    ) as error:
+        cause = f"is damaged, encrypted or no Excel workbook ({error}); export it again"
+        raise _data_error("bad_workbook", cause, file) from None
+    return table._replace(findings=findings + table.findings)
+
+
+def _choose_sheet(book: _Workbook, plan: _Plan) -> tuple[_Sheet, list[Finding]]:
+    if plan.params["sheet"] is not None:
+        return _sheet_named(plan.params["sheet"], book), []
+    visible = [sheet for sheet in book.sheets if sheet.is_visible]
+    headers = {sheet: _find_header_row(book, sheet, plan) for sheet in visible}
+    cells = {sheet: list(row.cells.values()) for sheet, row in headers.items() if row}
+    if not cells:
+        raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
+    fitting = [sheet for sheet in cells if _has_columns(cells[sheet], plan.required, plan)]
+    if len(fitting) > 1:
+        names = _quote_list((sheet.name for sheet in fitting), most=80)
+        cause = f"the sheets {names} all have the needed columns; choose one with --sheet NAME"
+        raise _data_error("several_sheets", cause, book.file)
+    chosen = max(fitting or cells, key=lambda sheet: _header_fit(cells[sheet], plan))
+    others = [sheet.name for sheet in cells if sheet != chosen]
+    cause = f"the sheet {_quote(chosen.name)} is read, and not {_quote_list(others)}; see --sheet"
+    return chosen, [_finding("unread_sheet", "note", cause, book.file)] if others else []
+
+
+def _sheet_named(name: str, book: _Workbook) -> _Sheet:
+    alike = [sheet for sheet in book.sheets if _fold(sheet.name) == _fold(name)]
+    if not alike:
+        names = _quote_list((sheet.name for sheet in book.sheets), most=80)
+        cause = f"has no sheet {_quote(name)}; --sheet takes one of {names}"
+        raise _data_error("missing_sheet", cause, book.file)
+    return max(alike, key=lambda sheet: sheet.name == name)
+
+
+def _find_header_row(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _SheetRow | None:
+    first_rows = list(islice(book.rows(sheet), _MAX_HEADER_LINE))
+    complete = (row for row in first_rows if _has_columns(row.cells.values(), plan.needed, plan))
+    closest = max(first_rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
+    return next(complete, closest)
+
+
+def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
+    header = _find_header_row(book, sheet, plan)
+    if header is None:
+        raise _data_error("empty_file", f"the sheet {_quote(sheet.name)} is empty", book.file)
+    names = _name_columns(header.as_list(), plan, book.file, header.line)
+    columns: list[list[str]] = [[] for _ in names]
+    above = []
+    lines = []
+    hidden = []
+    for row in book.rows(sheet):
+        if row.line < header.line:
+            above.append((row.line, row.as_list()))
+        elif row.line > header.line and min(row.cells) < len(columns):  # not a note on the side
+            lines.append(row.line)
+            hidden += [row.line] * row.is_hidden
+            for place, column in enumerate(columns):
+                column.append(row.cells.get(place, ""))
+    cells = dict(zip(names, columns, strict=True)).__getitem__
+    table = _Table(book.file, names, cells, lines, {}, [], plan.aliases, has_faulty_cells=True)
+    table.findings.extend(_find_rows_above_header(table, above, plan))
+    table.findings.extend(_find_doubtful_cells(table, plan))
+    if hidden:
+        cause = f"hidden or filtered rows are read like the others ({_plural(len(hidden), 'row')})"
+        finding = _finding("hidden_rows", "note", cause, book.file, hidden[0])
+        table.findings.append(finding | {"rows": len(hidden)})
+    return table
+
+
+def _find_doubtful_cells(table: _Table, plan: _Plan) -> Iterator[Finding]:
+    def is_long_number(cell: str) -> bool:
+        return type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
+
+    rounded = (
+        f"is a number of over {_SIGNIFICANT_DIGITS} digits, which Excel has rounded, so different "
+        "orders may share it; export the ids as text"
+    )
+    unworked = (
+        "is the saved value of a formula that may never have been worked out; save it in Excel"
+    )
+    doubts = [
+        ("scientific_id", [plan.roles["order_id"], *plan.params["key"]], is_long_number, rounded),
+        ("unworked_formula", plan.needed, _Placeholder.__instancecheck__, unworked),
+    ]
+    for kind, names, is_doubtful, why in doubts:
+        for name in names:
+            cells = table.column(name)
+            indexes = list(compress(count(), map(is_doubtful, cells)))
+            if indexes:
+                cause = f"{name} {_quote(cells[indexes[0]])} {why} ({_plural(len(indexes), 'row')})"
+                finding = _finding(kind, "warn", cause, table.file, table.lines[indexes[0]], name)
+                yield finding | {"rows": len(indexes)}
+
+
+class _Workbook:
+    """An .xlsx file: a zip archive of XML parts. Tags are matched in any namespace."""
+
+    def __init__(self, file: str, archive: Any) -> None:
+        self.file = file
+        self.archive = archive
+        self.parts = {part.filename.lower().replace("\\", "/"): part for part in archive.infolist()}
+        self._check_size()
+        (main,) = _targets_of("officeDocument", self._relations(""))
+        relations = self._relations(main)
+        self.sheets = [
+            _Sheet(
+                sheet["name"], relations[sheet["id"]][1], sheet.get("state", "visible") == "visible"
+            )
+            for sheet in self._attributes(main, "sheet")
+            if relations.get(sheet["id"], [""])[0] == "worksheet"
+        ]
+        self.counts_from_1904 = self._is_set(main, "workbookPr", "date1904")
+        self.awaits_calculation = self._is_set(main, "calcPr", "fullCalcOnLoad")
+        self.strings = [
+            _rich_text(item)
+            for part in _targets_of("sharedStrings", relations)
+            for item in self._elements(part, "si")
+        ]
+        self.date_styles = {
+            style: codes
+            for part in _targets_of("styles", relations)
+            for style, codes in self._read_date_styles(part)
+        }
+
+    def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
+        """Those that are not blank, as they come out of the archive."""
+        line = 0
+        for row in self._elements(sheet.part, "row"):
+            previous, line = line, int(row.get("r", line + 1))
+            if not previous < line < 1 << 31:
+                raise ValueError(f"row {line} comes after row {previous}")
+            cells = self._read_cells(row)
+            if cells:
+                yield _SheetRow(line, cells, row.get("hidden") in ("1", "true"))
+
+    def _read_cells(self, row: Any) -> dict[int, str]:
+        namespace = row.tag.removesuffix("row")
+        cells = {}
+        place = -1
+        for cell in row.iterfind(f"{namespace}c"):
+            reference = cell.get("r")
+            place = _column_place(reference.rstrip("0123456789")) if reference else place + 1
+            text = self._read_cell(cell, namespace)
+            if len(text) > _MAX_CELL_CHARS:
+                raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file)
+            if text.strip():
+                cells[place] = text
+        return cells
+
+    def _read_cell(self, cell: Any, namespace: str) -> str:
+        kind = cell.get("t", "n")
+        saved: str | None = cell.findtext(f"{namespace}v")
+        if kind == "inlineStr" and saved is None:
+            return "".join(map(_rich_text, cell.iterfind(f"{namespace}is")))
+        if not saved or (saved == "0" and kind == "n" and self.awaits_calculation):
+            return _unsaved_cell(cell.findtext(f"{namespace}f"), saved, kind)
+        if kind == "s":
+            return self.strings[abs(int(saved))]
+        if kind == "n":
+            codes = self.date_styles.get(cell.get("s", "0"))
+            return (
+                _sheet_date(saved, codes, self.counts_from_1904) if codes else _sheet_number(saved)
+            )
+        if kind == "b":
+            return "TRUE" if saved in ("1", "true") else "FALSE"
+        if kind == "e":
+            return _faulty(saved, "is an error value")
+        return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
+
+    def _check_size(self) -> None:
+        """zipfile stops at a part's stated size, so a size that lies only fails the checksum."""
+        if sum(part.file_size for part in self.archive.infolist()) > _MAX_DROP_BYTES:
+            raise _unpacks_too_far(self.file)
+        if any(part.compress_type not in (0, 8) for part in self.parts.values()):
+            raise ValueError("it is packed in a way that Excel does not use")
+
+    def _elements(self, name: str, *tags: str) -> Iterator[Any]:
+        """Each is whole when it is yielded, and is emptied afterwards."""
+        from xml.etree.ElementTree import iterparse
+
+        part = self.parts.get(name.lower())
+        if part is None:
+            raise ValueError(f"it lacks the part {name}")
+        with self.archive.open(part) as stream:
+            _refuse_doctype(stream)
+        endings = tuple(f"}}{tag}" for tag in tags)
+        with self.archive.open(part) as stream:
+            for _, element in iterparse(stream):
+                if element.tag.endswith(endings) or element.tag in tags:
+                    yield element
+                    element.clear()
+
+    def _attributes(self, name: str, tag: str) -> list[dict[str, str]]:
+        return [
+            {key.rpartition("}")[2]: value for key, value in element.items()}
+            for element in self._elements(name, tag)
+        ]
+
+    def _is_set(self, name: str, tag: str, key: str) -> bool:
+        return any(found.get(key) in ("1", "true") for found in self._attributes(name, tag))
+
+    def _relations(self, name: str) -> dict[str, tuple[str, str]]:
+        """The type and the part of each thing that a part refers to, by its id."""
+        import posixpath
+
+        folder, base = posixpath.split(name)
+        listing = posixpath.join(folder, "_rels", f"{base}.rels")
+        return {
+            relation["Id"]: (
+                posixpath.basename(relation["Type"]),
+                posixpath.normpath(posixpath.join(folder, relation["Target"])).lstrip("/"),
+            )
+            for relation in self._attributes(listing, "Relationship")
+        }
+
+    def _read_date_styles(self, part: str) -> Iterator[tuple[str, str]]:
+        formats = dict(_BUILT_IN_FORMATS)
+        for element in self._elements(part, "numFmts", "cellXfs"):
+            for custom in element.iterfind("{*}numFmt"):
+                formats[int(custom.get("numFmtId", 0))] = _date_codes(custom.get("formatCode", ""))
+            for number, style in enumerate(element.iterfind("{*}xf")):
+                yield str(number), formats.get(int(style.get("numFmtId", 0)), "")
+
+
+def _targets_of(kind: str, relations: dict[str, tuple[str, str]]) -> list[str]:
+    return [part for its_kind, part in relations.values() if its_kind == kind]
+
+
+def _refuse_doctype(stream: Any) -> None:
+    """A DOCTYPE can define entities that swell without limit. It stands before the first tag."""
+    from xml.parsers import expat
+
+    def refuse(*declaration: object) -> None:
+        raise ValueError("its XML has a DOCTYPE")
+
+    tags = []
+    parser = expat.ParserCreate()
+    parser.StartDoctypeDeclHandler = refuse
+    parser.StartElementHandler = lambda tag, attributes: tags.append(tag)
+    try:
+        while not tags:
+            block = stream.read(1 << 12)
+            parser.Parse(block, not block)
+    except expat.ExpatError as error:
+        raise ValueError(error) from None
+
+
+@cache
+def _column_place(letters: str) -> int:
+    if not re.fullmatch("[A-Z]{1,3}", letters):
+        raise ValueError(f"a cell is in the column {_quote(letters)}")
+    return sum(26**power * (ord(letter) - 64) for power, letter in enumerate(letters[::-1])) - 1
+
+
+def _rich_text(item: Any) -> str:
+    """Its runs of text, without the phonetic guides that stand beside them."""
+    runs = [run for run in item if not run.tag.endswith("rPh")]
+    texts = (part.text or "" for run in runs for part in run.iter() if part.tag[-2:] in ("}t", "t"))
+    return _unescape_sheet_text("".join(texts))
+
+
+def _unescape_sheet_text(text: str) -> str:
+    if "_x" not in text:
+        return text
+    units = re.sub("_x([0-9A-Fa-f]{4})_", lambda match: chr(int(match[1], 16)), text)
+    return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _faulty(text: str, why: str) -> _Faulty:
+    cell = _Faulty(text)
+    cell.why = why
+    return cell
+
+
+def _unsaved_cell(formula: str | None, saved: str | None, kind: str) -> str:
+    if formula is None or (kind == "str" and saved == ""):
+        return _TypedNumber(saved) if saved else ""
+    if saved:
+        return _Placeholder(saved)
+    return _faulty(f"={formula}", "is a formula with no saved value (open it in Excel, and save)")
+
+
+@lru_cache(maxsize=1 << 12)
+def _sheet_number(saved: str) -> str:
+    text = f"{float(saved) + 0.0:.{_SIGNIFICANT_DIGITS}g}"  # adding 0.0 turns -0 into 0
+    if "e" in text:
+        from decimal import Decimal
+
+        text = f"{Decimal(text):f}"
+    return _TypedNumber(text)
+
+
+def _date_codes(number_format: str) -> str:
+    """Its letters for a day or a time. There are none for a number or a duration."""
+    if re.search(r"(?i)\[(h+|m+|s+)\]", number_format):
+        return ""
+    first_section, _, _ = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")
+    return (
+        ""
+        if re.search(r"#|0\.0|,0", first_section)
+        else re.sub("[^ymdhs]", "", first_section.lower())
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
+    from datetime import datetime, timedelta
+
+    days = float(saved)
+    if not 0 <= days < 2_957_000:  # the year 9999
+        return _sheet_number(saved)
+    # The 1900 system has a 29 February 1900, which the calendar has not.
+    epoch = datetime(1904, 1, 1) if counts_from_1904 else datetime(1899, 12, 30 + (days < 60))
+    moment = epoch + timedelta(milliseconds=round(days * 86_400_000))
+    if days < 1 and not {"y", "d"} & set(codes):
+        return _TypedDate(moment.time().isoformat())
+    is_bare_date = days.is_integer() and "h" not in codes
+    return _TypedDate((moment.date() if is_bare_date else moment).isoformat())
+
+
 # ---- The table of formats ------------------------------------------------------------------------
 
 
 class _Format(NamedTuple):
     suffixes: tuple[str, ...]
     read: Callable[[str, bytes, _Plan], _Table]
+    is_default: bool = True  # whether a folder stands for such files without a --glob
 
 
 # The first is also for a file of any other suffix that the user names.
 _FORMATS = (
     _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited)),
     _Format((".jsonl", ".ndjson"), partial(_read_text, _parse_json_lines)),
+    _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False),
 )
-_DROP_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
+_DROP_SUFFIXES = tuple(
+    suffix for entry in _FORMATS if entry.is_default for suffix in entry.suffixes
+)
+_READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
 # ==== 9. Explanations =============================================================================
@@ -3595,14 +4839,19 @@ def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_O
 
 def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
     """An order that is only in drops that both runs share, in the same order, cannot differ."""
-    old = [drop.source.sha256 for drop in before.drops]
-    new = [drop.source.sha256 for drop in after.drops]
+
+    def identify(drop: _Drop) -> tuple[str | None, str]:
+        names_matter = before.plan.fills_with(*_NAMING_WORDS)
+        return drop.source.sha256, drop.source.name if names_matter else ""
+
+    old = list(map(identify, before.drops))
+    new = list(map(identify, after.drops))
     shared = set(old) & set(new)
     if [drop for drop in old if drop in shared] != [drop for drop in new if drop in shared]:
         shared = set()
     hashes: set[int] = set()
     for drop in before.drops + after.drops:
-        if drop.rows and drop.source.sha256 not in shared:
+        if drop.rows and identify(drop) not in shared:
             hashes.update(drop.rows.id_hashes)
     return hashes
 
@@ -3751,9 +5000,10 @@ def _facet(key: str, **content: Any) -> dict[str, Any]:
 
 
 class _Sample(NamedTuple):
-    """Evenly spaced rows of all drops, in run order."""
+    """Evenly spaced rows of all drops, in run order, as they are after the fills."""
 
     columns: dict[str, list[str]]  # by name
+    drops: list[slice]  # the rows of each
     rows: int
     total_rows: int
 
@@ -3787,27 +5037,34 @@ class _Bench:
 
     def outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
         """None if a row is bad."""
-
-        def cells(key: str) -> list[str]:
-            name = self.names[key]
-            self.columns_read.add(name)
-            return replaced.get(name, self.sample.columns[name])
-
-        table = _Table("sample", self.names, cells, range(1, self.sample.rows + 1), {}, [], {})
-        try:
-            parsed = _parse_rows(table, self.plan)
-        except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
-            return None
-        if parsed.rejected:
-            return None
+        drops = []
+        for span in self.sample.drops:
+            try:
+                table = self._table(span, replaced)
+                values = _parse_values(table, self.plan)
+                if any(values.faults.values()):
+                    return None
+                drops.append(_pack_rows(table, values, self.plan))
+            except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+                return None
         tally = _Tally(self.plan)
         tally.expect(self.sample.rows)
-        tally.add(parsed.rows)
+        for rows in drops[:: tally.direction]:
+            tally.add(rows)
         shops: list[dict[str, Any]] = [
             {"shop": shop, **totals} for shop, totals in tally.counted_shops().items()
         ]
         outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
-        return _Outcome(parsed.rows.fates, outputs)
+        return _Outcome(bytearray().join(rows.fates for rows in drops), outputs)
+
+    def _table(self, span: slice, replaced: dict[str, list[str]]) -> _Table:
+        def cells(key: str) -> list[str]:
+            name = self.names[key]
+            self.columns_read.add(name)
+            return replaced.get(name, self.sample.columns[name])[span]
+
+        lines = range(span.start, span.stop)
+        return _Table(f"sample {span.start}", self.names, cells, lines, {}, [], {})
 
 
 class _ProbeReport(_Report):
@@ -3837,9 +5094,9 @@ def _probe_subject(
         return sources, stored.plan(), findings
     if drops is not None:
         raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
-    batch = _find_drops(paths, command="probe")
-    params, _ = _resolve_options(options)
-    return batch.sources, _make_plan(params), batch.findings
+    settings = _settle_options(options)
+    batch = _find_drops(paths, settings, command="probe")
+    return batch.sources, _make_plan(settings.params), batch.findings
 
 
 def _draw_sample(result: _Result, most_rows: int) -> _Sample:
@@ -3849,6 +5106,7 @@ def _draw_sample(result: _Result, most_rows: int) -> _Sample:
     picks = [step * total // size for step in range(size)]
     names = {_column_key(name): name for name in reversed(needed)}
     columns: dict[str, list[str]] = {}
+    spans = []
     start = 0
     for table in _reread_tables(result):
         end = start + len(table.lines)
@@ -3860,8 +5118,9 @@ def _draw_sample(result: _Result, most_rows: int) -> _Sample:
                 columns[name] = [_ABSENT] * size
             cells = table.column(name)
             columns[name][first:last] = [cells[pick - start] for pick in picks[first:last]]
+        spans += [slice(first, last)] * (first < last)
         start = end
-    return _Sample(dict(sorted(columns.items())), size, total)
+    return _Sample(dict(sorted(columns.items())), spans, size, total)
 
 
 def _run_experiments(sample: _Sample, plan: _Plan) -> _Effects:
@@ -3980,17 +5239,13 @@ class _Survey(NamedTuple):
 
     row_counts: list[int]  # of each drop
     medians: list[Any]  # of each drop's amounts
-    labels: dict[str, set[Any]]  # the values of each column that has no role
+    labels: dict[str, set[Any]]  # the values of each column that --exclude or --only names
 
 
 def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Finding]]:
     """A contract that these drops pass, as TOML, and a note of the rules that they cannot give."""
     plan = result.plan
-    types = {plan.roles.get("qty"): "integer", plan.roles["amount"]: "decimal"}
-    used = sorted({effect["input"] for effect in probed["evidence"]})
-    fields = {
-        name: _Field(name=name, type=types.get(name, "string"), nullable=False) for name in used
-    }
+    fields = {effect["input"]: _draft_field(effect["input"], plan) for effect in probed["evidence"]}
     survey = _survey_drops(result, fields)
     rows = sum(survey.row_counts)
 
@@ -4000,8 +5255,6 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
     if not left_out:
         ends = (min(survey.medians) / _MEDIAN_LEEWAY, max(survey.medians) * _MEDIAN_LEEWAY)
         fields[plan.roles["amount"]]["median"] = [f"{float(end):.3g}" for end in ends]
-    for name, field in fields.items():
-        field["aliases"] = plan.aliases.get(_column_key(name), [])[1:]
 
     notes = [_finding("rule_left_out", "note", f"The draft {left_out}.")] if left_out else []
     lines = [f"# Drafted from {_plural(rows, 'row')}. Review it, and add an owner."]
@@ -4013,21 +5266,45 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
         fewest = min(survey.row_counts) // _ROW_COUNT_LEEWAY
         most = max(survey.row_counts) * _ROW_COUNT_LEEWAY
         lines += _toml_table("[row_count]", {"daily_min": fewest, "daily_max": most})
+    if not left_out and _has_unusual_shop(result, fields[plan.roles["amount"]]):
+        lines += _toml_table("[on_change]", {"shop_unit": "pass"})
     return "".join(f"{line}\n" for line in lines), notes
+
+
+def _draft_field(name: str, plan: _Plan) -> _Field:
+    types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.terms, "decimal")
+    blank_is_zero = name in plan.terms and len(plan.terms) > 1
+    return _Field(
+        name=name,
+        type=types.get(name, "string"),
+        nullable=blank_is_zero or name not in plan.roles.values(),
+        aliases=plan.aliases.get(_column_key(name), [])[1:],
+    )
+
+
+def _has_unusual_shop(result: _Result, field: _Field) -> bool:
+    for table in _reread_tables(result):
+        amounts, _ = _cast_column(table, field["name"], field, result.plan)
+        if any(_check_shop_medians(table, amounts, field, result.plan)):
+            return True
+    return False
 
 
 def _survey_drops(result: _Result, fields: dict[str, _Field]) -> _Survey:
     plan = result.plan
     amount = plan.roles["amount"]
-    survey = _Survey([], [], {name: set() for name in fields if name not in plan.roles.values()})
+    matched = {row_filter.column for row_filter in plan.filters if row_filter.named_cells}
+    labelled = matched & fields.keys() - {*plan.roles.values(), *plan.terms}
+    survey = _Survey([], [], {name: set() for name in labelled})
     for table in _reread_tables(result):
         survey.row_counts.append(len(table.lines))
         for name, labels in survey.labels.items():
             values, _ = _cast_column(table, name, fields[name], plan)
             labels.update(values)
-        if table.lines and amount in fields:
+        if amount in fields:
             amounts, _ = _cast_column(table, amount, fields[amount], plan)
-            survey.medians.append(_exact_median(amounts))
+            present = [value for value in amounts if value is not None]
+            survey.medians.extend([_exact_median(present)] if present else [])
     return survey
 
 
@@ -4423,7 +5700,7 @@ def _verdict(
     passed["code"] = stored.was_made_by_this_code()  # even where that is tolerated
     findings = [*chain(*outcomes.values()), *drift.new_errors]
 
-    arrivals = _drops_arrived_since(evidence)
+    arrivals = _drops_arrived_since(evidence, stored.globs())
     for path in arrivals:
         name = _relative_name(path, evidence.folder)
         findings.append(_finding("input_new", "note", "is not part of this run", name))
@@ -4434,7 +5711,8 @@ def _verdict(
         findings += damage
     todays_paths = [source.path for source in evidence.todays_sources()]
     if not passed["inputs"] and evidence.is_complete() and todays_paths:
-        paths = todays_paths if arrivals else [evidence.folder]
+        is_whole_folder = stored.globs() or (not arrivals and _are_default_drops(evidence))
+        paths = [evidence.folder] if is_whole_folder else todays_paths
         commands["against"] = _comparison_commands(stored, paths)
 
     return _Verdict(
@@ -4455,12 +5733,18 @@ def _drop_status(drop: _Whereabouts, drift: _Drift) -> _DropStatus:
     return _DropStatus(name=name, status=drop.status, delta_cents=drift.by_drop[name])
 
 
-def _drops_arrived_since(evidence: _Evidence) -> list[str]:
+def _drops_arrived_since(evidence: _Evidence, globs: list[str]) -> list[str]:
     if not os.path.isdir(evidence.folder):
         return []
     known = {os.path.normpath(source.path) for source in evidence.todays_sources()}
-    drops = _list_folder(evidence.folder).paths
+    drops = _list_folder(evidence.folder, globs).paths
     return [path for path in drops if os.path.normpath(path) not in known]
+
+
+def _are_default_drops(evidence: _Evidence) -> bool:
+    """Whether their folder stands for them by itself."""
+    names = [source.name.lower() for source in evidence.todays_sources()]
+    return all("/" not in name and name.endswith(_DROP_SUFFIXES) for name in names)
 
 
 def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
@@ -4478,12 +5762,8 @@ def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[
 def _comparison_commands(stored: _StoredRun, paths: list[str]) -> list[str]:
     """How to list the orders that differ between the record and today's drops."""
     today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
-    options = [
-        f"--contract={stored.manifest_path}" if word == "--contract" else word
-        for word in _spell_options(stored.params)
-    ]
     return [
-        _shell_command("run", *paths, *options, "--out", today),
+        _shell_command("run", *paths, "--like", stored.output_path, "--out", today),
         _shell_command("trace", today, "--against", stored.output_path),
     ]
 
@@ -4513,15 +5793,21 @@ class _Batch(NamedTuple):
     sources: list[_Source]
     findings: list[Finding]
     roots: list[str]  # the folders in which they were sought
+    globs: list[str]
 
 
-def _find_drops(paths: list[str], own_files: Iterable[str] = (), command: str = "run") -> _Batch:
-    listing = _list_drops(paths, command, own_files)
+def _find_drops(
+    paths: list[str], settings: _Settings, own_files: Iterable[str] = (), command: str = "run"
+) -> _Batch:
+    globs = settings.globs
+    listing = _list_drops(paths, command, globs, own_files)
     given = {_absolute_path(path): path for path in listing.paths}
-    folder = _common_folder([os.path.dirname(path) for path in given])
+    roots = list(filter(os.path.isdir, paths))
+    searched = [_absolute_path(os.path.join(root, "")) for root in roots if globs]
+    folder = _common_folder([*map(os.path.dirname, given), *searched])
     sources = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
-    sources.sort(key=lambda source: _run_order(source.name))
-    return _Batch(folder, sources, listing.findings, [*filter(os.path.isdir, paths), folder])
+    sources.sort(key=lambda source: _run_order(source.name, subfolders_first=bool(globs)))
+    return _Batch(folder, sources, settings.findings + listing.findings, [*roots, folder], globs)
 
 
 def _common_folder(folders: list[str]) -> str:
@@ -4531,13 +5817,18 @@ def _common_folder(folders: list[str]) -> str:
         raise _usage_error("the drops are on several drives; copy them to one") from None
 
 
-def _run_order(name: str) -> tuple[list[str | int], str]:
+def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
     """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
+    if subfolders_first:  # archive/ is older than the files beside it
+        *folders, file = map(_run_order, name.split("/"))
+        return [*((0, folder) for folder in folders), (1, file)]
     parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], name]
 
 
-def _list_drops(paths: list[str], command: str, own_files: Iterable[str] = ()) -> _Listing:
+def _list_drops(
+    paths: list[str], command: str, globs: Sequence[str] = (), own_files: Iterable[str] = ()
+) -> _Listing:
     """The files that these paths stand for, apart from the run's own."""
     own = set(map(os.path.realpath, own_files))
     drops = []
@@ -4548,7 +5839,7 @@ def _list_drops(paths: list[str], command: str, own_files: Iterable[str] = ()) -
         elif not os.path.lexists(path):
             raise _no_such_path(path, command)
         elif os.path.isdir(path):
-            listing = _list_folder(path, own)
+            listing = _list_folder(path, globs, own)
             drops += listing.paths
             findings += listing.findings
             if not listing.paths and len(paths) > 1:
@@ -4556,7 +5847,7 @@ def _list_drops(paths: list[str], command: str, own_files: Iterable[str] = ()) -
         elif os.path.realpath(path) not in own:
             drops.append(path)
     if not drops:
-        raise LineageError([*findings, _no_drops(paths)], exit_code=2)
+        raise LineageError([*findings, _no_drops(paths, globs)], exit_code=2)
     return _Listing(drops, findings)
 
 
@@ -4577,41 +5868,106 @@ def _holds_drops(folder: str) -> bool:
     return any(path.lower().endswith(_DROP_SUFFIXES) for path in _files_in(folder))
 
 
-def _no_drops(paths: list[str]) -> Finding:
+def _no_drops(paths: list[str], globs: Sequence[str]) -> Finding:
     if len(paths) == 1 and os.path.isfile(paths[0]):
         cause = (
             f"is one of the run's own files, not a drop; did you mean "
             f"{_quote_command('verify', paths[0])}, or {_quote_command('run', 'FOLDER')}?"
         )
         return _finding("no_drops", "stop", cause, _path_to_text(paths[0]))
-    cause = f"there are no drops ({', '.join(_DROP_SUFFIXES)}) in {_quote_list(paths)}"
+    cause = f"there are no drops ({', '.join(globs or _DROP_SUFFIXES)}) in {_quote_list(paths)}"
     return _finding("no_drops", "stop", cause)
 
 
-def _list_folder(folder: str, own: Iterable[str] = ()) -> _Listing:
-    """A folder's drops in run order, and a finding for each other file that is not a run's."""
+def _list_folder(folder: str, globs: Sequence[str] = (), own: Collection[str] = ()) -> _Listing:
+    """A folder's drops in run order, and findings for the other files that are not a run's."""
+    entries = dict(_walk_folder(folder, globs, own))
+    findings = []
+    files = {}
+    for name, path in entries.items():
+        if os.path.isdir(path):
+            flag = _quote_command("--glob", f"{name}/*")
+            cause = f"is a folder, and is not read without a pattern such as {flag}"
+            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
+        elif os.path.exists(path) and not os.path.isfile(path):
+            cause = "is not read: it is not an ordinary file"
+            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
+        else:
+            files[name] = path
+    drops = {name: path for name, path in files.items() if _is_drop_name(name, globs)}
+    others = {name: path for name, path in files.items() if name not in drops}
+    findings += _note_unmatched(others) if globs else _warn_of_unread(others, drops)
+    return _Listing(list(drops.values()), findings)
+
+
+def _walk_folder(
+    folder: str, globs: Sequence[str], own: Collection[str], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """The name and path of all but clutter and outputs. It enters the folders that a glob may."""
     names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
     paths = [os.path.join(folder, name) for name in names]
     passed_over = {*own, *_outputs_among(paths)}
-    drops = []
-    findings = []
     for name, path in zip(names, paths, strict=True):
         if _is_clutter(name) or os.path.realpath(path) in passed_over:
             continue
-        shown = _path_to_text(path)
-        if os.path.isdir(path):
-            findings.append(
-                _finding("unread_folder", "note", "is a folder, and is not read", shown)
-            )
-        elif os.path.exists(path) and not os.path.isfile(path):
-            cause = "is not read: it is not an ordinary file"
-            findings.append(_finding("unread_file", "warn", cause, shown))
-        elif name.lower().endswith(_DROP_SUFFIXES):
-            drops.append(path)
-        else:
-            cause = f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}"
-            findings.append(_finding("unread_file", "warn", cause, shown))
-    return _Listing(drops, findings)
+        name = prefix + _path_to_text(name)
+        if not os.path.isdir(path) or not _may_enter(path, name, globs):
+            yield name, path
+        elif not _is_kept_run(path):
+            yield from _walk_folder(path, globs, own, f"{name}/")
+
+
+def _may_enter(path: str, name: str, globs: Sequence[str]) -> bool:
+    inviting = [glob for glob in globs if _matches_glob(name, glob, as_folder=True)]
+    # Under **, a link could lead round in a circle.
+    return any("**" not in glob or not os.path.islink(path) for glob in inviting)
+
+
+def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
+    if globs:
+        return any(_matches_glob(name, glob) for glob in globs)
+    return name.lower().endswith(_DROP_SUFFIXES)
+
+
+def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
+    """In any letter case. A folder matches if a file in it could."""
+    from fnmatch import fnmatchcase
+
+    def matches(parts: list[str], patterns: list[str]) -> bool:
+        if not parts or not patterns:
+            return not parts and as_folder == bool(patterns)
+        if patterns[0] == "**" and matches(parts, patterns[1:]):
+            return True
+        is_hidden = parts[0].startswith(".") and not patterns[0].startswith(".")
+        if is_hidden or not fnmatchcase(parts[0], patterns[0]):
+            return False
+        return matches(parts[1:], patterns if patterns[0] == "**" else patterns[1:])
+
+    name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
+    return matches(name.split("/"), re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/"))
+
+
+def _warn_of_unread(others: dict[str, str], drops: Iterable[str]) -> Iterator[Finding]:
+    patterns = _distinct(map(_glob_for, drops))
+    for name, path in others.items():
+        flags = _quote_command(*_repeat_flag("--glob", [*patterns, _glob_for(name)]))
+        cause = (
+            f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}; "
+            f"{flags} would read it"
+        )
+        yield _finding("unread_file", "warn", cause, _path_to_text(path))
+
+
+def _glob_for(name: str) -> str:
+    suffix = re.search(r"(?i)\.\w+(\.gz)?$", name)
+    return f"*{suffix[0].lower()}" if suffix else name
+
+
+def _note_unmatched(others: dict[str, str]) -> Iterator[Finding]:
+    drops = [name for name in others if _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)]
+    if drops:
+        cause = f"--glob leaves out {_plural(len(drops), 'drop')}: {_quote_list(drops)}"
+        yield _finding("unmatched_drops", "note", cause)
 
 
 def _outputs_among(paths: list[str]) -> Iterator[str]:
@@ -4761,6 +6117,7 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
         findings = [
             *_check_conformed_place(files, batch),
             *_compare_with_replaced(files.manifest, result, batch),
+            *_find_empty_days(result, created_at),
         ]
         if files.kept is not None:
             run_folder = os.path.join(files.kept, manifest["run_id"])
@@ -4777,6 +6134,8 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
 def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Context:
     folder = os.path.dirname(files.output)
     context = _Context(source=_relative_name(batch.folder, folder), python=sys.version.split()[0])
+    if batch.globs:
+        context["glob"] = batch.globs
     if files.contract is not None:
         context["contract"] = _relative_name(files.contract, folder)
     if files.conformed is not None and os.path.isfile(files.conformed):
@@ -4819,7 +6178,9 @@ def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
 
 
 def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Finding]:
-    hashes = {entry["sha256"] for entry in result.inputs()}
+    hashes = {
+        sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
+    }
     old_folder = old.source_folder()
     is_same_source = any(_is_same_path(old_folder, root) for root in batch.roots)
     for entry in old.manifest["inputs"]:
@@ -4852,6 +6213,7 @@ class _Context(TypedDict):
 
     source: str
     python: NotRequired[str]
+    glob: NotRequired[list[str]]
     kept: NotRequired[str]
     contract: NotRequired[str]
     replaced_conformed: NotRequired[str]  # the hash of the file that a kill may leave in its place
@@ -4898,6 +6260,9 @@ class _StoredRun(NamedTuple):
 
     def source_folder(self) -> str:
         return self.path_of(self.manifest["context"]["source"])
+
+    def globs(self) -> list[str]:
+        return self.manifest["context"].get("glob", [])
 
     def kept_folder(self) -> str | None:
         name = self.manifest["context"].get("kept")
@@ -5064,6 +6429,36 @@ def _starts_like_output(path: str) -> bool:
     return first_line.decode("utf-8-sig", "replace").rstrip() == _OUTPUT_HEADER
 
 
+# ---- Taking over a stored run's options ----------------------------------------------------------
+
+
+def _settle_options(options: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> _Settings:
+    """The given options over those of --like or, without it, over these defaults."""
+    given = {key: value for key, value in options.items() if key not in ("like", "glob")}
+    model = None if options.get("like") is None else _load_run(options["like"])
+    params, contract_file = _resolve_options(given, model.params if model else defaults)
+    globs = model.globs() if model else []
+    if options.get("glob") is not None:
+        globs = _as_globs(options["glob"])
+    if model is None:
+        return _Settings(params, contract_file, globs, [])
+    words = [*_spell_options(params), *_repeat_flag("--glob", globs)]
+    cause = f"starting from its options gives {_quote_command(*words) if words else 'the defaults'}"
+    finding = _finding("like", "note", cause, _path_to_text(model.output_path))
+    return _Settings(params, contract_file, globs, [finding])
+
+
+def _as_globs(given: Any) -> list[str]:
+    globs = [given] if isinstance(given, str) else given
+    if not _has_shape(globs, list[str]) or any(
+        re.search(r"^/|^$|(^|/)\.\.(/|$)", g) for g in globs
+    ):
+        raise _usage_error(
+            f"--glob takes patterns inside the folder, such as '*.xlsx', not {given}"
+        )
+    return [glob.replace(os.sep, "/") for glob in globs if globs != ["none"]]
+
+
 # ---- What a manifest says is ours, even if the rest of it is damaged -----------------------------
 
 
@@ -5177,7 +6572,10 @@ def _keep_run(folder: str, manifest: _Manifest, result: _Result) -> list[Finding
 def _standalone_manifest(manifest: _Manifest) -> _Manifest:
     """The same manifest, with all its paths inside the kept run."""
     manifest = manifest.copy()
-    manifest["context"] = _Context(source="drops", python=manifest["context"]["python"])
+    context = manifest["context"]
+    manifest["context"] = _Context(source="drops", python=context["python"])
+    if "glob" in context:
+        manifest["context"]["glob"] = context["glob"]
     if "conformed" in manifest:
         _, _, name = manifest["conformed"]["name"].rpartition("/")
         manifest["conformed"] = manifest["conformed"] | {"name": name}
@@ -5195,6 +6593,11 @@ def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
     drops = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
     written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
     return drops | written | {"lineage.py": manifest["code_sha256"]}
+
+
+def _is_kept_run(folder: str) -> bool:
+    has_run_id = re.fullmatch("[0-9a-f]{16}", os.path.basename(folder))
+    return bool(has_run_id) and os.path.isdir(os.path.join(folder, "drops"))
 
 
 def _load_kept_run(folder: str) -> _StoredRun | None:
@@ -5259,6 +6662,11 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
 # ---- Hashing and reading -------------------------------------------------------------------------
 
 _MAX_DROP_BYTES = 2 << 30
+
+
+_MAX_UNMEASURED_BYTES = 128 << 20  # of an archive, held before its full size is known
+
+
 _MAX_DOCUMENT_BYTES = 64 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -5341,6 +6749,43 @@ def _read_start(path: str, most: int) -> bytes:
         return file.read(most)
 
 
+def _strip_gz(name: str) -> str:
+    return re.sub(r"(?i)\.gz$", "", name)
+
+
+def _unpack(name: str, data: bytes) -> bytes:
+    """The content of a gzip file. Any other bytes are returned as they are."""
+    if not data.startswith(_GZIP_MAGIC):
+        return data
+    blocks = []
+    size = 0
+    for block in _unpacked_blocks(name, io.BytesIO(data)):
+        size += len(block)
+        if size <= _MAX_UNMEASURED_BYTES:
+            blocks.append(block)
+    if size > _MAX_UNMEASURED_BYTES:  # now that it is known to be within the limit
+        blocks = list(_unpacked_blocks(name, io.BytesIO(data)))
+    return b"".join(blocks)
+
+
+def _unpacked_blocks(name: str, stream: Any) -> Iterator[bytes]:
+    import gzip
+
+    try:
+        with gzip.open(stream) as file:
+            while block := file.read(1 << 22):
+                if file.tell() > _MAX_DROP_BYTES:
+                    raise _unpacks_too_far(name)
+                yield block
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        cause = f"is a gzip file that is cut off or damaged ({error}); fetch it again"
+        raise _data_error("bad_archive", cause, name) from None
+
+
+def _unpacks_too_far(name: str) -> LineageError:
+    return _data_error("limit", "is too large: it unpacks to more than the limit of 2 GiB", name)
+
+
 def _load_document(
     path: str, noun: Literal["manifest", "contract"], parse: Callable[[str], Any] = json.loads
 ) -> dict[str, Any]:
@@ -5355,7 +6800,8 @@ def _load_document(
         if not isinstance(content, dict):
             raise ValueError("it must be a JSON object")
     except (ValueError, RecursionError, zlib.error) as error:
-        raise _cannot_run(f"bad_{noun}", f"is not a readable {noun}: {error}", path) from None
+        line = getattr(error, "lineno", None)
+        raise _cannot_run(f"bad_{noun}", f"is not a readable {noun}: {error}", path, line) from None
     return content
 
 
@@ -5434,6 +6880,11 @@ def _resolve_name(folder: str, name: str) -> str:
     path = os.path.join(folder, _text_to_path(name))
     tidy = os.path.normpath(path)
     return tidy if tidy == path or _is_same_path(tidy, path) else path
+
+
+def _own_name(name: str) -> str:
+    """A drop's name without the kept run that it lies in, if it does."""
+    return re.sub(r"(?s)^(?:.*/)?[0-9a-f]{16}/drops/", "", name)
 
 
 def _files_in(folder: str) -> list[str]:
@@ -5821,6 +7272,8 @@ _CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|
 class _TypedNumber(str):
     """A cell that its format stores as a number. Its point is a decimal point under any options."""
 
+    __slots__ = ()
+
 
 class _Notation(NamedTuple):
     """How the numbers in a column are written."""
@@ -5829,6 +7282,7 @@ class _Notation(NamedTuple):
     sign: str | None = None  # None where the number is not money, "" where no sign was declared
     is_wary: bool = False  # refuse 4.000, which may be four thousand
     is_legacy: bool = False  # see `_Plan`
+    date_format: str | None = None
 
 
 class _Numbers(NamedTuple):
@@ -5973,6 +7427,14 @@ def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
     return "is not a number"
 
 
+def _add_numbers(left: _Numbers, right: _Numbers, sign: int) -> _Numbers:
+    scale = max(left.scale, right.scale)
+    left_factor = 10 ** (scale - left.scale)
+    right_factor = 10 ** (scale - right.scale) * sign
+    pairs = zip(left.values, right.values, strict=True)
+    return _Numbers([one * left_factor + other * right_factor for one, other in pairs], scale, {})
+
+
 def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
     """Without a rounding, a number that would lose digits gets the fault."""
     if scale == numbers.scale:
@@ -6027,6 +7489,204 @@ def _parse_moment(folded: str) -> Any:
         return datetime.fromisoformat(f"{part['year']}-{month:0>2}-{day:0>2}T{clock}{offset}")
     except ValueError:
         raise ValueError(_OFF_THE_CALENDAR) from None
+
+
+# ---- Days: each is held as its number, counted from 0001-01-01 -----------------------------------
+
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
+_WEEKDAY = r"(?i)\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|(?<=\()[月火水木金土日월화수목금토일]"
+_HALF_DAY = r"(?i)(?P<am>(?<![a-z])a\.?m\b\.?|午前|오전)|(?<![a-z])p\.?m\b\.?|午後|오후"
+
+
+class _TypedDate(str):
+    """A cell that its format stores as a date. It is ISO text under any options."""
+
+    __slots__ = ()
+
+
+class _Calendar(NamedTuple):
+    """How the cells of a column become days."""
+
+    date_format: str | None = None
+    zone: str | None = None
+    source_zone: str | None = None
+
+
+def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
+    def parse(cell: str) -> int | str:
+        try:
+            return _parse_day(cell, calendar)
+        except ValueError as error:
+            return str(error)
+
+    outcomes = _convert_cached(parse, cells)
+    faults = {index: why for index, why in enumerate(outcomes) if isinstance(why, str)}
+    return _Numbers([0 if isinstance(day, str) else day for day in outcomes], 0, faults)
+
+
+def _parse_day(cell: str, calendar: _Calendar) -> int:
+    """A ValueError completes the sentence "The cell ..."."""
+    if not cell.strip():
+        raise ValueError("is blank")
+    if calendar.date_format and not isinstance(cell, _TypedDate):
+        moment = _parse_formatted(cell, calendar.date_format)
+        if moment is None:
+            raise ValueError(f"does not fit --date-format {calendar.date_format}")
+        has_clock = bool(re.search("%[HI]", calendar.date_format))
+    else:
+        moment, has_clock = _parse_year_first(cell)
+    if has_clock and calendar.source_zone and moment.tzinfo is None:
+        moment = moment.replace(tzinfo=_load_zone(calendar.source_zone))
+    try:
+        if has_clock and calendar.zone and moment.tzinfo is not None:
+            moment = moment.astimezone(_load_zone(calendar.zone))
+    except OverflowError:
+        raise ValueError(_OFF_THE_CALENDAR) from None
+    return int(moment.toordinal())
+
+
+def _parse_year_first(cell: str) -> tuple[Any, bool]:
+    """A datetime, and whether the cell has a time of day. It reads more than a cast may."""
+    text, half_day = _take_half_day(_fold(cell))
+    text = re.sub(r" ?\(.\)", "", text)  # the day of the week
+    text = re.sub(r"(?<=[日일])(?=\d)", " ", text)
+    text = re.sub(r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?", r"\1:\2", text)
+    text = re.sub(r"(?<=:\d\d)[.,]\d+", "", text).replace("gmt", "utc")
+    text = re.sub(r"utc(?=[-+])", "", text)
+    text = re.sub(r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$", r"\1", text)  # a bare date
+    try:
+        moment = _parse_moment(text)
+    except ValueError as error:
+        remedy = "" if str(error) == _OFF_THE_CALENDAR else "; --date-format says how to read it"
+        raise ValueError(f"{error}{remedy}") from None
+    return _in_half_day(moment, half_day), ":" in text
+
+
+def _take_half_day(text: str) -> tuple[str, int | None]:
+    """The text without its AM or PM, and the hour at which that half of the day starts."""
+    match = re.search(_HALF_DAY, text)
+    if not match:
+        return text, None
+    rest = f"{text[: match.start()]} {text[match.end() :]}"
+    return " ".join(rest.split()), 0 if match["am"] else 12
+
+
+def _in_half_day(moment: Any, start: int | None) -> Any:
+    is_settled = start is None or moment.hour > 12
+    return moment if is_settled else moment.replace(hour=moment.hour % 12 + start)
+
+
+def _parse_formatted(cell: str, date_format: str) -> Any:
+    """A datetime, or None. strptime would take the locale's names, so it is given only numbers."""
+    from datetime import datetime
+
+    text, codes = (unicodedata.normalize("NFKC", words) for words in (cell, date_format))
+    half_day = None
+    if "%p" in codes:
+        text, half_day = _take_half_day(text)
+        codes = codes.replace("%p", " ")
+        if half_day is None:
+            return None
+    if re.search("%[aA]", codes):
+        text = re.sub(_WEEKDAY, "", text)
+        codes = re.sub("%[aA]", "", codes)
+    if re.search("%[bB]", codes):
+        text = re.sub("[A-Za-z]{3,9}", _month_as_number, text)
+        codes = re.sub("%[bB]", "%m", codes)
+    if re.search("%[zZ]", codes):
+        text = re.sub("UTC$|GMT$", "Z", text.strip())
+        codes = codes.replace("%Z", "%z")
+    try:
+        return _in_half_day(datetime.strptime(text.strip(), codes.strip()), half_day)
+    except (ValueError, re.error):
+        return None
+
+
+def _month_as_number(word: re.Match[str]) -> str:
+    numbers = (f"{n:02}" for n, month in enumerate(_MONTHS, 1) if month.startswith(word[0].lower()))
+    return next(numbers, word[0])
+
+
+def _is_date_format(date_format: str) -> bool:
+    codes = re.findall("%(.?)", date_format.replace("%%", ""))
+    if not set(codes) <= set("aAbBdfHIjmMpSyYzZ") or len(set(codes)) < len(codes):
+        return False
+    has_day = "j" in codes or ("d" in codes and not set(codes).isdisjoint("mbB"))
+    return has_day and not set(codes).isdisjoint("yY")
+
+
+@cache
+def _load_zone(name: str) -> Any:
+    import datetime
+    import zoneinfo
+
+    offset = re.fullmatch(r"([-+])([01]\d|2[0-3]):?([0-5]\d)?|UTC|Z", name)
+    if offset:
+        span = datetime.timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0))
+        return datetime.timezone(-span if offset[1] == "-" else span)
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (LookupError, ValueError, OSError):
+        cause = f"there is no time zone {_quote(name)}; name one like Asia/Seoul"
+        if not zoneinfo.available_timezones():
+            cause = f"this system has no time zones, so none named {_quote(name)}; install tzdata"
+        raise _usage_error(f"{cause}, or give a fixed offset such as +09:00") from None
+
+
+def _parse_period(text: str) -> list[str] | None:
+    """Its first and its last day, in ISO form."""
+    start, _, end = unicodedata.normalize("NFKC", text).partition("..")
+    try:
+        first, _ = _days_spanned(start)
+        _, last = _days_spanned(end if ".." in text else start)
+    except ValueError:
+        return None
+    return [first, last] if first <= last else None
+
+
+def _days_spanned(text: str) -> tuple[str, str]:
+    from calendar import monthrange
+    from datetime import date
+
+    match = re.fullmatch(r"(?a)(\d{4})(?:-[Qq]([1-4])|-(\d\d?)(?:-(\d\d?))?)?", text.strip())
+    if not match:
+        raise ValueError(text)
+    year, quarter, month, day = (None if part is None else int(part) for part in match.groups())
+    first_month, last_month = (1, 12) if month is None else (month, month)
+    if quarter:
+        first_month, last_month = 3 * quarter - 2, 3 * quarter
+    _, days_in_month = monthrange(year or 0, last_month)
+    first = date(year or 0, first_month, 1 if day is None else day)
+    last = date(year or 0, last_month, days_in_month if day is None else day)
+    return first.isoformat(), last.isoformat()
+
+
+def _day_number(iso: str) -> int:
+    from datetime import date
+
+    return date.fromisoformat(iso).toordinal()
+
+
+def _day_text(number: int) -> str:
+    from datetime import date
+
+    return date.fromordinal(number).isoformat()
+
+
+def _gaps_between(days: Iterable[int], first: int, last: int) -> list[range]:
+    """The stretches from the first to the last day that hold none of these days."""
+    marks = sorted({first - 1, last + 1, *(day for day in days if first <= day <= last)})
+    gaps = (range(before + 1, after) for before, after in pairwise(marks))
+    return [gap for gap in gaps if gap and first <= last]
+
+
+def _describe_gaps(gaps: list[range]) -> str:
+    spans = ["..".join(map(_day_text, _distinct([gap[0], gap[-1]]))) for gap in gaps[:12]]
+    more = ", ..." if len(gaps) > len(spans) else ""
+    return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
 
 
 # ==== 15. Presentation ============================================================================
@@ -6099,7 +7759,8 @@ def _run_blocks(report: _RunReport) -> Iterator[_Block]:
 
 
 def _ledger_table(ledger: dict[str, _Sum], decimals: int) -> _Tabular:
-    sums = ledger | {"all rows read": _add_up(_Sum, ledger.values())}
+    sums = {fate: total for fate, total in ledger.items() if total["rows"] or fate == "counted"}
+    sums["all rows read"] = _add_up(_Sum, ledger.values())
     rows = [(fate, *_sum_cells(total, decimals)) for fate, total in sums.items()]
     return _Tabular("<>>", ("fate", "rows", "amount"), rows)
 
@@ -6414,6 +8075,7 @@ class _Flag(NamedTuple):
     placeholder: str  # a switch has none
     help: str
     parse: Callable[[str], Any] = str
+    is_repeatable: bool = False
 
 
 class _Command(NamedTuple):
@@ -6426,6 +8088,16 @@ class _Command(NamedTuple):
 
 _JSON_FLAG = _Flag("--json", "", "print the result as one JSON object")
 _DROPS_FLAG = _Flag("--drops", "DIR", "the folder where the run's drops are now")
+_INPUT_FLAGS = (
+    _Flag(
+        "--glob",
+        "PATTERN",
+        "which files of a folder are drops, such as '*.xlsx' or '**/*.csv*' (repeatable)",
+        _decode_argument,
+        is_repeatable=True,
+    ),
+    _Flag("--like", "OUTPUT", "start from that run's options; the value none clears one"),
+)
 _COMMANDS = {
     "digest": _Command(
         digest, "Print SHA-256 hashes as sha256sum does.", "a file, or a folder of drops"
@@ -6534,7 +8206,7 @@ def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
 def _find_overruled_options(arguments: dict[str, Any]) -> Iterator[Finding]:
     for key, option in _OPTIONS.items():
         words = arguments.get(key, []) if option.placeholder else []
-        for word in option.form.overruled(words):
+        for word in option.form.overruled(words) if len(words) > 1 else ():
             cause = f"{option.flag} {_decode_argument(word)} has no effect, since a later one wins"
             yield _finding("repeated_option", "warn", cause)
 
@@ -6544,6 +8216,8 @@ def _parse_option(key: str, given: Any) -> Any:
     option = _OPTIONS.get(key)
     if option is None or not option.placeholder:
         return given
+    if option.form.none_clears and [word.strip() for word in given] == ["none"]:
+        return option.default
     is_path = isinstance(option.form, _FileContent)
     try:
         return option.form.parse(given if is_path else list(map(_decode_argument, given)))
@@ -6553,8 +8227,21 @@ def _parse_option(key: str, given: Any) -> Any:
 
 
 def _protect_values(words: Sequence[str]) -> list[str]:
-    """argparse would take a shop named "-5%" for a flag, but not after a space, which it sheds."""
-    return [f" {word}" if flag == "--shop" else word for flag, word in pairwise(["", *words])]
+    """Rewrite the words that argparse would misread."""
+    switches = [option.flag for option in _OPTIONS.values() if not option.placeholder]
+    inherits = any(word.startswith("--like") for word in words)
+    protected: list[str] = []
+    for flag, word in pairwise(["", *words]):
+        if flag in _FLAGS_WITH_SIGNED_VALUES:
+            protected.append(f" {word}")  # -05:00 is no flag after a space, which is shed later
+        elif flag in switches and word == "none" and inherits:
+            protected[-1] += " none"
+        else:
+            protected.append(word)
+    return protected
+
+
+_FLAGS_WITH_SIGNED_VALUES = ("--shop", "--timezone", "--source-timezone")
 
 
 def _make_parser() -> Any:
@@ -6586,7 +8273,10 @@ def _make_parser() -> Any:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         purpose = command.purpose
-        subparser = subparsers.add_parser(name, help=purpose, description=purpose, **style)
+        usage = f"lineage {name} {'PATH...' if command.paths_help else 'OUTPUT'} [options]"
+        subparser = subparsers.add_parser(
+            name, help=purpose, description=purpose, usage=usage, **style
+        )
         _add_arguments(subparser, command)
     return parser
 
@@ -6596,23 +8286,32 @@ def _add_arguments(parser: Any, command: _Command) -> None:
         parser.add_argument("paths", nargs="+", metavar="PATH", help=command.paths_help)
     else:
         parser.add_argument("output", metavar="OUTPUT", help="a run's output, or its manifest")
-    for flag in (_JSON_FLAG, *command.flags):
-        if flag.placeholder:
-            parser.add_argument(
-                flag.name, metavar=flag.placeholder, type=flag.parse, help=flag.help
-            )
-        else:
-            parser.add_argument(flag.name, action="store_true", help=flag.help)
-    if command.takes_options:
-        for key, option in _OPTIONS.items():
-            _add_option(parser, key, option)
+    for flag in (_JSON_FLAG, *command.flags, *(_INPUT_FLAGS if command.takes_options else ())):
+        _add_flag(parser, flag)
+    for title, options in _OPTION_GROUPS.items() if command.takes_options else ():
+        group = parser.add_argument_group(title)
+        for key, option in options.items():
+            _add_option(group, key, option)
+
+
+def _add_flag(parser: Any, flag: _Flag) -> None:
+    if not flag.placeholder:
+        parser.add_argument(flag.name, action="store_true", help=flag.help)
+        return
+    action = "append" if flag.is_repeatable else "store"
+    parser.add_argument(
+        flag.name, action=action, metavar=flag.placeholder, type=flag.parse, help=flag.help
+    )
 
 
 def _add_option(parser: Any, key: str, option: _Option) -> None:
+    from argparse import SUPPRESS
+
+    text = option.help.replace("%", "%%")
     if not option.placeholder:
-        parser.add_argument(option.flag, dest=key, action="store_true", help=option.help)
+        parser.add_argument(option.flag, dest=key, action="store_true", help=text)
+        parser.add_argument(f"{option.flag} none", dest=key, action="store_false", help=SUPPRESS)
         return
-    text = option.help
     if isinstance(option.default, str | int):
         text += f" (default: {option.default})"
     parser.add_argument(
