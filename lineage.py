@@ -86,7 +86,7 @@ from itertools import (
     repeat,
     takewhile,
 )
-from operator import gt, itemgetter, lt, mul
+from operator import gt, itemgetter, lt, mul, not_
 from types import UnionType
 from typing import (
     Any,
@@ -919,7 +919,7 @@ def _find_conflicts(params: _Params) -> Iterator[str]:
         if value in _COPYING_WORDS and _column_key(column) in [*money, _column_key(columns["qty"])]:
             yield f"--fill {column}={value} would count one cell several times; fill it with 0 or 1"
         if value == "{order}" and _column_key(column) == _column_key(columns["order_id"]):
-            yield f"--fill {column}={value} needs the id that it would fill; use {{above}} or {{row}}"
+            yield f"--fill {column}={value} needs the id that it fills; use {{above}} or {{row}}"
 
 
 def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
@@ -1164,6 +1164,40 @@ def _check_named_cells(result: _Result) -> Iterator[Finding]:
         yield share.warning("no_match", cause, column)
 
 
+def _check_split_orders(result: _Result) -> Iterator[Finding]:
+    readable = [drop.rows for drop in result.drops if drop.rows]
+    for column in readable[0].filter_marks if readable else ():
+        shares = list(_split_order_shares(readable, column, result.plan.is_keyed_by_shop()))
+        if shares:
+            share = _merge_shares(shares)
+            cause = (
+                f"order {_quote(share.cell)} is excluded only in part, since {column} is blank in "
+                f"some of its rows ({result.plan.size(share.rows, share.cents)}); "
+                f"--fill {column}={{order}} gives them the value of its first row"
+            )
+            yield share.warning("partly_excluded", cause, column)
+
+
+def _split_order_shares(drops: list[_Rows], column: str, by_shop: bool) -> Iterator[_Share]:
+    """The rows that fare otherwise than the rest of their order, for being blank in this column."""
+
+    def marked(rows: _Rows, mark: int, fate: int) -> Iterator[int]:
+        return (i for i in _indexes_of({mark}, rows.filter_marks[column]) if rows.fates[i] == fate)
+
+    def order(rows: _Rows, index: int) -> tuple[str, str]:
+        return rows.ids.at(index), rows.shops.at(index) if by_shop else ""
+
+    counted, excluded = (0, _COUNTED), (_LEFT_OUT_MARK, _EXCLUDED)
+    for (mark, fate), opposite in ((counted, excluded), (excluded, counted)):
+        if any(mark | _BLANK_MARK in rows.filter_marks[column] for rows in drops):
+            orders = {order(rows, index) for rows in drops for index in marked(rows, *opposite)}
+            for rows in drops:
+                blanks = marked(rows, mark | _BLANK_MARK, fate)
+                split = [index for index in blanks if order(rows, index) in orders]
+                if split:
+                    yield rows.share(rows.ids.at(split[0]), split)
+
+
 def _check_rejected_money(result: _Result) -> Iterator[Finding]:
     shares = [
         _Share("", rejected.row["file"], rejected.row["line"], 1, rejected.cents)
@@ -1225,6 +1259,7 @@ _RESULT_CHECKS = (
     _check_similar_shops,
     _check_currencies,
     _check_named_cells,
+    _check_split_orders,
     _check_rejected_money,
     _check_something_counts,
     _check_amount_name,
@@ -1303,7 +1338,7 @@ def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
         findings=drop.findings + parsed.findings,
         rows=parsed.rows,
         rejected=[*parsed.rejected, *drop.rejected],
-        sightings=list(_sight_named_cells(parsed, plan)),
+        sightings=list(_sight_named_cells(table, parsed, plan)),
     )
 
 
@@ -1322,8 +1357,9 @@ def _missing_column(table: _Table, name: str, plan: _Plan) -> Finding:
 def _missing_columns(
     table: _Table, names: list[str], source: _Source, plan: _Plan
 ) -> list[Finding]:
-    if tuple(table.names.values()) == _OUTPUT_COLUMNS:
-        cause = f"is an output, not a drop; did you mean {_quote_command('verify', source.path)}?"
+    if tuple(table.names.values()) == _OUTPUT_COLUMNS or _starts_like_manifest(source.path):
+        meant = _quote_command("verify", source.path)
+        cause = f"is an output or its manifest, not a drop; did you mean {meant}?"
         return [_finding("missing_column", "stop", cause, table.file, column=names[0])]
     findings = [_missing_column(table, name, plan) for name in names]
     return [*findings, *_advise_on_unfamiliar(table, plan)]
@@ -1537,10 +1573,6 @@ class _Tally:
         for index in rows.indexes_with_fate(_BELOW_MIN_QTY) if rows.has_returns else ():
             if rows.qtys[index] < 0:
                 self.concerns.note(_RETURN, rows, index)
-        for column, indexes in rows.blank_in_split_order.items():
-            for index in indexes:
-                if rows.fates[index] in (_COUNTED, _EXCLUDED):
-                    self.concerns.note(_PARTLY_EXCLUDED._replace(column=column), rows, index)
 
     def _count(self, rows: _Rows) -> dict[str, _Sum]:
         """Add the counted rows to their shops. Returns the drop's ledger."""
@@ -1665,7 +1697,6 @@ class _Concern(NamedTuple):
     what: str  # completes "The order ..."; {other} is the place of the row that it clashes with
     remedy: str
     role: str = "order_id"
-    column: str | None = None  # if it is not that of the role
 
 
 _CORRECTED = _Concern(
@@ -1699,11 +1730,6 @@ _RETURN = _Concern(
     "--min-qty none counts returns",
     role="qty",
 )
-_PARTLY_EXCLUDED = _Concern(
-    "partly_excluded",
-    "is excluded only in part, since {column} is blank in some of its rows",
-    "--fill {column}={{order}} gives them the value of its first row",
-)
 
 
 class _Concerns:
@@ -1729,14 +1755,13 @@ class _Concerns:
     def findings(self) -> Iterator[Finding]:
         for concern in sorted(self.examples, key=lambda concern: concern.kind):
             rows, index, other = self.examples[concern]
-            column = concern.column or self.plan.params["columns"][concern.role]
-            what = concern.what.format(other=other and other.place(), column=column)
+            column = self.plan.params["columns"][concern.role]
+            what = concern.what.format(other=other and other.place())
             share = _Share(
                 "", rows.file, rows.lines[index], self.rows[concern], self.cents[concern]
             )
             size = self.plan.size(share.rows, share.cents)
-            remedy = concern.remedy.format(column=column)
-            cause = f"order {_quote(rows.ids.at(index))} {what} ({size}); {remedy}"
+            cause = f"order {_quote(rows.ids.at(index))} {what} ({size}); {concern.remedy}"
             yield share.warning(concern.kind, cause, column)
 
 
@@ -1836,7 +1861,7 @@ class _Rows(NamedTuple):
     currencies: _CodedTexts | None
     days: set[int]  # on which a row falls, if there is a period
     has_returns: bool
-    blank_in_split_order: dict[str, list[int]]  # see `_find_split_orders`
+    filter_marks: dict[str, bytes]  # see `_mark_filtered_cells`
 
     def content(self, index: int) -> tuple[str, int, int, int]:
         return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
@@ -1987,7 +2012,7 @@ def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
         currencies=_CodedTexts.of(table.column(currency)) if has_currency else None,
         days=set(values.days),
         has_returns=not isinstance(qtys, bytes) and min(qtys) < 0,
-        blank_in_split_order=_find_split_orders(table, values, plan),
+        filter_marks=_mark_filtered_cells(table, values, plan) if plan.allows_line_items() else {},
     )
 
 
@@ -2115,33 +2140,19 @@ def _rows_outside(first: int, last: int, table: _Table, values: _Values) -> Iter
     return _indexes_of(outside, values.days) if outside else ()
 
 
-def _find_split_orders(table: _Table, values: _Values, plan: _Plan) -> dict[str, list[int]]:
-    """By a filter's column: rows that fare otherwise than their order, for being blank there."""
-    split = {}
+_BLANK_MARK, _LEFT_OUT_MARK = 1, 2
+
+
+def _mark_filtered_cells(table: _Table, values: _Values, plan: _Plan) -> dict[str, bytes]:
+    """For each column that excludes rows: which cells are blank, and which leave their row out."""
+    marks: dict[str, bytearray] = {}
     for row_filter in plan.filters:
-        if row_filter.fate != _EXCLUDED or not plan.allows_line_items():
-            continue
-        cells = table.column(row_filter.column)
-        blanks = set(_indexes_of({cell for cell in set(cells) if not cell.strip()}, cells))
-        if not blanks:
-            continue
-        orders = _order_of_each_row(table, plan)
-        left_out = set(row_filter.rows_left_out(table, values))
-        filled = set(range(len(cells))) - blanks
-        verdicts = {(orders[index], index in left_out) for index in filled}
-        split[row_filter.column] = [
-            index for index in blanks if (orders[index], index not in left_out) in verdicts
-        ]
-    return split
-
-
-def _order_of_each_row(table: _Table, plan: _Plan) -> Sequence[Any]:
-    """Its id, and also its shop where shops number their own orders."""
-    ids = _clean_texts(table.column(plan.roles["order_id"]))
-    if not plan.is_keyed_by_shop() or plan.fill_of(plan.roles["shop"]) == "{order}":
-        return ids
-    shops = _clean_texts(table.column(plan.roles["shop"]))
-    return [order_id and (order_id, shop) for order_id, shop in zip(ids, shops, strict=True)]
+        if row_filter.fate == _EXCLUDED:
+            blanks = bytearray(map(not_, map(str.strip, table.column(row_filter.column))))
+            column = marks.setdefault(row_filter.column, blanks)
+            for index in row_filter.rows_left_out(table, values):
+                column[index] |= _LEFT_OUT_MARK
+    return {name: bytes(column) for name, column in marks.items()}
 
 
 class _Sighting(NamedTuple):
@@ -2153,15 +2164,16 @@ class _Sighting(NamedTuple):
     near: _Share | None = None  # the rows with a cell that is spelt almost so
 
 
-def _sight_named_cells(parsed: _Parsed, plan: _Plan) -> Iterator[_Sighting]:
+def _sight_named_cells(table: _Table, parsed: _Parsed, plan: _Plan) -> Iterator[_Sighting]:
     for row_filter in plan.filters:
         if not row_filter.named_cells:
             continue
         cells = parsed.table.column(row_filter.column)
         spellings = _group_by(_fold, sorted(set(cells)))
         unnamed = sorted(spellings.keys() - set(map(_fold, row_filter.named_cells)))
+        occurring = set(map(_fold, set(table.column(row_filter.column))))  # also in bad rows
         for named in row_filter.named_cells:
-            occurs = _fold(named) in spellings
+            occurs = _fold(named) in occurring
             near = None if occurs else _find_near_spelling(_fold(named), unnamed)
             share = None
             if near:
@@ -2218,6 +2230,8 @@ def _reject_bad_rows(
         row = _rejected_row(table.file, line, values.ids[index], values.shops.at(index))
         rejected.append(_Rejected(row, _readable_cents(values, index, plan)))
         cause = _explain_bad_row(table, bad_cells) + _totals_row_hint(values, index, plan)
+        if any(cell.fault == "is blank" for cell in bad_cells):
+            cause += "; --fill gives blank cells a value"
         findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
     findings += _check_bad_share(table, len(rejected), plan)
     if _stops(findings):
@@ -2302,11 +2316,11 @@ def _advise_on_faults(table: _Table, values: _Values, plan: _Plan) -> Iterator[F
     if flags:
         hints.append(f"the money reads with {_quote_command(*flags)}")
     for role, column in plan.roles.items():
-        faults = set(values.faults[column].values())
-        if "is blank" in faults:
+        faults = Counter(values.faults[column].values())
+        if faults.pop("is blank", 0) > 1:
             fills = [_quote_command("--fill", f"{column}={value}") for value in _USUAL_FILLS[role]]
             hints.append(f"a blank {column} is filled by {' or '.join(fills)}")
-        if role == "date" and faults - {"is blank"}:
+        if role == "date" and faults.total() > 1:
             hints.append(f"{column} needs a --date-format that fits it, such as %d/%m/%Y")
     if hints:
         yield _next_try(hints)
@@ -2331,7 +2345,7 @@ def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
     cells = sorted(by_shape.values())[:: 1 + len(by_shape) // _CELLS_FOR_ADVICE]
     signs = Counter(sign for cell in cells for sign in re.findall(_CURRENCY_SIGN, cell))
     given = plan.params
-    trials = [
+    trials: list[Any] = [
         given | {"round": rounding, "currency_sign": sign, "decimal_mark": mark}
         for rounding in _distinct([given["round"], given["round"] or "half-up"])
         for sign in [given["currency_sign"], *(sign for sign, _ in signs.most_common(1))]
@@ -2365,10 +2379,11 @@ def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], lis
     *above, last = amounts.values
     # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
     error = abs(sum(above) - last) * 1000 * 10 ** plan.params["decimals"]
-    if len(above) in amounts.faults or error >= 10**amounts.scale:
+    summed = len(above) - sum(fault != "is blank" for fault in amounts.faults.values())
+    if len(above) in amounts.faults or summed < _MIN_ROWS_IN_TOTAL or error >= 10**amounts.scale:
         return [], []
     line = table.lines[-1]
-    cause = f"is a totals row, the sum of the {len(above):,} rows above it, and is not counted"
+    cause = f"is a totals row, the sum of the {summed:,} rows above it, and is not counted"
     blank = [name for name in plan.roles.values() if not table.column(name)[-1].strip()]
     could_count = plan.params["fill"] and all(map(plan.fill_of, blank))
     finding = _finding(
@@ -2472,6 +2487,15 @@ def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterabl
 def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
     firsts = {"": ""}  # rows with no id are not one order
     return map(firsts.setdefault, _order_of_each_row(table, plan), cells)
+
+
+def _order_of_each_row(table: _Table, plan: _Plan) -> Sequence[Any]:
+    """Its id, and also its shop where shops number their own orders."""
+    ids = _clean_texts(table.column(plan.roles["order_id"]))
+    if not plan.is_keyed_by_shop() or plan.fill_of(plan.roles["shop"]) == "{order}":
+        return ids
+    shops = _clean_texts(table.column(plan.roles["shop"]))
+    return [order_id and (order_id, shop) for order_id, shop in zip(ids, shops, strict=True)]
 
 
 # Each offers a value for every row, which is taken where the cell is blank.
@@ -2656,7 +2680,7 @@ def _enforce_contract(
         if table.find(name):
             columns[name], column_breaches = _check_column(table, name, field, plan)
             breaches += column_breaches
-            if field is _amount_field(plan):
+            if field == _amount_field(plan):
                 breaches += _check_shop_medians(table, columns[name], field, plan)
         else:
             columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
@@ -3172,6 +3196,8 @@ def _contract_parser(path: str) -> Callable[[str], Any]:
     for suffix, parse in parsers.items():
         if path.lower().endswith(suffix):
             return parse
+    if os.path.isfile(path) and _starts_like_manifest(path):
+        return _parse_contract_json
     cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
     raise _cannot_run("bad_contract", cause, path)
 
@@ -4080,7 +4106,8 @@ def _find_rows_in_cells(
 def _find_rows_above_header(
     table: _Table, above: Iterable[tuple[int, list[str]]], plan: _Plan
 ) -> Iterator[Finding]:
-    is_number = re.compile(r"\W*\d[\d.,' ]*\W*").fullmatch
+    around = rf"(?:{re.escape(plan.params['currency_sign'] or '$')}|\W)*+"
+    is_number = re.compile(rf"{around}\d[\d.,' ]*{around}").fullmatch
     amount_keys = table.find(plan.roles["amount"])
     for line, cells in above:
         filled = [cell.strip() for cell in cells if cell.strip()]
@@ -4096,7 +4123,7 @@ def _find_rows_above_header(
 def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> Iterator[Finding]:
     """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
     money = {key: name for name in plan.terms for key in table.find(name)}
-    used = {key for needed in plan.needed for key in table.find(needed)}
+    used = {key for name in [*plan.roles.values(), *plan.terms] for key in table.find(name)}
     for key, next_key in pairwise(table.names):
         if key not in money or (next_key in used and not has_spare_comma):
             continue
@@ -4952,7 +4979,7 @@ def _schema_field(field: _Field) -> dict[str, Any]:
     parts = [_schema_field(part) for part in field.get("fields", [])]
     return {
         "name": field["name"],
-        "type": _field_type(field),
+        "type": _field_type(field).removesuffix("_ntz"),
         **({"fields": parts} if parts else {}),
     }
 
@@ -5503,7 +5530,8 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
             by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
     before = _recorded_amounts(stored, rebuilt)
     by_shop = [] if before is None or errors else _shop_changes(before, today.amounts())
-    by_fate = _uncounted_changes(stored, today) if any(by_drop.values()) and not errors else {}
+    have_changed = not all(map(_Whereabouts.is_intact, evidence.drops))
+    by_fate = _uncounted_changes(stored, today) if have_changed and not errors else {}
     known = {finding["message"] for finding in rebuilt.findings}
     new_errors = [error for error in errors if error["message"] not in known]
     return _Drift(by_drop, by_shop, by_fate, new_errors)
@@ -6050,9 +6078,7 @@ def _check_manifest_replaceable(files: _RunFiles, claims: _Claims | None) -> Non
     elif _is_foreign_json(files.manifest):
         is_replaceable = False
     else:  # spoiled
-        start = _read_start(files.manifest, 100)
-        was_ours = re.match(rb'\{\s*"manifest_version": 1,\s*"ru', start) is not None
-        is_replaceable = was_ours or _starts_like_output(files.output)
+        is_replaceable = _starts_like_manifest(files.manifest) or _starts_like_output(files.output)
     if not is_replaceable:
         cause = "is the manifest of something else; choose another --out"
         raise _cannot_run("would_overwrite", cause, files.manifest)
@@ -6078,17 +6104,25 @@ def _would_overwrite(path: str, cause: str) -> LineageError:
 def _reads_as_drop(path: str, plan: _Plan) -> bool:
     """Or would, under other options: it is a table, and not a spoiled output."""
     start = _read_start(path, 1 << 20)
-    text = start.decode(plan.params["encoding"], "replace")
     if start.startswith(_BINARY_MAGICS):
         return True
+    # Commas and line ends are ASCII in every encoding, once UTF-16's NULs are out of the way.
+    texts = [
+        start.decode(plan.params["encoding"], "replace"),
+        start.replace(b"\0", b"").decode("ascii", "ignore"),
+    ]
+    return any(_is_table_of_orders(path, text, plan) for text in texts)
+
+
+def _is_table_of_orders(name: str, text: str, plan: _Plan) -> bool:
     try:
-        table = _read_table(path, text.encode(plan.params["encoding"], "replace"), plan)
+        table = _read_table(name, text.encode(plan.params["encoding"], "replace"), plan)
     except LineageError as error:
         return error.findings[0]["kind"] in ("duplicate_column", "unclosed_quote")
+    has_columns = all(map(table.find, plan.required))
     if table.find("orders") and table.find("amount_cents"):
-        return all(map(table.find, plan.needed))
-    has_rows = len(table.names) > 2 and len(table.lines) > len(table.broken)
-    return has_rows or all(map(table.find, plan.needed))
+        return has_columns
+    return has_columns or (len(table.names) > 2 and len(table.lines) > len(table.broken))
 
 
 # ---- Saving a run --------------------------------------------------------------------------------
@@ -6370,11 +6404,23 @@ def _no_manifest(given: str, path: str) -> LineageError:
     cause = f"there is no manifest {path}; `run` writes it beside the output"
     if os.path.isdir(given):
         nearby = [*_files_in(given), *_files_in(".")]
-        claims = [_claims_of(file) for file in nearby if file.endswith(_MANIFEST_SUFFIX)]
-        outputs = [_shortest_path(claim.output) for claim in claims if claim]
-        meant = ("verify", outputs[0]) if outputs else ("run", given)
+        runs = [run for run in _load_runs(nearby) if _has_to_do_with(run, given)]
+        meant = ("verify", runs[0].output_path) if runs else ("run", given)
         cause = f"is a folder and has no manifest; did you mean {_quote_command(*meant)}?"
     return _cannot_run("no_manifest", cause, given)
+
+
+def _has_to_do_with(stored: _StoredRun, folder: str) -> bool:
+    places = [stored.source_folder(), os.path.dirname(stored.manifest_path)]
+    return any(_is_same_path(place, folder) for place in places)
+
+
+def _load_runs(files: Iterable[str]) -> Iterator[_StoredRun]:
+    """Those of the manifests among these files that can be read."""
+    for path in files:
+        if path.endswith(_MANIFEST_SUFFIX):
+            with suppress(LineageError):
+                yield _load_run(path)
 
 
 def _manifest_path_for(output: str) -> str:
@@ -6560,11 +6606,11 @@ def _keep_run(folder: str, manifest: _Manifest, result: _Result) -> list[Finding
                 if data is None:
                     data, _ = _read_source(live_drops[sha256])
                 _create_file(path, data)
-            os.chmod(path, _READ_ONLY)
+            _try_to_set_mode(path, _READ_ONLY)
             copies[sha256].append(path)
         path = _manifest_path_for(_resolve_name(staging, manifest["output"]["name"]))
         _create_file(path, _format_manifest(manifest))
-        os.chmod(path, _READ_ONLY)
+        _try_to_set_mode(path, _READ_ONLY)
         os.rename(staging, folder)
     return findings
 
@@ -6602,13 +6648,7 @@ def _is_kept_run(folder: str) -> bool:
 
 def _load_kept_run(folder: str) -> _StoredRun | None:
     """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
-    for path in _files_in(folder):
-        if not path.endswith(_MANIFEST_SUFFIX):
-            continue
-        try:
-            kept = _load_run(path)
-        except LineageError:
-            continue
+    for kept in _load_runs(_files_in(folder)):
         if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == os.path.basename(folder):
             return kept
     return None
@@ -6747,6 +6787,13 @@ def _read_file(path: str, limit: int) -> bytes:
 def _read_start(path: str, most: int) -> bytes:
     with open(path, "rb") as file:
         return file.read(most)
+
+
+def _starts_like_manifest(path: str) -> bool:
+    return (
+        re.match(rb'(\xef\xbb\xbf)?\{\s*"manifest_version": 1,\s*"ru', _read_start(path, 100))
+        is not None
+    )
 
 
 def _strip_gz(name: str) -> str:
@@ -6960,8 +7007,7 @@ def _replace_all(contents: dict[str, bytes]) -> None:
             if os.path.exists(path):
                 undo = partial(os.replace, backup, path)
                 _back_up(path, backup)
-                with suppress(OSError):  # not every file system has modes
-                    os.chmod(new, os.stat(path).st_mode)  # a private report stays private
+                _try_to_set_mode(new, os.stat(path).st_mode)  # a private report stays private
             swaps.append((new, path, undo))
         for new, path, undo in swaps:
             os.replace(new, path)
@@ -6973,7 +7019,13 @@ def _back_up(path: str, backup: str) -> None:
     if not _try_to_link(path, backup):
         import shutil
 
-        shutil.copy(path, backup)
+        shutil.copyfile(path, backup)
+        _try_to_set_mode(backup, os.stat(path).st_mode)
+
+
+def _try_to_set_mode(path: str, mode: int) -> None:
+    with suppress(OSError):  # not every file system has modes
+        os.chmod(path, mode)
 
 
 def _try_to_link(existing: str, path: str) -> bool:
@@ -7400,7 +7452,8 @@ def _strip_currency_sign(text: str, sign: str | None) -> str:
     if not sign:
         return text
     before, found, after = text.partition(sign.translate(_TO_NARROW).strip())
-    if found[-1:].isalpha() and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
+    is_word = found and unicodedata.category(found[-1]) != "Sc"
+    if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
         longer = found + after[0]
         raise ValueError(f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}')
     before = before.strip()
@@ -7497,7 +7550,10 @@ _MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
 )
-_WEEKDAY = r"(?i)\b(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?\b|(?<=\()[月火水木金土日월화수목금토일]"
+_WEEKDAY = r"""(?ix)
+    \b (?: mon | tues? | wed(?:nes)? | thu(?:rs)? | fri | sat(?:ur)? | sun ) (?: day )? \b
+    | (?<= \( ) [月火水木金土日월화수목금토일]
+"""
 _HALF_DAY = r"(?i)(?P<am>(?<![a-z])a\.?m\b\.?|午前|오전)|(?<![a-z])p\.?m\b\.?|午後|오후"
 
 

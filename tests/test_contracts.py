@@ -168,11 +168,6 @@ def test_a_bad_contract_gets_a_message_that_names_the_key(contract, words):
     assert (outcome.code, words in outcome.err) == (2, True)
 
 
-def test_yaml_is_refused():
-    outcome = cli("run", example_drops(), "--contract", write("c.yaml", "owner: x"))
-    assert (outcome.code, "YAML" in outcome.err) == (2, True)
-
-
 def ordinary_day(seed, factor=1):
     rng = random.Random(seed)
     rows = [

@@ -65,7 +65,10 @@ def test_manifest_records_hashes_and_every_parameter(monkeypatch):
         "min_qty": 1,
         "duplicates": "last",
         "exclude": {},
-        "columns": {role: role for role in ("order_id", "shop", "qty", "amount", "currency")},
+        "columns": {role: role for role in ("order_id", "shop", "qty", "amount", "currency")}
+        | {"date": "order_date"},
+        **dict.fromkeys(["sheet", "period", "date_format", "timezone", "source_timezone"]),
+        **{"fill": {}, "only": {}, "add": [], "subtract": [], "key": [], "bom": False},
         "unit_price": False,
         "decimals": 2,
         "round": None,
