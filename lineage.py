@@ -26,16 +26,18 @@ The engine:
  7. Contracts          reading one, holding a drop against it, and casting cells to its types
  8. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
- 9. Explanations       a number to its rows, and a difference to its causes
-10. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-11. Evidence           finding a stored run's bytes again, and the checks of verify
-12. Folders            which files are drops, which may be replaced, and saving a run
-13. Stored runs        manifests and kept runs
+ 9. Reconciliation     why our total is not accounting's: matching, causes and leads
+10. Explanations       a number to its rows, and a difference to its causes
+11. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+12. Evidence           finding a stored run's bytes again, and the checks of verify
+13. Folders            which files are drops, which may be replaced, and saving a run
+14. History            a folder of kept runs: adding to it, its log, and questions about it
+15. Stored runs        manifests and kept runs
 Underneath:
-14. Files and values   hashing, safe writing, text and exact numbers
+16. Files and values   hashing, safe writing, text and exact numbers
 Outside:
-15. Presentation       reports to blocks (a paragraph, a table), and blocks to text
-16. Command line       the only place that parses arguments, prints or picks an exit code
+17. Presentation       reports to blocks (a paragraph, a table), and blocks to text
+18. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
@@ -86,7 +88,7 @@ from itertools import (
     repeat,
     takewhile,
 )
-from operator import gt, itemgetter, lt, mul, not_
+from operator import gt, itemgetter, lt, mul, neg, not_
 from types import UnionType
 from typing import (
     Any,
@@ -119,6 +121,10 @@ _Severity = Literal["stop", "warn", "note"]
 # Where several fates leave out one row, the earliest in this list is its fate.
 _FATES = ("counted", "superseded", "out_of_period", "excluded", "below_min_qty", "rejected")
 _COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
+
+
+_ONE_IF_COUNTED = bytes(fate == _COUNTED for fate in range(256))  # for `bytes.translate`
+
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
@@ -179,6 +185,11 @@ class _File(TypedDict):
     name: str
     sha256: str
     bytes: int
+
+
+class _NamedHash(TypedDict):
+    name: str
+    sha256: str
 
 
 class _Output(_File):
@@ -244,6 +255,7 @@ class _Source(NamedTuple):
     name: str  # as the manifest records it
     path: str
     sha256: str | None = None  # what the bytes must hash to, where that is known
+    is_archived: bool = False  # the file is a .gz that was made of the drop since
 
 
 class _Filter(NamedTuple):
@@ -277,6 +289,7 @@ class _Plan(NamedTuple):
     # To rebuild a run that version 1.0 stored: it knew fewer guards against spreadsheets, both in
     # drops and in its output, and refused some numbers that are read today.
     is_legacy: bool = False
+    keeps_cells: bool = False  # of the columns that have no role, to seek causes in
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -315,6 +328,14 @@ def _finding(
 
 def _with_size(finding: Finding, rows: int, cents: int) -> Finding:
     return finding | {"rows": rows, "amount_cents": cents}
+
+
+def _named_hashes(files: Iterable[_File]) -> list[_NamedHash]:
+    return [_NamedHash(name=file["name"], sha256=file["sha256"]) for file in files]
+
+
+def _place(row: Mapping[str, Any]) -> str:
+    return f"{row['file']}:{row['line']}"
 
 
 def _data_error(
@@ -360,6 +381,15 @@ def _cap_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 def _without_repeats(findings: Iterable[Finding]) -> list[Finding]:
     return list({finding["message"]: finding for finding in findings}.values())
+
+
+@contextmanager
+def _progress_shown_by(show: Callable[[str], None]) -> Iterator[None]:
+    token = _SHOW_PROGRESS.set(show)
+    try:
+        yield
+    finally:
+        _SHOW_PROGRESS.reset(token)
 
 
 def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -417,7 +447,7 @@ def run(
     batch = _find_drops(_as_paths(paths), settings, own_files=files.by_role().values())
     task: _Task = "check" if conformed is None else "conform"
     result = _build(batch.sources, plan, task, jobs)
-    findings = batch.findings + result.findings
+    findings = [*batch.findings, *result.findings, *_find_resent(result)]
     _raise_if_stopped(findings)
 
     saved = _save_run(result, batch, files)
@@ -425,9 +455,20 @@ def run(
 
 
 @_public
-def verify(output: _Path, *, drops: _Path | None = None, ignore_code: bool = False) -> _Verdict:
-    """Rehash, rebuild and compare. A check that fails raises nothing: it makes `ok` false."""
-    stored = _load_run(output)
+def verify(
+    output: _Path, *, drops: _Path | None = None, ignore_code: bool = False
+) -> _Verdict | _HistoryVerdict:
+    """Rehash, rebuild and compare one run, or each in a folder of kept runs.
+
+    A check that fails raises nothing: it makes `ok` false.
+    """
+    path = _as_path(output, "output")
+    if drops is None and _holds_kept_runs(path):
+        return _verify_history(path, partial(_verify_run, drops=None, ignore_code=True))
+    return _verify_run(_load_run(path), drops, ignore_code)
+
+
+def _verify_run(stored: _StoredRun, drops: _Path | None, ignore_code: bool) -> _Verdict:
     evidence = _gather_evidence(stored, drops)
     rebuilt = _rebuild(stored, evidence)
     drift = _measure_drift(stored, evidence, rebuilt)
@@ -446,26 +487,50 @@ def trace(
     output: _Path,
     *,
     shop: str | None = None,
+    order: str | None = None,
     against: _Path | None = None,
-    drops: _Path | None = None,
+    reconcile: _Path | Iterable[_Path] | None = None,
+    expect: str | int | None = None,
+    reads: _Path | None = None,
     openlineage: bool = False,
-) -> _TraceReport | _Difference:
-    """Lead from a run's numbers to its rows, or from a difference between runs to its causes."""
-    if openlineage and (shop, against) != (None, None):
-        raise _usage_error(
-            "--openlineage describes one whole run, so it takes neither --shop nor --against"
-        )
-    stored = _load_run(output)
-    shop = None if shop is None else _clean_text(shop)
-    if against is not None:
-        return _explain_difference(_load_run(against), stored, shop, drops)
+    drops: _Path | None = None,
+    report: _Path | None = None,
+    **options: Any,
+) -> _TraceReport | _Difference | _Reconciliation | _HistoryReport:
+    """Lead from a number to its rows or from a difference to its causes, or list kept runs.
 
-    result, findings = _rebuild_as_recorded(stored, drops)
-    _check_shop_exists(shop, result.all_shops)
-    report = _trace_report(stored, result, shop, findings)
-    if openlineage:
-        report["events"] = _openlineage_events(stored, result)
-    return report
+    `options` are those of `run`, and say how to read the files of `reconcile`. If the two sides
+    differ, `ok` is false.
+    """
+    path = _as_path(output, "output")
+    question = _Question(
+        shop=_if_given(_clean_text, shop),
+        order=_if_given(_clean_text, order),
+        against=_if_given(os.fspath, against),
+        reconcile=_if_given(_as_paths, reconcile),
+        expect=_if_given(lambda amount: str(amount).strip(), expect),
+        reads=_if_given(os.fspath, reads),
+        openlineage=bool(openlineage),
+        drops=_if_given(os.fspath, drops),
+        report=_if_given(os.fspath, report),
+        options=options,
+    )
+    if _holds_kept_runs(path):
+        _check_question_about_history(question)
+        return _list_history(path, question)
+
+    _check_question_about_run(question)
+    stored = _load_run(path)
+    answer: _TraceReport | _Difference | _Reconciliation
+    if question.against is not None:
+        answer = _explain_difference(_load_run(question.against), stored, question)
+    elif question.reconcile is not None or question.expect is not None:
+        answer = _reconcile(stored, question)
+    else:
+        answer = _trace_rows(stored, question)
+    if question.report is not None:
+        _write_report(question.report, answer, _repeat_command(path, question))
+    return answer
 
 
 @_public
@@ -857,10 +922,12 @@ _OPTION_GROUPS = {
 _OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
 
 
-# What the commands' other keywords take. Any of them may be None, but for those with a default.
-_PATH_KEYWORDS = ("out", "conformed", "keep", "contract", "drops", "against", "like")
+_PATH_KEYWORDS = (
+    *("out", "conformed", "keep", "contract", "drops"),
+    *("against", "like", "report", "reads"),
+)
 _KEYWORD_TYPES = {
-    "shop": str,
+    **dict.fromkeys(["shop", "order"], str),
     **dict.fromkeys(["jobs", "rows"], int),
     **dict.fromkeys(["ignore_code", "openlineage", "draft_contract"], bool),
 }
@@ -927,6 +994,17 @@ def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
     return option.form.spell(option.flag, params[key])
 
 
+def _spell_keyword(key: str, value: Any) -> list[str]:
+    """The command-line words for one of the `options` of a command's function."""
+    if key in _PATH_KEYWORDS or key == "glob":
+        values = value if isinstance(value, list) else [value]
+        return _repeat_flag(f"--{key}", [os.fspath(word or "none") for word in values or [None]])
+    option = _OPTIONS[key]
+    form = _ValueByName() if key == "columns" else option.form  # also a role under its usual name
+    words = form.spell(option.flag, form.accept(value))
+    return words or ([option.flag, "none"] if option.placeholder else [])
+
+
 def _spell_options(params: Mapping[str, Any], without: Collection[str] = ()) -> list[str]:
     """The command-line words for all that was not left at its default."""
     changed = [key for key, option in _OPTIONS.items() if params[key] != option.default]
@@ -941,6 +1019,55 @@ def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> 
             after = " ".join(_spell_option(new, key)) or f"no {option.flag}"
             changes.append(f"another {before}" if before == after else f"{before} -> {after}")
     return ", ".join(changes)
+
+
+# ---- What trace is asked -------------------------------------------------------------------------
+
+
+class _Question(NamedTuple):
+    shop: str | None
+    order: str | None
+    against: str | None
+    reconcile: list[str] | None
+    expect: str | None
+    reads: str | None
+    openlineage: bool
+    drops: str | None
+    report: str | None
+    options: dict[str, Any]
+
+    def flags(self) -> list[str]:
+        """Those that were given, the options of `run` aside."""
+        values = self._replace(options={})._asdict()
+        return [f"--{key}" for key, value in values.items() if value or value in ("", [])]
+
+    def option_flags(self) -> list[str]:
+        return [_OPTIONS[key].flag if key in _OPTIONS else f"--{key}" for key in self.options]
+
+
+def _check_question_about_run(question: _Question) -> None:
+    flags = [flag for flag in question.flags() if flag != "--drops"]
+    kinds = [flag for flag in flags if flag not in ("--shop", "--report")]
+    if question.reads is not None:
+        raise _usage_error("--reads picks runs, so it takes a folder of kept runs")
+    if question.openlineage and len(flags) > 1:
+        flags.remove("--openlineage")
+        raise _usage_error(f"--openlineage describes one whole run, so it takes no {flags[0]}")
+    if len(kinds) > 1:
+        raise _usage_error(f"{' and '.join(kinds)} are different questions; ask one at a time")
+    if question.options and question.reconcile is None:
+        raise _usage_error(
+            f"{question.option_flags()[0]} says how to read the other side of --reconcile; "
+            "an output is traced under its recorded options"
+        )
+    if question.report is not None and not question.report.lower().endswith((".html", ".csv")):
+        raise _usage_error("--report takes a file whose name ends in .html or .csv")
+
+
+def _check_question_about_history(question: _Question) -> None:
+    for flag in question.flags() + question.option_flags():
+        if flag not in ("--shop", "--reads", "--period", "--timezone"):
+            raise _usage_error(f"{flag} takes one run; name it as DIR/<run_id>, or by its start")
 
 
 # ---- The plan ------------------------------------------------------------------------------------
@@ -1040,6 +1167,7 @@ class _Drop(NamedTuple):
     conformed: bytes = b""
     sightings: Sequence[_Sighting] = ()
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
+    other_cells: Mapping[str, str | list[str]] = {}  # if the plan keeps them; see `_pack_cells`
 
     def rejected_lines(self) -> set[int]:
         return {rejected.row["line"] for rejected in self.rejected}
@@ -1324,6 +1452,8 @@ def _with_table(drop: _Drop, table: _Table, plan: _Plan, task: _Task) -> _Drop:
 def _read_source(source: _Source) -> tuple[bytes, str]:
     """A drop's bytes and their hash, so that what is hashed is what is parsed."""
     data = _read_file(source.path, _MAX_DROP_BYTES)
+    if source.is_archived:
+        data = _unpack(source.name, data)
     sha256 = _sha256(data)
     if source.sha256 not in (None, sha256):
         cause = "changed while this command was reading it; try again"
@@ -1339,7 +1469,16 @@ def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
         rows=parsed.rows,
         rejected=[*parsed.rejected, *drop.rejected],
         sightings=list(_sight_named_cells(table, parsed, plan)),
+        other_cells=_keep_other_cells(parsed.table, plan) if plan.keeps_cells else {},
     )
+
+
+def _keep_other_cells(table: _Table, plan: _Plan) -> dict[str, str | list[str]]:
+    summed = [*(name for role, name in plan.roles.items() if role != "date"), *plan.terms]
+    names = table.names_other_than(summed)
+    if table.is_json or table.has_faulty_cells:  # packing would lose the classes of their cells
+        return {name: table.column(name) for name in names}
+    return {name: _pack_cells(table.column(name)) for name in names}
 
 
 def _with_contract_checked(drop: _Drop, table: _Table, plan: _Plan, conform: bool) -> _Drop:
@@ -1871,8 +2010,7 @@ class _Rows(NamedTuple):
 
     def counted_cents(self) -> list[int]:
         """With 0 for each row that is left out."""
-        is_counted = self.fates.translate(bytes(fate == _COUNTED for fate in range(256)))
-        return list(map(mul, self.cents, is_counted))
+        return list(map(mul, self.cents, self.fates.translate(_ONE_IF_COUNTED)))
 
     def indexes_with_fate(self, fate: int) -> list[int]:
         return [match.start() for match in re.finditer(bytes([fate]), self.fates)]
@@ -4656,7 +4794,914 @@ _DROP_SUFFIXES = tuple(
 _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-# ==== 9. Explanations =============================================================================
+# ==== 9. Reconciliation ===========================================================================
+
+_OURS, _THEIRS = "ours", "theirs"
+
+
+class _OrderGap(TypedDict):
+    order_id: str
+    cause: str
+    detail: str | None
+    delta_cents: int
+    ours: list[_Row]
+    theirs: list[_Row]
+
+
+class _BridgeStep(TypedDict):
+    cause: str
+    detail: str | None
+    orders: int
+    delta_cents: int
+
+
+class _Lead(TypedDict):
+    by: str
+    column: str | None
+    value: str | None
+    cause: str | None
+    shop: str | None
+    rows: int | None
+    amount_cents: int
+    fate: NotRequired[str]  # of the group's rows, where only totals are known
+    orders: NotRequired[int]  # the group's orders that have the cause
+    of_orders: NotRequired[int]  # all its orders
+
+
+class _Reconciliation(_Report):
+    """Every `delta_cents` is ours minus theirs."""
+
+    run_id: str
+    params: _Params
+    inputs: list[_NamedHash]
+    other: list[_NamedHash]
+    other_params: _Params | None
+    shop: str | None
+    level: Literal["order", "shop", "total"]
+    ours_cents: int
+    theirs_cents: int
+    delta_cents: int
+    agreed: dict[str, int]
+    bridge: list[_BridgeStep]
+    orders: list[_OrderGap]
+    shops: list[_ShopChange]
+    leads: list[_Lead]
+
+
+def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
+    result, findings = _rebuild_as_recorded(stored, question.drops, keeps_cells=True)
+    ours = _Side(_OURS, result)
+    our_cents = _money_of(question.shop, result.amounts())
+    report = _Reconciliation(
+        ok=True,
+        findings=findings,
+        run_id=stored.manifest["run_id"],
+        params=stored.params,
+        inputs=_named_hashes(result.inputs()),
+        other=[],
+        other_params=None,
+        shop=question.shop,
+        level="total",
+        ours_cents=our_cents,
+        theirs_cents=0,
+        delta_cents=0,
+        agreed={"orders": 0, "amount_cents": 0},
+        bridge=[],
+        orders=[],
+        shops=[],
+        leads=[],
+    )
+    if question.expect is None:
+        _compare_with_files(report, ours, question)
+    else:
+        _check_shop_exists(question.shop, result.all_shops)
+        report["theirs_cents"] = _parse_expected(question.expect, result.plan)
+    report["delta_cents"] = our_cents - report["theirs_cents"]
+    if report["level"] != "order":
+        report["leads"] = _leads_from_totals(ours, _differing_totals(report, ours))
+    report["ok"] = not (report["delta_cents"] or report["orders"] or report["shops"])
+    return report
+
+
+def _parse_expected(text: str, plan: _Plan) -> int:
+    notation = _money_notation(plan)._replace(mark=".", is_legacy=False)
+    amounts = _parse_numbers([text], notation._replace(is_wary=plan.params["decimals"] < 3))
+    cents = _rescale(amounts, plan.params["decimals"], None, "is too fine")
+    if cents.faults:
+        example = plan.money(123456789)
+        raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
+    return cents.values[0]
+
+
+def _compare_with_files(report: _Reconciliation, ours: _Side, question: _Question) -> None:
+    theirs, findings = _read_their_side(question, ours.plan)
+    report["other"] = _named_hashes(theirs.result.inputs())
+    report["other_params"] = theirs.plan.params
+    report["findings"] += [*findings, *_check_comparable(ours, theirs, question.shop)]
+    report["findings"] += _match_sides(ours, theirs)
+    _check_shop_exists(question.shop, {*ours.result.all_shops, *theirs.amounts()})
+    report["theirs_cents"] = _money_of(question.shop, theirs.amounts())
+    if theirs.has_shops:
+        changes = _shop_changes(theirs.amounts(), ours.amounts())
+        report["shops"] = [change for change in changes if question.shop in (None, change["shop"])]
+        report["level"] = "shop"
+    if ours.has_ids and theirs.has_ids:
+        _compare_orders(report, ours, theirs)
+
+
+def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None:
+    differing, counted_orders = _find_differing_orders(ours, theirs, report["shop"])
+    causes = _assign_causes(differing)
+    orders = [_describe_gap(order, cause) for order, cause in zip(differing, causes, strict=True)]
+    report["level"] = "order"
+    report["orders"] = sorted(orders, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
+    report["bridge"] = _build_bridge(orders)
+    report["agreed"] = {
+        "orders": counted_orders - len(differing),
+        "amount_cents": report["ours_cents"] - sum(order.ours.cents for order in differing),
+    }
+    for side in (ours, theirs):
+        cause = f"only_{side.name}"
+        such = {
+            order.number for order, its in zip(differing, causes, strict=True) if its.name == cause
+        }
+        report["leads"] += _leads_for_cause(side, such, cause, report["shop"])
+
+
+def _describe_gap(order: _Order, cause: _Cause) -> _OrderGap:
+    return _OrderGap(
+        order_id=(order.ours.rows or order.theirs.rows)[0].row["order_id"] or "",
+        cause=cause.name,
+        detail=cause.detail,
+        delta_cents=order.gap(),
+        ours=[entry.row for entry in order.ours.rows],
+        theirs=[entry.row for entry in order.theirs.rows],
+    )
+
+
+def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
+    steps = [
+        _BridgeStep(
+            cause=cause,
+            detail=detail,
+            orders=len(group),
+            delta_cents=sum(order["delta_cents"] for order in group),
+        )
+        for (cause, detail), group in _group_by(itemgetter("cause", "detail"), orders).items()
+    ]
+    return sorted(steps, key=lambda step: (-abs(step["delta_cents"]), step["cause"]))
+
+
+# ---- The two sides -------------------------------------------------------------------------------
+
+# What their files are read under, besides our --decimals.
+_LEDGER_DEFAULTS = {"duplicates": "sum", "min_qty": None}
+_NO_SHOP = "(no shop)"
+
+
+class _Side:
+    """All rows of a result, as columns that run through its drops. Rejected rows come last."""
+
+    def __init__(self, name: str, result: _Result, has_shops: bool = True) -> None:
+        self.name = name
+        self.result = result
+        self.plan = result.plan
+        self.drops = [drop.rows for drop in result.drops if drop.rows]
+        self.starts = list(accumulate((len(rows.lines) for rows in self.drops), initial=0))
+        self.rejected = [bad for drop in result.drops for bad in drop.rejected if not bad.is_total]
+        self.shops = list(chain.from_iterable(rows.shops.unpack() for rows in self.drops))
+        self.shops += [bad.row["shop"] or "" for bad in self.rejected]
+        rejected_cents = [bad.cents or 0 for bad in self.rejected]
+        self.cents = _join_ints([*(rows.cents for rows in self.drops), rejected_cents])
+        self.fates = b"".join(rows.fates for rows in self.drops)
+        self.fates += bytes([_REJECTED]) * len(self.rejected)
+        self.has_shops = has_shops
+        self.has_ids = not self.fates or not all("\0" in order_id for order_id in self.ids())
+        self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
+        self.numbers: Sequence[int] = ()  # of each row's order, shared with the other side
+
+    def ids(self) -> Iterator[str]:
+        """A blank one, or one that {row} made, gets a prefix so that it matches none."""
+        ids = chain.from_iterable(rows.ids.unpack() for rows in self.drops)
+        if self.plan.fill_of(self.plan.roles["order_id"]) == "{row}":
+            places = (f"{rows.file}:{line}" for rows in self.drops for line in rows.lines)
+            ids = chain(map(self._set_apart, ids, places))
+        rejected = (self._set_apart(bad.row["order_id"], _place(bad.row)) for bad in self.rejected)
+        return chain(ids, rejected)
+
+    def _set_apart(self, order_id: str | None, place: str) -> str:
+        return order_id if order_id and order_id != place else f"{self.name}\0{place}"
+
+    def files(self) -> list[str]:
+        files = chain.from_iterable(repeat(rows.file, len(rows.lines)) for rows in self.drops)
+        return [*files, *(bad.row["file"] for bad in self.rejected)]
+
+    def row(self, index: int) -> _Row:
+        drop = bisect_right(self.starts, index) - 1
+        position = index - self.starts[drop]
+        row = (
+            self.rejected[position].row
+            if drop == len(self.drops)
+            else self.drops[drop].row(position)
+        )
+        return row if self.has_shops else row | {"shop": None}
+
+    def is_unreadable(self, index: int) -> bool:
+        return index >= self.starts[-1] and self.rejected[index - self.starts[-1]].cents is None
+
+    def counts(self, shop: str | None) -> bytes:
+        """1 for each row that is counted, in this shop or in any."""
+        counted = self.fates.translate(_ONE_IF_COUNTED)
+        return counted if shop is None else bytes(map(mul, counted, map(shop.__eq__, self.shops)))
+
+    def amounts(self) -> dict[str, int]:
+        amounts: Counter[str] = Counter()
+        for shop, cents in self.result.amounts().items():
+            amounts[self.our_shop_names.get(shop, shop)] += cents
+        return amounts
+
+    def rename_shops(self, our_names: dict[str, str]) -> None:
+        if our_names:
+            self.our_shop_names |= our_names
+            self.shops = list(map(our_names.get, self.shops, self.shops))
+
+    def column_names(self) -> list[str]:
+        """Those that have no part in the sums, though they may decide which rows count."""
+        names = (name for drop in self.result.drops for name in drop.other_cells)
+        return [spellings[0] for spellings in _group_by(_column_key, names).values()]
+
+    def unused_columns(self) -> list[str]:
+        used = set(map(_column_key, self.plan.needed))
+        return [name for name in self.column_names() if _column_key(name) not in used]
+
+    def column(self, name: str) -> list[str]:
+        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        cells: list[str] = []
+        for drop, rows in zip(self.result.drops, self.drops, strict=True):
+            found = (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
+            cells += _unpack_cells(next(found, [""] * len(rows.lines)))
+        return cells + [""] * len(self.rejected)
+
+    def as_money(self, cells: list[str]) -> _Numbers:
+        params = self.plan.params
+        notation = _money_notation(self.plan)._replace(is_wary=False)
+        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
+        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+
+
+def _read_their_side(question: _Question, ours: _Plan) -> tuple[_Side, list[Finding]]:
+    paths = question.reconcile or []
+    try:
+        if len(paths) != 1 or not _names_a_run(paths[0]):
+            return _read_their_files(paths, question.options, ours)
+        if question.options:
+            raise _usage_error("is an output, and is read under its recorded options", paths[0])
+        result, findings = _rebuild_as_recorded(_load_run(paths[0]), None, keeps_cells=True)
+        return _Side(_THEIRS, result), findings
+    except LineageError as error:
+        raise LineageError(error.findings, exit_code=2) from None  # 1 says that the sides differ
+
+
+def _read_their_files(
+    paths: list[str], options: dict[str, Any], ours: _Plan
+) -> tuple[_Side, list[Finding]]:
+    """Like any drops, but that they may lack the id or the shop."""
+    named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
+    lacking = {"shop"} if named.get("shop") == "" else set()
+    if lacking:
+        options = options | {"columns": named | {"shop": _NO_SHOP}}
+    needs_qty = options.get("unit_price") or options.get("min_qty") is not None
+    defaults = {"decimals": ours.params["decimals"], "columns": {} if needs_qty else {"qty": ""}}
+    settings = _settle_options(options, _LEDGER_DEFAULTS | defaults)
+    batch = _find_drops(paths, settings, command="trace")
+
+    result = _build_without(lacking, batch.sources, settings.params)
+    optional = {role for role in ("order_id", "shop") if settings.params["columns"][role] == role}
+    absent = _roles_that_all_lack(result) & optional - named.keys()
+    if absent and _roles_that_all_lack(result) == absent:
+        result = _build_without(lacking | absent, batch.sources, settings.params)
+    findings = [*batch.findings, *result.findings]
+    if not settings.params["fill"]:
+        findings = [finding for finding in findings if finding["kind"] != "filled"]
+    _raise_if_stopped(findings)
+    findings += [_note_lacking_column(role, result) for role in sorted(absent)]
+    return _Side(_THEIRS, result, has_shops="shop" not in lacking | absent), findings
+
+
+def _build_without(roles: set[str], sources: list[_Source], params: _Params) -> _Result:
+    stand_ins = {"order_id": "{row}", "shop": _NO_SHOP}
+    fill = params["fill"] | {params["columns"][role]: stand_ins[role] for role in sorted(roles)}
+    plan = _make_plan(params | {"fill": fill})
+    return _build(sources, plan._replace(keeps_cells=True), "check")
+
+
+def _roles_that_all_lack(result: _Result) -> set[str]:
+    plan = result.plan
+    return {
+        role
+        for role, name in plan.roles.items()
+        if name in plan.required
+        and all(drop.names_in_file.get(name) == [] for drop in result.drops)
+    }
+
+
+def _note_lacking_column(role: str, result: _Result) -> Finding:
+    found = _distinct(name for entry in result.inputs() for name in entry["ignored_columns"])
+    what = {"shop": "shops", "order_id": "orders"}[role]
+    cause = (
+        f"their side has no column {_quote(role)}, so {what} are not compared; name one with "
+        f"--column {role}=NAME. Unused columns: {_quote_list(found, most=80) or 'none'}"
+    )
+    return _finding("not_compared", "note", cause, column=role)
+
+
+def _check_comparable(ours: _Side, theirs: _Side, shop: str | None) -> Iterator[Finding]:
+    our_params = ours.plan.params
+    if our_params["decimals"] != theirs.plan.params["decimals"]:
+        cause = f"the two sides have other --decimals; read theirs with {our_params['decimals']}"
+        raise _cannot_run("incomparable", cause)
+    matches_by_shop = ours.plan.is_keyed_by_shop() and ours.has_ids and theirs.has_ids
+    if not theirs.has_shops and (shop is not None or matches_by_shop):
+        flag = "--shop" if shop is not None else f"our --key {ours.plan.roles['shop']}"
+        raise _usage_error(f"{flag} needs their shops; name the column with --column shop=NAME")
+    if our_params["period"] and not theirs.plan.params["period"]:
+        period = " ".join(_spell_option(our_params, "period"))
+        cause = (
+            "we count one period, and all their rows count; "
+            f"to cut theirs likewise, add {period} --column date=NAME"
+        )
+        yield _finding("no_period", "note", cause)
+    for side in (ours, theirs):
+        nameless = [bad.row for bad in side.rejected if not bad.row["order_id"]]
+        if nameless:
+            cause = (
+                f"rejected rows with no readable id ({len(nameless):,} of {side.name}) match no "
+                "order, so one that seems to be on the other side only may be among them"
+            )
+            yield _finding(
+                "unmatched_rows", "note", cause, nameless[0]["file"], nameless[0]["line"]
+            )
+    if not ours.has_ids:
+        yield _finding("not_compared", "note", "our side has no ids, so orders are not compared")
+
+
+# ---- Matching ------------------------------------------------------------------------------------
+
+_MIN_ORDERS_FOR_SHOP_NAME = 5
+
+
+def _match_sides(ours: _Side, theirs: _Side) -> Iterator[Finding]:
+    """Give their shops our names, and the orders of both sides shared numbers."""
+    if theirs.has_shops:
+        theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
+    if ours.has_ids and theirs.has_ids:
+        findings = _number_orders(ours, theirs, by_shop=False)
+        if theirs.has_shops:
+            theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
+        if ours.plan.is_keyed_by_shop():
+            findings = _number_orders(ours, theirs, by_shop=True)
+        yield from findings
+    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in theirs.our_shop_names.items()]
+    if pairs:
+        yield _finding("shop_spelling", "note", f"their shops by our names: {', '.join(pairs)}")
+
+
+def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
+    our_names = _group_by(_fold_id, ours.result.all_shops)
+    strange = sorted(theirs.result.all_shops - ours.result.all_shops)
+    alike = {name: our_names.get(_fold_id(name), []) for name in strange}
+    return {name: names[0] for name, names in alike.items() if len(names) == 1}
+
+
+def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
+    """A name that only they use stands for our shop that has nine in ten of its orders."""
+    strange = theirs.result.all_shops - ours.result.all_shops - theirs.our_shop_names.keys()
+    if not strange:
+        return {}
+
+    def marks(side: _Side) -> Iterable[Any]:  # where shops share ids, the money tells them apart
+        by_shop = ours.plan.is_keyed_by_shop()
+        return zip(side.numbers, side.cents, strict=True) if by_shop else side.numbers
+
+    is_current = map(_SUPERSEDED.__ne__, ours.fates)
+    our_shops = dict(compress(zip(marks(ours), ours.shops, strict=True), is_current))
+    is_strange = map(strange.__contains__, theirs.shops)
+    their_orders = set(compress(zip(theirs.shops, marks(theirs), strict=True), is_strange))
+    votes = Counter((name, our_shops[mark]) for name, mark in their_orders if our_shops.get(mark))
+    matched: Counter[str] = Counter()
+    for (name, _), orders in votes.items():
+        matched[name] += orders
+    return {
+        name: our_name
+        for (name, our_name), orders in sorted(votes.items())
+        if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * matched[name]
+    }
+
+
+def _number_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
+    def number(side: _Side) -> array[int]:
+        keys = map("{}\0{}".format, side.shops, side.ids()) if by_shop else side.ids()
+        return array("I", map(numbers.__getitem__, keys))
+
+    numbers: defaultdict[str, int] = defaultdict(count().__next__)
+    ours.numbers = number(ours)
+    our_orders = len(numbers)
+    theirs.numbers = number(theirs)
+    is_left_over = bytearray([1]) * len(numbers)
+    for shared in theirs.numbers:
+        is_left_over[shared] = 0
+    keys = list(numbers)
+    only_ours = {key: numbers[key] for key in compress(keys, is_left_over)}
+    only_theirs = {key: numbers[key] for key in keys[our_orders:]}
+
+    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
+    findings = []
+    if pairs:
+        renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
+        theirs.numbers = array("I", map(renumbered.get, theirs.numbers, theirs.numbers))
+        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
+        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
+        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
+    return [*findings, *_check_matches(our_orders - len(only_ours), only_ours, only_theirs)]
+
+
+def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> list[tuple[str, str]]:
+    def fold(key: str) -> tuple[str, str]:
+        prefix, _, order_id = key.rpartition("\0")
+        return prefix, _fold_id(order_id)
+
+    our_keys = _group_by(fold, ours if theirs else [])
+    return [
+        (their_keys[0], our_keys[folded][0])
+        for folded, their_keys in _group_by(fold, theirs).items()
+        if len(their_keys) == len(our_keys.get(folded, [])) == 1
+    ]
+
+
+def _check_matches(
+    matched: int, ours: Collection[str], theirs: Collection[str]
+) -> Iterator[Finding]:
+    """`ours` and `theirs` are the orders that did not match."""
+    if matched < min(len(ours), len(theirs)):
+        our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (ours, theirs))
+        cause = (
+            f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs like "
+            f"{their}; does --column order_id=NAME name the right column?"
+        )
+        yield _finding("few_matches", "warn", cause)
+
+
+# ---- The orders that differ ----------------------------------------------------------------------
+
+
+class _Entry(NamedTuple):
+    position: int  # in its side
+    shop: str  # by our name for it
+    cents: int  # of a rejected row too
+    fate: int
+    row: _Row
+
+    def content(self) -> tuple[str, int | None, int]:
+        return self.shop, self.row["qty"], self.cents
+
+
+class _Half(NamedTuple):
+    """What one side has of an order."""
+
+    side: _Side
+    rows: list[_Entry]
+    in_scope: list[_Entry]  # those of the shop that is asked about
+    counted: list[_Entry]  # of those
+    cents: int  # of those
+
+    @staticmethod
+    def of(side: _Side, indexes: list[int], shop: str | None) -> _Half:
+        rows = [
+            _Entry(index, side.shops[index], side.cents[index], side.fates[index], side.row(index))
+            for index in indexes
+        ]
+        in_scope = [entry for entry in rows if shop in (None, entry.shop)]
+        counted = [entry for entry in in_scope if entry.fate == _COUNTED]
+        return _Half(side, rows, in_scope, counted, _sum_entries(counted))
+
+    def with_fate(self, fate: int) -> list[_Entry]:
+        return [entry for entry in self.in_scope if entry.fate == fate]
+
+    def cents_in_all_shops(self) -> int:
+        return _sum_entries(entry for entry in self.rows if entry.fate == _COUNTED)
+
+    def cents_by_shop(self) -> dict[str, int]:
+        by_shop = _group_by(lambda entry: entry.shop, self.counted)
+        return {shop: cents for shop in by_shop if (cents := _sum_entries(by_shop[shop]))}
+
+
+class _Order(NamedTuple):
+    number: int
+    ours: _Half
+    theirs: _Half
+
+    def gap(self) -> int:
+        return self.ours.cents - self.theirs.cents
+
+    def both_ways(self) -> tuple[tuple[_Half, _Half], ...]:
+        return (self.ours, self.theirs), (self.theirs, self.ours)
+
+    def most_rows(self) -> int:
+        return max(len(self.ours.counted), len(self.theirs.counted))
+
+    def differs(self) -> bool:
+        if self.gap() or not self.theirs.side.has_shops:
+            return bool(self.gap())
+        return self.ours.cents_by_shop() != self.theirs.cents_by_shop()
+
+
+def _sum_entries(entries: Iterable[_Entry]) -> int:
+    return sum(entry.cents for entry in entries)
+
+
+def _find_differing_orders(
+    ours: _Side, theirs: _Side, shop: str | None
+) -> tuple[list[_Order], int]:
+    """Also returns how many orders either side counts."""
+    suspects, counted_orders = _find_suspects(ours, theirs, shop)
+    our_rows, their_rows = (
+        _group_by(side.numbers.__getitem__, _indexes_of(suspects, side.numbers))
+        for side in (ours, theirs)
+    )
+    orders = (
+        _Order(
+            number,
+            _Half.of(ours, our_rows.get(number, []), shop),
+            _Half.of(theirs, their_rows.get(number, []), shop),
+        )
+        for number in sorted(suspects)
+    )
+    return [order for order in orders if order.differs()], counted_orders
+
+
+def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[int], int]:
+    """The orders that have a gap or several shops. No other needs its rows looked at."""
+    size = 1 + max(chain(ours.numbers, theirs.numbers), default=0)
+    gaps = [0] * size
+    homes: list[str | None] = [None] * size
+    suspects = set()
+    for side, signed_cents in ((ours, ours.cents), (theirs, map(neg, theirs.cents))):
+        shops = side.shops if theirs.has_shops else repeat("")
+        rows = zip(side.numbers, shops, signed_cents, strict=False)
+        for number, home, cents in compress(rows, side.counts(shop)):
+            gaps[number] += cents
+            if homes[number] is None:
+                homes[number] = home
+            elif homes[number] != home:
+                suspects.add(number)
+    suspects.update(compress(count(), gaps))
+    return suspects, size - homes.count(None)
+
+
+# ---- Causes --------------------------------------------------------------------------------------
+
+_SCALES = (10, 100, 1000)
+_MIN_ORDERS_FOR_COLUMN = 3
+_MIN_AMOUNTS_FOR_RATE = 5
+_MIN_CENTS_FOR_RATE = 2000  # below this, any gap fits some rate
+_AMOUNT_DIFFERS = "the amount differs too"
+
+
+class _Cause(NamedTuple):
+    name: str
+    detail: str | None = None
+
+
+def _other_shop(order: _Order) -> _Cause | None:
+    agrees = order.ours.cents_in_all_shops() == order.theirs.cents_in_all_shops()
+    return _Cause("other_shop") if agrees else None
+
+
+def _we_left_out(order: _Order) -> _Cause | None:
+    return _left_out_by(order.ours, order.theirs)
+
+
+def _they_left_out(order: _Order) -> _Cause | None:
+    cause = _left_out_by(order.theirs, order.ours)
+    return _Cause("their_left_out", cause.name) if cause else None
+
+
+def _on_one_side(order: _Order) -> _Cause | None:
+    alone = (half for half, other in order.both_ways() if not other.rows)
+    return next((_Cause(f"only_{half.side.name}") for half in alone), None)
+
+
+def _repeated(order: _Order) -> _Cause | None:
+    def once_each(half: _Half) -> int:
+        return _sum_entries({entry.content(): entry for entry in half.counted}.values())
+
+    closes = any(once_each(half) == other.cents for half, other in order.both_ways())
+    return _Cause("repeated") if closes else None
+
+
+def _refund(order: _Order) -> _Cause | None:
+    def without_refunds(half: _Half) -> int:
+        return sum(max(entry.cents, 0) for entry in half.counted)
+
+    closes = any(without_refunds(half) == other.cents for half, other in order.both_ways())
+    return _Cause("refund") if closes else None
+
+
+def _sign(order: _Order) -> _Cause | None:
+    return _Cause("sign") if order.ours.cents == -order.theirs.cents else None
+
+
+def _scale(order: _Order) -> _Cause | None:
+    pairs = product(order.both_ways(), _SCALES)
+    holds = any(half.cents == other.cents * factor for (half, other), factor in pairs)
+    return _Cause("scale") if holds else None
+
+
+def _rounding(order: _Order) -> _Cause | None:
+    return _Cause("rounding") if abs(order.gap()) <= order.most_rows() else None
+
+
+def _by_column(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
+    fitting = defaultdict(set)
+    for halves in ([order.ours for order in orders], [order.theirs for order in orders]):
+        side = halves[0].side
+        positions = [entry.position for half in halves for entry in half.counted]
+        for name in side.unused_columns():
+            numbers = side.as_money(_look_up_all(positions, side.column(name)))
+            cents = iter(numbers.values)
+            for order, half in zip(orders, halves, strict=True):
+                if abs(sum(islice(cents, len(half.counted)))) == abs(order.gap()):
+                    fitting[name].add(order.number)
+    for name, fits in fitting.items():
+        if len(fits) >= _MIN_ORDERS_FOR_COLUMN:
+            yield _Cause("column", name), fits
+
+
+def _by_rate(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
+    for way, formula in enumerate(["ours = theirs", "theirs = ours"]):
+        pairs = [[half.cents for half in order.both_ways()[way]] for order in orders]
+        large = [(cents, base) for cents, base in pairs if abs(base) >= _MIN_CENTS_FOR_RATE]
+        nearest = Counter((2000 * cents + base) // (2 * base) for cents, base in large)
+        for per_mille, _ in nearest.most_common(3):
+            fits = {
+                order.number: base
+                for order, (cents, base) in zip(orders, pairs, strict=True)
+                if abs(1000 * cents - per_mille * base) <= 1000 * order.most_rows()
+            }
+            amounts = {base for base in fits.values() if abs(base) >= _MIN_CENTS_FOR_RATE}
+            if per_mille > 0 and per_mille != 1000 and len(amounts) >= _MIN_AMOUNTS_FOR_RATE:
+                yield _Cause("rate", f"{formula} × {_money(per_mille, 3)}"), set(fits)
+
+
+# An order gets the first cause that holds. These rules judge it alone.
+_ORDER_RULES = (
+    _other_shop,
+    _we_left_out,
+    _they_left_out,
+    _on_one_side,
+    _repeated,
+    _refund,
+    _sign,
+    _scale,
+    _rounding,
+)
+# These could fit one order by chance, so they offer causes with all the orders that each fits.
+_PATTERN_RULES = (_by_column, _by_rate)
+_UNEXPLAINED = _Cause("amount")
+
+
+def _assign_causes(orders: list[_Order]) -> list[_Cause]:
+    causes = {
+        order.number: next(filter(None, (rule(order) for rule in _ORDER_RULES)), _UNEXPLAINED)
+        for order in orders
+    }
+    for rule in _PATTERN_RULES:
+        while left := [order for order in orders if causes[order.number] is _UNEXPLAINED]:
+            cause, fits = max(rule(left), key=_strength, default=(_UNEXPLAINED, set()))
+            if 10 * len(fits) < len(left):
+                break
+            causes |= dict.fromkeys(fits, cause)
+    return list(causes.values())
+
+
+def _strength(offer: tuple[_Cause, set[int]]) -> tuple[int, int, bool]:
+    """Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800."""
+    cause, fits = offer
+    detail = cause.detail or ""
+    return len(fits), detail.endswith("0"), "× 0." not in detail
+
+
+def _left_out_by(half: _Half, other: _Half) -> _Cause | None:
+    """The fate of rows that this side has, but does not count."""
+    shortfall = other.cents - half.cents
+    for fate in (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED):
+        if _sum_entries(half.with_fate(fate)) == shortfall:
+            return _Cause(_FATES[fate])
+    if shortfall in _changes_by_older_versions(half):
+        return _Cause(_FATES[_SUPERSEDED])
+    current = [entry for entry in half.rows if entry.fate != _SUPERSEDED]
+    if not current or any(entry.fate == _COUNTED for entry in current):
+        return None
+    winner = max(current, key=lambda entry: (entry.fate != _REJECTED, abs(entry.cents)))
+    detail = None if _sum_entries(current) == other.cents else _AMOUNT_DIFFERS
+    if half.side.is_unreadable(winner.position):
+        detail = "the amount cannot be read"
+    return _Cause(_FATES[winner.fate], detail)
+
+
+def _changes_by_older_versions(half: _Half) -> Iterator[int]:
+    """What this side's money would change by, if superseded rows counted as well or instead."""
+    superseded = half.with_fate(_SUPERSEDED)
+    in_drops = {(entry.row["file"], entry.content()) for entry in half.rows}
+
+    def is_mere_copy(entry: _Entry) -> bool:
+        winners_file = entry.row["superseded_by"]["file"]
+        return winners_file != entry.row["file"] and (winners_file, entry.content()) in in_drops
+
+    versions = [entry for entry in superseded if not is_mere_copy(entry)]
+    yield _sum_entries(versions)
+    if half.side.plan.params["duplicates"] != "last-drop":
+        counted = {_place(entry.row): entry.cents for entry in half.counted}
+        for entry in versions:
+            yield entry.cents - counted.get(_place(entry.row["superseded_by"]), 0)
+    for in_one_drop in _group_by(lambda entry: entry.row["file"], superseded).values():
+        if not all(map(is_mere_copy, in_one_drop)) or half.side.plan.allows_line_items():
+            yield _sum_entries(in_one_drop) - half.cents
+
+
+# ---- Leads, which are hints and no part of the bridge --------------------------------------------
+
+_MAX_LEADS = 5
+_MIN_ORDERS_FOR_LEAD = 3
+_MAX_LABELS = 50  # a column with more values holds no labels, so one of them alone says nothing
+
+
+class _Grouping(NamedTuple):
+    """A way to sort a side's rows into groups."""
+
+    by: str
+    column: str | None
+    values: Sequence[str]  # of each row
+
+
+def _groupings(side: _Side) -> Iterator[_Grouping]:
+    yield _Grouping("drop", None, side.files())
+    if side.has_shops:
+        yield _Grouping("value", side.plan.roles["shop"], side.shops)
+    calendar = _calendar_of(side.plan.params)
+    date_column = _date_column(side, calendar)
+    for name in side.column_names():
+        cells = side.column(name)
+        if name == date_column:
+            days = _parse_days(cells[: side.starts[-1]], calendar).values + [0] * len(side.rejected)
+            texts = {day: _day_text(day) if day else "" for day in set(days)}
+            yield _Grouping("day", None, _look_up_all(days, texts))
+        else:
+            yield _Grouping("value", name, _clean_texts(cells))
+
+
+def _date_column(side: _Side, calendar: _Calendar) -> str | None:
+    """The one with that role or, failing that, the first that starts with a date."""
+    wanted = _column_key(side.plan.params["columns"]["date"])
+    first_drop = next((drop for drop in side.result.drops if drop.input["rows"]), None)
+    candidates = first_drop.other_cells if first_drop else {}
+    for name in sorted(candidates, key=lambda name: _column_key(name) != wanted):
+        start = _unpack_cells(candidates[name][:100])[:1]
+        is_number = "".join(start).isdigit() and _column_key(name) != wanted
+        if start and not is_number and not _parse_days(start, calendar).faults:
+            return name
+    return None
+
+
+def _leads_for_cause(side: _Side, such: set[int], cause: str, shop: str | None) -> list[_Lead]:
+    """The groups nine in ten of whose orders are among these."""
+    if len(such) < _MIN_ORDERS_FOR_LEAD:
+        return []
+    counts = side.counts(shop)
+    indexes = [index for index in _indexes_of(such, side.numbers) if counts[index]]
+    leads = []
+    for by, column, values in _groupings(side):
+        groups = _group_by(values.__getitem__, indexes)
+        sizes = {
+            value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
+        }
+        counted_rows = compress(zip(values, side.numbers, strict=True), counts)
+        for value, others in _nearly_pure_groups(sizes, counted_rows, such).items():
+            cents = sum(_look_up_all(groups[value], side.cents))
+            lead = _lead(by, column, value, shop, len(groups[value]), cents)
+            lead["cause"] = cause
+            leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + len(others)})
+    return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
+
+
+def _nearly_pure_groups(
+    sizes: dict[str, int], rows: Iterable[tuple[str, int]], such: set[int]
+) -> dict[str, set[int]]:
+    """The other orders of each group that has few. `sizes` counts a group's orders of this kind."""
+    others: dict[str, set[int]] = {
+        value: set() for value, size in sizes.items() if size >= _MIN_ORDERS_FOR_LEAD
+    }
+    for value, number in rows:
+        if value in others and number not in such:
+            others[value].add(number)
+            if 9 * len(others[value]) > sizes[value]:
+                del others[value]
+        if not others:
+            break
+    return others
+
+
+def _lead(
+    by: str, column: str | None, value: str | None, shop: str | None, rows: int | None, cents: int
+) -> _Lead:
+    return _Lead(
+        by=by, column=column, value=value, cause=None, shop=shop, rows=rows, amount_cents=cents
+    )
+
+
+def _differing_totals(report: _Reconciliation, ours: _Side) -> dict[str | None, tuple[int, int]]:
+    """Our total and theirs, for each shop that differs and for the whole."""
+    amounts = ours.amounts()
+    totals: dict[str | None, tuple[int, int]] = {}
+    if report["delta_cents"]:
+        totals[report["shop"]] = report["ours_cents"], report["theirs_cents"]
+    for change in report["shops"]:
+        our_cents = amounts.get(change["shop"], 0)
+        totals[change["shop"]] = our_cents, our_cents - change["delta_cents"]
+    return totals
+
+
+def _leads_from_totals(ours: _Side, totals: dict[str | None, tuple[int, int]]) -> list[_Lead]:
+    if not totals:
+        return []
+    gaps = {shop: abs(our_cents - their_cents) for shop, (our_cents, their_cents) in totals.items()}
+    fates = _look_up_all(ours.fates, _FATES)
+    leads = _groups_that_equal(gaps, ours, _Grouping("fate", None, fates), ours.cents)
+    ids = [_Grouping("order", None, [order_id.rpartition("\0")[2] for order_id in ours.ids()])]
+    for grouping in chain(_groupings(ours), ids):
+        leads += _groups_that_equal(gaps, ours, grouping, ours.cents)
+    for name in ours.unused_columns():
+        cells = ours.column(name)
+        if not ours.as_money(cells[:100]).faults:  # spares a column of text the rest
+            whole = _Grouping("column", name, [""] * len(cells))
+            leads += _groups_that_equal(gaps, ours, whole, ours.as_money(cells).values)
+    for shop, (our_cents, their_cents) in totals.items():
+        for by, formula in _ratios_between(our_cents, their_cents, ours.counts(shop).count(1)):
+            leads.append(_lead(by, None, formula, shop, None, our_cents - their_cents))
+    places = {shop: place for place, shop in enumerate(totals)}
+    return sorted(leads, key=lambda lead: places[lead["shop"]])
+
+
+def _groups_that_equal(
+    gaps: dict[str | None, int], side: _Side, grouping: _Grouping, cents: Sequence[int]
+) -> list[_Lead]:
+    """A group is the rows of one fate with one value, in one shop or in all."""
+    sums: Counter[tuple[str | None, str, int]] = Counter()
+    rows: Counter[tuple[str | None, str, int]] = Counter()
+    for shop, value, fate, amount in zip(
+        side.shops, grouping.values, side.fates, cents, strict=True
+    ):
+        for scope in (None, shop):
+            if scope in gaps:
+                sums[scope, value, fate] += amount
+                rows[scope, value, fate] += 1
+    holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
+    leads = []
+    for (scope, value, fate), total in sums.items():
+        size = rows[scope, value, fate]
+        is_telling = _is_telling(grouping.by, value, fate) and (holds_labels or size > 1)
+        if abs(total) == gaps[scope] and is_telling:
+            named = None if grouping.by == "column" else value
+            lead = _lead(grouping.by, grouping.column, named, scope, size, total)
+            leads.append(lead | {"fate": _FATES[fate]})
+    by_scope = _group_by(itemgetter("shop"), leads)
+    return [lead for group in by_scope.values() for lead in group[:_MAX_LEADS]]
+
+
+def _is_telling(by: str, value: str, fate: int) -> bool:
+    if by in ("fate", "column"):
+        return (fate == _COUNTED) == (by == "column")
+    return bool(value) or (by == "value" and fate != _REJECTED)
+
+
+def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tuple[str, str]]:
+    """A scale, or else a whole percent, that leads from one total to the other."""
+    ways = [("ours = theirs", our_cents, their_cents), ("theirs = ours", their_cents, our_cents)]
+    for formula, cents, base in (
+        sorted(ways, key=lambda way: -abs(way[1])) if our_cents and their_cents else ()
+    ):
+        percent = (200 * cents + base) // (2 * base)
+        # Rounding each row moves a total, but the leeway must stay far below one percent.
+        leeway = 50 + 100 * min(rows, abs(base) // 80_000)
+        if cents in [base * factor for factor in _SCALES]:
+            yield "scale", f"{formula} × {cents // base:,}"
+            return
+        if 0 < abs(percent - 100) <= 50 and abs(100 * cents - percent * base) <= leeway:
+            yield "rate", f"{formula} × {_money(percent, 2)}"
+            return
+
+
+# ==== 10. Explanations ============================================================================
 
 # ---- From a number to its rows -------------------------------------------------------------------
 
@@ -4669,6 +5714,7 @@ class _DropShare(TypedDict):
     rows: int
     amount_cents: int
     ledger: NotRequired[dict[str, _Sum]]
+    kept_at: NotRequired[str]  # when it was first kept, if it was read from a kept run
 
 
 class _TraceReport(_Report):
@@ -4677,6 +5723,7 @@ class _TraceReport(_Report):
     code_sha256: str
     params: _Params
     shop: str | None
+    order_id: NotRequired[str]
     totals: _Totals
     inputs: list[_DropShare]
     rows: list[_Row]
@@ -4684,10 +5731,11 @@ class _TraceReport(_Report):
     events: NotRequired[list[dict[str, Any]]]
 
 
-def _trace_report(
-    stored: _StoredRun, result: _Result, shop: str | None, findings: list[Finding]
-) -> _TraceReport:
-    totals = [totals for name, totals in result.shops.items() if shop in (None, name)]
+def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
+    result, findings = _rebuild_as_recorded(stored, question.drops)
+    _check_shop_exists(question.shop, result.all_shops)
+    rows_by_drop = [_rows_to_show(drop, question) for drop in result.drops]
+    shops = [totals for name, totals in result.shops.items() if question.shop in (None, name)]
     report = _TraceReport(
         ok=True,
         findings=findings,
@@ -4695,37 +5743,63 @@ def _trace_report(
         created_at=stored.manifest["created_at"],
         code_sha256=stored.manifest["code_sha256"],
         params=stored.params,
-        shop=shop,
-        totals=_add_up(_Totals, totals),
-        inputs=[],
-        rows=[],
+        shop=question.shop,
+        totals=_add_up(_Totals, shops),
+        inputs=list(map(_share_of_drop, result.inputs(), rows_by_drop)),
+        rows=list(chain(*rows_by_drop)),
     )
-    for drop in result.drops:
-        rows = _rows_to_show(drop, shop)
-        counted = [row["amount_cents"] for row in rows if row["fate"] == "counted"]
-        share = _DropShare(
-            name=drop.input["name"],
-            sha256=drop.input["sha256"],
-            rows=len(counted),
-            amount_cents=sum(counted),
-        )
-        if shop is None:
-            ledger = result.ledgers[drop.input["name"]]
-            share["rows"] = ledger["counted"]["rows"]
-            share["amount_cents"] = ledger["counted"]["amount_cents"]
-            share["ledger"] = ledger
-        report["inputs"].append(share)
-        report["rows"] += rows
-    if shop is None:
+    if question.order is not None:
+        _check_order_exists(question.order, report["rows"], result)
+        report["order_id"] = question.order
+        report["totals"] = _totals_of_order(report["rows"])
+    elif question.shop is None:
         report["ledger"] = result.ledger()
+        for share in report["inputs"]:
+            share["ledger"] = result.ledgers[share["name"]]
+            share["rows"] = share["ledger"]["counted"]["rows"]
+            share["amount_cents"] = share["ledger"]["counted"]["amount_cents"]
+    kept_times = stored.manifest["context"].get("kept_at", {})
+    for share in report["inputs"]:
+        if share["name"] in kept_times:
+            share["kept_at"] = kept_times[share["name"]]
+    if question.openlineage:
+        report["events"] = _openlineage_events(stored, result)
     return report
 
 
-def _rows_to_show(drop: _Drop, shop: str | None) -> list[_Row]:
-    """A shop's rows or, for no shop, only the rejected ones."""
-    rows = [rejected.row for rejected in drop.rejected if shop in (None, rejected.row["shop"])]
-    if drop.rows and shop is not None:
-        rows += map(drop.rows.row, drop.rows.shops.indexes_of(shop))
+def _share_of_drop(entry: _Input, rows: list[_Row]) -> _DropShare:
+    counted = [row["amount_cents"] for row in rows if row["fate"] == "counted"]
+    return _DropShare(
+        name=entry["name"], sha256=entry["sha256"], rows=len(counted), amount_cents=sum(counted)
+    )
+
+
+def _totals_of_order(rows: list[_Row]) -> _Totals:
+    counted = [row for row in rows if row["fate"] == "counted"]
+    return _Totals(
+        orders=len({row["shop"] for row in counted}),
+        qty=sum(row["qty"] or 0 for row in counted),
+        amount_cents=sum(row["amount_cents"] for row in counted),
+    )
+
+
+def _check_order_exists(order_id: str, rows: list[_Row], result: _Result) -> None:
+    if not rows:
+        ids = (other for drop in result.drops if drop.rows for other in drop.rows.ids.unpack())
+        alike = _distinct(other for other in ids if _fold_id(other) == _fold_id(order_id))
+        hint = f"; nearest: {_quote_list(alike)}" if alike and order_id not in alike else ""
+        raise _data_error("unknown_order", f"no row has the order {_quote(order_id)}{hint}")
+
+
+def _rows_to_show(drop: _Drop, question: _Question) -> list[_Row]:
+    """An order's or a shop's rows or, for neither, only the rejected ones."""
+    rows = [rejected.row for rejected in drop.rejected]
+    if drop.rows and question.order is not None:
+        rows += map(drop.rows.row, _indexes_of({question.order}, drop.rows.ids.unpack()))
+    elif drop.rows and question.shop is not None:
+        rows += map(drop.rows.row, drop.rows.shops.indexes_of(question.shop))
+    rows = [row for row in rows if question.shop in (None, row["shop"])]
+    rows = [row for row in rows if question.order in (None, row["order_id"])]
     return sorted(rows, key=itemgetter("line"))
 
 
@@ -4748,6 +5822,7 @@ class _OrderChange(TypedDict):
 class _ComparedRun(TypedDict):
     run_id: str
     params: _Params
+    inputs: list[_NamedHash]
     amount_cents: int
 
 
@@ -4769,10 +5844,10 @@ class _Walk(NamedTuple):
     new_run: _Result
 
 
-def _explain_difference(
-    old: _StoredRun, new: _StoredRun, shop: str | None, drops: _Path | None
-) -> _Difference:
+def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -> _Difference:
     """Since one thing changes at a time, the causes add up to the whole."""
+    shop = question.shop
+    drops = question.drops
     if old.params["decimals"] != new.params["decimals"]:
         raise _incomparable(old, new, "their money is in different units", [])
     old_sources, findings = _recorded_sources(old, drops if _moved_along(old, new) else None)
@@ -4795,12 +5870,21 @@ def _explain_difference(
         ok=True,
         findings=findings,
         shop=shop,
-        old=_ComparedRun(run_id=old.manifest["run_id"], params=old.params, amount_cents=totals[0]),
-        new=_ComparedRun(run_id=new.manifest["run_id"], params=new.params, amount_cents=totals[-1]),
+        old=_compared_run(old, totals[0]),
+        new=_compared_run(new, totals[-1]),
         delta_cents=totals[-1] - totals[0],
         causes={"code": old_code + new_code, "inputs": inputs, "params": params},
         shops=[change for change in shops if shop in (None, change["shop"])],
         orders=_order_changes(walk.old_run, walk.new_drops, shop),
+    )
+
+
+def _compared_run(stored: _StoredRun, cents: int) -> _ComparedRun:
+    return _ComparedRun(
+        run_id=stored.manifest["run_id"],
+        params=stored.params,
+        inputs=_named_hashes(stored.manifest["inputs"]),
+        amount_cents=cents,
     )
 
 
@@ -4833,11 +5917,6 @@ def _incomparable(
     changes = _describe_option_changes(old.params, new.params)
     cause = f"these runs cannot be compared: {why} ({changes})"
     return LineageError([*findings, _finding("incomparable", "stop", cause)], exit_code=2)
-
-
-def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
-    """One shop's money or, for None, that of all."""
-    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
 
 
 def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_OrderChange]:
@@ -5023,7 +6102,7 @@ def _facet(key: str, **content: Any) -> dict[str, Any]:
     return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 10. Experiments =============================================================================
+# ==== 11. Experiments =============================================================================
 
 
 class _Sample(NamedTuple):
@@ -5371,7 +6450,7 @@ def _toml_line(key: str, value: Any) -> str:
     return f"{key} = {''.join(chars)}"
 
 
-# ==== 11. Evidence ================================================================================
+# ==== 12. Evidence ================================================================================
 
 # ---- Finding a stored run's drops again ----------------------------------------------------------
 
@@ -5423,6 +6502,7 @@ class _DropFinder:
         inputs = stored.manifest["inputs"]
         self.places = {os.path.normpath(_resolve_name(folder, entry["name"])) for entry in inputs}
         self.neighbours: dict[str, _FilesByHash] = {}  # by folder
+        self.archive = _FilesByHash(self._others_among(_files_outside_kept_runs(folder)))
         kept = stored.kept_folder()
         self.kept = _FilesByHash(_files_below(os.path.join(kept, "drops")) if kept else [])
 
@@ -5433,23 +6513,31 @@ class _DropFinder:
             today = _Source(name, path, _hash_file(path)["sha256"])
             if today.sha256 == entry["sha256"]:
                 return _Whereabouts(entry, "ok", today, today)
-            return _Whereabouts(entry, "modified", today, self._kept_copy(entry))
-        new_path = self._files_beside(path).take(entry)
-        if new_path:
-            renamed = _Source(name, new_path, entry["sha256"])
+            copy = self.kept.find(entry) or self.archive.find(entry)
+            return _Whereabouts(entry, "modified", today, copy)
+        renamed = self._files_beside(path).take(entry) or self.archive.take(entry)
+        if renamed:
             return _Whereabouts(entry, "renamed", renamed, renamed)
-        return _Whereabouts(entry, "missing", None, self._kept_copy(entry))
+        return _Whereabouts(entry, "missing", None, self.kept.find(entry))
 
     def _files_beside(self, path: str) -> _FilesByHash:
         folder = os.path.dirname(path)
+        if _is_same_path(folder, self.folder):
+            return self.archive  # which starts with them
         if folder not in self.neighbours:
-            others = [other for other in _files_in(folder) if other not in self.places]
-            self.neighbours[folder] = _FilesByHash(others)
+            self.neighbours[folder] = _FilesByHash(self._others_among(_files_in(folder)))
         return self.neighbours[folder]
 
-    def _kept_copy(self, entry: _Input) -> _Source | None:
-        path = self.kept.find(entry)
-        return _Source(entry["name"], path, entry["sha256"]) if path else None
+    def _others_among(self, paths: Iterable[str]) -> Iterator[str]:
+        return (path for path in paths if path not in self.places)
+
+
+def _files_outside_kept_runs(folder: str) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder or "."):
+        folders[:] = sorted(
+            name for name in folders if not _is_kept_run(os.path.join(parent, name))
+        )
+        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
 def _recorded_sources(
@@ -5470,10 +6558,12 @@ def _recorded_sources(
     return evidence.recorded_sources(), findings
 
 
-def _rebuild_as_recorded(stored: _StoredRun, drops: _Path | None) -> tuple[_Result, list[Finding]]:
+def _rebuild_as_recorded(
+    stored: _StoredRun, drops: _Path | None, keeps_cells: bool = False
+) -> tuple[_Result, list[Finding]]:
     """The result behind a stored output. Raises unless it gives that very output."""
     sources, findings = _recorded_sources(stored, drops)
-    result = _build(sources, stored.plan())
+    result = _build(sources, stored.plan()._replace(keeps_cells=keeps_cells))
     _raise_if_stopped(result.findings)
     if not stored.wrote(result.output):
         cause = (
@@ -5563,6 +6653,11 @@ def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_
     return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
 
 
+def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
+    """One shop's money or, for None, that of all."""
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+
+
 # ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
 
 
@@ -5624,7 +6719,9 @@ def _check_inputs(
         kind = f"input_{drop.status}"
         cause = _explain_changed_drop(drop, deltas.get(name), stored.params["decimals"])
         if drop.recorded:
-            yield _finding(kind, if_kept, f"{cause}; the kept copy is used", name)
+            path = _path_to_text(drop.recorded.path)
+            copy = "the kept copy" if _lies_in_kept_run(path) else f"its copy {path}"
+            yield _finding(kind, if_kept, f"{cause}; {copy} is used", name)
             continue
         yield _finding(kind, "stop", cause, name)
         if kept_folder:
@@ -5796,12 +6893,13 @@ def _comparison_commands(stored: _StoredRun, paths: list[str]) -> list[str]:
     ]
 
 
-# ==== 12. Folders =================================================================================
+# ==== 13. Folders =================================================================================
 
 # ---- Which files are drops -----------------------------------------------------------------------
 
 _CLUTTER = r"""(?isx)
     \.DS_Store | Thumbs\.db | desktop\.ini | (\._ | ~\$ | \.~lock\. | \.git) .* | .*\.manifest\.json
+    | \.log\.jsonl
 """
 
 
@@ -5822,20 +6920,50 @@ class _Batch(NamedTuple):
     findings: list[Finding]
     roots: list[str]  # the folders in which they were sought
     globs: list[str]
+    kept_at: dict[str, str]  # when each was first kept, by its name, if they are kept drops
 
 
 def _find_drops(
-    paths: list[str], settings: _Settings, own_files: Iterable[str] = (), command: str = "run"
+    paths: list[str], settings: _Settings, own_files: Collection[str] = (), command: str = "run"
 ) -> _Batch:
     globs = settings.globs
-    listing = _list_drops(paths, command, globs, own_files)
-    given = {_absolute_path(path): path for path in listing.paths}
+    kept = _find_kept_drops(paths, settings, own_files)
+    if kept:
+        listing = _Listing([], [*kept.findings])
+    else:
+        listing = _list_drops(paths, command, globs, own_files)
+        kept = _order_named_kept_drops(listing.paths)
+    others = [path for path in listing.paths if not kept or not _lies_in_kept_run(path)]
+    kept_drops = kept.drops if kept else []
+
     roots = list(filter(os.path.isdir, paths))
     searched = [_absolute_path(os.path.join(root, "")) for root in roots if globs]
-    folder = _common_folder([*map(os.path.dirname, given), *searched])
-    sources = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
-    sources.sort(key=lambda source: _run_order(source.name, subfolders_first=bool(globs)))
-    return _Batch(folder, sources, settings.findings + listing.findings, [*roots, folder], globs)
+    given = {_absolute_path(path): path for path in others}
+    homes = [_absolute_path(os.path.join(drop.home, "")) for drop in kept_drops]
+    folder = _common_folder([*map(os.path.dirname, given), *searched, *homes])
+
+    sources = [
+        _Source(_relative_name(drop.path, folder), drop.path, drop.sha256) for drop in kept_drops
+    ]
+    kept_at = {source.name: drop.kept_at for source, drop in zip(sources, kept_drops, strict=True)}
+    live = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
+    sources += sorted(live, key=lambda source: _run_order(source.name, bool(globs)))
+    findings = settings.findings + listing.findings
+    return _Batch(folder, sources, findings, [*roots, folder], globs, kept_at)
+
+
+def _find_kept_drops(
+    paths: list[str], settings: _Settings, own_files: Collection[str]
+) -> _KeptDrops | None:
+    """None unless the one path is a folder that holds kept runs and no drops."""
+    own = set(map(os.path.realpath, own_files))
+    for path in filter(_holds_kept_runs, paths):
+        if _list_folder(path, settings.globs, own).paths:
+            continue
+        if len(paths) > 1:
+            raise _usage_error("holds kept runs, so name it alone, or name its drops", path)
+        return _gather_kept_drops(path, settings)
+    return None
 
 
 def _common_folder(folders: list[str]) -> str:
@@ -5843,15 +6971,6 @@ def _common_folder(folders: list[str]) -> str:
         return os.path.commonpath(folders)
     except ValueError:
         raise _usage_error("the drops are on several drives; copy them to one") from None
-
-
-def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
-    """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
-    if subfolders_first:  # archive/ is older than the files beside it
-        *folders, file = map(_run_order, name.split("/"))
-        return [*((0, folder) for folder in folders), (1, file)]
-    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
-    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], name]
 
 
 def _list_drops(
@@ -5955,24 +7074,6 @@ def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
     if globs:
         return any(_matches_glob(name, glob) for glob in globs)
     return name.lower().endswith(_DROP_SUFFIXES)
-
-
-def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
-    """In any letter case. A folder matches if a file in it could."""
-    from fnmatch import fnmatchcase
-
-    def matches(parts: list[str], patterns: list[str]) -> bool:
-        if not parts or not patterns:
-            return not parts and as_folder == bool(patterns)
-        if patterns[0] == "**" and matches(parts, patterns[1:]):
-            return True
-        is_hidden = parts[0].startswith(".") and not patterns[0].startswith(".")
-        if is_hidden or not fnmatchcase(parts[0], patterns[0]):
-            return False
-        return matches(parts[1:], patterns if patterns[0] == "**" else patterns[1:])
-
-    name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
-    return matches(name.split("/"), re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/"))
 
 
 def _warn_of_unread(others: dict[str, str], drops: Iterable[str]) -> Iterator[Finding]:
@@ -6142,9 +7243,9 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
     if files.kept is not None:
         folders.append(files.kept)
     recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
-    created_at = _now()
 
     with _locked(folders):
+        created_at = _now()
         _check_replaceable(files, result.plan)  # again, now that no other run can change them
         context = _describe_context(batch, files, result)
         manifest = _describe_run(result, list(map(recorded_name, contents)), created_at, context)
@@ -6155,7 +7256,7 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
         ]
         if files.kept is not None:
             run_folder = os.path.join(files.kept, manifest["run_id"])
-            findings += _keep_run(run_folder, manifest, result)
+            findings += _keep_and_log(files.kept, manifest, result, batch.folder)
             context["kept"] = recorded_name(run_folder)
             files = files._replace(kept=run_folder)
         # The manifest goes first: after a kill, it tells the next run which files are ours.
@@ -6170,6 +7271,8 @@ def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Cont
     context = _Context(source=_relative_name(batch.folder, folder), python=sys.version.split()[0])
     if batch.globs:
         context["glob"] = batch.globs
+    if batch.kept_at:
+        context["kept_at"] = batch.kept_at
     if files.contract is not None:
         context["contract"] = _relative_name(files.contract, folder)
     if files.conformed is not None and os.path.isfile(files.conformed):
@@ -6236,7 +7339,550 @@ def _describe_input(entry: _Input, decimals: int) -> str:
     return f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], decimals)}"
 
 
-# ==== 13. Stored runs =============================================================================
+# ==== 14. History =================================================================================
+
+_LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
+
+
+class _LogLine(TypedDict):
+    kept_at: str
+    run_id: str
+    source: str  # relative to the log
+    from_kept: NotRequired[bool]
+    # The hashes of the run's files that the source's run before it did not have under those names.
+    # They spare the next run a look into every manifest, and outlive the run's folder.
+    added: NotRequired[dict[str, str]]
+
+
+class _Event(NamedTuple):
+    """One time that a run was kept."""
+
+    kept_at: str
+    run_id: str
+    home: str  # the folder of kept runs
+    line: _LogLine | None  # None if the log lacks it
+    stored: _StoredRun | None  # None if its folder is gone, or its manifest damaged
+
+    def folder(self) -> str:
+        return os.path.join(self.home, self.run_id)
+
+    def drops(self) -> dict[str, str]:
+        """Their hashes by their names, as far as they are known."""
+        if self.stored:
+            return {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
+        added = self.line.get("added", {}) if self.line else {}
+        names = [name for name in added if name.startswith("drops/")]
+        return {name.removeprefix("drops/"): added[name] for name in names}
+
+    def is_from_kept(self) -> bool:
+        is_marked = bool(self.line and self.line.get("from_kept"))
+        return is_marked or any(_own_name(name) != name for name in self.drops())
+
+
+def _read_log(home: str) -> list[_LogLine]:
+    """A torn line is passed over."""
+    path = os.path.join(home, _LOG_NAME)
+    data = _read_file(path, _MAX_DROP_BYTES) if os.path.lexists(path) else b""
+    lines = []
+    for text in data.splitlines():
+        with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            line = json.loads(text)
+            texts = [line["source"], *line.get("added", {}).values()]
+            is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
+            if is_whole and all(isinstance(text, str) for text in texts):
+                lines.append(line)
+    return lines
+
+
+def _is_time(text: str) -> bool:
+    """As `_now` writes it, and so in the order of its text."""
+    is_written_so = re.fullmatch(
+        r"(?a)\d{4}-\d\d-\d\dT[01]\d:[0-5]\d:[0-5]\d\+00:00", text.replace("T2", "T1")
+    )
+    return bool(is_written_so and _parse_period(text[:10]))
+
+
+def _read_history(home: str) -> list[_Event]:
+    """In time order. It reads the log and the manifests, and no drop."""
+    run_ids = _kept_run_ids(home)
+    runs = {}
+    for number, run_id in enumerate(run_ids, 1):
+        _SHOW_PROGRESS.get()(f"reading manifest {number:,} of {len(run_ids):,}")
+        runs[run_id] = _load_kept_run(os.path.join(home, run_id))
+    events = [
+        _Event(line["kept_at"], line["run_id"], home, line, runs.get(line["run_id"]))
+        for line in _read_log(home)
+    ]
+    logged = {event.run_id for event in events}
+    unlogged = [
+        _Event(stored.manifest["created_at"] if stored else "", run_id, home, None, stored)
+        for run_id, stored in runs.items()
+        if run_id not in logged
+    ]
+    return sorted(unlogged + events, key=lambda event: event.kept_at)
+
+
+def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
+    for event in {event.run_id: event for event in events if not event.stored}.values():
+        if os.path.lexists(event.folder()):
+            cause = "the manifest of this kept run is damaged or gone; restore it, or move it away"
+            yield _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder()))
+        else:
+            cause = f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
+            yield _finding("run_deleted", "note", cause)
+
+
+# ---- Adding a run --------------------------------------------------------------------------------
+
+
+def _keep_and_log(home: str, manifest: _Manifest, result: _Result, source: str) -> list[Finding]:
+    """The caller holds the lock on the folder. After a kill, the log may only lack the run."""
+    manifest = _standalone_manifest(manifest)
+    log = _read_log(home)
+    line = _LogLine(
+        kept_at=manifest["created_at"],
+        run_id=manifest["run_id"],
+        source=_relative_name(source, home),
+    )
+    if any(_lies_in_kept_run(drop.source.path) for drop in result.drops):
+        line["from_kept"] = True
+    of_source = [old for old in log if old["source"] == line["source"]]
+    before = _files_of(of_source[-1], home) if of_source else {}
+    hashes = _kept_hashes(manifest)
+    line["added"] = {name: sha256 for name, sha256 in hashes.items() if before.get(name) != sha256}
+
+    folder = os.path.join(home, manifest["run_id"])
+    findings = list(_check_something_is_new(line, manifest, of_source, home))
+    if os.path.lexists(folder):
+        _check_already_kept(folder, manifest)
+    else:
+        likely = [*log[-1:], *of_source[-1:]]
+        findings += _keep_run(folder, manifest, result, _kept_copies(home, hashes, log, likely))
+    _append_line(os.path.join(home, _LOG_NAME), json.dumps(line))
+    return findings
+
+
+def _files_of(line: _LogLine, home: str) -> dict[str, str]:
+    kept = _load_kept_run(os.path.join(home, line["run_id"]))
+    return _kept_hashes(kept.manifest) if kept else line.get("added", {})
+
+
+def _check_something_is_new(
+    line: _LogLine, manifest: _Manifest, of_source: list[_LogLine], home: str
+) -> Iterator[Finding]:
+    today, _, _ = line["kept_at"].partition("T")
+    earlier = sorted(
+        (old for old in of_source if old["kept_at"] < today), key=itemgetter("kept_at")
+    )
+    if not earlier or line.get("from_kept"):
+        return
+    last = earlier[-1]
+    if {entry["sha256"] for entry in manifest["inputs"]} <= set(_files_of(last, home).values()):
+        cause = (
+            f"every drop is as it was in run {last['run_id']} of {last['kept_at']}; "
+            "has upstream not delivered?"
+        )
+        yield _finding("nothing_new", "warn", cause)
+
+
+def _kept_copies(
+    home: str, hashes: dict[str, str], log: list[_LogLine], likely: list[_LogLine]
+) -> defaultdict[str, list[str]]:
+    """Where other kept runs should hold the bytes with these hashes, the likeliest first."""
+    wanted = set(hashes.values())
+    holders = [(line["run_id"], _files_of(line, home)) for line in likely]
+    holders += [(line["run_id"], line.get("added", {})) for line in reversed(log)]
+    unseen = wanted.difference(*(files.values() for _, files in holders))
+    holders += _unlogged_holders(home, unseen, {line["run_id"] for line in log})
+    copies: defaultdict[str, list[str]] = defaultdict(list)
+    for run_id, files in holders:
+        for name in (name for name in files if files[name] in wanted):
+            path = os.path.join(home, run_id, _text_to_path(name))
+            if path not in copies[files[name]] and os.path.isdir(os.path.join(home, run_id)):
+                copies[files[name]].append(path)
+    return copies
+
+
+def _unlogged_holders(
+    home: str, hashes: set[str], logged: set[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """A search of a manifest's text takes a small part of the time that loading it does."""
+    for run_id in sorted(set(filter(re.compile(_RUN_ID).fullmatch, os.listdir(home))) - logged):
+        folder = os.path.join(home, run_id)
+        manifests = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
+        text = b"".join(_read_start(path, _MAX_DOCUMENT_BYTES) for path in manifests)
+        named = hashes.intersection(re.findall('(?<=")[0-9a-f]{64}', text.decode("latin-1")))
+        kept = _load_kept_run(folder) if named else None
+        if kept:
+            hashes = hashes - named
+            yield run_id, _kept_hashes(kept.manifest)
+
+
+# ---- Listing the runs ----------------------------------------------------------------------------
+
+
+class _ListedRun(TypedDict):
+    run_id: str
+    kept_at: str
+    output: str | None  # None, like the figures, if the run is gone
+    amount_cents: int | None
+    decimals: int | None
+    inputs: list[_NamedHash]
+    changed: list[str]
+
+
+class _HistoryReport(_Report):
+    shop: str | None
+    runs: list[_ListedRun]
+
+
+def _list_history(home: str, question: _Question) -> _HistoryReport:
+    events = _read_history(home)
+    is_picked = _make_run_picker(question)
+    picked = []
+    runs = []
+    before = None
+    for event in events:
+        if is_picked(event):
+            picked.append(event)
+            runs.append(_describe_event(event, before, question.shop))
+        before = event.stored or before
+    findings = list(_find_lost_runs([e for e in events if not e.kept_at] + picked, "warn"))
+    if question.shop is not None and runs and not any(run["amount_cents"] for run in runs):
+        cause = f"none of these runs has money for the shop {_quote(question.shop)}"
+        findings.append(_finding("unknown_shop", "note", cause))
+    return _HistoryReport(ok=True, findings=findings, shop=question.shop, runs=runs)
+
+
+def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
+    params = _make_params(question.options)
+    calendar = _Calendar(zone=params["timezone"] or "UTC")
+    _load_zone(calendar.zone)
+    starts = _if_given(_hashes_meant_by, question.reads)
+
+    def is_picked(event: _Event) -> bool:
+        if not _is_time(event.kept_at):
+            return False
+        if starts and not any(sha256.startswith(starts) for sha256 in event.drops().values()):
+            return False
+        if not params["period"]:
+            return True
+        first, last = map(_day_number, params["period"])
+        return first <= _parse_day(event.kept_at, calendar) <= last
+
+    return is_picked
+
+
+def _hashes_meant_by(reads: str) -> tuple[str, ...]:
+    """Or their starts. An archive stands for its own bytes, and for what it unpacks to."""
+    if os.path.isfile(reads):
+        is_archive = _read_start(reads, 2) == _GZIP_MAGIC
+        return _hash_file(reads)["sha256"], *([_hash_unpacked(reads)] if is_archive else [])
+    if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
+        raise _usage_error(
+            f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
+        )
+    return (reads.lower(),)
+
+
+def _describe_event(event: _Event, before: _StoredRun | None, shop: str | None) -> _ListedRun:
+    stored = event.stored
+    return _ListedRun(
+        run_id=event.run_id,
+        kept_at=event.kept_at,
+        output=_path_to_text(stored.output_path) if stored else None,
+        amount_cents=_recorded_money(stored, shop) if stored else None,
+        decimals=stored.params["decimals"] if stored else None,
+        inputs=[_NamedHash(name=name, sha256=sha256) for name, sha256 in event.drops().items()],
+        changed=_what_changed(before, stored) if before and stored else [],
+    )
+
+
+def _recorded_money(stored: _StoredRun, shop: str | None) -> int | None:
+    """From the output, which run_id vouches for. None if that is damaged."""
+    path = stored.output_path
+    data = _read_file(path, _MAX_DROP_BYTES) if os.path.isfile(path) else b""
+    if not stored.wrote(data):
+        return None
+    amounts = _parse_output_amounts(data, stored.is_legacy())
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+
+
+def _what_changed(old: _StoredRun, new: _StoredRun) -> list[str]:
+    def aspects(stored: _StoredRun) -> dict[str, Any]:
+        hashes = [entry["sha256"] for entry in stored.manifest["inputs"]]
+        return {"code": stored.manifest["code_sha256"], "inputs": hashes, "params": stored.params}
+
+    before = aspects(old)
+    return [name for name, value in aspects(new).items() if value != before[name]]
+
+
+# ---- Verifying them all --------------------------------------------------------------------------
+
+
+class _RunStatus(TypedDict):
+    run_id: str
+    ok: bool
+
+
+class _HistoryVerdict(_Report):
+    runs: list[_RunStatus]
+
+
+def _verify_history(home: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
+    events = _read_history(home)
+    present = {event.run_id: event for event in events if os.path.lexists(event.folder())}
+    findings = list(_find_lost_runs(events, "stop"))
+    runs = []
+    for number, (run_id, event) in enumerate(present.items(), 1):
+        _SHOW_PROGRESS.get()(f"verifying run {number:,} of {len(present):,}")
+        faults = _check_kept_run(event.stored, verify_run) if event.stored else []
+        runs.append(_RunStatus(run_id=run_id, ok=bool(event.stored) and not _stops(faults)))
+        findings += [fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults]
+    return _HistoryVerdict(ok=not _stops(findings), findings=findings, runs=runs)
+
+
+def _check_kept_run(
+    stored: _StoredRun, verify_run: Callable[[_StoredRun], _Report]
+) -> list[Finding]:
+    try:
+        with _progress_shown_by(lambda _: None):
+            findings = verify_run(stored)["findings"]
+    except LineageError as error:
+        findings = error.findings
+    findings = [
+        found for found in findings if found["kind"] not in ("code_changed", "kept_damaged")
+    ]
+    script = stored.path_of("lineage.py")
+    if not _has_hash(script, stored.manifest["code_sha256"]):
+        findings.append(_kept_damaged(script, "stop", "do not run it"))
+    return findings
+
+
+# ---- Summing every drop that was kept ------------------------------------------------------------
+
+
+class _KeptDrop(NamedTuple):
+    sha256: str
+    name: str  # that it was first kept under
+    kept_at: str  # first
+    home: str
+    path: str  # empty if no kept run holds it any more
+
+
+class _KeptDrops(NamedTuple):
+    drops: list[_KeptDrop]  # in run order
+    findings: list[Finding]
+
+
+def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
+    events = _read_history(home)
+    _raise_if_stopped(_stops(_find_lost_runs(events, "stop")))
+    nights = [event for event in events if not event.is_from_kept()]
+    drops = _distinct_drops(nights, events)
+    globs = settings.globs
+    picked = [d for d in drops if not globs or any(_matches_glob(d.name, glob) for glob in globs)]
+    present = [drop for drop in picked if drop.path]
+    findings = [
+        *_check_options_of_newest(nights, settings.params),
+        *_check_one_source(nights),
+        *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
+        *_check_every_day_ran(nights),
+    ]
+    if len(picked) < len(drops):
+        left_out = _distinct(drop.name for drop in set(drops) - set(picked))
+        cause = f"--glob leaves out the kept drops named {_quote_list(sorted(left_out))}"
+        findings.append(_finding("unmatched_drops", "note", cause))
+    if not present:
+        no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(home))
+        raise LineageError([*findings, no_drops], exit_code=2)
+    return _KeptDrops(_in_run_order(present, nights), findings)
+
+
+def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
+    """None unless the paths lie in several kept runs, whose names say nothing of their order."""
+    runs = {_absolute_path(path): _kept_run_around(path) for path in paths}
+    folders = set(filter(None, runs.values()))
+    if len(folders) < 2:
+        return None
+    homes = sorted(set(map(os.path.dirname, folders)))
+    events = sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
+    named = [event for event in events if event.folder() in folders]
+    _raise_if_stopped(list(_find_lost_runs(named, "stop")))
+    hashes = {path: sha256 for event in named for path, sha256 in _drop_paths(event).items()}
+    strays = [path for path, folder in runs.items() if folder and path not in hashes]
+    if strays:
+        raise _data_error("kept_damaged", "lies in a kept run that did not read it", strays[0])
+    paths_by_hash = {sha256: path for path, sha256 in reversed(hashes.items()) if path in runs}
+    nights = [event for event in events if not event.is_from_kept()]
+    drops = [
+        drop._replace(path=paths_by_hash[drop.sha256])
+        for drop in _distinct_drops([*nights, *named], [])
+        if drop.sha256 in paths_by_hash
+    ]
+    return _KeptDrops(_in_run_order(drops, nights), [])
+
+
+def _drop_paths(event: _Event) -> dict[str, str]:
+    """The hash that each file should have."""
+    drops = event.drops() if event.stored else {}
+    folder = os.path.join(event.folder(), "drops")
+    return {os.path.join(folder, *_text_to_path(name).split("/")): drops[name] for name in drops}
+
+
+def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDrop]:
+    paths: dict[str, str] = {}
+    for event in sorted(holders, key=_Event.is_from_kept):
+        for path, sha256 in _drop_paths(event).items():
+            paths.setdefault(sha256, path)
+    drops: dict[str, _KeptDrop] = {}
+    for event in nights:
+        for name, sha256 in event.drops().items():
+            if sha256 not in drops:
+                path = paths.get(sha256, "")
+                drops[sha256] = _KeptDrop(sha256, _own_name(name), event.kept_at, event.home, path)
+    return list(drops.values())
+
+
+def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
+    """By name, and the versions of one name by when each last became the current one."""
+    damaged = [drop.path for drop in drops if not _has_hash(drop.path, drop.sha256)]
+    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in damaged])
+    names = {drop.sha256: drop.name for drop in drops}
+    current: dict[str, str] = {}
+    turns = dict.fromkeys(names, -1)
+    for turn, event in enumerate(nights):
+        for name, sha256 in event.drops().items():
+            if current.get(name) != sha256 and names.get(sha256) == name:
+                turns[sha256] = turn
+            current[name] = sha256
+    _check_order_is_known(nights, names, turns)
+    return sorted(drops, key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
+
+
+def _check_order_is_known(
+    nights: list[_Event], names: dict[str, str], turns: dict[str, int]
+) -> None:
+    """Within one second, only the log knows which run came first."""
+    for kept_at, events in _group_by(lambda event: event.kept_at, nights).items():
+        if all(event.line for event in events):
+            continue
+        versions = {
+            sha256
+            for event in events
+            for name, sha256 in event.drops().items()
+            if names.get(sha256) == name and nights[turns[sha256]].kept_at <= kept_at
+        }
+        for name, rivals in sorted(_group_by(names.get, versions).items()):
+            if len(rivals) > 1:
+                cause = (
+                    f"the runs {', '.join(event.run_id for event in events)} were all kept at "
+                    f"{kept_at} and not all logged, so it is unknown which {name} is the later; "
+                    "copy the drops to one folder, under names that give their order"
+                )
+                raise _cannot_run("unknown_order", cause)
+
+
+def _check_options_of_newest(nights: list[_Event], params: _Params) -> Iterator[Finding]:
+    newest = next((event for event in reversed(nights) if event.stored), None)
+    if newest is None or newest.stored is None:
+        return
+    theirs: dict[str, Any] = dict(newest.stored.params)
+    ours: dict[str, Any] = dict(params)
+    aside = ["period"]
+    if not theirs["period"] or not ours["period"]:  # then how dates are read matters to only one
+        aside += _DATE_OPTIONS
+        theirs["columns"] = theirs["columns"] | {"date": ours["columns"]["date"]}
+    changes = _describe_option_changes(theirs | {key: ours[key] for key in aside}, ours)
+    if changes:
+        period = _spell_option(ours, "period") or ["--period", "none"] * bool(theirs["period"])
+        command = _quote_command("run", newest.home, "--like", newest.folder(), *period)
+        cause = f"the options differ from the newest kept run's ({changes}); {command} takes those"
+        yield _finding("options_differ", "warn", cause)
+
+
+def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
+    sources = _distinct(event.line["source"] for event in nights if event.line)
+    if len(sources) > 1:
+        cause = (
+            f"the runs were made from several sources ({_quote_list(sources)}), so files of one "
+            "name may not be versions of each other; keep each feed in a folder of its own"
+        )
+        yield _finding("mixed_sources", "warn", cause)
+
+
+def _check_nothing_is_gone(nights: list[_Event], lost: set[str]) -> Iterator[Finding]:
+    for event in {event.run_id: event for event in nights if not event.stored}.values():
+        names = [name for name, sha256 in event.drops().items() if sha256 in lost]
+        if names or "added" not in (event.line or {}):
+            cause = (
+                f"run {event.run_id} of {event.kept_at} was deleted, so the total lacks its "
+                f"{_quote_list(names) or 'drops'}"
+            )
+            yield _finding("run_gone", "warn", cause)
+
+
+def _check_every_day_ran(nights: list[_Event]) -> Iterator[Finding]:
+    days = {_day_number(event.kept_at[:10]) for event in nights if _is_time(event.kept_at)}
+    gaps = _gaps_between(days, min(days), max(days)) if days else []
+    if gaps:
+        yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
+
+
+def _find_resent(result: _Result) -> Iterator[Finding]:
+    """Kept versions of one name are taken for different nights. But one may replace the other."""
+    plan = result.plan
+    versions = [
+        drop.rows
+        for drop in result.drops
+        if drop.rows and _own_name(drop.rows.file) != drop.rows.file
+    ]
+    pairs = [
+        (old, new) for old, new in pairwise(versions) if _own_name(old.file) == _own_name(new.file)
+    ]
+    resent = [
+        (old, new, left)
+        for old, new in pairs
+        if (left := _rows_left_behind(old, new, plan)) is not None
+    ]
+    if not resent:
+        return
+    rows = sum(len(left) for _, _, left in resent)
+    cents = sum(old.cents[index] for old, _, left in resent for index in left)
+    old, new, _ = resent[0]
+    cause = f"holds most of the orders of {old.file} ({_plural(len(resent), 'such version')})"
+    severity: _Severity = "warn"
+    if plan.fills_with("{row}"):
+        cause += ", going by their lines and amounts; as {row} sets all rows apart, both count"
+    elif plan.params["duplicates"] == "sum":
+        severity = "stop"
+        cause += ", and they would count twice; use --duplicates last-drop"
+    else:
+        cause += f"; those that it dropped still count ({plan.size(rows, cents)})"
+    yield _with_size(_finding("resent", severity, cause, new.file), rows, cents)
+
+
+def _rows_left_behind(old: _Rows, new: _Rows, plan: _Plan) -> list[int] | None:
+    """The old version's counted rows that the new one lacks. None unless it has most of them."""
+
+    def orders(rows: _Rows) -> list[Any]:
+        if plan.fills_with("{row}"):
+            return list(zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True))
+        keys = rows.keys.unpack() if rows.keys else repeat("")
+        return list(zip(rows.ids.unpack(), keys, strict=False))
+
+    hashes = set(old.id_hashes)
+    may_overlap = 2 * len(hashes.intersection(new.id_hashes)) > len(hashes)  # a quick first look
+    if not may_overlap and not plan.fills_with("{row}"):
+        return None
+    old_orders = orders(old)
+    dropped = set(old_orders).difference(orders(new))
+    if 2 * len(dropped) >= len(set(old_orders)):
+        return None
+    return [index for index in _indexes_of(dropped, old_orders) if old.fates[index] == _COUNTED]
+
+
+# ==== 15. Stored runs =============================================================================
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
@@ -6249,6 +7895,7 @@ class _Context(TypedDict):
     python: NotRequired[str]
     glob: NotRequired[list[str]]
     kept: NotRequired[str]
+    kept_at: NotRequired[dict[str, str]]  # of each drop that was read from a kept run
     contract: NotRequired[str]
     replaced_conformed: NotRequired[str]  # the hash of the file that a kill may leave in its place
 
@@ -6376,9 +8023,15 @@ def _format_manifest(manifest: _Manifest) -> bytes:
 
 
 def _load_run(output: _Path) -> _StoredRun:
-    """Given either the output or its manifest, which may have any name."""
+    """Given the output, its manifest, which may have any name, or a kept run."""
     given = _as_path(output, "output")
-    path = given if _is_manifest_in_disguise(given) else _manifest_path_for(given)
+    kept = _kept_run_named(given)
+    if kept:
+        manifests = [path for path in _files_in(kept) if path.endswith(_MANIFEST_SUFFIX)]
+        given = next(iter(manifests), kept)
+    path = _manifest_path_for(given)
+    if path != given and _is_manifest_in_disguise(given):
+        path = given
     if os.path.isdir(given) or not os.path.exists(path):
         raise _no_manifest(given, path)
     manifest = _load_manifest(path)
@@ -6402,7 +8055,9 @@ def _output_path_for(manifest_path: str, manifest: _Manifest) -> str:
 
 def _no_manifest(given: str, path: str) -> LineageError:
     cause = f"there is no manifest {path}; `run` writes it beside the output"
-    if os.path.isdir(given):
+    if _holds_kept_runs(given):
+        cause = f"holds kept runs; name one as {os.path.join(given, '<run_id>')}"
+    elif os.path.isdir(given):
         nearby = [*_files_in(given), *_files_in(".")]
         runs = [run for run in _load_runs(nearby) if _has_to_do_with(run, given)]
         meant = ("verify", runs[0].output_path) if runs else ("run", given)
@@ -6462,6 +8117,8 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
 def _names_a_run(path: str) -> bool:
     """Not a drop, even one that has somebody's manifest beside it."""
     manifest = _manifest_path_for(path)
+    if _kept_run_named(path):
+        return True
     if os.path.isdir(path):
         return False
     if path == manifest or _is_manifest_in_disguise(path):
@@ -6585,17 +8242,16 @@ def _bears_out(recorded: Any, rebuilt: Any) -> bool:
 # ---- Kept runs -----------------------------------------------------------------------------------
 
 _READ_ONLY = 0o444
+_RUN_ID = "[0-9a-f]{16}"
 
 
-def _keep_run(folder: str, manifest: _Manifest, result: _Result) -> list[Finding]:
-    """Save a run as a folder that stands alone. The caller holds the lock on the folder above."""
-    if os.path.lexists(folder):
-        _check_already_kept(folder, manifest)
-        return []
-    manifest = _standalone_manifest(manifest)
+def _keep_run(
+    folder: str, manifest: _Manifest, result: _Result, copies: defaultdict[str, list[str]]
+) -> list[Finding]:
+    """Save a run as a folder that stands alone, sharing files with these copies, by their hash."""
     in_memory = {_sha256(data): data for data in (_CODE, result.output, result.conformed)}
     live_drops = {drop.source.sha256: drop.source for drop in result.drops}
-    copies = _kept_copies(os.path.dirname(folder))
+
     findings: list[Finding] = []
     with _temporary_beside(folder) as staging:
         for name, sha256 in _kept_hashes(manifest).items():
@@ -6618,10 +8274,9 @@ def _keep_run(folder: str, manifest: _Manifest, result: _Result) -> list[Finding
 def _standalone_manifest(manifest: _Manifest) -> _Manifest:
     """The same manifest, with all its paths inside the kept run."""
     manifest = manifest.copy()
-    context = manifest["context"]
-    manifest["context"] = _Context(source="drops", python=context["python"])
-    if "glob" in context:
-        manifest["context"]["glob"] = context["glob"]
+    timeless = ("python", "glob", "kept_at")
+    context = {key: value for key, value in manifest["context"].items() if key in timeless}
+    manifest["context"] = cast(_Context, {"source": "drops", **context})
     if "conformed" in manifest:
         _, _, name = manifest["conformed"]["name"].rpartition("/")
         manifest["conformed"] = manifest["conformed"] | {"name": name}
@@ -6642,14 +8297,53 @@ def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
 
 
 def _is_kept_run(folder: str) -> bool:
-    has_run_id = re.fullmatch("[0-9a-f]{16}", os.path.basename(folder))
-    return bool(has_run_id) and os.path.isdir(os.path.join(folder, "drops"))
+    """Even a damaged one."""
+    if not re.fullmatch(_RUN_ID, os.path.basename(os.path.abspath(folder))):
+        return False
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return any(name == "lineage.py" or name.endswith(_MANIFEST_SUFFIX) for name in names)
+
+
+def _kept_run_ids(home: str) -> list[str]:
+    return [name for name in sorted(os.listdir(home)) if _is_kept_run(os.path.join(home, name))]
+
+
+def _holds_kept_runs(path: str) -> bool:
+    names = os.listdir(path) if os.path.isdir(path) else []
+    return any(_is_kept_run(os.path.join(path, name)) for name in names)
+
+
+def _kept_run_around(path: str) -> str | None:
+    """The folder of the kept run among whose drops this file lies."""
+    separator = re.escape(os.sep)
+    match = re.match(
+        f"(?s)(.*?{separator}{_RUN_ID}){separator}drops{separator}", _absolute_path(path)
+    )
+    return match[1] if match and _is_kept_run(match[1]) else None
+
+
+def _lies_in_kept_run(path: str) -> bool:
+    return _kept_run_around(path) is not None
+
+
+def _kept_run_named(path: str) -> str | None:
+    """The folder that DIR/<run_id>, or a unique start of it, stands for."""
+    if os.path.lexists(path):
+        return os.path.normpath(path) if _is_kept_run(path) else None
+    home, start = os.path.split(os.path.normpath(path))
+    if not re.fullmatch("[0-9a-f]{1,15}", start) or not os.path.isdir(home or "."):
+        return None
+    run_ids = [run_id for run_id in _kept_run_ids(home or ".") if run_id.startswith(start)]
+    if len(run_ids) > 1:
+        raise _usage_error(f"is the start of several runs: {_quote_list(run_ids)}", path)
+    return os.path.join(home, run_ids[0]) if run_ids else None
 
 
 def _load_kept_run(folder: str) -> _StoredRun | None:
     """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
+    run_id = os.path.basename(os.path.abspath(folder))
     for kept in _load_runs(_files_in(folder)):
-        if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == os.path.basename(folder):
+        if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == run_id:
             return kept
     return None
 
@@ -6670,18 +8364,6 @@ def _check_already_kept(folder: str, manifest: _Manifest) -> None:
         raise LineageError([_kept_damaged(path, "stop", remedy) for path in damaged])
 
 
-def _kept_copies(folder: str) -> defaultdict[str, list[str]]:
-    """Where the runs that are kept in this folder should hold the bytes with each hash."""
-    copies = defaultdict(list)
-    for run_id in sorted(os.listdir(folder)):
-        run_folder = os.path.join(folder, run_id)
-        kept = _load_kept_run(run_folder)
-        if kept:
-            for name, sha256 in _kept_hashes(kept.manifest).items():
-                copies[sha256].append(os.path.join(run_folder, _text_to_path(name)))
-    return copies
-
-
 def _link_to_sound_copy(copies: list[str], sha256: str, path: str, findings: list[Finding]) -> bool:
     """Make `path` a hard link, if that can be done. Damaged copies are added to `findings`."""
     for copy in copies:
@@ -6697,7 +8379,7 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
     return _finding("kept_damaged", severity, cause, _path_to_text(path))
 
 
-# ==== 14. Files and values ========================================================================
+# ==== 16. Files and values ========================================================================
 
 # ---- Hashing and reading -------------------------------------------------------------------------
 
@@ -6753,23 +8435,44 @@ def _has_hash(path: str, sha256: str) -> bool:
 
 
 class _FilesByHash:
-    """Finds bytes among files. Each file is hashed at most once, and only if its size fits."""
+    """Finds a drop's bytes among files, also inside .gz ones. Each is hashed at most once."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.unmeasured = iter(paths)
         self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
-        self.hashed: defaultdict[str, list[str]] = defaultdict(list)
+        self.unopened: list[str] = []
+        self.hashed: defaultdict[str, list[_Source]] = defaultdict(list)
 
-    def find(self, wanted: _File) -> str | None:
+    def find(self, wanted: _File) -> _Source | None:
         for path in filter(os.path.isfile, self.unmeasured):
             self.unhashed[os.path.getsize(path)].append(path)
+            if path != _strip_gz(path):
+                self.unopened.append(path)
         for path in self.unhashed.pop(wanted["bytes"], []):
-            self.hashed[_hash_file(path)["sha256"]].append(path)
-        return next(iter(self.hashed[wanted["sha256"]]), None)
+            self._add(path, is_archived=False)
+        found = self.hashed[wanted["sha256"]]
+        while self.unopened and not found:
+            self._add(self.unopened.pop(), is_archived=True)
+        return found[0]._replace(name=wanted["name"]) if found else None
 
-    def take(self, wanted: _File) -> str | None:
+    def take(self, wanted: _File) -> _Source | None:
         """Like `find`, but each file is given out once."""
-        return self.hashed[wanted["sha256"]].pop(0) if self.find(wanted) else None
+        source = self.find(wanted)
+        del self.hashed[wanted["sha256"]][:1]
+        return source
+
+    def _add(self, path: str, is_archived: bool) -> None:
+        with suppress(LineageError, PermissionError):  # what cannot be read is not the drop
+            sha256 = _hash_unpacked(path) if is_archived else _hash_file(path)["sha256"]
+            self.hashed[sha256].append(_Source("", path, sha256, is_archived))
+
+
+def _hash_unpacked(path: str) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in _unpacked_blocks(path, file):
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 def _read_file(path: str, limit: int) -> bytes:
@@ -6934,6 +8637,33 @@ def _own_name(name: str) -> str:
     return re.sub(r"(?s)^(?:.*/)?[0-9a-f]{16}/drops/", "", name)
 
 
+def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
+    """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
+    if subfolders_first:  # archive/ is older than the files beside it
+        *folders, file = map(_run_order, name.split("/"))
+        return [*((0, folder) for folder in folders), (1, file)]
+    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
+    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], name]
+
+
+def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
+    """In any letter case. A folder matches if a file in it could."""
+    from fnmatch import fnmatchcase
+
+    def matches(parts: list[str], patterns: list[str]) -> bool:
+        if not parts or not patterns:
+            return not parts and as_folder == bool(patterns)
+        if patterns[0] == "**" and matches(parts, patterns[1:]):
+            return True
+        is_hidden = parts[0].startswith(".") and not patterns[0].startswith(".")
+        if is_hidden or not fnmatchcase(parts[0], patterns[0]):
+            return False
+        return matches(parts[1:], patterns if patterns[0] == "**" else patterns[1:])
+
+    name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
+    return matches(name.split("/"), re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/"))
+
+
 def _files_in(folder: str) -> list[str]:
     parent, _, names = next(os.walk(folder or "."), (folder, [], []))
     return [os.path.normpath(os.path.join(parent, name)) for name in sorted(names)]
@@ -7055,6 +8785,16 @@ def _create_file(path: str, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def _append_line(path: str, line: str) -> None:
+    """If a kill has torn the last line, this one still starts a line of its own."""
+    with open(path, "a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(start + line.encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _remove(path: str) -> None:
     if os.path.isdir(path):
         import shutil
@@ -7141,6 +8881,9 @@ class _PackedTexts(NamedTuple):
     def at(self, index: int) -> str:
         return self.joined[self.ends[index] : self.ends[index + 1]]
 
+    def unpack(self) -> Iterator[str]:
+        return map(self.joined.__getitem__, map(slice, self.ends, self.ends[1:]))
+
 
 class _CodedTexts(NamedTuple):
     """A column of few distinct texts: each cell is an index into `values`."""
@@ -7166,6 +8909,16 @@ class _CodedTexts(NamedTuple):
         return _indexes_of({self.values.index(text)}, self.codes) if text in self.values else ()
 
 
+def _pack_cells(cells: list[str]) -> str | list[str]:
+    """One text takes a sixth of the memory, and is quick to send."""
+    joined = "\0".join(cells)
+    return joined if joined.count("\0") == len(cells) - 1 else cells
+
+
+def _unpack_cells(packed: str | list[str]) -> list[str]:
+    return packed.split("\0") if isinstance(packed, str) else packed
+
+
 def _compact_ints(values: list[int]) -> Sequence[int]:
     """The smallest kind of sequence that holds them."""
     for pack in (bytes, partial(array, "i"), partial(array, "q")):
@@ -7174,6 +8927,18 @@ def _compact_ints(values: list[int]) -> Sequence[int]:
         except (ValueError, OverflowError):
             continue
     return values
+
+
+def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
+    if all(isinstance(part, bytes) for part in parts):
+        return b"".join(cast(list[bytes], parts))
+    for code in "iq":
+        with suppress(OverflowError):
+            joined = array(code)
+            for part in parts:
+                joined.extend(part if getattr(part, "typecode", "") == code else iter(part))
+            return joined
+    return list(chain(*parts))
 
 
 def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
@@ -7193,6 +8958,10 @@ def _convert_cached(convert: Callable[[str], _T], cells: Iterable[str]) -> list[
 
 def _distinct(items: Iterable[_T]) -> list[_T]:
     return list(dict.fromkeys(items))
+
+
+def _if_given(convert: Callable[[Any], _T], value: object) -> _T | None:
+    return None if value is None else convert(value)
 
 
 def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_T]]:
@@ -7228,6 +8997,11 @@ def _fold(text: str) -> str:
     if not folded.isascii():
         folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
     return " ".join(folded.split())
+
+
+def _fold_id(text: str) -> str:
+    """Also without what spreadsheets and ledgers add or lose: #, leading zeros and .0."""
+    return _fold(text).removeprefix("#").removesuffix(".0").strip().lstrip("0")
 
 
 @lru_cache(maxsize=1 << 14)
@@ -7745,7 +9519,7 @@ def _describe_gaps(gaps: list[range]) -> str:
     return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
 
 
-# ==== 15. Presentation ============================================================================
+# ==== 17. Presentation ============================================================================
 
 # ---- Blocks, which say what is shown but not how -------------------------------------------------
 
@@ -7753,8 +9527,60 @@ _Cell = str | int | None
 _Cells = Sequence[_Cell]
 
 
+class _Term(str):
+    """A cause's name, which a page shows by its `label`."""
+
+    label: str
+
+    @staticmethod
+    def of(cause: str) -> _Term:
+        term = _Term(_cause_name(cause))
+        term.label = _CAUSE_TEXTS[cause].label
+        return term
+
+
 class _Paragraph(NamedTuple):
     lines: Sequence[str]
+
+
+class _Answer(NamedTuple):
+    """The whole answer in a sentence, and what stands under it."""
+
+    sentence: str
+    lines: Sequence[str] = ()
+
+
+class _Heading(NamedTuple):
+    """For a page. In a terminal, a table's header says enough."""
+
+    text: str
+
+
+class _Step(NamedTuple):
+    name: str  # for a terminal
+    label: str  # for a page
+    cents: int
+    remark: str
+
+
+class _Bridge(NamedTuple):
+    """Steps that lead from one total to another."""
+
+    start: _Step
+    steps: list[_Step]
+    end: _Step
+    decimals: int
+
+    def as_table(self) -> _Tabular:
+        start, end = (
+            (total.name, _money(total.cents, self.decimals), total.remark)
+            for total in (self.start, self.end)
+        )
+        steps = [
+            (f"  {step.name}", _signed_money(step.cents, self.decimals), step.remark)
+            for step in self.steps
+        ]
+        return _Tabular("<><", (), [start, *steps, end])
 
 
 class _Verbatim(NamedTuple):
@@ -7773,16 +9599,23 @@ class _Ranking(NamedTuple):
     """A table that may be cut short. It lists items, the largest first, in one row or several."""
 
     alignment: str
-    header: _Cells  # the first cell is also the noun for an item
-    items: Sequence[Any]
+    header: _Cells
+    noun: str  # for an item
+    groups: Sequence[Sequence[Any]]  # of items; each is cut short by itself
     rows_of: Callable[[Any], Iterable[_Cells]]
+    most: int = 10  # of each group, at first sight
 
-    def first(self, most: int) -> _Tabular:
-        rows = [row for item in self.items[:most] for row in self.rows_of(item)]
-        return _Tabular(self.alignment, self.header, rows)
+    def cut(self, start: int, stop: int | None) -> _Tabular:
+        items = (item for group in self.groups for item in group[start:stop])
+        return _Tabular(
+            self.alignment, self.header, [row for item in items for row in self.rows_of(item)]
+        )
+
+    def count_from(self, start: int) -> int:
+        return sum(len(group[start:]) for group in self.groups)
 
 
-_Block = _Paragraph | _Verbatim | _Tabular | _Ranking
+_Block = _Paragraph | _Answer | _Heading | _Verbatim | _Tabular | _Bridge | _Ranking
 
 
 # ---- Reports to blocks ---------------------------------------------------------------------------
@@ -7887,35 +9720,45 @@ def _trace_blocks(report: _TraceReport) -> Iterator[_Block]:
     decimals = report["params"]["decimals"]
     yield _trace_summary(report)
     if "ledger" in report:
+        yield _Heading("What became of the rows")
         yield _fates_by_drop_table(report["inputs"], decimals)
         yield _ledger_table(report["ledger"], decimals)
     elif report["totals"]["orders"]:
+        yield _Heading("Where the money comes from")
         yield _shares_table(report["inputs"], decimals)
-    yield _Ranking(
-        "<<>><",
-        ("row", "order", "qty", "amount", "fate"),
-        sorted(report["rows"], key=lambda row: -abs(row["amount_cents"])),
-        lambda row: [_row_cells(row, row["order_id"], decimals)],
-    )
+    if report["rows"]:
+        label: Any = "shop" if "order_id" in report else "order_id"
+        yield _Heading("The rows")
+        yield _Ranking(
+            "<<>><",
+            ("row", label.removesuffix("_id"), "qty", "amount", "fate"),
+            "row",
+            [sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))],
+            lambda row: [_row_cells(row, row[label], decimals)],
+        )
 
 
-def _trace_summary(report: _TraceReport) -> _Paragraph:
+def _trace_summary(report: _TraceReport) -> _Answer:
     params = report["params"]
     totals = report["totals"]
     subject = "All shops" if report["shop"] is None else report["shop"]
+    source = _plural(totals["orders"], "order")
+    if "order_id" in report:
+        subject = f"Order {report['order_id']}"
+        counted = sum(share["rows"] for share in report["inputs"])
+        source = f"{counted:,} of its {_plural(len(report['rows']), 'row')}"
     money = _money(totals["amount_cents"], params["decimals"])
-    orders = _plural(totals["orders"], "order")
     settings = [f"min_qty {params['min_qty']}".lower(), f"duplicates {params['duplicates']}"]
     other_options = _spell_options(params, without=("min_qty", "duplicates"))
     if other_options:
         settings.append(" ".join(other_options))
-    return _Paragraph(
+    return _Answer(
+        f"{subject}: {money} (amount_cents {totals['amount_cents']}) from {source}, "
+        f"qty {totals['qty']:,}",
         [
-            f"{subject}: {money} (amount_cents {totals['amount_cents']}) from {orders}, "
-            f"qty {totals['qty']:,}",
             f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
             ", ".join(settings),
-        ]
+        ],
     )
 
 
@@ -7931,11 +9774,13 @@ def _fates_by_drop_table(shares: list[_DropShare], decimals: int) -> _Tabular:
 
 def _shares_table(shares: list[_DropShare], decimals: int) -> _Tabular:
     rows = [
-        (share["name"], share["sha256"][:12], *_sum_cells(share, decimals))
+        (share["name"], share["sha256"][:12], *_sum_cells(share, decimals), share.get("kept_at"))
         for share in shares
         if share["rows"]
     ]
-    return _Tabular("<<>>", ("drop", "sha256", "counted", "amount"), rows)
+    header = ("drop", "sha256", "counted", "amount", "first kept")
+    width = len(header) if any(row[-1] for row in rows) else len(header) - 1
+    return _Tabular("<<>><"[:width], header[:width], [row[:width] for row in rows])
 
 
 def _row_cells(row: _Row, label: str | None, decimals: int) -> _Cells:
@@ -7947,53 +9792,219 @@ def _row_cells(row: _Row, label: str | None, decimals: int) -> _Cells:
     return _place(row), label, row["qty"], amount, fate
 
 
-def _place(row: Mapping[str, Any]) -> str:
-    return f"{row['file']}:{row['line']}"
-
-
 def _difference_blocks(report: _Difference) -> Iterator[_Block]:
     old = report["old"]
     new = report["new"]
     decimals = new["params"]["decimals"]
-    signed = partial(_signed_money, decimals=decimals)
-    remarks = {
-        "code": "",
-        "inputs": f"{_plural(len(report['orders']), 'order')} changed",
-        "params": _describe_option_changes(old["params"], new["params"]),
-    }
-    steps = [
-        ("old", _money(old["amount_cents"], decimals), f"run {old['run_id']}"),
-        *((f"  {name}", signed(cents), remarks[name]) for name, cents in report["causes"].items()),
-        ("new", _money(new["amount_cents"], decimals), f"run {new['run_id']}"),
-    ]
-    yield _Tabular("<><", (), steps)
-    yield _order_ranking(report["orders"], ("before", "after"), decimals)
-    yield _shop_ranking(report["shops"], decimals)
     subject = "The total" if report["shop"] is None else report["shop"]
-    delta = signed(report["delta_cents"])
-    yield _Paragraph([f"{subject} differs by {delta}, and the three causes add up to that."])
+    delta = _signed_money(report["delta_cents"], decimals)
+    yield _Answer(f"{subject} differs by {delta}, and the three causes add up to that.")
+    texts = {
+        "code": ("Changed program", ""),
+        "inputs": ("Changed files", f"{_plural(len(report['orders']), 'order')} changed"),
+        "params": ("Changed options", _describe_option_changes(old["params"], new["params"])),
+    }
+    yield _Bridge(
+        _Step("old", "Old total", old["amount_cents"], f"run {old['run_id']}"),
+        [
+            _Step(name, texts[name][0], cents, texts[name][1])
+            for name, cents in report["causes"].items()
+        ],
+        _Step("new", "New total", new["amount_cents"], f"run {new['run_id']}"),
+        decimals,
+    )
+    if report["orders"]:
+        yield _Heading("The orders that changed")
+        yield _order_ranking(report["orders"], decimals)
+    yield from _shop_blocks(report["shops"], "change", 1, decimals)
 
 
-def _order_ranking(orders: Sequence[Any], sides: Sequence[str], decimals: int) -> _Ranking:
-    """`sides` are the keys under which an order has its rows."""
-
+def _order_ranking(orders: list[_OrderChange], decimals: int) -> _Ranking:
     def rows_of(order: Mapping[str, Any]) -> Iterator[_Cells]:
         lead = (order["order_id"], _signed_money(order["delta_cents"], decimals))
-        for side in sides:
+        for side in ("before", "after"):
             rows = [_row_cells(row, row["shop"], decimals) for row in order[side]]
             for cells in rows or [("no row", "", "", "", "")]:
                 yield (*lead, side, *cells)
                 lead = ("", "")
 
     header = ("order", "change", "", "row", "shop", "qty", "amount", "fate")
-    return _Ranking("<><<<>><", header, orders, rows_of)
+    return _Ranking("<><<<>><", header, "order", [orders], rows_of)
 
 
-def _shop_ranking(changes: list[_ShopChange], decimals: int) -> _Ranking:
+def _shop_blocks(
+    changes: list[_ShopChange], title: str, sign: int, decimals: int
+) -> Iterator[_Block]:
     def rows_of(change: _ShopChange) -> Iterator[_Cells]:
-        yield change["shop"], _signed_money(change["delta_cents"], decimals)
+        yield change["shop"], _signed_money(sign * change["delta_cents"], decimals)
 
-    return _Ranking("<>", ("shop", "change"), changes, rows_of)
+    if changes:
+        yield _Heading("The shops that differ")
+        yield _Ranking("<>", ("shop", title), "shop", [changes], rows_of)
+
+
+class _CauseText(NamedTuple):
+    label: str
+    advice: str  # {detail} is the cause's, and {filters} and {period} are our options
+
+
+_CAUSE_TEXTS = {
+    "other_shop": _CauseText("Booked under another shop", "agree on the shop; the total stays"),
+    "out_of_period": _CauseText(
+        "Dated outside our period", "a wider --period, or another --timezone, would count them"
+    ),
+    "excluded": _CauseText("Excluded by us", "a run without {filters} would count them"),
+    "below_min_qty": _CauseText("Below our least quantity", "--min-qty none would count them"),
+    "rejected": _CauseText("Unreadable in our files", "mend these rows, and run again"),
+    "superseded": _CauseText(
+        "Superseded in our files",
+        "send them the correction; if the rows are line items, use --duplicates sum",
+    ),
+    "their_left_out": _CauseText(
+        "Left out on their side", "check the options that their file is read with"
+    ),
+    "only_ours": _CauseText("Only in our files", "ask whether they are yet to be booked"),
+    "only_theirs": _CauseText("Only in their files", "look for a drop that we did not get"),
+    "repeated": _CauseText("Booked twice", "reverse the second entry"),
+    "refund": _CauseText("Refund on one side only", "book the refund on the other side too"),
+    "sign": _CauseText("Opposite sign", "check debit against credit"),
+    "scale": _CauseText("Decimal point moved", "check the unit of the amount"),
+    "rounding": _CauseText("Rounding", "agree on how to round; see --round"),
+    "column": _CauseText(
+        "Equal to a column", "--add or --subtract {detail} on the side that lacks it"
+    ),
+    "rate": _CauseText("A fixed rate", "check whether one side includes a tax or a fee"),
+    "amount": _CauseText("Unexplained", "compare these rows by hand"),
+}
+
+
+def _reconciliation_blocks(report: _Reconciliation) -> Iterator[_Block]:
+    """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
+    decimals = report["params"]["decimals"]
+    by_cause = _group_by(itemgetter("cause", "detail"), report["orders"])
+    groups = [by_cause[step["cause"], step["detail"]] for step in report["bridge"]]
+    steps = [step for orders in groups for step in _cause_steps(orders)]
+    if report["level"] != "order" and report["delta_cents"]:
+        steps = [_Step("gap", "Gap", -report["delta_cents"], "")]
+    yield _reconciliation_summary(report)
+    yield _Bridge(
+        _Step("ours", "Our total", report["ours_cents"], ""),
+        sorted(steps, key=lambda step: -abs(step.cents)),
+        _Step("theirs", "Their total", report["theirs_cents"], ""),
+        decimals,
+    )
+    if groups:
+        yield _Heading("The largest orders of each cause")
+        header = ("cause", "order", "step", "ours", "our rows", "theirs", "their rows")
+        yield _Ranking("<<>><><", header, "order", groups, partial(_gap_rows, decimals), most=3)
+        yield _Heading("What to do next")
+        yield _Tabular("<<", ("cause", "next"), _distinct(_advice_rows(report)))
+    if not groups or any(step["cause"] == "other_shop" for step in report["bridge"]):
+        yield from _shop_blocks(report["shops"], "theirs minus ours", -1, decimals)
+    yield from _lead_blocks(report)
+
+
+def _reconciliation_summary(report: _Reconciliation) -> _Answer:
+    money = partial(_money, decimals=report["params"]["decimals"])
+    subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
+    delta = report["delta_cents"]
+    sentence = f"{subject} is {money(abs(delta))} {'above' if delta > 0 else 'below'} theirs."
+    if report["ok"]:
+        sentence = f"{subject} agrees with theirs."
+    elif not delta:
+        sentence = f"{subject} equals theirs, but only because differences cancel."
+    if report["level"] != "order":
+        compared = "shops" if report["level"] == "shop" else "totals"
+        return _Answer(sentence, [f"Only the {compared} could be compared, and not the orders."])
+    agreed = report["agreed"]
+    return _Answer(
+        sentence,
+        [
+            f"Orders that differ: {len(report['orders']):,}. "
+            f"Orders that agree: {agreed['orders']:,}, with {money(agreed['amount_cents'])}."
+        ],
+    )
+
+
+def _cause_name(cause: str) -> str:
+    return "unexplained" if cause == _UNEXPLAINED.name else cause
+
+
+def _cause_steps(orders: list[_OrderGap]) -> Iterator[_Step]:
+    """Pluses and minuses stay apart, since together they could hide each other."""
+    cause = orders[0]["cause"]
+    detail = f" ({orders[0]['detail']})" if orders[0]["detail"] else ""
+    for group in _group_by(lambda order: order["delta_cents"] > 0, orders).values():
+        cents = -sum(order["delta_cents"] for order in group)
+        yield _Step(
+            _cause_name(cause),
+            _CAUSE_TEXTS[cause].label,
+            cents,
+            _plural(len(group), "order") + detail,
+        )
+
+
+def _gap_rows(decimals: int, order: _OrderGap) -> Iterator[_Cells]:
+    cells = [
+        _Term.of(order["cause"]),
+        order["order_id"],
+        _signed_money(-order["delta_cents"], decimals),
+    ]
+    for rows in (order["ours"], order["theirs"]):
+        cells += [_money(_counted_cents(rows), decimals), _describe_places(rows, most=4) or "none"]
+    yield cells
+
+
+def _counted_cents(rows: list[_Row]) -> int:
+    return sum(row["amount_cents"] for row in rows if row["fate"] == "counted")
+
+
+def _describe_places(rows: list[_Row], most: int | None = None) -> str:
+    """Such as "a.csv:3,4; b.csv:9 excluded"."""
+    places = []
+    for (file, fate), group in _group_by(itemgetter("file", "fate"), rows[:most]).items():
+        lines = ",".join(str(row["line"]) for row in group)
+        places.append(f"{file}:{lines}" if fate == "counted" else f"{file}:{lines} {fate}")
+    more = [f"{len(rows) - most:,} more"] if most and len(rows) > most else []
+    return "; ".join(places + more)
+
+
+def _advice_rows(report: _Reconciliation) -> Iterator[_Cells]:
+    filters = [word for key in ("exclude", "only") for word in _spell_option(report["params"], key)]
+    for step in report["bridge"]:
+        advice = _CAUSE_TEXTS[step["cause"]].advice
+        yield (
+            _Term.of(step["cause"]),
+            advice.format(detail=step["detail"], filters=" ".join(filters)),
+        )
+
+
+def _lead_blocks(report: _Reconciliation) -> Iterator[_Block]:
+    lines = [f"  {_describe_lead(lead, report['params']['decimals'])}" for lead in report["leads"]]
+    if lines:
+        yield _Heading("Leads")
+        yield _Paragraph(["Leads are hints, not proof:", *lines])
+    elif report["level"] != "order" and not report["ok"]:
+        yield _Paragraph(
+            ["No lead: no group of our rows has just this money. Ask for their orders."]
+        )
+
+
+def _describe_lead(lead: _Lead, decimals: int) -> str:
+    money = _money(lead["amount_cents"], decimals)
+    group = {
+        "value": f"{lead['column']}={lead['value']}",
+        "column": f"the column {lead['column']}",
+    }.get(lead["by"], f"the {lead['by']} {lead['value']}")
+    if lead["cause"]:
+        share = "all" if lead["orders"] == lead["of_orders"] else f"{lead['orders']:,} of the"
+        label = _CAUSE_TEXTS[lead["cause"]].label.lower()
+        return f"{share} {lead['of_orders']:,} orders with {group} are {label} ({money})"
+    scope = "the whole" if lead["shop"] is None else lead["shop"]
+    if lead["rows"] is None:
+        return f"{scope}: {lead['value']}"
+    rows = _plural(lead["rows"], "row" if lead["by"] == "fate" else f"{lead['fate']} row")
+    return f"{scope}: the gap equals {group} ({rows}, {money})"
 
 
 def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
@@ -8024,6 +10035,33 @@ def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
     yield _Paragraph([f"{verdict} the code declares, on {scope} {rows}."])
 
 
+def _history_blocks(report: _HistoryReport) -> Iterator[_Block]:
+    if not report["runs"]:
+        yield _Paragraph(["No kept run matches."])
+        return
+    header = ("kept at (UTC)", "run_id", report["shop"] or "total", "changed", "read")
+    yield _Tabular("<<><<", header, list(map(_listed_run_cells, report["runs"])))
+
+
+def _listed_run_cells(run: _ListedRun) -> _Cells:
+    money = "gone" if run["output"] is None else "damaged"
+    if run["amount_cents"] is not None:
+        money = _money(run["amount_cents"], run["decimals"] or 0)
+    newest = [f"{entry['name']} {entry['sha256'][:12]}" for entry in run["inputs"][-3:]]
+    earlier = len(run["inputs"]) - len(newest)
+    read = ", ".join([f"{earlier:,} earlier"] * bool(earlier) + newest)
+    when = run["kept_at"][:19].replace("T", " ")
+    return when, run["run_id"], money, ", ".join(run["changed"]) or "-", read
+
+
+def _history_verdict_blocks(report: _HistoryVerdict) -> Iterator[_Block]:
+    failed = [run["run_id"] for run in report["runs"] if not run["ok"]]
+    runs = _plural(len(report["runs"]), "kept run")
+    yield _Tabular("<<", (), [("FAILED", run_id) for run_id in failed])
+    verdict = f"NOT VERIFIED: {len(failed):,} of {runs} failed."
+    yield _Paragraph([verdict if failed else f"VERIFIED: all of {runs} rebuild byte for byte."])
+
+
 def _event_blocks(report: _TraceReport) -> Iterator[_Block]:
     yield _Verbatim("\n".join(map(_json_text, report["events"])))
 
@@ -8032,30 +10070,32 @@ def _draft_blocks(report: _ProbeReport) -> Iterator[_Block]:
     yield _Verbatim(report["contract"].rstrip("\n"))
 
 
-# A report gets the first layout whose key it has.
-_LAYOUTS: dict[str, Callable[[Any], Iterator[_Block]]] = {
-    "files": _digest_blocks,
-    "manifest": _run_blocks,
-    "checks": _verdict_blocks,
-    "events": _event_blocks,
-    "causes": _difference_blocks,
-    "totals": _trace_blocks,
-    "contract": _draft_blocks,
-    "measured": _probe_blocks,
+# A report gets the first layout whose keys it has.
+_LAYOUTS: dict[tuple[str, ...], Callable[[Any], Iterator[_Block]]] = {
+    ("files",): _digest_blocks,
+    ("manifest",): _run_blocks,
+    ("checks",): _verdict_blocks,
+    ("events",): _event_blocks,
+    ("causes",): _difference_blocks,
+    ("bridge",): _reconciliation_blocks,
+    ("totals",): _trace_blocks,
+    ("runs", "shop"): _history_blocks,
+    ("runs",): _history_verdict_blocks,
+    ("contract",): _draft_blocks,
+    ("measured",): _probe_blocks,
 }
 
 
 def _blocks_of(report: Mapping[str, Any]) -> list[_Block]:
     """None for a report that has only findings."""
-    for key, lay_out in _LAYOUTS.items():
-        if key in report:
+    for keys, lay_out in _LAYOUTS.items():
+        if all(key in report for key in keys):
             return list(lay_out(report))
     return []
 
 
 # ---- Blocks to text ------------------------------------------------------------------------------
 
-_ITEMS_IN_TEXT = 10
 _CONTROLS = (
     "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 )
@@ -8067,20 +10107,24 @@ def _render_text(blocks: Iterable[_Block], show_all: bool) -> str:
 
 
 def _text_lines(block: _Block, show_all: bool) -> list[str]:
-    if isinstance(block, _Verbatim):
-        return [block.text]
-    if isinstance(block, _Paragraph):
-        return [_escape_controls(line) for line in block.lines]
-    if isinstance(block, _Tabular):
-        return _align_table(block)
-    if not block.items:
-        return []
-    shown = len(block.items) if show_all else _ITEMS_IN_TEXT
-    lines = _align_table(block.first(shown))
-    if len(block.items) > shown:
-        rest = _plural(len(block.items) - shown, f"more {block.header[0]}")
-        lines.append(f"... and {rest}; --all lists them")
-    return lines
+    match block:
+        case _Verbatim(text):
+            return [text]
+        case _Paragraph(lines):
+            return [_escape_controls(line) for line in lines]
+        case _Answer(sentence, lines):
+            return [_escape_controls(line) for line in (sentence, *lines)]
+        case _Heading():
+            return []
+        case _Tabular():
+            return _align_table(block)
+        case _Bridge():
+            return _align_table(block.as_table())
+    rest = 0 if show_all else block.count_from(block.most)
+    if not rest:
+        return _align_table(block.cut(0, None))
+    more = _plural(rest, f"more {block.noun}")
+    return [*_align_table(block.cut(0, block.most)), f"... and {more}; --all lists them"]
 
 
 def _align_table(table: _Tabular) -> list[str]:
@@ -8121,7 +10165,250 @@ def _render_findings(findings: Iterable[Finding]) -> str:
     )
 
 
-# ==== 16. Command line ============================================================================
+# ---- Blocks to a web page ------------------------------------------------------------------------
+
+_MAX_ITEMS_IN_PAGE = 200  # of each group
+_PAGE_START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="lineage.py">\n'
+_PAGE_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+  max-width: 60rem; margin: 2.5rem auto; padding: 0 1rem; font-variant-numeric: tabular-nums; }
+h1 { font-size: 1.7rem; line-height: 1.25; margin: 0 0 .4rem; }
+h2 { font-size: 1.1rem; margin: 2.2rem 0 .5rem; break-after: avoid; }
+h1, p, td { overflow-wrap: anywhere; }
+p { margin: .3rem 0; }
+h1 + p, figcaption, summary, th, .rest { color: #566170; }
+figure { margin: 1.6rem 0; break-inside: avoid; }
+figcaption, .rest { font-size: .85rem; }
+svg { display: block; overflow: visible; font-size: 14px; fill: currentColor; }
+svg .remark { fill: #566170; font-size: 12px; }
+svg .total { fill: #44546a; } svg .up { fill: #1f74b5; } svg .down { fill: #c8551b; }
+svg .track { fill: #f0f2f5; } svg .cut { fill: #fff; } svg line { stroke: #8a94a2; }
+table { border-collapse: collapse; width: 100%; margin: .6rem 0; font-size: .9rem; }
+th, td { text-align: left; vertical-align: top; padding: .35rem .5rem;
+  border-bottom: 1px solid #dde1e7; }
+th { font-weight: 600; } th::first-letter { text-transform: uppercase; }
+.number { text-align: right; white-space: nowrap; }
+tr { break-inside: avoid; }
+summary { cursor: pointer; }
+footer { font-size: .85rem; } footer td + td { font-family: ui-monospace, monospace; }
+@media screen and (max-width: 44rem) {
+  body { margin: 1.2rem auto; } h1 { font-size: 1.35rem; } svg { font-size: 13px; }
+  .wide thead { display: none; }
+  .wide tr { display: block; padding: .5rem 0; border-bottom: 1px solid #dde1e7; }
+  .wide td { display: flex; justify-content: space-between; gap: 1rem; border: 0; padding: 0;
+    text-align: right; }
+  .wide td:empty { display: none; }
+  .wide td::before { content: attr(data-label); color: #566170; white-space: nowrap; }
+}
+@media print { body { margin: 0; font-size: 12px; } table, footer { font-size: 10.5px; } }
+</style>
+"""
+
+
+def _render_page(blocks: list[_Block], footer: list[_Block]) -> str:
+    title = next(block.sentence for block in blocks if isinstance(block, _Answer))
+    lines = [
+        f"<title>{_html(title)}</title>",
+        *("<main>", *map(_page_part, blocks), "</main>"),
+        *("<footer>", *map(_page_part, footer), "</footer>"),
+        "</html>\n",
+    ]
+    return _PAGE_START + _PAGE_HEAD + "\n".join(lines)
+
+
+def _html(cell: _Cell) -> str:
+    from html import escape
+
+    return escape(_cell_text(cell.label if isinstance(cell, _Term) else cell))
+
+
+def _page_part(block: _Block) -> str:
+    match block:
+        case _Verbatim(text):
+            return f"<pre>{_html(text)}</pre>"
+        case _Paragraph(lines):
+            return "\n".join(f"<p>{_html(line)}</p>" for line in lines)
+        case _Answer(sentence, lines):
+            return f"<h1>{_html(sentence)}</h1>\n<p>{'<br>'.join(map(_html, lines))}</p>"
+        case _Heading(text):
+            return f"<h2>{_html(text)}</h2>"
+        case _Tabular():
+            return _page_table(block)
+        case _Bridge():
+            return _waterfall(block)
+    return "\n".join(_page_ranking(block))
+
+
+def _page_ranking(ranking: _Ranking) -> Iterator[str]:
+    yield _page_table(ranking.cut(0, ranking.most))
+    omitted = ranking.count_from(_MAX_ITEMS_IN_PAGE)
+    folded = ranking.count_from(ranking.most) - omitted
+    if folded:
+        yield f"<details><summary>{_plural(folded, f'more {ranking.noun}')}</summary>"
+        yield _page_table(ranking.cut(ranking.most, _MAX_ITEMS_IN_PAGE))
+        yield "</details>"
+    if omitted:
+        more = _plural(omitted, f"more {ranking.noun}")
+        yield f'<p class="rest">Not on this page: {more}. A .csv report lists them all.</p>'
+
+
+def _page_table(table: _Tabular) -> str:
+    classes = [' class="number"' if side == ">" else "" for side in table.alignment]
+    labels = list(map(_html, table.header or [""] * len(classes)))
+    lines = ['<table class="wide">' if len(classes) > 4 else "<table>"]
+    if table.header:
+        cells = "".join(map("<th{}>{}</th>".format, classes, labels))
+        lines.append(f"<thead><tr>{cells}</tr></thead>")
+    for row in table.rows:
+        cells = "".join(
+            map('<td{} data-label="{}">{}</td>'.format, classes, labels, map(_html, row))
+        )
+        lines.append(f"<tr>{cells}</tr>")
+    return "\n".join([*lines, "</table>"])
+
+
+_WATERFALL_ROW = 58  # pixels: a line of text, a remark and a bar
+
+
+def _waterfall(bridge: _Bridge) -> str:
+    """Positions are percentages and the text keeps its size, so that it fits any width."""
+    levels = list(accumulate((step.cents for step in bridge.steps), initial=bridge.start.cents))
+    spread = max(levels) - min(levels) or abs(levels[0]) or 1
+    # The axis starts just short of the totals, or steps a thousandth their size would not show.
+    base = max(0, min(levels) - spread // 5 - 1) + min(0, max(levels) + spread // 5 + 1)
+    low = min(base, *levels)
+    span = max(base, *levels) - low or 1
+    spans = [(base, levels[0]), *pairwise(levels), (base, levels[-1])]
+    parts = []
+    for place, step in enumerate([bridge.start, *bridge.steps, bridge.end]):
+        start, end = (100 * (level - low) / span for level in spans[place])
+        is_total = place in (0, len(spans) - 1)
+        parts.append(f'<g transform="translate(0 {place * _WATERFALL_ROW})">')
+        parts += _waterfall_row(step, start, end, is_total, bridge.decimals)
+        if is_total and base:
+            parts.append(
+                f'<rect class="cut" x="{abs(start - 3):.2f}%" y="36" width="4" height="14"/>'
+            )
+        parts.append("</g>")
+    axis = f"The bars are cut: the axis starts at {_money(base, bridge.decimals)}." if base else ""
+    height = len(spans) * _WATERFALL_ROW
+    svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
+    return "\n".join(["<figure>", svg, *parts, f"</svg><figcaption>{axis}</figcaption></figure>"])
+
+
+def _waterfall_row(
+    step: _Step, start: float, end: float, is_total: bool, decimals: int
+) -> Iterator[str]:
+    kind = "total" if is_total else "up" if step.cents > 0 else "down"
+    weight = 700 if is_total else 400
+    amount = (_money if is_total else _signed_money)(step.cents, decimals)
+    remark = step.remark if len(step.remark) <= 56 else f"{step.remark[:55]}…"
+    width = max(abs(end - start), 0.5 if step.cents else 0)
+    left = min(start, end, 100 - width)
+    yield f'<text y="{15 if remark else 30}" font-weight="{weight}">{_html(step.label)}</text>'
+    yield f'<text class="remark" y="30">{_html(remark)}</text>'
+    yield (
+        f'<text class="{kind}" x="100%" y="{15 if remark else 30}" text-anchor="end" '
+        f'font-weight="700">{amount}</text>'
+    )
+    yield '<rect class="track" y="36" width="100%" height="14"/>'
+    yield f'<rect class="{kind}" x="{left:.2f}%" y="36" width="{width:.2f}%" height="14"/>'
+
+
+# ---- Reports for someone who has no terminal -----------------------------------------------------
+
+
+def _write_report(path: str, answer: Mapping[str, Any], command: str) -> None:
+    is_page = not path.lower().endswith(".csv")
+    if is_page:
+        data = _render_page(_blocks_of(answer), list(_provenance_blocks(answer, command))).encode()
+    else:
+        data = "".join(f"{','.join(cells)}\r\n" for cells in _sheet_rows(answer)).encode(
+            "utf-8-sig", "replace"
+        )
+    with _locked([os.path.dirname(path)]):
+        if os.path.lexists(path) and not _is_writable_file(path):
+            raise _would_overwrite(path, "is read-only or not an ordinary file")
+        standing = _read_start(path, len(data) + 1) if os.path.exists(path) else b""
+        if is_page and standing and not standing.startswith(_PAGE_START.encode()):
+            raise _would_overwrite(path, "exists and is not a page that lineage.py wrote")
+        if not is_page and standing not in (b"", data):
+            raise _would_overwrite(path, "exists and differs, so it may hold somebody's notes")
+        _replace_all({path: data})
+
+
+def _repeat_command(output: str, question: _Question) -> str:
+    words = ["python", "lineage.py", "trace", output]
+    for flag in question._replace(report=None).flags():
+        value = getattr(question, flag.removeprefix("--"))
+        words += _repeat_flag(flag, value if isinstance(value, list) else [value])
+    for key, value in sorted(question.options.items()):
+        words += _spell_keyword(key, value)
+    return _quote_command(*words).strip("`")
+
+
+def _provenance_blocks(answer: Mapping[str, Any], command: str) -> Iterator[_Block]:
+    if answer["findings"]:
+        yield _Heading("Notes")
+        yield _Paragraph(_render_findings(answer["findings"]).split("\n")[:-1])
+    sides = {"Our run": answer}
+    if "causes" in answer:
+        sides = {"The old run": answer["old"], "The new run": answer["new"]}
+    if answer.get("other"):
+        sides["Their files"] = {"params": answer["other_params"], "inputs": answer["other"]}
+    for title, side in sides.items():
+        rows = [("run_id", side["run_id"])] if "run_id" in side else []
+        rows.append(("options", " ".join(_spell_options(side["params"])) or "none"))
+        rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
+        yield _Heading(title)
+        yield _Ranking("<<", (), "file", [rows], lambda row: [row])
+    yield _Heading("To repeat this")
+    yield _Tabular("<<", (), [("command", command)])
+
+
+def _sheet_rows(answer: Mapping[str, Any]) -> Iterator[list[str]]:
+    """No column is named order_id, so that the report can never be taken for a drop."""
+    decimals = answer.get("new", answer)["params"]["decimals"]
+
+    def money(cents: int) -> str:
+        return _money(cents, decimals).replace(",", "")
+
+    def texts(*cells: object) -> list[str]:
+        return [_spreadsheet_cell("" if cell is None else str(cell)) for cell in cells]
+
+    if "rows" in answer:
+        yield ["file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"]
+        for row in answer["rows"]:
+            winner = _place(row["superseded_by"]) if "superseded_by" in row else None
+            labels = texts(
+                row["file"], row["line"], row["order_id"], row["shop"], row["fate"], winner
+            )
+            is_read = row["qty"] is not None
+            yield labels + ([str(row["qty"]), money(row["amount_cents"])] if is_read else ["", ""])
+        return
+    first, second = ("after", "before") if "causes" in answer else (_OURS, _THEIRS)
+    if answer.get("level", "order") != "order":
+        yield ["shop", f"{first}_minus_{second}"]
+        for change in answer["shops"] or [answer] * bool(answer["delta_cents"]):
+            yield [*texts(change["shop"]), money(change["delta_cents"])]
+        return
+    sides = [f"{side}{part}" for side in (first, second) for part in ("", "_shop", "_rows")]
+    yield ["order", "cause", "detail", f"{first}_minus_{second}", *sides]
+    for order in answer["orders"]:
+        cells = texts(
+            order["order_id"], _cause_name(order.get("cause", "inputs")), order.get("detail")
+        )
+        cells.append(money(order["delta_cents"]))
+        for rows in (order[first], order[second]):
+            shops = ", ".join(_distinct(row["shop"] for row in rows if row["shop"]))
+            cells += [money(_counted_cents(rows)), *texts(shops, _describe_places(rows))]
+        yield cells
+
+
+# ==== 18. Command line ============================================================================
 
 
 class _Flag(NamedTuple):
@@ -8196,9 +10483,26 @@ _COMMANDS = {
             _Flag(
                 "--against", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"
             ),
-            _Flag("--all", "", f"list every row, not only the {_ITEMS_IN_TEXT} largest"),
+            _Flag("--order", "ID", "this order's rows, and what became of each", _decode_argument),
+            _Flag(
+                "--reconcile",
+                "OTHER",
+                "explain the gap to their file, folder or output; the options below say how to "
+                "read their files, by default with --duplicates sum, no qty and our --decimals",
+                is_repeatable=True,
+            ),
+            _Flag(
+                "--expect",
+                "AMOUNT",
+                "seek leads on the gap to this total, such as 1,234.50",
+                _decode_argument,
+            ),
+            _Flag("--reads", "X", "list the kept runs that read this file's bytes, or this hash"),
+            _Flag("--report", "FILE", "also write the answer as a .html page or a .csv file"),
+            _Flag("--all", "", "list every row or order, not only the largest"),
             _Flag("--openlineage", "", "print the run as OpenLineage events, one on each line"),
         ],
+        takes_options=True,
     ),
     "probe": _Command(
         probe,
@@ -8297,7 +10601,7 @@ def _protect_values(words: Sequence[str]) -> list[str]:
     return protected
 
 
-_FLAGS_WITH_SIGNED_VALUES = ("--shop", "--timezone", "--source-timezone")
+_FLAGS_WITH_SIGNED_VALUES = ("--shop", "--order", "--expect", "--timezone", "--source-timezone")
 
 
 def _make_parser() -> Any:
@@ -8341,7 +10645,8 @@ def _add_arguments(parser: Any, command: _Command) -> None:
     if command.paths_help:
         parser.add_argument("paths", nargs="+", metavar="PATH", help=command.paths_help)
     else:
-        parser.add_argument("output", metavar="OUTPUT", help="a run's output, or its manifest")
+        what = "a run's output or manifest, a kept run (DIR/<run_id>), or a folder of kept runs"
+        parser.add_argument("output", metavar="OUTPUT", help=what)
     for flag in (_JSON_FLAG, *command.flags, *(_INPUT_FLAGS if command.takes_options else ())):
         _add_flag(parser, flag)
     for title, options in _OPTION_GROUPS.items() if command.takes_options else ():
@@ -8384,11 +10689,10 @@ def _progress_line() -> Iterator[None]:
         if time.monotonic() - start > 0.5 and sys.stderr and sys.stderr.isatty():
             _print(sys.stderr, f"\r{text}\x1b[K")
 
-    token = _SHOW_PROGRESS.set(show)
     try:
-        yield
+        with _progress_shown_by(show):
+            yield
     finally:
-        _SHOW_PROGRESS.reset(token)
         show("")
 
 
