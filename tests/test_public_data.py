@@ -3,11 +3,13 @@
 import csv
 import json
 import shlex
+import zipfile
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from helpers import cli, kinds, write
+from helpers import cli, kinds, only, totals, write
+from workbooks import column_letters
 
 import lineage
 
@@ -114,3 +116,35 @@ def test_drops_of_different_ages_conform_to_a_real_table(public):
         == []
     )
     assert json.loads(Path("rows.jsonl").read_bytes().splitlines()[2])["buyer"]["tier"] == "gold"
+
+
+def test_workbooks_saved_by_several_programs(public):
+    samples = sorted((public / "workbooks").glob("*.xlsx"))
+    assert len(samples) == 11
+    for sample in samples:
+        with zipfile.ZipFile(sample) as archive:
+            book = lineage._Workbook(sample.name, archive)
+            found = {
+                sheet.name: {
+                    f"{column_letters(place)}{row.line}": cell
+                    for row in book.rows(sheet)
+                    for place, cell in row.cells.items()
+                }
+                for sheet in book.sheets
+            }
+        assert found == {
+            name: {at: cell.removesuffix("T00:00:00") for at, cell in cells.items()}
+            for name, cells in json.loads(sample.with_suffix(".json").read_bytes()).items()
+        }, sample.name
+
+
+def test_a_published_yaml_contract_runs_unchanged(public):
+    header = "order_id,shop,qty,amount,order_date,status\n"
+    rows = [f"{n},a,1,300,2026-09-01,paid\n" for n in range(5000)]
+    flags = ["--contract", public / "orders.yml", "--decimals", 0, "--json"]
+    report = cli("run", write("a.csv", header + "".join(rows)), *flags).json
+    assert (kinds(report), totals()) == ([], {"a": (5000, 5000, 5000 * 300)})
+    _, _, amount, status = report["manifest"]["params"]["contract"]["required_columns"]
+    assert (amount["unit"], amount["min"], len(status["allowed"])) == ("JPY", 0, 4)
+    outcome = cli("run", write("b.csv", header + "".join(rows[1:])), *flags)
+    assert (outcome.code, only(outcome.json, "row_count")["severity"]) == (1, "stop")
