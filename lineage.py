@@ -58,6 +58,7 @@ if sys.version_info < (3, 11):  # noqa: UP036  (the imports below would crash, w
     )
     sys.exit(2)
 
+import codecs
 import csv
 import gc
 import hashlib
@@ -88,7 +89,7 @@ from itertools import (
     repeat,
     takewhile,
 )
-from operator import gt, itemgetter, lt, mul, neg, not_
+from operator import gt, itemgetter, lt, methodcaller, mul, neg, not_
 from types import UnionType
 from typing import (
     Any,
@@ -530,6 +531,7 @@ def trace(
         answer = _trace_rows(stored, question)
     if question.report is not None:
         _write_report(question.report, answer, _repeat_command(path, question))
+        answer["findings"] += _check_place(question.report, [stored.source_folder()], "--report")
     return answer
 
 
@@ -1207,9 +1209,8 @@ def _build(
     total_bytes = sum(os.path.getsize(source.path) for source in sources)
     tally = _Tally(plan)
     winners_first = sources[:: tally.direction]
-    read = partial(_read_drop, plan=plan, task=task)
     drops: list[_Drop] = []
-    with _map_in_workers(read, winners_first, jobs or _default_jobs(total_bytes)) as reading:
+    with _reading(winners_first, plan, task, jobs or _default_jobs(total_bytes)) as reading:
         for drop in reading:
             drops.append(drop)
             _SHOW_PROGRESS.get()(f"reading drop {len(drops):,} of {len(sources):,}")
@@ -1217,6 +1218,27 @@ def _build(
                 tally.expect(rows=len(drop.rows.lines) * total_bytes // drop.input["bytes"])
                 tally.add(drop.rows, len(drop.rejected))
     return _gather_result(drops[:: tally.direction], tally, plan)
+
+
+@contextmanager
+def _reading(
+    sources: Sequence[_Source], plan: _Plan, task: _Task, jobs: int
+) -> Iterator[Iterable[_Drop]]:
+    """The drops in order. Each is one piece of work, or several if it is large."""
+    all_spans = [_cut_into_spans(source, plan, task) for source in sources]
+    work: list[_Work] = []
+    for source, spans in zip(sources, all_spans, strict=True):
+        pieces = [_Work(source.name, partial(_read_piece, source, span, plan)) for span in spans]
+        work += pieces or [_Work(source.name, partial(_read_drop, source, plan=plan, task=task))]
+
+    def collect(source: _Source, spans: list[_Span]) -> _Drop:
+        if not spans:
+            return cast(_Drop, next(outcomes))
+        joined = _join_pieces(source, spans, islice(outcomes, len(spans)), plan)
+        return joined or _read_drop(source, plan=plan, task=task)
+
+    with _done_in_workers(work, jobs) as outcomes:
+        yield map(collect, sources, all_spans)
 
 
 def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
@@ -1412,27 +1434,37 @@ def _find_empty_days(result: _Result, created_at: str) -> Iterator[Finding]:
 
 
 def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
-    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
     try:
-        stored, entry["sha256"] = _read_source(source)
-        entry["bytes"] = len(stored)
+        _check_start(source, plan)
+        stored, sha256 = _read_source(source)
         data = _unpack(source.name, stored)
-        content_sha256 = entry["sha256"] if data is stored else _sha256(data)
+        file = _File(name=source.name, sha256=sha256, bytes=len(stored))
+        content_sha256 = sha256 if data is stored else _sha256(data)
         table = _read_table(source.name, data, plan)
     except LineageError as error:
-        return _Drop(source, entry, error.findings)
+        unread = _File(name=source.name, sha256="", bytes=0)
+        return _Drop(source, _describe_input(unread, 0, []), error.findings)
     del stored, data  # the table has the text
-    entry["rows"] = len(table.lines) + len(table.broken)
-    entry["ignored_columns"] = table.names_other_than(plan.needed)
+    drop = _describe_drop(source, file, table, plan)._replace(content_sha256=content_sha256)
+    return _with_table(drop, table, plan, task)
+
+
+def _describe_input(file: _File, rows: int, ignored_columns: list[str]) -> _Input:
+    return _Input(**file, rows=rows, amount_cents=0, ignored_columns=ignored_columns)
+
+
+def _describe_drop(source: _Source, file: _File, table: _Table, plan: _Plan) -> _Drop:
+    """As far as its table tells, before a cell is parsed."""
+    rows = len(table.lines) + len(table.broken)
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(plan.params["contract"]))]
-    drop = _Drop(
-        source=source._replace(sha256=entry["sha256"]),
-        input=entry,
+    return _Drop(
+        source=source._replace(sha256=file["sha256"]),
+        input=_describe_input(file, rows, table.names_other_than(plan.needed)),
         findings=list(table.findings),
-        content_sha256=content_sha256,
         names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
     )
-    return _with_table(drop, table, plan, task)
+
+
 
 
 def _with_table(drop: _Drop, table: _Table, plan: _Plan, task: _Task) -> _Drop:
@@ -1463,19 +1495,20 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
 
 def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
     parsed = _parse_rows(table, plan)
+    counted_total = _find_counted_total(parsed.rows, parsed.written.values, plan)
     return drop._replace(
         input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
-        findings=drop.findings + parsed.findings,
+        findings=[*drop.findings, *parsed.findings, *counted_total],
         rows=parsed.rows,
         rejected=[*parsed.rejected, *drop.rejected],
         sightings=list(_sight_named_cells(table, parsed, plan)),
-        other_cells=_keep_other_cells(parsed.table, plan) if plan.keeps_cells else {},
+        other_cells=_keep_other_cells(parsed.table, plan),
     )
 
 
 def _keep_other_cells(table: _Table, plan: _Plan) -> dict[str, str | list[str]]:
     summed = [*(name for role, name in plan.roles.items() if role != "date"), *plan.terms]
-    names = table.names_other_than(summed)
+    names = table.names_other_than(summed) if plan.keeps_cells else []
     if table.is_json or table.has_faulty_cells:  # packing would lose the classes of their cells
         return {name: table.column(name) for name in names}
     return {name: _pack_cells(table.column(name)) for name in names}
@@ -1516,6 +1549,176 @@ def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
     return table.without_lines(drop.rejected_lines())
 
 
+# ---- A large drop, in pieces ---------------------------------------------------------------------
+#
+# The fast path for a drop of many megabytes: the workers share it, and nobody holds all its cells.
+# It is only for a drop in which every line after the first is a good row. At any doubt the drop
+# is read whole, and so every finding comes from there.
+
+_LARGE_DROP_BYTES = 8 << 20
+_PIECE_BYTES = 1 << 20
+_CUTTABLE_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "cp932",
+    "cp949",
+    "cp1252",
+)  # 0x0A is always a line end
+
+
+class _Span(NamedTuple):
+    header: bytes
+    start: int
+    stop: int
+
+
+class _Piece(NamedTuple):
+    drop: _Drop  # as if the header and the span were the whole file
+    rows: _Rows
+    written: Sequence[int]
+    scale: int  # of `written`
+
+
+def _is_large_text(source: _Source, plan: _Plan) -> bool:
+    if not _LARGE_DROP_BYTES < os.path.getsize(source.path) <= _MAX_DROP_BYTES:
+        return False
+    is_packed = _read_start(source.path, 4).startswith(_BINARY_MAGICS)
+    return not is_packed and codecs.lookup(plan.params["encoding"]).name in _CUTTABLE_ENCODINGS
+
+
+def _check_start(source: _Source, plan: _Plan) -> None:
+    """Refuse a large file that is no drop, before it is loaded."""
+    if not _is_large_text(source, plan):
+        return
+    start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
+    whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
+    try:
+        table = _read_table(source.name, whole_lines or start, plan)
+    except LineageError as error:
+        if error.findings[0]["kind"] in ("unclosed_quote", "empty_file"):  # may be due to the cut
+            return
+        raise
+    missing = [name for name in plan.required if not table.find(name)]
+    if missing and (plan.params["contract"] is None or missing == plan.required):
+        raise LineageError(_missing_columns(table, missing, source, plan))
+
+
+def _cut_into_spans(source: _Source, plan: _Plan, task: _Task) -> list[_Span]:
+    """At line ends. There are none if the drop is to be read whole."""
+    needs_whole = plan.params["fill"] or (task != "sum" and plan.params["contract"] is not None)
+    if (
+        needs_whole
+        or _format_of(source.name) is not _FORMATS[0]
+        or not _is_large_text(source, plan)
+    ):
+        return []
+    size = os.path.getsize(source.path)
+    with open(source.path, "rb") as file:
+        header = file.readline(_PIECE_BYTES)
+        cuts = [len(header)]
+        while cuts[-1] < size:
+            file.seek(cuts[-1] + _PIECE_BYTES)
+            if not file.readline(_MAX_CELL_CHARS).endswith(b"\n") and file.tell() < size:
+                return []
+            cuts.append(min(file.tell(), size))
+    try:
+        table = _read_table(source.name, header, plan)
+    except LineageError:
+        return []
+    is_header = header.endswith(b"\n") and not table.lines and all(map(table.find, plan.needed))
+    return [_Span(header, start, stop) for start, stop in pairwise(cuts)] if is_header else []
+
+
+def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Piece | None:
+    with open(source.path, "rb") as stream:
+        stream.seek(span.start)
+        body = stream.read(span.stop - span.start)
+    file = _File(name=source.name, sha256=_sha256(body), bytes=len(body))
+    data = span.header + body.removesuffix(b"\n") + b"\n"
+    try:
+        table = _read_table(source.name, data, plan)
+    except LineageError:
+        return None
+    if table.findings or table.lines != range(2, data.count(b"\n") + 1):
+        return None
+    parsed = _parse_rows(table, plan)
+    if parsed.findings:
+        return None
+    drop = _describe_drop(source, file, table, plan)._replace(
+        sightings=list(_sight_named_cells(table, parsed, plan)),
+        other_cells=_keep_other_cells(table, plan),
+    )
+    return _Piece(drop, parsed.rows, _compact_ints(parsed.written.values), parsed.written.scale)
+
+
+def _join_pieces(
+    source: _Source, spans: list[_Span], outcomes: Iterable[_Piece | None], plan: _Plan
+) -> _Drop | None:
+    """Hash the file while the pieces come in. Each must have been made of just these bytes."""
+    pieces = []
+    with open(source.path, "rb") as stream:
+        body = stream.read(len(spans[0].header))
+        is_same_file = body == spans[0].header
+        hasher = hashlib.sha256(body)
+        for span, piece in zip(spans, outcomes, strict=True):
+            body = stream.read(span.stop - span.start)
+            hasher.update(body)
+            if piece and piece.drop.input["sha256"] == _sha256(body):
+                pieces.append(piece)
+        is_same_file &= not stream.read(1) and source.sha256 in (None, hasher.hexdigest())
+    if not is_same_file or len(pieces) < len(spans):
+        return None
+    file = _File(name=source.name, sha256=hasher.hexdigest(), bytes=spans[-1].stop)
+    return _drop_from_pieces(file, pieces, body.endswith(b"\n"), plan)
+
+
+def _drop_from_pieces(file: _File, pieces: list[_Piece], has_line_end: bool, plan: _Plan) -> _Drop:
+    rows = _join_rows([piece.rows for piece in pieces])
+    scale = max(piece.scale for piece in pieces)
+    written = _join_ints([_times(piece.written, 10 ** (scale - piece.scale)) for piece in pieces])
+    findings = [] if has_line_end else [_no_line_end(file["name"], rows.lines[-1])]
+    rows_above = accumulate((len(piece.rows.lines) for piece in pieces), initial=0)
+    first = pieces[0].drop
+    entry = _describe_input(file, len(rows.lines), first.input["ignored_columns"])
+    return first._replace(
+        source=first.source._replace(sha256=file["sha256"]),
+        input=entry | {"amount_cents": sum(rows.cents)},
+        findings=[*findings, *_find_counted_total(rows, written, plan)],
+        content_sha256=file["sha256"],
+        rows=rows,
+        sightings=[
+            sighting.moved_down(lines)
+            for piece, lines in zip(pieces, rows_above, strict=False)
+            for sighting in piece.drop.sightings
+        ],
+        other_cells={
+            name: _join_packed_cells([piece.drop.other_cells[name] for piece in pieces])
+            for name in first.other_cells
+        },
+    )
+
+
+def _join_rows(parts: list[_Rows]) -> _Rows:
+    first = parts[0]
+    return first._replace(
+        lines=range(first.lines[0], first.lines[0] + sum(len(part.lines) for part in parts)),
+        ids=_PackedTexts.join([part.ids for part in parts]),
+        id_hashes=array("I", b"".join(part.id_hashes for part in parts)),
+        shops=_CodedTexts.join([part.shops for part in parts]),
+        qtys=_join_ints([part.qtys for part in parts]),
+        cents=_join_ints([part.cents for part in parts]),
+        fates=bytearray().join(part.fates for part in parts),
+        keys=first.keys and _CodedTexts.join([part.keys for part in parts if part.keys]),
+        currencies=first.currencies
+        and _CodedTexts.join([part.currencies for part in parts if part.currencies]),
+        days=set().union(*(part.days for part in parts)),
+        has_returns=any(part.has_returns for part in parts),
+        filter_marks={
+            name: b"".join(part.filter_marks[name] for part in parts) for name in first.filter_marks
+        },
+    )
+
+
 # ---- Worker processes ----------------------------------------------------------------------------
 
 
@@ -1526,14 +1729,17 @@ def _default_jobs(total_bytes: int) -> int:
     return min(cores or 1, _MAX_WORKERS)
 
 
+class _Work(NamedTuple):
+    file: str
+    do: Callable[[], Any]
+
+
 @contextmanager
-def _map_in_workers(
-    read: Callable[[_Source], _Drop], sources: Sequence[_Source], jobs: int
-) -> Iterator[Iterable[_Drop]]:
-    """The drops in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
-    jobs = min(jobs, len(sources))
+def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[Any]]:
+    """The outcomes in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
+    jobs = min(jobs, len(work))
     if jobs <= 1 or not _may_have_children():
-        yield map(read, sources)
+        yield (item.do() for item in work)
         return
     import multiprocessing
 
@@ -1543,13 +1749,14 @@ def _map_in_workers(
             our_end, their_end = multiprocessing.Pipe(duplex=False)
             pipes.append(stack.enter_context(our_end))
             _widen_pipe(their_end)
-            arguments = (their_end, pipes, read, sources[turn::jobs])
-            worker = multiprocessing.Process(target=_work, args=arguments)
+            worker = multiprocessing.Process(
+                target=_work, args=(their_end, pipes, work[turn::jobs])
+            )
             with their_end:
                 _start_worker(worker)
             stack.callback(worker.join)
             stack.callback(worker.kill)
-        yield map(_receive_drop, sources, cycle(pipes))
+        yield map(_receive, work, cycle(pipes))
 
 
 def _may_have_children() -> bool:
@@ -1585,9 +1792,7 @@ def _start_worker(worker: Any) -> None:
         worker.start()
 
 
-def _work(
-    pipe: Any, inherited: list[Any], read: Callable[[_Source], _Drop], sources: Sequence[_Source]
-) -> None:
+def _work(pipe: Any, inherited: list[Any], work: Sequence[_Work]) -> None:
     import signal
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
@@ -1598,24 +1803,27 @@ def _work(
     _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
     with suppress(OSError):
         try:
-            for source in sources:
-                pipe.send(read(source))
+            for item in work:
+                pipe.send(item.do())
         except Exception as error:
             pipe.send(error)
 
 
-def _receive_drop(source: _Source, pipe: Any) -> _Drop:
+def _receive(item: _Work, pipe: Any) -> Any:
     try:
-        drop: _Drop | Exception = pipe.recv()
+        outcome = pipe.recv()
     except (EOFError, OSError):
         cause = "the worker process that was reading it died, perhaps out of memory"
-        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", source.name) from None
-    if isinstance(drop, Exception):
-        raise drop
-    return drop
+        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", item.file) from None
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 # ==== 5. Aggregation ==============================================================================
+
+
+_MAX_EXPECTED_ROWS = 1 << 25
 
 
 class _Tally:
@@ -1637,7 +1845,8 @@ class _Tally:
         self.concerns = _Concerns(plan, self.direction)
 
     def expect(self, rows: int) -> None:
-        self.first_rows.reserve(rows)
+        """A poor guess costs time, and changes no answer."""
+        self.first_rows.expected_rows = min(rows, _MAX_EXPECTED_ROWS)
 
     def add(self, rows: _Rows, rejected: int = 0) -> None:
         """Settle the fates of a drop's rows, and count them."""
@@ -1763,38 +1972,38 @@ class _OrderSums(NamedTuple):
 class _FirstRows:
     """The first row that was offered for each order id.
 
-    A dict of all ids would double the memory of a run. Instead, rows are numbered from 1, and a
-    table indexed by hash holds the number of the first row that came to each slot. A hash only
-    chooses the slot: ids are compared in full, and one whose slot is taken goes to a dict.
+    A dict of all ids would double the memory of a run. Instead, rows are numbered from 1, and an
+    open hash table holds the number of the first row with each hash. A hash only narrows the
+    search: ids are compared in full, and one whose hash is taken goes to a dict.
     Leading zeros are set aside until the last step, which also finds ids that differ only in them.
     """
 
     def __init__(self) -> None:
         self.slots = array("I", [0])
+        self.hashes = array("I", [0])  # of each row, by its number
         self.displaced: dict[str, int] = {}
         self.respelt: dict[str, int] = {}  # ids that came after one with other leading zeros
         self.drops: list[_Rows] = []
-        self.first_numbers = [1]  # of each drop, and of the next one
-
-    def reserve(self, rows: int) -> None:
-        """Size the table, while it is empty. A poor guess costs time, and changes no answer."""
-        if not self.drops:
-            self.slots = array("I", [0]) * (4 * rows + 1)
+        self.first_numbers: list[int] = []  # of each drop
+        self.expected_rows = 0
 
     def find_repeats(
         self, rows: _Rows, direction: int
     ) -> tuple[dict[int, _RowRef], dict[int, _RowRef]]:
         """Offer a drop's rows. By index: the first row with its id, and with a lookalike of it."""
-        start = self.first_numbers[-1]
+        start = len(self.hashes)
         self.drops.append(rows)
-        self.first_numbers.append(start + len(rows.lines))
+        self.first_numbers.append(start)
+        self.hashes += rows.id_hashes
+        self._make_room()
+        numbers = range(start, len(self.hashes))
         repeats = {}
         lookalikes = {}
-        for index in self._take_free_slots(rows.id_hashes, start, direction):
-            number = start + index
+        for number, other in self._insert(numbers[::direction], rows.id_hashes[::direction]):
+            index = number - start
             order_id = rows.ids.at(index)
             stem = order_id.lstrip("0")
-            first = self._row(self.slots[rows.id_hashes[index] % len(self.slots)])
+            first = self._row(other)
             if first.order_id().lstrip("0") != stem:
                 if self.displaced.setdefault(stem, number) == number:
                     continue
@@ -1807,16 +2016,25 @@ class _FirstRows:
             repeats[index] = first
         return repeats, lookalikes
 
-    def _take_free_slots(self, hashes: Sequence[int], start: int, direction: int) -> list[int]:
-        """Returns the indexes of the rows whose slot was taken."""
+    def _make_room(self) -> None:
+        if 2 * len(self.hashes) > len(self.slots):
+            numbers = list(filter(None, self.slots))
+            self.slots = array("I", [0]) * (4 * max(len(self.hashes), self.expected_rows) + 1)
+            self._insert(numbers, _look_up_all(numbers, self.hashes))
+
+    def _insert(self, numbers: Iterable[int], hashes: Iterable[int]) -> list[tuple[int, int]]:
+        """Returns each row whose hash was there already, and the row that has it."""
         slots = self.slots
         size = len(slots)
-        numbers = range(start, start + len(hashes))
+        known = self.hashes
         clashes = []
-        for number, code in zip(numbers[::direction], hashes[::direction], strict=True):
+        for number, code in zip(numbers, hashes, strict=True):
             slot = code % size
-            if slots[slot]:
-                clashes.append(number - start)
+            while other := slots[slot]:
+                if known[other] == code:
+                    clashes.append((number, other))
+                    break
+                slot = (slot + 1) % size
             else:
                 slots[slot] = number
         return clashes
@@ -1990,7 +2208,7 @@ class _Rows(NamedTuple):
     file: str
     lines: Sequence[int]
     ids: _PackedTexts
-    id_hashes: Sequence[int]
+    id_hashes: array[int]
     shops: _CodedTexts
     qtys: Sequence[int]
     cents: Sequence[int]
@@ -2089,6 +2307,7 @@ class _Values(NamedTuple):
 class _Parsed(NamedTuple):
     table: _Table  # without the rejected rows
     rows: _Rows
+    written: _Numbers
     rejected: list[_Rejected]
     findings: list[Finding]
 
@@ -2125,11 +2344,23 @@ def _parse_rows(table: _Table, plan: _Plan) -> _Parsed:
     if table.broken or any(values.faults.values()):
         rejected, findings = _reject_bad_rows(table, values, plan)
         table = table.without_lines({bad.row["line"] for bad in rejected})
-        values = _parse_values(table, plan)
+        values = _without_bad_values(values)
     rows = _pack_rows(table, values, plan)
     findings += _find_rounded_ids(rows, values, plan)
-    findings += _find_counted_total(rows, values, plan)
-    return _Parsed(table, rows, rejected, findings)
+    return _Parsed(table, rows, values.written, rejected, findings)
+
+
+def _without_bad_values(values: _Values) -> _Values:
+    without = partial(_without_indexes, sorted(set(chain(*values.faults.values()))))
+    return _Values(
+        ids=without(values.ids),
+        shops=values.shops._replace(codes=_compact_ints(without(values.shops.codes))),
+        qtys=without(values.qtys),
+        written=_Numbers(without(values.written.values), values.written.scale, {}),
+        cents=without(values.cents),
+        days=without(values.days),
+        faults={},
+    )
 
 
 def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
@@ -2228,23 +2459,11 @@ def _blank_faults(texts: list[str]) -> dict[int, str]:
     return {index: "is blank" for index, text in enumerate(texts) if not text}
 
 
-_BYTES_AS_DIGITS = bytes(ord("0") + (byte - ord("0")) % 10 for byte in range(256))
-_LINES_AS_DIGITS = _BYTES_AS_DIGITS[:10] + b"\n" + _BYTES_AS_DIGITS[11:]
-
-
-def _hash_ids(ids: list[str]) -> Sequence[int]:
-    """A 1 and then each id's bytes, read as digits, so that consecutive ids get nearby slots."""
-    joined = "\n1".join(["", *ids])
-    if "\n10" in joined:
+def _hash_ids(ids: list[str]) -> array[int]:
+    """The same in every process, and whatever an id's leading zeros."""
+    if ids and min(ids) < "1":
         ids = [order_id.lstrip("0") for order_id in ids]
-        joined = "\n1".join(["", *ids])
-    lines = joined.encode().translate(_LINES_AS_DIGITS)
-    if lines.count(b"\n") == len(ids):
-        with suppress(OverflowError, ValueError):  # a long id
-            return array("q", _parse_digit_lines(lines[1:]))
-    # The same numbers, one by one: modulo 2**63, only the last 63 digits matter.
-    endings = (f"1{text}".encode()[-63:] for text in ids)
-    return array("q", [int(ending.translate(_BYTES_AS_DIGITS)) % 2**63 for ending in endings])
+    return array("I", map(zlib.crc32, map(str.encode, ids)))
 
 
 # ---- Filters -------------------------------------------------------------------------------------
@@ -2300,6 +2519,9 @@ class _Sighting(NamedTuple):
     cell: str
     occurs: bool
     near: _Share | None = None  # the rows with a cell that is spelt almost so
+
+    def moved_down(self, lines: int) -> _Sighting:
+        return self._replace(near=self.near and self.near._replace(line=self.near.line + lines))
 
 
 def _sight_named_cells(table: _Table, parsed: _Parsed, plan: _Plan) -> Iterator[_Sighting]:
@@ -2439,11 +2661,18 @@ def _advise_on_unfamiliar(table: _Table, plan: _Plan) -> Iterator[Finding]:
     """We cannot know which column is the amount, so say what each of the candidates would need."""
     hints = []
     for name in table.names_other_than(plan.roles[role] for role in ("order_id", "shop"))[:80]:
-        flags = _flags_to_read_money(table.column(name), plan)
+        cells = table.column(name)[: 100 * _CELLS_FOR_ADVICE]
+        flags = _flags_to_read_money(cells, plan)
         if flags:
             hints.append(f"as money, {_quote(name)} needs {_quote_command(*flags)}")
-    hints.append("if an order has several rows, use --duplicates sum")
-    yield _next_try(hints)
+        needs_format = "date" in plan.roles and not plan.params["date_format"]
+        if needs_format and cells and re.match(_DAY_OR_MONTH_FIRST, cells[0]):
+            hints.append(f"as the date, {_quote(name)} needs a --date-format, such as %d/%m/%Y")
+    if not all(map(table.find, plan.roles.values())):
+        hints.append("if an order has several rows, use --duplicates sum")
+        hints.append("if the amount is the price of one unit, use --unit-price")
+    if hints:
+        yield _next_try(hints)
 
 
 def _advise_on_faults(table: _Table, values: _Values, plan: _Plan) -> Iterator[Finding]:
@@ -2479,9 +2708,9 @@ def _next_try(hints: list[str]) -> Finding:
 
 def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
     """The fewest further flags under which the most of these cells are money, if most are."""
-    by_shape = {re.sub("[1-9]", "1", cell): cell for cell in set(column) if cell.strip()}
+    by_shape = {re.sub("[1-9]", "1", cell): cell for cell in sorted(set(column)) if cell.strip()}
     cells = sorted(by_shape.values())[:: 1 + len(by_shape) // _CELLS_FOR_ADVICE]
-    signs = Counter(sign for cell in cells for sign in re.findall(_CURRENCY_SIGN, cell))
+    signs = Counter(sign for cell in cells for sign in re.findall(f"￥|￦|{_CURRENCY_SIGN}", cell))
     given = plan.params
     trials: list[Any] = [
         given | {"round": rounding, "currency_sign": sign, "decimal_mark": mark}
@@ -2497,11 +2726,13 @@ def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
     best = max(trials, key=readable)
     if 2 * readable(best) <= len(cells):
         return []
-    keys = [key for key in _MONEY_KEYS if best.get(key) != given.get(key)]
-    return [word for key in keys for word in (f"--{key.replace('_', '-')}", str(best.get(key)))]
+    if best["currency_sign"] in _SIGNS_WITHOUT_CENTS and best["decimal_mark"] not in "".join(cells):
+        best["decimals"] = 0
+    keys = [key for key in best if best[key] != given.get(key)]
+    return [word for key in keys for word in (f"--{key.replace('_', '-')}", str(best[key]))]
 
 
-_MONEY_KEYS = ("currency_sign", "decimal_mark", "round")
+_SIGNS_WITHOUT_CENTS = ("円", "¥", "￥", "JPY", "원", "₩", "￦", "KRW", "\\")
 
 
 # ---- A closing totals row ------------------------------------------------------------------------
@@ -2558,11 +2789,17 @@ def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
         return
     column, amounts = _closing_amounts(table, plan)
     *above, last = amounts.values
-    is_near = last and 100 * abs(sum(above) - last) <= abs(sum(above))
-    if is_near and not _rows_summed_by_last(amounts.values):  # which has its own warning
+    totals = [sum(above)]
+    if plan.params["unit_price"]:
+        totals.append(sum(map(mul, above, _parse_qtys(table, plan).values)))
+    near = [total for total in totals if 100 * abs(total - last) <= abs(total)]
+    has_unread_money = table.broken or set(amounts.faults.values()) - {"is blank"}
+    if not last or _rows_summed_by_last(amounts.values):  # which has its own warning
+        return
+    if near or (has_unread_money and 0 < totals[0] < last):
         cause = (
-            f"the last row's {_money(last, amounts.scale)} is within 1% of the "
-            f"{_money(sum(above), amounts.scale)} above it, and --fill makes it count; "
+            f"the last row says {_money(last, amounts.scale)}, the readable rows above it "
+            f"{_money((near or totals)[0], amounts.scale)}, and --fill makes it count; "
             "if it is a totals row, remove it"
         )
         yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
@@ -2676,10 +2913,10 @@ def _find_rounded_ids(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Fin
         yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
 
 
-def _find_counted_total(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Finding]:
-    summed = _rows_summed_by_last(values.written.values)
-    if plan.params["unit_price"] or plan.params["round"]:
-        summed = max(summed, _rows_summed_by_last(values.cents))
+def _find_counted_total(rows: _Rows, written: Sequence[int], plan: _Plan) -> Iterator[Finding]:
+    summed = _rows_summed_by_last(written)
+    if plan.params["unit_price"] or plan.params["round"] or len(plan.terms) > 1:
+        summed = max(summed, _rows_summed_by_last(rows.cents))
     if summed:
         cause = (
             f"the last row's amount is the sum of the {summed:,} above it; "
@@ -3091,7 +3328,7 @@ def _cast_column(
     notation = _count_notation(plan)._replace(
         sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
     )
-    if not table.is_json:
+    if not table.is_json and not table.faults_in(name):
         plain = _cast_plain_column(cells, _field_type(field), notation)
         if plain:
             return plain, []
@@ -3112,9 +3349,9 @@ def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list
         texts = _clean_texts(cells)
         return texts if all(texts) else None
     if kind == "integer":
-        numbers = _parse_plain_numbers(cells, notation)
-        return numbers.values if numbers and numbers.scale == 0 else None
-    if kind == "decimal" and notation.mark == "." and _parse_plain_numbers(cells, _Notation()):
+        numbers = _parse_numbers(cells, notation)
+        return numbers.values if not numbers.faults and numbers.scale == 0 else None
+    if kind == "decimal" and notation.mark == "." and _are_plain_numbers(cells):
         from decimal import Decimal
 
         return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
@@ -3207,6 +3444,8 @@ def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
         raise ValueError("is of a type that is not supported, and so can only be left empty")
     if isinstance(cell, _Nested):
         raise ValueError("is not a single value")
+    if isinstance(cell, _Faulty):
+        raise ValueError(cell.why)
     if kind == "string":
         return str(cell)
     if kind in ("float", "double"):
@@ -3571,7 +3810,7 @@ class _YamlReader:
     def _lines_within(self, parent: int) -> list[str]:
         """The lines after this one, as long as they are blank or further in than the parent."""
         margin = " " * (parent + 1)
-        following = islice(self.lines, self.at + 1, None)
+        following = (self.lines[at] for at in range(self.at + 1, len(self.lines)))
         return list(takewhile(lambda line: line.startswith(margin) or not line.strip(), following))
 
     def _parse_quoted(self, text: str) -> tuple[str, int]:
@@ -3618,7 +3857,7 @@ class _YamlReader:
         margin = max(len(first) - len(first.lstrip(" ")), parent + 1)
         lines = self._lines_within(margin - 1)
         self.at += 1 + len(lines)
-        text = "\n".join(line[margin:] for line in lines)
+        text = "\n".join(line[margin:] if first else "" for line in lines)
         if lines and self.at < len(self.lines):
             text += "\n"
         body = text.rstrip("\n")
@@ -3631,7 +3870,10 @@ class _YamlReader:
     def _scalar(self, source: str) -> str:
         gap = r"[ \t]*\n[ \t\n]*"
         if source[0] == '"':
-            escape = r"\\(?:\n[ \t]*|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5}|.)"
+            escape = (
+                r"(?x) \\ (?: \n [ \t\n]* | (?: x | u\w\w | U(?: 000\w | 0010 )\w\w ) \w\w | . )"
+            )
+            escape = escape.replace(r"\w", "[0-9a-fA-F]")
             return re.sub(f"{escape}|{gap}", self._resolve, source[1:-1])
         text = re.sub(gap, self._resolve, source)
         return text[1:-1].replace("''", "'") if source[0] == "'" else _Unquoted(text)
@@ -3642,7 +3884,7 @@ class _YamlReader:
         if text[0] != "\\":
             return "\n" * (text.count("\n") - 1) or " "
         if text[1] == "\n":
-            return ""
+            return "\n" * (text.count("\n") - 1)
         if len(text) > 2 and not 0xD800 <= int(text[2:], 16) <= 0xDFFF:
             return chr(int(text[2:], 16))
         if text[1:] not in _YAML_ESCAPES:
@@ -3835,10 +4077,11 @@ class _Table(NamedTuple):
     def without_lines(self, lines: Collection[int]) -> _Table:
         if not lines:
             return self
-        stays = [line not in lines for line in self.lines]
+        places = {line: bisect_left(self.lines, line) for line in sorted(lines)}
+        indexes = [at for line, at in places.items() if line in self.lines[at : at + 1]]
         return self._replace(
-            cells=cache(lambda key: list(compress(self.cells(key), stays))),
-            lines=list(compress(self.lines, stays)),
+            cells=cache(lambda key: _without_indexes(indexes, self.cells(key))),
+            lines=_without_indexes(indexes, self.lines),
             broken={line: why for line, why in self.broken.items() if line not in lines},
         )
 
@@ -3869,9 +4112,13 @@ def _read_text(
     table = parse(file, text, plan)
     if not text.endswith(("\n", "\r")):
         last_line = max([1, *table.lines[-1:], *table.broken])
-        cause = "the last line has no line end; check that the file was not cut off"
-        table.findings.append(_finding("no_line_end", "note", cause, file, last_line))
+        table.findings.append(_no_line_end(file, last_line))
     return table
+
+
+def _no_line_end(file: str, line: int) -> Finding:
+    cause = "the last line has no line end; check that the file was not cut off"
+    return _finding("no_line_end", "note", cause, file, line)
 
 
 def _decode(file: str, data: bytes, encoding: str) -> str:
@@ -3888,7 +4135,8 @@ def _decode(file: str, data: bytes, encoding: str) -> str:
         line = len(data[: error.start + 1].splitlines())
         cause = (
             f"the bytes {bad_bytes} do not decode as {encoding}; name the file's encoding with "
-            "--encoding (Excel saves Japanese as cp932, Korean as cp949, Unicode as utf-16)"
+            "--encoding (Excel saves Japanese as cp932, Korean as cp949, Western languages as "
+            "cp1252, Unicode as utf-16)"
         )
         raise _data_error("encoding", cause, file, line) from None
 
@@ -4020,7 +4268,7 @@ def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
         above, separator = _find_header(file, text, plan)
         body = text[sum(map(len, above)) :]
         header_line = len(above) + 1
-        grid = _split_plain(body, separator, header_line)
+        grid = _split_quickly(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
         rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
     if not plan.is_legacy and '="' in text:
@@ -4098,33 +4346,84 @@ def _first_lines(text: str, most: int) -> list[str]:
     return [match[0] for match in islice(line.finditer(text, 0, 8 * _MAX_CELL_CHARS), most)]
 
 
-def _split_plain(text: str, separator: str, header_line: int) -> _Grid | None:
-    """The fast path: one split, if each line is a whole row and quotes wrap only simple cells."""
+def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
     text = _unify_line_ends(text).rstrip("\n") + "\n"
     if _may_hold_oversized_cell(text):
         return None
+    grid = _split_plain(text, separator, header_line)
+    return grid or (_split_quoted(text, separator, header_line) if '"' in text else None)
+
+
+def _split_plain(text: str, separator: str, header_line: int) -> _Grid | None:
+    """The fast path: one split, if each line is a whole row and quotes wrap only simple cells."""
     other_bytes = bytes(set(range(256)) - set(f'{separator}"\n'.encode()))
     skeleton = text.encode().translate(None, other_bytes)
-    text = text.replace("\n", separator)
     quotes = skeleton.count(b'"')
+    skeleton = skeleton.replace(b'""', b"")  # a quote remains if a separator lay between two
+    width = skeleton.index(b"\n") + 1
+    whole_row = f"{separator * (width - 1)}\n".encode()
+    if b'"' in skeleton:
+        return None
+    if skeleton.count(whole_row) * width != len(skeleton):
+        return None if quotes else _split_around_odd_lines(text, skeleton, separator, header_line)
+    text = text.replace("\n", separator)
     if quotes:
         opening = text.count(f'{separator}"') + text.startswith('"')
         closing = text.count(f'"{separator}')
         if not 2 * opening == 2 * closing == quotes:
             return None
-        skeleton = skeleton.replace(b'""', b"")  # a quote remains if a separator lay between two
         text = text.replace('"', "")
-    width = skeleton.index(b"\n") + 1
-    rows = skeleton.count(f"{separator * (width - 1)}\n".encode())
-    if rows * width != len(skeleton):
-        return None
     cells = text.split(separator)
-    header = cells[:width]
-    del cells[:width], cells[-1]
-    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
-    if not has_full_column or not header[-1].strip():  # a blank row, or a spare separator
+    del cells[-1]
+    return _regular_grid(cells, width, header_line)
+
+
+def _split_around_odd_lines(
+    text: str, skeleton: bytes, separator: str, header_line: int
+) -> _Grid | None:
+    """Keeps a drop that has a few blank or broken lines on the fast path."""
+    lines = text.split("\n")[:-1]
+    shapes = skeleton.split(b"\n")[:-1]
+    odd = list(_indexes_of(set(shapes) - {shapes[0]}, shapes))
+    cells = separator.join(_without_indexes(odd, lines)).split(separator)
+    grid = _regular_grid(cells, len(shapes[0]) + 1, header_line)
+    if not grid or not grid.lines:
         return None
-    return _Grid(header, cells, range(header_line + 1, header_line + rows), {}, [])
+    rows = {header_line + index: lines[index].split(separator) for index in odd}
+    broken = {
+        line: _explain_row_length(row, len(grid.header), separator)
+        for line, row in rows.items()
+        if "".join(row).strip()
+    }
+    numbers = _without_indexes(odd, range(header_line, header_line + len(lines)))
+    return grid._replace(lines=numbers[1:], broken=broken)
+
+
+def _split_quoted(text: str, separator: str, header_line: int) -> _Grid | None:
+    """The fast path for cells with separators and quotes inside, if each line is a whole row."""
+    space = rf"[^\S\n{separator}]"
+    if re.search(rf'"(?<={space}")(?!"[^"\s{separator}])', text):  # it may open a cell
+        return None
+    lines = text.split("\n")[:-1]
+    try:
+        rows = list(csv.reader(lines, delimiter=separator, strict=True))
+    except csv.Error:
+        return None
+    if len(rows) != len(lines) or len(set(map(len, rows))) != 1 or not rows[0]:
+        return None
+    return _regular_grid(list(chain.from_iterable(rows)), len(rows[0]), header_line)
+
+
+def _regular_grid(cells: list[str], width: int, header_line: int) -> _Grid | None:
+    """None if there may be a blank row, or a spare separator."""
+    header = cells[:width]
+    del cells[:width]
+    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
+    if not has_full_column or not header[-1].strip():
+        return None
+    return _Grid(
+        header, cells, range(header_line + 1, header_line + 1 + len(cells) // width), {}, []
+    )
 
 
 def _may_hold_oversized_cell(text: str) -> bool:
@@ -4304,7 +4603,49 @@ def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
     if text.lstrip().startswith("["):
         cause = "is a JSON array; JSON Lines has one object on each line"
         raise _data_error("not_json_lines", cause, file)
-    role_keys = {key for name in plan.roles.values() for key in plan.aliases[_column_key(name)]}
+    return _parse_uniform_json(file, text, plan) or _parse_any_json(file, text, plan)
+
+
+def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
+    """The fast path: one parse, if each line is a flat object and all have the same keys."""
+    text = _unify_line_ends(text).rstrip("\n")
+    rows = text.count("\n") + 1
+    is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
+    if not is_flat or re.search(r"\\u[dD]", text) or _may_hold_oversized_cell(f"{text}\n"):
+        return None
+    decoder = json.JSONDecoder(
+        parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=list
+    )
+    try:
+        objects = decoder.decode("[{}]".format(text.replace("\n", ",\n")))
+    except ValueError:
+        return None
+    if set(map(type, objects)) != {list} or len(set(map(len, objects))) != 1:
+        return None
+    flat = list(chain.from_iterable(chain.from_iterable(objects)))  # key, value, key, value
+    layout = [key for key, _ in objects[0]]
+    if flat[::2] != layout * rows or len(set(layout)) < len(layout):
+        return None
+    names = _name_columns(layout, plan, file, 1)
+    places = {key: slice(2 * place + 1, None, 2 * len(names)) for place, key in enumerate(names)}
+    if any(bool in map(type, flat[places[key]]) for key in _role_keys(plan) & names.keys()):
+        return None
+
+    @cache
+    def cells(key: str) -> list[str]:
+        values = flat[places[key]]
+        are_texts = set(map(type, values)) <= {str, _TypedNumber}
+        return values if are_texts else list(map(_json_cell, values))
+
+    return _Table(file, names, cells, range(1, rows + 1), {}, [], plan.aliases, is_json=True)
+
+
+def _role_keys(plan: _Plan) -> set[str]:
+    return {key for name in plan.roles.values() for key in plan.aliases[_column_key(name)]}
+
+
+def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
+    role_keys = _role_keys(plan)
     layouts: dict[tuple[str, ...], dict[str, str]] = {}
     names: dict[str, str] = {}
     records = {}
@@ -4473,7 +4814,7 @@ def _choose_sheet(book: _Workbook, plan: _Plan) -> tuple[_Sheet, list[Finding]]:
         cause = f"the sheets {names} all have the needed columns; choose one with --sheet NAME"
         raise _data_error("several_sheets", cause, book.file)
     chosen = max(fitting or cells, key=lambda sheet: _header_fit(cells[sheet], plan))
-    others = [sheet.name for sheet in cells if sheet != chosen]
+    others = [sheet.name for sheet in (cells if fitting else book.sheets) if sheet != chosen]
     cause = f"the sheet {_quote(chosen.name)} is read, and not {_quote_list(others)}; see --sheet"
     return chosen, [_finding("unread_sheet", "note", cause, book.file)] if others else []
 
@@ -4503,10 +4844,13 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
     above = []
     lines = []
     hidden = []
+    unheaded = []
     for row in book.rows(sheet):
         if row.line < header.line:
             above.append((row.line, row.as_list()))
-        elif row.line > header.line and min(row.cells) < len(columns):  # not a note on the side
+        elif max(row.cells) >= len(columns):
+            unheaded.append(row.line)
+        if row.line > header.line and min(row.cells) < len(columns):  # not a note on the side
             lines.append(row.line)
             hidden += [row.line] * row.is_hidden
             for place, column in enumerate(columns):
@@ -4515,10 +4859,14 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
     table = _Table(book.file, names, cells, lines, {}, [], plan.aliases, has_faulty_cells=True)
     table.findings.extend(_find_rows_above_header(table, above, plan))
     table.findings.extend(_find_doubtful_cells(table, plan))
-    if hidden:
-        cause = f"hidden or filtered rows are read like the others ({_plural(len(hidden), 'row')})"
-        finding = _finding("hidden_rows", "note", cause, book.file, hidden[0])
-        table.findings.append(finding | {"rows": len(hidden)})
+    for kind, what, found in (
+        ("hidden_rows", "hidden or filtered rows are read like the others", hidden),
+        ("unheaded_cells", "cells to the right of the header's last are not read", unheaded),
+    ):
+        if found:
+            cause = f"{what} ({_plural(len(found), 'row')})"
+            note = _finding(kind, "note", cause, book.file, found[0])
+            table.findings.append(note | {"rows": len(found)})
     return table
 
 
@@ -4566,11 +4914,11 @@ class _Workbook:
         ]
         self.counts_from_1904 = self._is_set(main, "workbookPr", "date1904")
         self.awaits_calculation = self._is_set(main, "calcPr", "fullCalcOnLoad")
-        self.strings = [
-            _rich_text(item)
+        self.strings = {
+            str(number): _rich_text(item)
             for part in _targets_of("sharedStrings", relations)
-            for item in self._elements(part, "si")
-        ]
+            for number, item in enumerate(self._elements(part, "si"))
+        }
         self.date_styles = {
             style: codes
             for part in _targets_of("styles", relations)
@@ -4595,6 +4943,8 @@ class _Workbook:
         for cell in row.iterfind(f"{namespace}c"):
             reference = cell.get("r")
             place = _column_place(reference.rstrip("0123456789")) if reference else place + 1
+            if place in cells:
+                raise ValueError(f"it has the cell {reference} twice")
             text = self._read_cell(cell, namespace)
             if len(text) > _MAX_CELL_CHARS:
                 raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file)
@@ -4610,7 +4960,7 @@ class _Workbook:
         if not saved or (saved == "0" and kind == "n" and self.awaits_calculation):
             return _unsaved_cell(cell.findtext(f"{namespace}f"), saved, kind)
         if kind == "s":
-            return self.strings[abs(int(saved))]
+            return self.strings[saved.strip()]
         if kind == "n":
             codes = self.date_styles.get(cell.get("s", "0"))
             return (
@@ -4631,8 +4981,6 @@ class _Workbook:
 
     def _elements(self, name: str, *tags: str) -> Iterator[Any]:
         """Each is whole when it is yielded, and is emptied afterwards."""
-        from xml.etree.ElementTree import iterparse
-
         part = self.parts.get(name.lower())
         if part is None:
             raise ValueError(f"it lacks the part {name}")
@@ -4640,7 +4988,7 @@ class _Workbook:
             _refuse_doctype(stream)
         endings = tuple(f"}}{tag}" for tag in tags)
         with self.archive.open(part) as stream:
-            for _, element in iterparse(stream):
+            for element in _xml_elements(stream):
                 if element.tag.endswith(endings) or element.tag in tags:
                     yield element
                     element.clear()
@@ -4679,6 +5027,24 @@ class _Workbook:
 
 def _targets_of(kind: str, relations: dict[str, tuple[str, str]]) -> list[str]:
     return [part for its_kind, part in relations.values() if its_kind == kind]
+
+
+def _xml_elements(stream: Any) -> Iterator[Any]:
+    """Each as it ends. `iterparse` would gather a text of any length."""
+    from xml.etree.ElementTree import XMLPullParser
+
+    parser: Any = XMLPullParser()
+    last_end = 0
+    while block := stream.read(1 << 16):
+        parser.feed(block)
+        elements = [element for _, element in parser.read_events()]
+        if elements:
+            last_end = stream.tell()
+        elif stream.tell() - last_end > 16 * _MAX_CELL_CHARS:
+            raise ValueError("a text in it is far over the limit of 1 MiB")
+        yield from elements
+    parser.close()
+    yield from (element for _, element in parser.read_events())
 
 
 def _refuse_doctype(stream: Any) -> None:
@@ -4737,6 +5103,8 @@ def _unsaved_cell(formula: str | None, saved: str | None, kind: str) -> str:
 
 @lru_cache(maxsize=1 << 12)
 def _sheet_number(saved: str) -> str:
+    if "_" in saved:  # which float would take
+        raise ValueError(f"{_quote(saved)} is stored as a number")
     text = f"{float(saved) + 0.0:.{_SIGNIFICANT_DIGITS}g}"  # adding 0.0 turns -0 into 0
     if "e" in text:
         from decimal import Decimal
@@ -4752,7 +5120,7 @@ def _date_codes(number_format: str) -> str:
     first_section, _, _ = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")
     return (
         ""
-        if re.search(r"#|0\.0|,0", first_section)
+        if re.search(r"#|0[.,]0", first_section)
         else re.sub("[^ymdhs]", "", first_section.lower())
     )
 
@@ -4762,7 +5130,7 @@ def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
     from datetime import datetime, timedelta
 
     days = float(saved)
-    if not 0 <= days < 2_957_000:  # the year 9999
+    if not 0 <= days < 2_958_466:  # up to 9999-12-31
         return _sheet_number(saved)
     # The 1900 system has a 29 February 1900, which the calendar has not.
     epoch = datetime(1904, 1, 1) if counts_from_1904 else datetime(1899, 12, 30 + (days < 60))
@@ -4910,30 +5278,31 @@ def _compare_with_files(report: _Reconciliation, ours: _Side, question: _Questio
 
 
 def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None:
-    differing, counted_orders = _find_differing_orders(ours, theirs, report["shop"])
+    shop = report["shop"]
+    differing, counted_orders = _find_differing_orders(ours, theirs, shop)
     causes = _assign_causes(differing)
-    orders = [_describe_gap(order, cause) for order, cause in zip(differing, causes, strict=True)]
+    orders = list(map(_describe_gap, differing, causes, repeat(shop)))
     report["level"] = "order"
     report["orders"] = sorted(orders, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
     report["bridge"] = _build_bridge(orders)
     report["agreed"] = {
         "orders": counted_orders - len(differing),
-        "amount_cents": report["ours_cents"] - sum(order.ours.cents for order in differing),
+        "amount_cents": report["ours_cents"] - sum(o.ours.cents_in(shop) for o in differing),
     }
     for side in (ours, theirs):
         cause = f"only_{side.name}"
         such = {
             order.number for order, its in zip(differing, causes, strict=True) if its.name == cause
         }
-        report["leads"] += _leads_for_cause(side, such, cause, report["shop"])
+        report["leads"] += _leads_for_cause(side, such, cause, shop)
 
 
-def _describe_gap(order: _Order, cause: _Cause) -> _OrderGap:
+def _describe_gap(order: _Order, cause: _Cause, shop: str | None) -> _OrderGap:
     return _OrderGap(
         order_id=(order.ours.rows or order.theirs.rows)[0].row["order_id"] or "",
         cause=cause.name,
         detail=cause.detail,
-        delta_cents=order.gap(),
+        delta_cents=order.gap_in(shop),
         ours=[entry.row for entry in order.ours.rows],
         theirs=[entry.row for entry in order.theirs.rows],
     )
@@ -4996,15 +5365,15 @@ class _Side:
         files = chain.from_iterable(repeat(rows.file, len(rows.lines)) for rows in self.drops)
         return [*files, *(bad.row["file"] for bad in self.rejected)]
 
-    def row(self, index: int) -> _Row:
+    def entry(self, index: int) -> _Entry:
         drop = bisect_right(self.starts, index) - 1
         position = index - self.starts[drop]
-        row = (
-            self.rejected[position].row
-            if drop == len(self.drops)
-            else self.drops[drop].row(position)
-        )
-        return row if self.has_shops else row | {"shop": None}
+        if drop == len(self.drops):
+            row, key = self.rejected[position].row, ""
+        else:
+            row, key = self.drops[drop].row(position), self.drops[drop].key(position)
+        row = row if self.has_shops else row | {"shop": None}
+        return _Entry(index, self.shops[index], self.cents[index], self.fates[index], row, key)
 
     def is_unreadable(self, index: int) -> bool:
         return index >= self.starts[-1] and self.rejected[index - self.starts[-1]].cents is None
@@ -5185,6 +5554,9 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
 
     is_current = map(_SUPERSEDED.__ne__, ours.fates)
     our_shops = dict(compress(zip(marks(ours), ours.shops, strict=True), is_current))
+    for shop, mark in zip(theirs.shops, marks(theirs), strict=True):
+        if our_shops.get(mark) == shop:  # they have that order under our name already
+            del our_shops[mark]
     is_strange = map(strange.__contains__, theirs.shops)
     their_orders = set(compress(zip(theirs.shops, marks(theirs), strict=True), is_strange))
     votes = Counter((name, our_shops[mark]) for name, mark in their_orders if our_shops.get(mark))
@@ -5260,42 +5632,36 @@ class _Entry(NamedTuple):
     cents: int  # of a rejected row too
     fate: int
     row: _Row
+    key: str
 
-    def content(self) -> tuple[str, int | None, int]:
-        return self.shop, self.row["qty"], self.cents
+    def content(self) -> tuple[str, int | None, int, str]:
+        return self.shop, self.row["qty"], self.cents, self.key
 
 
 class _Half(NamedTuple):
-    """What one side has of an order."""
+    """What one side has of an order, in all shops."""
 
     side: _Side
     rows: list[_Entry]
-    in_scope: list[_Entry]  # those of the shop that is asked about
-    counted: list[_Entry]  # of those
-    cents: int  # of those
+    counted: list[_Entry]
+    cents: int  # counted
 
     @staticmethod
-    def of(side: _Side, indexes: list[int], shop: str | None) -> _Half:
-        rows = [
-            _Entry(index, side.shops[index], side.cents[index], side.fates[index], side.row(index))
-            for index in indexes
-        ]
-        in_scope = [entry for entry in rows if shop in (None, entry.shop)]
-        counted = [entry for entry in in_scope if entry.fate == _COUNTED]
-        return _Half(side, rows, in_scope, counted, _sum_entries(counted))
+    def of(side: _Side, indexes: list[int]) -> _Half:
+        rows = list(map(side.entry, indexes))
+        counted = [entry for entry in rows if entry.fate == _COUNTED]
+        return _Half(side, rows, counted, _sum_entries(counted))
 
     def with_fate(self, fate: int) -> list[_Entry]:
-        return [entry for entry in self.in_scope if entry.fate == fate]
+        return [entry for entry in self.rows if entry.fate == fate]
 
-    def cents_in_all_shops(self) -> int:
-        return _sum_entries(entry for entry in self.rows if entry.fate == _COUNTED)
-
-    def cents_by_shop(self) -> dict[str, int]:
-        by_shop = _group_by(lambda entry: entry.shop, self.counted)
-        return {shop: cents for shop in by_shop if (cents := _sum_entries(by_shop[shop]))}
+    def cents_in(self, shop: str | None) -> int:
+        return _sum_entries(entry for entry in self.counted if shop in (None, entry.shop))
 
 
 class _Order(NamedTuple):
+    """Its cause is the same whichever shop is asked about, and only its share of the gap is not."""
+
     number: int
     ours: _Half
     theirs: _Half
@@ -5303,16 +5669,19 @@ class _Order(NamedTuple):
     def gap(self) -> int:
         return self.ours.cents - self.theirs.cents
 
+    def gap_in(self, shop: str | None) -> int:
+        return self.ours.cents_in(shop) - self.theirs.cents_in(shop)
+
     def both_ways(self) -> tuple[tuple[_Half, _Half], ...]:
         return (self.ours, self.theirs), (self.theirs, self.ours)
 
     def most_rows(self) -> int:
         return max(len(self.ours.counted), len(self.theirs.counted))
 
-    def differs(self) -> bool:
-        if self.gap() or not self.theirs.side.has_shops:
-            return bool(self.gap())
-        return self.ours.cents_by_shop() != self.theirs.cents_by_shop()
+    def differs(self, shop: str | None) -> bool:
+        if self.gap_in(shop) or shop is not None or not self.theirs.side.has_shops:
+            return bool(self.gap_in(shop))
+        return any(self.gap_in(entry.shop) for entry in self.ours.counted + self.theirs.counted)
 
 
 def _sum_entries(entries: Iterable[_Entry]) -> int:
@@ -5331,12 +5700,12 @@ def _find_differing_orders(
     orders = (
         _Order(
             number,
-            _Half.of(ours, our_rows.get(number, []), shop),
-            _Half.of(theirs, their_rows.get(number, []), shop),
+            _Half.of(ours, our_rows.get(number, [])),
+            _Half.of(theirs, their_rows.get(number, [])),
         )
         for number in sorted(suspects)
     )
-    return [order for order in orders if order.differs()], counted_orders
+    return [order for order in orders if order.differs(shop)], counted_orders
 
 
 def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[int], int]:
@@ -5373,8 +5742,7 @@ class _Cause(NamedTuple):
 
 
 def _other_shop(order: _Order) -> _Cause | None:
-    agrees = order.ours.cents_in_all_shops() == order.theirs.cents_in_all_shops()
-    return _Cause("other_shop") if agrees else None
+    return None if order.gap() else _Cause("other_shop")
 
 
 def _we_left_out(order: _Order) -> _Cause | None:
@@ -5443,14 +5811,24 @@ def _by_rate(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
         large = [(cents, base) for cents, base in pairs if abs(base) >= _MIN_CENTS_FOR_RATE]
         nearest = Counter((2000 * cents + base) // (2 * base) for cents, base in large)
         for per_mille, _ in nearest.most_common(3):
-            fits = {
-                order.number: base
+            fits = [
+                (order, base)
                 for order, (cents, base) in zip(orders, pairs, strict=True)
                 if abs(1000 * cents - per_mille * base) <= 1000 * order.most_rows()
-            }
-            amounts = {base for base in fits.values() if abs(base) >= _MIN_CENTS_FOR_RATE}
-            if per_mille > 0 and per_mille != 1000 and len(amounts) >= _MIN_AMOUNTS_FOR_RATE:
-                yield _Cause("rate", f"{formula} × {_money(per_mille, 3)}"), set(fits)
+            ]
+            if per_mille > 0 and _bear_witness_to_rate(fits):
+                detail = f"{formula} × {_money(per_mille, 3)}"
+                yield _Cause("rate", detail), {order.number for order, _ in fits}
+
+
+def _bear_witness_to_rate(fits: list[tuple[_Order, int]]) -> bool:
+    """Gaps of a few cents fit some small rate by chance, and so does one flat fee."""
+    gaps = {
+        base: abs(order.gap())
+        for order, base in fits
+        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap()) >= 10 * order.most_rows()
+    }
+    return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
 
 
 # An order gets the first cause that holds. These rules judge it alone.
@@ -5497,7 +5875,7 @@ def _left_out_by(half: _Half, other: _Half) -> _Cause | None:
     for fate in (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED):
         if _sum_entries(half.with_fate(fate)) == shortfall:
             return _Cause(_FATES[fate])
-    if shortfall in _changes_by_older_versions(half):
+    if other.rows and shortfall in _changes_by_older_versions(half):
         return _Cause(_FATES[_SUPERSEDED])
     current = [entry for entry in half.rows if entry.fate != _SUPERSEDED]
     if not current or any(entry.fate == _COUNTED for entry in current):
@@ -5686,17 +6064,19 @@ def _is_telling(by: str, value: str, fate: int) -> bool:
 
 def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tuple[str, str]]:
     """A scale, or else a whole percent, that leads from one total to the other."""
+    from math import isqrt
+
+    if our_cents * their_cents <= 0:
+        return
     ways = [("ours = theirs", our_cents, their_cents), ("theirs = ours", their_cents, our_cents)]
-    for formula, cents, base in (
-        sorted(ways, key=lambda way: -abs(way[1])) if our_cents and their_cents else ()
-    ):
-        percent = (200 * cents + base) // (2 * base)
-        # Rounding each row moves a total, but the leeway must stay far below one percent.
-        leeway = 50 + 100 * min(rows, abs(base) // 80_000)
+    for formula, cents, base in sorted(ways, key=lambda way: -abs(way[1])):
         if cents in [base * factor for factor in _SCALES]:
             yield "scale", f"{formula} × {cents // base:,}"
             return
-        if 0 < abs(percent - 100) <= 50 and abs(100 * cents - percent * base) <= leeway:
+        percent = (200 * cents + base) // (2 * base)
+        # Rounding each row moves a total, but the leeway must stay far below one percent.
+        leeway = min(rows, max(isqrt(rows), abs(base) // 400_000), abs(base) // 80_000)
+        if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
             yield "rate", f"{formula} × {_money(percent, 2)}"
             return
 
@@ -6379,12 +6759,13 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
 
 def _draft_field(name: str, plan: _Plan) -> _Field:
     types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.terms, "decimal")
+    keys = plan.aliases.get(_column_key(name), [])
     blank_is_zero = name in plan.terms and len(plan.terms) > 1
     return _Field(
         name=name,
         type=types.get(name, "string"),
         nullable=blank_is_zero or name not in plan.roles.values(),
-        aliases=plan.aliases.get(_column_key(name), [])[1:],
+        aliases=[key for key in keys[1:] if key.lstrip("_") != keys[0].lstrip("_")],
     )
 
 
@@ -6986,6 +7367,8 @@ def _list_drops(
         elif not os.path.lexists(path):
             raise _no_such_path(path, command)
         elif os.path.isdir(path):
+            if command != "digest":
+                _check_none_is_deleted(path)
             listing = _list_folder(path, globs, own)
             drops += listing.paths
             findings += listing.findings
@@ -7249,8 +7632,9 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
         _check_replaceable(files, result.plan)  # again, now that no other run can change them
         context = _describe_context(batch, files, result)
         manifest = _describe_run(result, list(map(recorded_name, contents)), created_at, context)
+        drop_folders = {os.path.dirname(source.path) for source in batch.sources}
         findings = [
-            *_check_conformed_place(files, batch),
+            *_check_place(files.conformed, drop_folders, "--conformed"),
             *_compare_with_replaced(files.manifest, result, batch),
             *_find_empty_days(result, created_at),
         ]
@@ -7282,13 +7666,16 @@ def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Cont
     return context
 
 
-def _check_conformed_place(files: _RunFiles, batch: _Batch) -> Iterator[Finding]:
-    if files.conformed is None or not files.conformed.lower().endswith(_DROP_SUFFIXES):
+
+
+def _check_place(path: str | None, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
+    if path is None or not path.lower().endswith(_DROP_SUFFIXES):
         return
-    drop_folders = {os.path.dirname(source.path) for source in batch.sources}
-    if any(_is_same_path(os.path.dirname(files.conformed), folder) for folder in drop_folders):
-        cause = "lies among the drops, where a later run could read it; move --conformed elsewhere"
-        yield _finding("output_among_drops", "warn", cause, _path_to_text(files.conformed))
+    if any(_is_same_path(os.path.dirname(path), folder) for folder in drop_folders):
+        cause = f"lies among the drops, where a later run could read it; move {flag} elsewhere"
+        yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
+
+
 
 
 def _compare_with_replaced(manifest_path: str, result: _Result, batch: _Batch) -> list[Finding]:
@@ -7307,8 +7694,8 @@ def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
         if before and before["sha256"] != entry["sha256"]:
             cause = (
                 f"was rewritten since run {old.manifest['run_id']}, "
-                f"which read {_describe_input(before, old.params['decimals'])}; "
-                f"it now has {_describe_input(entry, result.plan.params['decimals'])}"
+                f"which read {_size_of_input(before, old.params['decimals'])}; "
+                f"it now has {_size_of_input(entry, result.plan.params['decimals'])}"
             )
             finding = _finding("input_changed", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"] - before["amount_cents"])
@@ -7329,14 +7716,20 @@ def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Find
         ):
             cause = (
                 f"is gone since run {old.manifest['run_id']}, which read "
-                f"{_describe_input(entry, old.params['decimals'])} from it; the total lacks them"
+                f"{_size_of_input(entry, old.params['decimals'])} from it; the total lacks them"
             )
             finding = _finding("input_gone", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"])
 
 
-def _describe_input(entry: _Input, decimals: int) -> str:
+def _size_of_input(entry: _Input, decimals: int) -> str:
     return f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], decimals)}"
+
+
+
+
+
+
 
 
 # ==== 14. History =================================================================================
@@ -7349,9 +7742,10 @@ class _LogLine(TypedDict):
     run_id: str
     source: str  # relative to the log
     from_kept: NotRequired[bool]
-    # The hashes of the run's files that the source's run before it did not have under those names.
-    # They spare the next run a look into every manifest, and outlive the run's folder.
-    added: NotRequired[dict[str, str]]
+    again: NotRequired[bool]  # the run was kept already, perhaps with other names for its files
+    # How the run's files differ from those of its source's line before: a hash, or None if the name
+    # is gone. They spare the next run a look into every manifest, and outlive the run's folder.
+    changes: NotRequired[dict[str, str | None]]
 
 
 class _Event(NamedTuple):
@@ -7361,65 +7755,79 @@ class _Event(NamedTuple):
     run_id: str
     home: str  # the folder of kept runs
     line: _LogLine | None  # None if the log lacks it
-    stored: _StoredRun | None  # None if its folder is gone, or its manifest damaged
+    logged_files: dict[str, str]  # their hashes, by their names in a kept run
+    stored: _StoredRun | None = None  # None if its folder is gone, or its manifest damaged
 
     def folder(self) -> str:
         return os.path.join(self.home, self.run_id)
 
+    def is_repeat(self) -> bool:
+        return bool(self.line and self.line.get("again"))
+
     def drops(self) -> dict[str, str]:
         """Their hashes by their names, as far as they are known."""
-        if self.stored:
+        if self.stored and not self.is_repeat():
             return {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
-        added = self.line.get("added", {}) if self.line else {}
-        names = [name for name in added if name.startswith("drops/")]
-        return {name.removeprefix("drops/"): added[name] for name in names}
+        names = [name for name in self.logged_files if name.startswith("drops/")]
+        return {name.removeprefix("drops/"): self.logged_files[name] for name in names}
 
     def is_from_kept(self) -> bool:
-        is_marked = bool(self.line and self.line.get("from_kept"))
-        return is_marked or any(_own_name(name) != name for name in self.drops())
+        if self.line:
+            return bool(self.line.get("from_kept"))
+        is_marked = self.stored and "kept_at" in self.stored.manifest["context"]
+        return bool(is_marked) or any(_own_name(name) != name for name in self.drops())
 
 
-def _read_log(home: str) -> list[_LogLine]:
-    """A torn line is passed over."""
+def _read_log(home: str) -> list[_Event]:
     path = os.path.join(home, _LOG_NAME)
     data = _read_file(path, _MAX_DROP_BYTES) if os.path.lexists(path) else b""
-    lines = []
-    for text in data.splitlines():
-        with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            line = json.loads(text)
-            texts = [line["source"], *line.get("added", {}).values()]
-            is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
-            if is_whole and all(isinstance(text, str) for text in texts):
-                lines.append(line)
-    return lines
+    files_by_source: dict[str, dict[str, str]] = {}
+    events = []
+    for line in filter(None, map(_parse_log_line, data.splitlines())):
+        files = {**files_by_source.get(line["source"], {}), **line.get("changes", {})}
+        present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
+        files_by_source[line["source"]] = present
+        events.append(_Event(line["kept_at"], line["run_id"], home, line, present))
+    return events
+
+
+def _parse_log_line(text: bytes) -> _LogLine | None:
+    """None for a torn line."""
+    try:
+        line: _LogLine = json.loads(text)
+        texts = [line["source"], *filter(None, line.get("changes", {}).values())]
+        is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return None
+    return line if is_whole and set(map(type, texts)) == {str} else None
 
 
 def _is_time(text: str) -> bool:
     """As `_now` writes it, and so in the order of its text."""
-    is_written_so = re.fullmatch(
-        r"(?a)\d{4}-\d\d-\d\dT[01]\d:[0-5]\d:[0-5]\d\+00:00", text.replace("T2", "T1")
-    )
-    return bool(is_written_so and _parse_period(text[:10]))
+    from datetime import datetime
+
+    try:
+        return text.endswith("+00:00") and datetime.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def _read_history(home: str) -> list[_Event]:
     """In time order. It reads the log and the manifests, and no drop."""
     run_ids = _kept_run_ids(home)
+    log = _read_log(home)
+    first_events = {event.run_id: event for event in reversed(log)}
     runs = {}
+    unlogged = []
     for number, run_id in enumerate(run_ids, 1):
         _SHOW_PROGRESS.get()(f"reading manifest {number:,} of {len(run_ids):,}")
-        runs[run_id] = _load_kept_run(os.path.join(home, run_id))
-    events = [
-        _Event(line["kept_at"], line["run_id"], home, line, runs.get(line["run_id"]))
-        for line in _read_log(home)
-    ]
-    logged = {event.run_id for event in events}
-    unlogged = [
-        _Event(stored.manifest["created_at"] if stored else "", run_id, home, None, stored)
-        for run_id, stored in runs.items()
-        if run_id not in logged
-    ]
-    return sorted(unlogged + events, key=lambda event: event.kept_at)
+        stored = runs[run_id] = _load_kept_run(os.path.join(home, run_id))
+        created_at = stored.manifest["created_at"] if stored else ""
+        first = first_events.get(run_id)
+        if not first or (stored and first.is_repeat() and created_at[:10] < first.kept_at[:10]):
+            unlogged.append(_Event(created_at, run_id, home, None, {}, stored))
+    logged = [event._replace(stored=runs.get(event.run_id)) for event in log]
+    return sorted(unlogged + logged, key=lambda event: event.kept_at)
 
 
 def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
@@ -7438,84 +7846,73 @@ def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Fin
 def _keep_and_log(home: str, manifest: _Manifest, result: _Result, source: str) -> list[Finding]:
     """The caller holds the lock on the folder. After a kill, the log may only lack the run."""
     manifest = _standalone_manifest(manifest)
-    log = _read_log(home)
+    hashes = _kept_hashes(manifest)
+    folder = os.path.join(home, manifest["run_id"])
     line = _LogLine(
         kept_at=manifest["created_at"],
         run_id=manifest["run_id"],
         source=_relative_name(source, home),
     )
+    log = _read_log(home)
+    of_source = [event for event in log if event.line and event.line["source"] == line["source"]]
+    findings = []
     if any(_lies_in_kept_run(drop.source.path) for drop in result.drops):
         line["from_kept"] = True
-    of_source = [old for old in log if old["source"] == line["source"]]
-    before = _files_of(of_source[-1], home) if of_source else {}
-    hashes = _kept_hashes(manifest)
-    line["added"] = {name: sha256 for name, sha256 in hashes.items() if before.get(name) != sha256}
-
-    folder = os.path.join(home, manifest["run_id"])
-    findings = list(_check_something_is_new(line, manifest, of_source, home))
+    else:
+        findings += _check_something_is_new(manifest, of_source)
     if os.path.lexists(folder):
         _check_already_kept(folder, manifest)
+        line["again"] = True
     else:
-        likely = [*log[-1:], *of_source[-1:]]
-        findings += _keep_run(folder, manifest, result, _kept_copies(home, hashes, log, likely))
+        findings += _keep_run(folder, manifest, result, _kept_copies(home, hashes, log))
+    before = of_source[-1].logged_files if of_source else {}
+    names = [name for name in hashes | before if hashes.get(name) != before.get(name)]
+    line["changes"] = {name: hashes.get(name) for name in names}
     _append_line(os.path.join(home, _LOG_NAME), json.dumps(line))
     return findings
 
 
-def _files_of(line: _LogLine, home: str) -> dict[str, str]:
-    kept = _load_kept_run(os.path.join(home, line["run_id"]))
-    return _kept_hashes(kept.manifest) if kept else line.get("added", {})
 
 
-def _check_something_is_new(
-    line: _LogLine, manifest: _Manifest, of_source: list[_LogLine], home: str
-) -> Iterator[Finding]:
-    today, _, _ = line["kept_at"].partition("T")
-    earlier = sorted(
-        (old for old in of_source if old["kept_at"] < today), key=itemgetter("kept_at")
-    )
-    if not earlier or line.get("from_kept"):
-        return
-    last = earlier[-1]
-    if {entry["sha256"] for entry in manifest["inputs"]} <= set(_files_of(last, home).values()):
+def _check_something_is_new(manifest: _Manifest, of_source: list[_Event]) -> Iterator[Finding]:
+    today, _, _ = manifest["created_at"].partition("T")
+    earlier = [event for event in of_source if event.kept_at < today and not event.is_from_kept()]
+    last = max(reversed(earlier), key=lambda event: event.kept_at, default=None)
+    if last and {entry["sha256"] for entry in manifest["inputs"]} <= set(last.drops().values()):
         cause = (
-            f"every drop is as it was in run {last['run_id']} of {last['kept_at']}; "
+            f"every drop is as it was in run {last.run_id} of {last.kept_at}; "
             "has upstream not delivered?"
         )
         yield _finding("nothing_new", "warn", cause)
 
 
 def _kept_copies(
-    home: str, hashes: dict[str, str], log: list[_LogLine], likely: list[_LogLine]
+    home: str, hashes: dict[str, str], log: list[_Event]
 ) -> defaultdict[str, list[str]]:
-    """Where other kept runs should hold the bytes with these hashes, the likeliest first."""
-    wanted = set(hashes.values())
-    holders = [(line["run_id"], _files_of(line, home)) for line in likely]
-    holders += [(line["run_id"], line.get("added", {})) for line in reversed(log)]
-    unseen = wanted.difference(*(files.values() for _, files in holders))
-    holders += _unlogged_holders(home, unseen, {line["run_id"] for line in log})
+    """Where the newest kept run that has them should hold the bytes with each of these hashes."""
+    unseen = set(hashes.values())
+    run_ids = set(filter(re.compile(_RUN_ID).fullmatch, os.listdir(home)))
+    logged = {event.run_id: event.logged_files for event in log if not event.is_repeat()}
     copies: defaultdict[str, list[str]] = defaultdict(list)
-    for run_id, files in holders:
-        for name in (name for name in files if files[name] in wanted):
-            path = os.path.join(home, run_id, _text_to_path(name))
-            if path not in copies[files[name]] and os.path.isdir(os.path.join(home, run_id)):
-                copies[files[name]].append(path)
+    for run_id in [*reversed(logged), *sorted(run_ids - logged.keys())]:
+        if unseen and run_id in run_ids:
+            files = logged.get(run_id) or _files_if_holding(unseen, os.path.join(home, run_id))
+            found = unseen.intersection(files.values())
+            for name in compress(files, map(found.__contains__, files.values())) if found else ():
+                copies[files[name]].append(os.path.join(home, run_id, _text_to_path(name)))
+            unseen -= found
     return copies
 
 
-def _unlogged_holders(
-    home: str, hashes: set[str], logged: set[str]
-) -> Iterator[tuple[str, dict[str, str]]]:
+def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
     """A search of a manifest's text takes a small part of the time that loading it does."""
-    for run_id in sorted(set(filter(re.compile(_RUN_ID).fullmatch, os.listdir(home))) - logged):
-        folder = os.path.join(home, run_id)
-        manifests = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
-        text = b"".join(_read_start(path, _MAX_DOCUMENT_BYTES) for path in manifests)
-        named = hashes.intersection(re.findall('(?<=")[0-9a-f]{64}', text.decode("latin-1")))
-        kept = _load_kept_run(folder) if named else None
-        if kept:
-            hashes = hashes - named
-            yield run_id, _kept_hashes(kept.manifest)
+    manifests = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
+    text = b"".join(_read_start(path, os.path.getsize(path)) for path in manifests if os.path.isfile(path))
+    is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
+    kept = _load_kept_run(folder) if is_named else None
+    return _kept_hashes(kept.manifest) if kept else {}
+
+
 
 
 # ---- Listing the runs ----------------------------------------------------------------------------
@@ -7576,12 +7973,10 @@ def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
 def _hashes_meant_by(reads: str) -> tuple[str, ...]:
     """Or their starts. An archive stands for its own bytes, and for what it unpacks to."""
     if os.path.isfile(reads):
-        is_archive = _read_start(reads, 2) == _GZIP_MAGIC
-        return _hash_file(reads)["sha256"], *([_hash_unpacked(reads)] if is_archive else [])
+        return _hash_file(reads)["sha256"], *([_hash_unpacked(reads)] if _is_archive(reads) else [])
     if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
-        raise _usage_error(
-            f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
-        )
+        cause = f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
+        raise _usage_error(cause)
     return (reads.lower(),)
 
 
@@ -7700,20 +8095,27 @@ def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
 
 
 def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
-    """None unless the paths lie in several kept runs, whose names say nothing of their order."""
+    """The names of kept runs say nothing of their order. None if no path lies in a kept run."""
     runs = {_absolute_path(path): _kept_run_around(path) for path in paths}
     folders = set(filter(None, runs.values()))
-    if len(folders) < 2:
-        return None
-    homes = sorted(set(map(os.path.dirname, folders)))
-    events = sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
+    events = _events_of(folders)
     named = [event for event in events if event.folder() in folders]
+    if not named:
+        return None
     _raise_if_stopped(list(_find_lost_runs(named, "stop")))
     hashes = {path: sha256 for event in named for path, sha256 in _drop_paths(event).items()}
     strays = [path for path, folder in runs.items() if folder and path not in hashes]
     if strays:
         raise _data_error("kept_damaged", "lies in a kept run that did not read it", strays[0])
-    paths_by_hash = {sha256: path for path, sha256 in reversed(hashes.items()) if path in runs}
+    hashes = {path: sha256 for path, sha256 in hashes.items() if path in runs}
+    if len(folders) == 1:  # its own order and names still hold
+        drops = [
+            _KeptDrop(sha256, "", named[0].kept_at, os.path.dirname(path), path)
+            for path, sha256 in hashes.items()
+        ]
+        _check_kept_drops(drops)
+        return _KeptDrops(drops, [])
+    paths_by_hash = {sha256: path for path, sha256 in reversed(hashes.items())}
     nights = [event for event in events if not event.is_from_kept()]
     drops = [
         drop._replace(path=paths_by_hash[drop.sha256])
@@ -7723,11 +8125,37 @@ def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
     return _KeptDrops(_in_run_order(drops, nights), [])
 
 
+def _events_of(folders: set[str]) -> list[_Event]:
+    """As much of history as it takes to order the drops of these kept runs."""
+    if len(folders) == 1:
+        (folder,) = folders
+        home, run_id = os.path.split(folder)
+        stored = _load_kept_run(folder)
+        return [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)] if stored else []
+    homes = sorted(set(map(os.path.dirname, folders)))
+    return sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
+
+
+def _check_kept_drops(drops: list[_KeptDrop]) -> None:
+    damaged = [drop.path for drop in drops if not _has_hash(drop.path, drop.sha256)]
+    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in damaged])
+
+
+def _check_none_is_deleted(folder: str) -> None:
+    """A listing would not miss a kept drop that is gone."""
+    run_folder = _kept_run_around(os.path.join(folder, "any"))
+    for event in _events_of({run_folder}) if run_folder else ():
+        paths = [path for path in _drop_paths(event) if not os.path.isfile(path)]
+        _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in paths])
+
+
 def _drop_paths(event: _Event) -> dict[str, str]:
     """The hash that each file should have."""
-    drops = event.drops() if event.stored else {}
     folder = os.path.join(event.folder(), "drops")
-    return {os.path.join(folder, *_text_to_path(name).split("/")): drops[name] for name in drops}
+    return {
+        os.path.join(folder, *_text_to_path(entry["name"]).split("/")): entry["sha256"]
+        for entry in (event.stored.manifest["inputs"] if event.stored else [])
+    }
 
 
 def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDrop]:
@@ -7746,8 +8174,8 @@ def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDr
 
 def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
     """By name, and the versions of one name by when each last became the current one."""
-    damaged = [drop.path for drop in drops if not _has_hash(drop.path, drop.sha256)]
-    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in damaged])
+    _check_kept_drops(drops)
+    drops = list({_content_hash(drop): drop for drop in reversed(drops)}.values())
     names = {drop.sha256: drop.name for drop in drops}
     current: dict[str, str] = {}
     turns = dict.fromkeys(names, -1)
@@ -7757,7 +8185,12 @@ def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDro
                 turns[sha256] = turn
             current[name] = sha256
     _check_order_is_known(nights, names, turns)
-    return sorted(drops, key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
+    return sorted(drops[::-1], key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
+
+
+def _content_hash(drop: _KeptDrop) -> str:
+    """A drop that was kept once more as an archive is still one drop."""
+    return _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
 
 
 def _check_order_is_known(
@@ -7814,7 +8247,7 @@ def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
 def _check_nothing_is_gone(nights: list[_Event], lost: set[str]) -> Iterator[Finding]:
     for event in {event.run_id: event for event in nights if not event.stored}.values():
         names = [name for name, sha256 in event.drops().items() if sha256 in lost]
-        if names or "added" not in (event.line or {}):
+        if names or not event.drops():
             cause = (
                 f"run {event.run_id} of {event.kept_at} was deleted, so the total lacks its "
                 f"{_quote_list(names) or 'drops'}"
@@ -8309,8 +8742,9 @@ def _kept_run_ids(home: str) -> list[str]:
 
 
 def _holds_kept_runs(path: str) -> bool:
+    """Or did, before they were deleted."""
     names = os.listdir(path) if os.path.isdir(path) else []
-    return any(_is_kept_run(os.path.join(path, name)) for name in names)
+    return _LOG_NAME in names or any(_is_kept_run(os.path.join(path, name)) for name in names)
 
 
 def _kept_run_around(path: str) -> str | None:
@@ -8503,6 +8937,12 @@ def _strip_gz(name: str) -> str:
     return re.sub(r"(?i)\.gz$", "", name)
 
 
+def _is_archive(path: str) -> bool:
+    return _read_start(path, 2) == _GZIP_MAGIC
+
+
+
+
 def _unpack(name: str, data: bytes) -> bytes:
     """The content of a gzip file. Any other bytes are returned as they are."""
     if not data.startswith(_GZIP_MAGIC):
@@ -8548,7 +8988,7 @@ def _load_document(
             raise _cannot_run("limit", cause, path)
         content = parse(data.decode("utf-8-sig"))
         if not isinstance(content, dict):
-            raise ValueError("it must be a JSON object")
+            raise ValueError("it must be a set of keys and values")
     except (ValueError, RecursionError, zlib.error) as error:
         line = getattr(error, "lineno", None)
         raise _cannot_run(f"bad_{noun}", f"is not a readable {noun}: {error}", path, line) from None
@@ -8878,6 +9318,17 @@ class _PackedTexts(NamedTuple):
             return _PackedTexts(joined, range(0, len(joined) + 1, len(texts[0])))
         return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
 
+    @staticmethod
+    def join(parts: list[_PackedTexts]) -> _PackedTexts:
+        joined = "".join(part.joined for part in parts)
+        widths = {part.ends.step if isinstance(part.ends, range) else 0 for part in parts}
+        if len(widths) == 1 and 0 not in widths:
+            return _PackedTexts(joined, range(0, len(joined) + 1, widths.pop()))
+        ends = array("I", [0])
+        for part in parts:
+            ends.extend(map(ends[-1].__add__, part.ends[1:]))
+        return _PackedTexts(joined, ends)
+
     def at(self, index: int) -> str:
         return self.joined[self.ends[index] : self.ends[index + 1]]
 
@@ -8899,6 +9350,18 @@ class _CodedTexts(NamedTuple):
         code_of_spelling = dict(zip(spellings, _look_up_all(texts, codes), strict=True))
         return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, code_of_spelling)))
 
+    @staticmethod
+    def join(parts: list[_CodedTexts]) -> _CodedTexts:
+        values = sorted({value for part in parts for value in part.values})
+        codes = {value: code for code, value in enumerate(values)}
+
+        def recode(part: _CodedTexts) -> Sequence[int]:
+            if part.values == values:
+                return part.codes
+            return _compact_ints(_look_up_all(part.codes, _look_up_all(part.values, codes)))
+
+        return _CodedTexts(values, _join_ints(list(map(recode, parts))))
+
     def at(self, index: int) -> str:
         return self.values[self.codes[index]]
 
@@ -8917,6 +9380,11 @@ def _pack_cells(cells: list[str]) -> str | list[str]:
 
 def _unpack_cells(packed: str | list[str]) -> list[str]:
     return packed.split("\0") if isinstance(packed, str) else packed
+
+
+def _join_packed_cells(parts: list[str | list[str]]) -> str | list[str]:
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\0".join(texts) if len(texts) == len(parts) else [*chain(*map(_unpack_cells, parts))]
 
 
 def _compact_ints(values: list[int]) -> Sequence[int]:
@@ -8949,6 +9417,18 @@ def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
 
 def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
     return compress(count(), map(wanted.__contains__, items))
+
+
+def _without_indexes(indexes: list[int], items: Sequence[_T]) -> list[_T]:
+    """The indexes are sorted."""
+    kept: list[_T] = []
+    for before, after in pairwise([-1, *indexes, len(items)]):
+        kept += items[before + 1 : after]
+    return kept
+
+
+def _times(values: Sequence[int], factor: int) -> Sequence[int]:
+    return values if factor == 1 else [value * factor for value in values]
 
 
 def _convert_cached(convert: Callable[[str], _T], cells: Iterable[str]) -> list[_T]:
@@ -9080,6 +9560,11 @@ _TO_NARROW = {
 }
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
+
+_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
+
+
 _NUMBER = r"""(?x)
     (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
     (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
@@ -9131,32 +9616,73 @@ def _count_notation(plan: _Plan) -> _Notation:
 
 def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
     is_repetitive = len(set(cells[:200])) < 50  # as quantities are
-    if is_repetitive:
+    if is_repetitive and notation.mark == ".":  # under a comma, a cell's class matters too
         distinct = list(set(cells))
-        few = _parse_plain_numbers(distinct, notation)
-        if few:
+        few = _parse_by_shape(distinct, notation)
+        if few and not few.faults and few.scale < 3:
             value_of_cell = dict(zip(distinct, few.values, strict=True))
             return few._replace(values=_look_up_all(cells, value_of_cell))
-    return _parse_plain_numbers(cells, notation) or _parse_each_number(cells, notation)
+    return _parse_by_shape(cells, notation) or _parse_each_number(cells, notation)
 
 
-def _parse_plain_numbers(cells: list[str], notation: _Notation) -> _Numbers | None:
-    """The fast path: a whole column at once, if each cell has a plain shape such as -00.0."""
+def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
+    """The fast path: cells of one shape, such as $0,000.00, share their sign and their scale."""
     lines = "\n".join(cells).encode()
-    mark = notation.mark.encode()
     shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
-    scales = {shape: len(shape.partition(mark)[2]) for shape in set(shapes)}
-    is_plain = re.compile(rb"-?0{1,15}(?:[%b]0{1,15})?" % mark).fullmatch
-    if len(shapes) != len(cells) or not all(map(is_plain, scales)):
+    distinct = set(shapes)
+    if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
         return None
-    if notation.is_wary and 3 in scales.values():
+    if notation.mark != "." and _TypedNumber in map(type, cells):
         return None
-    values = _parse_digit_lines(lines.replace(mark, b""))
-    scale = max(scales.values())
-    if min(scales.values()) < scale:
-        factors = {shape: 10 ** (scale - own_scale) for shape, own_scale in scales.items()}
+    forms = {shape: _read_shape(shape, notation) for shape in distinct}
+    odd_shapes = {shape for shape, form in forms.items() if form is None}
+    odd = list(_indexes_of(odd_shapes, shapes)) if odd_shapes else []
+    digits = b"\n" + lines.translate(None, _NO_DIGITS)
+    if b"\n0" in digits and any(form and form.is_grouped for form in forms.values()):
+        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")[1:]))  # 0,123
+    others = _parse_each_number(_look_up_all(odd, cells), notation)
+    scale = max([others.scale, *(form.scale for form in forms.values() if form)])
+    factors = {
+        shape: form.sign * 10 ** (scale - form.scale) if form else 1
+        for shape, form in forms.items()
+    }
+    values = _parse_digit_lines(digits.replace(b"\n", b"\n0")[1:] if odd_shapes else digits[1:])
+    if set(factors.values()) != {1}:
         values = list(map(mul, values, _look_up_all(shapes, factors)))
-    return _Numbers(values, scale, {})
+    for index, value in zip(odd, others.values, strict=True):
+        values[index] = value * 10 ** (scale - others.scale)
+    return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+
+
+class _NumberForm(NamedTuple):
+    sign: int
+    scale: int
+    is_grouped: bool
+
+
+@lru_cache(maxsize=1 << 12)
+def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
+    """None if it is no number, or if that depends on its digits."""
+    example = shape.decode().replace("0", "1")
+    try:
+        value, scale = _parse_number(example, notation)
+    except ValueError:
+        return None
+    has_other_digits = str(abs(value)) != "1" * shape.count(b"0")
+    if has_other_digits or re.search(r"e\W?1", _fold(example)) or (notation.is_wary and scale == 3):
+        return None
+    is_grouped = len(re.findall("1+", example)) > (2 if scale else 1) or not example.isascii()
+    return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
+
+
+def _shapes_of(cells: list[str]) -> set[bytes]:
+    """With 0 for each digit. A line break in a cell makes a shape that fits nothing."""
+    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
+    return set(shapes) if len(shapes) == len(cells) else {b"\n"}
+
+
+def _are_plain_numbers(cells: list[str]) -> bool:
+    return all(re.fullmatch(rb"-?0{1,15}(?:\.0{1,15})?", shape) for shape in _shapes_of(cells))
 
 
 def _parse_digit_lines(lines: bytes) -> list[int]:
@@ -9286,6 +9812,11 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
 # ---- Dates and times -----------------------------------------------------------------------------
 
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
+
+
+_DAY_OR_MONTH_FIRST = r"\d\d?[-/.]\d\d?[-/.]\d\d"
+
+
 _MOMENT = r"""(?ax)
     (?P<year> \d{4} )
     (?: [-/.年년] [ ]? (?P<month> \d\d? ) [-/.月월] [ ]? (?P<day> \d\d? ) [.日일]?
@@ -9301,7 +9832,7 @@ def _parse_moment(folded: str) -> Any:
     from datetime import datetime
 
     match = re.fullmatch(_MOMENT, folded)
-    if not match and re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", folded):
+    if not match and re.match(_DAY_OR_MONTH_FIRST, folded):
         raise ValueError(
             "has the day or the month first, which is ambiguous (write the year first)"
         )
@@ -9346,6 +9877,35 @@ class _Calendar(NamedTuple):
 
 
 def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
+    days = _parse_iso_days(cells, calendar)
+    return _parse_each_day(cells, calendar) if days is None else _Numbers(days, 0, {})
+
+
+def _parse_iso_days(cells: list[str], calendar: _Calendar) -> list[int] | None:
+    """The fast path: a whole column at once, if all cells are ISO and alike in having a zone."""
+    from datetime import datetime
+
+    iso = rb"0000-00-00(?P<clock>[T ]00:00(?::00(?:\.0{1,6})?)?(?P<zone>Z| ?[-+]00:?00)?)?"
+    matches = [re.fullmatch(iso, shape) for shape in _shapes_of(cells)]
+    kinds = {match and (bool(match["clock"]), bool(match["zone"])) for match in matches}
+    kind = kinds.pop() if len(kinds) == 1 else None
+    if calendar.date_format or not kind:
+        return None
+    has_clock, has_zone = kind
+    moments = map(datetime.fromisoformat, cells)
+    if has_clock and not has_zone and calendar.source_zone:
+        source_zone = _load_zone(calendar.source_zone)
+        moments = map(methodcaller("replace", tzinfo=source_zone), moments)
+        has_zone = True
+    if has_zone and calendar.zone:
+        moments = map(datetime.astimezone, moments, repeat(_load_zone(calendar.zone)))
+    try:
+        return list(map(datetime.toordinal, moments))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _parse_each_day(cells: list[str], calendar: _Calendar) -> _Numbers:
     def parse(cell: str) -> int | str:
         try:
             return _parse_day(cell, calendar)
@@ -9383,6 +9943,7 @@ def _parse_year_first(cell: str) -> tuple[Any, bool]:
     text, half_day = _take_half_day(_fold(cell))
     text = re.sub(r" ?\(.\)", "", text)  # the day of the week
     text = re.sub(r"(?<=[日일])(?=\d)", " ", text)
+    text = re.sub(r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4", text)
     text = re.sub(r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?", r"\1:\2", text)
     text = re.sub(r"(?<=:\d\d)[.,]\d+", "", text).replace("gmt", "utc")
     text = re.sub(r"utc(?=[-+])", "", text)
@@ -9865,7 +10426,7 @@ _CAUSE_TEXTS = {
     ),
     "only_ours": _CauseText("Only in our files", "ask whether they are yet to be booked"),
     "only_theirs": _CauseText("Only in their files", "look for a drop that we did not get"),
-    "repeated": _CauseText("Booked twice", "reverse the second entry"),
+    "repeated": _CauseText("Twice on one side", "if it is a double booking, reverse one entry"),
     "refund": _CauseText("Refund on one side only", "book the refund on the other side too"),
     "sign": _CauseText("Opposite sign", "check debit against credit"),
     "scale": _CauseText("Decimal point moved", "check the unit of the amount"),

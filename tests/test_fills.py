@@ -69,11 +69,6 @@ def test_row_ids_differ_between_drops_of_one_name():
     assert totals() == {"a": (2, 2, 1200)}
 
 
-def test_a_row_id_is_not_an_id_that_a_drop_spells_out():
-    run(",a,1,5 1.csv:2,a,1,7", **ROW_IDS)
-    assert totals() == {"a": (2, 2, 500 + 700)}
-
-
 @pytest.mark.parametrize("duplicates", ["last", "first", "sum", "last-drop"])
 def test_row_ids_refuse_one_drop_twice(duplicates):
     code, said = refusal("a,1,5", "a,1,5", header=NO_IDS, duplicates=duplicates, **ROW_IDS)

@@ -5,6 +5,7 @@ import io
 import json
 import random
 import unicodedata
+from array import array
 from decimal import ROUND_HALF_EVEN, ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 
@@ -273,7 +274,7 @@ def test_fast_paths_and_workers_agree_with_the_general_path(seed, monkeypatch):
         ]
     )
     fast = everything(*flags, "--jobs", 1 + seed % 4)
-    for name in ("_split_plain", "_parse_plain_numbers", "_cast_plain_column"):
+    for name in ("_split_quickly", "_parse_by_shape", "_cast_plain_column"):
         monkeypatch.setattr(lineage, name, lambda *args: None)
-    monkeypatch.setattr(lineage, "_hash_ids", lambda ids: [0] * len(ids))
+    monkeypatch.setattr(lineage, "_hash_ids", lambda ids: array("I", [0] * len(ids)))
     assert everything(*flags, "--jobs", 1) == fast
