@@ -122,7 +122,8 @@ def test_racing_runs_leave_one_runs_pair():
         for n in range(6)
     ]
     assert [racer.wait() for racer in racers] == [0] * 6
-    assert (cli("verify", "shops.csv").code, temporaries(), len(os.listdir("kept"))) == (0, [], 6)
+    runs = list(Path("kept").glob("[!.]*"))
+    assert (cli("verify", "shops.csv").code, temporaries(), len(runs)) == (0, [], 6)
 
 
 @pytest.mark.parametrize(

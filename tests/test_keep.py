@@ -109,10 +109,10 @@ def test_verify_prints_commands_that_list_the_changed_orders(arrival):
 
 
 def test_a_run_that_is_already_kept_is_left_alone_and_found_by_hash(home):
-    before = snapshot("kept")
+    before = snapshot(home)
     os.rename(f"drops/{THIRD}", "drops/renamed.csv")
     assert keep(out="other.csv") == home
-    assert snapshot("kept") == before
+    assert (snapshot(home), list(Path("kept").glob("[!.]*"))) == (before, [home])
     shutil.rmtree("drops")
     assert lineage.trace("other.csv")["inputs"][2]["name"] == "renamed.csv"
 

@@ -1,0 +1,282 @@
+"""Summing all the drops of a folder of kept runs."""
+
+import gzip
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import HEADER, cli, kinds, only, rewrite, write
+from nights import LOG, drop, folder, keep, money, notes, run_id, warnings
+
+import lineage
+
+
+def total(paths="kept", **options):
+    report = lineage.run(paths, out="all.csv", **options)
+    assert lineage.verify("all.csv")["ok"]
+    return report
+
+
+def named(pattern="*/drops"):
+    return sorted(Path("kept").glob(pattern))
+
+
+def versions(*amounts):
+    """One order that is corrected each night."""
+    return [folder(keep(night, {1: amount})) for night, amount in enumerate(amounts, 1)]
+
+
+def hashes(report):
+    return [entry["sha256"] for entry in report["manifest"]["inputs"]]
+
+
+@pytest.mark.parametrize("pattern", [None, "*/drops", "*/drops/orders.csv"])
+@pytest.mark.parametrize(
+    ("amounts", "order"),
+    [
+        ([5, 3, 8, 1, 7, 2], [5, 3, 8, 1, 7, 2]),
+        ([1, 2, 1], [2, 1]),
+        ([1, 1, 2, 3, 2, 2], [1, 3, 2]),
+    ],
+)
+def test_versions_go_by_when_each_last_became_the_current_one(amounts, order, pattern):
+    versions(*amounts)
+    inputs = total(named(pattern) if pattern else "kept")["manifest"]["inputs"]
+    assert [entry["amount_cents"] / 100 for entry in inputs] == order
+    assert money() == {"a": order[-1]}
+
+
+def test_names_come_before_times_and_a_drop_counts_once():
+    keep(1, {1: 100}, "orders-10.csv")
+    keep(2, {1: 20, 2: 3}, "orders-9.csv")
+    keep(3, min_qty=None)
+    for paths in ("kept", named()):
+        total(paths)
+        assert money() == {"a": 100 + 3}
+        total(paths, duplicates="sum")
+        assert money() == {"a": 100 + 20 + 3}
+
+
+def test_a_drop_goes_by_its_first_name():
+    keep(1, "order_id,qty,amount\n1,1,10\n", "east.csv", fill={"shop": "x"})
+    Path("drops/east.csv").rename("drops/west.csv")
+    keep(2, "order_id,qty,amount\n1,1,200\n", "north.csv", fill={"shop": "x"})
+    total(fill={"shop": "{file}"})
+    assert money() == {"north": 200}
+    total(fill={"shop": "{file}"}, glob=["e*"])
+    assert money() == {"east": 10}
+    assert cli("run", "kept", "--fill", "shop={file}", "--glob", "w*").code == 2
+    assert cli("run", "kept", "--fill", "shop={folder}").code == 2
+
+
+def test_old_bytes_under_another_name_do_not_undo_a_correction():
+    versions(10, 20)
+    keep(3, paths=write("drops/backup.csv", drop({1: 10})))
+    total()
+    assert money() == {"a": 20}
+
+
+def test_folders_and_rows_are_filled_as_on_the_night():
+    options = {"glob": ["**/*.csv"], "fill": {"shop": "{folder}", "order_id": "{row}"}}
+    for night, (shop, amount) in enumerate([("east", 1), ("west", 20), ("east", 300)], 1):
+        keep(night, f"qty,amount\n1,{amount}\n", f"{shop}/orders.csv", **options)
+    total(**options)
+    assert money() == {"east": 301, "west": 20}
+    total(fill=options["fill"], glob=["east/*"])
+    assert money() == {"east": 301}
+
+
+def test_a_drop_that_was_kept_again_as_an_archive_is_not_counted_twice():
+    options = {"glob": ["**/*.csv*"], "duplicates": "sum"}
+    keep(1, {1: 10}, **options)
+    write("drops/archive/1.csv.gz", gzip.compress(drop({1: 10}).encode()))
+    keep(2, {2: 200}, **options)
+    total(duplicates="sum")
+    assert money() == {"a": 210}
+
+
+@pytest.mark.parametrize(("unlogged", "code"), [(0, 0), (1, 2), (2, 2)])
+def test_within_one_second_only_the_log_knows_the_order(unlogged, code):
+    keep(1, {1: 20})
+    keep(1, {1: 10})
+    write(LOG, "".join(LOG.read_text().splitlines(keepends=True)[unlogged:]))
+    for paths in (["kept"], named()):
+        assert cli("run", *paths, "--out", "all.csv").code == code
+        assert not Path("all.csv").exists() if code else money() == {"a": 10}
+
+
+def test_runs_of_one_second_need_no_log_if_their_names_differ():
+    keep(1, {1: 20}, "b.csv")
+    keep(1, {1: 10}, "a.csv")
+    LOG.unlink()
+    total()
+    assert money() == {"a": 20}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda home: rewrite(home / "drops/orders.csv", "10", "90"),
+        lambda home: (home / "drops/orders.csv").unlink(),
+        lambda home: (home / "shops.manifest.json").unlink(),
+    ],
+    ids=["edited drop", "deleted drop", "deleted manifest"],
+)
+@pytest.mark.parametrize("pattern", [None, "*/drops"])
+def test_a_damaged_kept_drop_stops_the_run(damage, pattern):
+    write("drops/other.csv", drop({4: 4}))
+    home = folder(keep(1, {1: 10}))
+    keep(2, {2: 200})
+    keep(3, {3: 3000})
+    damage(home)
+    outcome = cli("run", *(named() if pattern else ["kept"]), "--out", "all.csv")
+    assert (outcome.code, home.name in outcome.err) == (1, True)
+    assert not Path("all.csv").exists()
+
+
+def test_a_damaged_drop_is_reported_when_one_kept_run_is_named():
+    (home,) = versions(10)
+    rewrite(home / "drops/orders.csv", "10", "90")
+    assert "kept_damaged" in kinds(cli("run", home / "drops", "--out", "all.csv", "--json").json)
+
+
+@pytest.mark.parametrize("is_logged", [True, False])
+@pytest.mark.parametrize("which", ["all", "two nights", "one night"])
+def test_a_run_made_from_kept_drops_adds_none(which, is_logged):
+    first, second, _ = versions(10, 20, 30)
+    before = hashes(total())
+    paths = {"all": "kept", "two nights": [first / "drops", second / "drops"]}
+    keep(9, paths=paths.get(which, first / "drops"), min_qty=None, out="again.csv")
+    if not is_logged:
+        LOG.unlink()
+    report = total()
+    assert (money(), hashes(report)) == ({"a": 30}, before)
+    assert not {"options_differ", "mixed_sources"} & set(kinds(report))
+
+
+def test_a_kept_sum_stands_alone():
+    versions(5, 3, 8, 1)
+    home = shutil.copytree(folder(keep(9, paths="kept")), "elsewhere")
+    shutil.rmtree("kept")
+    assert lineage.verify(f"{home}/shops.csv")["ok"]
+    assert lineage.trace(f"{home}/shops.csv")["totals"]["amount_cents"] == 100
+
+
+def test_the_drops_of_a_kept_sum_keep_their_order():
+    versions(*range(1, 13))
+    quarter = keep(20, paths="kept")
+    assert hashes(total(named(f"{run_id(quarter)}/drops/*/drops"))) == hashes(quarter)
+
+
+def test_an_output_inside_the_folder_is_no_drop():
+    versions(10, 20)
+    for _ in range(2):
+        lineage.run("kept", out="kept/all.csv")
+        assert money("kept/all.csv") == {"a": 20}
+
+
+def test_a_period_goes_by_the_orders_dates_and_not_by_the_nights():
+    header = HEADER.strip() + ",order_date\n"
+    keep(90, header + "1,a,1,1,2026-03-30\n2,a,1,20,2026-03-31\n")
+    keep(91, header + "2,a,1,20,2026-04-01\n3,a,1,300,2026-03-31\n")
+    assert "options_differ" not in kinds(total(period="2026-Q1"))
+    assert money() == {"a": 301}
+
+
+def test_clean_nights_give_no_finding():
+    for night in (1, 2, 3):
+        keep(night, {night: night})
+    assert (total()["findings"], money()) == ([], {"a": 6})
+
+
+@pytest.mark.parametrize(("period", "expected"), [(None, 33), ("2026-01-01", 3)])
+def test_options_differ_gives_a_command_that_takes_the_newest_runs(period, expected):
+    header = HEADER.strip() + ",order_date\n"
+    keep(1, header + "1,a,3,1,2026-01-01\n")
+    keep(2, header + "2,a,3,10,2026-01-02\n", unit_price=True, period="2026-01-02")
+    report = total(period=period)
+    assert "options_differ" in warnings(report)
+    command = re.search(
+        r"run kept --like \S+( --period \S+)?", only(report, "options_differ")["message"]
+    )
+    outcome = cli(*shlex.split(command[0].strip("`")), "--out", "all.csv", "--json")
+    assert ("options_differ" in kinds(outcome.json), money()) == (False, {"a": expected})
+
+
+@pytest.mark.parametrize(
+    ("paths", "is_mixed"), [("other/orders.csv", True), ("./drops/../drops/orders.csv", False)]
+)
+def test_mixed_sources(paths, is_mixed):
+    keep(1, {1: 10})
+    keep(2, paths=write(paths, drop({2: 200})))
+    assert (warnings(total()), money()) == (["mixed_sources"] * is_mixed, {"a": 210})
+
+
+@pytest.mark.parametrize("gone", [0, 1, 2])
+def test_run_gone(gone):
+    amounts = [1, 20, 300]
+    homes = [folder(keep(night, {night: amount})) for night, amount in enumerate(amounts, 1)]
+    shutil.rmtree(homes[gone])
+    report = total()
+    assert (warnings(report), money()) == (["run_gone"], {"a": 321 - amounts[gone]})
+    assert homes[gone].name in only(report, "run_gone")["message"]
+
+
+@pytest.mark.parametrize("holder", ["drops", "kept"], ids=["a later night", "a kept sum"])
+def test_a_deleted_run_is_not_missed_while_another_holds_its_drops(holder):
+    first = folder(keep(1, {1: 10}, "1.csv"))
+    if holder == "kept":
+        Path("drops/1.csv").unlink()
+    keep(2, {2: 200}, "2.csv")
+    keep(3, paths=holder)
+    shutil.rmtree(first)
+    assert (warnings(total()), money()) == ([], {"a": 210})
+
+
+@pytest.mark.parametrize("pattern", [None, "*/drops"])
+@pytest.mark.parametrize("duplicates", ["last", "first", "last-drop"])
+def test_resent_gives_the_money_of_the_dropped_orders(duplicates, pattern):
+    keep(1, {1: 1, 2: 20, 3: 300, 4: 4000, 5: 50000})
+    keep(2, {1: 1, 2: 20, 3: 300, 6: 600000})
+    found = only(total(named() if pattern else "kept", duplicates=duplicates), "resent")
+    assert (found["severity"], found["amount_cents"]) == ("warn", 100 * (4000 + 50000))
+    assert "54,000.00" in found["message"]
+    assert money() == {"a": 654321}
+
+
+def test_an_order_that_came_back_is_not_counted_as_dropped():
+    for night, ids in enumerate(["1234", "123", "1234"], 1):
+        keep(night, dict.fromkeys(ids, night))
+    assert (only(total(), "resent")["amount_cents"], money()) == (0, {"a": 4 * 3})
+
+
+@pytest.mark.parametrize(
+    ("ids", "name"), [("1256", "orders.csv"), ("5678", "orders.csv"), ("123", "other.csv")]
+)
+def test_half_of_the_ids_or_another_name_is_not_resent(ids, name):
+    keep(1, dict.fromkeys("1234", 1))
+    keep(2, dict.fromkeys(ids, 10), name)
+    assert "resent" not in kinds(total(duplicates="sum"))
+    assert money() == {"a": 4 + 10 * len(ids)}
+
+
+def test_resent_line_items_are_refused_until_last_drop_is_given():
+    keep(1, HEADER + "1,a,1,1\n1,a,1,20\n2,a,1,300\n", duplicates="sum")
+    keep(2, HEADER + "1,a,1,1\n1,a,1,20\n2,a,1,400\n", duplicates="sum")
+    for paths in (["kept"], named()):
+        outcome = cli("run", *paths, "--duplicates", "sum", "--out", "all.csv", "--json")
+        assert (outcome.code, Path("all.csv").exists()) == (1, False)
+        assert "last-drop" in only(outcome.json, "resent")["message"]
+    total(duplicates="last-drop")
+    assert money() == {"a": 421}
+
+
+def test_days_without_a_run_are_a_note():
+    for night in (1, 2, 4, 5, 7):
+        keep(night, {night: 1})
+    keep(3, paths="kept", out="early.csv")
+    report = total()
+    assert warnings(report) == []
+    assert re.findall(r"2026-\d\d-\d\d", notes(report)) == ["2026-01-03", "2026-01-06"]
