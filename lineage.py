@@ -1465,8 +1465,6 @@ def _describe_drop(source: _Source, file: _File, table: _Table, plan: _Plan) -> 
     )
 
 
-
-
 def _with_table(drop: _Drop, table: _Table, plan: _Plan, task: _Task) -> _Drop:
     has_contract = task != "sum" and plan.params["contract"] is not None
     missing = [name for name in plan.required if not table.find(name)]
@@ -1592,6 +1590,8 @@ def _check_start(source: _Source, plan: _Plan) -> None:
         return
     start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
     whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
+    if not whole_lines and start.startswith(b"{"):  # one long line of JSON
+        return
     try:
         table = _read_table(source.name, whole_lines or start, plan)
     except LineageError as error:
@@ -7666,16 +7666,12 @@ def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Cont
     return context
 
 
-
-
 def _check_place(path: str | None, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
     if path is None or not path.lower().endswith(_DROP_SUFFIXES):
         return
     if any(_is_same_path(os.path.dirname(path), folder) for folder in drop_folders):
         cause = f"lies among the drops, where a later run could read it; move {flag} elsewhere"
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
-
-
 
 
 def _compare_with_replaced(manifest_path: str, result: _Result, batch: _Batch) -> list[Finding]:
@@ -7726,15 +7722,7 @@ def _size_of_input(entry: _Input, decimals: int) -> str:
     return f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], decimals)}"
 
 
-
-
-
-
-
-
 # ==== 14. History =================================================================================
-
-_LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
 
 
 class _LogLine(TypedDict):
@@ -7855,7 +7843,7 @@ def _keep_and_log(home: str, manifest: _Manifest, result: _Result, source: str) 
     )
     log = _read_log(home)
     of_source = [event for event in log if event.line and event.line["source"] == line["source"]]
-    findings = []
+    findings: list[Finding] = []
     if any(_lies_in_kept_run(drop.source.path) for drop in result.drops):
         line["from_kept"] = True
     else:
@@ -7870,8 +7858,6 @@ def _keep_and_log(home: str, manifest: _Manifest, result: _Result, source: str) 
     line["changes"] = {name: hashes.get(name) for name in names}
     _append_line(os.path.join(home, _LOG_NAME), json.dumps(line))
     return findings
-
-
 
 
 def _check_something_is_new(manifest: _Manifest, of_source: list[_Event]) -> Iterator[Finding]:
@@ -7907,12 +7893,12 @@ def _kept_copies(
 def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
     """A search of a manifest's text takes a small part of the time that loading it does."""
     manifests = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
-    text = b"".join(_read_start(path, os.path.getsize(path)) for path in manifests if os.path.isfile(path))
+    text = b"".join(
+        _read_start(path, os.path.getsize(path)) for path in manifests if os.path.isfile(path)
+    )
     is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
     kept = _load_kept_run(folder) if is_named else None
     return _kept_hashes(kept.manifest) if kept else {}
-
-
 
 
 # ---- Listing the runs ----------------------------------------------------------------------------
@@ -8131,7 +8117,11 @@ def _events_of(folders: set[str]) -> list[_Event]:
         (folder,) = folders
         home, run_id = os.path.split(folder)
         stored = _load_kept_run(folder)
-        return [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)] if stored else []
+        return (
+            [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)]
+            if stored
+            else []
+        )
     homes = sorted(set(map(os.path.dirname, folders)))
     return sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
 
@@ -8175,7 +8165,7 @@ def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDr
 def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
     """By name, and the versions of one name by when each last became the current one."""
     _check_kept_drops(drops)
-    drops = list({_content_hash(drop): drop for drop in reversed(drops)}.values())
+    drops = [alike[0] for alike in _group_by(_content_hash, drops).values()]
     names = {drop.sha256: drop.name for drop in drops}
     current: dict[str, str] = {}
     turns = dict.fromkeys(names, -1)
@@ -8185,7 +8175,7 @@ def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDro
                 turns[sha256] = turn
             current[name] = sha256
     _check_order_is_known(nights, names, turns)
-    return sorted(drops[::-1], key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
+    return sorted(drops, key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
 
 
 def _content_hash(drop: _KeptDrop) -> str:
@@ -8678,6 +8668,9 @@ _READ_ONLY = 0o444
 _RUN_ID = "[0-9a-f]{16}"
 
 
+_LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
+
+
 def _keep_run(
     folder: str, manifest: _Manifest, result: _Result, copies: defaultdict[str, list[str]]
 ) -> list[Finding]:
@@ -8939,8 +8932,6 @@ def _strip_gz(name: str) -> str:
 
 def _is_archive(path: str) -> bool:
     return _read_start(path, 2) == _GZIP_MAGIC
-
-
 
 
 def _unpack(name: str, data: bytes) -> bytes:

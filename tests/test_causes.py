@@ -71,10 +71,12 @@ def test_equal_money_needs_no_cause(our_lines, their_lines):
     assert (report["ok"], report["orders"]) == (True, [])
 
 
-@pytest.mark.parametrize("options", [{"duplicates": "sum"}, {"key": ["item"]}])
-def test_different_items_at_one_price_are_not_repeated_rows(options):
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"duplicates": "sum"}, "repeated"), ({"key": ["item"]}, "amount")]
+)
+def test_only_a_key_sets_two_items_at_one_price_apart(options, cause):
     ours("1,a,5,pen 1,a,5,ink", header=f"{PLAIN},item", **options)
-    assert gaps(reconcile("1,a,5")) == [("amount", 500)]
+    assert gaps(reconcile("1,a,5")) == [(cause, 500)]
 
 
 @pytest.mark.parametrize(("shop", "gap"), [(None, 0), ("a", 500), ("b", -500)])
