@@ -66,6 +66,7 @@ import io
 import json
 import os
 import re
+import struct
 import threading
 import time
 import unicodedata
@@ -1711,6 +1712,7 @@ def _join_rows(parts: list[_Rows]) -> _Rows:
         keys=first.keys and _CodedTexts.join([part.keys for part in parts if part.keys]),
         currencies=first.currencies
         and _CodedTexts.join([part.currencies for part in parts if part.currencies]),
+        first_sums=_FirstSums.join([part.first_sums for part in parts]),
         days=set().union(*(part.days for part in parts)),
         has_returns=any(part.has_returns for part in parts),
         filter_marks={
@@ -1748,7 +1750,7 @@ def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[Any]
         for turn in range(jobs):
             our_end, their_end = multiprocessing.Pipe(duplex=False)
             pipes.append(stack.enter_context(our_end))
-            _widen_pipe(their_end)
+
             worker = multiprocessing.Process(
                 target=_work, args=(their_end, pipes, work[turn::jobs])
             )
@@ -1768,14 +1770,6 @@ def _may_have_children() -> bool:
     if forks and threading.active_count() > 1:
         return False
     return not multiprocessing.current_process().daemon
-
-
-def _widen_pipe(pipe: Any) -> None:
-    """Make room for a whole drop, which only Linux can."""
-    with suppress(ImportError, AttributeError, OSError):
-        import fcntl
-
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def _start_worker(worker: Any) -> None:
@@ -1800,6 +1794,7 @@ def _work(pipe: Any, inherited: list[Any], work: Sequence[_Work]) -> None:
         end.close()  # so that the parent's death breaks the pipe, and ends this process too
     # Python would hand each drop's memory back to the system, and fault it in again for the next.
     # A few scattered objects keep its arenas, and one large block stops malloc from doing the same.
+    # That saves a tenth of a quarter's run.
     _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
     with suppress(OSError):
         try:
@@ -1850,14 +1845,13 @@ class _Tally:
 
     def add(self, rows: _Rows, rejected: int = 0) -> None:
         """Settle the fates of a drop's rows, and count them."""
+        self._book(rows, rejected)
         same_id, lookalikes = self.first_rows.find_repeats(rows, self.direction)
         duplicates = self._with_same_key(rows, same_id) if rows.keys else same_id
         rules = {"sum": self._note_overlaps, "last-drop": self._supersede_orders}
         rules.get(self.plan.params["duplicates"], self._supersede_rows)(rows, duplicates)
         self._count_orders_once(rows, same_id)
         self._note_doubts(rows, lookalikes)
-        self.ledgers[rows.file] = self._count(rows)
-        self.ledgers[rows.file]["rejected"]["rows"] = rejected
 
     def counted_shops(self) -> dict[str, _Totals]:
         return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
@@ -1886,7 +1880,7 @@ class _Tally:
                 for index in indexes:
                     self.concerns.note(_OTHER_SUM, rows, index, winner)
         for index in losers:
-            rows.supersede(index, repeats[index])
+            self._supersede(rows, index, repeats[index])
 
     def _supersede_rows(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         for index, winner in repeats.items():
@@ -1895,7 +1889,7 @@ class _Tally:
             elif winner.rows is rows and rows.fates[index] == _COUNTED:
                 self.concerns.note(_EQUAL_ROW, rows, index, winner)
         for index, winner in sorted(repeats.items()):
-            rows.supersede(index, winner)
+            self._supersede(rows, index, winner)
 
     def _note_overlaps(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
         for index, first in repeats.items():
@@ -1903,7 +1897,7 @@ class _Tally:
                 self.concerns.note(_OVERLAP, rows, index, first)
 
     def _count_orders_once(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
-        """`_count` takes each row for an order, so take back those that their shop has already."""
+        """`_book` takes each row for an order, so take back those that their shop has already."""
         for index, first in repeats.items():
             if rows.fates[index] != _COUNTED:
                 continue
@@ -1922,31 +1916,34 @@ class _Tally:
             if rows.qtys[index] < 0:
                 self.concerns.note(_RETURN, rows, index)
 
-    def _count(self, rows: _Rows) -> dict[str, _Sum]:
-        """Add the counted rows to their shops. Returns the drop's ledger."""
-        shops = rows.shops.values
-        orders = [0] * len(shops)
-        qtys = [0] * len(shops)
-        cents = [0] * len(shops)
-        cents_by_fate = [0] * len(_FATES)
-        columns = zip(rows.shops.codes, rows.qtys, rows.cents, rows.fates, strict=True)
-        for code, qty, amount, fate in columns:
-            if fate:
-                cents_by_fate[fate] += amount
-            else:
-                orders[code] += 1
-                qtys[code] += qty
-                cents[code] += amount
-        cents_by_fate[_COUNTED] = sum(cents)
-        for code, shop in enumerate(shops):
+    def _book(self, rows: _Rows, rejected: int) -> None:
+        """Under their first fates."""
+        for shop, sums in rows.first_sums.shops.items():
             totals = self.shops[shop]
-            totals["orders"] += orders[code]
-            totals["qty"] += qtys[code]
-            totals["amount_cents"] += cents[code]
-        return {
-            name: _Sum(rows=rows.fates.count(fate), amount_cents=cents_by_fate[fate])
+            totals["orders"] += sums["orders"]
+            totals["qty"] += sums["qty"]
+            totals["amount_cents"] += sums["amount_cents"]
+        self.ledgers[rows.file] = {
+            name: _Sum(
+                rows=rows.fates.count(fate), amount_cents=rows.first_sums.cents_by_fate[fate]
+            )
             for fate, name in enumerate(_FATES)
         }
+        self.ledgers[rows.file]["rejected"]["rows"] = rejected
+
+    def _supersede(self, rows: _Rows, index: int, winner: _RowRef) -> None:
+        """Book a row anew."""
+        cents = rows.cents[index]
+        ledger = self.ledgers[rows.file]
+        for fate, sign in ((rows.fates[index], -1), (_SUPERSEDED, 1)):
+            ledger[_FATES[fate]]["rows"] += sign
+            ledger[_FATES[fate]]["amount_cents"] += sign * cents
+        if rows.fates[index] == _COUNTED:
+            totals = self.shops[rows.shops.at(index)]
+            totals["orders"] -= 1
+            totals["qty"] -= rows.qtys[index]
+            totals["amount_cents"] -= cents
+        rows.supersede(index, winner)
 
 
 class _OrderSums(NamedTuple):
@@ -2026,6 +2023,7 @@ class _FirstRows:
         """Returns each row whose hash was there already, and the row that has it."""
         slots = self.slots
         size = len(slots)
+        step = size // 4  # far, so that it leaves a stretch of consecutive ids at once
         known = self.hashes
         clashes = []
         for number, code in zip(numbers, hashes, strict=True):
@@ -2034,7 +2032,7 @@ class _FirstRows:
                 if known[other] == code:
                     clashes.append((number, other))
                     break
-                slot = (slot + 1) % size
+                slot = (slot + step) % size
             else:
                 slots[slot] = number
         return clashes
@@ -2219,6 +2217,7 @@ class _Rows(NamedTuple):
     days: set[int]  # on which a row falls, if there is a period
     has_returns: bool
     filter_marks: dict[str, bytes]  # see `_mark_filtered_cells`
+    first_sums: _FirstSums
 
     def content(self, index: int) -> tuple[str, int, int, int]:
         return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
@@ -2259,6 +2258,42 @@ class _Rows(NamedTuple):
         return row
 
 
+class _FirstSums(NamedTuple):
+    """What rows add up to under their first fates. Workers do this, to spare the one aggregator."""
+
+    shops: dict[str, _Totals]  # of the counted rows, with each row as an order
+    cents_by_fate: list[int]
+
+    @staticmethod
+    def of(values: _Values, fates: bytearray) -> _FirstSums:
+        names = values.shops.values
+        orders = [0] * len(names)
+        qtys = [0] * len(names)
+        cents = [0] * len(names)
+        cents_by_fate = [0] * len(_FATES)
+        columns = zip(values.shops.codes, values.qtys, values.cents, fates, strict=True)
+        for code, qty, amount, fate in columns:
+            if fate:
+                cents_by_fate[fate] += amount
+            else:
+                orders[code] += 1
+                qtys[code] += qty
+                cents[code] += amount
+        cents_by_fate[_COUNTED] = sum(cents)
+        shops = {
+            name: _Totals(orders=orders[code], qty=qtys[code], amount_cents=cents[code])
+            for code, name in enumerate(names)
+        }
+        return _FirstSums(shops, cents_by_fate)
+
+    @staticmethod
+    def join(parts: list[_FirstSums]) -> _FirstSums:
+        by_shop = _group_by(itemgetter(0), (item for part in parts for item in part.shops.items()))
+        shops = {name: _add_up(_Totals, [item[1] for item in by_shop[name]]) for name in by_shop}
+        by_fate = zip(*(part.cents_by_fate for part in parts), strict=True)
+        return _FirstSums(shops, list(map(sum, by_fate)))
+
+
 class _Winners(NamedTuple):
     """Where the row is that each superseded row lost to."""
 
@@ -2297,7 +2332,7 @@ class _Values(NamedTuple):
 
     ids: list[str]
     shops: _CodedTexts
-    qtys: list[int]
+    qtys: Sequence[int]
     written: _Numbers  # the amount cells, before the unit price, other columns and rounding
     cents: list[int]
     days: list[int]  # empty unless there is a period
@@ -2355,7 +2390,7 @@ def _without_bad_values(values: _Values) -> _Values:
     return _Values(
         ids=without(values.ids),
         shops=values.shops._replace(codes=_compact_ints(without(values.shops.codes))),
-        qtys=without(values.qtys),
+        qtys=_compact_ints(without(values.qtys)),
         written=_Numbers(without(values.written.values), values.written.scale, {}),
         cents=without(values.cents),
         days=without(values.days),
@@ -2366,7 +2401,8 @@ def _without_bad_values(values: _Values) -> _Values:
 def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
     currency = plan.params["columns"]["currency"]
     has_currency = currency and table.find(currency)
-    qtys = _compact_ints(values.qtys)
+    qtys = values.qtys
+    fates = _first_fates(table, values, plan.filters)
     return _Rows(
         file=table.file,
         lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
@@ -2375,7 +2411,8 @@ def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
         shops=values.shops,
         qtys=qtys,
         cents=_compact_ints(values.cents),
-        fates=_first_fates(table, values, plan.filters),
+        fates=fates,
+        first_sums=_FirstSums.of(values, fates),
         winners=_Winners(array("I"), [], array("I")),
         keys=_join_keys(table, plan),
         currencies=_CodedTexts.of(table.column(currency)) if has_currency else None,
@@ -2410,7 +2447,9 @@ def _parse_values(table: _Table, plan: _Plan) -> _Values:
     ]:
         faults[column] |= found
     written = money[roles["amount"]]
-    return _Values(ids, shops, qtys.values, written, cents.values, days.values, faults)
+    return _Values(
+        ids, shops, _compact_ints(qtys.values), written, cents.values, days.values, faults
+    )
 
 
 def _parse_money(table: _Table, column: str, plan: _Plan) -> _Numbers:
@@ -2459,11 +2498,46 @@ def _blank_faults(texts: list[str]) -> dict[int, str]:
     return {index: "is blank" for index, text in enumerate(texts) if not text}
 
 
+_MAX_SHORT_ID = 18
+_LINES_AS_DIGITS = bytes(10 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
+
+
 def _hash_ids(ids: list[str]) -> array[int]:
-    """The same in every process, and whatever an id's leading zeros."""
-    if ids and min(ids) < "1":
-        ids = [order_id.lstrip("0") for order_id in ids]
-    return array("I", map(zlib.crc32, map(str.encode, ids)))
+    """`_hash_id` of each, a column at a time where they are all short or all long."""
+    hashes = _hash_short_ids(ids)
+    if hashes:
+        return hashes
+    stems = list(map(str.lstrip, ids, repeat("0")))
+    if min(map(len, stems), default=0) > _MAX_SHORT_ID:
+        return _pack_hashes(map(zlib.crc32, map(str.encode, stems)), len(ids))
+    return _hash_short_ids(stems) or _pack_hashes(map(_hash_id, stems), len(ids))
+
+
+def _pack_hashes(hashes: Iterable[int], size: int) -> array[int]:
+    return array("I", struct.pack(f"<{size}I", *hashes))  # in half the time that array takes
+
+
+def _hash_short_ids(stems: list[str]) -> array[int] | None:
+    lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
+    if not lines or not lines.isascii() or "\n10" in lines or lines.count("\n") != len(stems):
+        return None
+    try:
+        numbers = _parse_digit_lines(lines[1:].encode().translate(_LINES_AS_DIGITS))
+        return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
+    except (struct.error, ValueError):  # a long id after all
+        return None
+
+
+def _hash_id(stem: str) -> int:
+    """The same in every process. `stem` is an id without its leading zeros.
+
+    A short one is read as a number, so that consecutive ids share the processor's cache. That
+    saves an eighth of a quarter's run.
+    """
+    data = stem.encode()
+    if len(data) > _MAX_SHORT_ID or b"\n" in data or not stem.isascii():
+        return zlib.crc32(data)
+    return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
 
 
 # ---- Filters -------------------------------------------------------------------------------------
@@ -2480,7 +2554,9 @@ def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> byte
 
 
 def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
-    return [index for index, qty in enumerate(values.qtys) if qty < least]
+    if not isinstance(values.qtys, bytes):
+        return [index for index, qty in enumerate(values.qtys) if qty < least]
+    return compress(count(), values.qtys.translate(bytes(qty < least for qty in range(256))))
 
 
 def _rows_matching(
@@ -4271,7 +4347,7 @@ def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
         grid = _split_quickly(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
         rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
-    if not plan.is_legacy and '="' in text:
+    if not plan.is_legacy and "=" in text and '="' in text:  # the first search is far quicker
         grid = grid._replace(header=_strip_guards(grid.header), cells=_strip_guards(grid.cells))
     names = _name_columns(grid.header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
@@ -4351,7 +4427,14 @@ def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
     if _may_hold_oversized_cell(text):
         return None
     grid = _split_plain(text, separator, header_line)
-    return grid or (_split_quoted(text, separator, header_line) if '"' in text else None)
+    grid = grid or (_split_quoted(text, separator, header_line) if '"' in text else None)
+    return None if grid is None or _has_blank_row(grid) else grid
+
+
+def _has_blank_row(grid: _Grid) -> bool:
+    """Or may have: no column is filled throughout."""
+    width = len(grid.header)
+    return not any(all(map(str.strip, grid.cells[place::width])) for place in range(width))
 
 
 def _split_plain(text: str, separator: str, header_line: int) -> _Grid | None:
@@ -4415,15 +4498,11 @@ def _split_quoted(text: str, separator: str, header_line: int) -> _Grid | None:
 
 
 def _regular_grid(cells: list[str], width: int, header_line: int) -> _Grid | None:
-    """None if there may be a blank row, or a spare separator."""
+    """None if there is a spare separator."""
     header = cells[:width]
     del cells[:width]
-    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
-    if not has_full_column or not header[-1].strip():
-        return None
-    return _Grid(
-        header, cells, range(header_line + 1, header_line + 1 + len(cells) // width), {}, []
-    )
+    lines = range(header_line + 1, header_line + 1 + len(cells) // width)
+    return _Grid(header, cells, lines, {}, []) if header[-1].strip() else None
 
 
 def _may_hold_oversized_cell(text: str) -> bool:
@@ -4564,6 +4643,8 @@ def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> It
     for key, next_key in pairwise(table.names):
         if key not in money or (next_key in used and not has_spare_comma):
             continue
+        if "".join(table.cells(key)).count(".") == len(table.lines):  # each has its decimals
+            continue
         split = _find_cut_numbers(table.cells(key), table.cells(next_key), has_spare_comma)
         if split:
             rejoined = f"{table.cells(key)[split[0]]},{table.cells(next_key)[split[0]]}"
@@ -4583,10 +4664,8 @@ def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool)
     is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
     is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
     is_number = re.compile(r"[-+]?[\d.]+").fullmatch
-    if not re.search(
-        r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])
-    ):  # spares most drops the loop
-        return []
+    if not re.search(r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])):
+        return []  # which spares most drops the loop
     cut = []
     for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
         if is_tail(tail) and is_head(head):
@@ -4781,7 +4860,6 @@ class _Placeholder(str):
 
 
 def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
-    import struct
     import zipfile
 
     if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
@@ -5349,6 +5427,16 @@ class _Side:
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
         self.numbers: Sequence[int] = ()  # of each row's order, shared with the other side
 
+    def _looks_like_money(self, name: str) -> bool:
+        """By its first cells, which spares a column of text the unpacking."""
+        packed = (cells for drop in self.result.drops for cells in self._cells_of(drop, name))
+        start = _unpack_cells(next(packed, [])[:1000])[:100]
+        return 2 * len(self.as_money(start).faults) <= len(start)
+
+    def _cells_of(self, drop: _Drop, name: str) -> Iterator[str | list[str]]:
+        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        return (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
+
     def ids(self) -> Iterator[str]:
         """A blank one, or one that {row} made, gets a prefix so that it matches none."""
         ids = chain.from_iterable(rows.ids.unpack() for rows in self.drops)
@@ -5399,17 +5487,17 @@ class _Side:
         names = (name for drop in self.result.drops for name in drop.other_cells)
         return [spellings[0] for spellings in _group_by(_column_key, names).values()]
 
-    def unused_columns(self) -> list[str]:
+    def unused_money_columns(self) -> list[str]:
         used = set(map(_column_key, self.plan.needed))
-        return [name for name in self.column_names() if _column_key(name) not in used]
+        unused = [name for name in self.column_names() if _column_key(name) not in used]
+        return list(filter(self._looks_like_money, unused))
 
     def column(self, name: str) -> list[str]:
-        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
         cells: list[str] = []
         for drop, rows in zip(self.result.drops, self.drops, strict=True):
-            found = (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
-            cells += _unpack_cells(next(found, [""] * len(rows.lines)))
-        return cells + [""] * len(self.rejected)
+            cells += _unpack_cells(next(self._cells_of(drop, name), [""] * len(rows.lines)))
+        cells += [""] * len(self.rejected)
+        return cells
 
     def as_money(self, cells: list[str]) -> _Numbers:
         params = self.plan.params
@@ -5571,20 +5659,19 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
 
 
 def _number_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
-    def number(side: _Side) -> array[int]:
+    def number(side: _Side, start: int) -> array[int]:
         keys = map("{}\0{}".format, side.shops, side.ids()) if by_shop else side.ids()
-        return array("I", map(numbers.__getitem__, keys))
+        return array("i", list(map(numbers.setdefault, keys, count(start))))
 
-    numbers: defaultdict[str, int] = defaultdict(count().__next__)
-    ours.numbers = number(ours)
+    numbers: dict[str, int] = {}  # an order goes by the place of its first row
+    ours.numbers = number(ours, start=0)
     our_orders = len(numbers)
-    theirs.numbers = number(theirs)
-    is_left_over = bytearray([1]) * len(numbers)
+    theirs.numbers = number(theirs, start=len(ours.fates))
+    is_left_over = [True] * (len(ours.fates) + len(theirs.fates))
     for shared in theirs.numbers:
-        is_left_over[shared] = 0
-    keys = list(numbers)
-    only_ours = {key: numbers[key] for key in compress(keys, is_left_over)}
-    only_theirs = {key: numbers[key] for key in keys[our_orders:]}
+        is_left_over[shared] = False
+    only_ours = dict(compress(numbers.items(), map(is_left_over.__getitem__, numbers.values())))
+    only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
 
     pairs = _pair_ids_by_spelling(only_ours, only_theirs)
     findings = []
@@ -5710,7 +5797,7 @@ def _find_differing_orders(
 
 def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[int], int]:
     """The orders that have a gap or several shops. No other needs its rows looked at."""
-    size = 1 + max(chain(ours.numbers, theirs.numbers), default=0)
+    size = len(ours.fates) + len(theirs.fates)
     gaps = [0] * size
     homes: list[str | None] = [None] * size
     suspects = set()
@@ -5794,7 +5881,7 @@ def _by_column(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
     for halves in ([order.ours for order in orders], [order.theirs for order in orders]):
         side = halves[0].side
         positions = [entry.position for half in halves for entry in half.counted]
-        for name in side.unused_columns():
+        for name in side.unused_money_columns():
             numbers = side.as_money(_look_up_all(positions, side.column(name)))
             cents = iter(numbers.values)
             for order, half in zip(orders, halves, strict=True):
@@ -6018,11 +6105,9 @@ def _leads_from_totals(ours: _Side, totals: dict[str | None, tuple[int, int]]) -
     ids = [_Grouping("order", None, [order_id.rpartition("\0")[2] for order_id in ours.ids()])]
     for grouping in chain(_groupings(ours), ids):
         leads += _groups_that_equal(gaps, ours, grouping, ours.cents)
-    for name in ours.unused_columns():
-        cells = ours.column(name)
-        if not ours.as_money(cells[:100]).faults:  # spares a column of text the rest
-            whole = _Grouping("column", name, [""] * len(cells))
-            leads += _groups_that_equal(gaps, ours, whole, ours.as_money(cells).values)
+    for name in ours.unused_money_columns():
+        whole = _Grouping("column", name, [""] * len(ours.fates))
+        leads += _groups_that_equal(gaps, ours, whole, ours.as_money(ours.column(name)).values)
     for shop, (our_cents, their_cents) in totals.items():
         for by, formula in _ratios_between(our_cents, their_cents, ours.counts(shop).count(1)):
             leads.append(_lead(by, None, formula, shop, None, our_cents - their_cents))
@@ -9364,7 +9449,9 @@ class _CodedTexts(NamedTuple):
 
 
 def _pack_cells(cells: list[str]) -> str | list[str]:
-    """One text takes a sixth of the memory, and is quick to send."""
+    """As one text, or with equal cells shared, they take a sixth of the memory."""
+    if _is_repetitive(cells):
+        return _look_up_all(cells, {cell: cell for cell in set(cells)})
     joined = "\0".join(cells)
     return joined if joined.count("\0") == len(cells) - 1 else cells
 
@@ -9380,11 +9467,11 @@ def _join_packed_cells(parts: list[str | list[str]]) -> str | list[str]:
 
 def _compact_ints(values: list[int]) -> Sequence[int]:
     """The smallest kind of sequence that holds them."""
-    for pack in (bytes, partial(array, "i"), partial(array, "q")):
-        try:
-            return cast(Sequence[int], pack(values))
-        except (ValueError, OverflowError):
-            continue
+    with suppress(ValueError):
+        return bytes(values)
+    for code in "iq":
+        with suppress(struct.error):
+            return array(code, struct.pack(f"{len(values)}{code}", *values))
     return values
 
 
@@ -9398,6 +9485,10 @@ def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
                 joined.extend(part if getattr(part, "typecode", "") == code else iter(part))
             return joined
     return list(chain(*parts))
+
+
+def _is_repetitive(cells: list[str]) -> bool:
+    return len(set(cells[:200])) < 50
 
 
 def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
@@ -9606,8 +9697,9 @@ def _count_notation(plan: _Plan) -> _Notation:
 
 
 def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
-    is_repetitive = len(set(cells[:200])) < 50  # as quantities are
-    if is_repetitive and notation.mark == ".":  # under a comma, a cell's class matters too
+    if notation.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
+        return _parse_each_number(cells, notation)
+    if _is_repetitive(cells):  # as quantities are
         distinct = list(set(cells))
         few = _parse_by_shape(distinct, notation)
         if few and not few.faults and few.scale < 3:
@@ -9623,23 +9715,18 @@ def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
     distinct = set(shapes)
     if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
         return None
-    if notation.mark != "." and _TypedNumber in map(type, cells):
-        return None
-    forms = {shape: _read_shape(shape, notation) for shape in distinct}
-    odd_shapes = {shape for shape, form in forms.items() if form is None}
-    odd = list(_indexes_of(odd_shapes, shapes)) if odd_shapes else []
-    digits = b"\n" + lines.translate(None, _NO_DIGITS)
-    if b"\n0" in digits and any(form and form.is_grouped for form in forms.values()):
-        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")[1:]))  # 0,123
+    forms = {shape: form for shape in distinct if (form := _read_shape(shape, notation))}
+    digits = lines.translate(None, _NO_DIGITS)
+    odd = list(_indexes_of(distinct - forms.keys(), shapes)) if len(forms) < len(distinct) else []
+    if any(form.is_grouped for form in forms.values()) and b"\n0" in b"\n" + digits:
+        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")))  # 0,123 is no group
     others = _parse_each_number(_look_up_all(odd, cells), notation)
-    scale = max([others.scale, *(form.scale for form in forms.values() if form)])
-    factors = {
-        shape: form.sign * 10 ** (scale - form.scale) if form else 1
-        for shape, form in forms.items()
-    }
-    values = _parse_digit_lines(digits.replace(b"\n", b"\n0")[1:] if odd_shapes else digits[1:])
-    if set(factors.values()) != {1}:
-        values = list(map(mul, values, _look_up_all(shapes, factors)))
+
+    scale = max([others.scale, *(form.scale for form in forms.values())])
+    factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
+    values = _parse_digit_lines(b"0" + digits.replace(b"\n", b"\n0") if odd else digits)
+    if set(factors.values()) - {1}:
+        values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
     for index, value in zip(odd, others.values, strict=True):
         values[index] = value * 10 ** (scale - others.scale)
     return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
@@ -9868,8 +9955,13 @@ class _Calendar(NamedTuple):
 
 
 def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
-    days = _parse_iso_days(cells, calendar)
-    return _parse_each_day(cells, calendar) if days is None else _Numbers(days, 0, {})
+    distinct = list(set(cells)) if _is_repetitive(cells) else cells
+    days = _parse_iso_days(distinct, calendar)
+    if days is None:
+        return _parse_each_day(cells, calendar)
+    if distinct is not cells:
+        days = _look_up_all(cells, dict(zip(distinct, days, strict=True)))
+    return _Numbers(days, 0, {})
 
 
 def _parse_iso_days(cells: list[str], calendar: _Calendar) -> list[int] | None:
@@ -11092,7 +11184,7 @@ def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
     """A command's report, and the exit code."""
     warnings = []
     try:
-        arguments = vars(_make_parser().parse_args(words))
+        arguments = vars(_make_parser(words).parse_args(words))
         command = _COMMANDS[arguments.pop("command")]
         keywords = {
             key: _parse_option(key, given)
@@ -11156,7 +11248,7 @@ def _protect_values(words: Sequence[str]) -> list[str]:
 _FLAGS_WITH_SIGNED_VALUES = ("--shop", "--order", "--expect", "--timezone", "--source-timezone")
 
 
-def _make_parser() -> Any:
+def _make_parser(words: list[str]) -> Any:
     import argparse
 
     class Parser(argparse.ArgumentParser):
@@ -11189,7 +11281,8 @@ def _make_parser() -> Any:
         subparser = subparsers.add_parser(
             name, help=purpose, description=purpose, usage=usage, **style
         )
-        _add_arguments(subparser, command)
+        if name in words:
+            _add_arguments(subparser, command)
     return parser
 
 
