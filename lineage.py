@@ -109,7 +109,7 @@ from typing import (
     is_typeddict,
 )
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
 
 
@@ -2554,9 +2554,7 @@ def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> byte
 
 
 def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
-    if not isinstance(values.qtys, bytes):
-        return [index for index, qty in enumerate(values.qtys) if qty < least]
-    return compress(count(), values.qtys.translate(bytes(qty < least for qty in range(256))))
+    return [index for index, qty in enumerate(values.qtys) if qty < least]
 
 
 def _rows_matching(
@@ -8288,7 +8286,7 @@ def _check_order_is_known(
                     f"{kept_at} and not all logged, so it is unknown which {name} is the later; "
                     "copy the drops to one folder, under names that give their order"
                 )
-                raise _cannot_run("unknown_order", cause)
+                raise _cannot_run("unknown_sequence", cause)
 
 
 def _check_options_of_newest(nights: list[_Event], params: _Params) -> Iterator[Finding]:
@@ -10539,8 +10537,8 @@ def _reconciliation_blocks(report: _Reconciliation) -> Iterator[_Block]:
     )
     if groups:
         yield _Heading("The largest orders of each cause")
-        header = ("cause", "order", "step", "ours", "our rows", "theirs", "their rows")
-        yield _Ranking("<<>><><", header, "order", groups, partial(_gap_rows, decimals), most=3)
+        header = ("cause", "order", "shop", "step", "our rows", "their rows")
+        yield _Ranking("<<<><<", header, "order", groups, partial(_gap_rows, decimals), most=3)
         yield _Heading("What to do next")
         yield _Tabular("<<", ("cause", "next"), _distinct(_advice_rows(report)))
     if not groups or any(step["cause"] == "other_shop" for step in report["bridge"]):
@@ -10551,12 +10549,14 @@ def _reconciliation_blocks(report: _Reconciliation) -> Iterator[_Block]:
 def _reconciliation_summary(report: _Reconciliation) -> _Answer:
     money = partial(_money, decimals=report["params"]["decimals"])
     subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
+    names = [file["name"] for file in report["other"]]
+    theirs = f"that of {names[0]}" if len(names) == 1 else "theirs"
     delta = report["delta_cents"]
-    sentence = f"{subject} is {money(abs(delta))} {'above' if delta > 0 else 'below'} theirs."
+    sentence = f"{subject} is {money(abs(delta))} {'above' if delta > 0 else 'below'} {theirs}."
     if report["ok"]:
-        sentence = f"{subject} agrees with theirs."
+        sentence = f"{subject} agrees with {theirs}."
     elif not delta:
-        sentence = f"{subject} equals theirs, but only because differences cancel."
+        sentence = f"{subject} equals {theirs}, but only because differences cancel."
     if report["level"] != "order":
         compared = "shops" if report["level"] == "shop" else "totals"
         return _Answer(sentence, [f"Only the {compared} could be compared, and not the orders."])
@@ -10589,14 +10589,22 @@ def _cause_steps(orders: list[_OrderGap]) -> Iterator[_Step]:
 
 
 def _gap_rows(decimals: int, order: _OrderGap) -> Iterator[_Cells]:
-    cells = [
-        _Term.of(order["cause"]),
-        order["order_id"],
-        _signed_money(-order["delta_cents"], decimals),
-    ]
-    for rows in (order["ours"], order["theirs"]):
-        cells += [_money(_counted_cents(rows), decimals), _describe_places(rows, most=4) or "none"]
-    yield cells
+    def describe(rows: list[_Row]) -> str:
+        places = _describe_places(rows, most=4) or "none"
+        is_counted = any(row["fate"] == "counted" for row in rows)
+        return f"{places} = {_money(_counted_cents(rows), decimals)}" if is_counted else places
+
+    step = _signed_money(-order["delta_cents"], decimals)
+    is_moved = order["cause"] == "other_shop"
+    shops = [_shops_of(rows) for rows in (order["ours"], order["theirs"])]
+    shop = " / ".join(shops) if is_moved else shops[0] or shops[1]
+    sides = map(describe, (order["ours"], order["theirs"]))
+    yield _Term.of(order["cause"]), order["order_id"], shop, step, *sides
+
+
+def _shops_of(rows: list[_Row]) -> str:
+    current = (row["shop"] for row in rows if row["fate"] != "superseded")
+    return ", ".join(_distinct(filter(None, current)))
 
 
 def _counted_cents(rows: list[_Row]) -> int:
@@ -10821,7 +10829,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
   max-width: 60rem; margin: 2.5rem auto; padding: 0 1rem; font-variant-numeric: tabular-nums; }
 h1 { font-size: 1.7rem; line-height: 1.25; margin: 0 0 .4rem; }
 h2 { font-size: 1.1rem; margin: 2.2rem 0 .5rem; break-after: avoid; }
-h1, p, td { overflow-wrap: anywhere; }
+h1, p, td { overflow-wrap: anywhere; word-break: keep-all; }
 p { margin: .3rem 0; }
 h1 + p, figcaption, summary, th, .rest { color: #566170; }
 figure { margin: 1.6rem 0; break-inside: avoid; }
@@ -10834,10 +10842,11 @@ table { border-collapse: collapse; width: 100%; margin: .6rem 0; font-size: .9re
 th, td { text-align: left; vertical-align: top; padding: .35rem .5rem;
   border-bottom: 1px solid #dde1e7; }
 th { font-weight: 600; } th::first-letter { text-transform: uppercase; }
-.number { text-align: right; white-space: nowrap; }
+.number { text-align: right; } .number, .word { white-space: nowrap; }
 tr { break-inside: avoid; }
 summary { cursor: pointer; }
-footer { font-size: .85rem; } footer td + td { font-family: ui-monospace, monospace; }
+footer { font-size: .85rem; } footer td:first-child { width: 28%; }
+footer td + td { font-family: ui-monospace, monospace; }
 @media screen and (max-width: 44rem) {
   body { margin: 1.2rem auto; } h1 { font-size: 1.35rem; } svg { font-size: 13px; }
   .wide thead { display: none; }
@@ -10847,7 +10856,10 @@ footer { font-size: .85rem; } footer td + td { font-family: ui-monospace, monosp
   .wide td:empty { display: none; }
   .wide td::before { content: attr(data-label); color: #566170; white-space: nowrap; }
 }
-@media print { body { margin: 0; font-size: 12px; } table, footer { font-size: 10.5px; } }
+@media print {
+  body { margin: 0; font-size: 12px; } table, footer { font-size: 10px; }
+  figure { break-inside: auto; } svg { zoom: .68; font-size: 17px; }
+}
 </style>
 """
 
@@ -10900,29 +10912,31 @@ def _page_ranking(ranking: _Ranking) -> Iterator[str]:
 
 
 def _page_table(table: _Tabular) -> str:
-    classes = [' class="number"' if side == ">" else "" for side in table.alignment]
-    labels = list(map(_html, table.header or [""] * len(classes)))
-    lines = ['<table class="wide">' if len(classes) > 4 else "<table>"]
+    styles = ["number" if side == ">" else "text" for side in table.alignment]
+    labels = list(map(_html, table.header or [""] * len(styles)))
+    lines = ['<table class="wide">' if len(styles) > 4 else "<table>"]
     if table.header:
-        cells = "".join(map("<th{}>{}</th>".format, classes, labels))
+        cells = "".join(map('<th class="{}">{}</th>'.format, styles, labels))
         lines.append(f"<thead><tr>{cells}</tr></thead>")
-    for row in table.rows:
-        cells = "".join(
-            map('<td{} data-label="{}">{}</td>'.format, classes, labels, map(_html, row))
-        )
-        lines.append(f"<tr>{cells}</tr>")
+    lines += [f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>" for row in table.rows]
     return "\n".join([*lines, "</table>"])
 
 
-_WATERFALL_ROW = 58  # pixels: a line of text, a remark and a bar
+def _page_cell(cell: _Cell, style: str, label: str) -> str:
+    text = _html(cell)
+    if style == "text" and re.fullmatch(r"\S{1,16}", text):  # an id must not break at its hyphen
+        style = "word"
+    return f'<td class="{style}" data-label="{label}">{text}</td>'
+
+
+_WATERFALL_ROW = 64  # pixels: a line of text, a remark and a bar
 
 
 def _waterfall(bridge: _Bridge) -> str:
     """Positions are percentages and the text keeps its size, so that it fits any width."""
     levels = list(accumulate((step.cents for step in bridge.steps), initial=bridge.start.cents))
     spread = max(levels) - min(levels) or abs(levels[0]) or 1
-    # The axis starts just short of the totals, or steps a thousandth their size would not show.
-    base = max(0, min(levels) - spread // 5 - 1) + min(0, max(levels) + spread // 5 + 1)
+    base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
     low = min(base, *levels)
     span = max(base, *levels) - low or 1
     spans = [(base, levels[0]), *pairwise(levels), (base, levels[-1])]
@@ -10943,10 +10957,17 @@ def _waterfall(bridge: _Bridge) -> str:
     return "\n".join(["<figure>", svg, *parts, f"</svg><figcaption>{axis}</figcaption></figure>"])
 
 
+def _axis_start(lowest: int, spread: int) -> int:
+    """A round figure just short of the totals, or steps a thousandth their size would not show."""
+    unit: int = 10 ** (len(str(spread // 5)) - 1)
+    return max(0, (lowest - spread // 5 - 1) // unit * unit)
+
+
 def _waterfall_row(
     step: _Step, start: float, end: float, is_total: bool, decimals: int
 ) -> Iterator[str]:
-    kind = "total" if is_total else "up" if step.cents > 0 else "down"
+    direction = "up" if step.cents > 0 else "down"
+    kind = "total" if is_total or not step.cents else direction
     weight = 700 if is_total else 400
     amount = (_money if is_total else _signed_money)(step.cents, decimals)
     remark = step.remark if len(step.remark) <= 56 else f"{step.remark[:55]}…"
@@ -11047,8 +11068,7 @@ def _sheet_rows(answer: Mapping[str, Any]) -> Iterator[list[str]]:
         )
         cells.append(money(order["delta_cents"]))
         for rows in (order[first], order[second]):
-            shops = ", ".join(_distinct(row["shop"] for row in rows if row["shop"]))
-            cells += [money(_counted_cents(rows)), *texts(shops, _describe_places(rows))]
+            cells += [money(_counted_cents(rows)), *texts(_shops_of(rows), _describe_places(rows))]
         yield cells
 
 

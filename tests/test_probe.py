@@ -40,8 +40,8 @@ def test_what_is_measured_is_what_the_manifest_declares(seed):
 
 def test_it_finds_a_column_that_edited_code_adds_to_the_sum():
     write("d/a.csv", "order_id,shop,qty,amount,tip\n1,a,1,10,0\n2,b,1,20,0\n")
-    line = "cents=_compact_ints(values.cents),"
-    tipped = "cents=[cents + int(tip) for cents, tip in zip(values.cents, table.column('tip'))],"
+    line = "cents = _to_minor_units(money, qtys.values, plan)"
+    tipped = f"{line}; cents = _add_numbers(cents, _parse_money(table, 'tip', plan), 1)"
     outcome = spawn("probe", "d", "--json", script=edited_script(line, tipped))
     assert (outcome.code, outcome.json["undeclared"]) == (1, [["tip", "amount_cents"]])
     assert '"tip" feeds amount_cents' in outcome.err
