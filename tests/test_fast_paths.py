@@ -1,0 +1,246 @@
+"""Each fast path against the plain one, on seeded input that nearly suits it."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from helpers import HEADER, cli, kinds, totals, write
+
+import lineage
+
+
+def spy_on(monkeypatch, name):
+    """The list gets what the function returns, so that a test can tell that its path was taken."""
+    original, answers = getattr(lineage, name), []
+    monkeypatch.setattr(lineage, name, lambda *args: answers.append(original(*args)) or answers[-1])
+    return answers
+
+
+def switch_off(monkeypatch, name):
+    monkeypatch.setattr(lineage, name, lambda *args: None)
+
+
+def with_digits(rng, shape):
+    return "".join(rng.choice("0012345679") if char == "#" else char for char in shape)
+
+
+AMOUNTS = [
+    *("#", "##.##", "-###.#", "#,###.##", "#.###,##", "# ###", "#'###.#", "#,###,###", "#.###"),
+    *("$#,###.##", "-$##", "$-#.##", "(#,###)", "##-", "##.-", "▲#", "'-#.#", "$.##", ".#", "#."),
+    *("#e#", "#.#E+#", "#.#Ｅ#", "１#", "#,##", "#,###１", "", " ", "n/a", "#\n#", "#" * 29, "#_#"),
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_amounts_by_shape(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        notation = lineage._Notation(rng.choice(".,"), rng.choice([None, "$"]), rng.random() < 0.5)
+        shapes = rng.sample(AMOUNTS, rng.randint(1, 4))
+        cells = [with_digits(rng, rng.choice(shapes)) for _ in range(rng.choice([1, 5, 90]))]
+        if rng.random() < 0.2:
+            cells.append(lineage._TypedNumber(rng.choice(["1.250", "7", "-0.5"])))
+        fast = lineage._parse_numbers(cells, notation)
+        plain = lineage._parse_each_number(cells, notation)
+        assert fast.faults == plain.faults
+        assert [value * 10**plain.scale for value in fast.values] == [
+            value * 10**fast.scale for value in plain.values
+        ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_iso_days(seed, monkeypatch):
+    rng = random.Random(seed)
+    answers = spy_on(monkeypatch, "_parse_iso_days")
+    endings = ["", "T2#:1#", " 0#:3#:0#", "T1#:2#:3#.###Z", "T0#:59:59+09:00", " 23:0# -0500"]
+    for _ in range(20):
+        zone = rng.choice([None, "Asia/Seoul", "America/New_York", "-03:30"])
+        calendar = lineage._Calendar(None, zone, zone and rng.choice([None, "Europe/Berlin"]))
+        shapes = [rng.choice(["2026-03-1#", "202#-11-0#"]) + rng.choice(endings) for _ in "ab"]
+        cells = [with_digits(rng, rng.choice(shapes)) for _ in range(rng.choice([1, 3, 80]))]
+        assert lineage._parse_days(cells, calendar) == lineage._parse_each_day(cells, calendar)
+    assert any(answers)
+
+
+def test_an_id_has_one_hash_whatever_stands_beside_it():
+    rng = random.Random(1)
+    shapes = [
+        "#",
+        "0##",
+        "A-####",
+        "#" * 18,
+        "#" * 19,
+        "0" * 20 + "#",
+        "x" * 30 + "#",
+        "注#",
+        "a\n#",
+    ]
+    for _ in range(400):
+        chosen = rng.sample(shapes, rng.randint(1, 2))
+        ids = [with_digits(rng, rng.choice(chosen)) for _ in range(rng.randint(1, 6))]
+        assert list(lineage._hash_ids(ids)) == [lineage._hash_id(text.lstrip("0")) for text in ids]
+
+
+def all_that_shows(*flags):
+    outcomes = [cli("run", "d", "--json", *flags)]
+    if outcomes[0].code == 0:
+        outcomes += [cli("trace", "shops.csv", "--shop", shop, "--json") for shop in "ab"]
+        outcomes.append(cli("trace", "shops.csv", "--expect", "5", "--json"))
+    for name in ("shops.csv", "shops.manifest.json"):
+        Path(name).unlink(missing_ok=True)
+    return outcomes
+
+
+@pytest.fixture
+def one_moment(monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
+
+
+TITLES = ['"Mug, 12"" tall"', '"a, ""b"", c"', "plain", '""', '"x"', '12" tall', "", '"=""1"""']
+BLEMISHES = [' "a,b"', '"a" ', '"a\nb"', '"a,1,2,3,4\n5,6,7,8,9"', '"open', "a,b", '\u3000"a"']
+
+
+@pytest.mark.usefixtures("one_moment")
+@pytest.mark.parametrize("name", ["_split_quoted", "_split_around_odd_lines"])
+def test_splitting(name, monkeypatch):
+    rng = random.Random(name)
+    answers = spy_on(monkeypatch, name)
+    for _ in range(120):
+        titles = TITLES if name == "_split_quoted" else ["plain", ""]
+        lines = [
+            f"{n},{rng.choice('ab')},1,{rng.randrange(999)}.50,{rng.choice(titles)}"
+            for n in range(8)
+        ]
+        odd = ["", " ", ",,,,", ",,", "9,a", "9,a,1,1,,", f"9,a,1,1,{rng.choice(BLEMISHES)}"]
+        for line in rng.sample(odd, rng.randint(0, 2)):
+            lines.insert(rng.randint(0, len(lines)), line)
+        write("d/a.csv", "\n".join(["order_id,shop,qty,amount,title", *lines, ""]))
+        flags = ["--bad-rows", "skip", "--key", "title", "--exclude", "title=x"]
+        fast = all_that_shows(*flags)
+        with monkeypatch.context() as patch:
+            switch_off(patch, "_split_quickly")
+            assert all_that_shows(*flags) == fast
+    assert sum(map(bool, answers)) > 30
+
+
+@pytest.mark.usefixtures("one_moment")
+def test_uniform_json_lines(monkeypatch):
+    rng = random.Random(1)
+    answers = spy_on(monkeypatch, "_parse_uniform_json")
+    blemishes = [
+        *[("1.5", value) for value in ("true", "null", "NaN", "[1]", '{"a": 1}', '"1,5"', "1e2")],
+        *[('"x"', value) for value in ('"\\ud800"', '"}"', '"\\u00e9"', "false", '"x", "memo": 1')],
+        *[
+            ('"qty"', '"Qty"'),
+            ("}", "}, 1"),
+            ("}", "} "),
+            ("{", "1, {"),
+            (", ", ",\n"),
+            ("}", "}\n"),
+        ],
+    ]
+    for _ in range(120):
+        order = {"shop": rng.choice("ab"), "qty": 1, "amount": 1.5, "memo": "x"}
+        lines = [
+            json.dumps({"order_id": rng.randrange(5), **order}) for _ in range(rng.randint(1, 4))
+        ]
+        for old, new in rng.sample(blemishes, rng.randint(0, 2)):
+            at = rng.randrange(len(lines))
+            lines[at] = lines[at].replace(old, new, 1)
+        write("d/a.jsonl", "\n".join(lines) + "\n")
+        flags = [
+            "--bad-rows",
+            "skip",
+            "--decimal-mark",
+            rng.choice(".,"),
+            "--exclude",
+            "memo=false",
+        ]
+        fast = all_that_shows(*flags)
+        with monkeypatch.context() as patch:
+            switch_off(patch, "_parse_uniform_json")
+            assert all_that_shows(*flags) == fast
+    assert sum(map(bool, answers)) > 30
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(lineage, "_LARGE_DROP_BYTES", 100)
+    monkeypatch.setattr(lineage, "_PIECE_BYTES", 150)
+
+
+def long_drop(rng):
+    rows = []
+    for _ in range(40):
+        amount = f"{rng.randrange(-50, 900)}{rng.choice(['', '.5', '.25'])}"
+        status = rng.choice(["paid", "paid", "canceled", ""])
+        day = f"2026-0{rng.choice('23')}-1{rng.randrange(9)}"
+        currency = rng.choice(["USD"] * 9 + ["EUR"])
+        order_id = rng.choice(["", "0", "注"]) + str(rng.randrange(30))
+        rows.append(
+            [order_id, rng.choice("abc"), rng.randint(-1, 3), amount, status, day, currency]
+        )
+    blemish = rng.choice(["none"] * 6 + ["amount", "lines", "blank", "total"])
+    if blemish in ("amount", "lines"):
+        rng.choice(rows)[3 if blemish == "amount" else 4] = '"x' + "\n1,a,1,1,,," * 20 + '"'
+    if blemish == "blank":
+        rows.insert(20, [])
+    if blemish == "total":
+        rows.append(
+            [rng.choice(["", "T"]), "a", 1, sum(float(row[3]) for row in rows), *rows[0][4:]]
+        )
+    header = "order_id,shop,qty,amount,status,order_date,currency"
+    end = rng.choice(["\n", "\r\n"])
+    return end.join([header, *(",".join(map(str, row)) for row in rows)]) + rng.choice(["", end])
+
+
+@pytest.mark.usefixtures("one_moment", "small_pieces")
+def test_pieces(monkeypatch):
+    rng = random.Random(1)
+    answers = spy_on(monkeypatch, "_join_pieces")
+    for turn in range(60):
+        write("d/1.csv", long_drop(rng))
+        write("d/2.csv", long_drop(rng))
+        options = ["--period=2026-03", "--key=shop", "--unit-price", "--bad-rows=skip"]
+        options += ["--exclude=status=cancelled", "--exclude=status=canceled", "--only=status=paid"]
+        flags = ["--duplicates", rng.choice(["last", "first", "sum", "last-drop"])]
+        flags += rng.sample(options, rng.randint(0, 3))
+        fast = all_that_shows(*flags, "--jobs", 1 + 2 * (turn % 6 == 0))
+        with monkeypatch.context() as patch:
+            patch.setattr(lineage, "_LARGE_DROP_BYTES", 1 << 30)
+            assert all_that_shows(*flags) == fast
+    assert sum(map(bool, answers)) > 100
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_pieces_of_bytes_that_have_changed_since_are_not_used(monkeypatch):
+    rows = "".join(f"{n},a,1,1.00\n" for n in range(60))
+    write("a.csv", HEADER + rows)
+    read_piece = lineage._read_piece
+
+    def read_then_change(*args):
+        piece = read_piece(*args)
+        write("a.csv", HEADER + rows.replace("1.00", "2.00"))
+        return piece
+
+    monkeypatch.setattr(lineage, "_read_piece", read_then_change)
+    lineage.run("a.csv")
+    assert totals() == {"a": (60, 60, 60 * 200)}
+    assert lineage.verify("shops.csv")["ok"]
+
+
+def test_a_large_file_that_is_no_drop_is_not_loaded(monkeypatch):
+    write("d/a.csv", HEADER + "1,a,1,1\n")
+    write("d/log.csv", "time,level,message\n" + "12:00,info,all is well\n" * 400_000)
+    loaded = spy_on(monkeypatch, "_read_file")
+    outcome = cli("run", "d", "--json", "--jobs", 1)
+    assert (outcome.code, "missing_column" in kinds(outcome.json)) == (1, True)
+    assert max(map(len, loaded)) < 100
+
+
+def test_the_table_of_ids_grows_past_a_poor_guess():
+    write("d/1.csv", HEADER + "".join(f"{n * 7919 % 3000},a,1,1\n" for n in range(6000)))
+    write("d/2.csv", f"order_id,shop,qty,amount,memo\n5,a,1,2,{'x' * 500_000}\n")
+    lineage.run("d")
+    assert totals() == {"a": (3000, 3000, 2999 * 100 + 200)}
