@@ -52,7 +52,7 @@ from __future__ import annotations
 
 import sys
 
-if sys.version_info < (3, 11):  # noqa: UP036  (the imports below would crash, with exit code 1)
+if sys.version_info < (3, 11):  # noqa: UP036  (so that it gets here, the file uses no `match`)
     sys.stderr.write(
         f"error: lineage.py needs Python 3.11 or later, not {sys.version.split()[0]}\n"
     )
@@ -10759,24 +10759,25 @@ def _render_text(blocks: Iterable[_Block], show_all: bool) -> str:
 
 
 def _text_lines(block: _Block, show_all: bool) -> list[str]:
-    match block:
-        case _Verbatim(text):
-            return [text]
-        case _Paragraph(lines):
-            return [_escape_controls(line) for line in lines]
-        case _Answer(sentence, lines):
-            return [_escape_controls(line) for line in (sentence, *lines)]
-        case _Heading():
-            return []
-        case _Tabular():
-            return _align_table(block)
-        case _Bridge():
-            return _align_table(block.as_table())
-    rest = 0 if show_all else block.count_from(block.most)
+    if isinstance(block, _Verbatim):
+        return [block.text]
+    if isinstance(block, _Paragraph):
+        return [_escape_controls(line) for line in block.lines]
+    if isinstance(block, _Answer):
+        return [_escape_controls(line) for line in (block.sentence, *block.lines)]
+    if isinstance(block, _Tabular):
+        return _align_table(block)
+    if isinstance(block, _Bridge):
+        return _align_table(block.as_table())
+    return _ranking_lines(block, show_all) if isinstance(block, _Ranking) else []
+
+
+def _ranking_lines(ranking: _Ranking, show_all: bool) -> list[str]:
+    rest = 0 if show_all else ranking.count_from(ranking.most)
     if not rest:
-        return _align_table(block.cut(0, None))
-    more = _plural(rest, f"more {block.noun}")
-    return [*_align_table(block.cut(0, block.most)), f"... and {more}; --all lists them"]
+        return _align_table(ranking.cut(0, None))
+    more = _plural(rest, f"more {ranking.noun}")
+    return [*_align_table(ranking.cut(0, ranking.most)), f"... and {more}; --all lists them"]
 
 
 def _align_table(table: _Tabular) -> list[str]:
@@ -10882,20 +10883,17 @@ def _html(cell: _Cell) -> str:
 
 
 def _page_part(block: _Block) -> str:
-    match block:
-        case _Verbatim(text):
-            return f"<pre>{_html(text)}</pre>"
-        case _Paragraph(lines):
-            return "\n".join(f"<p>{_html(line)}</p>" for line in lines)
-        case _Answer(sentence, lines):
-            return f"<h1>{_html(sentence)}</h1>\n<p>{'<br>'.join(map(_html, lines))}</p>"
-        case _Heading(text):
-            return f"<h2>{_html(text)}</h2>"
-        case _Tabular():
-            return _page_table(block)
-        case _Bridge():
-            return _waterfall(block)
-    return "\n".join(_page_ranking(block))
+    if isinstance(block, _Verbatim):
+        return f"<pre>{_html(block.text)}</pre>"
+    if isinstance(block, _Paragraph):
+        return "\n".join(f"<p>{_html(line)}</p>" for line in block.lines)
+    if isinstance(block, _Answer):
+        return f"<h1>{_html(block.sentence)}</h1>\n<p>{'<br>'.join(map(_html, block.lines))}</p>"
+    if isinstance(block, _Heading):
+        return f"<h2>{_html(block.text)}</h2>"
+    if isinstance(block, _Tabular):
+        return _page_table(block)
+    return _waterfall(block) if isinstance(block, _Bridge) else "\n".join(_page_ranking(block))
 
 
 def _page_ranking(ranking: _Ranking) -> Iterator[str]:

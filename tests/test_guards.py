@@ -1,11 +1,22 @@
 """Checks that matter only at a boundary, or when the world changes between two steps."""
 
+import ast
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, driver, editing_manifest, example_drops, kinds, spawn, write
+from helpers import (
+    HEADER,
+    SCRIPT,
+    cli,
+    driver,
+    editing_manifest,
+    example_drops,
+    kinds,
+    spawn,
+    write,
+)
 
 import lineage
 
@@ -70,6 +81,10 @@ def test_an_older_python_gets_one_line_and_exit_2():
     outcome = spawn("--version", script=script)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert "3.11" in outcome.err
+
+
+def test_an_older_python_can_parse_the_file_and_so_reach_that_line():
+    assert ast.parse(SCRIPT.read_bytes(), feature_version=(3, 9)).body
 
 
 def as_if_made_by_other_code(edit):
