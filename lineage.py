@@ -591,7 +591,7 @@ class _Form:
 
     def overruled(self, words: list[str]) -> list[str]:
         """The words that lose to a later one, although their author may expect both to apply."""
-        return []
+        return [word for word in words if word != words[-1]]
 
     def amend(self, inherited: Any, given: Any) -> Any:
         """The value where --like brings one, and another is given."""
@@ -638,14 +638,16 @@ class _Period(_Form):
             return list(value)
         return (_parse_period(value) or value) if isinstance(value, str) else value
 
-    def overruled(self, words: list[str]) -> list[str]:
-        return [word for word in words if word != words[-1]]
-
     def spell(self, flag: str, value: Any) -> list[str]:
         return [] if value is None else [flag, "..".join(value)]
 
 
-class _Names(_Form):
+class _Repeatable(_Form):
+    def overruled(self, words: list[str]) -> list[str]:
+        return []
+
+
+class _Names(_Repeatable):
     def parse(self, words: list[str]) -> Any:
         return words
 
@@ -659,7 +661,7 @@ class _Names(_Form):
         return sorted({name.strip() for name in value})
 
 
-class _ValuesByColumn(_Form):
+class _ValuesByColumn(_Repeatable):
     def parse(self, words: list[str]) -> Any:
         values = defaultdict(list)
         for column, value in _split_pairs(words):
@@ -687,9 +689,8 @@ class _ValueByName(_Form):
         if not given or not _has_shape(given, dict[str, str]):
             return given
         replaced = set(map(_column_key, given))
-        return {
-            n: value for n, value in inherited.items() if _column_key(n) not in replaced
-        } | given
+        lasting = [name for name in inherited if _column_key(name) not in replaced]
+        return {name: inherited[name] for name in lasting} | given
 
     def spell(self, flag: str, value: Any) -> list[str]:
         return _repeat_flag(flag, [f"{name}={text}" for name, text in value.items()])
@@ -971,11 +972,17 @@ def _make_params(options: Mapping[str, Any]) -> _Params:
             params[key] = option.form.tidy(value)
         else:
             wanted = option.rule or option.placeholder or "true or false"
-            faults.append(f"{option.flag} takes {wanted}, not {value}")
+            faults.append(f"{option.flag} takes {wanted}, not {_as_typed(value)}")
     faults = faults or list(_find_conflicts(cast(_Params, params)))
     if faults:
         raise _usage_error("; ".join(faults))
     return cast(_Params, params)
+
+
+def _as_typed(value: object) -> str:
+    if _has_shape(value, dict[str, str]):
+        return " ".join(f"{name}={text}" for name, text in cast(dict[str, str], value).items())
+    return str(value)
 
 
 def _find_conflicts(params: _Params) -> Iterator[str]:
@@ -1495,6 +1502,8 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
 def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
     parsed = _parse_rows(table, plan)
     counted_total = _find_counted_total(parsed.rows, parsed.written.values, plan)
+    if table.subtotals:
+        counted_total = _find_counted_subtotals(parsed.rows, table.subtotals, plan)
     return drop._replace(
         input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
         findings=[*drop.findings, *parsed.findings, *counted_total],
@@ -1643,7 +1652,7 @@ def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Piece | None:
     if table.findings or table.lines != range(2, data.count(b"\n") + 1):
         return None
     parsed = _parse_rows(table, plan)
-    if parsed.findings:
+    if parsed.findings or _find_subtotals(table, plan):
         return None
     drop = _describe_drop(source, file, table, plan)._replace(
         sightings=list(_sight_named_cells(table, parsed, plan)),
@@ -2662,12 +2671,12 @@ def _reject_bad_rows(
             if index in faults
         ]
         row = _rejected_row(table.file, line, values.ids[index], values.shops.at(index))
-        rejected.append(_Rejected(row, _readable_cents(values, index, plan)))
-        cause = _explain_bad_row(table, bad_cells) + _totals_row_hint(values, index, plan)
-        if any(cell.fault == "is blank" for cell in bad_cells):
-            cause += "; --fill gives blank cells a value"
+        is_total = line in table.subtotals
+        cents = None if is_total else _readable_cents(values, index, plan)
+        rejected.append(_Rejected(row, cents, is_total))
+        cause = _explain_bad_row(table, values, index, bad_cells, plan)
         findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
-    findings += _check_bad_share(table, len(rejected), plan)
+    findings += _check_bad_share(table, sum(not bad.is_total for bad in rejected), plan)
     if _stops(findings):
         findings += _advise_on_faults(table, values, plan)
     return rejected, findings
@@ -2697,10 +2706,18 @@ def _bad_row(file: str, line: int, cause: str, column: str | None, plan: _Plan) 
     return _finding("bad_row", "stop", f"{cause}. {remedy}", file, line, column)
 
 
-def _explain_bad_row(table: _Table, bad_cells: list[_BadCell]) -> str:
+def _explain_bad_row(
+    table: _Table, values: _Values, index: int, bad_cells: list[_BadCell], plan: _Plan
+) -> str:
     if any(_column_key(cell.text) in table.find(cell.column) for cell in bad_cells):
         return "the header is repeated here, as when two files are joined"
-    return "; ".join(cell.describe() for cell in bad_cells)
+    summed = table.subtotals.get(table.lines[index])
+    if summed:
+        return f"is a totals row, the sum of {_plural(summed, 'row')} above it"
+    cause = "; ".join(cell.describe() for cell in bad_cells) + _totals_row_hint(values, index, plan)
+    if any(cell.fault == "is blank" for cell in bad_cells):
+        cause += "; --fill gives blank cells a value"
+    return cause
 
 
 def _totals_row_hint(values: _Values, index: int, plan: _Plan) -> str:
@@ -2708,7 +2725,7 @@ def _totals_row_hint(values: _Values, index: int, plan: _Plan) -> str:
     if not is_nameless or index in values.faults[plan.roles["amount"]]:
         return ""
     if index == 0 or index < len(values.ids) - 1:
-        return " (a totals row?)"
+        return "" if values.ids[index] or values.shops.at(index) else " (a totals row?)"
     *above, last = values.written.values
     own = _money(last, values.written.scale)
     total = _money(sum(above), values.written.scale)
@@ -2757,14 +2774,25 @@ def _advise_on_faults(table: _Table, values: _Values, plan: _Plan) -> Iterator[F
     if flags:
         hints.append(f"the money reads with {_quote_command(*flags)}")
     for role, column in plan.roles.items():
-        faults = Counter(values.faults[column].values())
+        faults = Counter(
+            fault
+            for index, fault in values.faults[column].items()
+            if table.lines[index] not in table.subtotals  # a fill would make them count
+        )
         if faults.pop("is blank", 0) > 1:
-            fills = [_quote_command("--fill", f"{column}={value}") for value in _USUAL_FILLS[role]]
-            hints.append(f"a blank {column} is filled by {' or '.join(fills)}")
+            hints.append(_advice_on_blanks(role, column))
         if role == "date" and faults.total() > 1:
             hints.append(f"{column} needs a --date-format that fits it, such as %d/%m/%Y")
     if hints:
         yield _next_try(hints)
+
+
+def _advice_on_blanks(role: str, column: str) -> str:
+    fills = [_quote_command("--fill", f"{column}={value}") for value in _USUAL_FILLS[role]]
+    advice = f"a blank {column} is filled by {' or '.join(fills)}"
+    if role == "amount":
+        return f"if debit stands beside credit, name the other with --subtract; else {advice}"
+    return advice
 
 
 _USUAL_FILLS = {
@@ -2809,7 +2837,7 @@ def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
 _SIGNS_WITHOUT_CENTS = ("円", "¥", "￥", "JPY", "원", "₩", "￦", "KRW", "\\")
 
 
-# ---- A closing totals row ------------------------------------------------------------------------
+# ---- Totals and subtotals among the rows ---------------------------------------------------------
 
 
 def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], list[Finding]]:
@@ -2879,14 +2907,64 @@ def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
         yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
 
 
+_TOTAL_LABEL = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
+
+
+def _find_subtotals(table: _Table, plan: _Plan) -> dict[int, int]:
+    """By line, how many rows each adds up. A lone one in the last row has its own rules."""
+    cells = table.column(plan.roles["amount"])
+
+    def search(rows: int) -> dict[int, int]:
+        amounts = _parse_numbers(cells[:rows], _money_notation(plan))
+        return dict(_match_sums_of_blocks(table, amounts.values))
+
+    ends_in_footnote = cells and not re.search(r"\d", cells[-1])
+    if not (plan.params["fill"] or ends_in_footnote or search(_MAX_ROWS_IN_SUBTOTAL)):
+        return {}
+    subtotals = search(len(cells))
+    is_chance = sum(subtotals.values()) < _MIN_ROWS_IN_TOTAL
+    return {} if is_chance or list(subtotals) == [table.lines[-1]] else subtotals
+
+
+def _match_sums_of_blocks(table: _Table, amounts: list[int]) -> Iterator[tuple[int, int]]:
+    """A block starts at the top or after a subtotal, and runs down to the row that sums it."""
+    items: list[int] = []
+    net = gross = 0
+    starts = {net: (len(items), gross)}
+    for index, amount in compress(enumerate(amounts), amounts):
+        if net - amount in starts:
+            first, gross_before = starts[net - amount]
+            # Where most of the money cancels, as in a journal, any amount may be the sum.
+            is_telling = gross - gross_before <= 2 * abs(amount)
+            if is_telling and _is_unlike_rows(table, index, items[first:]):
+                yield table.lines[index], len(items) - first
+                starts[net] = (len(items), gross)
+                continue
+        items.append(index)
+        net += amount
+        gross += abs(amount)
+
+
+def _is_unlike_rows(table: _Table, index: int, others: list[int]) -> bool:
+    """It has a label such as 小計, or a blank where several others all have a value."""
+    for cells in map(table.cells, table.names):
+        own = _fold(cells[index])
+        if re.search(_TOTAL_LABEL, own) and own != _fold(cells[others[-1]]):
+            return True
+        if not own and len(others) > 1 and all(cells[other].strip() for other in others):
+            return True
+    return False
+
+
 # ---- Fills ---------------------------------------------------------------------------------------
 
 
 def _complete_table(table: _Table, plan: _Plan) -> tuple[_Table, list[_Rejected], list[Finding]]:
-    """Take off a closing totals row, and then apply the fills, which would disguise it."""
+    """Take off a closing totals row and mark subtotals, before the fills disguise them."""
     totals_rows, findings = _reject_totals_row(table, plan)
     table = table.without_lines({total.row["line"] for total in totals_rows})
-    if not totals_rows:
+    table = table._replace(subtotals=_find_subtotals(table, plan))
+    if not totals_rows and not table.subtotals:
         findings += _find_filled_total(table, plan)
     fills = plan.params["fill"].items()
     counts = {}
@@ -2997,6 +3075,20 @@ def _find_counted_total(rows: _Rows, written: Sequence[int], plan: _Plan) -> Ite
             "if it is a totals row, remove it"
         )
         yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], plan.roles["amount"])
+
+
+def _find_counted_subtotals(
+    rows: _Rows, subtotals: Mapping[int, int], plan: _Plan
+) -> Iterator[Finding]:
+    indexes = [at for at in _indexes_of(set(subtotals), rows.lines) if rows.fates[at] == _COUNTED]
+    if indexes:
+        share = rows.share("", indexes)
+        cause = (
+            f"looks like a subtotal, the sum of {_plural(subtotals[share.line], 'row')} above it, "
+            f"and counts as an order ({plan.size(share.rows, share.cents)}); "
+            "remove such rows, or --exclude them by their label"
+        )
+        yield share.warning("totals_row", cause, plan.roles["amount"])
 
 
 def _rows_summed_by_last(amounts: Sequence[int]) -> int:
@@ -4114,6 +4206,7 @@ class _Table(NamedTuple):
     aliases: dict[str, list[str]]
     is_json: bool = False
     has_faulty_cells: bool = False
+    subtotals: Mapping[int, int] = {}  # by line, how many rows above it a row adds up
 
     def find(self, name: str) -> list[str]:
         """The keys of the columns that supply this name. Only in JSON can there be several."""
@@ -4305,7 +4398,8 @@ def _missing_column_advice(table: _Table, name: str, plan: _Plan) -> str:
         remedy += _WAYS_TO_DO_WITHOUT.get(roles[0], "").replace("COLUMN", name)
     if any("\0" in found for found in table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
-    found = _quote_list(table.names.values(), most=80) or "no column"
+    on_one_line = (" ".join(name.split()) for name in table.names.values())
+    found = _quote_list(on_one_line, most=80) or "no column"
     return f"is missing{remedy}. Found: {found}"
 
 
@@ -4892,6 +4986,8 @@ def _choose_sheet(book: _Workbook, plan: _Plan) -> tuple[_Sheet, list[Finding]]:
     chosen = max(fitting or cells, key=lambda sheet: _header_fit(cells[sheet], plan))
     others = [sheet.name for sheet in (cells if fitting else book.sheets) if sheet != chosen]
     cause = f"the sheet {_quote(chosen.name)} is read, and not {_quote_list(others)}; see --sheet"
+    if not fitting:
+        cause += ", which is needed if several have the same columns"
     return chosen, [_finding("unread_sheet", "note", cause, book.file)] if others else []
 
 
@@ -5703,7 +5799,8 @@ def _check_matches(
         our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (ours, theirs))
         cause = (
             f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs like "
-            f"{their}; does --column order_id=NAME name the right column?"
+            f"{their}; does --column order_id=NAME name the right column? Ids may differ "
+            "only in case, width, a # or zeros at the very start, and a closing .0"
         )
         yield _finding("few_matches", "warn", cause)
 
@@ -8017,6 +8114,9 @@ def _list_history(home: str, question: _Question) -> _HistoryReport:
     if question.shop is not None and runs and not any(run["amount_cents"] for run in runs):
         cause = f"none of these runs has money for the shop {_quote(question.shop)}"
         findings.append(_finding("unknown_shop", "note", cause))
+    if not runs and question.reads and os.path.isfile(question.reads):
+        cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
+        findings.append(_finding("no_match", "note", cause, question.reads))
     return _HistoryReport(ok=True, findings=findings, shop=question.shop, runs=runs)
 
 
@@ -8338,34 +8438,40 @@ def _check_every_day_ran(nights: list[_Event]) -> Iterator[Finding]:
 def _find_resent(result: _Result) -> Iterator[Finding]:
     """Kept versions of one name are taken for different nights. But one may replace the other."""
     plan = result.plan
-    versions = [
-        drop.rows
-        for drop in result.drops
-        if drop.rows and _own_name(drop.rows.file) != drop.rows.file
-    ]
-    pairs = [
-        (old, new) for old, new in pairwise(versions) if _own_name(old.file) == _own_name(new.file)
-    ]
-    resent = [
-        (old, new, left)
-        for old, new in pairs
-        if (left := _rows_left_behind(old, new, plan)) is not None
-    ]
+    resent = list(_find_resent_versions(result))
     if not resent:
         return
-    rows = sum(len(left) for _, _, left in resent)
-    cents = sum(old.cents[index] for old, _, left in resent for index in left)
-    old, new, _ = resent[0]
-    cause = f"holds most of the orders of {old.file} ({_plural(len(resent), 'such version')})"
+    rows = sum(len(version.dropped_cents) for version in resent)
+    cents = sum(sum(version.dropped_cents) for version in resent)
+    cause = f"holds most of the orders of {resent[0].old} ({_plural(len(resent), 'such version')})"
     severity: _Severity = "warn"
     if plan.fills_with("{row}"):
         cause += ", going by their lines and amounts; as {row} sets all rows apart, both count"
     elif plan.params["duplicates"] == "sum":
         severity = "stop"
         cause += ", and they would count twice; use --duplicates last-drop"
-    else:
+    elif rows:
         cause += f"; those that it dropped still count ({plan.size(rows, cents)})"
-    yield _with_size(_finding("resent", severity, cause, new.file), rows, cents)
+    else:
+        cause += "; it dropped none that count, and each counts once"
+    yield _with_size(_finding("resent", severity, cause, resent[0].new), rows, cents)
+
+
+class _ResentVersion(NamedTuple):
+    old: str
+    new: str
+    dropped_cents: list[int]  # of each counted row that only the old one has
+
+
+def _find_resent_versions(result: _Result) -> Iterator[_ResentVersion]:
+    all_rows = [drop.rows for drop in result.drops if drop.rows]
+    kept = [rows for rows in all_rows if _own_name(rows.file) != rows.file]
+    for old, new in pairwise(kept):
+        if _own_name(old.file) != _own_name(new.file):
+            continue
+        left = _rows_left_behind(old, new, result.plan)
+        if left is not None:
+            yield _ResentVersion(old.file, new.file, [old.cents[index] for index in left])
 
 
 def _rows_left_behind(old: _Rows, new: _Rows, plan: _Plan) -> list[int] | None:
@@ -9910,7 +10016,8 @@ def _parse_moment(folded: str) -> Any:
     match = re.fullmatch(_MOMENT, folded)
     if not match and re.match(_DAY_OR_MONTH_FIRST, folded):
         raise ValueError(
-            "has the day or the month first, which is ambiguous (write the year first)"
+            "has the day or the month first, or a short year, which is ambiguous "
+            "(write the whole year first)"
         )
     if not match:
         raise ValueError("is not in ISO form or year first, to the microsecond at most")
@@ -10506,7 +10613,9 @@ _CAUSE_TEXTS = {
         "Left out on their side", "check the options that their file is read with"
     ),
     "only_ours": _CauseText("Only in our files", "ask whether they are yet to be booked"),
-    "only_theirs": _CauseText("Only in their files", "look for a drop that we did not get"),
+    "only_theirs": _CauseText(
+        "Only in their files", "look for a manual entry of theirs, or a file that we did not get"
+    ),
     "repeated": _CauseText("Twice on one side", "if it is a double booking, reverse one entry"),
     "refund": _CauseText("Refund on one side only", "book the refund on the other side too"),
     "sign": _CauseText("Opposite sign", "check debit against credit"),

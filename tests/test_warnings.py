@@ -240,3 +240,20 @@ def test_repeated_option(first, warns, command):
     report = cli(command, "d", "--column", first, "--column", "amount=gross", "--json").json
     assert (report["ok"], "repeated_option" in kinds(report)) == (True, warns)
     assert totals() == {"a": (1, 1, 600)} if command == "run" else "net" in report["unused"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("--min-qty 2 --min-qty 1", True),
+        ("--encoding cp932 --encoding utf-8", True),
+        ("--min-qty 1 --min-qty 1", False),
+        ("--key qty --key shop", False),
+        ("--only shop=a --only shop=b", False),
+    ],
+)
+def test_any_option_of_one_value_warns_when_given_two(flags, warns):
+    write("d/a.csv", HEADER + "1,a,1,5\n2,b,1,6\n")
+    report = cli("run", "d", *flags.split(), "--json").json
+    assert kinds(report) == ["repeated_option"] * warns
+    assert totals() == {"a": (1, 1, 500), "b": (1, 1, 600)}

@@ -1,0 +1,96 @@
+"""Subtotals among the rows, as a sheet that was made for printing has them."""
+
+import random
+
+import pytest
+from helpers import HEADER, cli, kinds, only, totals, write
+
+import lineage
+
+SHEET = """store,item,amount
+a,tea,10
+,cup,25
+,{label},35
+b,pot,70
+,{label},70
+c,tea,10
+,cup,25
+,tray,40
+,{label},75
+,{label},180
+"""
+ITEMS = 10 + 25 + 70 + 10 + 25 + 40
+SHEET_FLAGS = ["--column", "shop=store", "--column", "qty=", "--decimals", "0"]
+SHEET_FLAGS += ["--fill", "order_id={row}", "--fill", "store={above}"]
+BLOCKS = "1,a,1,10\n2,a,1,25\n,,,35\n3,b,1,7\n4,b,1,9\n,,,16\n"
+
+
+def run(text, *flags):
+    return cli("run", write("d/a.csv", text), *flags, "--json")
+
+
+@pytest.mark.parametrize("label", ["小計", "合　計", "합계", "Subtotal", "a Total", "計", "Summe"])
+def test_labelled_subtotals_that_count_are_warned_of_with_their_money(label):
+    warning = only(run(SHEET.format(label=label), *SHEET_FLAGS).json, "totals_row")
+    assert (warning["severity"], warning["line"], warning["rows"]) == ("warn", 4, 4)
+    assert warning["amount_cents"] == 2 * ITEMS
+    assert lineage.verify("shops.csv")["ok"]
+
+
+def test_excluded_subtotals_need_no_warning():
+    report = run(SHEET.format(label="小計"), *SHEET_FLAGS, "--exclude", "item=小計").json
+    assert "totals_row" not in kinds(report)
+    assert sum(cents for _, _, cents in totals().values()) == ITEMS
+
+
+@pytest.mark.parametrize("item", ["時計", "시계", "totally new"])
+def test_an_item_that_costs_as_much_as_those_above_is_no_subtotal(item):
+    assert "totals_row" not in kinds(run(SHEET.format(label=item) + ",x,1\n", *SHEET_FLAGS).json)
+
+
+def test_subtotals_without_a_label_are_known_by_their_blanks():
+    fills = ["--fill", "order_id={row}", "--fill", "shop={above}", "--fill", "qty=1"]
+    warning = only(run(HEADER + BLOCKS, *fills).json, "totals_row")
+    assert (warning["rows"], warning["amount_cents"]) == (2, 3500 + 1600)
+
+
+def test_a_refusal_names_subtotals_and_offers_no_fill_that_would_count_them():
+    outcome = run(HEADER + BLOCKS)
+    assert (outcome.code, kinds(outcome.json)) == (1, ["bad_row", "bad_row"])
+    assert "is a totals row, the sum of 2 rows above it" in outcome.out
+    assert "--fill" not in outcome.out
+
+
+def test_any_number_of_subtotals_may_be_skipped_and_they_hold_no_money():
+    blocks = "".join(f"{n}a,a,1,1\n{n}b,a,1,2\n,,,3\n" for n in range(15))
+    outcome = run(HEADER + blocks, "--bad-rows", "skip")
+    assert (outcome.code, set(kinds(outcome.json))) == (0, {"bad_row"})
+    assert totals() == {"a": (30, 30, 15 * 300)}
+
+
+@pytest.mark.parametrize("orders", [3, 1500])
+def test_a_total_above_a_footnote_is_not_rejected_money(orders):
+    rows = "".join(f"{n},a,1,7\n" for n in range(orders))
+    report = run(f"{HEADER}{rows},,,{7 * orders}\nTax included,,,\n", "--bad-rows", "skip").json
+    assert kinds(report) == ["bad_row", "bad_row"]
+    assert totals() == {"a": (orders, orders, 700 * orders)}
+
+
+def test_a_drop_that_is_read_in_pieces_has_the_same_warning(monkeypatch):
+    blocks = "".join(f"{n}a,a,1,1\n{n}b,a,1,2\nTotal {n},a,2,3\n" for n in range(200))
+    whole = only(run(HEADER + blocks).json, "totals_row")
+    monkeypatch.setattr(lineage, "_LARGE_DROP_BYTES", 100)
+    monkeypatch.setattr(lineage, "_PIECE_BYTES", 500)
+    assert only(run(HEADER + blocks).json, "totals_row") == whole
+    assert (whole["rows"], whole["amount_cents"]) == (200, 200 * 300)
+
+
+def test_a_journal_whose_entries_cancel_has_no_subtotals():
+    rng = random.Random(1)
+    lines = ["order_id,shop,qty,amount,memo"]
+    for entry in range(2000):
+        debits = [rng.choice([10, 20, 30, 50]) for _ in range(3)]
+        for amount in [*debits, -sum(debits)]:
+            lines.append(f"{entry},a,1,{amount},{rng.choice(['', 'memo', 'memo'])}")
+    report = run("\n".join(lines) + "\n", "--duplicates", "sum", "--fill", "shop=a").json
+    assert "totals_row" not in kinds(report)
