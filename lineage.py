@@ -42,8 +42,15 @@ Outside:
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
 
-To add an option, extend `_Params` and `_OPTIONS`. A row filter is an entry in `_FILTER_MAKERS`, a
-fate one in `_FATES`, an input format one in `_FORMATS`, and a layout one in `_LAYOUTS`.
+A feature is an entry in a table, and one function:
+
+an option            `_Params` and `_OPTIONS`; if it names a column, `_make_plan` asks for it
+a row filter         `_FILTER_MAKERS`, and `_FATES` if its rows have a fate of their own
+an input format      `_FORMATS`
+a word for --fill    `_FILL_WORDS`
+a warning on a run   `_RESULT_CHECKS`
+a cause of a gap     `_ORDER_RULES` or `_PATTERN_RULES`, and its wording in `_CAUSE_TEXTS`
+a kind of answer     `_LAYOUTS`
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -120,13 +127,11 @@ _P = ParamSpec("_P")
 _Path = str | os.PathLike[str]
 _Severity = Literal["stop", "warn", "note"]
 
-# Where several fates leave out one row, the earliest in this list is its fate.
+# A row that cannot be read is rejected. Any other gets the first fate here that leaves it out.
 _FATES = ("counted", "superseded", "out_of_period", "excluded", "below_min_qty", "rejected")
 _COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
 
-
 _ONE_IF_COUNTED = bytes(fate == _COUNTED for fate in range(256))  # for `bytes.translate`
-
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
@@ -922,9 +927,7 @@ _OPTION_GROUPS = {
     "files": _FILE_OPTIONS,
 }
 
-
 _OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
-
 
 _PATH_KEYWORDS = (
     *("out", "conformed", "keep", "contract", "drops"),
@@ -1565,13 +1568,8 @@ def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
 
 _LARGE_DROP_BYTES = 8 << 20
 _PIECE_BYTES = 1 << 20
-_CUTTABLE_ENCODINGS = (
-    "utf-8",
-    "utf-8-sig",
-    "cp932",
-    "cp949",
-    "cp1252",
-)  # 0x0A is always a line end
+# In these, the byte 0x0A is always a line end.
+_CUTTABLE_ENCODINGS = ("utf-8", "utf-8-sig", "cp932", "cp949", "cp1252")
 
 
 class _Span(NamedTuple):
@@ -1616,11 +1614,7 @@ def _check_start(source: _Source, plan: _Plan) -> None:
 def _cut_into_spans(source: _Source, plan: _Plan, task: _Task) -> list[_Span]:
     """At line ends. There are none if the drop is to be read whole."""
     needs_whole = plan.params["fill"] or (task != "sum" and plan.params["contract"] is not None)
-    if (
-        needs_whole
-        or _format_of(source.name) is not _FORMATS[0]
-        or not _is_large_text(source, plan)
-    ):
+    if needs_whole or _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
         return []
     size = os.path.getsize(source.path)
     with open(source.path, "rb") as file:
@@ -2069,13 +2063,11 @@ _CORRECTED = _Concern(
     "if such rows are line items or returns, use --duplicates sum",
 )
 
-
 _OTHER_SUM = _Concern(
     "repeated_id",
     "is superseded by rows with another sum, at {other}",
     "if the later drop has only some of the order's rows, use --duplicates sum",
 )
-
 
 _OVERLAP = _Concern("repeated_id", "is also at {other}, and both count", "do the drops overlap?")
 _EQUAL_ROW = _Concern(
@@ -3123,9 +3115,7 @@ _BreachKind = Literal[
 ]
 _Reaction = Literal["stop", "warn", "pass"]
 
-
 _MIN_ROWS_FOR_SHOP_MEDIAN = 20
-
 
 # Any other kind stops the run, unless the contract's `on_change` says otherwise.
 _DEFAULT_REACTIONS: dict[str, _Reaction] = {
@@ -4094,13 +4084,12 @@ def _newest_table_metadata(table: str) -> str:
 
 
 def _table_field_names(contract: Mapping[str, Any] | None) -> list[str]:
-    """None unless the contract has just the form that `_table_contract` gives it."""
+    """Empty unless the contract has just the form that `_table_contract` gives it."""
     if contract is None or contract.keys() - {"owner"} != _TABLE_CONTRACT_KEYS:
         return []
     fields = _contract_fields(contract)
-    if any(
-        field.keys() - {"fields", "default"} != {"name", "type", "nullable"} for field in fields
-    ):
+    plain_keys = {"name", "type", "nullable"}
+    if any(field.keys() - {"fields", "default"} != plain_keys for field in fields):
         return []
     return [field["name"] for field in fields]
 
@@ -4266,7 +4255,7 @@ def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
 
 def _format_of(file: str) -> _Format:
     fitting = (entry for entry in _FORMATS if _strip_gz(file).lower().endswith(entry.suffixes))
-    return next(fitting, _FORMATS[0])
+    return next(fitting, _DELIMITED)
 
 
 def _read_text(
@@ -4955,7 +4944,7 @@ def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
     import zipfile
 
     if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
-        return _FORMATS[0].read(file, data, plan)
+        return _DELIMITED.read(file, data, plan)
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             book = _Workbook(file, archive)
@@ -5290,11 +5279,8 @@ def _date_codes(number_format: str) -> str:
     if re.search(r"(?i)\[(h+|m+|s+)\]", number_format):
         return ""
     first_section, _, _ = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")
-    return (
-        ""
-        if re.search(r"#|0[.,]0", first_section)
-        else re.sub("[^ymdhs]", "", first_section.lower())
-    )
+    is_number = re.search(r"#|0[.,]0", first_section)
+    return "" if is_number else re.sub("[^ymdhs]", "", first_section.lower())
 
 
 @lru_cache(maxsize=1 << 12)
@@ -5322,9 +5308,10 @@ class _Format(NamedTuple):
     is_default: bool = True  # whether a folder stands for such files without a --glob
 
 
-# The first is also for a file of any other suffix that the user names.
+# This one is also for a file of any other suffix that the user names.
+_DELIMITED = _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited))
 _FORMATS = (
-    _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited)),
+    _DELIMITED,
     _Format((".jsonl", ".ndjson"), partial(_read_text, _parse_json_lines)),
     _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False),
 )
@@ -5521,16 +5508,6 @@ class _Side:
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
         self.numbers: Sequence[int] = ()  # of each row's order, shared with the other side
 
-    def _looks_like_money(self, name: str) -> bool:
-        """By its first cells, which spares a column of text the unpacking."""
-        packed = (cells for drop in self.result.drops for cells in self._cells_of(drop, name))
-        start = _unpack_cells(next(packed, [])[:1000])[:100]
-        return 2 * len(self.as_money(start).faults) <= len(start)
-
-    def _cells_of(self, drop: _Drop, name: str) -> Iterator[str | list[str]]:
-        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
-        return (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
-
     def ids(self) -> Iterator[str]:
         """A blank one, or one that {row} made, gets a prefix so that it matches none."""
         ids = chain.from_iterable(rows.ids.unpack() for rows in self.drops)
@@ -5598,6 +5575,16 @@ class _Side:
         notation = _money_notation(self.plan)._replace(is_wary=False)
         numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
         return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+
+    def _looks_like_money(self, name: str) -> bool:
+        """By its first cells, which spares a column of text the unpacking."""
+        packed = (cells for drop in self.result.drops for cells in self._cells_of(drop, name))
+        start = _unpack_cells(next(packed, [])[:1000])[:100]
+        return 2 * len(self.as_money(start).faults) <= len(start)
+
+    def _cells_of(self, drop: _Drop, name: str) -> Iterator[str | list[str]]:
+        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        return (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
 
 
 def _read_their_side(question: _Question, ours: _Plan) -> tuple[_Side, list[Finding]]:
@@ -7110,7 +7097,7 @@ def _recorded_sources(
         *_check_run_id(stored),
         *_check_code(stored, "note"),
         *_check_inputs(stored, evidence, "warn", {}),
-        *_check_report_file(stored),
+        *_check_output_file(stored),
     ]
     if _stops(findings):
         cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
@@ -7161,9 +7148,8 @@ class _Drift(NamedTuple):
 
 def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> _Drift:
     today = rebuilt
-    rebuilt_from_kept = evidence.is_complete() and not all(
-        map(_Whereabouts.is_intact, evidence.drops)
-    )
+    have_changed = not all(drop.is_intact() for drop in evidence.drops)
+    rebuilt_from_kept = have_changed and evidence.is_complete()
     if rebuilt_from_kept or _stops(rebuilt.findings):
         # Without the contract, so that a drop that now breaks it still shows how its money moved.
         today = _build(evidence.todays_sources(), rebuilt.plan, "sum")
@@ -7181,7 +7167,6 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
             by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
     before = _recorded_amounts(stored, rebuilt)
     by_shop = [] if before is None or errors else _shop_changes(before, today.amounts())
-    have_changed = not all(map(_Whereabouts.is_intact, evidence.drops))
     by_fate = _uncounted_changes(stored, today) if have_changed and not errors else {}
     known = {finding["message"] for finding in rebuilt.findings}
     new_errors = [error for error in errors if error["message"] not in known]
@@ -7212,11 +7197,6 @@ def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_
     deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in sorted({*before, *after})}
     changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
     return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
-
-
-def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
-    """One shop's money or, for None, that of all."""
-    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
 
 
 # ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
@@ -7310,7 +7290,7 @@ def _differs_only_in_line_ends(path: str, recorded: _File) -> bool:
 
 
 def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
-    for finding in _check_report_file(stored):
+    for finding in _check_output_file(stored):
         if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
             finding["message"] += _describe_edits(stored, rebuilt)
         yield finding
@@ -7319,7 +7299,7 @@ def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
         yield from _check_written_file(stored.path_of(entry["name"]), entry)
 
 
-def _check_report_file(stored: _StoredRun) -> list[Finding]:
+def _check_output_file(stored: _StoredRun) -> list[Finding]:
     entry = stored.manifest["output"]
     faults = _check_written_file(stored.output_path, entry)
     if not faults and _path_to_text(os.path.basename(stored.output_path)) != entry["name"]:
@@ -8168,8 +8148,7 @@ def _recorded_money(stored: _StoredRun, shop: str | None) -> int | None:
     data = _read_file(path, _MAX_DROP_BYTES) if os.path.isfile(path) else b""
     if not stored.wrote(data):
         return None
-    amounts = _parse_output_amounts(data, stored.is_legacy())
-    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+    return _money_of(shop, _parse_output_amounts(data, stored.is_legacy()))
 
 
 def _what_changed(old: _StoredRun, new: _StoredRun) -> list[str]:
@@ -8300,11 +8279,9 @@ def _events_of(folders: set[str]) -> list[_Event]:
         (folder,) = folders
         home, run_id = os.path.split(folder)
         stored = _load_kept_run(folder)
-        return (
-            [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)]
-            if stored
-            else []
-        )
+        if not stored:
+            return []
+        return [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)]
     homes = sorted(set(map(os.path.dirname, folders)))
     return sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
 
@@ -8765,13 +8742,11 @@ def _settle_options(options: Mapping[str, Any], defaults: Mapping[str, Any] = {}
 
 def _as_globs(given: Any) -> list[str]:
     globs = [given] if isinstance(given, str) else given
-    if not _has_shape(globs, list[str]) or any(
-        re.search(r"^/|^$|(^|/)\.\.(/|$)", g) for g in globs
-    ):
-        raise _usage_error(
-            f"--glob takes patterns inside the folder, such as '*.xlsx', not {given}"
-        )
-    return [glob.replace(os.sep, "/") for glob in globs if globs != ["none"]]
+    leaves_folder = re.compile(r"^/|^$|(^|/)\.\.(/|$)").search
+    if not _has_shape(globs, list[str]) or any(map(leaves_folder, globs)):
+        cause = f"--glob takes patterns inside the folder, such as '*.xlsx', not {given}"
+        raise _usage_error(cause)
+    return [] if globs == ["none"] else [glob.replace(os.sep, "/") for glob in globs]
 
 
 # ---- What a manifest says is ours, even if the rest of it is damaged -----------------------------
@@ -8855,7 +8830,6 @@ def _bears_out(recorded: Any, rebuilt: Any) -> bool:
 
 _READ_ONLY = 0o444
 _RUN_ID = "[0-9a-f]{16}"
-
 
 _LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
 
@@ -9001,9 +8975,7 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
 
 _MAX_DROP_BYTES = 2 << 30
 
-
 _MAX_UNMEASURED_BYTES = 128 << 20  # of an archive, held before its full size is known
-
 
 _MAX_DOCUMENT_BYTES = 64 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -9719,6 +9691,11 @@ def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
+    """One shop's money or, for None, that of all."""
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+
+
 def _money(cents: int, decimals: int) -> str:
     whole, fraction = divmod(abs(cents), 10**decimals)
     digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
@@ -9747,9 +9724,7 @@ _TO_NARROW = {
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 
-
 _NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
-
 
 _NUMBER = r"""(?x)
     (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
@@ -9995,9 +9970,7 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
 
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
 
-
 _DAY_OR_MONTH_FIRST = r"\d\d?[-/.]\d\d?[-/.]\d\d"
-
 
 _MOMENT = r"""(?ax)
     (?P<year> \d{4} )
@@ -10848,7 +10821,7 @@ _LAYOUTS: dict[tuple[str, ...], Callable[[Any], Iterator[_Block]]] = {
 
 
 def _blocks_of(report: Mapping[str, Any]) -> list[_Block]:
-    """None for a report that has only findings."""
+    """Empty for a report that has only findings."""
     for keys, lay_out in _LAYOUTS.items():
         if all(key in report for key in keys):
             return list(lay_out(report))
@@ -11098,9 +11071,8 @@ def _write_report(path: str, answer: Mapping[str, Any], command: str) -> None:
     if is_page:
         data = _render_page(_blocks_of(answer), list(_provenance_blocks(answer, command))).encode()
     else:
-        data = "".join(f"{','.join(cells)}\r\n" for cells in _sheet_rows(answer)).encode(
-            "utf-8-sig", "replace"
-        )
+        lines = (f"{','.join(cells)}\r\n" for cells in _sheet_rows(answer))
+        data = "".join(lines).encode("utf-8-sig", "replace")
     with _locked([os.path.dirname(path)]):
         if os.path.lexists(path) and not _is_writable_file(path):
             raise _would_overwrite(path, "is read-only or not an ordinary file")
@@ -11144,39 +11116,55 @@ def _provenance_blocks(answer: Mapping[str, Any], command: str) -> Iterator[_Blo
 def _sheet_rows(answer: Mapping[str, Any]) -> Iterator[list[str]]:
     """No column is named order_id, so that the report can never be taken for a drop."""
     decimals = answer.get("new", answer)["params"]["decimals"]
-
-    def money(cents: int) -> str:
-        return _money(cents, decimals).replace(",", "")
-
-    def texts(*cells: object) -> list[str]:
-        return [_spreadsheet_cell("" if cell is None else str(cell)) for cell in cells]
-
+    sides = ("after", "before") if "causes" in answer else (_OURS, _THEIRS)
     if "rows" in answer:
-        yield ["file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"]
-        for row in answer["rows"]:
-            winner = _place(row["superseded_by"]) if "superseded_by" in row else None
-            labels = texts(
-                row["file"], row["line"], row["order_id"], row["shop"], row["fate"], winner
-            )
-            is_read = row["qty"] is not None
-            yield labels + ([str(row["qty"]), money(row["amount_cents"])] if is_read else ["", ""])
-        return
-    first, second = ("after", "before") if "causes" in answer else (_OURS, _THEIRS)
-    if answer.get("level", "order") != "order":
-        yield ["shop", f"{first}_minus_{second}"]
-        for change in answer["shops"] or [answer] * bool(answer["delta_cents"]):
-            yield [*texts(change["shop"]), money(change["delta_cents"])]
-        return
-    sides = [f"{side}{part}" for side in (first, second) for part in ("", "_shop", "_rows")]
-    yield ["order", "cause", "detail", f"{first}_minus_{second}", *sides]
-    for order in answer["orders"]:
-        cells = texts(
-            order["order_id"], _cause_name(order.get("cause", "inputs")), order.get("detail")
-        )
-        cells.append(money(order["delta_cents"]))
-        for rows in (order[first], order[second]):
-            cells += [money(_counted_cents(rows)), *texts(_shops_of(rows), _describe_places(rows))]
+        return _sheet_of_rows(answer["rows"], decimals)
+    if answer.get("level", "order") == "order":
+        return _sheet_of_orders(answer["orders"], sides, decimals)
+    whole = [answer] if answer["delta_cents"] else []
+    return _sheet_of_shops(answer["shops"] or whole, sides, decimals)
+
+
+def _sheet_of_rows(rows: list[Any], decimals: int) -> Iterator[list[str]]:
+    yield ["file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"]
+    for row in rows:
+        labels = [row[key] for key in ("file", "line", "order_id", "shop", "fate")]
+        winner = _place(row["superseded_by"]) if "superseded_by" in row else None
+        figures = ["", ""]
+        if row["qty"] is not None:
+            figures = [str(row["qty"]), _sheet_money(row["amount_cents"], decimals)]
+        yield [*_sheet_texts(*labels, winner), *figures]
+
+
+def _sheet_of_orders(
+    orders: list[Any], sides: tuple[str, str], decimals: int
+) -> Iterator[list[str]]:
+    columns_of_sides = [f"{side}{part}" for side in sides for part in ("", "_shop", "_rows")]
+    yield ["order", "cause", "detail", "_minus_".join(sides), *columns_of_sides]
+    for order in orders:
+        cause = _cause_name(order.get("cause", "inputs"))
+        cells = _sheet_texts(order["order_id"], cause, order.get("detail"))
+        cells.append(_sheet_money(order["delta_cents"], decimals))
+        for rows in (order[side] for side in sides):
+            cells.append(_sheet_money(_counted_cents(rows), decimals))
+            cells += _sheet_texts(_shops_of(rows), _describe_places(rows))
         yield cells
+
+
+def _sheet_of_shops(
+    changes: list[Any], sides: tuple[str, str], decimals: int
+) -> Iterator[list[str]]:
+    yield ["shop", "_minus_".join(sides)]
+    for change in changes:
+        yield [*_sheet_texts(change["shop"]), _sheet_money(change["delta_cents"], decimals)]
+
+
+def _sheet_money(cents: int, decimals: int) -> str:
+    return _money(cents, decimals).replace(",", "")
+
+
+def _sheet_texts(*cells: object) -> list[str]:
+    return [_spreadsheet_cell("" if cell is None else str(cell)) for cell in cells]
 
 
 # ==== 18. Command line ============================================================================

@@ -277,3 +277,35 @@ def test_probe_gives_one_note_for_all_that_it_could_not_show():
     report = lineage.probe(write("b.csv", HEADER + "1,a,1,5\n"))
     assert len(report["unconfirmed"]) > 1
     assert kinds(report).count("unconfirmed") == 1
+
+
+def test_a_header_with_a_line_break_is_listed_as_it_can_be_typed():
+    write("a.csv", 'order_id,shop,qty,"net\namount"\n1,a,1,5\n')
+    assert '"net amount"' in cli("run", "a.csv").err
+    assert cli("run", "a.csv", "--column", "amount=net amount").code == 0
+
+
+def test_blank_amounts_may_be_debit_beside_credit():
+    write("a.csv", "order_id,shop,qty,amount,debit\n1,a,1,5,\n2,a,1,,2\n3,a,1,,1\n")
+    assert "--subtract" in cli("run", "a.csv").err
+
+
+def test_an_entry_that_lacks_only_its_id_is_not_called_a_total():
+    write("a.csv", "order_id,shop,qty,amount\n1,a,1,5\n,a,1,7\n3,a,1,1\n")
+    refusal = cli("run", "a.csv").err
+    assert "order_id is blank" in refusal
+    assert "total" not in refusal
+
+
+def test_a_bad_value_is_quoted_as_it_was_typed():
+    write("a.csv", "order_id,shop,qty,amount\n1,a,1,5\n")
+    assert cli("run", "a.csv", "--column", "order_id=").err.endswith("not order_id=\n")
+
+
+def test_reads_says_why_a_copy_with_other_line_ends_matches_no_run():
+    drop = write("in/a.csv", "order_id,shop,qty,amount\n1,a,1,5\n")
+    assert cli("run", "in", "--keep", "kept").code == 0
+    copy = write("copy.txt", drop.read_bytes().replace(b"\n", b"\r\n"))
+    outcome = cli("trace", "kept", "--reads", copy)
+    assert (outcome.code, outcome.out) == (0, "No kept run matches.\n")
+    assert "compares bytes" in outcome.err
