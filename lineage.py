@@ -14,6 +14,7 @@ plan      the params, worked out once: which columns have which roles, and which
 build     drops and a plan in, a result out; every command but digest rests on it
 contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
 kept run  a folder that stands alone, with an output, its manifest, its drops and its code
+night     one time that a run on live drops was kept; its home is the folder of kept runs
 finding   an error ("stop"), a warning or a note
 
  1. Records            findings, errors, and the data that crosses sections
@@ -44,7 +45,7 @@ call the engine, which never calls them. The two outside may call anything.
 
 A feature is an entry in a table, and one function:
 
-an option            `_Params` and `_OPTIONS`; if it names a column, `_make_plan` asks for it
+an option            `_Params` and `_OPTIONS`
 a row filter         `_FILTER_MAKERS`, and `_FATES` if its rows have a fate of their own
 an input format      `_FORMATS`
 a word for --fill    `_FILL_WORDS`
@@ -273,6 +274,7 @@ class _Filter(NamedTuple):
     rows_left_out: Callable[[_Table, _Values], Iterable[int]]
     trial_cells: Sequence[str] = ()  # what probe writes into the column to make the filter act
     named_cells: Sequence[str] = ()  # what the user expects to occur in the column
+    needs_days: bool = False  # dates are parsed only if a filter asks for them
 
 
 class _Edge(NamedTuple):
@@ -440,6 +442,7 @@ def run(
 ) -> _RunReport:
     """Sum the drops by shop, and write the output beside its manifest.
 
+    A folder of kept runs stands for every drop that was kept there.
     `options` are `like`, `glob` and the keys of `params`.
     """
     settings = _settle_options(options)
@@ -1089,11 +1092,12 @@ def _check_question_about_history(question: _Question) -> None:
 def _make_plan(params: _Params, is_legacy: bool = False) -> _Plan:
     for zone in filter(None, [params["timezone"], params["source_timezone"]]):
         _load_zone(zone)
-    in_use = [*_ROLES, "date"] if params["period"] else _ROLES
+    filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
+    needs_days = any(row_filter.needs_days for row_filter in filters)
+    in_use = [*_ROLES, "date"] if needs_days else _ROLES
     roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
     terms = dict.fromkeys([roles["amount"], *params["add"]], 1)
     terms |= dict.fromkeys(params["subtract"], -1)
-    filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
     filtered = [row_filter.column for row_filter in filters if row_filter.column]
     copied = [column for column, value in params["fill"].items() if value in _COPYING_WORDS]
     needed = _distinct([*roles.values(), *terms, *filtered, *params["key"], *copied])
@@ -1152,7 +1156,8 @@ def _period_filters(params: _Params) -> Iterator[_Filter]:
         first, last = params["period"]
         rows_left_out = partial(_rows_outside, _day_number(first), _day_number(last))
         trial_cells = [_TypedDate(first), _TypedDate("0001-01-01")]
-        yield _Filter(params["columns"]["date"], _OUT_OF_PERIOD, rows_left_out, trial_cells)
+        column = params["columns"]["date"]
+        yield _Filter(column, _OUT_OF_PERIOD, rows_left_out, trial_cells, needs_days=True)
 
 
 # The needed columns, the declared lineage and probe's experiments all follow from these.
@@ -1504,12 +1509,12 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
 
 def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
     parsed = _parse_rows(table, plan)
-    counted_total = _find_counted_total(parsed.rows, parsed.written.values, plan)
-    if table.subtotals:
-        counted_total = _find_counted_subtotals(parsed.rows, table.subtotals, plan)
+    counted_totals = list(_find_counted_subtotals(parsed.rows, table.subtotals, plan))
+    if not counted_totals:
+        counted_totals += _find_counted_total(parsed.rows, parsed.written.values, plan)
     return drop._replace(
         input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
-        findings=[*drop.findings, *parsed.findings, *counted_total],
+        findings=[*drop.findings, *parsed.findings, *counted_totals],
         rows=parsed.rows,
         rejected=[*parsed.rejected, *drop.rejected],
         sightings=list(_sight_named_cells(table, parsed, plan)),
@@ -1646,7 +1651,7 @@ def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Piece | None:
     if table.findings or table.lines != range(2, data.count(b"\n") + 1):
         return None
     parsed = _parse_rows(table, plan)
-    if parsed.findings or _find_subtotals(table, plan):
+    if parsed.findings or _may_have_subtotals(table, plan):
         return None
     drop = _describe_drop(source, file, table, plan)._replace(
         sightings=list(_sight_named_cells(table, parsed, plan)),
@@ -2336,7 +2341,7 @@ class _Values(NamedTuple):
     qtys: Sequence[int]
     written: _Numbers  # the amount cells, before the unit price, other columns and rounding
     cents: list[int]
-    days: list[int]  # empty unless there is a period
+    days: list[int]  # empty unless a filter needs them
     faults: dict[str, dict[int, str]]  # why a cell is bad, by its column and then by its row
 
 
@@ -2830,6 +2835,13 @@ _SIGNS_WITHOUT_CENTS = ("円", "¥", "￥", "JPY", "원", "₩", "￦", "KRW", "
 
 
 # ---- Totals and subtotals among the rows ---------------------------------------------------------
+#
+# Only the first of these is sure enough to change a total. The others are pointed out.
+#
+# the last row, nameless, the sum of all above     `_reject_totals_row`
+# the last row, filled, near that sum              `_find_filled_total`
+# any row, labelled or part blank, a block's sum   `_find_subtotals`, `_find_counted_subtotals`
+# the last row, whole, the sum of those above      `_find_counted_total`
 
 
 def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], list[Finding]]:
@@ -2893,59 +2905,121 @@ def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
     if near or (has_unread_money and 0 < totals[0] < last):
         cause = (
             f"the last row says {_money(last, amounts.scale)}, the readable rows above it "
-            f"{_money((near or totals)[0], amounts.scale)}, and --fill makes it count; "
+            f"{_money((near or totals)[0], amounts.scale)}, and it counts as an order; "
             "if it is a totals row, remove it"
         )
         yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
 
 
+_ROWS_SAMPLED_FOR_SUBTOTALS = 1000
 _TOTAL_LABEL = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
 
 
 def _find_subtotals(table: _Table, plan: _Plan) -> dict[int, int]:
-    """By line, how many rows each adds up. A lone one in the last row has its own rules."""
-    cells = table.column(plan.roles["amount"])
-
-    def search(rows: int) -> dict[int, int]:
-        amounts = _parse_numbers(cells[:rows], _money_notation(plan))
-        return dict(_match_sums_of_blocks(table, amounts.values))
-
-    ends_in_footnote = cells and not re.search(r"\d", cells[-1])
-    if not (plan.params["fill"] or ends_in_footnote or search(_MAX_ROWS_IN_SUBTOTAL)):
+    """By line, how many rows each adds up."""
+    if not _may_have_subtotals(table, plan):
         return {}
-    subtotals = search(len(cells))
-    is_chance = sum(subtotals.values()) < _MIN_ROWS_IN_TOTAL
-    return {} if is_chance or list(subtotals) == [table.lines[-1]] else subtotals
+    subtotals = dict(_match_sums_of_blocks(table, len(table.lines), plan))
+    if sum(subtotals.values()) >= _MIN_ROWS_IN_TOTAL:
+        is_closing_total = list(subtotals) == [table.lines[-1]]  # which has its own rules
+        return {} if is_closing_total else subtotals
+    # So few rows add up by chance, and only a label tells.
+    indexes = _indexes_of(set(subtotals), table.lines) if sum(subtotals.values()) > 1 else []
+    return subtotals if any(_has_total_label(table, index) for index in indexes) else {}
 
 
-def _match_sums_of_blocks(table: _Table, amounts: list[int]) -> Iterator[tuple[int, int]]:
-    """A block starts at the top or after a subtotal, and runs down to the row that sums it."""
+def _may_have_subtotals(table: _Table, plan: _Plan) -> bool:
+    """A look at the top and at the last row, which spares a plain drop the search."""
+    if not table.lines:
+        return False
+    last_cells = [_fold(table.column(name)[-1]) for name in plan.roles.values()]
+    ends_oddly = any(not cell or re.search(_TOTAL_LABEL, cell) for cell in last_cells)
+    if plan.params["fill"] or ends_oddly:
+        return True
+    return any(_match_sums_of_blocks(table, _ROWS_SAMPLED_FOR_SUBTOTALS, plan))
+
+
+class _BlockStart(NamedTuple):
+    items_above: int
+    gross_above: int  # their amounts without signs
+
+
+def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tuple[int, int]]:
+    """The line of each subtotal in the first rows, and how many items it adds up.
+
+    A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts at
+    the top again.
+    """
+    cells = table.column(plan.roles["amount"])[:rows]
+    amounts = _parse_numbers(cells, _money_notation(plan)).values
     items: list[int] = []
     net = gross = 0
-    starts = {net: (len(items), gross)}
+    start_by_net = {net: _BlockStart(len(items), gross)}
     for index, amount in compress(enumerate(amounts), amounts):
-        if net - amount in starts:
-            first, gross_before = starts[net - amount]
-            # Where most of the money cancels, as in a journal, any amount may be the sum.
-            is_telling = gross - gross_before <= 2 * abs(amount)
-            if is_telling and _is_unlike_rows(table, index, items[first:]):
-                yield table.lines[index], len(items) - first
-                starts[net] = (len(items), gross)
-                continue
-        items.append(index)
-        net += amount
-        gross += abs(amount)
+        start = start_by_net.get(net - amount)
+        # Where most of the money cancels, as in a journal, any amount may be the sum.
+        is_sum = start and gross - start.gross_above <= 2 * abs(amount)
+        if start and is_sum and _is_unlike_items(table, index, items[start.items_above :]):
+            yield table.lines[index], len(items) - start.items_above
+            start_by_net[net] = _BlockStart(len(items), gross)
+        else:
+            items.append(index)
+            net += amount
+            gross += abs(amount)
 
 
-def _is_unlike_rows(table: _Table, index: int, others: list[int]) -> bool:
-    """It has a label such as 小計, or a blank where several others all have a value."""
-    for cells in map(table.cells, table.names):
-        own = _fold(cells[index])
-        if re.search(_TOTAL_LABEL, own) and own != _fold(cells[others[-1]]):
-            return True
-        if not own and len(others) > 1 and all(cells[other].strip() for other in others):
-            return True
-    return False
+def _is_unlike_items(table: _Table, index: int, items: list[int]) -> bool:
+    if _has_total_label(table, index):
+        return True
+    blank_columns = (cells for cells in map(table.cells, table.names) if not cells[index].strip())
+    return len(items) > 1 and any(all(cells[at].strip() for at in items) for cells in blank_columns)
+
+
+def _has_total_label(table: _Table, index: int) -> bool:
+    """Such as 小計. A shop that is called Total has that name in the first row too."""
+    columns = (cells for cells in map(table.cells, table.names) if cells[index] != cells[0])
+    return any(re.search(_TOTAL_LABEL, _fold(cells[index])) for cells in columns)
+
+
+def _find_counted_total(rows: _Rows, written: Sequence[int], plan: _Plan) -> Iterator[Finding]:
+    summed = _rows_summed_by_last(written)
+    if plan.params["unit_price"] or plan.params["round"] or len(plan.terms) > 1:
+        summed = max(summed, _rows_summed_by_last(rows.cents))
+    if summed:
+        cause = (
+            f"the last row's amount is the sum of the {summed:,} above it; "
+            "if it is a totals row, remove it"
+        )
+        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], plan.roles["amount"])
+
+
+def _find_counted_subtotals(
+    rows: _Rows, subtotals: Mapping[int, int], plan: _Plan
+) -> Iterator[Finding]:
+    marked = _indexes_of(set(subtotals), rows.lines) if subtotals else []
+    indexes = [index for index in marked if rows.fates[index] == _COUNTED]
+    if indexes:
+        share = rows.share("", indexes)
+        cause = (
+            f"looks like a subtotal, the sum of {_plural(subtotals[share.line], 'row')} above it, "
+            f"and counts as an order ({plan.size(share.rows, share.cents)}); "
+            "remove such rows, or --exclude them by their label"
+        )
+        yield share.warning("totals_row", cause, plan.roles["amount"])
+
+
+def _rows_summed_by_last(amounts: Sequence[int]) -> int:
+    """How many of the amounts just above the last one add up to it, or 0."""
+    if len(amounts) <= _MIN_ROWS_IN_TOTAL or amounts[-1] == 0:
+        return 0
+    last = amounts[-1]
+    if sum(amounts) - last == last:
+        return len(amounts) - 1
+    upwards = islice(reversed(amounts), 1, 1 + _MAX_ROWS_IN_SUBTOTAL)
+    for rows, subtotal in enumerate(accumulate(upwards), 1):
+        if subtotal == last and rows >= _MIN_ROWS_IN_TOTAL:
+            return rows
+    return 0
 
 
 # ---- Fills ---------------------------------------------------------------------------------------
@@ -2956,7 +3030,7 @@ def _complete_table(table: _Table, plan: _Plan) -> tuple[_Table, list[_Rejected]
     totals_rows, findings = _reject_totals_row(table, plan)
     table = table.without_lines({total.row["line"] for total in totals_rows})
     table = table._replace(subtotals=_find_subtotals(table, plan))
-    if not totals_rows and not table.subtotals:
+    if not totals_rows and max(table.subtotals, default=0) not in table.lines[-1:]:
         findings += _find_filled_total(table, plan)
     fills = plan.params["fill"].items()
     counts = {}
@@ -3055,46 +3129,6 @@ def _find_rounded_ids(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Fin
             "export the ids as text"
         )
         yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
-
-
-def _find_counted_total(rows: _Rows, written: Sequence[int], plan: _Plan) -> Iterator[Finding]:
-    summed = _rows_summed_by_last(written)
-    if plan.params["unit_price"] or plan.params["round"] or len(plan.terms) > 1:
-        summed = max(summed, _rows_summed_by_last(rows.cents))
-    if summed:
-        cause = (
-            f"the last row's amount is the sum of the {summed:,} above it; "
-            "if it is a totals row, remove it"
-        )
-        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], plan.roles["amount"])
-
-
-def _find_counted_subtotals(
-    rows: _Rows, subtotals: Mapping[int, int], plan: _Plan
-) -> Iterator[Finding]:
-    indexes = [at for at in _indexes_of(set(subtotals), rows.lines) if rows.fates[at] == _COUNTED]
-    if indexes:
-        share = rows.share("", indexes)
-        cause = (
-            f"looks like a subtotal, the sum of {_plural(subtotals[share.line], 'row')} above it, "
-            f"and counts as an order ({plan.size(share.rows, share.cents)}); "
-            "remove such rows, or --exclude them by their label"
-        )
-        yield share.warning("totals_row", cause, plan.roles["amount"])
-
-
-def _rows_summed_by_last(amounts: Sequence[int]) -> int:
-    """How many of the amounts just above the last one add up to it, or 0."""
-    if len(amounts) <= _MIN_ROWS_IN_TOTAL or amounts[-1] == 0:
-        return 0
-    last = amounts[-1]
-    if sum(amounts) - last == last:
-        return len(amounts) - 1
-    upwards = islice(reversed(amounts), 1, 1 + _MAX_ROWS_IN_SUBTOTAL)
-    for rows, subtotal in enumerate(accumulate(upwards), 1):
-        if subtotal == last and rows >= _MIN_ROWS_IN_TOTAL:
-            return rows
-    return 0
 
 
 # ==== 7. Contracts ================================================================================
@@ -5450,10 +5484,9 @@ def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None
     }
     for side in (ours, theirs):
         cause = f"only_{side.name}"
-        such = {
-            order.number for order, its in zip(differing, causes, strict=True) if its.name == cause
-        }
-        report["leads"] += _leads_for_cause(side, such, cause, shop)
+        has_cause = (found.name == cause for found in causes)
+        numbers = {order.number for order in compress(differing, has_cause)}
+        report["leads"] += _leads_for_cause(side, numbers, cause, shop)
 
 
 def _describe_gap(order: _Order, cause: _Cause, shop: str | None) -> _OrderGap:
@@ -5537,7 +5570,7 @@ class _Side:
     def is_unreadable(self, index: int) -> bool:
         return index >= self.starts[-1] and self.rejected[index - self.starts[-1]].cents is None
 
-    def counts(self, shop: str | None) -> bytes:
+    def counted_mask(self, shop: str | None) -> bytes:
         """1 for each row that is counted, in this shop or in any."""
         counted = self.fates.translate(_ONE_IF_COUNTED)
         return counted if shop is None else bytes(map(mul, counted, map(shop.__eq__, self.shops)))
@@ -5605,28 +5638,31 @@ def _read_their_files(
 ) -> tuple[_Side, list[Finding]]:
     """Like any drops, but that they may lack the id or the shop."""
     named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
-    lacking = {"shop"} if named.get("shop") == "" else set()
-    if lacking:
+    declared_missing = {"shop"} if named.get("shop") == "" else set()
+    if declared_missing:
         options = options | {"columns": named | {"shop": _NO_SHOP}}
     needs_qty = options.get("unit_price") or options.get("min_qty") is not None
     defaults = {"decimals": ours.params["decimals"], "columns": {} if needs_qty else {"qty": ""}}
     settings = _settle_options(options, _LEDGER_DEFAULTS | defaults)
     batch = _find_drops(paths, settings, command="trace")
 
-    result = _build_without(lacking, batch.sources, settings.params)
-    optional = {role for role in ("order_id", "shop") if settings.params["columns"][role] == role}
-    absent = _roles_that_all_lack(result) & optional - named.keys()
-    if absent and _roles_that_all_lack(result) == absent:
-        result = _build_without(lacking | absent, batch.sources, settings.params)
-    findings = [*batch.findings, *result.findings]
+    result = _build_with_stand_ins(declared_missing, batch.sources, settings.params)
+    columns = settings.params["columns"]
+    unnamed = {role for role in ("order_id", "shop") if columns[role] == role and role not in named}
+    found_missing = _roles_that_all_lack(result)
+    if found_missing and found_missing <= unnamed:
+        missing = declared_missing | found_missing
+        result = _build_with_stand_ins(missing, batch.sources, settings.params)
+    findings = [*batch.findings, *result.findings, *_find_resent(result)]
     if not settings.params["fill"]:
         findings = [finding for finding in findings if finding["kind"] != "filled"]
     _raise_if_stopped(findings)
-    findings += [_note_lacking_column(role, result) for role in sorted(absent)]
-    return _Side(_THEIRS, result, has_shops="shop" not in lacking | absent), findings
+    findings += [_note_lacking_column(role, result) for role in sorted(found_missing)]
+    has_shops = "shop" not in declared_missing | found_missing
+    return _Side(_THEIRS, result, has_shops), findings
 
 
-def _build_without(roles: set[str], sources: list[_Source], params: _Params) -> _Result:
+def _build_with_stand_ins(roles: set[str], sources: list[_Source], params: _Params) -> _Result:
     stand_ins = {"order_id": "{row}", "shop": _NO_SHOP}
     fill = params["fill"] | {params["columns"][role]: stand_ins[role] for role in sorted(roles)}
     plan = _make_plan(params | {"fill": fill})
@@ -5688,20 +5724,37 @@ def _check_comparable(ours: _Side, theirs: _Side, shop: str | None) -> Iterator[
 _MIN_ORDERS_FOR_SHOP_NAME = 5
 
 
-def _match_sides(ours: _Side, theirs: _Side) -> Iterator[Finding]:
-    """Give their shops our names, and the orders of both sides shared numbers."""
+def _match_sides(ours: _Side, theirs: _Side) -> list[Finding]:
+    """Change both sides: their shops get our names, and all orders get shared numbers."""
+    findings = []
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
     if ours.has_ids and theirs.has_ids:
-        findings = _number_orders(ours, theirs, by_shop=False)
+        findings = _match_orders(ours, theirs, by_shop=False)
         if theirs.has_shops:
             theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
         if ours.plan.is_keyed_by_shop():
-            findings = _number_orders(ours, theirs, by_shop=True)
-        yield from findings
-    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in theirs.our_shop_names.items()]
-    if pairs:
-        yield _finding("shop_spelling", "note", f"their shops by our names: {', '.join(pairs)}")
+            findings = _match_orders(ours, theirs, by_shop=True)
+    return [*findings, *_describe_shop_names(theirs)]
+
+
+def _describe_shop_names(theirs: _Side) -> Iterator[Finding]:
+    names = theirs.our_shop_names
+    if not names:
+        return
+    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
+    cause = f"their shops by our names: {', '.join(pairs)}"
+    doubtful = [
+        their
+        for their, our in names.items()
+        if our in theirs.result.all_shops and _fold_id(their) != _fold_id(our)
+    ]
+    if doubtful:
+        cause += (
+            f". They also use our name for {_quote_list(doubtful)}, "
+            "so these may be orders that were booked under another shop"
+        )
+    yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
 
 
 def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
@@ -5739,7 +5792,24 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
     }
 
 
-def _number_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
+def _match_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
+    matched, only_ours, only_theirs = _number_orders(ours, theirs, by_shop)
+    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
+    findings = []
+    if pairs:
+        renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
+        theirs.numbers = array("I", map(renumbered.get, theirs.numbers, theirs.numbers))
+        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
+        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
+        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
+    return [*findings, *_check_matches(matched + len(pairs), only_ours, only_theirs)]
+
+
+def _number_orders(
+    ours: _Side, theirs: _Side, by_shop: bool
+) -> tuple[int, dict[str, int], dict[str, int]]:
+    """Returns how many orders match exactly, and the numbers of the rest on each side."""
+
     def number(side: _Side, start: int) -> array[int]:
         keys = map("{}\0{}".format, side.shops, side.ids()) if by_shop else side.ids()
         return array("i", list(map(numbers.setdefault, keys, count(start))))
@@ -5752,17 +5822,9 @@ def _number_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
     for shared in theirs.numbers:
         is_left_over[shared] = False
     only_ours = dict(compress(numbers.items(), map(is_left_over.__getitem__, numbers.values())))
-    only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
-
-    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
-    findings = []
-    if pairs:
-        renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
-        theirs.numbers = array("I", map(renumbered.get, theirs.numbers, theirs.numbers))
-        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
-        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
-        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
-    return [*findings, *_check_matches(our_orders - len(only_ours), only_ours, only_theirs)]
+    newest_first = reversed(numbers.items())
+    only_theirs = dict(islice(newest_first, len(numbers) - our_orders))
+    return our_orders - len(only_ours), only_ours, only_theirs
 
 
 def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> list[tuple[str, str]]:
@@ -5881,19 +5943,19 @@ def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[in
     """The orders that have a gap or several shops. No other needs its rows looked at."""
     size = len(ours.fates) + len(theirs.fates)
     gaps = [0] * size
-    homes: list[str | None] = [None] * size
+    first_shops: list[str | None] = [None] * size
     suspects = set()
     for side, signed_cents in ((ours, ours.cents), (theirs, map(neg, theirs.cents))):
         shops = side.shops if theirs.has_shops else repeat("")
         rows = zip(side.numbers, shops, signed_cents, strict=False)
-        for number, home, cents in compress(rows, side.counts(shop)):
+        for number, row_shop, cents in compress(rows, side.counted_mask(shop)):
             gaps[number] += cents
-            if homes[number] is None:
-                homes[number] = home
-            elif homes[number] != home:
+            if first_shops[number] is None:
+                first_shops[number] = row_shop
+            elif first_shops[number] != row_shop:
                 suspects.add(number)
     suspects.update(compress(count(), gaps))
-    return suspects, size - homes.count(None)
+    return suspects, size - first_shops.count(None)
 
 
 # ---- Causes --------------------------------------------------------------------------------------
@@ -5908,6 +5970,17 @@ _AMOUNT_DIFFERS = "the amount differs too"
 class _Cause(NamedTuple):
     name: str
     detail: str | None = None
+
+
+class _Offer(NamedTuple):
+    """A cause that fits several orders."""
+
+    cause: _Cause
+    orders: set[int]
+    plausibility: int = 0  # decides between offers that fit equally many
+
+    def strength(self) -> tuple[int, int]:
+        return len(self.orders), self.plausibility
 
 
 def _other_shop(order: _Order) -> _Cause | None:
@@ -5958,7 +6031,7 @@ def _rounding(order: _Order) -> _Cause | None:
     return _Cause("rounding") if abs(order.gap()) <= order.most_rows() else None
 
 
-def _by_column(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
+def _by_column(orders: list[_Order]) -> Iterator[_Offer]:
     fitting = defaultdict(set)
     for halves in ([order.ours for order in orders], [order.theirs for order in orders]):
         side = halves[0].side
@@ -5971,10 +6044,10 @@ def _by_column(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
                     fitting[name].add(order.number)
     for name, fits in fitting.items():
         if len(fits) >= _MIN_ORDERS_FOR_COLUMN:
-            yield _Cause("column", name), fits
+            yield _Offer(_Cause("column", name), fits)
 
 
-def _by_rate(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
+def _by_rate(orders: list[_Order]) -> Iterator[_Offer]:
     for way, formula in enumerate(["ours = theirs", "theirs = ours"]):
         pairs = [[half.cents for half in order.both_ways()[way]] for order in orders]
         large = [(cents, base) for cents, base in pairs if abs(base) >= _MIN_CENTS_FOR_RATE]
@@ -5986,8 +6059,10 @@ def _by_rate(orders: list[_Order]) -> Iterator[tuple[_Cause, set[int]]]:
                 if abs(1000 * cents - per_mille * base) <= 1000 * order.most_rows()
             ]
             if per_mille > 0 and _bear_witness_to_rate(fits):
-                detail = f"{formula} × {_money(per_mille, 3)}"
-                yield _Cause("rate", detail), {order.number for order, _ in fits}
+                cause = _Cause("rate", f"{formula} × {_money(per_mille, 3)}")
+                # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
+                plausibility = 2 * (per_mille % 10 == 0) + (per_mille >= 1000)
+                yield _Offer(cause, {order.number for order, _ in fits}, plausibility)
 
 
 def _bear_witness_to_rate(fits: list[tuple[_Order, int]]) -> bool:
@@ -6024,36 +6099,34 @@ def _assign_causes(orders: list[_Order]) -> list[_Cause]:
     }
     for rule in _PATTERN_RULES:
         while left := [order for order in orders if causes[order.number] is _UNEXPLAINED]:
-            cause, fits = max(rule(left), key=_strength, default=(_UNEXPLAINED, set()))
-            if 10 * len(fits) < len(left):
+            best = max(rule(left), key=_Offer.strength, default=None)
+            if best is None or 10 * len(best.orders) < len(left):
                 break
-            causes |= dict.fromkeys(fits, cause)
+            causes |= dict.fromkeys(best.orders, best.cause)
     return list(causes.values())
-
-
-def _strength(offer: tuple[_Cause, set[int]]) -> tuple[int, int, bool]:
-    """Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800."""
-    cause, fits = offer
-    detail = cause.detail or ""
-    return len(fits), detail.endswith("0"), "× 0." not in detail
 
 
 def _left_out_by(half: _Half, other: _Half) -> _Cause | None:
     """The fate of rows that this side has, but does not count."""
     shortfall = other.cents - half.cents
-    for fate in (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED):
+    for fate in range(_SUPERSEDED + 1, len(_FATES)):
         if _sum_entries(half.with_fate(fate)) == shortfall:
             return _Cause(_FATES[fate])
     if other.rows and shortfall in _changes_by_older_versions(half):
         return _Cause(_FATES[_SUPERSEDED])
+    return _left_out_wholly(half, other)
+
+
+def _left_out_wholly(half: _Half, other: _Half) -> _Cause | None:
+    """The fate of an order of which no row counts, even if its amount would not close the gap."""
     current = [entry for entry in half.rows if entry.fate != _SUPERSEDED]
     if not current or any(entry.fate == _COUNTED for entry in current):
         return None
-    winner = max(current, key=lambda entry: (entry.fate != _REJECTED, abs(entry.cents)))
+    main_row = max(current, key=lambda entry: (entry.fate != _REJECTED, abs(entry.cents)))
     detail = None if _sum_entries(current) == other.cents else _AMOUNT_DIFFERS
-    if half.side.is_unreadable(winner.position):
+    if half.side.is_unreadable(main_row.position):
         detail = "the amount cannot be read"
-    return _Cause(_FATES[winner.fate], detail)
+    return _Cause(_FATES[main_row.fate], detail)
 
 
 def _changes_by_older_versions(half: _Half) -> Iterator[int]:
@@ -6066,14 +6139,14 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
         return winners_file != entry.row["file"] and (winners_file, entry.content()) in in_drops
 
     versions = [entry for entry in superseded if not is_mere_copy(entry)]
-    yield _sum_entries(versions)
+    yield _sum_entries(versions)  # all of them as well
     if half.side.plan.params["duplicates"] != "last-drop":
         counted = {_place(entry.row): entry.cents for entry in half.counted}
-        for entry in versions:
+        for entry in versions:  # one row instead of its winner
             yield entry.cents - counted.get(_place(entry.row["superseded_by"]), 0)
     for in_one_drop in _group_by(lambda entry: entry.row["file"], superseded).values():
         if not all(map(is_mere_copy, in_one_drop)) or half.side.plan.allows_line_items():
-            yield _sum_entries(in_one_drop) - half.cents
+            yield _sum_entries(in_one_drop) - half.cents  # one drop's rows instead of all
 
 
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
@@ -6120,20 +6193,22 @@ def _date_column(side: _Side, calendar: _Calendar) -> str | None:
     return None
 
 
-def _leads_for_cause(side: _Side, such: set[int], cause: str, shop: str | None) -> list[_Lead]:
+def _leads_for_cause(
+    side: _Side, with_cause: set[int], cause: str, shop: str | None
+) -> list[_Lead]:
     """The groups nine in ten of whose orders are among these."""
-    if len(such) < _MIN_ORDERS_FOR_LEAD:
+    if len(with_cause) < _MIN_ORDERS_FOR_LEAD:
         return []
-    counts = side.counts(shop)
-    indexes = [index for index in _indexes_of(such, side.numbers) if counts[index]]
+    is_counted = side.counted_mask(shop)
+    indexes = [index for index in _indexes_of(with_cause, side.numbers) if is_counted[index]]
     leads = []
     for by, column, values in _groupings(side):
         groups = _group_by(values.__getitem__, indexes)
         sizes = {
             value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
         }
-        counted_rows = compress(zip(values, side.numbers, strict=True), counts)
-        for value, others in _nearly_pure_groups(sizes, counted_rows, such).items():
+        counted_rows = compress(zip(values, side.numbers, strict=True), is_counted)
+        for value, others in _nearly_pure_groups(sizes, counted_rows, with_cause).items():
             cents = sum(_look_up_all(groups[value], side.cents))
             lead = _lead(by, column, value, shop, len(groups[value]), cents)
             lead["cause"] = cause
@@ -6142,14 +6217,14 @@ def _leads_for_cause(side: _Side, such: set[int], cause: str, shop: str | None) 
 
 
 def _nearly_pure_groups(
-    sizes: dict[str, int], rows: Iterable[tuple[str, int]], such: set[int]
+    sizes: dict[str, int], rows: Iterable[tuple[str, int]], with_cause: set[int]
 ) -> dict[str, set[int]]:
     """The other orders of each group that has few. `sizes` counts a group's orders of this kind."""
     others: dict[str, set[int]] = {
         value: set() for value, size in sizes.items() if size >= _MIN_ORDERS_FOR_LEAD
     }
     for value, number in rows:
-        if value in others and number not in such:
+        if value in others and number not in with_cause:
             others[value].add(number)
             if 9 * len(others[value]) > sizes[value]:
                 del others[value]
@@ -6191,7 +6266,9 @@ def _leads_from_totals(ours: _Side, totals: dict[str | None, tuple[int, int]]) -
         whole = _Grouping("column", name, [""] * len(ours.fates))
         leads += _groups_that_equal(gaps, ours, whole, ours.as_money(ours.column(name)).values)
     for shop, (our_cents, their_cents) in totals.items():
-        for by, formula in _ratios_between(our_cents, their_cents, ours.counts(shop).count(1)):
+        for by, formula in _ratios_between(
+            our_cents, their_cents, ours.counted_mask(shop).count(1)
+        ):
             leads.append(_lead(by, None, formula, shop, None, our_cents - their_cents))
     places = {shop: place for place, shop in enumerate(totals)}
     return sorted(leads, key=lambda lead: places[lead["shop"]])
@@ -7473,6 +7550,7 @@ def _find_drops(
         listing = _Listing([], [*kept.findings])
     else:
         listing = _list_drops(paths, command, globs, own_files)
+        listing.findings.extend(_find_strays_among_kept_runs(paths))
         kept = _order_named_kept_drops(listing.paths)
     others = [path for path in listing.paths if not kept or not _lies_in_kept_run(path)]
     kept_drops = kept.drops if kept else []
@@ -7505,6 +7583,18 @@ def _find_kept_drops(
             raise _usage_error("holds kept runs, so name it alone, or name its drops", path)
         return _gather_kept_drops(path, settings)
     return None
+
+
+def _find_strays_among_kept_runs(paths: list[str]) -> Iterator[Finding]:
+    """One file that is put beside kept runs makes their folder a folder of drops."""
+    for path in filter(_holds_kept_runs, paths):
+        sources = {event.line["source"] for event in _read_log(path) if event.line}
+        if sources and "." not in sources:
+            cause = (
+                "holds drops beside its kept runs, so only those drops are read; "
+                "move them away to sum the kept runs"
+            )
+            yield _finding("unread_folder", "warn", cause, _path_to_text(path))
 
 
 def _common_folder(folders: list[str]) -> str:
@@ -7971,11 +8061,17 @@ def _read_history(home: str) -> list[_Event]:
         _SHOW_PROGRESS.get()(f"reading manifest {number:,} of {len(run_ids):,}")
         stored = runs[run_id] = _load_kept_run(os.path.join(home, run_id))
         created_at = stored.manifest["created_at"] if stored else ""
-        first = first_events.get(run_id)
-        if not first or (stored and first.is_repeat() and created_at[:10] < first.kept_at[:10]):
+        if _was_first_kept_unlogged(first_events.get(run_id), created_at):
             unlogged.append(_Event(created_at, run_id, home, None, {}, stored))
     logged = [event._replace(stored=runs.get(event.run_id)) for event in log]
     return sorted(unlogged + logged, key=lambda event: event.kept_at)
+
+
+def _was_first_kept_unlogged(first_logged: _Event | None, created_at: str) -> bool:
+    """The log lacks the run, or knows only that it was kept again on a later day."""
+    if first_logged is None:
+        return True
+    return first_logged.is_repeat() and "" < created_at[:10] < first_logged.kept_at[:10]
 
 
 def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
@@ -8120,7 +8216,7 @@ def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
 
 
 def _hashes_meant_by(reads: str) -> tuple[str, ...]:
-    """Or their starts. An archive stands for its own bytes, and for what it unpacks to."""
+    """Hashes, or the start of one. An archive stands for its bytes, and for what it unpacks to."""
     if os.path.isfile(reads):
         return _hash_file(reads)["sha256"], *([_hash_unpacked(reads)] if _is_archive(reads) else [])
     if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
@@ -8228,6 +8324,7 @@ def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
     present = [drop for drop in picked if drop.path]
     findings = [
         *_check_options_of_newest(nights, settings.params),
+        *_cap_findings(_check_twins(nights, settings.params)),
         *_check_one_source(nights),
         *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
         *_check_every_day_ran(nights),
@@ -8239,7 +8336,7 @@ def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
     if not present:
         no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(home))
         raise LineageError([*findings, no_drops], exit_code=2)
-    return _KeptDrops(_in_run_order(present, nights), findings)
+    return _KeptDrops(_in_run_order(_sound_and_distinct(present), nights), findings)
 
 
 def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
@@ -8270,7 +8367,7 @@ def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
         for drop in _distinct_drops([*nights, *named], [])
         if drop.sha256 in paths_by_hash
     ]
-    return _KeptDrops(_in_run_order(drops, nights), [])
+    return _KeptDrops(_in_run_order(_sound_and_distinct(drops), nights), [])
 
 
 def _events_of(folders: set[str]) -> list[_Event]:
@@ -8292,7 +8389,7 @@ def _check_kept_drops(drops: list[_KeptDrop]) -> None:
 
 
 def _check_none_is_deleted(folder: str) -> None:
-    """A listing would not miss a kept drop that is gone."""
+    """Refuse a folder in a kept run that has lost a drop, which a listing would not notice."""
     run_folder = _kept_run_around(os.path.join(folder, "any"))
     for event in _events_of({run_folder}) if run_folder else ():
         paths = [path for path in _drop_paths(event) if not os.path.isfile(path)]
@@ -8324,18 +8421,23 @@ def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDr
 
 def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
     """By name, and the versions of one name by when each last became the current one."""
-    _check_kept_drops(drops)
-    drops = [alike[0] for alike in _group_by(_content_hash, drops).values()]
     names = {drop.sha256: drop.name for drop in drops}
     current: dict[str, str] = {}
-    turns = dict.fromkeys(names, -1)
-    for turn, event in enumerate(nights):
+    became_current = dict.fromkeys(names, -1)  # the night's place in `nights`
+    for place, event in enumerate(nights):
         for name, sha256 in event.drops().items():
             if current.get(name) != sha256 and names.get(sha256) == name:
-                turns[sha256] = turn
+                became_current[sha256] = place
             current[name] = sha256
-    _check_order_is_known(nights, names, turns)
-    return sorted(drops, key=lambda drop: (_run_order(drop.name, True), turns[drop.sha256]))
+    _check_order_is_known(nights, names, became_current)
+    contexts = [event.stored.manifest["context"] for event in nights if event.stored]
+    by_name = partial(_run_order, subfolders_first=any(c.get("glob") for c in contexts))
+    return sorted(drops, key=lambda drop: (by_name(drop.name), became_current[drop.sha256]))
+
+
+def _sound_and_distinct(drops: list[_KeptDrop]) -> list[_KeptDrop]:
+    _check_kept_drops(drops)
+    return [alike[0] for alike in _group_by(_content_hash, drops).values()]
 
 
 def _content_hash(drop: _KeptDrop) -> str:
@@ -8344,7 +8446,7 @@ def _content_hash(drop: _KeptDrop) -> str:
 
 
 def _check_order_is_known(
-    nights: list[_Event], names: dict[str, str], turns: dict[str, int]
+    nights: list[_Event], names: dict[str, str], became_current: dict[str, int]
 ) -> None:
     """Within one second, only the log knows which run came first."""
     for kept_at, events in _group_by(lambda event: event.kept_at, nights).items():
@@ -8354,7 +8456,7 @@ def _check_order_is_known(
             sha256
             for event in events
             for name, sha256 in event.drops().items()
-            if names.get(sha256) == name and nights[turns[sha256]].kept_at <= kept_at
+            if names.get(sha256) == name and nights[became_current[sha256]].kept_at <= kept_at
         }
         for name, rivals in sorted(_group_by(names.get, versions).items()):
             if len(rivals) > 1:
@@ -8370,18 +8472,33 @@ def _check_options_of_newest(nights: list[_Event], params: _Params) -> Iterator[
     newest = next((event for event in reversed(nights) if event.stored), None)
     if newest is None or newest.stored is None:
         return
-    theirs: dict[str, Any] = dict(newest.stored.params)
-    ours: dict[str, Any] = dict(params)
-    aside = ["period"]
-    if not theirs["period"] or not ours["period"]:  # then how dates are read matters to only one
-        aside += _DATE_OPTIONS
-        theirs["columns"] = theirs["columns"] | {"date": ours["columns"]["date"]}
-    changes = _describe_option_changes(theirs | {key: ours[key] for key in aside}, ours)
-    if changes:
-        period = _spell_option(ours, "period") or ["--period", "none"] * bool(theirs["period"])
-        command = _quote_command("run", newest.home, "--like", newest.folder(), *period)
-        cause = f"the options differ from the newest kept run's ({changes}); {command} takes those"
-        yield _finding("options_differ", "warn", cause)
+    kept: dict[str, Any] = dict(newest.stored.params)
+    given: dict[str, Any] = dict(params)
+    ignored = ["period"]
+    if not kept["period"] or not given["period"]:  # then how dates are read matters to only one
+        ignored += _DATE_OPTIONS
+        kept["columns"] = kept["columns"] | {"date": given["columns"]["date"]}
+    changes = _describe_option_changes(kept | {key: given[key] for key in ignored}, given)
+    if not changes:
+        return
+    period = _spell_option(given, "period")
+    if kept["period"] and not period:
+        period = ["--period", "none"]
+    command = _quote_command("run", newest.home, "--like", newest.folder(), *period)
+    cause = f"the options differ from the newest kept run's ({changes}); {command} takes those"
+    yield _finding("options_differ", "warn", cause)
+
+
+def _check_twins(nights: list[_Event], params: _Params) -> Iterator[Finding]:
+    """A kept drop is known by its bytes, though a fill may have told two apart by their names."""
+    if not {"{file}", "{folder}"} & set(params["fill"].values()):
+        return
+    for stored in (event.stored for event in nights if event.stored):
+        inputs = [entry for entry in stored.manifest["inputs"] if entry["rows"]]
+        for first, *twins in _group_by(itemgetter("sha256"), inputs).values():
+            for twin in twins:
+                cause = f"has the same bytes as {first['name']}, and the total has them only once"
+                yield _finding("duplicate_drop", "warn", cause, twin["name"])
 
 
 def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:

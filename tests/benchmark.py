@@ -330,6 +330,7 @@ def main():
     parser.add_argument("--only", default=",".join(PARTS))
     parser.add_argument("--folder", help="keep the generated drops here, for another time")
     options = parser.parse_args()
+    os.makedirs(options.folder or ".", exist_ok=True)
     cores = len(os.sched_getaffinity(0))
     print(f"Python {sys.version.split()[0]}, {cores} cores, {options.rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(options.folder or scratch):

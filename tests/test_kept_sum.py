@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, kinds, only, rewrite, write
+from helpers import HEADER, cli, kinds, only, rewrite, totals, write
 from nights import LOG, drop, folder, keep, money, notes, run_id, warnings
 
 import lineage
@@ -280,3 +280,40 @@ def test_days_without_a_run_are_a_note():
     report = total()
     assert warnings(report) == []
     assert re.findall(r"2026-\d\d-\d\d", notes(report)) == ["2026-01-03", "2026-01-06"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "glob", "cents"), [(["d", "d/late"], [], 1200), (["d"], ["**/*.csv"], 1000)]
+)
+def test_subfolders_keep_the_place_that_they_had_in_the_nights(paths, glob, cents):
+    write("d/a.csv", HEADER + "1,a,1,10\n")
+    write("d/late/b.csv", HEADER + "1,a,1,12\n")
+    lineage.run(paths, glob=glob, keep="kept", out="night.csv")
+    lineage.run("kept")
+    assert totals() == totals("night.csv") == {"a": (1, 1, cents)}
+
+
+def test_equal_drops_that_only_their_names_told_apart_are_warned_of():
+    for shop in ("osaka", "tokyo"):
+        write(f"d/{shop}.csv", "order_id,qty,amount\n1,1,10\n")
+    options = {"fill": {"shop": "{file}"}, "key": ["shop"]}
+    lineage.run("d", keep="kept", out="night.csv", **options)
+    assert only(lineage.run("kept", **options), "duplicate_drop")["file"] == "tokyo.csv"
+
+
+@pytest.mark.parametrize(("source", "warnings"), [("d", 1), ("kept", 0)])
+def test_a_stray_drop_that_hides_kept_runs_is_warned_of(source, warnings):
+    write(f"{source}/a.csv", HEADER + "1,a,1,10\n")
+    lineage.run(source, keep="kept", out="night.csv")
+    write("kept/ledger.csv", HEADER + "2,a,1,12\n")
+    found = [f["severity"] for f in lineage.run("kept")["findings"] if f["kind"] == "unread_folder"]
+    assert found.count("warn") == warnings
+
+
+def test_resent_drops_are_not_summed_twice_on_their_side_either():
+    for last in (3, 4):
+        write("d/a.csv", HEADER + "".join(f"{n},a,1,10\n" for n in range(last)))
+        lineage.run("d", keep="kept")
+    outcome = cli("trace", "shops.csv", "--reconcile", "kept", "--json")
+    assert (outcome.code, only(outcome.json, "resent")["severity"]) == (2, "stop")
+    assert cli("trace", "shops.csv", "--reconcile", "kept", "--duplicates", "last-drop").code == 0

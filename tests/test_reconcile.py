@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import cli, kinds, only, rewrite, snapshot, write
+from helpers import HEADER, cli, kinds, only, rewrite, snapshot, write
 from ledgers import PLAIN, causes, gaps, orders, ours, reconcile, shop_gaps, table
 
 import lineage
@@ -312,3 +312,13 @@ def test_one_shop(shop, found):
 def test_a_shop_that_nobody_has_does_not_agree():
     ours(ROWS)
     assert command(table("ledger.csv", PLAIN, ROWS), "--shop", "typo").code != 0
+
+
+@pytest.mark.parametrize(("renamed", "severity"), [(5, "warn"), (20, "note")])
+def test_a_name_beside_ours_may_be_a_wrong_shop(renamed, severity):
+    write("ours.txt", HEADER + "".join(f"{n},Osaka,1,10\n" for n in range(20)))
+    rows = (f"{n},{'Kyoto' if n < renamed else 'Osaka'},1,10\n" for n in range(20))
+    write("theirs.txt", HEADER + "".join(rows))
+    lineage.run("ours.txt")
+    report = lineage.trace("shops.csv", reconcile="theirs.txt")
+    assert only(report, "shop_spelling")["severity"] == severity

@@ -94,3 +94,23 @@ def test_a_journal_whose_entries_cancel_has_no_subtotals():
             lines.append(f"{entry},a,1,{amount},{rng.choice(['', 'memo', 'memo'])}")
     report = run("\n".join(lines) + "\n", "--duplicates", "sum", "--fill", "shop=a").json
     assert "totals_row" not in kinds(report)
+
+
+def test_a_skipped_subtotal_does_not_hide_a_total_that_counts():
+    rows = "1,A,1,10\n2,A,1,20\n3,A,1,30\n,A,3,60\n4,B,1,5\n5,B,1,7\nALL,ALL,5,72\n"
+    assert only(run(HEADER + rows, "--bad-rows", "skip").json, "totals_row")["line"] == 8
+
+
+@pytest.mark.parametrize(("shops", "orders"), [("A", 2), ("AB", 1500)])
+def test_labelled_totals_of_short_and_of_long_blocks(shops, orders):
+    blocks = (
+        "".join(f"{shop}{n},{shop},1,7\n" for n in range(orders))
+        + f"Total {shop},{shop},{orders},{7 * orders}\n"
+        for shop in shops
+    )
+    warning = only(run(HEADER + "".join(blocks)).json, "totals_row")
+    assert (warning["rows"], warning["amount_cents"]) == (len(shops), 700 * orders * len(shops))
+
+
+def test_a_shop_may_be_called_total():
+    assert kinds(run(HEADER + "1,Total,1,5\n2,Total,1,5\n3,Total,1,9\n").json) == []
