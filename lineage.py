@@ -7588,7 +7588,8 @@ def _find_kept_drops(
 def _find_strays_among_kept_runs(paths: list[str]) -> Iterator[Finding]:
     """One file that is put beside kept runs makes their folder a folder of drops."""
     for path in filter(_holds_kept_runs, paths):
-        sources = {event.line["source"] for event in _read_log(path) if event.line}
+        nights = [event for event in _read_log(path) if not event.is_from_kept()]
+        sources = {night.line["source"] for night in nights if night.line}
         if sources and "." not in sources:
             cause = (
                 "holds drops beside its kept runs, so only those drops are read; "

@@ -305,6 +305,7 @@ def test_equal_drops_that_only_their_names_told_apart_are_warned_of():
 def test_a_stray_drop_that_hides_kept_runs_is_warned_of(source, warnings):
     write(f"{source}/a.csv", HEADER + "1,a,1,10\n")
     lineage.run(source, keep="kept", out="night.csv")
+    lineage.run("kept", keep="kept")
     write("kept/ledger.csv", HEADER + "2,a,1,12\n")
     found = [f["severity"] for f in lineage.run("kept")["findings"] if f["kind"] == "unread_folder"]
     assert found.count("warn") == warnings
