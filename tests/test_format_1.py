@@ -1,7 +1,9 @@
 """Runs stored in format 1, which every later lineage.py must open. Never regenerate them.
 
-`contract` was made under a TOML contract and kept, `table` under an Iceberg table, and `options`
-with the remaining options. The kept run lacks its lineage.py, which these tests would not execute.
+Made by 1.0: `contract` under a TOML contract and kept, `table` under an Iceberg table, and
+`options` with the remaining options. Made by 1.1: `export` and `workbook` with the options that it
+added, and `nights`, a kept folder with its log and the sum of it. The kept runs lack their
+lineage.py, which these tests would not execute.
 """
 
 import json
@@ -10,7 +12,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, cli, kinds, rewrite
+from helpers import FIXTURES, HEADER, cli, kinds, rewrite, totals, write
 
 import lineage
 
@@ -24,6 +26,11 @@ SHOPS = {
     # Half-even rounds 3 * 1000.5 up to 3002, and 2.5 down to 2.
     "options": {"大阪屋": (1, 1, 2), "東京商店": (2, 3 + 1 + 1 - 1, 3002 + 200 + 500 - 500)},
     "table": {"Harbor Books": (1, 2, 4800), "서울상회": (1, 1, 950)},
+    # Price + Tax - Fee. At +09:00 order #1 is in March and #4 in April; #3 and #5 are excluded.
+    "export": {"Harbor": (1, 2, 1000 + 100 - 30 + 500), "서울상회": (1, 2, 2500 + 250 - 60 + 700)},
+    "workbook": {"東京商店": (2, 2 + 1, 1200 + 3400)},
+    # The second night corrects order 1 from 10.00 to 12.00.
+    "nights": {"Harbor": (2, 1 + 2, 1200 + 4000), "서울상회": (2, 1 + 1, 2000 + 8000)},
 }
 
 
@@ -82,3 +89,47 @@ def test_a_stored_contract_means_what_it_meant(name, contract):
     assert kinds(report) == kinds(stored) != []
     for key in ("output", "conformed"):
         assert report["manifest"][key] == stored[key]
+
+
+@pytest.mark.parametrize("name", ["export", "workbook"])
+def test_stored_options_make_the_same_output_again(name):
+    enter(name)
+    lineage.run("drops", like="shops.csv", out="again.csv")
+    assert Path("again.csv").read_bytes() == Path("shops.csv").read_bytes()
+
+
+def test_a_stored_yaml_contract_means_what_it_meant():
+    enter("export")
+    stored = json.loads(Path("shops.manifest.json").read_bytes())
+    report = lineage.run("drops", like="shops.csv", contract="contract.yml", out="again.csv")
+    assert report["manifest"]["params"]["contract"] == stored["params"]["contract"]
+    assert "add_allowed_value" in kinds(report)
+
+
+def test_a_stored_log_lists_its_nights():
+    enter("nights")
+    runs = lineage.trace("kept")["runs"]
+    assert [(run["kept_at"][:10], run["amount_cents"]) for run in runs] == [
+        ("2026-03-01", 1000 + 2000),
+        ("2026-03-02", 4000 + 1200),
+        ("2026-03-03", 4000 + 1200),  # nothing was delivered, which only the log knows
+        ("2026-03-04", 8000),
+        ("2026-04-02", 2000 + 4000 + 1200 + 8000),
+    ]
+
+
+def test_a_stored_folder_lacks_only_its_code():
+    enter("nights")
+    faults = lineage.verify("kept")["findings"]
+    assert [Path(fault["file"]).name for fault in faults] == ["lineage.py"] * 4
+    for folder in Path("kept").glob("[0-9a-f]*"):
+        assert lineage.verify(folder, ignore_code=True)["ok"]
+
+
+def test_a_stored_folder_takes_another_night():
+    enter("nights")
+    write("in/orders.csv", HEADER + "3,Harbor,2,41.00\n")
+    lineage.run("in", keep="kept", out="night.csv")
+    report = lineage.run("kept")
+    assert totals() == SHOPS["nights"] | {"Harbor": (2, 1 + 2, 1200 + 4100)}
+    assert "mixed_sources" not in kinds(report)
