@@ -2560,6 +2560,9 @@ def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> byte
 
 
 def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
+    if isinstance(values.qtys, bytes):  # the fast path, for quantities of 0 to 255
+        is_below = values.qtys.translate(bytes(qty < least for qty in range(256)))
+        return map(re.Match.start, re.finditer(b"\1", is_below))
     return [index for index, qty in enumerate(values.qtys) if qty < least]
 
 
@@ -2911,7 +2914,7 @@ def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
         yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
 
 
-_ROWS_SAMPLED_FOR_SUBTOTALS = 1000
+_ROWS_SAMPLED_FOR_SUBTOTALS = 200
 _TOTAL_LABEL = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
 
 

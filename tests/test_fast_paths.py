@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import HEADER, cli, kinds, totals, write
@@ -244,3 +245,13 @@ def test_the_table_of_ids_grows_past_a_poor_guess():
     write("d/2.csv", f"order_id,shop,qty,amount,memo\n5,a,1,2,{'x' * 500_000}\n")
     lineage.run("d")
     assert totals() == {"a": (3000, 3000, 2999 * 100 + 200)}
+
+
+@pytest.mark.parametrize("least", [-1, 0, 1, 3, 255, 256])
+def test_small_quantities_are_filtered_as_any_others(least):
+    rng = random.Random(least)
+    qtys = [rng.choice([0, 1, 2, 3, 254, 255]) for _ in range(200)]
+    for column in (bytes(qtys), qtys):
+        values = SimpleNamespace(qtys=column)
+        below = [qtys[index] for index in lineage._rows_below_qty(least, None, values)]
+        assert below == [qty for qty in qtys if qty < least]
