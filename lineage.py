@@ -2560,10 +2560,15 @@ def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> byte
 
 
 def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
-    if isinstance(values.qtys, bytes):  # the fast path, for quantities of 0 to 255
-        is_below = values.qtys.translate(bytes(qty < least for qty in range(256)))
-        return map(re.Match.start, re.finditer(b"\1", is_below))
-    return [index for index, qty in enumerate(values.qtys) if qty < least]
+    def below(qtys: Iterable[int]) -> list[int]:
+        return [index for index, qty in enumerate(qtys) if qty < least]
+
+    if not isinstance(values.qtys, bytes):
+        return below(values.qtys)
+    is_below = bytearray(256)  # the fast path: judge each possible byte once
+    for qty in below(range(256)):
+        is_below[qty] = 1
+    return map(re.Match.start, re.finditer(b"\1", values.qtys.translate(is_below)))
 
 
 def _rows_matching(
