@@ -28,7 +28,7 @@ SHOPS = {
     "table": {"Harbor Books": (1, 2, 4800), "서울상회": (1, 1, 950)},
     # Price + Tax - Fee. At +09:00 order #1 is in March and #4 in April; #3 and #5 are excluded.
     "export": {"Harbor": (1, 2, 1000 + 100 - 30 + 500), "서울상회": (1, 2, 2500 + 250 - 60 + 700)},
-    "workbook": {"東京商店": (2, 2 + 1, 1200 + 3400)},
+    "workbook": {"tokyo": (2, 2 + 1, 1200 + 3400)},
     # The second night corrects order 1 from 10.00 to 12.00.
     "nights": {"Harbor": (2, 1 + 2, 1200 + 4000), "서울상회": (2, 1 + 1, 2000 + 8000)},
 }
