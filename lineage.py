@@ -1561,7 +1561,7 @@ def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
     """A drop once more, as cells: filled, and without its rejected rows."""
     name = drop.source.name
     data, _ = _read_source(drop.source)
-    table, _, _ = _complete_table(_read_table(name, _unpack(name, data), plan), plan)
+    table, _ = _apply_fills(_read_table(name, _unpack(name, data), plan), plan)
     return table.without_lines(drop.rejected_lines())
 
 
@@ -3038,18 +3038,24 @@ def _complete_table(table: _Table, plan: _Plan) -> tuple[_Table, list[_Rejected]
     totals_rows, findings = _reject_totals_row(table, plan)
     table = table.without_lines({total.row["line"] for total in totals_rows})
     table = table._replace(subtotals=_find_subtotals(table, plan))
-    if not totals_rows and max(table.subtotals, default=0) not in table.lines[-1:]:
+    ends_in_subtotal = table.lines and table.lines[-1] in table.subtotals
+    if not totals_rows and not ends_in_subtotal:
         findings += _find_filled_total(table, plan)
+    table, fill_notes = _apply_fills(table, plan)
+    return table, totals_rows, findings + fill_notes
+
+
+def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     fills = plan.params["fill"].items()
     counts = {}
     for column, value in sorted(fills, key=lambda fill: fill[1] == "{order}"):  # it needs the ids
         if value not in _COPYING_WORDS or table.find(column):
             table, counts[column] = _fill_column(table, column, value, plan)
     filled = [f"{column} in {_plural(rows, 'row')}" for column, rows in counts.items() if rows]
-    if filled:
-        finding = _finding("filled", "note", f"--fill gave {', '.join(filled)}", table.file)
-        findings.append(finding | {"rows": max(counts.values())})
-    return table, totals_rows, findings
+    if not filled:
+        return table, []
+    finding = _finding("filled", "note", f"--fill gave {', '.join(filled)}", table.file)
+    return table, [finding | {"rows": max(counts.values())}]
 
 
 def _fill_column(table: _Table, column: str, value: str, plan: _Plan) -> tuple[_Table, int]:

@@ -8,12 +8,12 @@ import io
 import re
 import shutil
 import unicodedata
-from collections import defaultdict
 from datetime import datetime, timedelta, timezone
 from decimal import ROUND_HALF_EVEN, ROUND_HALF_UP, Decimal
 from typing import NamedTuple
 
 from helpers import write
+from oracle import sum_by_shop
 
 COLUMNS = ["order_id", "line", "shop", "qty", "amount", "tax", "fee", "status", "via", "order_date"]
 SHOPS = ["Harbor", "서울상회", "Quay, North"]
@@ -214,18 +214,7 @@ def judge(drops, options):
 
 
 def shop_totals(judged):
-    shops = defaultdict(list)
-    for row in judged:
-        if row.fate == "counted":
-            shops[row.shop].append(row)
-    return {
-        shop: (
-            len({r.order_id for r in rows}),
-            sum(r.qty for r in rows),
-            sum(r.cents for r in rows),
-        )
-        for shop, rows in shops.items()
-    }
+    return sum_by_shop(row for row in judged if row.fate == "counted")
 
 
 def total(drops, options):

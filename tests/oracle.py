@@ -87,8 +87,12 @@ def counted(drops, options):
 
 
 def shop_totals(drops, options):
+    return sum_by_shop(counted(drops, options))
+
+
+def sum_by_shop(counted_rows):
     shops = defaultdict(list)
-    for order in counted(drops, options):
+    for order in counted_rows:
         shops[order.shop].append(order)
     return {
         shop: (
