@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import lineage
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SCRIPT = ROOT / "lineage.py"
 FIXTURES = ROOT / "fixtures"
 HEADER = "order_id,shop,qty,amount\n"
