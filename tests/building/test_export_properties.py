@@ -5,7 +5,7 @@ from pathlib import Path
 
 import export_oracle as oracle
 import pytest
-from helpers import totals
+from helpers import rounds, totals
 
 import lineage
 
@@ -17,7 +17,7 @@ def case(seed):
     return rng, drops, oracle.random_options(rng)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", rounds(25, 100))
 def test_every_row_and_cent_has_the_fate_that_the_oracle_gives(seed):
     _, drops, options = case(seed)
     judged = oracle.judge(drops, options)
@@ -42,15 +42,15 @@ def test_every_row_and_cent_has_the_fate_that_the_oracle_gives(seed):
     assert lineage.verify("shops.csv")["ok"]
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", rounds(6, 30))
 def test_probe_finds_nothing_undeclared(seed):
-    _, _, options = case(seed)
+    _, _, options = case(100 + seed)
     assert lineage.probe("drops", **options)["undeclared"] == []
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
+@pytest.mark.parametrize("seed", rounds(6, 30))
 def test_a_difference_splits_into_inputs_and_params(seed):
-    rng, old_drops, old = case(seed)
+    rng, old_drops, old = case(200 + seed)
     lineage.run("drops", out="old.csv", keep="kept", **old)
     new_drops, new = oracle.random_drops(rng), oracle.random_options(rng)
     lineage.run(oracle.save(new_drops), out="new.csv", **new)
@@ -60,9 +60,9 @@ def test_a_difference_splits_into_inputs_and_params(seed):
     assert causes["code"] == 0
 
 
-@pytest.mark.parametrize("seed", range(300, 306))
+@pytest.mark.parametrize("seed", rounds(2, 6))
 def test_jobs_change_nothing(seed):
-    _, drops, options = case(seed)
+    _, drops, options = case(300 + seed)
     results = []
     for jobs in (1, 2):
         manifest = lineage.run("drops", jobs=jobs, **options)["manifest"]

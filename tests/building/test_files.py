@@ -4,24 +4,32 @@ import json
 import os
 import signal
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, driver, kinds, only, snapshot, spawn, totals, write
+from helpers import HEADER, cli, forked, kinds, only, snapshot, totals, write
 
 import lineage
 
 DROP = HEADER + "9,b,1,7.00\n"
 JSON_DROP = '{"order_id": "9", "shop": "b", "qty": 1, "amount": "7.00"}\n'
 CONFORM = ["--contract", "contract.json", "--conformed"]
-KILL_AFTER_RENAMES = """
-left, replace = iter(range(int(os.environ["RENAMES"]) - 1, -1, -1)), os.replace
-def deadly(*names):
-    replace(*names)
-    if not next(left):
-        os.kill(os.getpid(), signal.SIGKILL)
-os.replace = deadly
-"""
+
+
+def die_after(renames):
+    left, replace = iter(range(renames - 1, -1, -1)), os.replace
+
+    def deadly(*names):
+        replace(*names)
+        if not next(left):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.replace = deadly
+
+
+def impatient():
+    signal.alarm(10)
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +90,7 @@ def test_an_earlier_conformed_file_is_known_also_after_kills(kills, place):
     assert cli(*command).code == 0
     for number, renames in enumerate(kills):
         write("d/a.csv", HEADER + f"old-{number},a,1,6.00\n")
-        killed = spawn(*command, script=driver(KILL_AFTER_RENAMES), env={"RENAMES": str(renames)})
+        killed = forked(*command, before=partial(die_after, renames))
         assert killed.code == -signal.SIGKILL
     write("d/a.csv", HEADER + "2,a,1,8.00\n")
     assert (cli(*command).code, cli("verify", "shops.csv").code) == (0, 0)
@@ -196,18 +204,17 @@ def test_an_input_that_is_not_gone(change, source):
 
 @pytest.mark.parametrize("name", ["pipe", "pipe.csv", "a.manifest.json"])
 def test_a_named_pipe_among_the_drops_hangs_nothing(name):
-    impatient = driver("signal.alarm(10)")
     os.mkfifo(f"d/{name}")
-    assert spawn("run", "d", script=impatient).code == 0
+    assert forked("run", "d", before=impatient).code == 0
     assert totals() == {"a": (1, 1, 500)}
     os.rename("d/a.csv", "d/b.csv")  # so that verify has to search the folder
-    assert spawn("verify", "shops.csv", script=impatient).code == 0
+    assert forked("verify", "shops.csv", before=impatient).code == 0
 
 
 @pytest.mark.parametrize("name", ["shops.csv", "shops.manifest.json"])
 def test_a_named_pipe_is_not_replaced(name):
     os.mkfifo(name)
-    assert spawn("run", "d", script=driver("signal.alarm(10)")).code == 2
+    assert forked("run", "d", before=impatient).code == 2
     assert Path(name).is_fifo()
 
 

@@ -15,8 +15,10 @@ from helpers import (
     kinds,
     only,
     rewrite,
+    rounds,
     snapshot,
     spawn,
+    tattling_script,
     totals,
     write,
 )
@@ -34,7 +36,7 @@ def test_example_drops():
     )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", rounds(20, 80))
 def test_totals_and_ledger_equal_the_oracle(seed):
     rng = random.Random(seed)
     drops, options = oracle.random_drops(rng), oracle.random_options(rng)
@@ -148,8 +150,8 @@ def test_any_change_gives_another_run_id():
         ["--contract", "c.toml"],
     ]
     ids = [cli("run", "d", "--json", *flags).json["manifest"]["run_id"] for flags in changes]
-    other_code = write("other/lineage.py", SCRIPT.read_bytes() + b"\n")
-    ids.append(spawn("run", "d", "--json", script=other_code).json["manifest"]["run_id"])
+    other_code = tattling_script()
+    ids.append(cli("run", "d", "--json", script=other_code).json["manifest"]["run_id"])
     rewrite(drop, ",x", ",y")
     ids.append(lineage.run("d")["manifest"]["run_id"])
     assert len(set(ids)) == len(changes) + 2

@@ -1,66 +1,67 @@
 """Real processes under real faults: no drop and no earlier good output may be damaged."""
 
 import itertools
+import multiprocessing
 import os
-import pty
 import resource
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 from helpers import (
     FIXTURES,
     HEADER,
-    SCRIPT,
+    RUSHING_CLOCK,
     cli,
+    die_at_write,
     driver,
+    edited_script,
     example_drops,
+    forked,
     kinds,
+    on_a_terminal,
+    process_words,
     snapshot,
     spawn,
     totals,
     write,
 )
+from internals import WHEN_SUMMING, wrap
 
 import lineage
 
-KILL_AT_STEP = """
-steps = iter(range(int(os.environ["STEP"]), -1, -1))
-def deadly(call):
-    def step(*args):
-        if not next(steps):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return call(*args)
-    return step
-os.fsync, os.replace, os.rename, os.link = map(deadly, (os.fsync, os.replace, os.rename, os.link))
-"""
-IN_WORKER = """
-read_drop = lineage._read_drop
-def read(source, **options):
-    if source.name.endswith("02.csv"):
-        {}
-    return read_drop(source, **options)
-lineage._read_drop = read
-"""
+
+def at_the_second_drop(patch, action):
+    def read(original, source, **options):
+        if source.name.endswith("02.csv"):
+            action()
+        return original(source, **options)
+
+    wrap(patch, "read a drop", read)
+
+
+def use_forks():
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def temporaries():
     return list(Path().rglob("*.tmp"))
 
 
-def test_a_kill_at_each_step_of_writing(tmp_path, monkeypatch):
-    script = driver(KILL_AT_STEP).resolve()
+def test_a_kill_at_each_step_of_writing(scratch, monkeypatch):
     again = ["run", "drops", "--min-qty", "2", "--keep", "kept"]
     again += ["--contract", FIXTURES / "contract.toml", "--conformed", "rows.jsonl"]
     caught = 0
     for step in itertools.count():
-        (tmp_path / str(step)).mkdir()
-        monkeypatch.chdir(tmp_path / str(step))
+        (scratch / str(step)).mkdir()
+        monkeypatch.chdir(scratch / str(step))
         lineage.run(example_drops(), keep="kept")
         drops, old = snapshot("drops"), totals()
-        if spawn(*again, script=script, env={"STEP": str(step)}).code == 0:
+        if forked(*again, before=partial(die_at_write, step)).code == 0:
             break
         after_kill, verified = totals(), cli("verify", "shops.csv").code
         assert all(lineage.verify(home / "shops.csv")["ok"] for home in Path("kept").glob("[!.]*"))
@@ -77,13 +78,13 @@ def test_a_kill_at_each_step_of_writing(tmp_path, monkeypatch):
 def test_a_write_that_fails_leaves_the_previous_pair(flags):
     lineage.run(example_drops())
     before = snapshot()
-    outcome = spawn(
+    outcome = forked(
         "run",
         "drops",
         "--min-qty",
         "2",
         *flags,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
+        before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
     )
     assert (outcome.code, snapshot(), temporaries()) == (2, before, [])
     assert "cannot be written" in outcome.err
@@ -104,24 +105,18 @@ def test_a_rename_that_fails_undoes_the_earlier_one(monkeypatch):
 
 def test_racing_runs_leave_one_runs_pair():
     # Each run dawdles between its renames, the later ones less, which mixes unlocked files.
-    dawdle = "import time\nreplace = os.replace\n"
-    dawdle += (
-        "os.replace = lambda *names: (replace(*names), time.sleep(0.3 - int(sys.argv[-1]) / 20))"
-    )
-    command = [
-        sys.executable,
-        driver(dawdle),
-        "run",
-        example_drops(),
-        "--keep",
-        "kept",
-        "--min-qty",
-    ]
-    racers = [
-        subprocess.Popen([*command, str(n)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        for n in range(6)
-    ]
-    assert [racer.wait() for racer in racers] == [0] * 6
+    def race(n):
+        replace = os.replace
+        os.replace = lambda *names: (replace(*names), time.sleep(0.3 - n / 20))
+        sys.exit(cli("run", "drops", "--keep", "kept", "--min-qty", n).code)
+
+    example_drops()
+    racers = [multiprocessing.get_context("fork").Process(target=race, args=[n]) for n in range(6)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert [racer.exitcode for racer in racers] == [0] * 6
     runs = list(Path("kept").glob("[!.]*"))
     assert (cli("verify", "shops.csv").code, temporaries(), len(runs)) == (0, [], 6)
 
@@ -184,9 +179,7 @@ def test_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
     for words in (["run", "a.csv"], ["trace", "shops.csv", "--shop", "a", "--all"], ["--help"]):
-        done = subprocess.run(
-            [sys.executable, SCRIPT, *words], stdout=writer, stderr=subprocess.PIPE
-        )
+        done = subprocess.run(process_words(*words), stdout=writer, stderr=subprocess.PIPE)
         assert (done.returncode in (0, 2), done.stderr) == (True, b"")
     os.close(writer)
     assert cli("verify", "shops.csv").code == 0
@@ -203,7 +196,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_ctrl_c(method):
-    press = "lineage._Tally.add = lambda *args: os.killpg(0, signal.SIGINT)"
+    press = WHEN_SUMMING.format("os.killpg(0, signal.SIGINT)")
     script = driver(AT_A_TERMINAL.format(method) + press)
     outcome = spawn(
         "run", example_drops(), "--jobs", "2", "--json", script=script, start_new_session=True
@@ -222,9 +215,9 @@ def test_a_worker_that_is_still_starting_leaves_ctrl_c_to_the_parent():
     assert spawn("run", example_drops(), "--jobs", "2", script=script).code == 0
 
 
-def test_a_dead_worker_is_an_error():
-    script = driver(IN_WORKER.format("os.kill(os.getpid(), signal.SIGKILL)"))
-    outcome = spawn("run", example_drops(), "--jobs", "2", "--json", script=script)
+def test_a_dead_worker_is_an_error(monkeypatch):
+    at_the_second_drop(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    outcome = forked("run", example_drops(), "--jobs", "2", "--json", before=use_forks)
     assert (outcome.code, kinds(outcome.json), Path("shops.csv").exists()) == (
         2,
         ["worker_died"],
@@ -233,41 +226,26 @@ def test_a_dead_worker_is_an_error():
 
 
 def test_workers_do_not_outlive_a_killed_parent():
-    for day in range(8):
-        write(f"d/{day}.csv", HEADER + "".join(f"{day}-{n},a,1,1\n" for n in range(40_000)))
-    script = driver("lineage._Tally.add = lambda *args: os.kill(os.getpid(), signal.SIGKILL)")
+    for day in range(8):  # enough to fill the workers' pipes
+        write(f"d/{day}.csv", HEADER + "".join(f"{day}-{n},a,1,1\n" for n in range(12_000)))
+    script = driver(WHEN_SUMMING.format("os.kill(os.getpid(), signal.SIGKILL)"))
     # The workers hold the captured stdout open, so spawn returns only once they have ended.
     assert spawn("run", "d", "--jobs", "2", script=script).code == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_workers_where_processes_are_not_forked(method):
-    line = "    sys.exit(_main())"
+def test_workers_where_processes_are_not_forked(method, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
+    # As a script, since its workers must find their functions in a file that is not imported.
+    entry = '\nif __name__ == "__main__":\n'
     setting = f"    import multiprocessing\n    multiprocessing.set_start_method({method!r})\n"
-    script = write(
-        "copy/lineage.py", SCRIPT.read_text(encoding="utf-8").replace(line, setting + line)
-    )
-    example_drops()
-    runs = [
-        spawn(
-            "run", "drops", "--json", "--jobs", jobs, script=script, env={"SOURCE_DATE_EPOCH": "0"}
-        )
-        for jobs in (1, 3)
-    ]
-    assert runs[0] == runs[1]
-    assert runs[0].code == 0
+    script = edited_script(entry, entry + setting)
+    words = ["run", example_drops(), "--json", "--jobs"]
+    alone = cli(*words, 1, script=script)
+    assert (alone.code, spawn(*words, 2, script=script)) == (0, alone)
 
 
 def test_progress_is_shown_on_a_terminal_only():
-    script = driver(IN_WORKER.format("import time; time.sleep(0.6)"))
+    script = driver(RUSHING_CLOCK)
     assert "reading" not in spawn("run", example_drops(), script=script).err
-    screen, terminal = pty.openpty()
-    subprocess.run(
-        [sys.executable, script, "run", "drops"],
-        stdout=subprocess.DEVNULL,
-        stderr=terminal,
-        check=True,
-    )
-    assert b"reading drop 2 of 3" in os.read(screen, 9999)
-    os.close(screen)
-    os.close(terminal)
+    assert b"reading drop 2 of 3" in on_a_terminal("run", "drops", script=script)

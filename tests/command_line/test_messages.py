@@ -5,7 +5,6 @@ import hashlib
 import os
 import pty
 import re
-import shlex
 import subprocess
 import sys
 import threading
@@ -13,7 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, SCRIPT, cli, edited_script, kinds, only, rewrite, spawn, totals, write
+from helpers import (
+    HEADER,
+    cli,
+    kinds,
+    only,
+    process_words,
+    rewrite,
+    spawn,
+    tattling_script,
+    totals,
+    typed,
+    write,
+)
 
 import lineage
 
@@ -163,7 +174,7 @@ def test_threads_may_call_at_once():
 def test_a_full_stdout(words, unbuffered):
     with open("/dev/full", "wb") as full:
         done = subprocess.run(
-            [sys.executable, SCRIPT, *words.split()],
+            process_words(*words.split()),
             stdout=full,
             stderr=subprocess.PIPE,
             env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
@@ -178,7 +189,7 @@ def test_digest_escapes_names_only_on_a_terminal():
     name = write(f"a{controls}z.csv", "")
     screen, terminal = pty.openpty()
     try:
-        subprocess.run([sys.executable, SCRIPT, "digest", name], stdout=terminal, check=True)
+        subprocess.run(process_words("digest", name), stdout=terminal, check=True)
         shown = os.read(screen, 4096).decode()
     finally:
         os.close(screen)
@@ -234,8 +245,7 @@ def test_verify_says_why_the_drop_and_the_total_moved_apart(old, new, in_drop, i
 
 @pytest.mark.parametrize("place", ["beside", "inside", "copied"])
 def test_verify_prints_the_command_that_uses_the_runs_own_code(place, monkeypatch):
-    older = edited_script("#!/usr/bin/env python3\n", "#!/usr/bin/env python3\n# older\n")
-    assert spawn("run", "drops", "--keep", "kept", script=older).code == 0
+    assert cli("run", "drops", "--keep", "kept", script=tattling_script()).code == 0
     (home,) = Path("kept").glob("[!.]*")
     if place == "copied":
         home = home.rename("audit")
@@ -243,8 +253,7 @@ def test_verify_prints_the_command_that_uses_the_runs_own_code(place, monkeypatc
         monkeypatch.chdir(home)
     outcome = cli("verify", "shops.csv")
     (command,) = [line for line in outcome.out.splitlines() if "lineage.py verify" in line]
-    _, script, *words = shlex.split(command)
-    assert (outcome.code, spawn(*words, script=script).code) == (1, 0)
+    assert (outcome.code, typed(command).code) == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ import lineage
 
 
 @pytest.fixture(autouse=True)
-def two_drives(scratch, tmp_path, monkeypatch):
+def two_drives(scratch, monkeypatch):
     """The folders C and D stand for drives, and the work is done in C."""
     relpath, commonpath, link = os.path.relpath, os.path.commonpath, os.link
 
     def on_one_drive(*paths):
         return (
-            len({Path(os.path.abspath(path)).is_relative_to(tmp_path / "D") for path in paths}) < 2
+            len({Path(os.path.abspath(path)).is_relative_to(scratch / "D") for path in paths}) < 2
         )
 
     def relpath_on_one_drive(path, start="."):
@@ -54,9 +54,9 @@ def failing(error):
 
 
 @pytest.mark.parametrize("on_d", ["drops", "shops.csv", "kept", "contract.json", "rows.jsonl"])
-def test_any_one_path_may_be_on_another_drive(on_d, tmp_path):
+def test_any_one_path_may_be_on_another_drive(on_d, scratch):
     def at(name):
-        return tmp_path / "D" / name if name == on_d else Path(name)
+        return scratch / "D" / name if name == on_d else Path(name)
 
     out = at("shops.csv")
     flags = ["--out", out, "--keep", at("kept")]
@@ -73,10 +73,10 @@ def test_any_one_path_may_be_on_another_drive(on_d, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["run", "probe"])
-def test_drops_on_two_drives_get_a_clear_message(command, tmp_path):
-    before = snapshot(tmp_path)
-    outcome = cli(command, "drops", tmp_path / "D/drops")
-    assert (outcome.code, "drives" in outcome.err, snapshot(tmp_path)) == (2, True, before)
+def test_drops_on_two_drives_get_a_clear_message(command, scratch):
+    before = snapshot(scratch)
+    outcome = cli(command, "drops", scratch / "D/drops")
+    assert (outcome.code, "drives" in outcome.err, snapshot(scratch)) == (2, True, before)
 
 
 @pytest.mark.parametrize("error", [OSError(errno.EPERM, "no links"), NotImplementedError(), None])

@@ -4,7 +4,18 @@ import random
 import tomllib
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, example_drops, kinds, only, rewrite, totals, write
+from helpers import (
+    FIXTURES,
+    HEADER,
+    cli,
+    example_drops,
+    kinds,
+    only,
+    rewrite,
+    rounds,
+    totals,
+    write,
+)
 
 import lineage
 
@@ -179,7 +190,7 @@ def ordinary_day(seed, factor=1):
     return write(f"{seed}.csv", 'order_id,shop,qty,amount,status,"비고 ""\x7f"""\n' + "".join(rows))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", rounds(3, 10))
 def test_a_draft_passes_tomorrow_and_stops_a_hundredfold_day(seed):
     flags = ["--exclude", "status=void"]
     draft = cli("probe", ordinary_day(seed), "--draft-contract", *flags).out

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, example_drops, kinds, only, write
+from helpers import FIXTURES, HEADER, cli, example_drops, kinds, only, rounds, write
 
 import lineage
 
@@ -215,7 +215,7 @@ def test_damage_gives_a_result_or_a_message():
         "9" * 5000,
     ]
     codes = set()
-    for _ in range(150):
+    for _ in rounds(40, 150):
         text = EXAMPLE
         for _ in range(rng.randint(1, 2)):
             at = rng.randrange(len(text))

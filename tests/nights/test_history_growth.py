@@ -2,22 +2,19 @@
 
 import builtins
 import contextlib
+import hashlib
 import os
-import pty
-import subprocess
-import sys
 from collections import Counter
 from unittest import mock
 
 import pytest
-from helpers import driver, spawn
+from helpers import RUSHING_CLOCK, driver, on_a_terminal, spawn
 from nights import keep
 
 import lineage
 
 UNITS = {
-    "manifests loaded": (lineage, "_load_manifest"),
-    "files hashed": (lineage, "_hash_stream"),
+    "hashes taken": (hashlib, "sha256"),
     "files opened": (builtins, "open"),
     "folders listed": (os, "listdir"),
 }
@@ -30,7 +27,10 @@ def work_of(command):
             for unit, (owner, name) in UNITS.items()
         }
         assert command()["ok"]
-    return Counter({unit: spy.call_count for unit, spy in spies.items()})
+    work = Counter({unit: spy.call_count for unit, spy in spies.items()})
+    opened = [str(call.args[0]) for call in spies["files opened"].call_args_list]
+    work["manifests loaded"] = sum(name.endswith(".manifest.json") for name in opened)
+    return work
 
 
 @pytest.fixture(scope="module")
@@ -65,22 +65,13 @@ def test_one_more_night_takes_no_more_work(work, command):
 def test_questions_grow_in_step_with_the_nights(work, command):
     few, many = work[command]
     assert many["manifests loaded"] >= 40
-    for unit in UNITS:
+    for unit in many:
         assert many[unit] <= 12 * few[unit], unit
 
 
 def test_verify_shows_progress_on_a_terminal_only():
     for night in (1, 2, 3):
         keep(night, {night: 1})
-    # A second passes at each look at the clock.
-    script = driver("import itertools, time\ntime.monotonic = itertools.count().__next__")
+    script = driver(RUSHING_CLOCK)
     assert spawn("verify", "kept", script=script).err == ""
-    screen, terminal = pty.openpty()
-    command = [sys.executable, script, "verify", "kept"]
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
-    os.close(terminal)
-    shown = b""
-    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
-        while chunk := file.read(999):
-            shown += chunk
-    assert b"run 2 of 3" in shown
+    assert b"run 2 of 3" in on_a_terminal("verify", "kept", script=script)

@@ -8,14 +8,16 @@ import pytest
 from helpers import (
     FIXTURES,
     HEADER,
-    SCRIPT,
     cli,
     example_drops,
     kinds,
     only,
     rewrite,
+    sized,
     snapshot,
     spawn,
+    tattling_script,
+    typed,
     write,
 )
 
@@ -50,13 +52,14 @@ def test_a_kept_run_stands_alone():
     assert spawn("verify", "shops.csv", script="lineage.py", cwd=copy).code == 0
 
 
-def test_ninety_runs_keep_each_drop_once():
-    for day in range(1, 91):
+def test_many_runs_keep_each_drop_once():
+    days = range(1, 1 + sized(12, 90))
+    for day in days:
         write(f"drops/day-{day}.csv", f"{HEADER}{day},a,1,1\n")
         keep()
     drops = list(Path("kept").glob("*/drops/*"))
-    assert len(drops) == sum(range(1, 91))
-    assert len({path.stat().st_ino for path in drops}) == 90
+    assert len(drops) == sum(days)
+    assert len({path.stat().st_ino for path in drops}) == len(days)
     assert len({path.stat().st_ino for path in Path("kept").glob("*/lineage.py")}) == 1
     assert not any(path.stat().st_mode & 0o222 for path in drops)
 
@@ -101,9 +104,9 @@ def test_verify_prints_commands_that_list_the_changed_orders(arrival):
         write("drops/later.csv", HEADER + "B-1,a,1,1\n")
     commands = lineage.verify("shops.csv")["commands"]["against"]
     assert all(command in cli("verify", "shops.csv").out for command in commands)
-    text = subprocess.run(
-        " && ".join(commands), shell=True, capture_output=True, check=True
-    ).stdout.decode()
+    outcomes = [typed(command) for command in commands]
+    assert {outcome.code for outcome in outcomes} == {0}
+    text = "".join(outcome.out for outcome in outcomes)
     assert "A-1009  +800.00" in text
     assert "The total differs by +800.00" in text
 
@@ -137,15 +140,8 @@ def test_a_damaged_kept_drop_is_reported_and_never_trusted_or_linked(home):
 
 
 def test_kept_code_is_offered_and_never_run():
-    tattler = write(
-        "old/lineage.py",
-        SCRIPT.read_text(encoding="utf-8").replace(
-            "import csv\n", "import csv\nopen('ran', 'w')\n"
-        ),
-    )
-    home = spawn("run", example_drops(), "--keep", "kept", "--json", script=tattler).json["paths"][
-        "kept"
-    ]
+    outcome = cli("run", example_drops(), "--keep", "kept", "--json", script=tattling_script())
+    home = outcome.json["paths"]["kept"]
     os.remove("ran")
     (command,) = lineage.verify("shops.csv")["commands"]["kept_code"]
     assert cli("trace", "shops.csv", "--against", f"{home}/shops.csv").code == 0

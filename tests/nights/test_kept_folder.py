@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, SCRIPT, cli, kinds, rewrite, snapshot, spawn, write
+from helpers import HEADER, cli, kinds, rewrite, snapshot, tattling_script, write
+from internals import build_without_drops
 from nights import LOG, at, drop, folder, keep, listed, moment, money, notes, run_id, warnings
 
 import lineage
@@ -23,12 +24,8 @@ def homes():
 
 def keep_with_other_code(night):
     """That code leaves a file named `ran` whenever it is run."""
-    source = SCRIPT.read_text(encoding="utf-8")
-    script = write(
-        "old/lineage.py", source.replace("import csv\n", "import csv\nopen('ran', 'w')\n")
-    )
     with at(night):
-        report = spawn("run", "drops", "--keep", "kept", "--json", script=script).json
+        report = cli("run", "drops", "--keep", "kept", "--json", script=tattling_script()).json
     os.remove("ran")
     return report
 
@@ -211,8 +208,7 @@ def test_a_run_of_other_code_is_rebuilt_by_todays_and_its_own_is_never_run(homes
 
 
 def test_a_run_that_todays_code_sums_otherwise_fails(homes, monkeypatch):
-    build = lineage._build
-    monkeypatch.setattr(lineage, "_build", lambda sources, *rest: build(sources[:0], *rest))
+    build_without_drops(monkeypatch)
     assert [run["ok"] for run in lineage.verify("kept")["runs"]] == [False] * 3
 
 

@@ -3,13 +3,12 @@
 import itertools
 import json
 import multiprocessing
-import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import cli, kinds, write
+from helpers import cli, die_at_write, kinds, write
 from nights import LOG, drop, folder, keep, listed, moment, money, run_id, warnings
 
 import lineage
@@ -133,18 +132,7 @@ def test_racing_runs_are_all_logged_and_kept():
 
 
 def keep_until_killed(step, orders):
-    steps = itertools.count()
-
-    def deadly(call):
-        def wrapper(*arguments):
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return call(*arguments)
-
-        return wrapper
-
-    for name in ("fsync", "replace", "rename", "link"):
-        setattr(os, name, deadly(getattr(os, name)))
+    die_at_write(step)
     keep(3, orders)
 
 

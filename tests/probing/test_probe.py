@@ -2,7 +2,8 @@ import random
 
 import oracle
 import pytest
-from helpers import HEADER, cli, edited_script, example_drops, kinds, snapshot, spawn, write
+from helpers import HEADER, cli, edited_script, example_drops, kinds, rounds, snapshot, write
+from internals import ADDS_TIP, HIDES_CANCELLED
 
 import lineage
 
@@ -23,7 +24,7 @@ def test_example_drops():
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", rounds(6, 40))
 def test_what_is_measured_is_what_the_manifest_declares(seed):
     rng = random.Random(seed)
     options = oracle.random_options(rng)
@@ -40,18 +41,13 @@ def test_what_is_measured_is_what_the_manifest_declares(seed):
 
 def test_it_finds_a_column_that_edited_code_adds_to_the_sum():
     write("d/a.csv", "order_id,shop,qty,amount,tip\n1,a,1,10,0\n2,b,1,20,0\n")
-    line = "cents = _to_minor_units(money, qtys.values, plan)"
-    tipped = f"{line}; cents = _add_numbers(cents, _parse_money(table, 'tip', plan), 1)"
-    outcome = spawn("probe", "d", "--json", script=edited_script(line, tipped))
+    outcome = cli("probe", "d", "--json", script=edited_script(*ADDS_TIP))
     assert (outcome.code, outcome.json["undeclared"]) == (1, [["tip", "amount_cents"]])
     assert '"tip" feeds amount_cents' in outcome.err
 
 
 def test_it_finds_a_filter_that_edited_code_hides():
-    hidden = '[*plan.filters, *_exclude_filters({"exclude": {"status": ["cancelled"]}})]'
-    line = "_first_fates(table, values, plan.filters)"
-    script = edited_script(line, line.replace("plan.filters", hidden))
-    outcome = spawn("probe", example_drops(), script=script)
+    outcome = cli("probe", example_drops(), script=edited_script(*HIDES_CANCELLED))
     assert outcome.code == 1
     assert '"status" decides which rows count' in outcome.err
     assert "UNDECLARED" in outcome.out

@@ -1,25 +1,26 @@
 """Ten times the input takes at most about twelve times the work, which is counted and not timed."""
 
+import hashlib
 import os
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, write
+from helpers import HEADER, sized, write
 
 import lineage
 
 
 @pytest.fixture
 def measure(monkeypatch):
-    """Calls a command, and gives its report with the lines executed and the files hashed."""
+    """Calls a command, and gives its report with the lines executed and the hashes taken."""
     work = Counter()
-    hash_file = lineage._hash_file
+    sha256 = hashlib.sha256
 
-    def counting_hash(path):
-        work["files hashed"] += 1
-        return hash_file(path)
+    def counting_hash(*data):
+        work["hashes taken"] += 1
+        return sha256(*data)
 
     def count_lines(frame, event, _):
         work["lines executed"] += 1
@@ -36,7 +37,7 @@ def measure(monkeypatch):
             sys.settrace(tracer)
         return report, dict(work)
 
-    monkeypatch.setattr(lineage, "_hash_file", counting_hash)
+    monkeypatch.setattr(hashlib, "sha256", counting_hash)
     return measure
 
 
@@ -82,7 +83,7 @@ def test_verify_with_many_changed_drops(change, keep, status, measure):
         assert [entry["status"] for entry in report["inputs"]] == [status] * count
         return work
 
-    assert_in_step(work_for, 12)
+    assert_in_step(work_for, sized(4, 12))
 
 
 @pytest.mark.parametrize(("drops", "rows"), [(None, 11), (1, None)], ids=["drops", "rows"])
@@ -97,7 +98,7 @@ def test_probe_with_bad_rows_in_ever_more(drops, rows, measure):
         assert report["total_rows"] == (drops or count) * (size - bad)
         return work
 
-    assert_in_step(work_for, 30)
+    assert_in_step(work_for, sized(5, 30))
 
 
 def test_probe_with_many_columns(measure):

@@ -6,7 +6,6 @@ import io
 import json
 import random
 import re
-import resource
 import shutil
 import struct
 import zipfile
@@ -14,7 +13,8 @@ import zlib
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, kinds, only, spawn, totals, write
+from helpers import HEADER, THOROUGH, cli, kinds, only, sized, totals, with_memory, write
+from internals import set_sizes
 from workbooks import FIRST_SHEET, pack, workbook_parts
 
 import lineage
@@ -126,7 +126,7 @@ def test_a_kept_run_holds_the_stored_bytes_and_stands_alone(suffix):
     assert Path("copy/drops", path.name).read_bytes() == path.read_bytes()
     path.unlink()
     shutil.rmtree("kept")
-    assert spawn("verify", "shops.csv", script="lineage.py", cwd="copy").code == 0
+    assert cli("verify", "copy/shops.csv", script="copy/lineage.py").code == 0
 
 
 def test_verify_finds_one_that_was_renamed_and_fails_one_that_was_cut_off(suffix):
@@ -201,26 +201,32 @@ def test_damaged_bytes_give_the_right_total_or_a_message(suffix):
 # ---- The limit holds for what a file unpacks to
 
 
-def run_in_1_gib(path):
-    cap = 1024 * MIB, 1024 * MIB
-    return spawn("run", path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, cap))
+LIMIT_MIB = sized(64, 2048)
 
 
-def test_an_archive_that_unpacks_past_the_limit():
-    members = gzip.compress(TEXT) + gzip.compress(b"\n" * MIB) * 2048
-    outcome = run_in_1_gib(write("a.csv.gz", members))
+@pytest.fixture
+def run_in_half_the_limit(monkeypatch):
+    """Unpacking the real 2 GiB takes seconds, so limits and memory shrink together."""
+    if not THOROUGH:
+        set_sizes(monkeypatch, largest_drop=LIMIT_MIB * MIB, unmeasured_archive=4 * MIB)
+    return lambda path: with_memory(LIMIT_MIB * MIB // 2, "run", path)
+
+
+def test_an_archive_that_unpacks_past_the_limit(run_in_half_the_limit):
+    members = gzip.compress(TEXT) + gzip.compress(b"\n" * MIB) * LIMIT_MIB
+    outcome = run_in_half_the_limit(write("a.csv.gz", members))
     assert (outcome.code, "2 GiB" in outcome.err) == (1, True)
 
 
 def swollen_workbook(stated_size):
-    """Its sheet unpacks to 2,049 MiB of spaces between tags, from one block packed once."""
+    """Its sheet unpacks to a MiB more than the limit, from one block of spaces packed once."""
     parts = workbook_parts({"Orders": [COLUMNS, *ROWS]})
     start, tag, end = parts.pop(FIRST_SHEET).encode().partition(b"</sheetData>")
     packer = zlib.compressobj(wbits=-15)
     head, block = (
         packer.compress(data) + packer.flush(zlib.Z_FULL_FLUSH) for data in (start, b" " * MIB)
     )
-    stream = head + block * 2049 + packer.compress(tag + end) + packer.flush()
+    stream = head + block * (LIMIT_MIB + 1) + packer.compress(tag + end) + packer.flush()
     file = io.BytesIO(pack(parts))
     with zipfile.ZipFile(file, "a") as archive:
         archive.writestr(FIRST_SHEET, stream)
@@ -233,9 +239,9 @@ def swollen_workbook(stated_size):
 
 @pytest.mark.parametrize(
     ("stated_size", "words"),
-    [(2049 * MIB + 500, "2 GiB"), (1000, "a.xlsx"), (2047 * MIB, "a.xlsx")],
+    [((LIMIT_MIB + 1) * MIB + 500, "2 GiB"), (1000, "a.xlsx"), ((LIMIT_MIB - 1) * MIB, "a.xlsx")],
     ids=["too large", "said to be small", "said to be just within"],
 )
-def test_a_workbook_that_unpacks_past_the_limit(stated_size, words):
-    outcome = run_in_1_gib(write("a.xlsx", swollen_workbook(stated_size)))
+def test_a_workbook_that_unpacks_past_the_limit(stated_size, words, run_in_half_the_limit):
+    outcome = run_in_half_the_limit(write("a.xlsx", swollen_workbook(stated_size)))
     assert (outcome.code, words in outcome.err) == (1, True), outcome.err

@@ -3,23 +3,13 @@
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
+import internals
 import pytest
-from helpers import HEADER, cli, kinds, totals, write
+from helpers import HEADER, cli, kinds, rounds, totals, write
+from internals import set_sizes, spy_on, switch_off, wrap
 
 import lineage
-
-
-def spy_on(monkeypatch, name):
-    """The list gets what the function returns, so that a test can tell that its path was taken."""
-    original, answers = getattr(lineage, name), []
-    monkeypatch.setattr(lineage, name, lambda *args: answers.append(original(*args)) or answers[-1])
-    return answers
-
-
-def switch_off(monkeypatch, name):
-    monkeypatch.setattr(lineage, name, lambda *args: None)
 
 
 def with_digits(rng, shape):
@@ -33,34 +23,34 @@ AMOUNTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", rounds(10, 40))
 def test_amounts_by_shape(seed):
     rng = random.Random(seed)
     for _ in range(25):
-        notation = lineage._Notation(rng.choice(".,"), rng.choice([None, "$"]), rng.random() < 0.5)
+        notation = rng.choice(".,"), rng.choice([None, "$"]), rng.random() < 0.5
         shapes = rng.sample(AMOUNTS, rng.randint(1, 4))
         cells = [with_digits(rng, rng.choice(shapes)) for _ in range(rng.choice([1, 5, 90]))]
         if rng.random() < 0.2:
-            cells.append(lineage._TypedNumber(rng.choice(["1.250", "7", "-0.5"])))
-        fast = lineage._parse_numbers(cells, notation)
-        plain = lineage._parse_each_number(cells, notation)
+            cells.append(internals.workbook_number(rng.choice(["1.250", "7", "-0.5"])))
+        fast, plain = internals.amounts_both_ways(cells, *notation)
         assert fast.faults == plain.faults
         assert [value * 10**plain.scale for value in fast.values] == [
             value * 10**fast.scale for value in plain.values
         ]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", rounds(5, 20))
 def test_iso_days(seed, monkeypatch):
     rng = random.Random(seed)
-    answers = spy_on(monkeypatch, "_parse_iso_days")
+    answers = spy_on(monkeypatch, "iso days")
     endings = ["", "T2#:1#", " 0#:3#:0#", "T1#:2#:3#.###Z", "T0#:59:59+09:00", " 23:0# -0500"]
     for _ in range(20):
         zone = rng.choice([None, "Asia/Seoul", "America/New_York", "-03:30"])
-        calendar = lineage._Calendar(None, zone, zone and rng.choice([None, "Europe/Berlin"]))
+        source_zone = zone and rng.choice([None, "Europe/Berlin"])
         shapes = [rng.choice(["2026-03-1#", "202#-11-0#"]) + rng.choice(endings) for _ in "ab"]
         cells = [with_digits(rng, rng.choice(shapes)) for _ in range(rng.choice([1, 3, 80]))]
-        assert lineage._parse_days(cells, calendar) == lineage._parse_each_day(cells, calendar)
+        fast, plain = internals.days_both_ways(cells, zone, source_zone)
+        assert fast == plain
     assert any(answers)
 
 
@@ -80,7 +70,8 @@ def test_an_id_has_one_hash_whatever_stands_beside_it():
     for _ in range(400):
         chosen = rng.sample(shapes, rng.randint(1, 2))
         ids = [with_digits(rng, rng.choice(chosen)) for _ in range(rng.randint(1, 6))]
-        assert list(lineage._hash_ids(ids)) == [lineage._hash_id(text.lstrip("0")) for text in ids]
+        fast, plain = internals.id_hashes_both_ways(ids)
+        assert fast == plain
 
 
 def all_that_shows(*flags):
@@ -103,12 +94,12 @@ BLEMISHES = [' "a,b"', '"a" ', '"a\nb"', '"a,1,2,3,4\n5,6,7,8,9"', '"open', "a,b
 
 
 @pytest.mark.usefixtures("one_moment")
-@pytest.mark.parametrize("name", ["_split_quoted", "_split_around_odd_lines"])
+@pytest.mark.parametrize("name", ["split quoted", "split around odd lines"])
 def test_splitting(name, monkeypatch):
     rng = random.Random(name)
     answers = spy_on(monkeypatch, name)
-    for _ in range(120):
-        titles = TITLES if name == "_split_quoted" else ["plain", ""]
+    for _ in (turns := rounds(12, 120)):
+        titles = TITLES if name == "split quoted" else ["plain", ""]
         lines = [
             f"{n},{rng.choice('ab')},1,{rng.randrange(999)}.50,{rng.choice(titles)}"
             for n in range(8)
@@ -120,15 +111,15 @@ def test_splitting(name, monkeypatch):
         flags = ["--bad-rows", "skip", "--key", "title", "--exclude", "title=x"]
         fast = all_that_shows(*flags)
         with monkeypatch.context() as patch:
-            switch_off(patch, "_split_quickly")
+            switch_off(patch, "split quickly")
             assert all_that_shows(*flags) == fast
-    assert sum(map(bool, answers)) > 30
+    assert sum(map(bool, answers)) > len(turns) / 4
 
 
 @pytest.mark.usefixtures("one_moment")
 def test_uniform_json_lines(monkeypatch):
     rng = random.Random(1)
-    answers = spy_on(monkeypatch, "_parse_uniform_json")
+    answers = spy_on(monkeypatch, "uniform json")
     blemishes = [
         *[("1.5", value) for value in ("true", "null", "NaN", "[1]", '{"a": 1}', '"1,5"', "1e2")],
         *[('"x"', value) for value in ('"\\ud800"', '"}"', '"\\u00e9"', "false", '"x", "memo": 1')],
@@ -141,7 +132,7 @@ def test_uniform_json_lines(monkeypatch):
             ("}", "}\n"),
         ],
     ]
-    for _ in range(120):
+    for _ in (turns := rounds(12, 120)):
         order = {"shop": rng.choice("ab"), "qty": 1, "amount": 1.5, "memo": "x"}
         lines = [
             json.dumps({"order_id": rng.randrange(5), **order}) for _ in range(rng.randint(1, 4))
@@ -160,15 +151,14 @@ def test_uniform_json_lines(monkeypatch):
         ]
         fast = all_that_shows(*flags)
         with monkeypatch.context() as patch:
-            switch_off(patch, "_parse_uniform_json")
+            switch_off(patch, "uniform json")
             assert all_that_shows(*flags) == fast
-    assert sum(map(bool, answers)) > 30
+    assert sum(map(bool, answers)) > len(turns) / 4
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(lineage, "_LARGE_DROP_BYTES", 100)
-    monkeypatch.setattr(lineage, "_PIECE_BYTES", 150)
+    set_sizes(monkeypatch, large_drop=100, piece=150)
 
 
 def long_drop(rng):
@@ -199,33 +189,32 @@ def long_drop(rng):
 @pytest.mark.usefixtures("one_moment", "small_pieces")
 def test_pieces(monkeypatch):
     rng = random.Random(1)
-    answers = spy_on(monkeypatch, "_join_pieces")
-    for turn in range(60):
+    answers = spy_on(monkeypatch, "join pieces")
+    for turn in (turns := rounds(8, 60)):
         write("d/1.csv", long_drop(rng))
         write("d/2.csv", long_drop(rng))
         options = ["--period=2026-03", "--key=shop", "--unit-price", "--bad-rows=skip"]
         options += ["--exclude=status=cancelled", "--exclude=status=canceled", "--only=status=paid"]
         flags = ["--duplicates", rng.choice(["last", "first", "sum", "last-drop"])]
         flags += rng.sample(options, rng.randint(0, 3))
-        fast = all_that_shows(*flags, "--jobs", 1 + 2 * (turn % 6 == 0))
+        fast = all_that_shows(*flags, "--jobs", 1 + 2 * (turn % 6 == 5))
         with monkeypatch.context() as patch:
-            patch.setattr(lineage, "_LARGE_DROP_BYTES", 1 << 30)
+            set_sizes(patch, large_drop=1 << 30)
             assert all_that_shows(*flags) == fast
-    assert sum(map(bool, answers)) > 100
+    assert sum(map(bool, answers)) > len(turns) * 5 / 3
 
 
 @pytest.mark.usefixtures("small_pieces")
 def test_pieces_of_bytes_that_have_changed_since_are_not_used(monkeypatch):
     rows = "".join(f"{n},a,1,1.00\n" for n in range(60))
     write("a.csv", HEADER + rows)
-    read_piece = lineage._read_piece
 
-    def read_then_change(*args):
+    def read_then_change(read_piece, *args):
         piece = read_piece(*args)
         write("a.csv", HEADER + rows.replace("1.00", "2.00"))
         return piece
 
-    monkeypatch.setattr(lineage, "_read_piece", read_then_change)
+    wrap(monkeypatch, "read a piece", read_then_change)
     lineage.run("a.csv")
     assert totals() == {"a": (60, 60, 60 * 200)}
     assert lineage.verify("shops.csv")["ok"]
@@ -234,7 +223,7 @@ def test_pieces_of_bytes_that_have_changed_since_are_not_used(monkeypatch):
 def test_a_large_file_that_is_no_drop_is_not_loaded(monkeypatch):
     write("d/a.csv", HEADER + "1,a,1,1\n")
     write("d/log.csv", "time,level,message\n" + "12:00,info,all is well\n" * 400_000)
-    loaded = spy_on(monkeypatch, "_read_file")
+    loaded = spy_on(monkeypatch, "load a file")
     outcome = cli("run", "d", "--json", "--jobs", 1)
     assert (outcome.code, "missing_column" in kinds(outcome.json)) == (1, True)
     assert max(map(len, loaded)) < 100
@@ -252,6 +241,5 @@ def test_small_quantities_are_filtered_as_any_others(least):
     rng = random.Random(least)
     qtys = [rng.choice([0, 1, 2, 3, 254, 255]) for _ in range(200)]
     for column in (bytes(qtys), qtys):
-        values = SimpleNamespace(qtys=column)
-        below = [qtys[index] for index in lineage._rows_below_qty(least, None, values)]
+        below = [qtys[index] for index in internals.rows_below_qty(least, column)]
         assert below == [qty for qty in qtys if qty < least]

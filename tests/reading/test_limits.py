@@ -2,18 +2,15 @@
 
 import gzip
 import os
-import resource
 
 import pytest
-from helpers import HEADER, spawn, write
+from helpers import HEADER, sized, with_memory, write
 
 MIB = 1 << 20
 
 
 def capped(*words):
-    return spawn(
-        *words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1024 * MIB, 1024 * MIB))
-    )
+    return with_memory(1000 * MIB, *words)  # a new interpreter takes the rest of 1 GiB
 
 
 def json_row(memo):
@@ -67,7 +64,7 @@ SHAPES = {
 def test_the_edge_of_each_limit(shape):
     name, limit, words, make = SHAPES[shape]
     assert capped("run", write(name, make(limit))).code == 0
-    for size in (limit + 1, 20 * MIB if limit == MIB else 500_000):
+    for size in (limit + 1, sized(3, 20) * MIB if limit == MIB else sized(10_000, 500_000)):
         outcome = capped("run", write(name, make(size)))
         assert (outcome.code, words in outcome.err) == (1, True)
         assert len(outcome.err) < 2000

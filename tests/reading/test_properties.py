@@ -5,13 +5,13 @@ import io
 import json
 import random
 import unicodedata
-from array import array
 from decimal import ROUND_HALF_EVEN, ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 
 import oracle
 import pytest
-from helpers import FIXTURES, HEADER, cli, example_drops, totals, write
+from helpers import FIXTURES, HEADER, cli, example_drops, rounds, sized, totals, write
+from internals import make_all_ids_collide, switch_off
 
 import lineage
 
@@ -47,7 +47,9 @@ def spell(rng, cents, decimals, mark):
 @pytest.mark.parametrize("mark", ".,")
 def test_any_amount_in_any_spelling_reads_back_exactly(decimals, mark):
     rng = random.Random(f"{decimals}{mark}")
-    amounts = [rng.choice([1, -1]) * rng.randrange(10 ** rng.randint(1, 24)) for _ in range(1500)]
+    amounts = [
+        rng.choice([1, -1]) * rng.randrange(10 ** rng.randint(1, 24)) for _ in rounds(400, 1500)
+    ]
     write_rows(
         "a.csv",
         [(n, f"s{n}", 1, spell(rng, cents, decimals, mark)) for n, cents in enumerate(amounts)],
@@ -108,7 +110,7 @@ def damaged(rng, data):
 )
 def test_a_damaged_drop_gives_a_result_or_a_message(sample):
     rng, accepted = random.Random(sample), 0
-    for _ in range(250):
+    for _ in (turns := rounds(50, 250)):
         drop = write(f"d/a{Path(sample).suffix}", damaged(rng, (FIXTURES / sample).read_bytes()))
         flags = rng.choice([[], ["--bad-rows", "skip"], ["--contract", FIXTURES / "contract.toml"]])
         outcome = cli("run", drop, *flags, "--json")
@@ -117,7 +119,7 @@ def test_a_damaged_drop_gives_a_result_or_a_message(sample):
             accepted += 1
             skipped = {f["line"] for f in outcome.json["findings"] if f["kind"] == "bad_row"}
             assert totals() == oracle.totals_of_file(drop, skipped)
-    assert accepted > 50
+    assert accepted > len(turns) / 5
 
 
 def replace_a_value(rng, tree):
@@ -153,7 +155,7 @@ def test_a_damaged_manifest_gives_a_result_or_a_message():
     )
     rng, path = random.Random(1), Path("shops.manifest.json")
     sound = path.read_bytes()
-    for turn in range(500):
+    for turn in rounds(60, 500):
         write(
             path,
             damaged(rng, sound)
@@ -177,7 +179,7 @@ def test_a_damaged_contract_gives_a_result_or_a_message():
     sound = lineage.run(drops, contract=FIXTURES / "contract.toml")["manifest"]["params"][
         "contract"
     ]
-    for _ in range(300):
+    for _ in rounds(50, 300):
         write("c.json", json.dumps(replace_a_value(rng, json.loads(json.dumps(sound)))))
         outcome = cli("run", drops, "--contract", "c.json")
         assert (outcome.code, "error: " in outcome.err) in [(0, False), (1, True), (2, True)]
@@ -253,7 +255,7 @@ def everything(*flags):
     return outcome, traces
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", rounds(10, 150))
 def test_fast_paths_and_workers_agree_with_the_general_path(seed, monkeypatch):
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
     rng = random.Random(seed)
@@ -273,8 +275,8 @@ def test_fast_paths_and_workers_agree_with_the_general_path(seed, monkeypatch):
             ["--round", "half-up", "--contract", "c.json", "--conformed", "rows.jsonl"],
         ]
     )
-    fast = everything(*flags, "--jobs", 1 + seed % 4)
-    for name in ("_split_quickly", "_parse_by_shape", "_cast_plain_column"):
-        monkeypatch.setattr(lineage, name, lambda *args: None)
-    monkeypatch.setattr(lineage, "_hash_ids", lambda ids: array("I", [0] * len(ids)))
+    fast = everything(*flags, "--jobs", 1 + seed % sized(2, 4))
+    for step in ("split quickly", "amounts by shape", "cast a plain column"):
+        switch_off(monkeypatch, step)
+    make_all_ids_collide(monkeypatch)
     assert everything(*flags, "--jobs", 1) == fast

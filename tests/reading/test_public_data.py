@@ -3,12 +3,12 @@
 import csv
 import json
 import shlex
-import zipfile
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from helpers import cli, kinds, only, totals, write
+from internals import cells_of_workbook, columns_of_text
 from workbooks import column_letters
 
 import lineage
@@ -38,15 +38,7 @@ def test_csv_spectrum(public):
     assert len(samples) == 11
     for sample in samples:
         expected = json.loads(sample.with_suffix(".json").read_bytes())
-        params = lineage._make_params(
-            {
-                "columns": dict.fromkeys(
-                    ["order_id", "shop", "qty", "amount"], next(iter(expected[0]))
-                )
-            }
-        )
-        table = lineage._read_table(sample.name, sample.read_bytes(), lineage._make_plan(params))
-        assert {name: table.column(name) for name in table.names.values()} == {
+        assert columns_of_text(sample, next(iter(expected[0]))) == {
             name: [row[name] for row in expected] for name in expected[0]
         }
 
@@ -122,16 +114,10 @@ def test_workbooks_saved_by_several_programs(public):
     samples = sorted((public / "workbooks").glob("*.xlsx"))
     assert len(samples) == 11
     for sample in samples:
-        with zipfile.ZipFile(sample) as archive:
-            book = lineage._Workbook(sample.name, archive)
-            found = {
-                sheet.name: {
-                    f"{column_letters(place)}{row.line}": cell
-                    for row in book.rows(sheet)
-                    for place, cell in row.cells.items()
-                }
-                for sheet in book.sheets
-            }
+        found = {
+            name: {f"{column_letters(place)}{line}": cell for (place, line), cell in cells.items()}
+            for name, cells in cells_of_workbook(sample).items()
+        }
         assert found == {
             name: {at: cell.removesuffix("T00:00:00") for at, cell in cells.items()}
             for name, cells in json.loads(sample.with_suffix(".json").read_bytes()).items()

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from helpers import HEADER, cli, kinds, only, totals, write
+from internals import set_sizes
 
 import lineage
 
@@ -79,8 +80,7 @@ def test_a_total_above_a_footnote_is_not_rejected_money(orders):
 def test_a_drop_that_is_read_in_pieces_has_the_same_warning(monkeypatch):
     blocks = "".join(f"{n}a,a,1,1\n{n}b,a,1,2\nTotal {n},a,2,3\n" for n in range(200))
     whole = only(run(HEADER + blocks).json, "totals_row")
-    monkeypatch.setattr(lineage, "_LARGE_DROP_BYTES", 100)
-    monkeypatch.setattr(lineage, "_PIECE_BYTES", 500)
+    set_sizes(monkeypatch, large_drop=100, piece=500)
     assert only(run(HEADER + blocks).json, "totals_row") == whole
     assert (whole["rows"], whole["amount_cents"]) == (200, 200 * 300)
 

@@ -7,7 +7,7 @@ from datetime import date, datetime
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, kinds, only, totals, write
+from helpers import HEADER, cli, kinds, only, rounds, totals, write
 from workbooks import FIRST_SHEET, MAIN, Hidden, Raw, Styled, pack, workbook_parts, write_workbook
 
 import lineage
@@ -449,7 +449,7 @@ def test_damaged_xml_gives_a_result_or_a_message():
         "é",
     ]
     codes = set()
-    for _ in range(200):
+    for _ in rounds(50, 200):
         name = rng.choice([*whole, *[FIRST_SHEET] * 5])
         pattern, new = rng.choice(
             [

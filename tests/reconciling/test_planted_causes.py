@@ -4,13 +4,14 @@ import random
 from collections import Counter
 
 import pytest
+from helpers import rounds, sized
 from ledgers import PLAIN, balanced, causes, money, orders, ours, reconcile, shop_gaps
 from planting import OUR_OPTIONS, SHOPS, THEIR_OPTIONS, plant
 
 import lineage
 
 
-@pytest.fixture(params=range(3))
+@pytest.fixture(params=rounds(1, 3))
 def planted(request):
     stories = plant(request.param)
     lineage.run("d", **OUR_OPTIONS)
@@ -63,6 +64,7 @@ def ledger_options():
     return THEIR_OPTIONS | {"columns": columns, "duplicates": "sum", "min_qty": None}
 
 
+ORDERS = sized(300, 1000)
 AMOUNTS = {
     "even": lambda rng: rng.randint(500, 50_000),
     "skewed": lambda rng: 100 + int(rng.lognormvariate(8.5, 1.2)),
@@ -77,8 +79,8 @@ GAPS = {
 
 
 def month(rng, amount):
-    """1,000 amounts, their rows in 10 drops, and a header with columns that no run needs."""
-    amounts = [amount(rng) for _ in range(1000)]
+    """The amounts, their rows in 10 drops, and a header with columns that no run needs."""
+    amounts = [amount(rng) for _ in range(ORDERS)]
     rows = [
         f"{n},{rng.choice('abcde')},{money(cents)},2026-03-{n % 28 + 1:02},"
         f"{rng.choice(['paid'] * 8 + ['cancelled'])},{money(rng.randint(0, 900))}"
@@ -96,8 +98,8 @@ def test_random_gaps_stay_unexplained(amount, gap):
     ours(*drops, header=header)
     theirs = [cents + rng.choice([-1, 1]) * GAPS[gap](rng, cents) for cents in amounts]
     found = Counter(causes(reconcile(orders(theirs), columns={"shop": ""})).values())
-    assert found.total() == 1000
-    assert found["amount"] >= 990, found
+    assert found.total() == ORDERS
+    assert found["amount"] >= ORDERS * 99 / 100, found
 
 
 def test_a_random_total_has_no_lead():
@@ -105,5 +107,8 @@ def test_a_random_total_has_no_lead():
     amounts, drops, header = month(rng, AMOUNTS["even"])
     run = ours(*drops, header=header, exclude={"status": ["cancelled"]})
     total, reach = run["manifest"]["ledger"]["counted"]["amount_cents"], sum(amounts) // 20
-    tries = [money(total + rng.randint(-reach, reach)) for _ in range(300)]
-    assert sum(bool(lineage.trace("shops.csv", expect=one)["leads"]) for one in tries) <= 3
+    tries = [money(total + rng.randint(-reach, reach)) for _ in rounds(20, 300)]
+    assert (
+        sum(bool(lineage.trace("shops.csv", expect=one)["leads"]) for one in tries)
+        <= len(tries) / 100
+    )

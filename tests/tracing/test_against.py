@@ -3,7 +3,8 @@ from collections import Counter
 
 import oracle
 import pytest
-from helpers import HEADER, cli, edited_script, example_drops, rewrite, spawn, write
+from helpers import HEADER, cli, edited_script, example_drops, rewrite, rounds, write
+from internals import MIN_QTY_OFF_BY_ONE
 
 import lineage
 
@@ -55,9 +56,10 @@ def mutated(rng, drops):
     return drops
 
 
-def make_run(drops, options, name, script):
+def make_run(drops, options, name, is_other_code):
     """Run with this code, or a script whose rule is off by one. Returns the options in effect."""
     folder = oracle.save(drops, name)
+    script = edited_script(*MIN_QTY_OFF_BY_ONE) if is_other_code else None
     flags = [
         "--min-qty",
         str(options["min_qty"]),
@@ -69,9 +71,7 @@ def make_run(drops, options, name, script):
     flags += ["--unit-price"] * options["unit_price"] + ["--exclude", "status=cancelled"] * bool(
         options["exclude"]
     )
-    assert (
-        spawn("run", folder, *flags, script=script) if script else cli("run", folder, *flags)
-    ).code == 0
+    assert cli("run", folder, *flags, script=script).code == 0
     return (
         options | {"min_qty": options["min_qty"] + 1}
         if script and options["min_qty"] is not None
@@ -90,14 +90,13 @@ def changes(before, after):
     return {key: after[key] - before[key] for key in {*before, *after} if after[key] != before[key]}
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", rounds(12, 90))
 def test_causes_orders_and_shops_equal_the_oracle(seed):
     rng = random.Random(seed)
     old, old_options = oracle.random_drops(rng), oracle.random_options(rng)
     new, new_options = mutated(rng, old), rng.choice([old_options, oracle.random_options(rng)])
-    other_rule = edited_script("if qty < least", "if qty <= least")
-    old_rule = make_run(old, old_options, "old", other_rule if seed % 6 == 0 else None)
-    new_rule = make_run(new, new_options, "new", other_rule if seed % 9 == 0 else None)
+    old_rule = make_run(old, old_options, "old", is_other_code=seed % 6 == 0)
+    new_rule = make_run(new, new_options, "new", is_other_code=seed % 9 == 0)
     stages = [
         (old, old_rule),
         (old, old_options),

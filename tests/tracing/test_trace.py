@@ -10,14 +10,15 @@ from helpers import (
     editing_manifest,
     example_drops,
     rewrite,
-    spawn,
+    rounds,
     write,
 )
+from internals import MIN_QTY_OFF_BY_ONE
 
 import lineage
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", rounds(8, 30))
 def test_rows_and_shares_equal_the_oracle(seed):
     rng = random.Random(seed)
     drops, options = oracle.random_drops(rng), oracle.random_options(rng)
@@ -113,6 +114,6 @@ def test_no_answer_without_the_recorded_bytes(damage):
 
 def test_no_answer_from_code_that_sums_otherwise():
     lineage.run(example_drops())
-    outcome = spawn("trace", "shops.csv", script=edited_script("if qty < least", "if qty <= least"))
+    outcome = cli("trace", "shops.csv", script=edited_script(*MIN_QTY_OFF_BY_ONE))
     assert (outcome.code, outcome.out) == (1, "")
     assert "differ from the output" in outcome.err

@@ -14,33 +14,33 @@ from helpers import (
     editing_manifest,
     example_drops,
     kinds,
+    run_id_of,
     spawn,
     write,
 )
+from internals import ids_that_probe_samples, wrap
 
 import lineage
 
 
-def before_calling(monkeypatch, name, interfere):
-    original = getattr(lineage, name)
-
-    def call(*args, **options):
+def before_building(monkeypatch, interfere):
+    def call(build, *args, **options):
         interfere()
-        return original(*args, **options)
+        return build(*args, **options)
 
-    monkeypatch.setattr(lineage, name, call)
+    wrap(monkeypatch, "build", call)
 
 
 def test_a_drop_that_changes_between_hashing_and_parsing_is_refused(monkeypatch):
     lineage.run(write("a.csv", HEADER + "1,a,1,1\n"))
     # The same sums under another id, so only the second hash can tell.
-    before_calling(monkeypatch, "_build", lambda: write("a.csv", HEADER + "2,a,1,1\n"))
+    before_building(monkeypatch, lambda: write("a.csv", HEADER + "2,a,1,1\n"))
     outcome = cli("trace", "shops.csv", "--shop", "a", "--json")
     assert (outcome.code, kinds(outcome.json)) == (1, ["input_modified"])
 
 
 def test_a_file_that_appears_while_the_drops_are_read_is_not_replaced(monkeypatch):
-    before_calling(monkeypatch, "_build", lambda: write("shops.csv", "my notes"))
+    before_building(monkeypatch, lambda: write("shops.csv", "my notes"))
     outcome = cli("run", example_drops(), "--json")
     assert (outcome.code, kinds(outcome.json)) == (2, ["would_overwrite"])
     assert Path("shops.csv").read_text() == "my notes"
@@ -69,10 +69,7 @@ def test_max_null_rate_allows_exactly_that_rate(blanks, code):
 def test_probe_samples_evenly_across_drops(monkeypatch):
     write("d/1.csv", HEADER + "".join(f"{n},a,1,1\n" for n in range(30)))
     write("d/2.csv", HEADER + "".join(f"{n},b,1,1\n" for n in range(30, 100)))
-    samples, bench = [], lineage._Bench
-    monkeypatch.setattr(lineage, "_Bench", lambda *args: samples.append(args[0]) or bench(*args))
-    lineage.probe("d", rows=5)
-    assert samples[0].columns["order_id"] == ["0", "20", "40", "60", "80"]
+    assert ids_that_probe_samples(monkeypatch, "d", rows=5) == ["0", "20", "40", "60", "80"]
 
 
 def test_an_older_python_gets_one_line_and_exit_2():
@@ -93,7 +90,7 @@ def as_if_made_by_other_code(edit):
     with editing_manifest() as manifest:
         edit(manifest)
         manifest["code_sha256"] = "0" * 64
-        manifest["run_id"] = lineage._compute_run_id(manifest)
+        manifest["run_id"] = run_id_of(manifest)
     return lineage.verify("shops.csv", ignore_code=True)
 
 

@@ -1,5 +1,3 @@
-import hashlib
-import json
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +5,6 @@ from pathlib import Path
 import pytest
 from helpers import (
     HEADER,
-    SCRIPT,
     cli,
     edited_script,
     editing_manifest,
@@ -15,13 +12,17 @@ from helpers import (
     kinds,
     only,
     rewrite,
+    run_id_of,
     snapshot,
-    spawn,
+    tattling_script,
     write,
 )
+from internals import MIN_QTY_OFF_BY_ONE
 
 import lineage
 
+ADDED_FINDING = {"kind": "checked", "severity": "note", "message": "by accounting"}
+ADDED_FINDING |= dict.fromkeys(["file", "line", "column"])
 THIRD = "drops/orders-2026-03-03.csv"
 
 
@@ -32,7 +33,7 @@ def report(scratch):
 
 def verdict(*flags, script=None):
     words = ["verify", "shops.csv", "--json", *flags]
-    outcome = spawn(*words, script=script) if script else cli(*words)
+    outcome = cli(*words, script=script)
     report = outcome.json
     assert outcome.code == (not report["ok"])
     return report, [name for name, held in report["checks"].items() if not held]
@@ -137,7 +138,7 @@ def test_an_edited_output():
         lambda m: m["output"].update(rows=99),
         lambda m: m["column_lineage"].update(qty=[]),
         lambda m: m.update(row_filters=[]),
-        lambda m: m["findings"].append(lineage._finding("checked", "note", "by accounting")),
+        lambda m: m["findings"].append(ADDED_FINDING),
         lambda m: m.update(approved=True),
         lambda m: m["not_compared"].append("ledger"),
     ],
@@ -155,7 +156,7 @@ def test_when_and_where_are_not_compared():
 
 
 def test_changed_code():
-    newer = write("newer/lineage.py", SCRIPT.read_bytes() + b"# a comment\n")
+    newer = tattling_script()
     report, failed = verdict(script=newer)
     assert (report["ok"], failed) == (False, ["code"])
     report, failed = verdict("--ignore-code", script=newer)
@@ -163,9 +164,7 @@ def test_changed_code():
 
 
 def test_ignore_code_does_not_excuse_another_result():
-    report, failed = verdict(
-        "--ignore-code", script=edited_script("if qty < least", "if qty <= least")
-    )
+    report, failed = verdict("--ignore-code", script=edited_script(*MIN_QTY_OFF_BY_ONE))
     assert not report["ok"]
     assert "rebuild" in failed
 
@@ -186,15 +185,7 @@ def test_moved_trees_and_moved_drops():
 def test_a_param_that_an_older_manifest_lacks_takes_its_default():
     with editing_manifest() as m:
         del m["params"]["unit_price"]
-        identity = {
-            "code": m["code_sha256"],
-            "params": m["params"],
-            "output": m["output"]["sha256"],
-        }
-        identity["inputs"] = [entry["sha256"] for entry in m["inputs"]]
-        m["run_id"] = hashlib.sha256(
-            json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()
-        ).hexdigest()[:16]
+        m["run_id"] = run_id_of(m)
     assert verdict()[0]["ok"]
 
 

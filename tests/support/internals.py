@@ -1,0 +1,140 @@
+"""All that the tests know of the inside of lineage.py. When that changes, only this file should."""
+
+import zipfile
+from array import array
+from types import SimpleNamespace
+
+import lineage
+
+MAIN = "_main"
+
+# The private functions that tests watch, replace or switch off, by what they do.
+STEPS = {
+    "build": "_build",
+    "read a drop": "_read_drop",
+    "read a piece": "_read_piece",
+    "load a file": "_read_file",
+    # Fast paths, which step aside by giving None.
+    "split quickly": "_split_quickly",
+    "split quoted": "_split_quoted",
+    "split around odd lines": "_split_around_odd_lines",
+    "amounts by shape": "_parse_by_shape",
+    "iso days": "_parse_iso_days",
+    "uniform json": "_parse_uniform_json",
+    "cast a plain column": "_cast_plain_column",
+    "join pieces": "_join_pieces",
+}
+SIZES = {
+    "large_drop": "_LARGE_DROP_BYTES",
+    "piece": "_PIECE_BYTES",
+    "largest_drop": "_MAX_DROP_BYTES",
+    "unmeasured_archive": "_MAX_UNMEASURED_BYTES",
+}
+
+# Edits of the source, as (old, new), that make another lineage.py.
+MIN_QTY_OFF_BY_ONE = "if qty < least", "if qty <= least"
+_SUM = "cents = _to_minor_units(money, qtys.values, plan)"
+ADDS_TIP = _SUM, f"{_SUM}; cents = _add_numbers(cents, _parse_money(table, 'tip', plan), 1)"
+HIDES_CANCELLED = (
+    "_first_fates(table, values, plan.filters)",
+    "_first_fates(table, values, "
+    '[*plan.filters, *_exclude_filters({"exclude": {"status": ["cancelled"]}})])',
+)
+
+# A line for a driver: it evaluates the expression in place of summing a drop.
+WHEN_SUMMING = "lineage._Tally.add = lambda *args: {}"
+
+
+def wrap(patch, step, wrapper):
+    """wrapper(original, *args, **options) takes the place of the step."""
+    original = getattr(lineage, STEPS[step])
+    patch.setattr(lineage, STEPS[step], lambda *args, **named: wrapper(original, *args, **named))
+
+
+def spy_on(patch, step):
+    """The list gets what the step returns, so that a test can tell that its path was taken."""
+    answers = []
+    wrap(patch, step, lambda original, *args: answers.append(original(*args)) or answers[-1])
+    return answers
+
+
+def switch_off(patch, step):
+    wrap(patch, step, lambda *args: None)
+
+
+def set_sizes(patch, **sizes):
+    for name, size in sizes.items():
+        patch.setattr(lineage, SIZES[name], size)
+
+
+def build_without_drops(patch):
+    wrap(patch, "build", lambda build, sources, *rest: build(sources[:0], *rest))
+
+
+def make_all_ids_collide(patch):
+    patch.setattr(lineage, "_hash_ids", lambda ids: array("I", [0] * len(ids)))
+
+
+def reuse_parsers(patch):
+    """Making the parser is a third of a small command, and depends only on the command's name."""
+    make, parsers = lineage._make_parser, {}
+
+    def reuse(words):
+        key = frozenset(lineage.__all__).intersection(words)
+        if key not in parsers:
+            parsers[key] = make(words)
+        return parsers[key]
+
+    patch.setattr(lineage, "_make_parser", reuse)
+
+
+def ids_that_probe_samples(patch, *paths, **options):
+    samples, bench = [], lineage._Bench
+    patch.setattr(lineage, "_Bench", lambda *args: samples.append(args[0]) or bench(*args))
+    lineage.probe(*paths, **options)
+    return samples[0].columns["order_id"]
+
+
+def workbook_number(text):
+    return lineage._TypedNumber(text)
+
+
+def amounts_both_ways(cells, mark, sign, is_rounded):
+    """By the fast path and by the plain one, each with its faults, values and scale."""
+    notation = lineage._Notation(mark, sign, is_rounded)
+    return lineage._parse_numbers(cells, notation), lineage._parse_each_number(cells, notation)
+
+
+def days_both_ways(cells, zone, source_zone):
+    calendar = lineage._Calendar(None, zone, source_zone)
+    return lineage._parse_days(cells, calendar), lineage._parse_each_day(cells, calendar)
+
+
+def id_hashes_both_ways(ids):
+    return list(lineage._hash_ids(ids)), [lineage._hash_id(text.lstrip("0")) for text in ids]
+
+
+def rows_below_qty(least, qtys):
+    return lineage._rows_below_qty(least, None, SimpleNamespace(qtys=qtys))
+
+
+def columns_of_text(path, any_column):
+    """The cells by column, untrimmed, as no command shows them."""
+    roles = dict.fromkeys(["order_id", "shop", "qty", "amount"], any_column)
+    plan = lineage._make_plan(lineage._make_params({"columns": roles}))
+    table = lineage._read_table(path.name, path.read_bytes(), plan)
+    return {name: table.column(name) for name in table.names.values()}
+
+
+def cells_of_workbook(path):
+    """The cells by sheet, and then by (column from 0, line)."""
+    with zipfile.ZipFile(path) as archive:
+        book = lineage._Workbook(path.name, archive)
+        return {
+            sheet.name: {
+                (place, row.line): cell
+                for row in book.rows(sheet)
+                for place, cell in row.cells.items()
+            }
+            for sheet in book.sheets
+        }
