@@ -155,7 +155,8 @@ def test_no_match_with_a_near_value(value):
     drops = "1,a,1,5,paid 2,a,1,6,cancelled", "3,a,1,7,Cancelled"
     report = run(*drops, header=STATUS, exclude={"status": [value]})
     assert warning(report, "no_match") == (2, 600 + 700, "1.csv:3")
-    assert "cancelled" in only(report, "no_match")["message"]
+    assert only(report, "no_match")["column"] == "status"
+    assert totals() == {"a": (3, 3, 500 + 600 + 700)}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import unicodedata
 
 import pytest
-from helpers import HEADER, SCRIPT, cli, example_drops, write
+from helpers import HEADER, SCRIPT, cli, example_drops, source_tree, write
 
 import lineage
 
@@ -123,7 +123,7 @@ def test_tables_line_up_with_wide_characters():
 
 
 def test_only_the_standard_library_is_imported():
-    nodes = list(ast.walk(ast.parse(SCRIPT.read_bytes())))
+    nodes = list(ast.walk(source_tree()))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert {module.partition(".")[0] for module in modules} <= sys.stdlib_module_names

@@ -56,28 +56,28 @@ def test_a_manifest_serves_as_a_contract_under_any_name(name):
 
 
 @pytest.mark.parametrize(
-    ("words", "meant"),
+    ("words", "kind", "code", "path"),
     [
-        ("verify drops/", "verify shops.csv"),
-        ("run shops.csv", "verify shops.csv"),
-        ("run shops.csv --out other.csv", "verify shops.csv"),
-        ("run drops --out reports/", "--out reports/shops.csv"),
-        ("run drops --out drops", "--out drops/shops.csv"),
-        ("run drop/", "run drops"),
-        ("probe drop/", "probe drops"),
-        ("run drops/b.csv", "run drops/a.csv"),
+        ("verify drops/", "no_manifest", 2, "drops"),
+        ("run shops.csv", "usage", 2, "shops.csv"),
+        ("run shops.csv --out other.csv", "missing_column", 1, "shops.csv"),
+        ("run drops --out reports/", "usage", 2, "--out"),
+        ("run drops --out drops", "usage", 2, "--out"),
+        ("run drop/", "usage", 2, "drop"),
+        ("probe drop/", "usage", 2, "drop"),
+        ("run drops/b.csv", "usage", 2, "drops/b.csv"),
     ],
 )
-def test_a_slip_gets_one_message_with_the_command_that_was_meant(words, meant):
-    outcome = cli(*words.split())
+def test_a_slip_gets_one_message_that_names_what_was_given(words, kind, code, path):
+    outcome = cli(*words.split(), "--json")
     (message,) = outcome.err.splitlines()
-    assert outcome.code != 0
-    assert meant in message
+    assert (outcome.code, kinds(outcome.json), path in message) == (code, [kind], True)
 
 
-def test_verify_of_a_folder_suggests_the_run_that_read_it():
+def test_a_folder_has_no_manifest_however_many_runs_are_near():
     lineage.run(write("other/a.csv", HEADER + "1,a,1,5\n"), out="april.csv")
-    assert "verify shops.csv" in cli("verify", "drops/").err
+    outcome = cli("verify", "drops/", "--json")
+    assert (outcome.code, kinds(outcome.json)) == (2, ["no_manifest"])
 
 
 @pytest.mark.parametrize("data", [b"", b"a\r\n\xff"])
@@ -294,9 +294,13 @@ def test_a_header_with_a_line_break_is_listed_as_it_can_be_typed():
     assert cli("run", "a.csv", "--column", "amount=net amount").code == 0
 
 
-def test_blank_amounts_may_be_debit_beside_credit():
+def test_debit_beside_credit_is_refused_until_it_is_subtracted():
     write("a.csv", "order_id,shop,qty,amount,debit\n1,a,1,5,\n2,a,1,,2\n3,a,1,,1\n")
-    assert "--subtract" in cli("run", "a.csv").err
+    outcome = cli("run", "a.csv", "--json")
+    bad = [(f["line"], f["column"]) for f in outcome.json["findings"] if f["kind"] == "bad_row"]
+    assert (outcome.code, bad) == (1, [(3, "amount"), (4, "amount")])
+    assert cli("run", "a.csv", "--subtract", "debit").code == 0
+    assert totals() == {"a": (3, 3, 500 - 200 - 100)}
 
 
 def test_an_entry_that_lacks_only_its_id_is_not_called_a_total():
@@ -311,10 +315,10 @@ def test_a_bad_value_is_quoted_as_it_was_typed():
     assert cli("run", "a.csv", "--column", "order_id=").err.endswith("not order_id=\n")
 
 
-def test_reads_says_why_a_copy_with_other_line_ends_matches_no_run():
+def test_a_copy_with_other_line_ends_matches_no_run():
     drop = write("in/a.csv", "order_id,shop,qty,amount\n1,a,1,5\n")
     assert cli("run", "in", "--keep", "kept").code == 0
     copy = write("copy.txt", drop.read_bytes().replace(b"\n", b"\r\n"))
     outcome = cli("trace", "kept", "--reads", copy)
     assert (outcome.code, outcome.out) == (0, "No kept run matches.\n")
-    assert "compares bytes" in outcome.err
+    assert only(lineage.trace("kept", reads=copy), "no_match")["file"] == "copy.txt"

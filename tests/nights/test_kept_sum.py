@@ -2,7 +2,6 @@
 
 import gzip
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -192,16 +191,14 @@ def test_clean_nights_give_no_finding():
 
 
 @pytest.mark.parametrize(("period", "expected"), [(None, 33), ("2026-01-01", 3)])
-def test_options_differ_gives_a_command_that_takes_the_newest_runs(period, expected):
+def test_options_differ_until_they_are_the_newest_runs(period, expected):
     header = HEADER.strip() + ",order_date\n"
     keep(1, header + "1,a,3,1,2026-01-01\n")
-    keep(2, header + "2,a,3,10,2026-01-02\n", unit_price=True, period="2026-01-02")
+    newest = keep(2, header + "2,a,3,10,2026-01-02\n", unit_price=True, period="2026-01-02")
     report = total(period=period)
     assert "options_differ" in warnings(report)
-    command = re.search(
-        r"run kept --like \S+( --period \S+)?", only(report, "options_differ")["message"]
-    )
-    outcome = cli(*shlex.split(command[0].strip("`")), "--out", "all.csv", "--json")
+    flags = ["--like", folder(newest), "--period", period or "none"]
+    outcome = cli("run", "kept", *flags, "--out", "all.csv", "--json")
     assert ("options_differ" in kinds(outcome.json), money()) == (False, {"a": expected})
 
 

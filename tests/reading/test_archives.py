@@ -5,7 +5,6 @@ import hashlib
 import io
 import json
 import random
-import re
 import shutil
 import struct
 import zipfile
@@ -64,12 +63,12 @@ def test_the_same_rows_give_the_same_output_in_any_format(suffix):
 # ---- Which files are drops
 
 
-def test_a_folder_stands_for_them_only_with_the_glob_that_the_warning_gives(suffix):
+def test_a_folder_stands_for_them_only_with_a_glob(suffix):
     drop("drops/1.csv", [["9", "b", 1, 1]])
     drop(f"drops/2{suffix}", ROWS)
-    message = only(lineage.run("drops"), "unread_file")["message"]
+    assert only(lineage.run("drops"), "unread_file")["file"].endswith(f"2{suffix}")
     assert totals() == {"b": (1, 1, 100)}
-    lineage.run("drops", glob=re.findall("--glob '(.*?)'", message))
+    lineage.run("drops", glob=["*.csv", f"*{suffix}"])
     assert totals() == {"a": (2, 3, 1250), "b": (1, 1, 100)}
 
 

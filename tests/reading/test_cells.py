@@ -56,24 +56,22 @@ def test_an_amount(cell, flags, cents):
 
 
 @pytest.mark.parametrize(
-    ("cell", "flags", "advice"),
+    ("cell", "flags"),
     [
-        ("20,-", [], ""),
-        ("20.-", COMMA, ""),
-        (".-", [], ""),
-        ("=40+2", [], ""),
-        ("Rs.50", sign("Rs"), "--currency-sign Rs."),
-        ("-Rs.50", sign("Rs"), "--currency-sign Rs."),
-        ("Rs. 50", sign("Rs"), "--currency-sign Rs."),
-        ("Rs.1,200.50", sign("Rs"), "--currency-sign Rs."),
-        ("руб.50", sign("руб"), "--currency-sign руб."),
-        ("रु.50", sign("रु"), "--currency-sign रु."),  # the letter ends in a vowel mark
+        ("20,-", []),
+        ("20.-", COMMA),
+        (".-", []),
+        ("=40+2", []),
+        *[(cell, sign("Rs")) for cell in ("Rs.50", "-Rs.50", "Rs. 50", "Rs.1,200.50")],
+        ("руб.50", sign("руб")),
+        ("रु.50", sign("रु")),  # the letter ends in a vowel mark
     ],
 )
-def test_an_amount_that_is_a_bad_row(cell, flags, advice):
+def test_an_amount_that_is_a_bad_row(cell, flags):
     outcome = run(f"order_id;shop;qty;amount\n1;a;1;{cell}\n", *flags)
-    assert outcome.code == 1
-    assert advice in only(outcome.json, "bad_row")["message"]
+    finding = only(outcome.json, "bad_row")
+    assert (outcome.code, finding["line"], finding["column"]) == (1, 2, "amount")
+    assert cell in finding["message"]
 
 
 @pytest.mark.parametrize(

@@ -42,13 +42,14 @@ def test_invalid(case):
 
 
 @pytest.mark.parametrize(
-    ("amount", "suggested"),
+    ("amount", "is_money"),
     [(amount, True) for amount in ("US$5", "5 €", "￥5", "\\5", "5円", "5원", "₩5", "5 CHF")]
     + [(amount, False) for amount in ("1万", "1万円", "3천원", "5k", "5%", "5CR", "ー5")],
 )
-def test_no_message_suggests_passing_over_a_multiplier_or_a_minus(amount, suggested):
-    outcome = cli("run", write("a.csv", f"{HEADER}1,a,1,{amount}\n"))
-    assert (outcome.code, "--currency-sign" in outcome.err) == (1, suggested)
+def test_a_mark_is_a_bad_row_and_no_multiplier_or_minus_is_called_a_sign(amount, is_money):
+    outcome = cli("run", write("a.csv", f"{HEADER}1,a,1,{amount}\n"), "--json")
+    assert (outcome.code, only(outcome.json, "bad_row")["column"]) == (1, "amount")
+    assert is_money or "--currency-sign" not in outcome.err
 
 
 @pytest.mark.parametrize(

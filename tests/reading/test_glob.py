@@ -74,8 +74,12 @@ def test_no_match_is_refused_with_the_pattern(tree):
     assert not Path("shops.csv").exists()
 
 
-def test_an_unread_file_is_told_its_pattern(tree):
-    assert "--glob '*.txt'" in cli("run", "d").err
+def test_each_unread_file_is_a_warning(tree):
+    unread = [found for found in lineage.run("d")["findings"] if found["kind"] == "unread_file"]
+    assert {Path(found["file"]).name: found["severity"] for found in unread} == {
+        "c.txt": "warn",
+        "d.dat": "warn",
+    }
 
 
 @pytest.mark.parametrize("glob", ["**/*.csv", "**/*"])

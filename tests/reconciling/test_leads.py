@@ -66,12 +66,13 @@ def test_ratio_of_the_totals(march, amount, by):
 def test_no_lead_is_an_answer(march, amount, shop):
     assert lineage.trace("shops.csv", expect=amount, shop=shop)["leads"] == []
     outcome = cli("trace", "shops.csv", "--expect", amount, *(["--shop", shop] if shop else []))
-    assert (outcome.code, "no lead" in outcome.out.lower()) == (1, True)
+    assert (outcome.code, amount in outcome.out) == (1, True)
 
 
-def test_text_marks_leads_as_hints(march):
-    text = cli("trace", "shops.csv", "--expect", "1090").out
-    assert text.index("hint") < text.index("status=held")
+def test_text_gives_both_totals_and_the_gap(march):
+    outcome = cli("trace", "shops.csv", "--expect", "1090")
+    assert outcome.code == 1
+    assert all(figure in outcome.out for figure in ("1,270.00", "1,090.00", "180.00"))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Ways to drive lineage.py, and to make and damage its files."""
 
+import ast
 import contextlib
 import csv
 import functools
@@ -10,6 +11,7 @@ import json
 import os
 import pickle
 import pty
+import re
 import resource
 import shlex
 import shutil
@@ -53,7 +55,7 @@ def rounds(quick, thorough):
     return range(sized(quick, thorough))
 
 
-def cli(*words, script=None):
+def cli(*words, script=None, may_have_a_bug=False):
     """Run a command in this process, with lineage.py or with a changed copy of it."""
     module = load(Path(script).read_bytes(), os.path.abspath(script)) if script else lineage
     out, err = (
@@ -64,7 +66,7 @@ def cli(*words, script=None):
             code = getattr(module, MAIN)([str(word) for word in words])
         except SystemExit as stop:
             code = stop.code
-    return checked(code, out.buffer.getvalue(), err.buffer.getvalue())
+    return checked(code, out.buffer.getvalue(), err.buffer.getvalue(), may_have_a_bug)
 
 
 @functools.cache
@@ -162,10 +164,10 @@ def typed(line):
     return cli(*words, script=None if SCRIPT.samefile(script) else script)
 
 
-def checked(code, out, err):
+def checked(code, out, err, may_have_a_bug=False):
     outcome = Outcome(code, out.decode(errors="surrogateescape"), err.decode())
     assert "Traceback" not in outcome.err
-    assert "has a bug" not in outcome.err
+    assert may_have_a_bug or not re.search("has a bug|internal_error", outcome.err + outcome.out)
     return outcome
 
 
@@ -195,6 +197,12 @@ def rewrite(path, old, new):
     path.write_bytes(data.replace(old.encode(), new.encode(), 1))
     path.chmod(mode)
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+@functools.cache
+def source_tree():
+    """Parsed as Python 3.9 would, which has to get as far as the refusal of that version."""
+    return ast.parse(SCRIPT.read_bytes(), feature_version=(3, 9))
 
 
 def edited_script(old, new):

@@ -9,6 +9,7 @@ from helpers import (
     edited_script,
     editing_manifest,
     example_drops,
+    only,
     rewrite,
     rounds,
     write,
@@ -85,11 +86,12 @@ def test_text_shows_the_largest_rows():
     assert "id01" in cli("trace", "shops.csv", "--shop", "a", "--all").out
 
 
-def test_an_unknown_shop_gets_the_nearest_names():
+def test_a_name_near_a_shops_is_an_unknown_shop():
     lineage.run(example_drops())
     outcome = cli("trace", "shops.csv", "--shop", "harbour books")
     assert (outcome.code, outcome.out) == (1, "")
-    assert 'nearest: "Harbor Books"' in outcome.err
+    report = cli("trace", "shops.csv", "--shop", "harbour books", "--json").json
+    assert "harbour books" in only(report, "unknown_shop")["message"]
 
 
 def edit_a_parameter():

@@ -1,6 +1,5 @@
 """Checks that matter only at a boundary, or when the world changes between two steps."""
 
-import ast
 import os
 import shutil
 from pathlib import Path
@@ -8,13 +7,13 @@ from pathlib import Path
 import pytest
 from helpers import (
     HEADER,
-    SCRIPT,
     cli,
     driver,
     editing_manifest,
     example_drops,
     kinds,
     run_id_of,
+    source_tree,
     spawn,
     write,
 )
@@ -81,7 +80,7 @@ def test_an_older_python_gets_one_line_and_exit_2():
 
 
 def test_an_older_python_can_parse_the_file_and_so_reach_that_line():
-    assert ast.parse(SCRIPT.read_bytes(), feature_version=(3, 9)).body
+    assert source_tree().body
 
 
 def as_if_made_by_other_code(edit):
