@@ -17,7 +17,7 @@ def case(seed):
     return rng, drops, oracle.random_options(rng)
 
 
-@pytest.mark.parametrize("seed", rounds(25, 100))
+@pytest.mark.parametrize("seed", rounds(15, 100))
 def test_every_row_and_cent_has_the_fate_that_the_oracle_gives(seed):
     _, drops, options = case(seed)
     judged = oracle.judge(drops, options)

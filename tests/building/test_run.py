@@ -1,3 +1,5 @@
+"""run: the sums, the manifest and the run id."""
+
 import hashlib
 import json
 import os

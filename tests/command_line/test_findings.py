@@ -34,7 +34,7 @@ def run():
     ("kind", "name", "data"),
     [
         ("bad_archive", "a.csv.gz", gzip.compress(DROP.encode())[:-9]),
-        ("bad_workbook", "a.xlsx", b"PK\x03\x04 and no more"),
+        ("bad_workbook", "a.xlsx", b"PK\x03\x04\0 and no more"),
         ("limit", "a.csv", HEADER.strip() + "".join(f",c{n}" for n in range(4096)) + "\n"),
     ],
     ids=["archive", "workbook", "limit"],
@@ -56,7 +56,7 @@ def test_a_drop_that_lacks_columns_gets_a_note_on_the_next_try():
 
 def test_a_named_pipe_is_not_a_file():
     os.mkfifo("a.csv")
-    assert found("not_a_file", "run a.csv") == (2, "stop", "a.csv")
+    assert found("not_a_file", "run a.csv") == (1, "stop", "a.csv")
 
 
 def test_one_of_two_folders_has_no_drops(run):

@@ -1,3 +1,5 @@
+"""--conformed: rows cast to a table."""
+
 import gzip
 import json
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Contracts: each kind of breach, bad contracts, and drafts."""
+
 import json
 import os
 import random
@@ -212,3 +214,11 @@ def test_a_draft_leaves_out_what_too_few_rows_support():
     assert "median =" not in outcome.out
     assert "too few rows" in outcome.err
     assert check("drops", outcome.out).code == 0
+
+
+@pytest.mark.parametrize(("blanks", "code"), [(3, 0), (4, 1)])
+def test_max_null_rate_allows_exactly_that_rate(blanks, code):
+    rows = "".join(f"{n},a,1,{2**n},{'' if n < blanks else 'x'}\n" for n in range(10))
+    write("a.csv", "order_id,shop,qty,amount,memo\n" + rows)
+    write("c.toml", '[[required_columns]]\nname = "memo"\nmax_null_rate = 0.3\n')
+    assert cli("run", "a.csv", "--contract", "c.toml").code == code

@@ -1,3 +1,5 @@
+"""--keep: one kept run."""
+
 import errno
 import os
 import shutil
@@ -151,3 +153,15 @@ def test_kept_code_is_offered_and_never_run():
     rewrite(f"{home}/lineage.py", "'ran'", "'run'")
     report = lineage.verify("shops.csv")
     assert (report["commands"], "kept_damaged" in kinds(report)) == ({}, True)
+
+
+def test_a_kept_run_never_shares_a_symbolic_link_to_a_live_drop():
+    drop = write("d/a.csv", HEADER + "1,a,2,1\n")
+    copy = Path(lineage.run("d", keep="kept")["paths"]["kept"], "drops/a.csv")
+    copy.unlink()
+    copy.symlink_to(drop.resolve())
+    report = lineage.run("d", keep="kept", min_qty=2)
+    new_copy = Path(report["paths"]["kept"], "drops/a.csv")
+    assert "kept_damaged" in kinds(report)
+    assert not new_copy.is_symlink()
+    assert not os.path.samefile(new_copy, drop)

@@ -6,7 +6,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, kinds, rewrite, snapshot, tattling_script, write
+from helpers import (
+    HEADER,
+    cli,
+    kinds,
+    only,
+    rewrite,
+    snapshot,
+    tattling_script,
+    write,
+)
 from internals import build_without_drops
 from nights import LOG, at, drop, folder, keep, listed, moment, money, notes, run_id, warnings
 
@@ -228,3 +237,12 @@ def test_a_total_is_printed_with_its_own_runs_decimals():
     keep(2)
     _, yen, dollars = cli("trace", "kept").out.splitlines()
     assert ("1,234" in yen.split(), "1,234.00" in dollars.split()) == (True, True)
+
+
+def test_a_copy_with_other_line_ends_matches_no_run():
+    drop = write("in/a.csv", "order_id,shop,qty,amount\n1,a,1,5\n")
+    assert cli("run", "in", "--keep", "kept").code == 0
+    copy = write("copy.txt", drop.read_bytes().replace(b"\n", b"\r\n"))
+    outcome = cli("trace", "kept", "--reads", copy)
+    assert (outcome.code, outcome.out) == (0, "No kept run matches.\n")
+    assert only(lineage.trace("kept", reads=copy), "no_match")["file"] == "copy.txt"

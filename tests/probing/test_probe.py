@@ -1,9 +1,20 @@
+"""probe: which columns move which."""
+
 import random
 
 import oracle
 import pytest
-from helpers import HEADER, cli, edited_script, example_drops, kinds, rounds, snapshot, write
-from internals import ADDS_TIP, HIDES_CANCELLED
+from helpers import (
+    HEADER,
+    cli,
+    edited_script,
+    example_drops,
+    kinds,
+    rounds,
+    snapshot,
+    write,
+)
+from internals import ADDS_TIP, HIDES_CANCELLED, ids_that_probe_samples
 
 import lineage
 
@@ -74,3 +85,30 @@ def test_the_sample_spans_drops_of_other_shapes_and_leaves_out_rejected_rows():
     assert "unused: new, old" in outcome.out
     assert "all 50 rows" in cli("probe", "d", "--rows", "0", "--bad-rows", "skip").out
     assert cli("probe", "d").code == 1
+
+
+def test_probe_samples_evenly_across_drops(monkeypatch):
+    write("d/1.csv", HEADER + "".join(f"{n},a,1,1\n" for n in range(30)))
+    write("d/2.csv", HEADER + "".join(f"{n},b,1,1\n" for n in range(30, 100)))
+    assert ids_that_probe_samples(monkeypatch, "d", rows=5) == ["0", "20", "40", "60", "80"]
+
+
+OUTPUTS = ["shop", "orders", "qty", "amount_cents"]
+
+
+def test_probe_marks_what_a_row_filter_moves():
+    rows = "1,a,2,5,paid,x\n2,a,3,7,paid,y\n3,b,1,9,paid,z\n4,c,1,4,void,z\n"
+    drop = write("b.csv", "order_id,shop,qty,amount,status,memo\n" + rows)
+    words = ["probe", drop, "--exclude", "status=void"]
+    lines = [line.split() for line in cli(*words).out.splitlines()]
+    matrix = {line[0]: "".join(line[1:5]) for line in lines if line}
+    assert (matrix["status"], matrix["qty"], matrix["amount"]) == ("ffff", "ffxf", "...x")
+    moves = cli(*words, "--json").json["moves"]
+    assert sorted(moves["status"]) == sorted(moves["qty"]) == sorted(OUTPUTS)
+    assert (moves["amount"], moves.get("memo", [])) == (["amount_cents"], [])
+
+
+def test_probe_gives_one_note_for_all_that_it_could_not_show():
+    report = lineage.probe(write("b.csv", HEADER + "1,a,1,5\n"))
+    assert len(report["unconfirmed"]) > 1
+    assert kinds(report).count("unconfirmed") == 1

@@ -5,9 +5,10 @@ import random
 from pathlib import Path
 
 import internals
+import oracle
 import pytest
-from helpers import HEADER, cli, kinds, rounds, totals, write
-from internals import set_sizes, spy_on, switch_off, wrap
+from helpers import HEADER, cli, kinds, rounds, sized, totals, write
+from internals import make_all_ids_collide, set_sizes, spy_on, switch_off, wrap
 
 import lineage
 
@@ -243,3 +244,76 @@ def test_small_quantities_are_filtered_as_any_others(least):
     for column in (bytes(qtys), qtys):
         below = [qtys[index] for index in internals.rows_below_qty(least, column)]
         assert below == [qty for qty in qtys if qty < least]
+
+
+def nearly_plain_drop(rng):
+    """A drop that suits a fast path, often with a blemish that must make that path step aside."""
+    decimals, quote = rng.choice([[0], [2], [0, 1, 2], [3], [2, 4]]), rng.choice(["", '"'])
+    rows = [["order_id", "shop", "qty", "amount", "status"]]
+    for order in (oracle.random_order(rng) for _ in range(rng.randint(1, 80))):
+        amount = f"{order.cents / 100:.{rng.choice(decimals)}f}"
+        rows.append([order.order_id[-5:], order.shop[:4], str(order.qty), amount, order.status])
+    rows = [[quote + cell + quote for cell in row] for row in rows]
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        row = rng.choice(rows)
+        blemishes = [
+            "",
+            " ",
+            '""',
+            '"',
+            'a"b"',
+            '"a""b"',
+            '"1\n2"',
+            '"1,2"',
+            ' "1"',
+            "1,",
+            "-",
+            "1.",
+            "1-1",
+            "01",
+            "1_0",
+        ]
+        row[rng.randrange(len(row))] = rng.choice([*blemishes, "9" * 20, "1.2.3", "-0", "1.50"])
+    if rng.random() < 0.2:
+        rows.insert(rng.randint(0, len(rows)), rng.choice([[], [""] * 5, [" "] * 5]))
+    end = rng.choice(["\n", "\r\n", "\r"])
+    return end.join(map(",".join, rows)) + rng.choice(["", end, end, end * 2])
+
+
+def everything(*flags):
+    outcome = cli("run", "d", "--json", *flags)
+    traces = [
+        cli("trace", "shops.csv", "--shop", shop[:4], "--json")
+        for shop in oracle.SHOPS
+        if outcome.code == 0
+    ]
+    for name in ("shops.csv", "shops.manifest.json", "rows.jsonl"):
+        Path(name).unlink(missing_ok=True)
+    return outcome, traces
+
+
+@pytest.mark.parametrize("seed", rounds(8, 150))
+def test_fast_paths_and_workers_agree_with_the_general_path(seed, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
+    rng = random.Random(seed)
+    for day in range(3):
+        write(f"d/{day}.csv", nearly_plain_drop(rng))
+    columns = [
+        {"name": "amount", "type": "decimal", "min": 0},
+        {"name": "shop"},
+        {"name": "qty", "type": "integer"},
+    ]
+    write("c.json", json.dumps({"required_columns": columns, "on_change": {"range": "warn"}}))
+    flags = ["--bad-rows", "skip", "--duplicates", rng.choice(["last", "first", "sum"])]
+    flags += rng.choice(
+        [
+            [],
+            ["--round", "half-even"],
+            ["--round", "half-up", "--contract", "c.json", "--conformed", "rows.jsonl"],
+        ]
+    )
+    fast = everything(*flags, "--jobs", 1 + seed % sized(2, 4))
+    for step in ("split quickly", "amounts by shape", "cast a plain column"):
+        switch_off(monkeypatch, step)
+    make_all_ids_collide(monkeypatch)
+    assert everything(*flags, "--jobs", 1) == fast

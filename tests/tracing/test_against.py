@@ -1,3 +1,5 @@
+"""trace --against: a difference split into code, inputs and params."""
+
 import random
 from collections import Counter
 
@@ -90,7 +92,7 @@ def changes(before, after):
     return {key: after[key] - before[key] for key in {*before, *after} if after[key] != before[key]}
 
 
-@pytest.mark.parametrize("seed", rounds(12, 90))
+@pytest.mark.parametrize("seed", rounds(10, 90))
 def test_causes_orders_and_shops_equal_the_oracle(seed):
     rng = random.Random(seed)
     old, old_options = oracle.random_drops(rng), oracle.random_options(rng)

@@ -1,3 +1,5 @@
+"""trace --openlineage."""
+
 import hashlib
 import json
 import uuid

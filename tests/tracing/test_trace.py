@@ -1,3 +1,5 @@
+"""trace: the rows behind a total."""
+
 import os
 import random
 
@@ -119,3 +121,19 @@ def test_no_answer_from_code_that_sums_otherwise():
     outcome = cli("trace", "shops.csv", script=edited_script(*MIN_QTY_OFF_BY_ONE))
     assert (outcome.code, outcome.out) == (1, "")
     assert "differ from the output" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ([], ["min_qty 1", "duplicates last"]),
+        (["--min-qty", "none", "--duplicates", "sum"], ["min_qty none", "duplicates sum"]),
+    ],
+)
+def test_text_shows_the_date_the_settings_and_the_outputs_figure(flags, settings, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", str(31 * 24 * 3600))  # 1 February 1970
+    write("drops/a.csv", HEADER + "1,a,2,1200.50\n2,b,3,7.00\n3,b,0,9.00\n")
+    assert cli("run", "drops", *flags).code == 0
+    text = cli("trace", "shops.csv", "--shop", "a").out
+    for expected in ["1970-02-01", "amount_cents 120050", *settings]:
+        assert expected in text

@@ -1,3 +1,5 @@
+"""verify: each check, against each kind of change."""
+
 import os
 import shutil
 from pathlib import Path

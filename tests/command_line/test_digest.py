@@ -1,3 +1,5 @@
+"""digest: the lines of sha256sum."""
+
 import shutil
 import subprocess
 

@@ -1,4 +1,4 @@
-"""Iceberg tables as contracts, and runs as OpenLineage events."""
+"""Iceberg tables as contracts: how names pair, the edges of types, and the facets that follow."""
 
 import gzip
 import hashlib

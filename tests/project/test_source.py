@@ -1,0 +1,68 @@
+"""What the source of lineage.py keeps to: its imports, its layers and the Pythons it parses on."""
+
+import ast
+import re
+import sys
+
+from helpers import (
+    SCRIPT,
+    driver,
+    source_tree,
+    spawn,
+    write,
+)
+
+import lineage
+
+
+def test_only_the_standard_library_is_imported():
+    nodes = list(ast.walk(source_tree()))
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {module.partition(".")[0] for module in modules} <= sys.stdlib_module_names
+
+
+def sections_by_group():
+    """Each section's group in the module's map, and its code."""
+    groups, group = [], "top"
+    for line in lineage.__doc__.splitlines():
+        if re.fullmatch(r"[A-Z][a-z ]+:", line):
+            group = line
+        elif re.match(r" ?\d+\. ", line):
+            groups.append(group)
+    _, *texts = re.split(r"(?m)^# ==== \d+\. .*$", SCRIPT.read_text(encoding="utf-8"))
+    return list(zip(groups, map(ast.parse, texts), strict=True))
+
+
+def defined_in(section):
+    names = {node.name for node in section.body if hasattr(node, "name")}
+    for node in section.body:
+        for target in getattr(node, "targets", [getattr(node, "target", ast.Pass())]):
+            names |= {name.id for name in ast.walk(target) if isinstance(name, ast.Name)}
+    return names
+
+
+def test_calls_go_down_the_map():
+    _records, *sections = sections_by_group()
+    for place, (group, section) in enumerate(sections):
+        used = {node.id for node in ast.walk(section) if isinstance(node, ast.Name)}
+        for other_place, (other_group, other) in enumerate(sections):
+            if group == "Around the engine:" and other_group == "The engine:":
+                continue
+            is_above = other_place < place and group != "Outside:"
+            is_beyond_the_engine = group == "The engine:" and other_group == "Around the engine:"
+            is_outside = other_group == "Outside:" and group not in ("top", "Outside:")
+            if is_above or is_beyond_the_engine or is_outside:
+                assert {name for name in used & defined_in(other) if name[0] == "_"} == set()
+
+
+def test_an_older_python_gets_one_line_and_exit_2():
+    script = write("old.py", "import sys\nsys.version_info = (3, 10, 14)\n")
+    script.write_text(script.read_text() + driver("").read_text())
+    outcome = spawn("--version", script=script)
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+    assert "3.11" in outcome.err
+
+
+def test_an_older_python_can_parse_the_file_and_so_reach_that_line():
+    assert source_tree().body
