@@ -6,11 +6,11 @@ nothing. These words are used throughout:
 
 drop      one file of order rows
 fate      what became of a row: it was counted, or left out for one reason
-ledger    the rows and money under each fate; it adds up to all that was read
+ledger    every row of a run with its fate; its money adds up to all that was read
 output    shops.csv, which holds the counted rows summed by shop
-manifest  the record beside an output: hashes of drops, code and output, the params, the ledger
+manifest  the record beside an output: hashes of drops, code and output, the params, the fates
 params    the options that can change a result, as a manifest records them
-plan      the params, worked out once: which columns have which roles, and which filters apply
+plan      the params, worked out once: the formulas for a row's money, its qty and each filter
 build     drops and a plan in, a result out; every command but digest rests on it
 contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
 kept run  a folder that stands alone, with an output, its manifest, its drops and its code
@@ -20,37 +20,45 @@ finding   an error ("stop"), a warning or a note
  1. Records            findings, errors, and the data that crosses sections
  2. The five commands  each a short list of steps: start here
 The engine:
- 3. Options            one table of options, and the plan that is made from them
+ 3. Options            one table of flags, and the plan that is made from them
  4. The build          drops to a result, in worker processes where that pays
- 5. Aggregation        rows to final fates and totals, and the lineage that this declares
- 6. Rows               cells to values and first fates
- 7. Contracts          reading one, holding a drop against it, and casting cells to its types
- 8. Readers            bytes to a table of cells, with one reader for each format
+ 5. Doubts             warnings about a total whose rows were all readable
+ 6. The ledger         rows to final fates and totals, and the questions that it answers
+ 7. Rows               a table to rows with first fates; footers, fills and bad rows
+ 8. Formulas           --let, --where and the shorter flags, parsed and computed by column
+ 9. Contracts          holding a drop against one, and casting cells to its types
+10. Contract files     TOML, JSON, YAML and Iceberg tables to one form
+11. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
- 9. Reconciliation     why our total is not accounting's: matching, causes and leads
-10. Explanations       a number to its rows, and a difference to its causes
-11. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-12. Evidence           finding a stored run's bytes again, and the checks of verify
-13. Folders            which files are drops, which may be replaced, and saving a run
-14. History            a folder of kept runs: adding to it, its log, and questions about it
-15. Stored runs        manifests and kept runs
+12. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
+13. Explanations       a number to its rows, and a difference to its causes
+14. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+15. Evidence           finding a stored run's bytes again, and the checks of verify
+16. Folders            which files are drops, which may be replaced, and saving a run
+17. Nights             keeping a run, judging it beside earlier ones, and summing them all
+18. The catalogue      what a folder of kept runs holds, in order
+19. Stored runs        what a path is, and manifests
 Underneath:
-16. Files and values   hashing, safe writing, text and exact numbers
+20. Files              hashing, paths and safe writing
+21. Shapes             parsed data against a type
+22. Columns            packed lists
+23. Text               cleaning, folding and quoting
+24. Numbers            cells to exact integers
+25. Dates              cells to days
 Outside:
-17. Presentation       reports to blocks (a paragraph, a table), and blocks to text
-18. Command line       the only place that parses arguments, prints or picks an exit code
+26. Presentation       reports to a terminal, a page or a sheet
+27. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
 
 A feature is an entry in a table, and one function:
 
-an option            `_Params` and `_OPTIONS`
-a row filter         `_FILTER_MAKERS`, and `_FATES` if its rows have a fate of their own
+an option            `_Params` and `_OPTION_GROUPS`
 an input format      `_FORMATS`
 a word for --fill    `_FILL_WORDS`
-a warning on a run   `_RESULT_CHECKS`
-a cause of a gap     `_ORDER_RULES` or `_PATTERN_RULES`, and its wording in `_CAUSE_TEXTS`
+a warning on a run   `_LEDGER_CHECKS`, and its kind in `_WARNING_KINDS`
+a cause of a gap     `_ORDER_RULES`, and its wording in `_PLAIN_WORDS`
 a kind of answer     `_LAYOUTS`
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
@@ -85,20 +93,38 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial, wraps
+from functools import cache, lru_cache, partial, reduce, wraps
 from itertools import (
     accumulate,
     chain,
+    combinations,
     compress,
     count,
     cycle,
+    filterfalse,
     islice,
     pairwise,
     product,
     repeat,
+    starmap,
     takewhile,
 )
-from operator import gt, itemgetter, lt, methodcaller, mul, neg, not_
+from operator import (
+    add,
+    attrgetter,
+    eq,
+    ge,
+    gt,
+    itemgetter,
+    le,
+    lt,
+    methodcaller,
+    mul,
+    ne,
+    neg,
+    sub,
+    truediv,
+)
 from types import UnionType
 from typing import (
     Any,
@@ -117,11 +143,18 @@ from typing import (
     is_typeddict,
 )
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
 
 
 # ==== 1. Records ==================================================================================
+#
+# The data that crosses sections, and the one way to say that something is wrong: a finding.
+#
+#     {"kind": "bad_row", "severity": "stop", "message": 'a.csv:3: amount "n/a" is not a number'}
+#
+# Scripts rely on a finding's kind and keys, never on its words. Its message stands alone: it gives
+# the place and what was seen, with figures, and never recommends a way of counting money.
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
@@ -132,9 +165,19 @@ _Severity = Literal["stop", "warn", "note"]
 _FATES = ("counted", "superseded", "out_of_period", "excluded", "below_min_qty", "rejected")
 _COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
 
-_ONE_IF_COUNTED = bytes(fate == _COUNTED for fate in range(256))  # for `bytes.translate`
+# For `bytes.translate`, by fate.
+_ONE_IF = [bytes(fate) + b"\1" + bytes(255 - fate) for fate in range(len(_FATES))]
+
+_VERSION, _, _ = __version__.rpartition(".")
+_Duplicates = Literal["last", "first", "sum", "last-drop"]
+# Which cells the rows keep: those that warnings need, all that are not summed, or all.
+_Keeps = Literal["watched", "others", "all"]
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
+
+
+_ROLES = ("order_id", "shop", "qty", "amount")
+
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
 _MAX_LIKE_FINDINGS = 20
 
@@ -157,6 +200,7 @@ class Finding(_BasicFinding, total=False):
     amount_cents: int
     affects: list[str]
     owner: str | None
+    arguments: list[str]
 
 
 class LineageError(Exception):
@@ -218,6 +262,7 @@ class _Row(TypedDict):
     amount_cents: int
     fate: str
     superseded_by: NotRequired[dict[str, Any]]
+    cells: NotRequired[dict[str, str]]  # behind a computed amount
 
 
 class _Params(TypedDict):
@@ -225,8 +270,10 @@ class _Params(TypedDict):
 
     columns: dict[str, str]
     decimals: int
-    duplicates: Literal["last", "first", "sum", "last-drop"]
+    duplicates: _Duplicates
     period: list[str] | None
+    let: list[str]
+    where: list[str]
     min_qty: int | None
     exclude: dict[str, list[str]]
     only: dict[str, list[str]]
@@ -242,6 +289,7 @@ class _Params(TypedDict):
     source_timezone: str | None
     encoding: str
     sheet: str | None
+    no_header: bool
     fill: dict[str, str]
     bom: bool
     bad_rows: Literal["stop", "skip"]
@@ -269,12 +317,9 @@ class _Source(NamedTuple):
 class _Filter(NamedTuple):
     """A reason to leave rows out."""
 
-    column: str
+    leaves_out: _Term
     fate: int
-    rows_left_out: Callable[[_Table, _Values], Iterable[int]]
-    trial_cells: Sequence[str] = ()  # what probe writes into the column to make the filter act
-    named_cells: Sequence[str] = ()  # what the user expects to occur in the column
-    needs_days: bool = False  # dates are parsed only if a filter asks for them
+    spares: bool = False  # whether such a row may be unreadable
 
 
 class _Edge(NamedTuple):
@@ -288,17 +333,28 @@ class _Edge(NamedTuple):
 class _Plan(NamedTuple):
     params: _Params
     roles: dict[str, str]  # the column of each role that is in use
-    terms: dict[str, int]  # the columns that make a row's money, each with its sign
+    made: dict[str, _Term]  # the columns that --let makes
+    qty: _Term
+    amount: _Term  # a row's money
+    addends: dict[str, _Term]  # its parts, by their columns
+    money_columns: list[str]  # the file's own that hold it
     filters: list[_Filter]
-    needed: list[str]  # every column that the run reads
+    needed: list[str]  # every column of the file that the run reads
     required: list[str]  # those that a drop must have, since no fill supplies them
+    watched: list[str]  # those whose cells the warnings look at
     aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
     table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
-    edges: list[_Edge]
-    # To rebuild a run that version 1.0 stored: it knew fewer guards against spreadsheets, both in
-    # drops and in its output, and refused some numbers that are read today.
-    is_legacy: bool = False
-    keeps_cells: bool = False  # of the columns that have no role, to seek causes in
+    # A stored run is rebuilt as its version read drops. 1.0 knew fewer guards against spreadsheets,
+    # and 1.0 and 1.1 refused some numbers and dates that are read today.
+    version: str
+    edges: Sequence[_Edge] = ()
+    keeps: _Keeps = "watched"
+
+    def term(self, column: str) -> _Term:
+        return _term_for(self.made, column)
+
+    def computes(self, column: str) -> bool:
+        return _column_key(column) in map(_column_key, self.made)
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -318,6 +374,32 @@ class _Plan(NamedTuple):
 
     def is_keyed_by_shop(self) -> bool:
         return _column_key(self.roles["shop"]) in map(_column_key, self.params["key"])
+
+
+class _Strictness(NamedTuple):
+    """What --strict and --allow make of findings."""
+
+    is_strict: bool
+    allowed: Collection[str]
+
+    def soften(self, findings: list[Finding]) -> list[Finding]:
+        return [
+            finding | {"severity": "note"}
+            if finding["severity"] == "warn" and finding["kind"] in self.allowed
+            else finding
+            for finding in findings
+        ]
+
+    def refuses(self, findings: list[Finding]) -> bool:
+        severities = {finding["severity"] for finding in self.soften(findings)}
+        return "stop" in severities or (self.is_strict and "warn" in severities)
+
+    def judge(self, findings: list[Finding]) -> list[Finding]:
+        if not self.refuses(findings):
+            return self.soften(findings)
+        cause = "--strict refuses a run that has a warning, so the output stays as it was"
+        refusal = [] if _stops(findings) else [_finding("strict", "stop", cause)]
+        raise LineageError(self.soften(findings) + refusal)
 
 
 def _finding(
@@ -392,6 +474,10 @@ def _without_repeats(findings: Iterable[Finding]) -> list[Finding]:
     return list({finding["message"]: finding for finding in findings}.values())
 
 
+def _show_progress(what: str, number: int, total: int) -> None:
+    _SHOW_PROGRESS.get()(f"{what} {number:,} of {total:,}")
+
+
 @contextmanager
 def _progress_shown_by(show: Callable[[str], None]) -> Iterator[None]:
     token = _SHOW_PROGRESS.set(show)
@@ -407,7 +493,7 @@ def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
     @wraps(command)
     def guarded(*positional: _P.args, **keywords: _P.kwargs) -> _T:
         try:
-            _check_keyword_types(keywords)
+            _check_keywords(keywords)
             return command(*positional, **keywords)
         except OSError as error:
             file = None if error.filename is None else _path_to_text(error.filename)
@@ -420,12 +506,20 @@ def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 # ==== 2. The five commands ========================================================================
+#
+# In come paths and options, from a program or from the command line. Out goes the object that
+# --json prints, or a LineageError.
+#
+#     run("drops")  ->  {"ok": True, "findings": [], "manifest": {...}, "paths": {...}}
+#
+# They must never disagree with each other. So verify, trace and probe do not believe a manifest's
+# figures: they make the same build as run, from the recorded bytes and params.
 
 
 @_public
 def digest(paths: _Path | Iterable[_Path]) -> _DigestReport:
     """Hash files. A folder stands for its drops, in run order, and "-" for standard input."""
-    listing = _list_drops(_as_paths(paths), "digest")
+    listing = _list_drops(_as_paths(paths), is_digest=True)
     files = [_hash_stdin() if path == _STDIN else _hash_file(path) for path in listing.paths]
     return _DigestReport(ok=True, findings=listing.findings, files=files)
 
@@ -438,30 +532,27 @@ def run(
     conformed: _Path | None = None,
     keep: _Path | None = None,
     jobs: int | None = None,
+    strict: bool = False,
+    allow: str | list[str] | None = None,
+    quiet: bool = False,
     **options: Any,
 ) -> _RunReport:
     """Sum the drops by shop, and write the output beside its manifest.
 
-    A folder of kept runs stands for every drop that was kept there.
-    `options` are `like`, `glob` and the keys of `params`.
+    A folder of kept runs stands for every drop that was kept there. `options` are `like`, `glob`
+    and the keys of `params`. `quiet` changes only what the command line prints.
     """
     settings = _settle_options(options)
     if conformed is not None and settings.params["contract"] is None:
         raise _usage_error("--conformed needs a --contract to conform to")
-    if jobs is not None and jobs < 1:
-        raise _usage_error("--jobs takes a number of processes, 1 or more")
     plan = _make_plan(settings.params)
     files = _RunFiles.of(out, conformed, settings.contract_file, keep)
     _check_replaceable(files, plan)
 
     batch = _find_drops(_as_paths(paths), settings, own_files=files.by_role().values())
-    task: _Task = "check" if conformed is None else "conform"
-    result = _build(batch.sources, plan, task, jobs)
-    findings = [*batch.findings, *result.findings, *_find_resent(result)]
-    _raise_if_stopped(findings)
-
-    saved = _save_run(result, batch, files)
-    return saved | {"findings": findings + saved["findings"]}
+    result = _build(batch.sources, plan, "check" if conformed is None else "conform", jobs)
+    findings = [*batch.findings, *result.findings, *_compare_versions(result, batch.kept)]
+    return _save_run(result, batch, files, findings, _Strictness(strict, _as_list(allow)))
 
 
 @_public
@@ -472,8 +563,8 @@ def verify(
 
     A check that fails raises nothing: it makes `ok` false.
     """
-    path = _as_path(output, "output")
-    if drops is None and _holds_kept_runs(path):
+    path = _as_path(output)
+    if drops is None and _classify(path) == "home":
         return _verify_history(path, partial(_verify_run, drops=None, ignore_code=True))
     return _verify_run(_load_run(path), drops, ignore_code)
 
@@ -498,13 +589,16 @@ def trace(
     *,
     shop: str | None = None,
     order: str | None = None,
+    by: str | None = None,
     against: _Path | None = None,
     reconcile: _Path | Iterable[_Path] | None = None,
+    match: str | None = None,
     expect: str | int | None = None,
     reads: _Path | None = None,
     openlineage: bool = False,
     drops: _Path | None = None,
     report: _Path | None = None,
+    all: bool = False,
     **options: Any,
 ) -> _TraceReport | _Difference | _Reconciliation | _HistoryReport:
     """Lead from a number to its rows or from a difference to its causes, or list kept runs.
@@ -512,24 +606,27 @@ def trace(
     `options` are those of `run`, and say how to read the files of `reconcile`. If the two sides
     differ, `ok` is false.
     """
-    path = _as_path(output, "output")
+    path = _as_path(output)
     question = _Question(
         shop=_if_given(_clean_text, shop),
         order=_if_given(_clean_text, order),
+        by=_if_given(_clean_text, by),
         against=_if_given(os.fspath, against),
         reconcile=_if_given(_as_paths, reconcile),
+        match=match,
         expect=_if_given(lambda amount: str(amount).strip(), expect),
         reads=_if_given(os.fspath, reads),
-        openlineage=bool(openlineage),
+        openlineage=openlineage or None,
         drops=_if_given(os.fspath, drops),
         report=_if_given(os.fspath, report),
+        all=all or None,
         options=options,
     )
-    if _holds_kept_runs(path):
-        _check_question_about_history(question)
+    if _classify(path) == "home":
+        _check_question(question, about_history=True)
         return _list_history(path, question)
 
-    _check_question_about_run(question)
+    _check_question(question, about_history=False)
     stored = _load_run(path)
     answer: _TraceReport | _Difference | _Reconciliation
     if question.against is not None:
@@ -557,15 +654,11 @@ def probe(
 
     One that the code does not declare makes `ok` false.
     """
-    if rows < 0:
-        raise _usage_error("--rows takes a number of rows, or 0 for all")
     sources, plan, findings = _probe_subject(_as_paths(paths), drops, options)
     result = _build(sources, plan)
     _raise_if_stopped(result.findings)
 
-    sample = _draw_sample(result, rows)
-    effects = _run_experiments(sample, plan)
-    report = _compare_with_declared(effects, sample, plan, findings)
+    report = _compare_with_declared(_Bench(result, rows), findings)
     if draft_contract:
         report["contract"], notes = _draft_contract(result, report)
         report["findings"] += notes
@@ -573,175 +666,69 @@ def probe(
 
 
 # ==== 3. Options ==================================================================================
+#
+# A flag can come from a command line, from a program, from --like or from a manifest. In come
+# values in any of these spellings. Out go the params, and the plan that is made from them.
+#
+#     --exclude status=void   ->   {"exclude": {"status": ["void"]}}   ->   a filter on status
+#
+# The hard part is that params are hashed into the run_id and kept for years. So each has one tidy
+# form, and its default, which is also what a manifest without it means, is the oldest behaviour.
 
-_ROLES = ("order_id", "shop", "qty", "amount")
 
 # The column of each role, unless --column names another. The date is needed only for a period, and
 # the currency is read only to warn of a mix.
 _DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"date": "order_date", "currency": "currency"}
 
 
-# ---- How a value is written on a command line ----------------------------------------------------
+class _Flag(NamedTuple):
+    """Its key in the table is also its keyword in the functions, and in `params` if it is one."""
 
-
-class _Form:
-    """One word of text. Each subclass is another way to write an option's value."""
-
-    none_clears = True
-
-    def parse(self, words: list[str]) -> Any:
-        """The value of a flag that was given once for each of these words, or a ValueError."""
-        return words[-1]
-
-    def accept(self, value: Any) -> Any:
-        """What a program means by a value, which it may give as it would on a command line."""
-        return value
-
-    def overruled(self, words: list[str]) -> list[str]:
-        """The words that lose to a later one, although their author may expect both to apply."""
-        return [word for word in words if word != words[-1]]
-
-    def amend(self, inherited: Any, given: Any) -> Any:
-        """The value where --like brings one, and another is given."""
-        return given
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return [] if value is None else [flag, str(value)]
-
-    def tidy(self, value: Any) -> Any:
-        """The one way of writing this value that run_id is made from."""
-        return value
-
-
-class _Switch(_Form):
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return [flag] if value else []
-
-
-class _FileContent(_Switch):
-    """Given as a path and recorded as the file's content, so that only the flag can be spelt."""
-
-
-class _Integer(_Form):
-    none_clears = False
-
-    def parse(self, words: list[str]) -> Any:
-        word = words[-1]
-        if re.fullmatch("[-+]?[0-9]{1,30}", word):
-            return int(word)
-        return None if word.lower() == "none" else word
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return [flag, "none" if value is None else str(value)]
-
-
-class _Zone(_Form):
-    def tidy(self, value: Any) -> Any:
-        return value and value.strip()
-
-
-class _Period(_Form):
-    def accept(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return list(value)
-        return (_parse_period(value) or value) if isinstance(value, str) else value
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return [] if value is None else [flag, "..".join(value)]
-
-
-class _Repeatable(_Form):
-    def overruled(self, words: list[str]) -> list[str]:
-        return []
-
-
-class _Names(_Repeatable):
-    def parse(self, words: list[str]) -> Any:
-        return words
-
-    def accept(self, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return _repeat_flag(flag, value)
-
-    def tidy(self, value: Any) -> Any:
-        return sorted({name.strip() for name in value})
-
-
-class _ValuesByColumn(_Repeatable):
-    def parse(self, words: list[str]) -> Any:
-        values = defaultdict(list)
-        for column, value in _split_pairs(words):
-            values[column].append(value)
-        return dict(values)
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        pairs = [f"{column}={text}" for column, texts in value.items() for text in texts]
-        return _repeat_flag(flag, pairs)
-
-    def tidy(self, value: Any) -> Any:
-        return {column: sorted(set(texts)) for column, texts in sorted(value.items())}
-
-
-class _ValueByName(_Form):
-    def parse(self, words: list[str]) -> Any:
-        return dict(_split_pairs(words))
-
-    def overruled(self, words: list[str]) -> list[str]:
-        pairs = _split_pairs(words)
-        winners = {_column_key(name): value for name, value in pairs}
-        return [f"{name}={value}" for name, value in pairs if winners[_column_key(name)] != value]
-
-    def amend(self, inherited: Any, given: Any) -> Any:
-        if not given or not _has_shape(given, dict[str, str]):
-            return given
-        replaced = set(map(_column_key, given))
-        lasting = [name for name in inherited if _column_key(name) not in replaced]
-        return {name: inherited[name] for name in lasting} | given
-
-    def spell(self, flag: str, value: Any) -> list[str]:
-        return _repeat_flag(flag, [f"{name}={text}" for name, text in value.items()])
-
-    def tidy(self, value: Any) -> Any:
-        last_pairs = {
-            _column_key(name): (name.strip(), text.strip()) for name, text in value.items()
-        }
-        return {name: text for name, text in sorted(last_pairs.values()) if text}
-
-
-class _NameByRole(_ValueByName):
-    def spell(self, flag: str, value: Any) -> list[str]:
-        named = {role: name for role, name in value.items() if name != _DEFAULT_COLUMNS[role]}
-        return super().spell(flag, named)
-
-    def tidy(self, value: Any) -> Any:
-        return {role: name.strip() for role, name in (_DEFAULT_COLUMNS | value).items()}
-
-
-def _split_pairs(words: list[str]) -> list[tuple[str, str]]:
-    if not all("=" in word for word in words):
-        raise ValueError(words)
-    parts = (word.partition("=") for word in words)
-    return [(name, value) for name, _, value in parts]
-
-
-def _repeat_flag(flag: str, values: Iterable[str]) -> list[str]:
-    return [word for value in values for word in (flag, value)]
-
-
-# ---- The table of options ------------------------------------------------------------------------
-
-
-class _Option(NamedTuple):
-    flag: str
-    placeholder: str  # how help names the value; a switch has none
+    form: str  # switch, text, path, integer, or the repeatable texts, paths, pairs and lists
+    placeholder: str
     help: str
-    # Also what a manifest without the key means, so a new option's default is the old behaviour.
     default: Any = None
-    form: _Form = _Form()
-    rule: str = ""  # what `is_valid` demands beyond the type in `_Params`
+    rule: str = ""  # what `is_valid` demands beyond the type
     is_valid: Callable[[Any], object] = lambda value: True
+    tidy: Callable[[Any], Any] = lambda value: value
+
+
+def _flag_name(key: str) -> str:
+    return "--column" if key == "columns" else f"--{key.replace('_', '-')}"
+
+
+def _switch(help: str) -> _Flag:
+    return _Flag("switch", "", help, False)
+
+
+def _column_list(help: str) -> _Flag:
+    return _Flag("texts", "COLUMN", help, [], "the name of a column", _are_named, _tidy_names)
+
+
+def _cell_match(help: str) -> _Flag:
+    rule = "the name of a column, and values"
+    return _Flag("lists", "COLUMN=VALUE", help, {}, rule, _are_named, _tidy_lists)
+
+
+def _zone(help: str) -> _Flag:
+    return _Flag("text", "Z", help, tidy=str.strip)
+
+
+def _are_named(names: Iterable[str]) -> bool:
+    return all(map(str.strip, names))
+
+
+def _tidy_names(names: list[str]) -> list[str]:
+    return sorted(set(map(str.strip, names)))
+
+
+def _tidy_lists(lists: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {column: sorted(set(texts)) for column, texts in sorted(lists.items())}
+
+
+def _tidy_fills(fills: dict[str, str]) -> dict[str, str]:
+    last_pairs = {_column_key(name): (name.strip(), text.strip()) for name, text in fills.items()}
+    return {name: text for name, text in sorted(last_pairs.values()) if text}
 
 
 def _is_text_encoding(name: str) -> bool:
@@ -751,244 +738,309 @@ def _is_text_encoding(name: str) -> bool:
         return False
 
 
-def _is_currency_sign(sign: str | None) -> bool:
-    return sign is None or bool(re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign))
-
-
 def _are_named_roles(columns: dict[str, str]) -> bool:
     unnamed = {role for role, name in columns.items() if not name.strip()}
     return columns.keys() <= _DEFAULT_COLUMNS.keys() and unnamed <= {"qty", "currency"}
 
 
-def _are_column_names(names: Iterable[str]) -> bool:
-    return all(name.strip() for name in names)
-
-
 def _are_fills(fills: dict[str, str]) -> bool:
     with_braces = {value.strip() for value in fills.values() if re.search(r"\{\w+\}", value)}
-    return _are_column_names(fills) and with_braces <= _FILL_WORDS.keys()
+    return _are_named(fills) and with_braces <= _FILL_WORDS.keys()
 
 
-def _is_period(days: list[str] | None) -> bool:
-    return days is None or _parse_period("..".join(days)) == days
+_FORMULA_HELP = (
+    'columns by name or in `backticks`, numbers, "text", + - * /, comparisons, in (a, b), and, or, '
+    'not, a if test else b, abs(x), round(x, digits), join(a, b, ...), find("pattern", text) '
+    "and first()"
+)
 
+# What --allow takes.
+_WARNING_KINDS = """
+    add_allowed_value add_column bad_row came_back change_type change_unit double_negative
+    drop_column dropped_field duplicate_drop input_changed input_gone kept_damaged mixed_currency
+    mixed_sources no_drops no_match nothing_counted nothing_new null options_differ
+    output_among_drops output_in_kept_run partly_excluded range read_otherwise refused_night
+    rejected_money rename_column repeated_id repeated_option repeated_row repeated_total resent
+    return_left_out row_above_header row_count rows_in_cell run_gone scientific_id shop_unit
+    similar_ids similar_shops split_amount timezone_unused totals_row unique unit unit_decimals
+    unknown_sequence unread_file unread_folder unusual_night unworked_formula
+""".split()  # noqa: SIM905
 
-def _column_list_option(flag: str, help: str) -> _Option:
-    rule = "the name of a column"
-    return _Option(flag, "COLUMN", f"{help} (repeatable)", [], _Names(), rule, _are_column_names)
-
-
-def _cell_match_option(flag: str, help: str) -> _Option:
-    help = f"{help}, in any letter case (repeatable)"
-    rule = "the name of a column, and values"
-    return _Option(flag, "COLUMN=VALUE", help, {}, _ValuesByColumn(), rule, _are_column_names)
-
-
-_COMMON_OPTIONS = {
-    "columns": _Option(
-        "--column",
-        "ROLE=NAME",
-        "your name for order_id, shop, qty, amount, date or currency (repeatable); "
-        "qty= makes each row one unit",
-        default=_DEFAULT_COLUMNS,
-        form=_NameByRole(),
-        rule=f"one of {', '.join(_DEFAULT_COLUMNS)} as ROLE, and a NAME (which qty may lack)",
-        is_valid=_are_named_roles,
-    ),
-    "decimals": _Option(
-        "--decimals",
-        "N",
-        "digits of the minor unit; 0 for yen and won",
-        default=2,
-        form=_Integer(),
-        rule="0 to 18",
-        is_valid=lambda decimals: 0 <= decimals <= 18,
-    ),
-    "duplicates": _Option(
-        "--duplicates",
-        "last|first|sum|last-drop",
-        "which rows count when they share an order_id; sum is for line items, and last-drop for "
-        "line items in exports that overlap",
-        default="last",
-    ),
-    "period": _Option(
-        "--period",
-        "P",
-        "count only these days: 2026, 2026-Q1, 2026-03, 2026-03-14, or A..B; "
-        "the date is in order_date, or --column date=NAME",
-        form=_Period(),
-        rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one with .. between",
-        is_valid=_is_period,
-    ),
-}
-_ROW_OPTIONS = {
-    "min_qty": _Option(
-        "--min-qty",
-        "N|none",
-        "leave out rows with a smaller qty; none counts returns too",
-        default=1,
-        form=_Integer(),
-    ),
-    "exclude": _cell_match_option("--exclude", "leave out such rows"),
-    "only": _cell_match_option("--only", "leave out all other rows"),
-    "key": _column_list_option("--key", "rows are duplicates only if this column matches too"),
-}
-_MONEY_OPTIONS = {
-    "unit_price": _Option(
-        "--unit-price",
-        "",
-        "amount is the price of one unit, so multiply it by qty",
-        default=False,
-        form=_Switch(),
-    ),
-    "add": _column_list_option("--add", "add this column's money, such as tax"),
-    "subtract": _column_list_option("--subtract", "subtract this column's money, such as a debit"),
-    "round": _Option(
-        "--round",
-        "half-up|half-even",
-        "round each row to the minor unit instead of refusing it",
-    ),
-    "decimal_mark": _Option(
-        "--decimal-mark",
-        ".|,",
-        "the decimal mark, which is never guessed",
-        default=".",
-    ),
-    "currency_sign": _Option(
-        "--currency-sign",
-        "S",
-        "the one sign allowed before or after an amount, such as $ or 円",
-        rule="a sign that is no part of a number",
-        is_valid=_is_currency_sign,
-    ),
-}
 _DATE_OPTIONS = {
-    "date_format": _Option(
-        "--date-format",
+    "date_format": _Flag(
+        "text",
         "F",
-        "strptime codes, such as %d/%m/%Y, for dates that do not start with the year",
+        "strptime codes, such as %d/%m/%Y; month names are English under any locale, and %p also "
+        "takes 午後 and 오후 (default: the year first, as in 2026/3/1, 20260301 or 2026년 3월 1일)",
         rule="strptime codes for a year, a month and a day, such as %d/%m/%Y (not %c, %x or %X)",
-        is_valid=lambda codes: codes is None or _is_date_format(codes),
+        is_valid=lambda codes: _is_date_format(codes),
     ),
-    "timezone": _Option(
-        "--timezone",
-        "Z",
-        "the zone whose days count, such as Asia/Seoul or +09:00 (default: the day as written)",
-        form=_Zone(),
+    "timezone": _zone(
+        "the zone whose days count, such as Asia/Seoul or +09:00: a time with an offset, or with "
+        "letters such as PST, is moved there (default: the day as written)"
     ),
-    "source_timezone": _Option(
-        "--source-timezone", "Z", "the zone of times that have no offset", form=_Zone()
-    ),
+    "source_timezone": _zone("the zone of times that have no offset; a bare date never moves"),
 }
-_FILE_OPTIONS = {
-    "encoding": _Option(
-        "--encoding",
-        "NAME",
-        "such as cp932, cp949 or utf-16",
-        default="utf-8",
-        rule="a text encoding",
-        is_valid=_is_text_encoding,
-    ),
-    "sheet": _Option(
-        "--sheet", "NAME", "a workbook's sheet (default: the one that has the needed columns)"
-    ),
-    "fill": _Option(
-        "--fill",
-        "COLUMN=VALUE",
-        "the value of a blank cell or an absent column: text, {row}, {file}, {folder}, {above} "
-        "or {order} (repeatable)",
-        default={},
-        form=_ValueByName(),
-        rule="a column, and text or one of {row}, {file}, {folder}, {above} and {order}",
-        is_valid=_are_fills,
-    ),
-    "bom": _Option(
-        "--bom",
-        "",
-        "start the output with a BOM, so that Excel shows Japanese and Korean",
-        default=False,
-        form=_Switch(),
-    ),
-    "bad_rows": _Option(
-        "--bad-rows",
-        "stop|skip",
-        "skip warns of bad rows and books them as rejected",
-        default="stop",
-    ),
-    "contract": _Option(
-        "--contract",
-        "PATH",
-        "check each drop against a TOML, YAML or JSON file, or an Iceberg table",
-        form=_FileContent(),
-    ),
-}
+# The params, by their heading in --help.
 _OPTION_GROUPS = {
-    "common": _COMMON_OPTIONS,
-    "which rows count": _ROW_OPTIONS,
-    "money": _MONEY_OPTIONS,
+    "common": {
+        "columns": _Flag(
+            "pairs",
+            "ROLE=NAME",
+            "your name for order_id, shop, qty, amount, date (default: order_date) or currency; "
+            "qty= makes each row one unit",
+            _DEFAULT_COLUMNS,
+            "order_id, shop, qty, amount, date or currency as ROLE, and a NAME (which qty may lack)",
+            _are_named_roles,
+            lambda named: {role: name.strip() for role, name in (_DEFAULT_COLUMNS | named).items()},
+        ),
+        "decimals": _Flag(
+            "integer",
+            "N",
+            "digits of the minor unit; 0 for yen, won, or amounts that are in cents already",
+            2,
+            "0 to 18",
+            range(19).__contains__,
+        ),
+        "duplicates": _Flag(
+            "text",
+            "last|first|sum|last-drop",
+            "which rows count when they share an order_id, across all drops: the last, the first, "
+            "all of them, or all in the last drop that has the id",
+            "last",
+        ),
+        "period": _Flag(
+            "text",
+            "P",
+            "count only these days: 2026, 2026-Q1, 2026-03, 2026-03-14, or A..B",
+            rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one with .. between",
+            is_valid=lambda days: _parse_period("..".join(days)) == days,
+        ),
+    },
+    "computed columns": {
+        "let": _Flag(
+            "texts",
+            "'NAME = EXPR'",
+            f"make or replace a column, after the fills and earlier --let. EXPR has {_FORMULA_HELP}",
+            [],
+            tidy=lambda texts: list(map(str.strip, texts)),
+        ),
+        "where": _Flag(
+            "texts",
+            "EXPR",
+            "leave out the rows where this is false, even if they cannot be read",
+            [],
+            tidy=lambda texts: list(map(str.strip, texts)),
+        ),
+    },
+    "which rows count": {
+        "min_qty": _Flag("integer", "N|none", "leave out rows with a smaller qty", 1),
+        "exclude": _cell_match("leave out such rows, in any letter case or width"),
+        "only": _cell_match("leave out the rows that lack one of these values in each such column"),
+        "key": _column_list("rows are duplicates only if this column matches too"),
+    },
+    "money": {
+        "unit_price": _switch("amount is the price of one unit, so multiply it by qty"),
+        "add": _column_list("add this column's money; a blank money cell is then 0"),
+        "subtract": _column_list("subtract this column's money; a blank money cell is then 0"),
+        "round": _Flag(
+            "text",
+            "half-up|half-even",
+            "round each row to the minor unit instead of refusing it; half-up is away from zero",
+        ),
+        "decimal_mark": _Flag("text", ".|,", "the decimal mark, which is never guessed", "."),
+        "currency_sign": _Flag(
+            "text",
+            "S",
+            "the one sign allowed before or after an amount, such as $ or 円",
+            rule="a sign that is no part of a number",
+            is_valid=partial(re.fullmatch, r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*"),
+        ),
+    },
     "dates": _DATE_OPTIONS,
-    "files": _FILE_OPTIONS,
+    "files": {
+        "encoding": _Flag(
+            "text",
+            "NAME",
+            "such as cp932, cp949 or utf-16",
+            "utf-8",
+            "a text encoding",
+            _is_text_encoding,
+        ),
+        "sheet": _Flag(
+            "text", "NAME", "a workbook's sheet (default: the visible one with the needed columns)"
+        ),
+        "no_header": _switch("the first line is data, and the columns are A, B, ... AA"),
+        "fill": _Flag(
+            "pairs",
+            "COLUMN=VALUE",
+            "the value of a blank cell or an absent column: text; {row}, the file and line; {file}, "
+            "the drop's name without its suffix; {folder}, its folder; {above}, the nearest value "
+            "above; or {order}, the value in the order's first row in this drop",
+            {},
+            "a column, and text or one of {row}, {file}, {folder}, {above} and {order}",
+            _are_fills,
+            _tidy_fills,
+        ),
+        "bom": _switch("start the output with a BOM, so that Excel shows Japanese and Korean"),
+        "bad_rows": _Flag(
+            "text",
+            "stop|skip",
+            "skip warns of bad rows and books them as rejected, but stops at over 10 rows and over "
+            "5% of a drop",
+            "stop",
+        ),
+        "contract": _Flag(
+            "path",
+            "PATH",
+            "check each drop, after the fills, against a TOML, YAML or JSON file, an Iceberg table, "
+            "or a manifest's contract",
+        ),
+    },
 }
-
 _OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
 
-_PATH_KEYWORDS = (
-    *("out", "conformed", "keep", "contract", "drops"),
-    *("against", "like", "report", "reads"),
-)
-_KEYWORD_TYPES = {
-    **dict.fromkeys(["shop", "order"], str),
-    **dict.fromkeys(["jobs", "rows"], int),
-    **dict.fromkeys(["ignore_code", "openlineage", "draft_contract"], bool),
+# A command has those that are keywords of its function. None of them changes a result.
+_COMMAND_FLAGS = {
+    "json": _switch("print the result as one JSON object"),
+    "out": _Flag("path", "FILE", "the output; its manifest goes beside it", "shops.csv"),
+    "conformed": _Flag("path", "FILE", "also write the rows as JSON Lines, cast to the contract"),
+    "keep": _Flag(
+        "path",
+        "DIR",
+        "also save the run, with its drops and code, as DIR/<run_id>/; refused drops are kept too",
+    ),
+    "jobs": _Flag(
+        "integer",
+        "N",
+        "processes that read drops (default: one a core, up to 4, from 8 MiB of drops)",
+        rule="a number of processes, 1 or more",
+        is_valid=lambda jobs: jobs > 0,
+    ),
+    "strict": _switch("any warning is exit 1, and the output and manifest stay as they were"),
+    "allow": _Flag(
+        "texts",
+        "KIND",
+        "report warnings of this kind as notes; an error stays one",
+        rule=f"a kind of warning ({', '.join(_WARNING_KINDS)})",
+        is_valid=set(_WARNING_KINDS).issuperset,
+    ),
+    "quiet": _switch("print only warnings and errors"),
+    "drops": _Flag("path", "DIR", "the folder where the run's drops are now"),
+    "ignore_code": _switch(
+        "accept another lineage.py, as after an upgrade, if it gives the same bytes"
+    ),
+    "shop": _Flag("text", "NAME", "this shop and its rows; it narrows the other questions too"),
+    "order": _Flag("text", "ID", "this order's rows, and what became of each"),
+    "by": _Flag(
+        "text",
+        "COLUMN",
+        "the counted money by this column's values, by date, or by '*', every column with 2 to 20. "
+        "With --reconcile: compare sums by date or by our COLUMN, or pair equal amounts by amount",
+    ),
+    "against": _Flag(
+        "path", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"
+    ),
+    "reconcile": _Flag(
+        "paths",
+        "OTHER",
+        "explain the gap to their file, folder or output; the options below say how to read their "
+        "files, by default with --duplicates sum, --min-qty none, no qty and our --decimals; "
+        "--column shop= compares no shops",
+    ),
+    "match": _Flag(
+        "text",
+        "REGEX",
+        "with --reconcile: on both sides, the id is what this finds in the id cell (its first "
+        "group, if it has one), in any case; a cell with several joins those orders",
+    ),
+    "expect": _Flag("text", "AMOUNT", "seek leads on the gap to this total, such as 1,234.50"),
+    "reads": _Flag("path", "X", "list the kept runs that read this file's bytes, or this hash"),
+    "openlineage": _switch("print the run as OpenLineage START and COMPLETE events, one a line"),
+    "report": _Flag(
+        "path",
+        "FILE",
+        "also write the answer as a .html page or a .csv file; a page replaces only an earlier "
+        "page, and a CSV that differs is never replaced",
+        rule="a file whose name ends in .html or .csv",
+        is_valid=lambda path: path.lower().endswith((".html", ".csv")),
+    ),
+    "all": _switch("list every row or order, not only the largest"),
+    "rows": _Flag(
+        "integer",
+        "N",
+        "experiment on N evenly spaced rows; 0 for all",
+        2000,
+        "a number of rows, or 0 for all",
+        lambda rows: rows >= 0,
+    ),
+    "draft_contract": _switch("print a contract drawn from these drops, for the columns in use"),
+    "glob": _Flag(
+        "texts",
+        "PATTERN",
+        "which files of a folder are drops, such as '*.xlsx' or '**/*.csv*'; a subfolder's drops "
+        "come before the files beside it",
+        rule="patterns inside the folder, such as '*.xlsx'",
+        is_valid=lambda globs: not any(re.search(r"^/|^$|(^|/)\.\.(/|$)", glob) for glob in globs),
+    ),
+    "like": _Flag(
+        "path",
+        "OUTPUT",
+        "start from that run's options; --column and --fill replace one role or column, other "
+        "flags their whole option, and the value none clears one",
+    ),
 }
+_FLAGS = _COMMAND_FLAGS | _OPTIONS
 
 
-def _check_keyword_types(keywords: Mapping[str, Any]) -> None:
+# ---- Checking and tidying values -----------------------------------------------------------------
+
+_SHAPES_OF_FORMS: dict[str, Any] = {"switch": int | bool, "integer": int, "texts": list[str]}
+
+
+def _check_keywords(keywords: Mapping[str, Any]) -> None:
+    """Those that are no params."""
     for key, value in keywords.items():
-        if value is None and key not in ("out", "rows"):
+        flag = _COMMAND_FLAGS.get(key)
+        if not flag or key in ("reconcile", "expect") or (value is None and not flag.default):
             continue
-        if key in _PATH_KEYWORDS:
-            _as_path(value, key)
-        kind = _KEYWORD_TYPES.get(key, object)
-        if not isinstance(value, int if kind is bool else kind):
-            raise _usage_error(f"{key} takes {_SHAPE_NAMES[kind]}, not {value!r}")
+        value = _as_path(value, key) if flag.form == "path" else _accept(key, value)
+        if not _has_shape(value, _SHAPES_OF_FORMS.get(flag.form, str)) or not flag.is_valid(value):
+            raise _usage_error(_why_refused(key, value))
 
 
-def _resolve_options(
-    options: Mapping[str, Any], inherited: Mapping[str, Any]
-) -> tuple[_Params, str | None]:
-    """The params that a caller's options mean, and the contract file that was read for them."""
-    values = {**inherited, **options}
-    for key in options.keys() & inherited.keys():
-        values[key] = _OPTIONS[key].form.amend(inherited[key], options[key])
-    contract_file = None
-    if options.get("contract") is not None:
-        contract_file = _find_contract_file(os.fspath(options["contract"]))
-        values["contract"] = _load_contract(contract_file)
-    return _make_params(values), contract_file
+def _accept(key: str, value: Any) -> Any:
+    """What a program means by a value, which it may give as it would on a command line."""
+    if key == "period" and isinstance(value, str):
+        return _parse_period(value) or value
+    is_list = isinstance(value, tuple) or (_FLAGS[key].form == "texts" and isinstance(value, str))
+    return _as_list(value) if is_list else value
+
+
+def _why_refused(key: str, value: Any) -> str:
+    flag = _FLAGS[key]
+    wanted = flag.rule or flag.placeholder or "true or false"
+    is_pairs = _has_shape(value, dict[str, str])
+    shown = " ".join(map("=".join, value.items())) if is_pairs else value
+    return f"{_flag_name(key)} takes {wanted}, not {shown}"
 
 
 def _make_params(options: Mapping[str, Any]) -> _Params:
     """Every parameter, checked and tidied, with defaults for those that were not given."""
     faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
-    params = {}
+    params: Any = {}
     for key, option in _OPTIONS.items():
-        value = option.form.accept(options.get(key, option.default))
-        if _has_shape(value, _field_types(_Params)[key]) and option.is_valid(value):
-            params[key] = option.form.tidy(value)
+        value = _accept(key, options.get(key, option.default))
+        is_default = value is option.default
+        fits = is_default or _has_shape(value, _field_types(_Params)[key])
+        if fits and (value is None or option.is_valid(value)):
+            params[key] = _if_given(option.tidy, value)
         else:
-            wanted = option.rule or option.placeholder or "true or false"
-            faults.append(f"{option.flag} takes {wanted}, not {_as_typed(value)}")
-    faults = faults or list(_find_conflicts(cast(_Params, params)))
+            faults.append(_why_refused(key, value))
+    faults = faults or list(_find_conflicts(params))
     if faults:
         raise _usage_error("; ".join(faults))
     return cast(_Params, params)
-
-
-def _as_typed(value: object) -> str:
-    if _has_shape(value, dict[str, str]):
-        return " ".join(f"{name}={text}" for name, text in cast(dict[str, str], value).items())
-    return str(value)
 
 
 def _find_conflicts(params: _Params) -> Iterator[str]:
@@ -1000,40 +1052,46 @@ def _find_conflicts(params: _Params) -> Iterator[str]:
         yield "--source-timezone needs --timezone, the zone whose days count"
     for column, value in params["fill"].items():
         if value in _COPYING_WORDS and _column_key(column) in [*money, _column_key(columns["qty"])]:
-            yield f"--fill {column}={value} would count one cell several times; fill it with 0 or 1"
+            yield f"--fill {column}={value} would count one cell several times"
         if value == "{order}" and _column_key(column) == _column_key(columns["order_id"]):
-            yield f"--fill {column}={value} needs the id that it fills; use {{above}} or {{row}}"
+            yield f"--fill {column}={value} needs the id that it fills"
+
+
+# ---- Spelling values as a command line has them --------------------------------------------------
+
+
+def _spell(key: str, value: Any) -> list[str]:
+    name = _flag_name(key)
+    if isinstance(value, bool) or (key == "contract" and isinstance(value, dict)):
+        return [name] if value else []  # a contract is recorded by its content, not by its path
+    if isinstance(value, dict):
+        value = [f"{column}={text}" for column, texts in value.items() for text in _as_list(texts)]
+    elif key == "period" and isinstance(value, list | tuple):
+        value = "..".join(value)
+    words = ["none"] if value is None else _as_list(value)
+    return [part for word in words for part in (name, str(word))]
 
 
 def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
-    option = _OPTIONS[key]
-    return option.form.spell(option.flag, params[key])
+    """Nothing for a default that stands for no value."""
+    value = params[key]
+    if key == "columns":
+        value = {role: name for role, name in value.items() if name != _DEFAULT_COLUMNS[role]}
+    return [] if value is _OPTIONS[key].default is None else _spell(key, value)
 
 
-def _spell_keyword(key: str, value: Any) -> list[str]:
-    """The command-line words for one of the `options` of a command's function."""
-    if key in _PATH_KEYWORDS or key == "glob":
-        values = value if isinstance(value, list) else [value]
-        return _repeat_flag(f"--{key}", [os.fspath(word or "none") for word in values or [None]])
-    option = _OPTIONS[key]
-    form = _ValueByName() if key == "columns" else option.form  # also a role under its usual name
-    words = form.spell(option.flag, form.accept(value))
-    return words or ([option.flag, "none"] if option.placeholder else [])
-
-
-def _spell_options(params: Mapping[str, Any], without: Collection[str] = ()) -> list[str]:
-    """The command-line words for all that was not left at its default."""
+def _spell_options(params: Mapping[str, Any]) -> list[str]:
     changed = [key for key, option in _OPTIONS.items() if params[key] != option.default]
-    return [word for key in changed if key not in without for word in _spell_option(params, key)]
+    return [word for key in changed for word in _spell_option(params, key)]
 
 
 def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     changes = []
-    for key, option in _OPTIONS.items():
-        if old[key] != new[key]:
-            before = " ".join(_spell_option(old, key)) or f"no {option.flag}"
-            after = " ".join(_spell_option(new, key)) or f"no {option.flag}"
-            changes.append(f"another {before}" if before == after else f"{before} -> {after}")
+    for key in (key for key in _OPTIONS if old[key] != new[key]):
+        before, after = (
+            " ".join(_spell_option(params, key)) or f"no {_flag_name(key)}" for params in (old, new)
+        )
+        changes.append(f"another {before}" if before == after else f"{before} -> {after}")
     return ", ".join(changes)
 
 
@@ -1041,80 +1099,153 @@ def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> 
 
 
 class _Question(NamedTuple):
+    """None stands for what was not given."""
+
     shop: str | None
     order: str | None
+    by: str | None
     against: str | None
     reconcile: list[str] | None
+    match: str | None
     expect: str | None
     reads: str | None
-    openlineage: bool
+    openlineage: bool | None
     drops: str | None
     report: str | None
+    all: bool | None
     options: dict[str, Any]
 
-    def flags(self) -> list[str]:
-        """Those that were given, the options of `run` aside."""
-        values = self._replace(options={})._asdict()
-        return [f"--{key}" for key, value in values.items() if value or value in ("", [])]
-
-    def option_flags(self) -> list[str]:
-        return [_OPTIONS[key].flag if key in _OPTIONS else f"--{key}" for key in self.options]
+    def given(self) -> dict[str, Any]:
+        *flags, _ = self._asdict().items()
+        return {key: value for key, value in flags if value is not None} | self.options
 
 
-def _check_question_about_run(question: _Question) -> None:
-    flags = [flag for flag in question.flags() if flag != "--drops"]
-    kinds = [flag for flag in flags if flag not in ("--shop", "--report")]
-    if question.reads is not None:
-        raise _usage_error("--reads picks runs, so it takes a folder of kept runs")
-    if question.openlineage and len(flags) > 1:
-        flags.remove("--openlineage")
-        raise _usage_error(f"--openlineage describes one whole run, so it takes no {flags[0]}")
-    if len(kinds) > 1:
-        raise _usage_error(f"{' and '.join(kinds)} are different questions; ask one at a time")
-    if question.options and question.reconcile is None:
-        raise _usage_error(
-            f"{question.option_flags()[0]} says how to read the other side of --reconcile; "
-            "an output is traced under its recorded options"
-        )
-    if question.report is not None and not question.report.lower().endswith((".html", ".csv")):
-        raise _usage_error("--report takes a file whose name ends in .html or .csv")
+# Each question, and what else it takes. The first that is asked decides.
+_QUESTIONS = {
+    "reconcile": ("shop", "report", "by", "match", "glob", "like", *_OPTIONS),
+    "openlineage": (),
+    **dict.fromkeys(["against", "expect", "order", "by", ""], ("shop", "report")),
+}
 
 
-def _check_question_about_history(question: _Question) -> None:
-    for flag in question.flags() + question.option_flags():
-        if flag not in ("--shop", "--reads", "--period", "--timezone"):
-            raise _usage_error(f"{flag} takes one run; name it as DIR/<run_id>, or by its start")
+def _check_question(question: _Question, about_history: bool) -> None:
+    given = [key for key in question.given() if key != "all"]
+    asked = next((key for key in _QUESTIONS if key in given), "")
+    allowed = (asked, "drops", *_QUESTIONS[asked])
+    why = f"does not go with {_flag_name(asked)}; ask one question at a time"
+    if about_history:
+        allowed = ("shop", "reads", "period", "timezone")
+        why = "takes one run; name it as DIR/<run_id>, or by its start"
+    for key in (key for key in given if key not in allowed):
+        if key == "reads":
+            why = "picks runs, so it takes a folder of kept runs"
+        elif key not in _QUESTIONS and key not in _QUESTIONS[""] and not about_history:
+            why = "goes with --reconcile; an output is traced under its recorded options"
+        raise _usage_error(f"{_flag_name(key)} {why}")
 
 
 # ---- The plan ------------------------------------------------------------------------------------
 
 
-def _make_plan(params: _Params, is_legacy: bool = False) -> _Plan:
+def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
     for zone in filter(None, [params["timezone"], params["source_timezone"]]):
         _load_zone(zone)
-    filters = [row_filter for make in _FILTER_MAKERS for row_filter in make(params)]
-    needs_days = any(row_filter.needs_days for row_filter in filters)
-    in_use = [*_ROLES, "date"] if needs_days else _ROLES
+    in_use = [*_ROLES, "date"] if params["period"] else _ROLES
     roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
-    terms = dict.fromkeys([roles["amount"], *params["add"]], 1)
-    terms |= dict.fromkeys(params["subtract"], -1)
-    filtered = [row_filter.column for row_filter in filters if row_filter.column]
+    made = _parse_lets(params)
+    term = partial(_term_for, made)
+
+    qty = _Term(_whole_number, "number", term(roles["qty"])) if "qty" in roles else _number_term(1)
+    addends = _make_addends(params, term, qty)
+    amount = reduce(partial(_operation, add), addends.values())
+    filters = list(_make_filters(params, term, qty))
+    keys = list(map(term, params["key"]))
+    tests = [row_filter.leaves_out for row_filter in filters]
+    named = [term(name) for role, name in roles.items() if role != "amount"]
+    _check_first(params, amount, [*named, *keys, *tests])
+
     copied = [column for column, value in params["fill"].items() if value in _COPYING_WORDS]
-    needed = _distinct([*roles.values(), *terms, *filtered, *params["key"], *copied])
+    terms = [*map(term, roles.values()), amount, *tests, *keys, *map(term, copied), *made.values()]
+    needed = _distinct(column for one in terms for column in one.columns)
     supplied = {_column_key(column) for column in params["fill"] if column not in copied}
     table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
-    return _Plan(
+    plan = _Plan(
         params=params,
         roles=roles,
-        terms=terms,
+        made=made,
+        qty=qty,
+        amount=amount,
+        addends=addends,
+        money_columns=[name for name in amount.summed if name not in qty.summed]
+        or [roles["amount"]],
         filters=filters,
         needed=needed,
         required=[column for column in needed if _column_key(column) not in supplied],
+        watched=[params["columns"]["currency"], *params["exclude"], *params["only"]],
         aliases=_column_aliases([*needed, *params["fill"]], params["contract"], table_fields),
         table_fields=table_fields,
-        edges=_declare_lineage(params, roles, filtered),
-        is_legacy=is_legacy,
+        version=version,
     )
+    return plan._replace(edges=_distinct(_declare_lineage(plan)))
+
+
+def _parse_lets(params: _Params) -> dict[str, _Term]:
+    made: dict[str, _Term] = {}
+    for text in params["let"]:
+        match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^=`<>!]+))=(?!=)(.*)", text)
+        name = match and _clean_text(match[1] or match[2])
+        if not match or not name:
+            raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
+        key = _column_key(name)
+        for role, column in params["columns"].items():
+            usual = {_column_key(role), _column_key(_DEFAULT_COLUMNS[role])}
+            if key in usual and _column_key(column) not in {
+                key,
+                _column_key(_DEFAULT_COLUMNS[role]),
+            }:
+                cause = f"--let makes {name}, but --column {role}={column} reads another column"
+                raise _usage_error(cause)
+        term = _FormulaParser("--let", match[3], partial(_term_for, made)).parse()
+        for column, value in params["fill"].items() if term.kind != "number" else ():
+            if _column_key(column) == key:
+                term = _Term(_filled_result, "cell", term, value=(column, value))
+        made[next((other for other in made if _column_key(other) == key), name)] = term
+    return made
+
+
+def _make_addends(params: _Params, term: Callable[[str], _Term], qty: _Term) -> dict[str, _Term]:
+    """The parts of a row's money, each with its sign."""
+    column = params["columns"]["amount"]
+    amount = term(column)
+    if params["unit_price"]:
+        stands_alone = not params["add"] and not params["subtract"]
+        price = _Term(_not_blank, "number", amount) if stands_alone else amount
+        amount = _operation(mul, price, qty)
+    signs = dict.fromkeys(params["add"], add) | dict.fromkeys(params["subtract"], sub)
+    others = {name: _operation(sign, _number_term(0), term(name)) for name, sign in signs.items()}
+    return {column: amount} | others
+
+
+def _make_filters(params: _Params, term: Callable[[str], _Term], qty: _Term) -> Iterator[_Filter]:
+    """Where several leave a row out, the last gives it its fate."""
+    if params["min_qty"] is not None:
+        yield _Filter(_operation(lt, qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
+    for column, cells, leaves_out in _cell_matches(params):
+        among = _is_among(term(column), list(map(_text_term, cells)))
+        yield _Filter(among if leaves_out else _negation(among), _EXCLUDED)
+    for text in params["where"]:
+        yield _Filter(_negation(_FormulaParser("--where", text, term).parse()), _EXCLUDED, True)
+    if params["period"]:
+        date = term(params["columns"]["date"])
+        yield _Filter(
+            _Term(_outside_period, "number", date, value=params["period"]), _OUT_OF_PERIOD
+        )
+
+
+def _check_first(params: _Params, amount: _Term, others: list[_Term]) -> None:
+    is_misplaced = any(term.uses_first for term in others)
+    if is_misplaced or (amount.uses_first and params["duplicates"] in ("last", "first")):
+        raise _usage_error("first() may feed only the amount, under --duplicates sum or last-drop")
 
 
 def _column_aliases(
@@ -1133,44 +1264,39 @@ def _column_aliases(
     return aliases
 
 
-def _min_qty_filters(params: _Params) -> Iterator[_Filter]:
-    if params["min_qty"] is not None:
-        rows_left_out = partial(_rows_below_qty, params["min_qty"])
-        yield _Filter(params["columns"]["qty"], _BELOW_MIN_QTY, rows_left_out)
-
-
-def _exclude_filters(params: _Params) -> Iterator[_Filter]:
-    for column, cells in params["exclude"].items():
-        yield _Filter(column, _EXCLUDED, partial(_rows_matching, column, cells, True), cells, cells)
-
-
-def _only_filters(params: _Params) -> Iterator[_Filter]:
-    for columns in _group_by(_column_key, params["only"]).values():  # Status is status
-        cells = [cell for column in columns for cell in params["only"][column]]
-        rows_left_out = partial(_rows_matching, columns[0], cells, False)
-        yield _Filter(columns[0], _EXCLUDED, rows_left_out, cells, cells)
-
-
-def _period_filters(params: _Params) -> Iterator[_Filter]:
-    if params["period"]:
-        first, last = params["period"]
-        rows_left_out = partial(_rows_outside, _day_number(first), _day_number(last))
-        trial_cells = [_TypedDate(first), _TypedDate("0001-01-01")]
-        column = params["columns"]["date"]
-        yield _Filter(column, _OUT_OF_PERIOD, rows_left_out, trial_cells, needs_days=True)
-
-
-# The needed columns, the declared lineage and probe's experiments all follow from these.
-_FILTER_MAKERS = (_min_qty_filters, _exclude_filters, _only_filters, _period_filters)
+def _declare_lineage(plan: _Plan) -> Iterator[_Edge]:
+    """What the formulas claim, and probe puts to the test."""
+    shop, order_id = plan.term(plan.roles["shop"]), plan.term(plan.roles["order_id"])
+    identity = [order_id, *map(plan.term, plan.params["key"])]
+    claims = [
+        (shop, "shop", "TRANSFORMATION" if shop.parts else "IDENTITY"),
+        (order_id, "orders", "AGGREGATION"),
+        (plan.qty, "qty", "AGGREGATION"),
+        (plan.amount, "amount_cents", "AGGREGATION"),
+        *((shop, output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]),
+        *((row_filter.leaves_out, _EVERY_ROW, "FILTER") for row_filter in plan.filters),
+    ]
+    if plan.params["duplicates"] != "sum":
+        claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
+    for term, output, how in claims:
+        yield from (_Edge(column, output, how) for column in term.columns)
+        if term.uses_first:
+            yield from (_Edge(name, output, "WINDOW") for one in identity for name in one.columns)
 
 
 # ==== 4. The build ================================================================================
+#
+# Every command but digest needs the same thing: the drops read and summed under a plan. In come
+# sources and a plan. Out goes a result, with the ledger, the output's bytes and all findings.
+#
+#     monday.csv  -> table -> rows --+
+#     tuesday.csv -> table -> rows --+-> ledger -> shops.csv
+#
+# The hard part is speed without a second answer. Drops are read in worker processes, and a large
+# one in pieces, but all rows meet in one ledger, in run order.
 
 # Each task includes the one before it. "check" is against the contract, if there is one.
 _Task = Literal["sum", "check", "conform"]
-
-_BYTES_WORTH_WORKERS = 8 << 20
-_MAX_WORKERS = 4  # more would only wait for the one process that aggregates
 
 
 class _Drop(NamedTuple):
@@ -1180,23 +1306,19 @@ class _Drop(NamedTuple):
     input: _Input
     findings: list[Finding]
     content_sha256: str = ""  # of its bytes once they are unpacked
-    rows: _Rows | None = None  # None if it could not be read
-    rejected: Sequence[_Rejected] = ()
+    parts: Sequence[_Rows] = ()  # none if it could not be read
     conformed: bytes = b""
-    sightings: Sequence[_Sighting] = ()
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
-    other_cells: Mapping[str, str | list[str]] = {}  # if the plan keeps them; see `_pack_cells`
+    has_merged_cells: bool = False
 
     def rejected_lines(self) -> set[int]:
-        return {rejected.row["line"] for rejected in self.rejected}
+        return {rows.lines[at] for rows in self.parts for at in _places_of(_REJECTED, rows.fates)}
 
 
 class _Result(NamedTuple):
     plan: _Plan
     drops: list[_Drop]
-    ledgers: dict[str, dict[str, _Sum]]  # by the drop's name
-    shops: dict[str, _Totals]  # those with a counted row
-    all_shops: set[str]
+    ledger: _Ledger
     output: bytes
     conformed: bytes
     findings: list[Finding]
@@ -1204,252 +1326,77 @@ class _Result(NamedTuple):
     def inputs(self) -> list[_Input]:
         return [drop.input for drop in self.drops]
 
-    def ledger(self) -> dict[str, _Sum]:
-        ledgers = self.ledgers.values()
-        return {fate: _add_up(_Sum, [ledger[fate] for ledger in ledgers]) for fate in _FATES}
-
-    def amounts(self) -> dict[str, int]:
-        return {shop: totals["amount_cents"] for shop, totals in self.shops.items()}
-
-    def pick_rows(self, pick: Callable[[_Rows], Iterable[int]]) -> list[_Row]:
-        """Some of the readable rows, with their fates. `pick` gives their indexes in a drop."""
-        readable = [drop.rows for drop in self.drops if drop.rows]
-        return [rows.row(index) for rows in readable for index in pick(rows)]
-
 
 def _build(
     sources: Sequence[_Source], plan: _Plan, task: _Task = "sum", jobs: int | None = None
 ) -> _Result:
     """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
     _check_folder_fill(sources, plan)
+    drops, index = _read_drops(sources, plan, task, jobs)
+    ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts], index)
+    if any(drop.has_merged_cells for drop in drops):  # only now is it known which rows count
+        drops = [_with_merged_money_once(drop, ledger, task) for drop in drops]
+        ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts])
+
+    findings = _without_repeats(finding for drop in drops for finding in drop.findings)
+    across_drops = list(_find_duplicate_drops(drops, plan))
+    if not _stops(findings):  # or they would judge by a part of the rows
+        across_drops += [finding for check in _LEDGER_CHECKS for finding in check(ledger)]
+    return _Result(
+        plan=plan,
+        drops=drops,
+        ledger=ledger,
+        output=_format_output(ledger.totals, plan),
+        conformed=b"".join(drop.conformed for drop in drops),
+        findings=findings + _cap_findings(across_drops),
+    )
+
+
+def _read_drops(
+    sources: Sequence[_Source], plan: _Plan, task: _Task, jobs: int | None
+) -> tuple[list[_Drop], _IdIndex]:
+    """While the workers read, this process indexes the ids that have come in."""
     total_bytes = sum(os.path.getsize(source.path) for source in sources)
-    tally = _Tally(plan)
-    winners_first = sources[:: tally.direction]
-    drops: list[_Drop] = []
-    with _reading(winners_first, plan, task, jobs or _default_jobs(total_bytes)) as reading:
-        for drop in reading:
-            drops.append(drop)
-            _SHOW_PROGRESS.get()(f"reading drop {len(drops):,} of {len(sources):,}")
-            if drop.rows:
-                tally.expect(rows=len(drop.rows.lines) * total_bytes // drop.input["bytes"])
-                tally.add(drop.rows, len(drop.rejected))
-    return _gather_result(drops[:: tally.direction], tally, plan)
-
-
-@contextmanager
-def _reading(
-    sources: Sequence[_Source], plan: _Plan, task: _Task, jobs: int
-) -> Iterator[Iterable[_Drop]]:
-    """The drops in order. Each is one piece of work, or several if it is large."""
     all_spans = [_cut_into_spans(source, plan, task) for source in sources]
     work: list[_Work] = []
     for source, spans in zip(sources, all_spans, strict=True):
-        pieces = [_Work(source.name, partial(_read_piece, source, span, plan)) for span in spans]
-        work += pieces or [_Work(source.name, partial(_read_drop, source, plan=plan, task=task))]
+        pieces = [partial(_read_piece, source, span, plan) for span in spans]
+        work += [
+            _Work(source.name, do) for do in pieces or [partial(_read_drop, source, plan, task)]
+        ]
+    index = _IdIndex()
 
-    def collect(source: _Source, spans: list[_Span]) -> _Drop:
-        if not spans:
-            return cast(_Drop, next(outcomes))
-        joined = _join_pieces(source, spans, islice(outcomes, len(spans)), plan)
-        return joined or _read_drop(source, plan=plan, task=task)
+    def indexed(drop: _Drop) -> _Drop:
+        for rows in drop.parts:
+            index.add(rows, expected=len(rows.lines) * total_bytes // drop.input["bytes"])
+        return drop
 
-    with _done_in_workers(work, jobs) as outcomes:
-        yield map(collect, sources, all_spans)
-
-
-def _gather_result(drops: list[_Drop], tally: _Tally, plan: _Plan) -> _Result:
-    shops = tally.counted_shops()
-    rejected_shops = {rejected.row["shop"] for drop in drops for rejected in drop.rejected}
-    result = _Result(
-        plan=plan,
-        drops=drops,
-        ledgers=tally.ledgers,
-        shops=shops,
-        all_shops={shop for shop in [*tally.shops, *rejected_shops] if shop},
-        output=_format_output(shops, plan),
-        conformed=b"".join(drop.conformed for drop in drops),
-        findings=_without_repeats(finding for drop in drops for finding in drop.findings),
-    )
-    across_drops = [*_find_duplicate_drops(result), *tally.concerns.findings()]
-    if not _stops(result.findings):  # or they would judge by a part of the rows
-        across_drops += [finding for check in _RESULT_CHECKS for finding in check(result)]
-    return result._replace(findings=result.findings + _cap_findings(across_drops))
+    drops: list[_Drop] = []
+    with _done_in_workers(work, jobs or _default_jobs(total_bytes)) as outcomes:
+        arrivals = map(indexed, outcomes)
+        for source, spans in zip(sources, all_spans, strict=True):
+            drop = _join_pieces(source, spans, arrivals) if spans else next(arrivals)
+            drops.append(drop or _read_drop(source, plan, task))
+            _show_progress("reading drop", len(drops), len(sources))
+    return drops, index
 
 
-def _find_duplicate_drops(result: _Result) -> Iterator[Finding]:
-    both_count = result.plan.params["duplicates"] == "sum" or result.plan.fills_with("{row}")
+def _find_duplicate_drops(drops: list[_Drop], plan: _Plan) -> Iterator[Finding]:
+    both_count = plan.params["duplicates"] == "sum" or plan.fills_with("{row}")
     severity: _Severity = "stop" if both_count else "warn"
-    first_names: dict[str, str] = {}
-    for drop in result.drops:
-        name = drop.source.name
-        first_name = first_names.setdefault(drop.content_sha256, name)
-        if drop.input["rows"] and first_name != name:
-            cause = f"has the same bytes as {first_name}; remove one of them"
-            yield _finding("duplicate_drop", severity, cause, name)
-
-
-def _check_similar_shops(result: _Result) -> Iterator[Finding]:
-    for names in _group_by(_fold, sorted(result.all_shops)).values():
-        if len(names) > 1:
-            cause = (
-                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
-                "and are kept apart"
-            )
-            yield _finding("similar_shops", "warn", cause, column=result.plan.roles["shop"])
-
-
-def _check_currencies(result: _Result) -> Iterator[Finding]:
-    shares = [share for drop in result.drops if drop.rows for share in _currency_shares(drop.rows)]
-    by_currency = _group_by(lambda share: _fold(share.cell), shares)
-    if len(by_currency) < 2:
-        return
-    currencies = [_merge_shares(group) for group in by_currency.values()]
-    commonest, *others = sorted(currencies, key=lambda share: -share.rows)
-    column = result.plan.params["columns"]["currency"]
-    sums = [f"{_quote(share.cell)} {result.plan.money(share.cents)}" for share in currencies]
-    cause = (
-        f"the total adds up different currencies: {', '.join(sums[:20])}; "
-        f"count one of them with --only {column}={commonest.cell}"
-    )
-    yield _merge_shares(others).warning("mixed_currency", cause, column)
-
-
-def _check_named_cells(result: _Result) -> Iterator[Finding]:
-    sightings = [sighting for drop in result.drops for sighting in drop.sightings]
-    for (column, cell), group in _group_by(itemgetter(0, 1), sightings).items():
-        if any(sighting.occurs for sighting in group):
-            continue
-        cause = f"no row has {_quote(cell)} in {column}"
-        near = [sighting.near for sighting in group if sighting.near]
-        if not near:
-            yield _finding("no_match", "note", cause, column=column)
-            continue
-        share = _merge_shares(near)
-        size = result.plan.size(share.rows, share.cents)
-        cause += f", but {_quote(share.cell)} occurs ({size}); is the option misspelt?"
-        yield share.warning("no_match", cause, column)
-
-
-def _check_split_orders(result: _Result) -> Iterator[Finding]:
-    readable = [drop.rows for drop in result.drops if drop.rows]
-    for column in readable[0].filter_marks if readable else ():
-        shares = list(_split_order_shares(readable, column, result.plan.is_keyed_by_shop()))
-        if shares:
-            share = _merge_shares(shares)
-            cause = (
-                f"order {_quote(share.cell)} is excluded only in part, since {column} is blank in "
-                f"some of its rows ({result.plan.size(share.rows, share.cents)}); "
-                f"--fill {column}={{order}} gives them the value of its first row"
-            )
-            yield share.warning("partly_excluded", cause, column)
-
-
-def _split_order_shares(drops: list[_Rows], column: str, by_shop: bool) -> Iterator[_Share]:
-    """The rows that fare otherwise than the rest of their order, for being blank in this column."""
-
-    def marked(rows: _Rows, mark: int, fate: int) -> Iterator[int]:
-        return (i for i in _indexes_of({mark}, rows.filter_marks[column]) if rows.fates[i] == fate)
-
-    def order(rows: _Rows, index: int) -> tuple[str, str]:
-        return rows.ids.at(index), rows.shops.at(index) if by_shop else ""
-
-    counted, excluded = (0, _COUNTED), (_LEFT_OUT_MARK, _EXCLUDED)
-    for (mark, fate), opposite in ((counted, excluded), (excluded, counted)):
-        if any(mark | _BLANK_MARK in rows.filter_marks[column] for rows in drops):
-            orders = {order(rows, index) for rows in drops for index in marked(rows, *opposite)}
-            for rows in drops:
-                blanks = marked(rows, mark | _BLANK_MARK, fate)
-                split = [index for index in blanks if order(rows, index) in orders]
-                if split:
-                    yield rows.share(rows.ids.at(split[0]), split)
-
-
-def _check_rejected_money(result: _Result) -> Iterator[Finding]:
-    shares = [
-        _Share("", rejected.row["file"], rejected.row["line"], 1, rejected.cents)
-        for drop in result.drops
-        for rejected in drop.rejected
-        if rejected.cents
-    ]
-    if shares:
-        share = _merge_shares(shares)
-        size = result.plan.size(share.rows, share.cents)
-        cause = f"skipped rows hold money that is in no total ({size}); mend them to count it"
-        yield share.warning("rejected_money", cause, result.plan.roles["amount"])
-
-
-def _check_something_counts(result: _Result) -> Iterator[Finding]:
-    ledger = {fate: total for fate, total in result.ledger().items() if total["rows"]}
-    if not ledger or "counted" in ledger:
-        return
-    drop = next(drop for drop in result.drops if drop.input["rows"])
-    line = min([*(drop.rows.lines[:1] if drop.rows else []), *drop.rejected_lines()])
-    total = _add_up(_Sum, ledger.values())
-    fates = ", ".join(f"{left_out['rows']:,} {fate}" for fate, left_out in ledger.items())
-    cause = f"no row is counted ({fates}; {result.plan.money(total['amount_cents'])} in all)"
-    share = _Share("", drop.source.name, line, total["rows"], total["amount_cents"])
-    yield share.warning("nothing_counted", f"{cause}; check the options", None)
-
-
-def _check_amount_name(result: _Result) -> Iterator[Finding]:
-    column = result.plan.roles["amount"]
-    decimals = result.plan.params["decimals"]
-    readable = [drop.rows for drop in result.drops if drop.rows and drop.rows.lines]
-    if readable and decimals and re.search(r"(?<!\bper)cents\W*$", _fold(column)):
-        counted = result.ledger()["counted"]
-        cause = (
-            f"{column} seems to be in cents already, so the total is {10**decimals} times too "
-            "large; use --decimals 0"
-        )
-        first = readable[0]
-        share = _Share("", first.file, first.lines[0], counted["rows"], counted["amount_cents"])
-        yield share.warning("unit", cause, column)
-
-
-def _check_contract_unit(result: _Result) -> Iterator[Finding]:
-    field = _amount_field(result.plan)
-    params = result.plan.params
-    if field and params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW"):
-        cause = (
-            f"{field['unit']} has no minor unit, so amount_cents is {10 ** params['decimals']} "
-            "times the amount; use --decimals 0"
-        )
-        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
-            "rows": sum(entry["rows"] for entry in result.inputs()),
-            "affects": ["amount_cents"],
-            "owner": (params["contract"] or {}).get("owner"),
-        }
-
-
-_RESULT_CHECKS = (
-    _check_similar_shops,
-    _check_currencies,
-    _check_named_cells,
-    _check_split_orders,
-    _check_rejected_money,
-    _check_something_counts,
-    _check_amount_name,
-    _check_contract_unit,
-)
-
-
-def _find_empty_days(result: _Result, created_at: str) -> Iterator[Finding]:
-    """This depends on the day of the run, and so it is never stored."""
-    params = result.plan.params
-    if params["period"]:
-        first, last = map(_day_number, params["period"])
-        today = _parse_day(created_at, _Calendar(zone=params["timezone"]))
-        days = {day for drop in result.drops if drop.rows for day in drop.rows.days}
-        gaps = _gaps_between(days, first, min(last, today))
-        if gaps:
-            cause = f"no row falls on {_describe_gaps(gaps)}; is a drop missing?"
-            yield _finding("empty_days", "note", cause, column=result.plan.roles["date"])
+    with_rows = (drop for drop in drops if drop.input["rows"])
+    for first, *twins in _group_by(attrgetter("content_sha256"), with_rows).values():
+        for twin in twins:
+            cause = f"has the same bytes as {first.source.name}"
+            yield _finding("duplicate_drop", severity, cause, twin.source.name)
 
 
 # ---- One drop ------------------------------------------------------------------------------------
 
 
-def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
+def _read_drop(
+    source: _Source, plan: _Plan, task: _Task = "sum", counted_lines: set[int] | None = None
+) -> _Drop:
     try:
         _check_start(source, plan)
         stored, sha256 = _read_source(source)
@@ -1458,41 +1405,15 @@ def _read_drop(source: _Source, plan: _Plan, task: _Task = "sum") -> _Drop:
         content_sha256 = sha256 if data is stored else _sha256(data)
         table = _read_table(source.name, data, plan)
     except LineageError as error:
-        unread = _File(name=source.name, sha256="", bytes=0)
-        return _Drop(source, _describe_input(unread, 0, []), error.findings)
+        return _unread_drop(source, error.findings)
     del stored, data  # the table has the text
-    drop = _describe_drop(source, file, table, plan)._replace(content_sha256=content_sha256)
-    return _with_table(drop, table, plan, task)
+    drop = _parse_drop(source, file, table._replace(counted_lines=counted_lines), plan, task)
+    return drop._replace(content_sha256=content_sha256)
 
 
-def _describe_input(file: _File, rows: int, ignored_columns: list[str]) -> _Input:
-    return _Input(**file, rows=rows, amount_cents=0, ignored_columns=ignored_columns)
-
-
-def _describe_drop(source: _Source, file: _File, table: _Table, plan: _Plan) -> _Drop:
-    """As far as its table tells, before a cell is parsed."""
-    rows = len(table.lines) + len(table.broken)
-    wanted = [*plan.needed, *(field["name"] for field in _contract_fields(plan.params["contract"]))]
-    return _Drop(
-        source=source._replace(sha256=file["sha256"]),
-        input=_describe_input(file, rows, table.names_other_than(plan.needed)),
-        findings=list(table.findings),
-        names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
-    )
-
-
-def _with_table(drop: _Drop, table: _Table, plan: _Plan, task: _Task) -> _Drop:
-    has_contract = task != "sum" and plan.params["contract"] is not None
-    missing = [name for name in plan.required if not table.find(name)]
-    if missing and not has_contract:  # a contract has more to say about them
-        drop.findings.extend(_missing_columns(table, missing, drop.source, plan))
-    table, totals_rows, findings = _complete_table(table, plan)
-    if not missing:
-        drop = _with_rows(drop._replace(rejected=totals_rows), table, plan)
-        drop.findings.extend(findings)
-    if has_contract:
-        drop = _with_contract_checked(drop, table, plan, conform=task == "conform")
-    return drop._replace(findings=_cap_findings(drop.findings))
+def _unread_drop(source: _Source, findings: list[Finding]) -> _Drop:
+    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
+    return _Drop(source, entry, findings)
 
 
 def _read_source(source: _Source) -> tuple[bytes, str]:
@@ -1507,54 +1428,60 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
     return data, sha256
 
 
-def _with_rows(drop: _Drop, table: _Table, plan: _Plan) -> _Drop:
-    parsed = _parse_rows(table, plan)
-    counted_totals = list(_find_counted_subtotals(parsed.rows, table.subtotals, plan))
-    if not counted_totals:
-        counted_totals += _find_counted_total(parsed.rows, parsed.written.values, plan)
-    return drop._replace(
-        input=drop.input | {"amount_cents": sum(parsed.rows.cents)},
-        findings=[*drop.findings, *parsed.findings, *counted_totals],
-        rows=parsed.rows,
-        rejected=[*parsed.rejected, *drop.rejected],
-        sightings=list(_sight_named_cells(table, parsed, plan)),
-        other_cells=_keep_other_cells(parsed.table, plan),
+def _parse_drop(source: _Source, file: _File, table: _Table, plan: _Plan, task: _Task) -> _Drop:
+    contract = plan.params["contract"]
+    checks_contract = task != "sum" and contract is not None
+    missing = [name for name in plan.required if not table.find(name)]
+    findings = list(table.findings)
+    if missing and not checks_contract:  # a contract has more to say about them
+        findings += _missing_columns(table, missing, plan)
+
+    filled, fill_notes = _apply_fills(_without_footers(table, plan), plan)
+    parts, row_findings = ([], []) if missing else _parse_rows(filled, plan)
+    if parts:
+        findings = [*filled.findings, *row_findings, *fill_notes]
+    entry = _Input(
+        **file,
+        rows=len(table.lines) + len(table.broken),
+        amount_cents=sum(rows.booked_cents for rows in parts),
+        ignored_columns=table.names_other_than(plan.needed),
     )
+    wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
+    drop = _Drop(
+        source=source._replace(sha256=file["sha256"]),
+        input=entry,
+        findings=findings,
+        parts=parts,
+        names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
+        has_merged_cells=bool(table.merged),
+    )
+    if checks_contract:
+        skipped = drop.rejected_lines() if plan.params["bad_rows"] == "skip" else ()
+        conformed, breaches = _enforce_contract(
+            filled.without_lines(skipped), entry["rows"], plan, task == "conform"
+        )
+        drop = drop._replace(conformed=conformed, findings=findings + breaches)
+    return drop._replace(findings=_cap_findings(drop.findings))
 
 
-def _keep_other_cells(table: _Table, plan: _Plan) -> dict[str, str | list[str]]:
-    summed = [*(name for role, name in plan.roles.items() if role != "date"), *plan.terms]
-    names = table.names_other_than(summed) if plan.keeps_cells else []
-    if table.is_json or table.has_faulty_cells:  # packing would lose the classes of their cells
-        return {name: table.column(name) for name in names}
-    return {name: _pack_cells(table.column(name)) for name in names}
+def _missing_columns(table: _Table, names: list[str], plan: _Plan) -> Iterator[Finding]:
+    if tuple(table.names.values()) == _OUTPUT_COLUMNS:
+        cause = "is an output, not a drop"
+        yield _finding("missing_column", "stop", cause, table.file, column=names[0])
+        return
+    for name in names:
+        cause = f"the column {_quote(name)} {_why_missing(table, name, plan)}"
+        yield _finding("missing_column", "stop", cause, table.file, column=name)
+    if table.lines:
+        cells = [f"{name} {_quote(table.cells(key)[0])}" for key, name in table.names.items()]
+        yield _finding("next_try", "note", f"a first row reads: {', '.join(cells[:80])}")
 
 
-def _with_contract_checked(drop: _Drop, table: _Table, plan: _Plan, conform: bool) -> _Drop:
-    if plan.params["bad_rows"] == "skip":
-        table = table.without_lines(drop.rejected_lines())
-    conformed, findings = _enforce_contract(table, drop.input["rows"], plan, conform)
-    return drop._replace(conformed=conformed, findings=drop.findings + findings)
-
-
-def _missing_column(table: _Table, name: str, plan: _Plan) -> Finding:
-    cause = f"the column {_quote(name)} {_missing_column_advice(table, name, plan)}"
-    return _finding("missing_column", "stop", cause, table.file, column=name)
-
-
-def _missing_columns(
-    table: _Table, names: list[str], source: _Source, plan: _Plan
-) -> list[Finding]:
-    if tuple(table.names.values()) == _OUTPUT_COLUMNS or _starts_like_manifest(source.path):
-        meant = _quote_command("verify", source.path)
-        cause = f"is an output or its manifest, not a drop; did you mean {meant}?"
-        return [_finding("missing_column", "stop", cause, table.file, column=names[0])]
-    findings = [_missing_column(table, name, plan) for name in names]
-    return [*findings, *_advise_on_unfamiliar(table, plan)]
-
-
-def _reread_tables(result: _Result) -> Iterator[_Table]:
-    return (_reread_table(drop, result.plan) for drop in result.drops)
+def _with_merged_money_once(drop: _Drop, ledger: _Ledger, task: _Task) -> _Drop:
+    if not drop.has_merged_cells or not drop.parts:
+        return drop
+    counted = ledger.counted(ledger.spans[drop.source.name])
+    return _read_drop(drop.source, ledger.plan, task, {ledger.row(at)["line"] for at in counted})
 
 
 def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
@@ -1583,13 +1510,6 @@ class _Span(NamedTuple):
     stop: int
 
 
-class _Piece(NamedTuple):
-    drop: _Drop  # as if the header and the span were the whole file
-    rows: _Rows
-    written: Sequence[int]
-    scale: int  # of `written`
-
-
 def _is_large_text(source: _Source, plan: _Plan) -> bool:
     if not _LARGE_DROP_BYTES < os.path.getsize(source.path) <= _MAX_DROP_BYTES:
         return False
@@ -1613,13 +1533,16 @@ def _check_start(source: _Source, plan: _Plan) -> None:
         raise
     missing = [name for name in plan.required if not table.find(name)]
     if missing and (plan.params["contract"] is None or missing == plan.required):
-        raise LineageError(_missing_columns(table, missing, source, plan))
+        raise LineageError(list(_missing_columns(table, missing, plan)))
 
 
 def _cut_into_spans(source: _Source, plan: _Plan, task: _Task) -> list[_Span]:
     """At line ends. There are none if the drop is to be read whole."""
-    needs_whole = plan.params["fill"] or (task != "sum" and plan.params["contract"] is not None)
-    if needs_whole or _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
+    params = plan.params
+    looks_across_rows = params["fill"] or params["no_header"] or plan.amount.uses_first
+    if looks_across_rows or (task != "sum" and params["contract"] is not None):
+        return []
+    if _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
         return []
     size = os.path.getsize(source.path)
     with open(source.path, "rb") as file:
@@ -1638,98 +1561,56 @@ def _cut_into_spans(source: _Source, plan: _Plan, task: _Task) -> list[_Span]:
     return [_Span(header, start, stop) for start, stop in pairwise(cuts)] if is_header else []
 
 
-def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Piece | None:
+def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Drop:
+    """As if the header and the span were the whole file. At any doubt, it is left unread."""
     with open(source.path, "rb") as stream:
         stream.seek(span.start)
         body = stream.read(span.stop - span.start)
     file = _File(name=source.name, sha256=_sha256(body), bytes=len(body))
     data = span.header + body.removesuffix(b"\n") + b"\n"
-    try:
+    with suppress(LineageError):
         table = _read_table(source.name, data, plan)
-    except LineageError:
-        return None
-    if table.findings or table.lines != range(2, data.count(b"\n") + 1):
-        return None
-    parsed = _parse_rows(table, plan)
-    if parsed.findings or _may_have_subtotals(table, plan):
-        return None
-    drop = _describe_drop(source, file, table, plan)._replace(
-        sightings=list(_sight_named_cells(table, parsed, plan)),
-        other_cells=_keep_other_cells(table, plan),
-    )
-    return _Piece(drop, parsed.rows, _compact_ints(parsed.written.values), parsed.written.scale)
+        piece = _parse_drop(source, file, table, plan, "sum")
+        is_regular = table.lines == range(2, data.count(b"\n") + 1)
+        if is_regular and not piece.findings and not _may_have_subtotals(table, plan):
+            return piece
+    return _unread_drop(source, [])
 
 
-def _join_pieces(
-    source: _Source, spans: list[_Span], outcomes: Iterable[_Piece | None], plan: _Plan
-) -> _Drop | None:
+def _join_pieces(source: _Source, spans: list[_Span], arrivals: Iterator[_Drop]) -> _Drop | None:
     """Hash the file while the pieces come in. Each must have been made of just these bytes."""
-    pieces = []
+    parts = []
+    line = 1
     with open(source.path, "rb") as stream:
         body = stream.read(len(spans[0].header))
-        is_same_file = body == spans[0].header
+        is_sound = body == spans[0].header
         hasher = hashlib.sha256(body)
-        for span, piece in zip(spans, outcomes, strict=True):
+        for span, piece in zip(spans, arrivals, strict=False):
             body = stream.read(span.stop - span.start)
             hasher.update(body)
-            if piece and piece.drop.input["sha256"] == _sha256(body):
-                pieces.append(piece)
-        is_same_file &= not stream.read(1) and source.sha256 in (None, hasher.hexdigest())
-    if not is_same_file or len(pieces) < len(spans):
-        return None
-    file = _File(name=source.name, sha256=hasher.hexdigest(), bytes=spans[-1].stop)
-    return _drop_from_pieces(file, pieces, body.endswith(b"\n"), plan)
-
-
-def _drop_from_pieces(file: _File, pieces: list[_Piece], has_line_end: bool, plan: _Plan) -> _Drop:
-    rows = _join_rows([piece.rows for piece in pieces])
-    scale = max(piece.scale for piece in pieces)
-    written = _join_ints([_times(piece.written, 10 ** (scale - piece.scale)) for piece in pieces])
-    findings = [] if has_line_end else [_no_line_end(file["name"], rows.lines[-1])]
-    rows_above = accumulate((len(piece.rows.lines) for piece in pieces), initial=0)
-    first = pieces[0].drop
-    entry = _describe_input(file, len(rows.lines), first.input["ignored_columns"])
-    return first._replace(
-        source=first.source._replace(sha256=file["sha256"]),
-        input=entry | {"amount_cents": sum(rows.cents)},
-        findings=[*findings, *_find_counted_total(rows, written, plan)],
-        content_sha256=file["sha256"],
-        rows=rows,
-        sightings=[
-            sighting.moved_down(lines)
-            for piece, lines in zip(pieces, rows_above, strict=False)
-            for sighting in piece.drop.sightings
-        ],
-        other_cells={
-            name: _join_packed_cells([piece.drop.other_cells[name] for piece in pieces])
-            for name in first.other_cells
-        },
-    )
-
-
-def _join_rows(parts: list[_Rows]) -> _Rows:
-    first = parts[0]
-    return first._replace(
-        lines=range(first.lines[0], first.lines[0] + sum(len(part.lines) for part in parts)),
-        ids=_PackedTexts.join([part.ids for part in parts]),
-        id_hashes=array("I", b"".join(part.id_hashes for part in parts)),
-        shops=_CodedTexts.join([part.shops for part in parts]),
-        qtys=_join_ints([part.qtys for part in parts]),
-        cents=_join_ints([part.cents for part in parts]),
-        fates=bytearray().join(part.fates for part in parts),
-        keys=first.keys and _CodedTexts.join([part.keys for part in parts if part.keys]),
-        currencies=first.currencies
-        and _CodedTexts.join([part.currencies for part in parts if part.currencies]),
-        first_sums=_FirstSums.join([part.first_sums for part in parts]),
-        days=set().union(*(part.days for part in parts)),
-        has_returns=any(part.has_returns for part in parts),
-        filter_marks={
-            name: b"".join(part.filter_marks[name] for part in parts) for name in first.filter_marks
-        },
+            is_sound &= piece.input["sha256"] == _sha256(body)
+            for rows in piece.parts:
+                parts.append(rows._replace(lines=range(line + 1, line + 1 + len(rows.lines))))
+                line += len(rows.lines)
+        sha256 = hasher.hexdigest()
+        if not is_sound or stream.read(1) or source.sha256 not in (None, sha256):
+            return None
+    cents = sum(rows.booked_cents for rows in parts)
+    return piece._replace(
+        source=source._replace(sha256=sha256),
+        input=piece.input
+        | {"sha256": sha256, "bytes": span.stop, "rows": line - 1, "amount_cents": cents},
+        findings=[] if body.endswith(b"\n") else [_no_line_end(source.name, line)],
+        content_sha256=sha256,
+        parts=parts,
     )
 
 
 # ---- Worker processes ----------------------------------------------------------------------------
+
+
+_BYTES_WORTH_WORKERS = 8 << 20
+_MAX_WORKERS = 4  # more would only wait for the one process that holds the ledger
 
 
 def _default_jobs(total_bytes: int) -> int:
@@ -1823,344 +1704,589 @@ def _receive(item: _Work, pipe: Any) -> Any:
     return outcome
 
 
-# ==== 5. Aggregation ==============================================================================
+# ==== 5. Doubts ===================================================================================
+#
+# Every row may be readable and the total still wrong. In comes the ledger. Out go warnings, each
+# with its rows, their money and the place of the first.
+#
+#     A  30.00, A  30.00, B  12.00, B  12.00, ...   summed    is the order's total on every line?
+#
+# The hard part is that only the user knows what the file means. So a warning says what was seen,
+# gives the total under each way to count, and recommends none.
+
+_MIN_ORDERS_FOR_PATTERN = 3
+
+
+def _check_repeated_ids(ledger: _Ledger) -> Iterator[Finding]:
+    for (kind, what), rows in sorted(ledger.clashes.items()):
+        rival = _place(ledger.row(ledger.rivals[min(rows)]))
+        cause = f"order {_quote(ledger.id_at(min(rows)))} {what.format(rival)}"
+        remark = "" if kind == "similar_ids" else _ways_to_count(ledger)
+        yield ledger.warning(kind, rows, cause, ledger.plan.roles["order_id"], remark)
+
+
+def _ways_to_count(ledger: _Ledger) -> str:
+    totals = [f"{way} {ledger.plan.money(cents)}" for way, cents in ledger.totals_by_way.items()]
+    return f"; the total under each --duplicates: {', '.join(totals)}"
+
+
+def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
+    may_be_negative = not isinstance(ledger.qtys, bytes)
+    below = _places_of(_BELOW_MIN_QTY, ledger.fates) if may_be_negative else []
+    rows = [row for row in below if ledger.qtys[row] < 0]
+    if rows:
+        cause = (
+            f"order {_quote(ledger.id_at(rows[0]))} has a negative qty, and --min-qty leaves it out"
+        )
+        remark = ledger.two_totals("with such rows", ledger.money(rows))
+        yield ledger.warning("return_left_out", rows, cause, ledger.plan.roles["qty"], remark)
+
+
+def _check_repeated_totals(ledger: _Ledger) -> Iterator[Finding]:
+    orders = ledger.orders_with_several_rows
+    for column, copies in ledger.copied_addends.items():
+        if orders >= _MIN_ORDERS_FOR_PATTERN and 10 * copies.orders >= 9 * orders:
+            cause = (
+                f"{column} is the same on every row in {copies.orders:,} of the {orders:,} orders "
+                "that have several, and counts on each"
+            )
+            excess = sum(_look_up_all(copies.rows, ledger.addends[column]))
+            remark = ledger.two_totals(f"with {column} taken once an order", -excess)
+            yield ledger.warning("repeated_total", copies.rows, cause, column, remark)
+
+
+def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
+    for column in ledger.plan.params["subtract"]:
+        added = ledger.addends[column]
+        rows = ledger.counted(compress(count(), added)) if min(added, default=0) >= 0 else []
+        if rows:
+            cause = f"{column} has negative values and no positive one, so subtracting it adds"
+            remark = ledger.two_totals(f"under --add {column}", -2 * sum(_look_up_all(rows, added)))
+            yield ledger.warning("double_negative", rows, cause, column, remark)
+
+
+def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
+    if {has_offset for rows in ledger.parts for has_offset in rows.offsets} == {False}:
+        cause = (
+            f"no time has an offset, so --timezone {ledger.plan.params['timezone']} moves none; "
+            "--source-timezone names the zone in which they are written"
+        )
+        yield _finding("timezone_unused", "warn", cause, column=ledger.plan.roles["date"])
+
+
+def _check_last_rows(ledger: _Ledger) -> Iterator[Finding]:
+    """A totals row that has an id, a shop and no label can only be pointed out."""
+    for span in (span for span in ledger.spans.values() if len(span) > _MIN_ROWS_IN_TOTAL):
+        row = span[-1]
+        columns = [ledger.cents, *ledger.written]
+        is_sum = any(sum(cents[span.start : row]) == cents[row] != 0 for cents in columns)
+        if is_sum and ledger.fates[row] == _COUNTED and not ledger.is_marked(row, "totals"):
+            cause = f"the last row's amount is the sum of the {len(span) - 1:,} above it"
+            yield ledger.warning("totals_row", [row], cause, ledger.plan.roles["amount"])
+
+
+def _check_similar_shops(ledger: _Ledger) -> Iterator[Finding]:
+    for names in _group_by(_fold, sorted(ledger.all_shops)).values():
+        if len(names) > 1:
+            cause = (
+                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
+                "and are kept apart"
+            )
+            yield _finding("similar_shops", "warn", cause, column=ledger.plan.roles["shop"])
+
+
+def _check_currencies(ledger: _Ledger) -> Iterator[Finding]:
+    column = ledger.plan.params["columns"]["currency"]
+    if len(ledger.folded_values(column) - {""}) < 2:
+        return
+    cells = ledger.labels(column)
+    named = filter(cells.__getitem__, ledger.counted())
+    currencies = list(_group_by(_convert_cached(_fold, cells).__getitem__, named).values())
+    if len(currencies) > 1:
+        sums = [
+            f"{_quote(cells[rows[0]])} {ledger.plan.money(ledger.money(rows))}"
+            for rows in currencies[:20]
+        ]
+        _, *rarer = sorted(currencies, key=len, reverse=True)
+        cause = f"the total adds up different currencies in {column}: {', '.join(sums)}"
+        yield ledger.warning("mixed_currency", list(chain(*rarer)), cause, column)
+
+
+def _check_named_cells(ledger: _Ledger) -> Iterator[Finding]:
+    for column, named, _ in _cell_matches(ledger.plan.params):
+        values = ledger.folded_values(column)
+        others = sorted(values - set(map(_fold, named)))
+        for cell in (cell for cell in named if _fold(cell) not in values):
+            cause = f"no row has {_quote(cell)} in {column}"
+            near = _find_near_spelling(_fold(cell), others)
+            if not near:
+                yield _finding("no_match", "note", cause, column=column)
+                continue
+            cells = ledger.labels(column)
+            rows = list(_indexes_of({near}, _convert_cached(_fold, cells)))
+            cause += f", but {_quote(cells[rows[0]])} occurs"
+            yield ledger.warning("no_match", rows, cause, column)
+
+
+def _check_split_orders(ledger: _Ledger) -> Iterator[Finding]:
+    """Exports often give an order's status on its first line only."""
+    plan = ledger.plan
+    for column, named, leaves_out in _cell_matches(plan.params) if plan.allows_line_items() else ():
+        if "" not in ledger.folded_values(column):
+            continue
+        cells = _convert_cached(_fold, ledger.labels(column))
+        wanted = set(map(_fold, named))
+        fates = {cell: _EXCLUDED if (cell in wanted) == leaves_out else _COUNTED for cell in cells}
+        decided = [row for row, cell in enumerate(cells) if ledger.fates[row] == fates[cell]]
+        orders = ledger.orders()
+        opposed = {orders[row] for row in decided if fates[cells[row]] != fates[""]}
+        rows = [row for row in decided if not cells[row] and orders[row] in opposed]
+        if rows:
+            cause = (
+                f"order {_quote(ledger.id_at(rows[0]))} is excluded only in part, since {column} "
+                "is blank in some of its rows"
+            )
+            change = ledger.money(rows) * (1 if fates[""] == _EXCLUDED else -1)
+            remark = ledger.two_totals(f"under --fill {column}={{order}}", change)
+            yield ledger.warning("partly_excluded", rows, cause, column, remark)
+
+
+def _check_rejected_money(ledger: _Ledger) -> Iterator[Finding]:
+    rows = list(filter(ledger.cents.__getitem__, _places_of(_REJECTED, ledger.fates)))
+    if rows:
+        cause = "skipped rows hold money that is in no total"
+        yield ledger.warning("rejected_money", rows, cause, ledger.plan.roles["amount"])
+
+
+def _check_something_counts(ledger: _Ledger) -> Iterator[Finding]:
+    if ledger.fates and _COUNTED not in ledger.fates:
+        fates = [f"{rows:,} {_FATES[fate]}" for fate, rows in sorted(Counter(ledger.fates).items())]
+        cause = f"no row is counted: {', '.join(fates)}"
+        yield ledger.warning("nothing_counted", range(len(ledger.fates)), cause, None)
+
+
+def _check_amount_name(ledger: _Ledger) -> Iterator[Finding]:
+    plan = ledger.plan
+    column = plan.roles["amount"]
+    is_in_cents = re.search(r"(?<!\bper)cents\W*$", _fold(column)) and not plan.computes(column)
+    if is_in_cents and plan.params["decimals"] and ledger.totals:
+        cause = f"the name {column} speaks of cents, and its cells are read as whole units"
+        yield ledger.warning("unit", ledger.counted(), cause, column, _in_either_unit(ledger))
+
+
+def _check_contract_unit(ledger: _Ledger) -> Iterator[Finding]:
+    field = _amount_field(ledger.plan)
+    params = ledger.plan.params
+    if field and params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW"):
+        cause = f"{field['unit']} has no minor unit{_in_either_unit(ledger)}"
+        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
+            "rows": len(ledger.fates),
+            "affects": ["amount_cents"],
+            "owner": (params["contract"] or {}).get("owner"),
+        }
+
+
+def _in_either_unit(ledger: _Ledger) -> str:
+    total = ledger.total()
+    whole = total // 10 ** ledger.plan.params["decimals"]
+    return f"; amount_cents adds up to {total:,}, and under --decimals 0 to {whole:,}"
+
+
+_LEDGER_CHECKS = (
+    _check_repeated_ids,
+    _check_returns,
+    _check_repeated_totals,
+    _check_double_negatives,
+    _check_zone_is_used,
+    _check_last_rows,
+    _check_similar_shops,
+    _check_currencies,
+    _check_named_cells,
+    _check_split_orders,
+    _check_rejected_money,
+    _check_something_counts,
+    _check_amount_name,
+    _check_contract_unit,
+)
+
+
+def _find_empty_days(ledger: _Ledger, created_at: str) -> Iterator[Finding]:
+    """This depends on the day of the run, and so it is never stored."""
+    params = ledger.plan.params
+    if params["period"]:
+        first, last = map(_day_number, params["period"])
+        today = _parse_day(created_at, _Calendar(zone=params["timezone"]))
+        days = {day for rows in ledger.parts for day in rows.days}
+        gaps = _gaps_between(days, first, min(last, today))
+        if gaps:
+            cause = f"no row falls on {_describe_gaps(gaps)}; is a drop missing?"
+            yield _finding("empty_days", "note", cause, column=ledger.plan.roles["date"])
+
+
+# ==== 6. The ledger ===============================================================================
+#
+# An order can arrive more than once: a later drop corrects an earlier one. In come the rows of all
+# drops, in order, each with a first fate. Out goes one ledger, in which each row has a number and
+# a final fate. The output, the warnings, trace, --against and --reconcile all query it.
+#
+#     monday.csv   A  qty 2  10.00   superseded
+#     tuesday.csv  A  qty 0  10.00   below_min_qty      so order A counts for nothing
+#
+# The hard part is the order of the two rules. Filtering first would bring Monday's row back.
+
+# How a row can clash with its rival: a finding's kind, and the end of "The order ...".
+_CORRECTED = ("repeated_id", "is superseded by a different row, {}")
+_OTHER_SUM = ("repeated_id", "is superseded by rows with another sum, at {}")
+_OVERLAP = ("repeated_id", "is also in another drop, at {}, and both count")
+_EQUAL_ROW = ("repeated_row", "is superseded by an equal row in the same drop, {}")
+_LOST_ZEROS = ("similar_ids", "differs only in leading zeros from the id at {}, and stays apart")
+
+
+class _Copies:
+    """The orders in which a money column is the same on every row, and their later rows."""
+
+    def __init__(self) -> None:
+        self.orders = 0
+        self.rows = array("I")
+
+
+class _Ledger:
+    """All rows of all drops, as columns. A `row` here is an index into them."""
+
+    def __init__(self, plan: _Plan, parts: list[_Rows], index: _IdIndex | None = None) -> None:
+        self.plan = plan
+        self.parts = parts
+        self.parts_by_file = _group_by(attrgetter("file"), parts)
+        self.starts = list(accumulate((len(rows.lines) for rows in parts), initial=0))
+        self.spans: dict[str, range] = {}  # the rows of each drop
+        for rows, (start, stop) in zip(parts, pairwise(self.starts), strict=True):
+            self.spans[rows.file] = range(self.spans.get(rows.file, range(start, stop)).start, stop)
+        self.shops = self.join(lambda rows: rows.shops.unpack())
+        self.qtys = _join_ints([rows.qtys for rows in parts])
+        self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
+        self.fates = bytearray().join(rows.fates for rows in parts)
+        self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
+        self.all_shops = {shop for rows in parts for shop in rows.shops.values if shop}
+        self.columns: list[str] = [
+            names[0] for names in _group_by(_column_key, self.join(attrgetter("cells"))).values()
+        ]
+        self.addends = {plan.roles["amount"]: self.cents}  # the parts of each row's money
+        self.written = []  # the amount before the unit price and the other addends
+        if len(plan.addends) > 1:
+            self.addends = {name: self._join_money(name) for name in plan.addends}
+        if len(plan.addends) > 1 or plan.params["unit_price"]:
+            self.written.append(self._join_money(_AS_WRITTEN))
+        self._settle(index)
+
+    def _join_money(self, name: str) -> Sequence[int]:
+        return _join_ints([rows.addends.get(name, rows.cents) for rows in self.parts])
+
+    # Questions
+
+    def join(self, column_of: Callable[[_Rows], Iterable[_T]]) -> list[_T]:
+        return list(chain.from_iterable(map(column_of, self.parts)))
+
+    def locate(self, row: int) -> tuple[_Rows, int]:
+        part = bisect_right(self.starts, row) - 1
+        return self.parts[part], row - self.starts[part]
+
+    def id_at(self, row: int) -> str:
+        rows, at = self.locate(row)
+        return rows.ids.at(at)
+
+    def key_at(self, row: int) -> str:
+        rows, at = self.locate(row)
+        return rows.keys.at(at) if rows.keys else ""
+
+    def file_at(self, row: int) -> str:
+        rows, _ = self.locate(row)
+        return rows.file
+
+    def row(self, row: int) -> _Row:
+        rows, at = self.locate(row)
+        fate = self.fates[row]
+        described = _Row(
+            file=rows.file,
+            line=rows.lines[at],
+            order_id=rows.ids.at(at) or None,
+            shop=rows.shops.at(at) or None,
+            qty=None if fate == _REJECTED else self.qtys[row],
+            amount_cents=0 if fate == _REJECTED else self.cents[row],
+            fate=_FATES[fate],
+        )
+        if fate == _SUPERSEDED:
+            rows, at = self.locate(self.rivals[row])
+            described["superseded_by"] = {"file": rows.file, "line": rows.lines[at]}
+        return described
+
+    def ids(self) -> list[str]:
+        return self.join(lambda rows: rows.ids.unpack())
+
+    def orders(self) -> Sequence[Any]:
+        """Each row's id, and also its shop where shops number their own orders."""
+        ids = self.ids()
+        return list(zip(ids, self.shops, strict=True)) if self.plan.is_keyed_by_shop() else ids
+
+    def cells(self, name: str) -> list[str]:
+        """Blank where a drop lacks the column, or the plan did not keep it."""
+        return self.join(lambda rows: self._cells_in(rows, name).unpack())
+
+    def labels(self, name: str) -> list[str]:
+        return _clean_texts(self.cells(name))
+
+    def cells_at(self, name: str, rows: Iterable[int]) -> list[str]:
+        return [self._cells_in(part, name).at(at) for part, at in map(self.locate, rows)]
+
+    def first_cells(self, name: str, most: int) -> list[str]:
+        return self.cells_at(name, range(len(self.fates))[:most])
+
+    def has_column(self, name: str) -> bool:
+        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        return any(_column_key(own) in keys for own in self.columns)
+
+    def is_marked(self, row: int, mark: Literal["excluded", "unpriced", "totals"]) -> bool:
+        rows, at = self.locate(row)
+        return rows.lines[at] in getattr(rows, mark)
+
+    def sums_by(self, labels: Sequence[_T], rows: Iterable[int]) -> dict[_T, _Sum]:
+        """The largest first, whatever their sign."""
+        sums = {
+            label: _Sum(rows=len(group), amount_cents=self.money(group))
+            for label, group in _group_by(labels.__getitem__, rows).items()
+        }
+        return dict(sorted(sums.items(), key=lambda item: -abs(item[1]["amount_cents"])))
+
+    def folded_values(self, name: str) -> set[str]:
+        with_cells = (self._cells_in(rows, name) for rows in self.parts if rows.cells)
+        return set(map(_fold, {cell for cells in with_cells for cell in cells.distinct()}))
+
+    def _cells_in(self, rows: _Rows, name: str) -> _Texts:
+        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        found = (cells for own, cells in rows.cells.items() if _column_key(own) in keys)
+        return rows.cells.get(name) or next(found, _blank_texts(len(rows.lines)))
+
+    def counted(self, rows: Iterable[int] | None = None) -> list[int]:
+        if rows is None:
+            return list(compress(count(), self.fates.translate(_ONE_IF[_COUNTED])))
+        return [row for row in rows if self.fates[row] == _COUNTED]
+
+    def money(self, rows: Iterable[int]) -> int:
+        return sum(map(self.cents.__getitem__, rows))
+
+    def amounts(self) -> dict[str, int]:
+        return {shop: totals["amount_cents"] for shop, totals in self.totals.items()}
+
+    def total(self) -> int:
+        return sum(self.amounts().values())
+
+    def by_fate(self, file: str | None = None) -> dict[str, _Sum]:
+        """The rows and money under each fate, in one drop or in all. Rejected rows book none."""
+        span = range(len(self.fates)) if file is None else self.spans[file]
+        fates = self.fates[span.start : span.stop]
+        cents = self.cents[span.start : span.stop]
+        sums = {
+            name: _Sum(rows=fates.count(fate), amount_cents=0) for fate, name in enumerate(_FATES)
+        }
+        for fate, name in enumerate(_FATES[:_REJECTED]):
+            if fate in fates:
+                sums[name]["amount_cents"] = sum(compress(cents, fates.translate(_ONE_IF[fate])))
+        return sums
+
+    def warning(
+        self, kind: str, rows: Sequence[int], cause: str, column: str | None, remark: str = ""
+    ) -> Finding:
+        """The one way from rows to a finding."""
+        first = self.row(min(rows))
+        cents = self.money(rows)
+        cause = f"{cause} ({self.plan.size(len(rows), cents)}){remark}"
+        finding = _finding(kind, "warn", cause, first["file"], first["line"], column)
+        return _with_size(finding, len(rows), cents)
+
+    def two_totals(self, other_way: str, change: int) -> str:
+        total, other = map(self.plan.money, [self.total(), self.total() + change])
+        return f"; the total is {total}, and {other_way} it would be {other}"
+
+    # Final fates
+
+    def _settle(self, index: _IdIndex | None) -> None:
+        """Workers have summed each row as an order of its own. Take back what is not."""
+        sums = _group_by(itemgetter(0), self.join(attrgetter("shop_sums")))
+        self.totals = {
+            shop: _Totals(
+                orders=sum(part[1] for part in parts),
+                qty=sum(part[2] for part in parts),
+                amount_cents=sum(part[3] for part in parts),
+            )
+            for shop, parts in sorted(sums.items())
+        }
+        self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
+        self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
+        self.orders_with_several_rows = 0
+        self.copied_addends = {name: _Copies() for name in self.addends}
+        for rows in _IdIndex.of(self.parts, index).rows_with_one_hash():
+            by_id = _group_by(self.id_at, (row for row in rows if self.fates[row] != _REJECTED))
+            by_id.pop("", None)  # a row that --where leaves out may have no id
+            if len(by_id) > 1:
+                self._note_lost_zeros(by_id)
+            for same_id in by_id.values():
+                self._settle_id(same_id)
+        self.totals = {shop: totals for shop, totals in self.totals.items() if totals["orders"]}
+
+    def _settle_id(self, rows: list[int]) -> None:
+        has_keys = self.plan.params["key"]
+        for duplicates in _group_by(self.key_at, rows).values() if has_keys else [rows]:
+            if len(duplicates) > 1:
+                self._settle_duplicates(duplicates)
+        shops = [self.shops[row] for row in self.counted(rows)]
+        for shop, times in Counter(shops).items() if len(shops) > 1 else ():
+            self.totals[shop]["orders"] -= times - 1
+
+    def _settle_duplicates(self, rows: list[int]) -> None:
+        files = list(map(self.file_at, rows))
+        standing = {
+            "last": slice(-1, None),
+            "first": slice(1),
+            "sum": slice(None),
+            "last-drop": slice(files.index(files[-1]), None),
+        }
+        cents = [self.cents[row] if self.fates[row] == _COUNTED else 0 for row in rows]
+        for way, span in standing.items():
+            self.totals_by_way[way] -= sum(cents) - sum(cents[span])
+
+        way = self.plan.params["duplicates"]
+        winners = rows[standing[way]]
+        losers = rows[1:] if way == "first" else rows[: -len(winners)]
+        if way == "sum":
+            self._note(_OVERLAP, rows[files.count(files[0]) :], rows[0])
+        elif way == "last-drop":
+            self._note_other_sums(losers, winners)
+        else:
+            self._note_corrections(losers, winners[0])
+        if len(winners) > 1:
+            self._note_copied_addends(self.counted(winners))
+        for row in losers:
+            self._supersede(row, winners[-1])
+
+    def _supersede(self, row: int, winner: int) -> None:
+        if self.fates[row] == _COUNTED:
+            totals = self.totals[self.shops[row]]
+            totals["orders"] -= 1
+            totals["qty"] -= self.qtys[row]
+            totals["amount_cents"] -= self.cents[row]
+        self.fates[row] = _SUPERSEDED
+        self.rivals[row] = winner
+
+    def _note(self, clash: tuple[str, str], rows: list[int], rival: int) -> None:
+        for row in rows:
+            self.clashes[clash].append(row)
+            self.rivals[row] = rival
+
+    def _note_corrections(self, losers: list[int], winner: int) -> None:
+        for row in losers:
+            columns: list[Sequence[Any]] = [self.cents, self.shops, self.qtys, self.fates]
+            if any(column[row] != column[winner] for column in columns):
+                self._note(_CORRECTED, [row], winner)
+            elif self.fates[row] == _COUNTED and self.file_at(row) == self.file_at(winner):
+                self._note(_EQUAL_ROW, [row], winner)
+
+    def _note_other_sums(self, losers: list[int], winners: list[int]) -> None:
+        def sums(rows: list[int]) -> tuple[int, int]:
+            return self.money(rows), self.money(self.counted(rows))
+
+        for in_one_drop in _group_by(self.file_at, losers).values():
+            if sums(in_one_drop) != sums(winners):
+                self._note(_OTHER_SUM, in_one_drop, winners[-1])
+
+    def _note_copied_addends(self, rows: list[int]) -> None:
+        self.orders_with_several_rows += len(rows) > 1
+        for name, cents in self.addends.items() if len(rows) > 1 else ():
+            if cents[rows[0]] and len(set(_look_up_all(rows, cents))) == 1:
+                self.copied_addends[name].orders += 1
+                self.copied_addends[name].rows.extend(rows[1:])
+
+    def _note_lost_zeros(self, by_id: dict[str, list[int]]) -> None:
+        latest_wins = self.plan.params["duplicates"].startswith("last")
+        spellings = sorted((rows[-latest_wins] for rows in by_id.values()), reverse=latest_wins)
+        for first, *others in _group_by(
+            lambda row: self.id_at(row).lstrip("0"), spellings
+        ).values():
+            for row in others:
+                is_elsewhere = self.file_at(row) != self.file_at(first)
+                if is_elsewhere and self.key_at(row) == self.key_at(first):
+                    self._note(_LOST_ZEROS, [row], first)
 
 
 _MAX_EXPECTED_ROWS = 1 << 25
 
 
-class _Tally:
-    """The one aggregation.
+class _IdIndex:
+    """Finds the rows whose ids have the same hash.
 
-    Drops are added winners first, so each row's fate is final once its drop has been added.
-    """
-
-    def __init__(self, plan: _Plan) -> None:
-        self.plan = plan
-        self.direction = -1 if plan.params["duplicates"] in ("last", "last-drop") else 1
-        self.first_rows = _FirstRows()
-        self.keyed_rows: dict[tuple[str, str], _RowRef] = {}  # those that are not their id's first
-        self.order_sums: dict[str, _OrderSums] = {}  # by drop, for last-drop
-        self.shops: defaultdict[str, _Totals] = defaultdict(lambda: _add_up(_Totals, []))
-        self.ledgers: dict[str, dict[str, _Sum]] = {}
-        # Each (shop, id) that was counted through another row than the id's first.
-        self.later_orders: set[tuple[str, str]] = set()
-        self.concerns = _Concerns(plan, self.direction)
-
-    def expect(self, rows: int) -> None:
-        """A poor guess costs time, and changes no answer."""
-        self.first_rows.expected_rows = min(rows, _MAX_EXPECTED_ROWS)
-
-    def add(self, rows: _Rows, rejected: int = 0) -> None:
-        """Settle the fates of a drop's rows, and count them."""
-        self._book(rows, rejected)
-        same_id, lookalikes = self.first_rows.find_repeats(rows, self.direction)
-        duplicates = self._with_same_key(rows, same_id) if rows.keys else same_id
-        rules = {"sum": self._note_overlaps, "last-drop": self._supersede_orders}
-        rules.get(self.plan.params["duplicates"], self._supersede_rows)(rows, duplicates)
-        self._count_orders_once(rows, same_id)
-        self._note_doubts(rows, lookalikes)
-
-    def counted_shops(self) -> dict[str, _Totals]:
-        return {shop: totals for shop, totals in sorted(self.shops.items()) if totals["orders"]}
-
-    def _with_same_key(self, rows: _Rows, same_id: dict[int, _RowRef]) -> dict[int, _RowRef]:
-        duplicates = {}
-        for index, first in same_id.items():
-            key = rows.key(index)
-            if key != first.key():
-                own = _RowRef(rows, index)
-                first = self.keyed_rows.setdefault((rows.ids.at(index), key), own)
-                if first is own:
-                    continue
-            duplicates[index] = first
-        return duplicates
-
-    def _supersede_orders(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
-        """All of an order's rows in one drop stand or fall together."""
-        self.order_sums[rows.file] = _OrderSums.of(rows, repeats)
-        losers = sorted(index for index, first in repeats.items() if first.rows is not rows)
-        for indexes in _group_by(lambda index: repeats[index].place(), losers).values():
-            winner = repeats[indexes[0]]
-            counted = [index for index in indexes if rows.fates[index] == _COUNTED]
-            sums = sum(_look_up_all(indexes, rows.cents)), sum(_look_up_all(counted, rows.cents))
-            if sums != self.order_sums[winner.rows.file].at(winner.position):
-                for index in indexes:
-                    self.concerns.note(_OTHER_SUM, rows, index, winner)
-        for index in losers:
-            self._supersede(rows, index, repeats[index])
-
-    def _supersede_rows(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
-        for index, winner in repeats.items():
-            if rows.content(index) != winner.rows.content(winner.position):
-                self.concerns.note(_CORRECTED, rows, index, winner)
-            elif winner.rows is rows and rows.fates[index] == _COUNTED:
-                self.concerns.note(_EQUAL_ROW, rows, index, winner)
-        for index, winner in sorted(repeats.items()):
-            self._supersede(rows, index, winner)
-
-    def _note_overlaps(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
-        for index, first in repeats.items():
-            if first.rows is not rows:
-                self.concerns.note(_OVERLAP, rows, index, first)
-
-    def _count_orders_once(self, rows: _Rows, repeats: dict[int, _RowRef]) -> None:
-        """`_book` takes each row for an order, so take back those that their shop has already."""
-        for index, first in repeats.items():
-            if rows.fates[index] != _COUNTED:
-                continue
-            shop = rows.shops.at(index)
-            order = (shop, rows.ids.at(index))
-            if first.is_counted_in(shop) or order in self.later_orders:
-                self.shops[shop]["orders"] -= 1
-            else:
-                self.later_orders.add(order)
-
-    def _note_doubts(self, rows: _Rows, lookalikes: dict[int, _RowRef]) -> None:
-        for index, other in lookalikes.items():
-            if other.rows is not rows and other.key() == rows.key(index):
-                self.concerns.note(_LOST_ZEROS, rows, index, other)
-        for index in rows.indexes_with_fate(_BELOW_MIN_QTY) if rows.has_returns else ():
-            if rows.qtys[index] < 0:
-                self.concerns.note(_RETURN, rows, index)
-
-    def _book(self, rows: _Rows, rejected: int) -> None:
-        """Under their first fates."""
-        for shop, sums in rows.first_sums.shops.items():
-            totals = self.shops[shop]
-            totals["orders"] += sums["orders"]
-            totals["qty"] += sums["qty"]
-            totals["amount_cents"] += sums["amount_cents"]
-        self.ledgers[rows.file] = {
-            name: _Sum(
-                rows=rows.fates.count(fate), amount_cents=rows.first_sums.cents_by_fate[fate]
-            )
-            for fate, name in enumerate(_FATES)
-        }
-        self.ledgers[rows.file]["rejected"]["rows"] = rejected
-
-    def _supersede(self, rows: _Rows, index: int, winner: _RowRef) -> None:
-        """Book a row anew."""
-        cents = rows.cents[index]
-        ledger = self.ledgers[rows.file]
-        for fate, sign in ((rows.fates[index], -1), (_SUPERSEDED, 1)):
-            ledger[_FATES[fate]]["rows"] += sign
-            ledger[_FATES[fate]]["amount_cents"] += sign * cents
-        if rows.fates[index] == _COUNTED:
-            totals = self.shops[rows.shops.at(index)]
-            totals["orders"] -= 1
-            totals["qty"] -= rows.qtys[index]
-            totals["amount_cents"] -= cents
-        rows.supersede(index, winner)
-
-
-class _OrderSums(NamedTuple):
-    """The money of each order in a drop, at the index of the row that was offered first."""
-
-    all_rows: Sequence[int]
-    counted: Sequence[int]
-
-    @staticmethod
-    def of(rows: _Rows, repeats: dict[int, _RowRef]) -> _OrderSums:
-        all_rows = list(rows.cents)
-        counted = rows.counted_cents()
-        for index, first in repeats.items():
-            if first.rows is rows:
-                all_rows[first.position] += all_rows[index]
-                counted[first.position] += counted[index]
-        return _OrderSums(_compact_ints(all_rows), _compact_ints(counted))
-
-    def at(self, index: int) -> tuple[int, int]:
-        return self.all_rows[index], self.counted[index]
-
-
-class _FirstRows:
-    """The first row that was offered for each order id.
-
-    A dict of all ids would double the memory of a run. Instead, rows are numbered from 1, and an
-    open hash table holds the number of the first row with each hash. A hash only narrows the
-    search: ids are compared in full, and one whose hash is taken goes to a dict.
-    Leading zeros are set aside until the last step, which also finds ids that differ only in them.
+    A dict of all ids would double the memory of a run. Instead, an open hash table holds the
+    latest row with each hash, and each row points to the one before it. Rows count from 1 here.
     """
 
     def __init__(self) -> None:
         self.slots = array("I", [0])
-        self.hashes = array("I", [0])  # of each row, by its number
-        self.displaced: dict[str, int] = {}
-        self.respelt: dict[str, int] = {}  # ids that came after one with other leading zeros
-        self.drops: list[_Rows] = []
-        self.first_numbers: list[int] = []  # of each drop
-        self.expected_rows = 0
+        self.hashes = array("I", [0])
+        self.earlier = array("I", [0])
+        self.repeats = array("I")
 
-    def find_repeats(
-        self, rows: _Rows, direction: int
-    ) -> tuple[dict[int, _RowRef], dict[int, _RowRef]]:
-        """Offer a drop's rows. By index: the first row with its id, and with a lookalike of it."""
+    @staticmethod
+    def of(parts: list[_Rows], ready: _IdIndex | None) -> _IdIndex:
+        """The one that was made while reading is of no use if a drop was read again."""
+        rows = sum(len(part.lines) for part in parts)
+        if ready and ready.hashes[1:].tobytes() == b"".join(part.id_hashes for part in parts):
+            return ready
+        index = _IdIndex()
+        for part in parts:
+            index.add(part, expected=rows)
+        return index
+
+    def add(self, rows: _Rows, expected: int) -> None:
+        """A poor guess at the number of all rows costs time, and changes no answer."""
         start = len(self.hashes)
-        self.drops.append(rows)
-        self.first_numbers.append(start)
         self.hashes += rows.id_hashes
-        self._make_room()
-        numbers = range(start, len(self.hashes))
-        repeats = {}
-        lookalikes = {}
-        for number, other in self._insert(numbers[::direction], rows.id_hashes[::direction]):
-            index = number - start
-            order_id = rows.ids.at(index)
-            stem = order_id.lstrip("0")
-            first = self._row(other)
-            if first.order_id().lstrip("0") != stem:
-                if self.displaced.setdefault(stem, number) == number:
-                    continue
-                first = self._row(self.displaced[stem])
-            if first.order_id() != order_id:
-                if self.respelt.setdefault(order_id, number) == number:
-                    lookalikes[index] = first
-                    continue
-                first = self._row(self.respelt[order_id])
-            repeats[index] = first
-        return repeats, lookalikes
-
-    def _make_room(self) -> None:
+        self.earlier += array("I", [0]) * len(rows.lines)
         if 2 * len(self.hashes) > len(self.slots):
-            numbers = list(filter(None, self.slots))
-            self.slots = array("I", [0]) * (4 * max(len(self.hashes), self.expected_rows) + 1)
-            self._insert(numbers, _look_up_all(numbers, self.hashes))
+            room = max(len(self.hashes), min(expected, _MAX_EXPECTED_ROWS))
+            self.slots = array("I", [0]) * (4 * room + 1)
+            del self.repeats[:]
+            start = 1
+        self._insert(start)
 
-    def _insert(self, numbers: Iterable[int], hashes: Iterable[int]) -> list[tuple[int, int]]:
-        """Returns each row whose hash was there already, and the row that has it."""
+    def _insert(self, start: int) -> None:
         slots = self.slots
+        hashes = self.hashes
         size = len(slots)
         step = size // 4  # far, so that it leaves a stretch of consecutive ids at once
-        known = self.hashes
-        clashes = []
-        for number, code in zip(numbers, hashes, strict=True):
+        for row, code in enumerate(hashes[start:], start):
             slot = code % size
             while other := slots[slot]:
-                if known[other] == code:
-                    clashes.append((number, other))
+                if hashes[other] == code:
+                    self.earlier[row] = other
+                    self.repeats.append(row)
                     break
                 slot = (slot + step) % size
-            else:
-                slots[slot] = number
-        return clashes
+            slots[slot] = row
 
-    def _row(self, number: int) -> _RowRef:
-        drop = bisect_right(self.first_numbers, number) - 1
-        return _RowRef(self.drops[drop], number - self.first_numbers[drop])
-
-
-# ---- Warnings about money that was left out, or summed twice -------------------------------------
-
-
-class _Concern(NamedTuple):
-    """A way in which an order's money may have been left out, or summed twice."""
-
-    kind: str
-    what: str  # completes "The order ..."; {other} is the place of the row that it clashes with
-    remedy: str
-    role: str = "order_id"
-
-
-_CORRECTED = _Concern(
-    "repeated_id",
-    "is superseded by a different row, {other}",
-    "if such rows are line items or returns, use --duplicates sum",
-)
-
-_OTHER_SUM = _Concern(
-    "repeated_id",
-    "is superseded by rows with another sum, at {other}",
-    "if the later drop has only some of the order's rows, use --duplicates sum",
-)
-
-_OVERLAP = _Concern("repeated_id", "is also at {other}, and both count", "do the drops overlap?")
-_EQUAL_ROW = _Concern(
-    "repeated_row",
-    "is superseded by an equal row in the same drop, {other}",
-    "if they are two line items, use --duplicates sum",
-)
-_LOST_ZEROS = _Concern(
-    "similar_ids",
-    "differs only in leading zeros from the id at {other}, and is taken for another order",
-    "has a spreadsheet dropped the zeros?",
-)
-_RETURN = _Concern(
-    "return_left_out",
-    "has a negative qty, and is left out",
-    "--min-qty none counts returns",
-    role="qty",
-)
-
-
-class _Concerns:
-    """Gathers rows into one warning for each concern."""
-
-    def __init__(self, plan: _Plan, direction: int) -> None:
-        self.plan = plan
-        self.direction = direction
-        self.rows: Counter[_Concern] = Counter()
-        self.cents: Counter[_Concern] = Counter()
-        self.examples: dict[_Concern, tuple[_Rows, int, _RowRef | None]] = {}
-
-    def note(
-        self, concern: _Concern, rows: _Rows, index: int, other: _RowRef | None = None
-    ) -> None:
-        self.rows[concern] += 1
-        self.cents[concern] += rows.cents[index]
-        example_rows, example_index, _ = self.examples.setdefault(concern, (rows, index, other))
-        is_earlier = index < example_index if rows is example_rows else self.direction < 0
-        if is_earlier:
-            self.examples[concern] = (rows, index, other)
-
-    def findings(self) -> Iterator[Finding]:
-        for concern in sorted(self.examples, key=lambda concern: concern.kind):
-            rows, index, other = self.examples[concern]
-            column = self.plan.params["columns"][concern.role]
-            what = concern.what.format(other=other and other.place())
-            share = _Share(
-                "", rows.file, rows.lines[index], self.rows[concern], self.cents[concern]
-            )
-            size = self.plan.size(share.rows, share.cents)
-            cause = f"order {_quote(rows.ids.at(index))} {what} ({size}); {concern.remedy}"
-            yield share.warning(concern.kind, cause, column)
-
-
-# ---- The declared lineage, which probe puts to the test ------------------------------------------
-
-
-def _declare_lineage(params: _Params, roles: dict[str, str], filtered: list[str]) -> list[_Edge]:
-    by_role = [
-        ("shop", "shop", "IDENTITY"),
-        ("order_id", "orders", "AGGREGATION"),
-        ("qty", "qty", "AGGREGATION"),
-        ("amount", "amount_cents", "AGGREGATION"),
-        *(("shop", output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]),
-    ]
-    if params["unit_price"]:
-        by_role.append(("qty", "amount_cents", "AGGREGATION"))
-    edges = [_Edge(roles[role], output, how) for role, output, how in by_role if role in roles]
-    for column in params["add"] + params["subtract"]:
-        edges.append(_Edge(column, "amount_cents", "AGGREGATION"))
-    if params["duplicates"] != "sum":
-        identity = [roles["order_id"], *params["key"]]
-        edges += [
-            _Edge(column, out, "WINDOW") for column, out in product(identity, _OUTPUT_COLUMNS)
-        ]
-    edges += [_Edge(column, _EVERY_ROW, "FILTER") for column in filtered]
-    return _distinct(edges)
-
-
-def _inputs_feeding(edges: Iterable[Sequence[str]], output: str) -> list[str]:
-    return sorted({name for name, fed, *_ in edges if fed == output})
+    def rows_with_one_hash(self) -> Iterator[list[int]]:
+        """In groups of two or more, counted from 0. It can be asked only once."""
+        for row in reversed(self.repeats):
+            group = [row - 1]
+            while self.earlier[row]:
+                self.earlier[row], row = 0, self.earlier[row]
+                group.append(row - 1)
+            if len(group) > 1:
+                yield group[::-1]
 
 
 # ---- The output file -----------------------------------------------------------------------------
 
 _OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
 _OUTPUT_ROW = r"""(?mx)
-    ^ (?: " (?P<quoted> [^"]*+ (?: "" [^"]*+ )* ) " | (?P<bare> [^",\n]*+ ) )
-    , \d+ , -?\d+ , (?P<cents> -?\d{1,99} ) \r? $
+    ^ (?: " (?P<quoted> [^"]* (?: "" [^"]* )* ) " | (?P<bare> [^",\n]* ) )
+    , (?P<orders> \d{1,99} ) , -?\d+ , (?P<cents> -?\d{1,999} ) \r? $
 """
 
 
@@ -2168,340 +2294,263 @@ def _format_output(shops: dict[str, _Totals], plan: _Plan) -> bytes:
     lines = [_OUTPUT_HEADER]
     for shop, totals in shops.items():
         figures = f"{totals['orders']},{totals['qty']},{totals['amount_cents']}"
-        lines.append(f"{_spreadsheet_cell(shop, plan.is_legacy)},{figures}")
+        lines.append(f"{_spreadsheet_cell(shop, plan.version)},{figures}")
     encoding = "utf-8-sig" if plan.params["bom"] else "utf-8"
     return "".join(f"{line}\n" for line in lines).encode(encoding)
 
 
-def _formula_sign(is_legacy: bool) -> str:
-    return "[-=+@]" if is_legacy else "[-=+@－＝＋＠]"
+def _formula_sign(version: str = _VERSION) -> str:
+    return "[-=+@]" if version == "1.0" else "[-=+@－＝＋＠]"
 
 
-def _spreadsheet_cell(text: str, is_legacy: bool = False) -> str:
-    """A CSV cell that no spreadsheet takes for a formula, even one that splits at ; or a tab."""
-    sign = _formula_sign(is_legacy)
+def _spreadsheet_cell(text: str, version: str = _VERSION) -> str:
+    """A first cell that no spreadsheet takes for a formula, even one that splits at ; or a tab."""
+    sign = _formula_sign(version)
     if re.match(f"'*{sign}", text):
         text = f"'{text}"
-    hides_formula = not is_legacy and re.search(rf"[;\t]\s*{sign}", text)
+    hides_formula = version != "1.0" and re.search(rf"[;\t]\s*{sign}", text)
     if hides_formula or re.search('[,"\r\n]', text):  # csv would leave a lone CR unquoted
         return '"' + text.replace('"', '""') + '"'
     return text
 
 
-def _parse_output_amounts(output: bytes, is_legacy: bool) -> dict[str, int]:
-    """Each shop's money in an output. Lines that an edit has mangled are passed over."""
-    amounts = {}
+def _parse_output(output: bytes, version: str, figure: str = "cents") -> dict[str, int]:
+    """Each shop's money, or its orders. Lines that an edit has mangled are passed over."""
+    figures = {}
     for row in re.finditer(_OUTPUT_ROW, output.decode(errors="replace")):
         cell = row["bare"] if row["quoted"] is None else row["quoted"].replace('""', '"')
-        shop = re.sub(f"^'(?='*{_formula_sign(is_legacy)})", "", cell)
-        amounts[shop] = int(row["cents"])
-    return amounts
+        figures[re.sub(f"^'(?='*{_formula_sign(version)})", "", cell)] = int(row[figure])
+    return figures
 
 
-# ==== 6. Rows =====================================================================================
+# ==== 7. Rows =====================================================================================
+#
+# In comes one drop's table of cells. Out go its rows as packed columns, each with a first fate.
+#
+#     A,s,2,10.00   counted          B,s,0,5.00   below_min_qty
+#     C,s,1,n/a     rejected         ,,3,15.00    rejected, if it is the sum of the rows above
+#
+# The hard part is that a fill can make a footer look like an order. So footers come off first,
+# then the fills apply, and only then is anything computed.
 
 _MAX_SKIPPED_ROWS = 10  # more may be skipped only while they are a small share of the drop
 _MAX_SKIPPED_PERCENT = 5
-_MIN_ROWS_IN_TOTAL = 3  # fewer add up to the next one too often by chance
-_MAX_ROWS_IN_SUBTOTAL = 1000  # looking further up would slow every drop
+_AS_WRITTEN = ""  # among the addends, the amount before the unit price
 
 
 class _Rows(NamedTuple):
-    """A drop's readable rows as packed columns: some 30 bytes a row, and quick to send."""
+    """Rows of one drop as packed columns: some 30 bytes a row, and quick to send."""
 
     file: str
     lines: Sequence[int]
-    ids: _PackedTexts
+    ids: _Texts
     id_hashes: array[int]
     shops: _CodedTexts
     qtys: Sequence[int]
     cents: Sequence[int]
     fates: bytearray
-    winners: _Winners
-    keys: _CodedTexts | None  # the cells of all --key columns, as one text
-    currencies: _CodedTexts | None
-    days: set[int]  # on which a row falls, if there is a period
-    has_returns: bool
-    filter_marks: dict[str, bytes]  # see `_mark_filtered_cells`
-    first_sums: _FirstSums
-
-    def content(self, index: int) -> tuple[str, int, int, int]:
-        return self.shops.at(index), self.qtys[index], self.cents[index], self.fates[index]
-
-    def key(self, index: int) -> str:
-        return self.keys.at(index) if self.keys else ""
-
-    def counted_cents(self) -> list[int]:
-        """With 0 for each row that is left out."""
-        return list(map(mul, self.cents, self.fates.translate(_ONE_IF_COUNTED)))
-
-    def indexes_with_fate(self, fate: int) -> list[int]:
-        return [match.start() for match in re.finditer(bytes([fate]), self.fates)]
-
-    def share(self, cell: str, indexes: list[int]) -> _Share:
-        cents = sum(_look_up_all(indexes, self.cents))
-        return _Share(cell, self.file, self.lines[indexes[0]], len(indexes), cents)
-
-    def supersede(self, index: int, winner: _RowRef) -> None:
-        """Call this in the order of the indexes."""
-        self.fates[index] = _SUPERSEDED
-        self.winners.losers.append(index)
-        self.winners.files.append(winner.rows.file)
-        self.winners.lines.append(winner.line())
-
-    def row(self, index: int) -> _Row:
-        row = _Row(
-            file=self.file,
-            line=self.lines[index],
-            order_id=self.ids.at(index),
-            shop=self.shops.at(index),
-            qty=self.qtys[index],
-            amount_cents=self.cents[index],
-            fate=_FATES[self.fates[index]],
-        )
-        if self.fates[index] == _SUPERSEDED:
-            row["superseded_by"] = self.winners.place_for(index)
-        return row
+    booked_cents: int = 0  # of all but the rejected rows
+    shop_sums: Sequence[tuple[str, int, int, int]] = ()  # counted rows, their qty and their money
+    keys: _Texts | None = None  # the cells of all --key columns, as one text
+    addends: Mapping[str, Sequence[int]] = {}  # if a row's money has several parts
+    cells: Mapping[str, _Texts] = {}  # of the columns that the plan keeps
+    days: Collection[int] = ()  # on which a row falls, if there is a period
+    offsets: Collection[bool] = ()  # whether its times have one, where that matters
+    excluded: Collection[int] = ()  # the lines that are, or would be if they were in the period
+    unpriced: Collection[int] = ()  # the lines whose amount cannot be read
+    totals: Collection[int] = ()  # the lines that add up others
 
 
-class _FirstSums(NamedTuple):
-    """What rows add up to under their first fates. Workers do this, to spare the one aggregator."""
-
-    shops: dict[str, _Totals]  # of the counted rows, with each row as an order
-    cents_by_fate: list[int]
-
-    @staticmethod
-    def of(values: _Values, fates: bytearray) -> _FirstSums:
-        names = values.shops.values
-        orders = [0] * len(names)
-        qtys = [0] * len(names)
-        cents = [0] * len(names)
-        cents_by_fate = [0] * len(_FATES)
-        columns = zip(values.shops.codes, values.qtys, values.cents, fates, strict=True)
-        for code, qty, amount, fate in columns:
-            if fate:
-                cents_by_fate[fate] += amount
-            else:
-                orders[code] += 1
-                qtys[code] += qty
-                cents[code] += amount
-        cents_by_fate[_COUNTED] = sum(cents)
-        shops = {
-            name: _Totals(orders=orders[code], qty=qtys[code], amount_cents=cents[code])
-            for code, name in enumerate(names)
-        }
-        return _FirstSums(shops, cents_by_fate)
-
-    @staticmethod
-    def join(parts: list[_FirstSums]) -> _FirstSums:
-        by_shop = _group_by(itemgetter(0), (item for part in parts for item in part.shops.items()))
-        shops = {name: _add_up(_Totals, [item[1] for item in by_shop[name]]) for name in by_shop}
-        by_fate = zip(*(part.cents_by_fate for part in parts), strict=True)
-        return _FirstSums(shops, list(map(sum, by_fate)))
+def _parse_rows(table: _Table, plan: _Plan) -> tuple[list[_Rows], list[Finding]]:
+    """The rows that have cells, and after them, as a part of their own, the lines that have none."""
+    calculator = _Calculator(table, plan)
+    rows, faults = _compute_rows(calculator)
+    findings = [
+        *_report_bad_rows(calculator, faults),
+        *_find_rounded_ids(rows, plan),
+        *_find_counted_subtotals(rows, table, plan),
+    ]
+    lines = sorted([*table.broken, *table.footers])
+    if not lines:
+        return [rows], findings
+    blanks = _blank_texts(len(lines))
+    zeros = bytes(len(lines))
+    fates = bytearray([_REJECTED]) * len(lines)
+    hashes = array("I", list(zeros))
+    return [
+        rows,
+        _Rows(table.file, lines, blanks, hashes, blanks, zeros, zeros, fates, totals=table.footers),
+    ], findings
 
 
-class _Winners(NamedTuple):
-    """Where the row is that each superseded row lost to."""
+def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault]]]:
+    """Also returns what is wrong with each bad row, by its index."""
+    table, plan = calculator.table, calculator.plan
+    ids = calculator.name(plan.roles["order_id"])
+    shops = calculator.read(plan.term(plan.roles["shop"]), "text")
+    coded_shops = _CodedTexts.of(shops.values).cleaned()
+    if "" in coded_shops.values:
+        shops = calculator.name(plan.roles["shop"])
+    keys = [calculator.read(plan.term(name), "text") for name in plan.params["key"]]
+    tests = [calculator.read(row_filter.leaves_out, "test") for row_filter in plan.filters]
+    columns = [ids, shops, calculator.read(plan.qty, "number"), *keys, *tests]
 
-    losers: array[int]
-    files: list[str]
-    lines: array[int]
+    fates = _first_fates(tests, plan.filters, len(table.lines))
+    identities = list(zip(*(_clean_texts(key.values) for key in keys), strict=True))
+    summer = _Calculator(_with_merged_cells_once(table, plan), plan) if table.merged else calculator
+    if plan.amount.uses_first:
+        summer.first_rows = _first_kept_rows(ids.values, identities, fates, columns)
+    qtys = summer.read(plan.qty, "number").values
+    money = summer.minor_units(plan.amount, plan.params["round"])
+    faults = _find_faults([*columns, money], _spared_rows(tests, plan.filters))
+    totals = table.subtotals.keys() & {table.lines[index] for index in faults}
+    unpriced = [*money.faults, *_indexes_of(totals, table.lines if totals else ())]
+    cents = _with_values_at(unpriced, 0, money.values)
+    for index in faults:
+        fates[index] = _REJECTED
 
-    def place_for(self, loser: int) -> dict[str, Any]:
-        position = bisect_left(self.losers, loser)
-        return {"file": self.files[position], "line": self.lines[position]}
-
-
-class _RowRef(NamedTuple):
-    rows: _Rows
-    position: int
-
-    def order_id(self) -> str:
-        return self.rows.ids.at(self.position)
-
-    def key(self) -> str:
-        return self.rows.key(self.position)
-
-    def line(self) -> int:
-        return self.rows.lines[self.position]
-
-    def place(self) -> str:
-        return f"{self.rows.file}:{self.line()}"
-
-    def is_counted_in(self, shop: str) -> bool:
-        is_counted = self.rows.fates[self.position] == _COUNTED
-        return is_counted and self.rows.shops.at(self.position) == shop
-
-
-class _Values(NamedTuple):
-    """What the cells of a table mean, column by column."""
-
-    ids: list[str]
-    shops: _CodedTexts
-    qtys: Sequence[int]
-    written: _Numbers  # the amount cells, before the unit price, other columns and rounding
-    cents: list[int]
-    days: list[int]  # empty unless a filter needs them
-    faults: dict[str, dict[int, str]]  # why a cell is bad, by its column and then by its row
-
-
-class _Parsed(NamedTuple):
-    table: _Table  # without the rejected rows
-    rows: _Rows
-    written: _Numbers
-    rejected: list[_Rejected]
-    findings: list[Finding]
-
-
-class _Rejected(NamedTuple):
-    row: _Row
-    cents: int | None = None  # its amount, if that is readable; the ledger does not book it
-    is_total: bool = False
-
-
-class _Share(NamedTuple):
-    """Rows that have something in common, and where the first of them is."""
-
-    cell: str
-    file: str
-    line: int
-    rows: int
-    cents: int
-
-    def warning(self, kind: str, cause: str, column: str | None) -> Finding:
-        finding = _finding(kind, "warn", cause, self.file, self.line, column)
-        return _with_size(finding, self.rows, self.cents)
-
-
-def _merge_shares(shares: list[_Share]) -> _Share:
-    rows = sum(share.rows for share in shares)
-    return shares[0]._replace(rows=rows, cents=sum(share.cents for share in shares))
-
-
-def _parse_rows(table: _Table, plan: _Plan) -> _Parsed:
-    rejected: list[_Rejected] = []
-    findings: list[Finding] = []
-    values = _parse_values(table, plan)
-    if table.broken or any(values.faults.values()):
-        rejected, findings = _reject_bad_rows(table, values, plan)
-        table = table.without_lines({bad.row["line"] for bad in rejected})
-        values = _without_bad_values(values)
-    rows = _pack_rows(table, values, plan)
-    findings += _find_rounded_ids(rows, values, plan)
-    return _Parsed(table, rows, values.written, rejected, findings)
-
-
-def _without_bad_values(values: _Values) -> _Values:
-    without = partial(_without_indexes, sorted(set(chain(*values.faults.values()))))
-    return _Values(
-        ids=without(values.ids),
-        shops=values.shops._replace(codes=_compact_ints(without(values.shops.codes))),
-        qtys=_compact_ints(without(values.qtys)),
-        written=_Numbers(without(values.written.values), values.written.scale, {}),
-        cents=without(values.cents),
-        days=without(values.days),
-        faults={},
-    )
-
-
-def _pack_rows(table: _Table, values: _Values, plan: _Plan) -> _Rows:
-    currency = plan.params["columns"]["currency"]
-    has_currency = currency and table.find(currency)
-    qtys = values.qtys
-    fates = _first_fates(table, values, plan.filters)
-    return _Rows(
+    rows = _Rows(
         file=table.file,
         lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
-        ids=_PackedTexts.of(values.ids),
-        id_hashes=_hash_ids(values.ids),
-        shops=values.shops,
-        qtys=qtys,
-        cents=_compact_ints(values.cents),
+        ids=_PackedTexts.of(_with_values_at(ids.faults, "", ids.values)),
+        id_hashes=_hash_ids(ids.values),
+        shops=coded_shops,
+        qtys=_compact_ints(qtys),
+        cents=_compact_ints(cents),
         fates=fates,
-        first_sums=_FirstSums.of(values, fates),
-        winners=_Winners(array("I"), [], array("I")),
-        keys=_join_keys(table, plan),
-        currencies=_CodedTexts.of(table.column(currency)) if has_currency else None,
-        days=set(values.days),
-        has_returns=not isinstance(qtys, bytes) and min(qtys) < 0,
-        filter_marks=_mark_filtered_cells(table, values, plan) if plan.allows_line_items() else {},
+        booked_cents=sum(cents) - sum(cents[index] for index in faults),
+        shop_sums=_sum_by_shop(coded_shops, qtys, cents, fates),
+        keys=_pack_texts(list(map(repr, identities))) if keys else None,
+        addends=_keep_addends(summer),
+        cells=_keep_cells(calculator),
+        excluded=_find_excluded_lines(table, tests, plan),
+        unpriced={table.lines[index] for index in unpriced},
+        totals=set(table.suspects),
     )
+    return _with_days(rows, calculator), faults
 
 
-# ---- Cells to values -----------------------------------------------------------------------------
+def _first_fates(tests: list[_Computed], filters: list[_Filter], size: int) -> bytearray:
+    """The fate of each row, unless it is bad, or another row turns out to supersede it."""
+    fates = bytearray([_COUNTED]) * size
+    for test, row_filter in zip(tests, filters, strict=True):
+        for index in compress(count(), test.values):
+            fates[index] = row_filter.fate
+    return fates
 
 
-def _parse_values(table: _Table, plan: _Plan) -> _Values:
-    roles = plan.roles
-    ids = _clean_texts(table.column(roles["order_id"]))
-    shops = _CodedTexts.of(table.column(roles["shop"]))
-    qtys = _parse_qtys(table, plan)
-    money = {column: _parse_money(table, column, plan) for column in plan.terms}
-    cents = _to_minor_units(money, qtys.values, plan)
-    days = _Numbers([], scale=0, faults={})
-    if "date" in roles:
-        days = _parse_days(table.column(roles["date"]), _calendar_of(plan.params))
-    faults: defaultdict[str, dict[int, str]] = defaultdict(dict)
-    for column, found in [
-        (roles["order_id"], _blank_faults(ids)),
-        (roles["shop"], _blank_faults(shops.unpack()) if "" in shops.values else {}),
-        (roles.get("qty", ""), qtys.faults),
-        (roles["amount"], cents.faults),
-        *((column, numbers.faults) for column, numbers in money.items()),
-        (roles.get("date", ""), days.faults),
-        *((column, table.faults_in(column)) for column in plan.needed),
-    ]:
-        faults[column] |= found
-    written = money[roles["amount"]]
-    return _Values(
-        ids, shops, _compact_ints(qtys.values), written, cents.values, days.values, faults
-    )
+def _spared_rows(tests: list[_Computed], filters: list[_Filter]) -> Callable[[int], bool]:
+    """A row that --where leaves out is never a bad row."""
+    wheres = list(compress(tests, (row_filter.spares for row_filter in filters)))
+    return lambda index: any(test.values[index] and index not in test.faults for test in wheres)
 
 
-def _parse_money(table: _Table, column: str, plan: _Plan) -> _Numbers:
-    cells = table.column(column)
-    if len(plan.terms) > 1:
-        cells = [cell if cell.strip() else "0" for cell in cells]
-    return _parse_numbers(cells, _money_notation(plan))
+def _find_faults(
+    columns: list[_Computed], is_spared: Callable[[int], bool]
+) -> dict[int, list[_Fault]]:
+    faults = defaultdict(list)
+    for column in columns:
+        for index in filterfalse(is_spared, column.faults):
+            faults[index].append(column.faults[index])
+    return faults
 
 
-def _calendar_of(params: _Params) -> _Calendar:
-    return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
+def _first_kept_rows(
+    ids: list[str], keys: list[Any], fates: bytearray, columns: list[_Computed]
+) -> list[bool]:
+    bad = {index for column in columns for index in column.faults}
+    firsts: dict[Any, int] = {}
+    return [
+        fate == _COUNTED and index not in bad and firsts.setdefault(tuple(order), index) == index
+        for index, (fate, *order) in enumerate(zip(fates, ids, keys or ids, strict=True))
+    ]
 
 
-def _parse_qtys(table: _Table, plan: _Plan) -> _Numbers:
-    if "qty" not in plan.roles:
-        return _Numbers([1] * len(table.lines), scale=0, faults={})
-    qtys = _parse_numbers(table.column(plan.roles["qty"]), _count_notation(plan))
-    return _rescale(qtys, 0, rounding=None, fault="is not a whole number")
+def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
+    """A merged cell holds for each of its rows, but its money or qty stays in one that counts."""
+    counted = table.counted_lines
+    if counted is None:
+        return table
+    prices = plan.term(plan.roles["amount"]).summed if plan.params["unit_price"] else []
+    for name in {*plan.amount.summed, *plan.qty.summed} - set(prices):
+        cells = list(table.column(name))
+        for lines in (lines for key in table.find(name) for lines in table.merged.get(key, [])):
+            indexes = range(
+                bisect_left(table.lines, lines[0]), bisect_right(table.lines, lines[-1])
+            )
+            counted_first = sorted(indexes, key=lambda at: table.lines[at] not in counted)
+            for index in counted_first[1:]:
+                cells[index] = "0"
+        table = table.with_column(name, cells)
+    return table
 
 
-def _to_minor_units(money: dict[str, _Numbers], qtys: list[int], plan: _Plan) -> _Numbers:
-    params = plan.params
-    fault = (
-        f"is finer than the minor unit ({params['decimals']} decimals); "
-        "see --round, --decimals and --decimal-mark"
-    )
-    total = money[plan.roles["amount"]]._replace(faults={})
-    if len(money) > 1:
-        fault = f"with the other money columns {fault}"
-    if params["unit_price"]:
-        total = total._replace(values=list(map(mul, total.values, qtys)))
-        fault = f"times qty {fault}"
-    for column, sign in islice(plan.terms.items(), 1, None):
-        total = _add_numbers(total, money[column], sign)
-    return _rescale(total, params["decimals"], params["round"], fault)
+def _sum_by_shop(
+    shops: _CodedTexts, qtys: list[int], cents: list[int], fates: bytearray
+) -> list[tuple[str, int, int, int]]:
+    """Workers do this, to spare the one process that holds the ledger."""
+    rows = [0] * len(shops.values)
+    qty_sums = rows.copy()
+    cent_sums = rows.copy()
+    for code, qty, amount, fate in zip(shops.codes, qtys, cents, fates, strict=True):
+        if not fate:
+            rows[code] += 1
+            qty_sums[code] += qty
+            cent_sums[code] += amount
+    return list(zip(shops.values, rows, qty_sums, cent_sums, strict=True))
 
 
-def _join_keys(table: _Table, plan: _Plan) -> _CodedTexts | None:
-    columns = [_clean_texts(table.column(name)) for name in plan.params["key"]]
-    return _CodedTexts.of(list(map(repr, zip(*columns, strict=True)))) if columns else None
+def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
+    plan = calculator.plan
+    written = plan.term(plan.roles["amount"])
+    terms = {} if plan.amount is written else {_AS_WRITTEN: written, **plan.addends}
+    return {
+        name: _compact_ints(calculator.minor_units(term, "half-up").values)
+        for name, term in terms.items()
+    }
 
 
-def _blank_faults(texts: list[str]) -> dict[int, str]:
-    if all(texts):
-        return {}
-    return {index: "is blank" for index, text in enumerate(texts) if not text}
+def _keep_cells(calculator: _Calculator) -> dict[str, _Texts]:
+    table, plan = calculator.table, calculator.plan
+    names = [name for name in plan.watched if table.find(name) or plan.computes(name)]
+    if plan.keeps != "watched":
+        summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
+        left_out = summed if plan.keeps == "others" else []
+        made = [name for name in plan.made if _column_key(name) not in map(_column_key, left_out)]
+        names = [*table.names_other_than([*left_out, *made]), *made]
+    has_typed_cells = table.is_json or table.is_workbook  # whose classes packing would lose
+    columns = {name: calculator.read(plan.term(name), "text").values for name in names}
+    return {
+        name: _CodedTexts(cells, range(len(cells))) if has_typed_cells else _pack_texts(cells)
+        for name, cells in columns.items()
+    }
+
+
+def _find_excluded_lines(table: _Table, tests: list[_Computed], plan: _Plan) -> set[int]:
+    if plan.keeps == "watched" or not plan.params["period"]:
+        return set()
+    excluding = compress(tests, (row_filter.fate == _EXCLUDED for row_filter in plan.filters))
+    return {line for test in excluding for line in compress(table.lines, test.values)}
+
+
+def _cell_matches(params: _Params) -> Iterator[tuple[str, list[str], bool]]:
+    """Each column of --exclude and --only, its values, and whether they leave a row out."""
+    for column, cells in params["exclude"].items():
+        yield column, cells, True
+    for columns in _group_by(_column_key, params["only"]).values():  # Status is status
+        yield columns[0], [cell for column in columns for cell in params["only"][column]], False
+
+
+def _with_days(rows: _Rows, calculator: _Calculator) -> _Rows:
+    plan = calculator.plan
+    if "date" not in plan.roles:
+        return rows
+    date = plan.term(plan.roles["date"])
+    rows = rows._replace(days=set(calculator.read(date, "day").values))
+    if plan.params["timezone"] and not plan.params["source_timezone"]:
+        cells = calculator.read(date, "text").values
+        return rows._replace(offsets=_have_offsets(cells, _calendar_of(plan)))
+    return rows
 
 
 _MAX_SHORT_ID = 18
@@ -2546,377 +2595,135 @@ def _hash_id(stem: str) -> int:
     return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
 
 
-# ---- Filters -------------------------------------------------------------------------------------
+# ---- Bad rows, and rows that may not be what their author meant ----------------------------------
 
 
-def _first_fates(table: _Table, values: _Values, filters: list[_Filter]) -> bytearray:
-    """The fate of each row, unless another row turns out to supersede it."""
-    fates = bytearray([_COUNTED]) * len(table.lines)
-    for row_filter in sorted(filters, key=lambda row_filter: -row_filter.fate):
-        fate = row_filter.fate
-        for index in row_filter.rows_left_out(table, values):
-            fates[index] = fate
-    return fates
+def _report_bad_rows(calculator: _Calculator, faults: dict[int, list[_Fault]]) -> Iterator[Finding]:
+    table, plan = calculator.table, calculator.plan
+    causes: dict[int, tuple[str, str | None]] = {
+        line: (why, None) for line, why in table.broken.items()
+    }
+    for index, found in faults.items():
+        column = next(iter(found[0].term.columns), None)
+        causes[table.lines[index]] = _explain_bad_row(table, index, found), column
+    skips = plan.params["bad_rows"] == "skip"
+    for line, (cause, column) in sorted(causes.items()):
+        cause += ". The row is left out" if skips else ""
+        yield _finding("bad_row", "warn" if skips else "stop", cause, table.file, line, column)
 
-
-def _rows_below_qty(least: int, table: _Table, values: _Values) -> Iterable[int]:
-    def below(qtys: Iterable[int]) -> list[int]:
-        return [index for index, qty in enumerate(qtys) if qty < least]
-
-    if not isinstance(values.qtys, bytes):
-        return below(values.qtys)
-    is_below = bytearray(256)  # the fast path: judge each possible byte once
-    for qty in below(range(256)):
-        is_below[qty] = 1
-    return map(re.Match.start, re.finditer(b"\1", values.qtys.translate(is_below)))
-
-
-def _rows_matching(
-    column: str, texts: list[str], should_match: bool, table: _Table, values: _Values
-) -> Iterable[int]:
-    cells = table.column(column)
-    wanted = set(map(_fold, texts))
-    picked = {cell for cell in set(cells) if (_fold(cell) in wanted) == should_match}
-    return _indexes_of(picked, cells)
-
-
-def _rows_outside(first: int, last: int, table: _Table, values: _Values) -> Iterable[int]:
-    outside = {day for day in set(values.days) if not first <= day <= last}
-    return _indexes_of(outside, values.days) if outside else ()
-
-
-_BLANK_MARK, _LEFT_OUT_MARK = 1, 2
-
-
-def _mark_filtered_cells(table: _Table, values: _Values, plan: _Plan) -> dict[str, bytes]:
-    """For each column that excludes rows: which cells are blank, and which leave their row out."""
-    marks: dict[str, bytearray] = {}
-    for row_filter in plan.filters:
-        if row_filter.fate == _EXCLUDED:
-            blanks = bytearray(map(not_, map(str.strip, table.column(row_filter.column))))
-            column = marks.setdefault(row_filter.column, blanks)
-            for index in row_filter.rows_left_out(table, values):
-                column[index] |= _LEFT_OUT_MARK
-    return {name: bytes(column) for name, column in marks.items()}
-
-
-class _Sighting(NamedTuple):
-    """What one drop has of a cell that an option names."""
-
-    column: str
-    cell: str
-    occurs: bool
-    near: _Share | None = None  # the rows with a cell that is spelt almost so
-
-    def moved_down(self, lines: int) -> _Sighting:
-        return self._replace(near=self.near and self.near._replace(line=self.near.line + lines))
-
-
-def _sight_named_cells(table: _Table, parsed: _Parsed, plan: _Plan) -> Iterator[_Sighting]:
-    for row_filter in plan.filters:
-        if not row_filter.named_cells:
-            continue
-        cells = parsed.table.column(row_filter.column)
-        spellings = _group_by(_fold, sorted(set(cells)))
-        unnamed = sorted(spellings.keys() - set(map(_fold, row_filter.named_cells)))
-        occurring = set(map(_fold, set(table.column(row_filter.column))))  # also in bad rows
-        for named in row_filter.named_cells:
-            occurs = _fold(named) in occurring
-            near = None if occurs else _find_near_spelling(_fold(named), unnamed)
-            share = None
-            if near:
-                indexes = list(_indexes_of(set(spellings[near]), cells))
-                share = parsed.rows.share(spellings[near][0].strip(), indexes)
-            yield _Sighting(row_filter.column, named, occurs, share)
-
-
-def _currency_shares(rows: _Rows) -> Iterator[_Share]:
-    """The counted rows in each currency."""
-    if rows.currencies is None:
-        return
-    counted = list(_indexes_of({_COUNTED}, rows.fates))
-    by_code = {0: counted}
-    if len(rows.currencies.values) > 1:
-        by_code = _group_by(rows.currencies.codes.__getitem__, counted)
-    for code, indexes in by_code.items():
-        if indexes and rows.currencies.values[code]:
-            yield rows.share(rows.currencies.values[code], indexes)
-
-
-# ---- Bad rows ------------------------------------------------------------------------------------
-
-
-class _BadCell(NamedTuple):
-    column: str
-    text: str
-    fault: str
-
-    def describe(self) -> str:
-        quoted = [_quote(self.text)] if self.text else []
-        return " ".join([self.column, *quoted, self.fault])
-
-
-def _reject_bad_rows(
-    table: _Table, values: _Values, plan: _Plan
-) -> tuple[list[_Rejected], list[Finding]]:
-    """One rejected row and one finding for each line that cannot be read."""
-    cells = {name: table.column(name) for name in plan.needed}
-    bad_indexes = {table.lines[index]: index for index in chain(*values.faults.values())}
-    rejected = []
-    findings = []
-    for line in sorted([*bad_indexes, *table.broken]):
-        if line in table.broken:
-            rejected.append(_Rejected(_rejected_row(table.file, line)))
-            findings.append(_bad_row(table.file, line, table.broken[line], None, plan))
-            continue
-        index = bad_indexes[line]
-        bad_cells = [
-            _BadCell(column, _clean_text(cells[column][index]), faults[index])
-            for column, faults in values.faults.items()
-            if index in faults
-        ]
-        row = _rejected_row(table.file, line, values.ids[index], values.shops.at(index))
-        is_total = line in table.subtotals
-        cents = None if is_total else _readable_cents(values, index, plan)
-        rejected.append(_Rejected(row, cents, is_total))
-        cause = _explain_bad_row(table, values, index, bad_cells, plan)
-        findings.append(_bad_row(table.file, line, cause, bad_cells[0].column, plan))
-    findings += _check_bad_share(table, sum(not bad.is_total for bad in rejected), plan)
-    if _stops(findings):
-        findings += _advise_on_faults(table, values, plan)
-    return rejected, findings
-
-
-def _readable_cents(values: _Values, index: int, plan: _Plan) -> int | None:
-    columns = [*plan.terms, plan.roles.get("qty", "")] if plan.params["unit_price"] else plan.terms
-    return None if any(index in values.faults[name] for name in columns) else values.cents[index]
-
-
-def _rejected_row(file: str, line: int, order_id: str = "", shop: str = "") -> _Row:
-    return _Row(
-        file=file,
-        line=line,
-        order_id=order_id or None,
-        shop=shop or None,
-        qty=None,
-        amount_cents=0,
-        fate=_FATES[_REJECTED],
-    )
-
-
-def _bad_row(file: str, line: int, cause: str, column: str | None, plan: _Plan) -> Finding:
-    if plan.params["bad_rows"] == "skip":
-        return _finding("bad_row", "warn", f"{cause}. The row is left out", file, line, column)
-    remedy = "Mend the row, or use --bad-rows skip"
-    return _finding("bad_row", "stop", f"{cause}. {remedy}", file, line, column)
-
-
-def _explain_bad_row(
-    table: _Table, values: _Values, index: int, bad_cells: list[_BadCell], plan: _Plan
-) -> str:
-    if any(_column_key(cell.text) in table.find(cell.column) for cell in bad_cells):
-        return "the header is repeated here, as when two files are joined"
-    summed = table.subtotals.get(table.lines[index])
-    if summed:
-        return f"is a totals row, the sum of {_plural(summed, 'row')} above it"
-    cause = "; ".join(cell.describe() for cell in bad_cells) + _totals_row_hint(values, index, plan)
-    if any(cell.fault == "is blank" for cell in bad_cells):
-        cause += "; --fill gives blank cells a value"
-    return cause
-
-
-def _totals_row_hint(values: _Values, index: int, plan: _Plan) -> str:
-    is_nameless = not values.ids[index] or not values.shops.at(index)
-    if not is_nameless or index in values.faults[plan.roles["amount"]]:
-        return ""
-    if index == 0 or index < len(values.ids) - 1:
-        return "" if values.ids[index] or values.shops.at(index) else " (a totals row?)"
-    *above, last = values.written.values
-    own = _money(last, values.written.scale)
-    total = _money(sum(above), values.written.scale)
-    return f" (a totals row? It says {own}, and the {_plural(index, 'row')} above it {total})"
-
-
-def _check_bad_share(table: _Table, bad: int, plan: _Plan) -> Iterator[Finding]:
+    bad = len(causes.keys() - table.subtotals.keys())
     total = len(table.lines) + len(table.broken)
     are_many = bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total
-    if are_many and plan.params["bad_rows"] == "skip":
+    if skips and are_many:
         cause = (
             f"{bad:,} of {total:,} rows are bad, over the {_MAX_SKIPPED_ROWS} rows and "
-            f"{_MAX_SKIPPED_PERCENT}% that may be skipped; check the options"
+            f"{_MAX_SKIPPED_PERCENT}% that may be skipped"
         )
         yield _finding("too_many_bad_rows", "stop", cause, table.file)
-
-
-# ---- Advice, so that one refusal names all the flags that are still missing ----------------------
-
-_CELLS_FOR_ADVICE = 300
-
-
-def _advise_on_unfamiliar(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    """We cannot know which column is the amount, so say what each of the candidates would need."""
-    hints = []
-    for name in table.names_other_than(plan.roles[role] for role in ("order_id", "shop"))[:80]:
-        cells = table.column(name)[: 100 * _CELLS_FOR_ADVICE]
-        flags = _flags_to_read_money(cells, plan)
-        if flags:
-            hints.append(f"as money, {_quote(name)} needs {_quote_command(*flags)}")
-        needs_format = "date" in plan.roles and not plan.params["date_format"]
-        if needs_format and cells and re.match(_DAY_OR_MONTH_FIRST, cells[0]):
-            hints.append(f"as the date, {_quote(name)} needs a --date-format, such as %d/%m/%Y")
-    if not all(map(table.find, plan.roles.values())):
-        hints.append("if an order has several rows, use --duplicates sum")
-        hints.append("if the amount is the price of one unit, use --unit-price")
-    if hints:
-        yield _next_try(hints)
-
-
-def _advise_on_faults(table: _Table, values: _Values, plan: _Plan) -> Iterator[Finding]:
-    """Only the first bad rows are shown, and the later ones may need other flags."""
-    hints = []
-    money = [cell for column in plan.terms for cell in table.column(column)]
-    flags = _flags_to_read_money(money, plan)
-    if flags:
-        hints.append(f"the money reads with {_quote_command(*flags)}")
-    for role, column in plan.roles.items():
-        faults = Counter(
-            fault
-            for index, fault in values.faults[column].items()
-            if table.lines[index] not in table.subtotals  # a fill would make them count
+    if len(faults) > _MAX_LIKE_FINDINGS and (are_many or not skips):  # not all are shown
+        kinds = Counter(
+            f"{', '.join(fault.term.columns)} {fault.why}" for fault in chain(*faults.values())
         )
-        if faults.pop("is blank", 0) > 1:
-            hints.append(_advice_on_blanks(role, column))
-        if role == "date" and faults.total() > 1:
-            hints.append(f"{column} needs a --date-format that fits it, such as %d/%m/%Y")
-    if hints:
-        yield _next_try(hints)
+        counts = [f"{what} ({_plural(rows, 'row')})" for what, rows in kinds.most_common(8)]
+        yield _finding("next_try", "note", f"in all: {'. '.join(counts)}", table.file)
 
 
-def _advice_on_blanks(role: str, column: str) -> str:
-    fills = [_quote_command("--fill", f"{column}={value}") for value in _USUAL_FILLS[role]]
-    advice = f"a blank {column} is filled by {' or '.join(fills)}"
-    if role == "amount":
-        return f"if debit stands beside credit, name the other with --subtract; else {advice}"
-    return advice
+def _explain_bad_row(table: _Table, index: int, faults: list[_Fault]) -> str:
+    names = [name for fault in faults for name in fault.term.columns]
+    if any(_column_key(table.column(name)[index]) in table.find(name) for name in names):
+        return "the header is repeated here, as when two files are joined"
+    causes = _distinct(fault.describe(table, index) for fault in faults)
+    suspicion = table.suspects.get(table.lines[index])
+    return "; ".join([*causes, f"it {suspicion}"] if suspicion else causes)
 
 
-_USUAL_FILLS = {
-    "order_id": ["{row}", "{above}"],
-    "shop": ["NAME", "{order}", "{above}"],
-    "qty": ["1"],
-    "amount": ["0"],
-    "date": ["{order}", "{above}"],
-}
-
-
-def _next_try(hints: list[str]) -> Finding:
-    return _finding("next_try", "note", f"for the next try: {'; '.join(hints)}")
-
-
-def _flags_to_read_money(column: list[str], plan: _Plan) -> list[str]:
-    """The fewest further flags under which the most of these cells are money, if most are."""
-    by_shape = {re.sub("[1-9]", "1", cell): cell for cell in sorted(set(column)) if cell.strip()}
-    cells = sorted(by_shape.values())[:: 1 + len(by_shape) // _CELLS_FOR_ADVICE]
-    signs = Counter(sign for cell in cells for sign in re.findall(f"￥|￦|{_CURRENCY_SIGN}", cell))
-    given = plan.params
-    trials: list[Any] = [
-        given | {"round": rounding, "currency_sign": sign, "decimal_mark": mark}
-        for rounding in _distinct([given["round"], given["round"] or "half-up"])
-        for sign in [given["currency_sign"], *(sign for sign, _ in signs.most_common(1))]
-        for mark in (given["decimal_mark"], given["decimal_mark"].translate(_SWAP_MARKS))
-    ]
-
-    def readable(params: _Params) -> int:
-        numbers = _parse_numbers(cells, _money_notation(plan._replace(params=params)))
-        return len(cells) - len(_rescale(numbers, params["decimals"], params["round"], "").faults)
-
-    best = max(trials, key=readable)
-    if 2 * readable(best) <= len(cells):
-        return []
-    if best["currency_sign"] in _SIGNS_WITHOUT_CENTS and best["decimal_mark"] not in "".join(cells):
-        best["decimals"] = 0
-    keys = [key for key in best if best[key] != given.get(key)]
-    return [word for key in keys for word in (f"--{key.replace('_', '-')}", str(best[key]))]
-
-
-_SIGNS_WITHOUT_CENTS = ("円", "¥", "￥", "JPY", "원", "₩", "￦", "KRW", "\\")
-
-
-# ---- Totals and subtotals among the rows ---------------------------------------------------------
-#
-# Only the first of these is sure enough to change a total. The others are pointed out.
-#
-# the last row, nameless, the sum of all above     `_reject_totals_row`
-# the last row, filled, near that sum              `_find_filled_total`
-# any row, labelled or part blank, a block's sum   `_find_subtotals`, `_find_counted_subtotals`
-# the last row, whole, the sum of those above      `_find_counted_total`
-
-
-def _reject_totals_row(table: _Table, plan: _Plan) -> tuple[list[_Rejected], list[Finding]]:
-    """It is the last row, it lacks an id or a shop, and its amount is the sum of all above it."""
-    if len(table.lines) <= _MIN_ROWS_IN_TOTAL or max(table.broken, default=0) > table.lines[-1]:
-        return [], []
-    if not _ends_in_nameless_row(table, plan):
-        return [], []
-    column, amounts = _closing_amounts(table, plan)
-    *above, last = amounts.values
-    # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
-    error = abs(sum(above) - last) * 1000 * 10 ** plan.params["decimals"]
-    summed = len(above) - sum(fault != "is blank" for fault in amounts.faults.values())
-    if len(above) in amounts.faults or summed < _MIN_ROWS_IN_TOTAL or error >= 10**amounts.scale:
-        return [], []
-    line = table.lines[-1]
-    cause = f"is a totals row, the sum of the {summed:,} rows above it, and is not counted"
-    blank = [name for name in plan.roles.values() if not table.column(name)[-1].strip()]
-    could_count = plan.params["fill"] and all(map(plan.fill_of, blank))
-    finding = _finding(
-        "totals_row", "warn" if could_count else "note", cause, table.file, line, column
-    )
-    return [_Rejected(_rejected_row(table.file, line), is_total=True)], [finding]
-
-
-def _ends_in_nameless_row(table: _Table, plan: _Plan) -> bool:
-    names = [plan.roles[role] for role in ("order_id", "shop")]
-    present = [name for name in names if table.find(name)]
-    if not all(table.column(name)[-1].strip() for name in present):
-        return True
-    if present == names:
-        return False
-    # With no id or no shop to be blank, any column will do that all the other rows fill.
-    others = map(table.column, table.names_other_than(plan.terms))
-    return any(not cells[-1].strip() and all(map(str.strip, cells[:-1])) for cells in others)
-
-
-def _closing_amounts(table: _Table, plan: _Plan) -> tuple[str, _Numbers]:
-    """The first column in which the last row has money, and its numbers."""
-    notation = _money_notation(plan)
-    filled = (name for name in plan.terms if re.search("[1-9１-９]", table.column(name)[-1]))
-    column = next(filled, plan.roles["amount"])
-    return column, _parse_numbers(table.column(column), notation)
-
-
-def _find_filled_total(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    """A totals row that is a little off stays a bad row, unless a fill makes an order of it."""
-    names = [plan.roles[role] for role in ("order_id", "shop")]
-    filled = [name for name in names if plan.fill_of(name)]
-    if len(table.lines) < 3 or all(table.column(name)[-1].strip() for name in filled):
-        return
-    column, amounts = _closing_amounts(table, plan)
-    *above, last = amounts.values
-    totals = [sum(above)]
-    if plan.params["unit_price"]:
-        totals.append(sum(map(mul, above, _parse_qtys(table, plan).values)))
-    near = [total for total in totals if 100 * abs(total - last) <= abs(total)]
-    has_unread_money = table.broken or set(amounts.faults.values()) - {"is blank"}
-    if not last or _rows_summed_by_last(amounts.values):  # which has its own warning
-        return
-    if near or (has_unread_money and 0 < totals[0] < last):
+def _find_rounded_ids(rows: _Rows, plan: _Plan) -> Iterator[Finding]:
+    ids = rows.ids.unpack() if "+" in cast(_PackedTexts, rows.ids).joined else []
+    rounded = list(compress(count(), map(re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch, ids)))
+    if rounded:
+        column = plan.roles["order_id"]
         cause = (
-            f"the last row says {_money(last, amounts.scale)}, the readable rows above it "
-            f"{_money((near or totals)[0], amounts.scale)}, and it counts as an order; "
-            "if it is a totals row, remove it"
+            f"{column} {_quote(ids[rounded[0]])} looks rounded by a spreadsheet, so different "
+            f"orders may share it ({_plural(len(rounded), 'row')}); export the ids as text"
         )
-        yield _finding("totals_row", "warn", cause, table.file, table.lines[-1], column)
+        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
+
+
+# ---- Footers, which are taken off, and subtotals, which are pointed out --------------------------
+
+_MIN_ROWS_IN_TOTAL = 3  # fewer add up to the next one too often by chance
+_MAX_FOOTERS = 10
+
+
+def _without_footers(table: _Table, plan: _Plan) -> _Table:
+    """Of the closing rows with a blank id or shop, each that is the sum of the orders above."""
+    footers = dict.fromkeys(table.footers, "is the totals row of the sheet's table")
+    suspects = {}
+    for index in _find_closing_rows(table, plan):
+        line = table.lines[index]
+        own, above, scale = _amounts_up_to(table, index, footers, plan)
+        # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
+        error = abs(sum(above) - (own or 0)) * 1000 * 10 ** plan.params["decimals"]
+        if own is not None and len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
+            footers.setdefault(
+                line, f"is a totals row, the sum of the {len(above):,} rows above it"
+            )
+        elif own and (footers or (len(above) > 1 and abs(own) > max(map(abs, above)))):
+            figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
+            suspects[line] = f"may be a totals row: it says {figures}"
+    if plan.version < "1.2" and footers and table.lines[-1] not in footers:
+        footers = {line: footers[line] for line in table.footers}  # it judged only the last row
+    findings = list(table.findings)
+    for line, cause in footers.items():
+        is_guess = line not in table.footers and _fills_would_complete(table, line, plan)
+        severity: _Severity = "warn" if is_guess else "note"
+        cause += ", and is not counted"
+        findings.append(
+            _finding("totals_row", severity, cause, table.file, line, plan.money_columns[0])
+        )
+    table = table.without_lines(footers)
+    subtotals = _find_subtotals(table, plan)
+    suspects |= {
+        line: f"is a totals row, the sum of {_plural(rows, 'row')} above it"
+        for line, rows in subtotals.items()
+    }
+    return table._replace(
+        footers=list(footers), subtotals=subtotals, suspects=suspects, findings=findings
+    )
+
+
+def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
+    if not table.lines or max(table.broken, default=0) > table.lines[-1]:
+        return []
+    names = [plan.roles["order_id"], plan.roles["shop"]]
+    columns = [table.column(name) for name in names if table.find(name)]
+    if len(columns) < len(names):  # then any column will do that all the rows above fill
+        for name in table.names_other_than(plan.money_columns):
+            cells = table.column(name)
+            filled = 0 if cells[-1].strip() else table.count_filled(name)
+            columns += [cells] if filled and all(map(str.strip, cells[:filled])) else []
+    upwards = range(len(table.lines))[: -_MAX_FOOTERS - 1 : -1]
+    return sorted(takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards))
+
+
+def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
+    index = bisect_left(table.lines, line)
+    blank = [name for name in plan.roles.values() if not table.column(name)[index].strip()]
+    return bool(plan.params["fill"]) and all(plan.fill_of(n) or plan.computes(n) for n in blank)
+
+
+def _amounts_up_to(
+    table: _Table, index: int, footers: Collection[int], plan: _Plan
+) -> tuple[int | None, list[int], int]:
+    """A row's own, those of the orders above it, and their scale, in its first column with money."""
+    with_money = (n for n in plan.money_columns if re.search("[1-9１-９]", table.column(n)[index]))
+    cells = table.column(next(with_money, plan.money_columns[0]))
+    values, scale, faults = _parse_numbers(cells[: index + 1], _money_notation(plan))
+    is_order = (
+        table.lines[at] not in footers and faults.get(at, _IS_BLANK) == _IS_BLANK
+        for at in range(index)
+    )
+    return None if index in faults else values[-1], list(compress(values, is_order)), scale
 
 
 _ROWS_SAMPLED_FOR_SUBTOTALS = 200
@@ -2929,10 +2736,9 @@ def _find_subtotals(table: _Table, plan: _Plan) -> dict[int, int]:
         return {}
     subtotals = dict(_match_sums_of_blocks(table, len(table.lines), plan))
     if sum(subtotals.values()) >= _MIN_ROWS_IN_TOTAL:
-        is_closing_total = list(subtotals) == [table.lines[-1]]  # which has its own rules
-        return {} if is_closing_total else subtotals
+        return subtotals
     # So few rows add up by chance, and only a label tells.
-    indexes = _indexes_of(set(subtotals), table.lines) if sum(subtotals.values()) > 1 else []
+    indexes = _indexes_of(subtotals, table.lines) if sum(subtotals.values()) > 1 else []
     return subtotals if any(_has_total_label(table, index) for index in indexes) else {}
 
 
@@ -2940,16 +2746,11 @@ def _may_have_subtotals(table: _Table, plan: _Plan) -> bool:
     """A look at the top and at the last row, which spares a plain drop the search."""
     if not table.lines:
         return False
-    last_cells = [_fold(table.column(name)[-1]) for name in plan.roles.values()]
+    last_cells = [_fold(table.column(name)[-1]) for name in plan.roles.values() if table.find(name)]
     ends_oddly = any(not cell or re.search(_TOTAL_LABEL, cell) for cell in last_cells)
     if plan.params["fill"] or ends_oddly:
         return True
     return any(_match_sums_of_blocks(table, _ROWS_SAMPLED_FOR_SUBTOTALS, plan))
-
-
-class _BlockStart(NamedTuple):
-    items_above: int
-    gross_above: int  # their amounts without signs
 
 
 def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tuple[int, int]]:
@@ -2958,18 +2759,18 @@ def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tup
     A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts at
     the top again.
     """
-    cells = table.column(plan.roles["amount"])[:rows]
+    cells = table.column(plan.money_columns[0])[:rows]
     amounts = _parse_numbers(cells, _money_notation(plan)).values
     items: list[int] = []
     net = gross = 0
-    start_by_net = {net: _BlockStart(len(items), gross)}
+    start_by_net = {0: (0, 0)}
     for index, amount in compress(enumerate(amounts), amounts):
-        start = start_by_net.get(net - amount)
+        items_above, gross_above = start_by_net.get(net - amount, (None, 0))
         # Where most of the money cancels, as in a journal, any amount may be the sum.
-        is_sum = start and gross - start.gross_above <= 2 * abs(amount)
-        if start and is_sum and _is_unlike_items(table, index, items[start.items_above :]):
-            yield table.lines[index], len(items) - start.items_above
-            start_by_net[net] = _BlockStart(len(items), gross)
+        is_sum = items_above is not None and gross - gross_above <= 2 * abs(amount)
+        if is_sum and _is_unlike_items(table, index, items[items_above:]):
+            yield table.lines[index], len(items[items_above:])
+            start_by_net[net] = len(items), gross
         else:
             items.append(index)
             net += amount
@@ -2989,68 +2790,27 @@ def _has_total_label(table: _Table, index: int) -> bool:
     return any(re.search(_TOTAL_LABEL, _fold(cells[index])) for cells in columns)
 
 
-def _find_counted_total(rows: _Rows, written: Sequence[int], plan: _Plan) -> Iterator[Finding]:
-    summed = _rows_summed_by_last(written)
-    if plan.params["unit_price"] or plan.params["round"] or len(plan.terms) > 1:
-        summed = max(summed, _rows_summed_by_last(rows.cents))
-    if summed:
-        cause = (
-            f"the last row's amount is the sum of the {summed:,} above it; "
-            "if it is a totals row, remove it"
-        )
-        yield _finding("totals_row", "warn", cause, rows.file, rows.lines[-1], plan.roles["amount"])
-
-
-def _find_counted_subtotals(
-    rows: _Rows, subtotals: Mapping[int, int], plan: _Plan
-) -> Iterator[Finding]:
-    marked = _indexes_of(set(subtotals), rows.lines) if subtotals else []
+def _find_counted_subtotals(rows: _Rows, table: _Table, plan: _Plan) -> Iterator[Finding]:
+    marked = _indexes_of(table.suspects, rows.lines) if table.suspects else []
     indexes = [index for index in marked if rows.fates[index] == _COUNTED]
     if indexes:
-        share = rows.share("", indexes)
-        cause = (
-            f"looks like a subtotal, the sum of {_plural(subtotals[share.line], 'row')} above it, "
-            f"and counts as an order ({plan.size(share.rows, share.cents)}); "
-            "remove such rows, or --exclude them by their label"
-        )
-        yield share.warning("totals_row", cause, plan.roles["amount"])
-
-
-def _rows_summed_by_last(amounts: Sequence[int]) -> int:
-    """How many of the amounts just above the last one add up to it, or 0."""
-    if len(amounts) <= _MIN_ROWS_IN_TOTAL or amounts[-1] == 0:
-        return 0
-    last = amounts[-1]
-    if sum(amounts) - last == last:
-        return len(amounts) - 1
-    upwards = islice(reversed(amounts), 1, 1 + _MAX_ROWS_IN_SUBTOTAL)
-    for rows, subtotal in enumerate(accumulate(upwards), 1):
-        if subtotal == last and rows >= _MIN_ROWS_IN_TOTAL:
-            return rows
-    return 0
+        cause = f"counts as an order, though it {table.suspects[rows.lines[indexes[0]]]}"
+        yield _Ledger(plan, [rows]).warning("totals_row", indexes, cause, plan.money_columns[0])
 
 
 # ---- Fills ---------------------------------------------------------------------------------------
 
 
-def _complete_table(table: _Table, plan: _Plan) -> tuple[_Table, list[_Rejected], list[Finding]]:
-    """Take off a closing totals row and mark subtotals, before the fills disguise them."""
-    totals_rows, findings = _reject_totals_row(table, plan)
-    table = table.without_lines({total.row["line"] for total in totals_rows})
-    table = table._replace(subtotals=_find_subtotals(table, plan))
-    ends_in_subtotal = table.lines and table.lines[-1] in table.subtotals
-    if not totals_rows and not ends_in_subtotal:
-        findings += _find_filled_total(table, plan)
-    table, fill_notes = _apply_fills(table, plan)
-    return table, totals_rows, findings + fill_notes
-
-
 def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
+    """Those of the file's own columns. The calculator fills a column that only --let makes."""
     fills = plan.params["fill"].items()
     counts = {}
     for column, value in sorted(fills, key=lambda fill: fill[1] == "{order}"):  # it needs the ids
-        if value not in _COPYING_WORDS or table.find(column):
-            table, counts[column] = _fill_column(table, column, value, plan)
+        is_only_made = plan.computes(column) and column not in plan.needed
+        if table.find(column) or not (is_only_made or value in _COPYING_WORDS):
+            blanks = table.count_filled(column)
+            table = table.with_column(column, _filled(table.column(column), value, table, plan))
+            counts[column] = table.count_filled(column) - blanks
     filled = [f"{column} in {_plural(rows, 'row')}" for column, rows in counts.items() if rows]
     if not filled:
         return table, []
@@ -3058,13 +2818,338 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     return table, [finding | {"rows": max(counts.values())}]
 
 
-def _fill_column(table: _Table, column: str, value: str, plan: _Plan) -> tuple[_Table, int]:
-    """Also returns how many cells were filled."""
-    cells = table.column(column)
+def _check_folder_fill(sources: Iterable[_Source], plan: _Plan) -> None:
+    for source in sources if plan.fills_with("{folder}") else ():
+        if "/" not in _own_name(source.name):
+            cause = (
+                "has no folder in its name for {folder}; "
+                "name the folder above, with a --glob such as '*/*.csv'"
+            )
+            raise _usage_error(cause, source.name)
+
+
+# ==== 8. Formulas =================================================================================
+#
+# A row's money, its qty and each filter are formulas over columns, whether the user wrote them
+# with --let and --where or with a shorter flag. In come a formula's text and a table. Out goes a
+# column of exact values, and the fault of each row that has none.
+#
+#     amount = -amount if type == "refund" else amount       200.50, REFUND  ->  -200.50
+#
+# The hard part is trust: a manifest may come from anyone. So `ast` only parses, the tree becomes
+# terms of our own, and nothing is ever executed. A term is computed for a whole column at once.
+
+_MAX_FORMULA_CHARS = 2000
+_MAX_FORMULA_DEPTH = 50
+_MAX_CHAIN_DEPTH = 200  # through every --let that a formula uses
+_MAX_COMPUTED_CHARS = 10_000
+_QUOTIENT_SCALE = 19  # finer than any currency, so that a quotient is always checked for a rest
+
+# How a term is asked to be read. "amount" refuses a blank, which "number" takes for 0. "fine" also
+# takes 4.000 for four, and "count" knows no currency sign.
+_Reading = Literal["text", "folded", "test", "day", "amount", "number", "fine", "count"]
+
+
+class _Term:
+    """A step of a formula. Its `kind` decides how it compares: as a "cell", "text" or "number"."""
+
+    def __init__(self, compute: _Compute, kind: str, *parts: _Term, value: Any = None) -> None:
+        self.compute = compute
+        self.kind = kind
+        self.parts = parts
+        self.value = value
+        self.uses_first: bool = compute is _first or any(part.uses_first for part in parts)
+        self.depth: int = 1 + max((part.depth for part in parts), default=0)
+        self.leaves: list[_Term] = _distinct(leaf for part in parts for leaf in part.leaves) or [
+            self
+        ]
+        self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
+        in_result = () if compute in (_comparison, _membership) else parts[compute is _choice :]
+        # The columns whose figures reach the result, and do not only decide about it.
+        self.summed: list[str] = _distinct(name for part in in_result for name in part.summed)
+        if compute is _cells:
+            self.summed = [value]
+
+
+class _Fault(NamedTuple):
+    term: _Term
+    why: str  # completes the sentence "The cell ..."
+
+    def describe(self, table: _Table, index: int) -> str:
+        cells = {name: _clean_text(table.column(name)[index]) for name in self.term.columns}
+        if self.term.compute is _cells and self.why == _IS_BLANK:
+            return f"{self.term.value} is blank"
+        shown = ", ".join(f"{name} {_quote(cell)}" for name, cell in cells.items())
+        subject = shown if self.term.compute is _cells else f"what is computed from {shown or 'it'}"
+        return f"{subject} {self.why}"
+
+
+class _Computed(NamedTuple):
+    """Numbers, each its value divided by 10 ** scale, or texts. A test's values are numbers."""
+
+    values: list[Any]  # a quotient is a Fraction
+    faults: dict[int, _Fault]  # by the row's index
+    scale: int = 0
+    is_text: bool = False
+
+    def at_scale(self, scale: int) -> list[Any]:
+        return _times(self.values, 10 ** (scale - self.scale))
+
+    def blaming(self, term: _Term, faults: Mapping[int, str]) -> _Computed:
+        blamed = {index: _Fault(term, why) for index, why in faults.items()}
+        return self._replace(faults=blamed | self.faults)
+
+    def taking(self, numbers: _Numbers, term: _Term) -> _Computed:
+        return _Computed(numbers.values, self.faults, numbers.scale).blaming(term, numbers.faults)
+
+    def rescaled(self, scale: int, rounding: str | None, term: _Term, why: str = "") -> _Computed:
+        return self.taking(
+            _rescale(_Numbers(self.values, self.scale, {}), scale, rounding, why), term
+        )
+
+
+class _Calculator:
+    """Computes terms on one table, and each only once."""
+
+    def __init__(self, table: _Table, plan: _Plan) -> None:
+        self.table = table
+        self.plan = plan
+        self.first_rows = [True] * len(table.lines)
+        self.known: dict[tuple[_Term, _Reading], _Computed] = {}
+
+    def read(self, term: _Term, reading: _Reading) -> _Computed:
+        if (term, reading) not in self.known:
+            column = term.compute(self, term, reading)
+            if column.is_text:
+                column = self._read_texts(column, term, reading)
+            elif reading in ("text", "folded", "day") and term.compute is not _choice:
+                column = self._read_texts(_as_texts(column, term), term, reading)
+            self.known[term, reading] = column
+        return self.known[term, reading]
+
+    def name(self, column: str) -> _Computed:
+        """An id or a shop, which may not be blank."""
+        term = self.plan.term(column)
+        cells = self.read(term, "text")
+        texts = _clean_texts(cells.values)
+        blanks = [] if all(texts) else _indexes_of({""}, texts)
+        return cells._replace(values=texts).blaming(term, dict.fromkeys(blanks, _IS_BLANK))
+
+    def minor_units(self, term: _Term, rounding: str | None) -> _Computed:
+        decimals = self.plan.params["decimals"]
+        why = f"is finer than the minor unit ({decimals} decimals); see --round and --decimals"
+        money = self.read(term, "amount").rescaled(decimals, rounding, term, why)
+        return _within_limit(money, term, digits=900)
+
+    def _read_texts(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
+        cells = texts.values
+        notation = _money_notation(self.plan)
+        if reading == "text":
+            return texts
+        if reading == "folded":
+            return _Computed(_convert_cached(_fold, cells), texts.faults)
+        if reading == "day":
+            return texts.taking(_parse_days(cells, _calendar_of(self.plan)), term)
+        if reading in ("amount", "count"):
+            notation = notation if reading == "amount" else _count_notation(self.plan)
+            return texts.taking(_parse_numbers(cells, notation), term)
+        if reading == "number":
+            numbers = self.read(term, "amount")
+        else:
+            numbers = texts.taking(_parse_numbers(cells, notation._replace(is_wary=False)), term)
+        faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
+        if reading == "test":  # text that is no number is true
+            return _Computed(_with_values_at(faults, 1, numbers.values), texts.faults)
+        return numbers._replace(faults=faults)
+
+
+_Compute = Callable[[_Calculator, _Term, _Reading], _Computed]
+
+
+def _as_texts(numbers: _Computed, term: _Term) -> _Computed:
+    from decimal import Decimal
+
+    exact = numbers.rescaled(numbers.scale + 99, None, term)
+
+    def spell(value: int) -> str:
+        digits = f"{Decimal(abs(value)):f}".rjust(exact.scale + 1, "0")  # str has a lower limit
+        text = f"{digits[: -exact.scale]}.{digits[-exact.scale :]}".rstrip("0").rstrip(".")
+        return _TypedNumber(f"-{text}" if value < 0 else text)
+
+    endless = {
+        at: "has no end to its decimals" for at, value in enumerate(exact.values) if value % 1
+    }
+    texts = _convert_cached(spell, map(int, exact.values))
+    return _Computed(texts, exact.faults, is_text=True).blaming(term, endless)
+
+
+def _within_limit(numbers: _Computed, term: _Term, digits: int) -> _Computed:
+    """A chain of --let could square a number until it fills the memory."""
+    if term.depth < 5:
+        return numbers
+    bound = 10**digits
+    is_too_fine = numbers.scale > digits
+    too_long = [
+        index
+        for index, value in enumerate(numbers.values)
+        if is_too_fine or abs(value.numerator) >= bound or value.denominator >= bound
+    ]
+    values = _with_values_at(too_long, 0, numbers.values)
+    faults = dict.fromkeys(too_long, f"is longer than the limit of {digits:,} characters")
+    return _Computed(values, numbers.faults, 0 if is_too_fine else numbers.scale).blaming(
+        term, faults
+    )
+
+
+# ---- What a term can compute ---------------------------------------------------------------------
+
+
+def _cells(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    table = calculator.table
+    cells = _Computed(table.column(term.value), {}, is_text=True)
+    return cells.blaming(term, table.faults_in(term.value))
+
+
+def _constant(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    size = len(calculator.table.lines)
+    if term.kind == "text":
+        return _Computed([term.value] * size, {}, is_text=True)
+    value, scale = term.value
+    return _Computed([value] * size, {}, scale)
+
+
+def _first(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    return _Computed(calculator.first_rows, {})
+
+
+def _choice(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    """Both branches are computed, but only the one that is taken can make a row bad."""
+    test = calculator.read(term.parts[0], "test")
+    yes, no = (calculator.read(part, reading) for part in term.parts[1:])
+    scale = max(yes.scale, no.scale)
+    rows = zip(test.values, yes.at_scale(scale), no.at_scale(scale), strict=True)
+    faults = {index: fault for index, fault in yes.faults.items() if test.values[index]}
+    faults |= {index: fault for index, fault in no.faults.items() if not test.values[index]}
+    values = [one if holds else other for holds, one, other in rows]
+    return _Computed(values, faults | test.faults, scale, yes.is_text)
+
+
+def _arithmetic(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    inner: _Reading = "fine" if reading == "fine" else "number"
+    left, right = (calculator.read(part, inner) for part in term.parts)
+    faults = right.faults | left.faults
+    if term.value is mul:
+        values = list(map(mul, left.values, right.values))
+        result = _Computed(values, faults, left.scale + right.scale)
+    elif term.value is truediv:
+        result = _divide(left, right, term)
+    else:
+        scale = max(left.scale, right.scale)
+        values = list(map(term.value, left.at_scale(scale), right.at_scale(scale)))
+        result = _Computed(values, faults, scale)
+    return _within_limit(result, term, _MAX_COMPUTED_CHARS)
+
+
+def _divide(left: _Computed, right: _Computed, term: _Term) -> _Computed:
+    from fractions import Fraction
+
+    zeros = dict.fromkeys(_indexes_of({0}, right.values), "is a division by 0")
+    dividends = _times(left.values, 10 ** (right.scale + _QUOTIENT_SCALE))
+    values = list(map(Fraction, dividends, _with_values_at(zeros, 1, right.values)))
+    quotients = _Computed(values, right.faults | left.faults, left.scale + _QUOTIENT_SCALE)
+    return quotients.blaming(term, zeros)
+
+
+def _comparison(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    def compare(how: _Reading) -> _Computed:
+        left, right = (calculator.read(part, how) for part in term.parts)
+        scale = max(left.scale, right.scale)
+        values = list(map(term.value, left.at_scale(scale), right.at_scale(scale)))
+        return _Computed(values, right.faults | left.faults)
+
+    kinds = {part.kind for part in term.parts}
+    if "text" in kinds:
+        return compare("folded")
+    if "number" in kinds:
+        return compare("fine" if reading == "fine" else "number")
+    as_texts, as_numbers = compare("folded"), compare("fine")  # two cells
+    values = list(as_numbers.values)
+    for index in as_numbers.faults:
+        values[index] = as_texts.values[index]
+    return as_texts._replace(values=values)
+
+
+def _membership(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    """Whether a cell is among the texts that follow it. Each distinct cell is judged once."""
+    cells = calculator.read(term.parts[0], "text")
+    texts = {_fold(part.value) for part in term.parts[1:]}
+    verdicts = {cell: (_fold(cell) in texts) == term.value for cell in set(cells.values)}
+    return _Computed(_look_up_all(cells.values, verdicts), cells.faults)
+
+
+def _outside_period(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    days = calculator.read(term.parts[0], "day")
+    first, last = map(_day_number, term.value)
+    verdicts = {day: day and not first <= day <= last for day in set(days.values)}
+    return _Computed(_look_up_all(days.values, verdicts), days.faults)
+
+
+def _rounded(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    rounding = calculator.plan.params["round"] or "half-up"
+    rounded = calculator.read(term.parts[0], "fine").rescaled(term.value, rounding, term)
+    return rounded.rescaled(max(term.value, 0), None, term)
+
+
+def _whole_number(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    (part,) = term.parts
+    whole = calculator.read(part, "count").rescaled(0, None, part, "is not a whole number")
+    return _within_limit(whole, part, digits=90)
+
+
+def _not_blank(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    return calculator.read(term.parts[0], "amount")
+
+
+def _joined(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    parts = [calculator.read(part, "text") for part in term.parts]
+    columns = [
+        part.values if own.kind == "text" else _clean_texts(part.values)
+        for own, part in zip(term.parts, parts, strict=True)
+    ]
+    rows = list(zip(*columns, strict=True))
+    too_long = [at for at, row in enumerate(rows) if sum(map(len, row)) > _MAX_COMPUTED_CHARS]
+    texts = list(map("".join, _with_values_at(too_long, (), rows)))
+    faults = {index: fault for part in parts for index, fault in part.faults.items()}
+    why = f"is longer than the limit of {_MAX_COMPUTED_CHARS:,} characters"
+    return _Computed(texts, faults, is_text=True).blaming(term, dict.fromkeys(too_long, why))
+
+
+def _found(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    cells = calculator.read(term.parts[0], "text")
+    matches = _convert_cached(term.value.search, _clean_texts(cells.values))
+    if reading == "test":
+        return _Computed(list(map(bool, matches)), cells.faults)
+    return cells._replace(values=[_text_found(match) if match else "" for match in matches])
+
+
+def _text_found(match: re.Match[str]) -> str:
+    return next(filter(None, match.groups()), match[0])
+
+
+def _filled_result(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
+    column, value = term.value
+    if calculator.table.find(column):  # then the fill came first
+        return calculator.read(term.parts[0], "text")
+    cells = calculator.read(term.parts[0], "text")
+    return cells._replace(values=_filled(cells.values, value, calculator.table, calculator.plan))
+
+
+# ---- What --fill offers for a blank cell ---------------------------------------------------------
+
+
+def _filled(cells: list[str], value: str, table: _Table, plan: _Plan) -> list[str]:
     offers = _FILL_WORDS[value](table, cells, plan) if value in _FILL_WORDS else repeat(value)
-    filled = [cell if cell.strip() else offer for cell, offer in zip(cells, offers, strict=False)]
-    table_after = table.with_column(column, filled)
-    return table_after, table_after.count_filled(column) - table.count_filled(column)
+    return [cell if cell.strip() else offer for cell, offer in zip(cells, offers, strict=False)]
 
 
 def _offer_places(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
@@ -3092,17 +3177,13 @@ def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterabl
 
 
 def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    calculator = _Calculator(table, plan)
+    orders = calculator.name(plan.roles["order_id"]).values
+    if plan.is_keyed_by_shop() and plan.fill_of(plan.roles["shop"]) != "{order}":
+        shops = calculator.name(plan.roles["shop"]).values
+        orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
     firsts = {"": ""}  # rows with no id are not one order
-    return map(firsts.setdefault, _order_of_each_row(table, plan), cells)
-
-
-def _order_of_each_row(table: _Table, plan: _Plan) -> Sequence[Any]:
-    """Its id, and also its shop where shops number their own orders."""
-    ids = _clean_texts(table.column(plan.roles["order_id"]))
-    if not plan.is_keyed_by_shop() or plan.fill_of(plan.roles["shop"]) == "{order}":
-        return ids
-    shops = _clean_texts(table.column(plan.roles["shop"]))
-    return [order_id and (order_id, shop) for order_id, shop in zip(ids, shops, strict=True)]
+    return map(firsts.setdefault, orders, cells)
 
 
 # Each offers a value for every row, which is taken where the cell is blank.
@@ -3117,35 +3198,220 @@ _COPYING_WORDS = ("{above}", "{order}")
 _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 
 
-def _check_folder_fill(sources: Iterable[_Source], plan: _Plan) -> None:
-    for source in sources if plan.fills_with("{folder}") else ():
-        if "/" not in _own_name(source.name):
-            cause = (
-                "has no folder in its name for {folder}; "
-                "name the folder above, with a --glob such as '*/*.csv'"
+# ---- Making terms --------------------------------------------------------------------------------
+
+
+@cache
+def _column_term(name: str) -> _Term:
+    return _Term(_cells, "cell", value=name)
+
+
+def _term_for(made: dict[str, _Term], name: str) -> _Term:
+    computed = (term for own, term in made.items() if _column_key(own) == _column_key(name))
+    return next(computed, _column_term(name))
+
+
+def _number_term(value: int, scale: int = 0) -> _Term:
+    return _Term(_constant, "number", value=(value, scale))
+
+
+def _text_term(text: str) -> _Term:
+    return _Term(_constant, "text", value=text)
+
+
+def _operation(operator: Any, left: _Term, right: _Term) -> _Term:
+    compute = _arithmetic if operator in (add, sub, mul, truediv) else _comparison
+    if operator in (eq, ne) and right.kind == "text" and not right.parts:
+        return _Term(_membership, "number", left, right, value=operator is eq)
+    return _Term(compute, "number", left, right, value=operator)
+
+
+def _either(test: _Term, yes: _Term, no: _Term) -> _Term:
+    kinds = {yes.kind, no.kind}
+    return _Term(_choice, "number" if "number" in kinds else min(kinds), test, yes, no)
+
+
+def _negation(test: _Term) -> _Term:
+    if test.compute is _membership:
+        return _Term(_membership, "number", *test.parts, value=not test.value)
+    return _either(test, _number_term(0), _number_term(1))
+
+
+def _chained(terms: list[_Term], is_or: bool) -> _Term:
+    """`a or b` is `a if a else b`. Halving keeps a long chain shallow."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    left, right = _chained(terms[:half], is_or), _chained(terms[half:], is_or)
+    return _either(left, left, right) if is_or else _either(left, right, left)
+
+
+def _is_among(term: _Term, choices: list[_Term]) -> _Term:
+    if all(choice.kind == "text" and not choice.parts for choice in choices):
+        return _Term(_membership, "number", term, *choices, value=True)
+    return _chained([_operation(eq, term, choice) for choice in choices], is_or=True)
+
+
+_QUOTED = r""""[^"]*"|'[^']*'|`[^`]+`"""
+_PLAIN_NUMBER = r"[0-9]*\.[0-9]+|[0-9]+\.?"
+_OPERATORS = {
+    **{"Add": add, "Sub": sub, "Mult": mul, "Div": truediv},
+    **{"Eq": eq, "NotEq": ne, "Lt": lt, "LtE": le, "Gt": gt, "GtE": ge},
+}
+
+
+class _FormulaParser:
+    """`term_of` gives the term that a column's name stands for."""
+
+    def __init__(self, flag: str, text: str, term_of: Callable[[str], _Term]) -> None:
+        self.flag = flag
+        self.text = _clean_text(text)
+        self.term_of = term_of
+
+    def parse(self) -> _Term:
+        import ast
+
+        if len(self.text) > _MAX_FORMULA_CHARS:
+            raise self._error(f"it is over the limit of {_MAX_FORMULA_CHARS:,} characters")
+        # ast would rewrite names, escapes and numbers. So it sees only their lengths.
+        masked = re.sub(rf"{_QUOTED}|(?:{_PLAIN_NUMBER})(?!\w)|\w+|[\s#\\]", _mask_token, self.text)
+        if (
+            max(accumulate((char == "(") - (char == ")") for char in f" {masked}"))
+            > _MAX_FORMULA_DEPTH
+        ):
+            raise self._too_deep()
+        try:
+            term = self._term(ast.parse(masked, mode="eval").body, 0)
+        except (SyntaxError, ValueError) as error:
+            place = getattr(error, "offset", 0) or len(self.text)
+            raise self._error(f"it cannot be read at character {place}") from None
+        except (RecursionError, MemoryError):
+            raise self._too_deep() from None
+        if term.depth > _MAX_CHAIN_DEPTH:
+            raise self._error(
+                f"with the --let before it, it is over {_MAX_CHAIN_DEPTH} levels deep"
             )
-            raise _usage_error(cause, source.name)
+        return term
+
+    def _error(self, cause: str) -> LineageError:
+        return _usage_error(f"{self.flag} {_quote(self.text)}: {cause}. Allowed: {_FORMULA_HELP}")
+
+    def _too_deep(self) -> LineageError:
+        return self._error(f"it is over the limit of {_MAX_FORMULA_DEPTH} levels")
+
+    def _source(self, node: Any) -> str:
+        return self.text[node.col_offset : node.end_col_offset]
+
+    def _term(self, node: Any, depth: int) -> _Term:
+        if depth > _MAX_FORMULA_DEPTH:
+            raise self._too_deep()
+        read = getattr(self, f"_read_{type(node).__name__.lower()}", None)
+        term: _Term | None = read and read(node, partial(self._term, depth=depth + 1))
+        if term is None:
+            source = _quote(self._source(node))
+            raise self._error(f"{source} at character {node.col_offset + 1} is not allowed")
+        return term
+
+    # Each of these reads the `ast` node of its name, and returns None for what is not allowed.
+
+    def _read_name(self, node: Any, inner: _Inner) -> _Term | None:
+        source = self._source(node)
+        if re.fullmatch(_PLAIN_NUMBER, source):
+            return _number_term(*_parse_number(source, _Notation()))
+        return self.term_of(source) if re.fullmatch(r"(?!\d)\w+", source) else None
+
+    def _read_constant(self, node: Any, inner: _Inner) -> _Term | None:
+        source = self._source(node)
+        if not re.fullmatch(_QUOTED, source):
+            return None
+        return self.term_of(source[1:-1].strip()) if source[0] == "`" else _text_term(source[1:-1])
+
+    def _read_binop(self, node: Any, inner: _Inner) -> _Term | None:
+        operator = _OPERATORS.get(type(node.op).__name__)
+        left, right = inner(node.left), inner(node.right)
+        has_text = any(part.kind == "text" and not part.parts for part in (left, right))
+        return _operation(operator, left, right) if operator and not has_text else None
+
+    def _read_unaryop(self, node: Any, inner: _Inner) -> _Term | None:
+        name = type(node.op).__name__
+        if name == "Not":
+            return _negation(inner(node.operand))
+        operator = _OPERATORS.get(name.removeprefix("U"))
+        return operator and _operation(operator, _number_term(0), inner(node.operand))
+
+    def _read_boolop(self, node: Any, inner: _Inner) -> _Term:
+        return _chained(list(map(inner, node.values)), is_or=type(node.op).__name__ == "Or")
+
+    def _read_ifexp(self, node: Any, inner: _Inner) -> _Term:
+        return _either(inner(node.test), inner(node.body), inner(node.orelse))
+
+    def _read_compare(self, node: Any, inner: _Inner) -> _Term | None:
+        tests = []
+        for op, (left, right) in zip(
+            node.ops, pairwise([node.left, *node.comparators]), strict=True
+        ):
+            name = type(op).__name__
+            if name in _OPERATORS:
+                tests.append(_operation(_OPERATORS[name], inner(left), inner(right)))
+            elif name in ("In", "NotIn") and type(right).__name__ == "Tuple":
+                among = _is_among(inner(left), list(map(inner, right.elts)))
+                tests.append(among if name == "In" else _negation(among))
+            else:
+                return None
+        return _chained(tests, is_or=False)
+
+    def _read_call(self, node: Any, inner: _Inner) -> _Term | None:
+        name = "" if node.keywords else self._source(node.func)
+        parts = list(map(inner, node.args))
+        if name == "first" and not parts:
+            return _Term(_first, "number")
+        if name == "join" and parts:
+            return _Term(_joined, "cell", *parts)
+        if name == "abs" and len(parts) == 1:
+            zero = _number_term(0)
+            signed = [_operation(operator, zero, parts[0]) for operator in (sub, add)]
+            return _either(_operation(lt, signed[1], zero), *signed)
+        if name == "round" and len(parts) in (1, 2):
+            digits = "".join(map(self._source, node.args[1:])) or "0"
+            is_plain = re.fullmatch("-?(1[0-8]|[0-9])", digits)
+            return _Term(_rounded, "number", parts[0], value=int(digits)) if is_plain else None
+        if name == "find" and len(parts) == 2 and parts[0].kind == "text" and not parts[0].parts:
+            return _Term(
+                _found, "cell", parts[1], value=_compile_pattern(self.flag, parts[0].value)
+            )
+        return None
 
 
-# ---- Rows that are read as written, but may not be what their author meant -----------------------
+_Inner = Callable[[Any], _Term]
 
 
-def _find_rounded_ids(rows: _Rows, values: _Values, plan: _Plan) -> Iterator[Finding]:
-    if "+" not in rows.ids.joined:
-        return
-    is_scientific = re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch
-    rounded = [index for index, text in enumerate(values.ids) if is_scientific(text)]
-    if rounded:
-        column = plan.roles["order_id"]
-        cause = (
-            f"{column} {_quote(values.ids[rounded[0]])} looks rounded by a spreadsheet, so "
-            f"different orders may share it ({_plural(len(rounded), 'row')}); "
-            "export the ids as text"
-        )
-        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
+def _mask_token(token: re.Match[str]) -> str:
+    from keyword import iskeyword
+
+    text = token[0]
+    if text.isspace() or text in "#\\":
+        return " " if text.isspace() else "?"
+    if text[0] in "\"'`":
+        return f'"{"x" * (len(text) - 2)}"'
+    return text if iskeyword(text) else "x" * len(text)
 
 
-# ==== 7. Contracts ================================================================================
+def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern, re.IGNORECASE)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise _usage_error(f"{flag}: the pattern {_quote(pattern)} is not valid: {error}") from None
+
+
+# ==== 9. Contracts ================================================================================
+#
+# Upstream changes its files without telling. In come a drop's table and a contract. Out go the
+# breaches, each with its owner and the outputs that it reaches, and on request the rows cast to type.
+#
+#     amount: median [5, 500]      tonight's median is 4,200      ->   change_unit
+#
+# The hard part is to check and to conform by one rule, so that what passed is what is written. Both
+# are the same cast. Rows that were skipped as bad are not checked again.
 
 _BreachKind = Literal[
     "drop_column",
@@ -3296,7 +3562,7 @@ def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Brea
             )
             yield _Breach("rename_column", name, cause, rows)
         else:
-            yield _Breach("drop_column", name, _missing_column_advice(table, name, plan), rows)
+            yield _Breach("drop_column", name, _why_missing(table, name, plan), rows)
     for name in new_names:
         yield _Breach("add_column", name, "is new", table.count_filled(name))
 
@@ -3508,7 +3774,7 @@ def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
 
 
 def _amount_field(plan: _Plan) -> _Field | None:
-    keys = plan.aliases[_column_key(plan.roles["amount"])]
+    keys = plan.aliases.get(_column_key(plan.money_columns[0]), [])
     fields = _contract_fields(plan.params["contract"])
     return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
@@ -3633,7 +3899,9 @@ class _Caster:
         struct = {}
         for field in fields:
             name = field["name"]
-            alike = (other for other in rest if _column_key(other) == _column_key(name))
+            alike = (
+                other for key in _field_keys(field) for other in rest if _column_key(other) == key
+            )
             item = value[name] if name in value else rest.pop(next(alike, name), _ABSENT)
             struct[name] = self.cast(item, field, f"{path}.{name}")
         for name, item in rest.items():
@@ -3675,6 +3943,8 @@ def _as_decimal(value: int, scale: int) -> Any:
 
 
 def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
+    if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
+        return float(_fold(cell))
     value, scale = _parse_table_number(cell, notation)
     exact = _as_decimal(value, scale)
     (stored,) = array("f" if kind == "float" else "d", [float(exact)])
@@ -3727,7 +3997,15 @@ def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
     return {"date": day, "time": clock}.get(kind, f"{day}T{clock}")
 
 
-# ---- Contract files ------------------------------------------------------------------------------
+# ==== 10. Contract files ==========================================================================
+#
+# A contract may be TOML, JSON, YAML or an Iceberg table. In comes its path, and out goes the one
+# form in which params record it.
+#
+#     nullable: no   (YAML)      "required": true   (Iceberg)      ->   {"nullable": false}
+#
+# The hard part is YAML, which the standard library lacks. A small part of it is read here, and all
+# else is refused with its line. A scalar gets the type that its key calls for, so NO stays text.
 
 _FILE_TYPES = ("string", "integer", "decimal", "boolean", "date", "timestamp")
 # Iceberg's timestamp must have no zone, while a contract file's may. So it becomes timestamp_ntz.
@@ -3739,7 +4017,8 @@ _TABLE_TYPES = (
 )
 
 
-def _find_contract_file(path: str) -> str:
+def _find_contract_file(path: _Path) -> str:
+    path = _as_path(path, "contract")
     return _newest_table_metadata(path) if os.path.isdir(path) else path
 
 
@@ -3777,7 +4056,7 @@ def _contract_parser(path: str) -> Callable[[str], Any]:
     for suffix, parse in parsers.items():
         if path.lower().endswith(suffix):
             return parse
-    if os.path.isfile(path) and _starts_like_manifest(path):
+    if os.path.isfile(path) and _read_start(path, 50).split()[:2] == [b"{", b'"manifest_version":']:
         return _parse_contract_json
     cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
     raise _cannot_run("bad_contract", cause, path)
@@ -3875,12 +4154,13 @@ def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
 
-_YAML_QUOTED = r"""  " (?: [^"\\] | \\. )*+ "  |  ' (?: [^'] | '' )*+ '  """
+# No pattern here is possessive, since Python 3.11.0 to 3.11.4 match those wrongly.
+_YAML_QUOTED = r"""  " (?: [^"\\] | \\. )* "  |  ' (?: [^'] | '' )* ' (?! ' )  """
 _YAML_START = r"(?: [^-?:,\[\]{}\#&*!|>'\"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) )"  # of a plain scalar
 _YAML_KEY = (
     rf"(?x) ( {_YAML_QUOTED} | {_YAML_START} (?: (?! \s\# ) . )*? ) [ \t]* : (?: [ \t]+ | $ )"
 )
-_YAML_GAP = r"(?: \s | (?<= \s ) \# [^\n]* )*+"
+_YAML_GAP = r"(?: \s | (?<= \s ) \# [^\n]* (?! [^\n] ) )* (?! \s | (?<= \s ) \# )"
 _YAML_ITEM = rf"""(?xs) {_YAML_GAP}
     (?P<item> {_YAML_QUOTED} | {_YAML_START} (?: (?! \s+ [\#,\]] | :[\s,\]] ) [^,\[\]{{}}] )* )?
     {_YAML_GAP} (?P<end> [,\]] )"""
@@ -4137,7 +4417,7 @@ def _table_field_names(contract: Mapping[str, Any] | None) -> list[str]:
         return []
     fields = _contract_fields(contract)
     plain_keys = {"name", "type", "nullable"}
-    if any(field.keys() - {"fields", "default"} != plain_keys for field in fields):
+    if any(field.keys() - {"fields", "default", "aliases"} != plain_keys for field in fields):
         return []
     return [field["name"] for field in fields]
 
@@ -4150,10 +4430,20 @@ def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
     }
     if "owner" in metadata.get("properties", {}):
         contract["owner"] = metadata["properties"]["owner"]
-    for field in map(_table_field, _current_schema(metadata)["fields"]):
+    names = _group_by(itemgetter("id"), _fields_with_ids(metadata.get("schemas", [])))
+    for field in _table_fields(_current_schema(metadata)["fields"], names):
         may_be_absent = field["nullable"] or "default" in field
         contract["optional_columns" if may_be_absent else "required_columns"].append(field)
     return contract
+
+
+def _fields_with_ids(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict) and node.keys() >= {"id", "name"}:
+        yield node
+    for child in (
+        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
+        yield from _fields_with_ids(child)
 
 
 def _current_schema(metadata: dict[str, Any]) -> Any:
@@ -4163,18 +4453,26 @@ def _current_schema(metadata: dict[str, Any]) -> Any:
     return schemas[metadata["current-schema-id"]]
 
 
-def _table_field(source: dict[str, Any]) -> _Field:
-    kind = source["type"]
-    type_name = kind if isinstance(kind, str) else kind["type"]
-    if type_name == "timestamp":
-        type_name = "timestamp_ntz"
-    field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
-    parts = _table_type_parts(kind)
-    if parts:
-        field["fields"] = [_table_field(part) for part in parts]
-    if source.get("write-default") is not None:
-        field["default"] = _table_default(source["write-default"], kind)
-    return field
+def _table_fields(sources: list[Any], versions: dict[int, list[Any]]) -> Iterator[_Field]:
+    """A field keeps its id when it is renamed, so its `versions` give its older names."""
+    taken = {_column_key(source["name"]) for source in sources}
+    for source in sources:
+        kind = source["type"]
+        type_name = re.sub(
+            "^timestamp$", "timestamp_ntz", kind if isinstance(kind, str) else kind["type"]
+        )
+        field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
+        older = {
+            _column_key(old["name"]): old["name"] for old in versions.get(source.get("id"), [])
+        }
+        if older.keys() - taken:
+            field["aliases"] = [older[key] for key in older if key not in taken]
+            taken.update(older)
+        if _table_type_parts(kind):
+            field["fields"] = list(_table_fields(_table_type_parts(kind), versions))
+        if source.get("write-default") is not None:
+            field["default"] = _table_default(source["write-default"], kind)
+        yield field
 
 
 def _table_type_parts(kind: Any) -> list[dict[str, Any]]:
@@ -4204,7 +4502,17 @@ def _table_default(value: Any, kind: Any) -> Any:
     return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
 
 
-# ==== 8. Readers ==================================================================================
+# ==== 11. Readers =================================================================================
+#
+# In come a drop's bytes: delimited text, JSON Lines or a workbook. Out goes a table of text cells,
+# by column, with the line on which each row starts.
+#
+#     Sales in March
+#     Order ID;Shop;Amount      ->   orderid: ["A"]   shop: ["s"]   amount: ["1,50"]   lines: [3]
+#     A;s;"1,50"
+#
+# The hard part is that a file as people save it must give the same table as a clean one, and a line
+# that could be read in two ways must give none. Each fast path steps aside at the first doubt.
 
 _MAX_CELL_CHARS = 1 << 20
 _MAX_COLUMNS = 4096
@@ -4242,8 +4550,14 @@ class _Table(NamedTuple):
     findings: list[Finding]
     aliases: dict[str, list[str]]
     is_json: bool = False
-    has_faulty_cells: bool = False
+    is_workbook: bool = False
+    footers: Sequence[int] = ()  # the lines of its totals rows
     subtotals: Mapping[int, int] = {}  # by line, how many rows above it a row adds up
+    suspects: Mapping[int, str] = {}  # by line, why a row looks like a total; subtotals are too
+    merged: Mapping[
+        str, list[list[int]]
+    ] = {}  # the lines that each merged cell spans, by column key
+    counted_lines: set[int] | None = None  # once they are known, where cells are merged
 
     def find(self, name: str) -> list[str]:
         """The keys of the columns that supply this name. Only in JSON can there be several."""
@@ -4261,7 +4575,7 @@ class _Table(NamedTuple):
         return [_first_present(cells) for cells in zip(*columns, strict=True)]
 
     def faults_in(self, name: str) -> dict[int, str]:
-        cells = self.column(name) if self.has_faulty_cells else []
+        cells = self.column(name) if self.is_workbook else []
         return {index: cell.why for index, cell in enumerate(cells) if isinstance(cell, _Faulty)}
 
     def with_column(self, name: str, cells: list[str]) -> _Table:
@@ -4421,30 +4735,31 @@ def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
     return _HeaderFit(len(found), len(keys))
 
 
-def _has_columns(cells: Iterable[str], names: list[str], plan: _Plan) -> bool:
-    return _header_fit(cells, plan._replace(needed=names)).needed_columns == len(names)
-
-
-def _missing_column_advice(table: _Table, name: str, plan: _Plan) -> str:
+def _why_missing(table: _Table, name: str, plan: _Plan) -> str:
     """Completes the sentence "The column ..."."""
-    key = _column_key(name)
-    roles = [role for role, column in plan.roles.items() if _column_key(column) == key]
-    remedy = ""
-    if roles:
-        remedy = f"; name the right one with --column {roles[0]}=NAME"
-        remedy += _WAYS_TO_DO_WITHOUT.get(roles[0], "").replace("COLUMN", name)
+    roles = [
+        role for role, column in plan.roles.items() if _column_key(column) == _column_key(name)
+    ]
+    remedy = "".join(
+        f"; --column {role}=NAME names another{_WAYS_TO_DO_WITHOUT.get(role, '')}"
+        for role in roles[:1]
+    )
     if any("\0" in found for found in table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
     on_one_line = (" ".join(name.split()) for name in table.names.values())
     found = _quote_list(on_one_line, most=80) or "no column"
-    return f"is missing{remedy}. Found: {found}"
+    return f"is missing{remedy.replace('COLUMN', name)}. Found: {found}"
 
 
 _WAYS_TO_DO_WITHOUT = {
-    "order_id": ", or make each row an order with --fill 'COLUMN={row}'",
-    "shop": ", or give all rows one shop with --fill COLUMN=NAME or --fill 'COLUMN={file}'",
-    "qty": ", or count each row as one unit with --column qty=",
+    "order_id": ", and --fill 'COLUMN={row}' numbers the rows",
+    "shop": ", and --fill COLUMN=NAME gives all rows one",
+    "qty": ", and --column qty= reads none",
 }
+
+
+def _has_columns(cells: Iterable[str], names: list[str], plan: _Plan) -> bool:
+    return _header_fit(cells, plan._replace(needed=names)).needed_columns == len(names)
 
 
 # ---- Delimited text: CSV and its kin -------------------------------------------------------------
@@ -4470,13 +4785,17 @@ class _Record(NamedTuple):
 
 def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
     with _csv_cell_limit():
-        above, separator = _find_header(file, text, plan)
+        above: list[str] = []
+        if plan.params["no_header"]:
+            text, separator = _with_lettered_header(text, plan)
+        else:
+            above, separator = _find_header(file, text, plan)
         body = text[sum(map(len, above)) :]
-        header_line = len(above) + 1
+        header_line = len(above) + (not plan.params["no_header"])
         grid = _split_quickly(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
         rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
-    if not plan.is_legacy and "=" in text and '="' in text:  # the first search is far quicker
+    if plan.version != "1.0" and "=" in text and '="' in text:  # the first search is far quicker
         grid = grid._replace(header=_strip_guards(grid.header), cells=_strip_guards(grid.cells))
     names = _name_columns(grid.header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
@@ -4512,7 +4831,7 @@ def _csv_cell_limit() -> Iterator[None]:
 
 def _strip_guards(cells: list[str]) -> list[str]:
     """Exporters write ="00452" so that a spreadsheet keeps the zeros."""
-    guarded = re.compile(r'\s*="((?:[^"]|"")*+)"\s*').fullmatch
+    guarded = re.compile(r'\s*="([^"]*(?:""[^"]*)*)"\s*').fullmatch
     matches = (guarded(cell) if '="' in cell else None for cell in cells)
     return [
         match[1].replace('""', '"') if match else cell
@@ -4547,7 +4866,7 @@ def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
 
 def _first_lines(text: str, most: int) -> list[str]:
     """With their ends. `str.splitlines` would also split at a form feed or U+2028."""
-    line = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
+    line = re.compile(r"(?=[\s\S])[^\r\n]*(?:\r\n?|\n)?")
     return [match[0] for match in islice(line.finditer(text, 0, 8 * _MAX_CELL_CHARS), most)]
 
 
@@ -4729,8 +5048,8 @@ def _strip_around_quotes(text: str, separator: str) -> str:
     if not re.search(rf'"(?:{space}|(?<={space}"))', text):
         return text
     in_cell = rf"[^\r\n{separator}]"
-    quoted = r'"[^"]*+(?:""[^"]*+)*"'
-    return re.sub(rf"(?<!{in_cell}){space}*+({quoted}){space}*+(?!{in_cell})", r"\1", text)
+    quoted = r'"[^"]*(?:""[^"]*)*"'
+    return re.sub(rf"(?<!{in_cell}){space}*({quoted}){space}*(?!{in_cell})", r"\1", text)
 
 
 def _find_rows_in_cells(
@@ -4751,9 +5070,9 @@ def _find_rows_in_cells(
 def _find_rows_above_header(
     table: _Table, above: Iterable[tuple[int, list[str]]], plan: _Plan
 ) -> Iterator[Finding]:
-    around = rf"(?:{re.escape(plan.params['currency_sign'] or '$')}|\W)*+"
-    is_number = re.compile(rf"{around}\d[\d.,' ]*{around}").fullmatch
-    amount_keys = table.find(plan.roles["amount"])
+    around = rf"\W{{0,9}}(?:{re.escape(plan.params['currency_sign'] or '$')}\W{{0,9}})?"
+    is_number = re.compile(rf"{around}\d[\d.,' ]{{0,99}}{around}").fullmatch
+    amount_keys = table.find(plan.money_columns[0])
     for line, cells in above:
         filled = [cell.strip() for cell in cells if cell.strip()]
         is_full = len(filled) >= len(table.names) > 2 and any(map(is_number, filled))
@@ -4767,8 +5086,8 @@ def _find_rows_above_header(
 
 def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> Iterator[Finding]:
     """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
-    money = {key: name for name in plan.terms for key in table.find(name)}
-    used = {key for name in [*plan.roles.values(), *plan.terms] for key in table.find(name)}
+    money = {key: name for name in plan.money_columns for key in table.find(name)}
+    used = {*money, *(key for name in plan.roles.values() for key in table.find(name))}
     for key, next_key in pairwise(table.names):
         if key not in money or (next_key in used and not has_spare_comma):
             continue
@@ -4849,7 +5168,10 @@ def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
 
 
 def _role_keys(plan: _Plan) -> set[str]:
-    return {key for name in plan.roles.values() for key in plan.aliases[_column_key(name)]}
+    names = plan.roles.values()
+    return {
+        key for name in names if not plan.computes(name) for key in plan.aliases[_column_key(name)]
+    }
 
 
 def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
@@ -4928,7 +5250,7 @@ def _parse_json(text: str) -> Any:
 def _is_nested_too_deep(text: str) -> bool:
     if text.count("[") + text.count("{") <= _MAX_DEPTH:
         return False
-    brackets = re.sub(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[^][{}"]++', "", text)
+    brackets = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', "", text)
     depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
     return any(depth > _MAX_DEPTH for depth in depths)
 
@@ -5039,9 +5361,37 @@ def _sheet_named(name: str, book: _Workbook) -> _Sheet:
 
 def _find_header_row(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _SheetRow | None:
     first_rows = list(islice(book.rows(sheet), _MAX_HEADER_LINE))
+    if first_rows and plan.params["no_header"]:
+        width = max(max(row.cells) for row in first_rows) + 1
+        return _SheetRow(0, dict(enumerate(_column_letters(width))), False)
     complete = (row for row in first_rows if _has_columns(row.cells.values(), plan.needed, plan))
     closest = max(first_rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
     return next(complete, closest)
+
+
+def _column_letters(width: int) -> list[str]:
+    names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
+    return list(map("".join, islice(chain.from_iterable(names), width)))
+
+
+def _with_lettered_header(text: str, plan: _Plan) -> tuple[str, str]:
+    """The text under a header of its own, and the separator that splits its lines most evenly."""
+    lines = _first_lines(text, _MAX_HEADER_LINE)
+    trials = []
+    for separator in "\t;|,":  # a comma is the likeliest to stand inside a cell too
+        widths = Counter({1: 0})
+        with suppress(csv.Error):
+            widths.update(
+                map(
+                    len, filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True))
+                )
+            )
+        ((width, rows),) = widths.most_common(1)
+        header = _column_letters(min(width, _MAX_COLUMNS + 1))
+        fit = _header_fit(header, plan).needed_columns, width > 1, rows
+        trials.append((fit, f"{separator.join(header)}\n{text}", separator))
+    _, text, separator = max(trials, key=itemgetter(0))
+    return text, separator
 
 
 def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
@@ -5064,44 +5414,74 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
             hidden += [row.line] * row.is_hidden
             for place, column in enumerate(columns):
                 column.append(row.cells.get(place, ""))
-    cells = dict(zip(names, columns, strict=True)).__getitem__
-    table = _Table(book.file, names, cells, lines, {}, [], plan.aliases, has_faulty_cells=True)
+    cells = dict(zip(names, columns, strict=True))
+    table = _Table(
+        book.file, names, cells.__getitem__, lines, {}, [], plan.aliases, is_workbook=True
+    )
+    # Version 1.1 took the later rows of a merged cell for blank, and may have skipped them.
+    if plan.version >= "1.2" or plan.params["bad_rows"] == "stop":
+        table = table._replace(merged=_spread_merged_cells(book.merged, cells, lines))
     table.findings.extend(_find_rows_above_header(table, above, plan))
     table.findings.extend(_find_doubtful_cells(table, plan))
     for kind, what, found in (
         ("hidden_rows", "hidden or filtered rows are read like the others", hidden),
         ("unheaded_cells", "cells to the right of the header's last are not read", unheaded),
+        (
+            "merged_cells",
+            "a merged cell holds for each of its rows, and money or qty in it counts once",
+            sorted({line for spans in table.merged.values() for line in chain(*spans)}),
+        ),
     ):
         if found:
             cause = f"{what} ({_plural(len(found), 'row')})"
             note = _finding(kind, "note", cause, book.file, found[0])
             table.findings.append(note | {"rows": len(found)})
-    return table
+    return table._replace(footers=[line for line in book.totals_rows(sheet) if line in lines])
+
+
+def _spread_merged_cells(
+    references: list[str], cells: dict[str, list[str]], lines: list[int]
+) -> dict[str, list[list[int]]]:
+    """Copy each down its rows. Returns their lines, by the column's key."""
+    merged = defaultdict(list)
+    for letters, first, last in re.findall(r"([A-Z]+)(\d+):[A-Z]+(\d+)", " ".join(references)):
+        start, stop = bisect_left(lines, int(first)), bisect_right(lines, int(last))
+        for key in islice(cells, _column_place(letters), _column_place(letters) + 1):
+            if stop - start > 1 and lines[start] == int(first):
+                cells[key][start:stop] = [cells[key][start]] * (stop - start)
+                merged[key].append(lines[start:stop])
+    return dict(merged)
 
 
 def _find_doubtful_cells(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    def is_long_number(cell: str) -> bool:
-        return type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
+    def finding(kind: str, severity: _Severity, name: str, indexes: list[int], why: str) -> Finding:
+        cause = f"{name} {_quote(table.column(name)[indexes[0]])} {why} ({_plural(len(indexes), 'row')})"
+        found = _finding(kind, severity, cause, table.file, table.lines[indexes[0]], name)
+        return found | {"rows": len(indexes)}
 
-    rounded = (
-        f"is a number of over {_SIGNIFICANT_DIGITS} digits, which Excel has rounded, so different "
-        "orders may share it; export the ids as text"
-    )
-    unworked = (
-        "is the saved value of a formula that may never have been worked out; save it in Excel"
-    )
-    doubts = [
-        ("scientific_id", [plan.roles["order_id"], *plan.params["key"]], is_long_number, rounded),
-        ("unworked_formula", plan.needed, _Placeholder.__instancecheck__, unworked),
-    ]
-    for kind, names, is_doubtful, why in doubts:
-        for name in names:
-            cells = table.column(name)
-            indexes = list(compress(count(), map(is_doubtful, cells)))
-            if indexes:
-                cause = f"{name} {_quote(cells[indexes[0]])} {why} ({_plural(len(indexes), 'row')})"
-                finding = _finding(kind, "warn", cause, table.file, table.lines[indexes[0]], name)
-                yield finding | {"rows": len(indexes)}
+    for name in [plan.roles["order_id"], *plan.params["key"]]:
+        cells = table.column(name)
+        long = list(compress(count(), map(_is_long_number, cells)))
+        if long and all(
+            _may_be_rounded(cells[index]) for index in long
+        ):  # as one id may, by chance
+            why = "is a number that seems to have lost digits, so orders may share it; export the ids as text"
+            is_sure = len(long) > 1 and plan.version >= "1.2"
+            yield finding("scientific_id", "stop" if is_sure else "warn", name, long, why)
+    for name in plan.needed:
+        unworked = list(_indexes_of({_Placeholder}, map(type, table.column(name))))
+        if unworked:
+            why = "is the saved value of a formula that may never have been worked out; save it in Excel"
+            yield finding("unworked_formula", "warn", name, unworked, why)
+
+
+def _is_long_number(cell: str) -> bool:
+    return type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
+
+
+def _may_be_rounded(digits: str) -> bool:
+    """By Excel, or by a program that held it as a float."""
+    return not digits[_SIGNIFICANT_DIGITS:].strip("0") or int(digits) == int(float(digits)) > 2**53
 
 
 class _Workbook:
@@ -5137,13 +5517,23 @@ class _Workbook:
     def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
         """Those that are not blank, as they come out of the archive."""
         line = 0
-        for row in self._elements(sheet.part, "row"):
+        self.merged: list[str] = []  # such as A2:A4; they are known after the last row
+        for row in self._elements(sheet.part, "row", "mergeCell"):
+            if row.tag.endswith("mergeCell"):
+                self.merged.append(row.get("ref", ""))
+                continue
             previous, line = line, int(row.get("r", line + 1))
             if not previous < line < 1 << 31:
                 raise ValueError(f"row {line} comes after row {previous}")
             cells = self._read_cells(row)
             if cells:
                 yield _SheetRow(line, cells, row.get("hidden") in ("1", "true"))
+
+    def totals_rows(self, sheet: _Sheet) -> Iterator[int]:
+        for part in _targets_of("table", self._relations(sheet.part)):
+            for table in self._attributes(part, "table"):
+                if int(table.get("totalsRowCount", 0)):
+                    yield int(re.sub(r".*\D", "", table["ref"]))
 
     def _read_cells(self, row: Any) -> dict[int, str]:
         namespace = row.tag.removesuffix("row")
@@ -5222,7 +5612,9 @@ class _Workbook:
                 posixpath.basename(relation["Type"]),
                 posixpath.normpath(posixpath.join(folder, relation["Target"])).lstrip("/"),
             )
-            for relation in self._attributes(listing, "Relationship")
+            for relation in (
+                self._attributes(listing, "Relationship") if listing.lower() in self.parts else []
+            )
         }
 
     def _read_date_styles(self, part: str) -> Iterator[tuple[str, str]]:
@@ -5314,6 +5706,8 @@ def _unsaved_cell(formula: str | None, saved: str | None, kind: str) -> str:
 def _sheet_number(saved: str) -> str:
     if "_" in saved:  # which float would take
         raise ValueError(f"{_quote(saved)} is stored as a number")
+    if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
+        return _TypedNumber(saved)
     text = f"{float(saved) + 0.0:.{_SIGNIFICANT_DIGITS}g}"  # adding 0.0 turns -0 into 0
     if "e" in text:
         from decimal import Decimal
@@ -5369,9 +5763,26 @@ _DROP_SUFFIXES = tuple(
 _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-# ==== 9. Reconciliation ===========================================================================
+# ==== 12. Reconciliation ==========================================================================
+#
+# Our total is not accounting's. In come our ledger and their files. Out goes a bridge: steps, each
+# with a cause and its orders, that add up to the difference exactly.
+#
+#     ours    A 10.00   B 20.00 excluded   C 40.00          ours        50.00
+#     theirs  A 10.00   B 20.00                             excluded   +20.00
+#                                                           only_ours  -40.00
+#
+# The hard part is that their books seldom have our ids. So the key can be found in a memo, or be a
+# day, a payout or the amount itself. After that there is one mechanism, and an "order" below is
+# whatever shares a key. A cause is claimed only where it is proved to the cent.
 
 _OURS, _THEIRS = "ours", "theirs"
+
+
+class _CausePart(TypedDict):
+    cause: str
+    amount_cents: int
+    detail: str | None
 
 
 class _OrderGap(TypedDict):
@@ -5379,6 +5790,7 @@ class _OrderGap(TypedDict):
     cause: str
     detail: str | None
     delta_cents: int
+    parts: NotRequired[list[_CausePart]]
     ours: list[_Row]
     theirs: list[_Row]
 
@@ -5413,6 +5825,7 @@ class _Reconciliation(_Report):
     other_params: _Params | None
     shop: str | None
     level: Literal["order", "shop", "total"]
+    by: str | None
     ours_cents: int
     theirs_cents: int
     delta_cents: int
@@ -5424,9 +5837,10 @@ class _Reconciliation(_Report):
 
 
 def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
-    result, findings = _rebuild_as_recorded(stored, question.drops, keeps_cells=True)
+    pattern = _if_given(partial(_compile_pattern, "--match"), question.match)
+    result, findings = _rebuild_as_recorded(stored, question.drops, keeps="others")
     ours = _Side(_OURS, result)
-    our_cents = _money_of(question.shop, result.amounts())
+    our_cents = _money_of(question.shop, ours.amounts())
     report = _Reconciliation(
         ok=True,
         findings=findings,
@@ -5437,6 +5851,7 @@ def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
         other_params=None,
         shop=question.shop,
         level="total",
+        by=question.by,
         ours_cents=our_cents,
         theirs_cents=0,
         delta_cents=0,
@@ -5447,9 +5862,9 @@ def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
         leads=[],
     )
     if question.expect is None:
-        _compare_with_files(report, ours, question)
+        _compare_with_files(report, ours, question, pattern)
     else:
-        _check_shop_exists(question.shop, result.all_shops)
+        _check_shop_exists(question.shop, ours.ledger.all_shops)
         report["theirs_cents"] = _parse_expected(question.expect, result.plan)
     report["delta_cents"] = our_cents - report["theirs_cents"]
     if report["level"] != "order":
@@ -5459,36 +5874,43 @@ def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
 
 
 def _parse_expected(text: str, plan: _Plan) -> int:
-    notation = _money_notation(plan)._replace(mark=".", is_legacy=False)
-    amounts = _parse_numbers([text], notation._replace(is_wary=plan.params["decimals"] < 3))
-    cents = _rescale(amounts, plan.params["decimals"], None, "is too fine")
+    decimals = plan.params["decimals"]
+    notation = _Notation(".", plan.params["currency_sign"] or "", is_wary=decimals < 3)
+    cents = _rescale(_parse_numbers([text], notation), decimals, None, "is too fine")
     if cents.faults:
         example = plan.money(123456789)
         raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
     return cents.values[0]
 
 
-def _compare_with_files(report: _Reconciliation, ours: _Side, question: _Question) -> None:
+def _compare_with_files(
+    report: _Reconciliation, ours: _Side, question: _Question, pattern: re.Pattern[str] | None
+) -> None:
     theirs, findings = _read_their_side(question, ours.plan)
     report["other"] = _named_hashes(theirs.result.inputs())
     report["other_params"] = theirs.plan.params
-    report["findings"] += [*findings, *_check_comparable(ours, theirs, question.shop)]
-    report["findings"] += _match_sides(ours, theirs)
-    _check_shop_exists(question.shop, {*ours.result.all_shops, *theirs.amounts()})
+    report["findings"] += [*findings, *_check_comparable(ours, theirs, question)]
+    report["findings"] += _match_sides(ours, theirs, question, pattern)
+    _check_shop_exists(question.shop, {*ours.ledger.all_shops, *theirs.amounts()})
     report["theirs_cents"] = _money_of(question.shop, theirs.amounts())
     if theirs.has_shops:
         changes = _shop_changes(theirs.amounts(), ours.amounts())
         report["shops"] = [change for change in changes if question.shop in (None, change["shop"])]
         report["level"] = "shop"
-    if ours.has_ids and theirs.has_ids:
+    if question.by is not None or (ours.has_ids and theirs.has_ids):
         _compare_orders(report, ours, theirs)
 
 
 def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None:
     shop = report["shop"]
+    journal = list(_check_balanced_journal(theirs))
     differing, counted_orders = _find_differing_orders(ours, theirs, shop)
-    causes = _assign_causes(differing)
-    orders = list(map(_describe_gap, differing, causes, repeat(shop)))
+    rules = [rule for rule in _ORDER_RULES if not journal or rule is not _refund]
+    if report["by"] == "amount":  # with no key, nothing more can be proved
+        rules = [_on_one_side]
+    explanations = _explain_orders(differing, rules, shop)
+    orders = list(map(_describe_gap, differing, explanations, repeat(shop)))
+    report["findings"] += journal
     report["level"] = "order"
     report["orders"] = sorted(orders, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
     report["bridge"] = _build_bridge(orders)
@@ -5498,20 +5920,38 @@ def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None
     }
     for side in (ours, theirs):
         cause = f"only_{side.name}"
-        has_cause = (found.name == cause for found in causes)
+        has_cause = (gap["cause"] == cause for gap in orders)
         numbers = {order.number for order in compress(differing, has_cause)}
         report["leads"] += _leads_for_cause(side, numbers, cause, shop)
 
 
-def _describe_gap(order: _Order, cause: _Cause, shop: str | None) -> _OrderGap:
-    return _OrderGap(
-        order_id=(order.ours.rows or order.theirs.rows)[0].row["order_id"] or "",
-        cause=cause.name,
-        detail=cause.detail,
+def _describe_gap(order: _Order, parts: list[_Part], shop: str | None) -> _OrderGap:
+    half = order.ours if order.ours.rows else order.theirs
+    gap = _OrderGap(
+        order_id=half.side.labels[half.rows[0]],
+        cause=parts[0].cause,
+        detail=parts[0].detail,
         delta_cents=order.gap_in(shop),
-        ours=[entry.row for entry in order.ours.rows],
-        theirs=[entry.row for entry in order.theirs.rows],
+        ours=list(map(order.ours.side.row, order.ours.rows)),
+        theirs=list(map(order.theirs.side.row, order.theirs.rows)),
     )
+    if len(parts) > 1:
+        gap["parts"] = [
+            _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
+            for part in parts
+        ]
+    return gap
+
+
+def _booked_parts(orders: list[_OrderGap]) -> dict[tuple[str, str | None], list[_CausePart]]:
+    """What the bridge books under each cause and detail."""
+    parts = []
+    for gap in orders:
+        whole = _CausePart(
+            cause=gap["cause"], amount_cents=gap["delta_cents"], detail=gap["detail"]
+        )
+        parts += gap.get("parts", [whole])
+    return _group_by(itemgetter("cause", "detail"), parts)
 
 
 def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
@@ -5519,10 +5959,10 @@ def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
         _BridgeStep(
             cause=cause,
             detail=detail,
-            orders=len(group),
-            delta_cents=sum(order["delta_cents"] for order in group),
+            orders=len(parts),
+            delta_cents=sum(part["amount_cents"] for part in parts),
         )
-        for (cause, detail), group in _group_by(itemgetter("cause", "detail"), orders).items()
+        for (cause, detail), parts in _booked_parts(orders).items()
     ]
     return sorted(steps, key=lambda step: (-abs(step["delta_cents"]), step["cause"]))
 
@@ -5530,68 +5970,43 @@ def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
 # ---- The two sides -------------------------------------------------------------------------------
 
 # What their files are read under, besides our --decimals.
-_LEDGER_DEFAULTS = {"duplicates": "sum", "min_qty": None}
+_BOOKS_DEFAULTS = {"duplicates": "sum", "min_qty": None}
 _NO_SHOP = "(no shop)"
 
 
 class _Side:
-    """All rows of a result, as columns that run through its drops. Rejected rows come last."""
+    """A ledger, and what matching adds to it."""
 
     def __init__(self, name: str, result: _Result, has_shops: bool = True) -> None:
         self.name = name
         self.result = result
         self.plan = result.plan
-        self.drops = [drop.rows for drop in result.drops if drop.rows]
-        self.starts = list(accumulate((len(rows.lines) for rows in self.drops), initial=0))
-        self.rejected = [bad for drop in result.drops for bad in drop.rejected if not bad.is_total]
-        self.shops = list(chain.from_iterable(rows.shops.unpack() for rows in self.drops))
-        self.shops += [bad.row["shop"] or "" for bad in self.rejected]
-        rejected_cents = [bad.cents or 0 for bad in self.rejected]
-        self.cents = _join_ints([*(rows.cents for rows in self.drops), rejected_cents])
-        self.fates = b"".join(rows.fates for rows in self.drops)
-        self.fates += bytes([_REJECTED]) * len(self.rejected)
+        self.ledger = ledger = result.ledger
         self.has_shops = has_shops
-        self.has_ids = not self.fates or not all("\0" in order_id for order_id in self.ids())
+        self.shops = ledger.shops  # by our names for them
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
+        self.labels = ledger.ids()  # each row's key, as the answer shows it
+        self.keyless = set(_indexes_of({""}, self.labels))
+        if self.plan.fill_of(self.plan.roles["order_id"]) == "{row}":  # which no other file knows
+            places = ledger.join(lambda rows: (f"{rows.file}:{line}" for line in rows.lines))
+            self.keyless.update(compress(count(), map(eq, self.labels, places)))
+        self.has_ids = not self.labels or len(self.keyless) < len(self.labels)
+        self.is_grouped = False  # whether a key stands for many orders
         self.numbers: Sequence[int] = ()  # of each row's order, shared with the other side
 
-    def ids(self) -> Iterator[str]:
-        """A blank one, or one that {row} made, gets a prefix so that it matches none."""
-        ids = chain.from_iterable(rows.ids.unpack() for rows in self.drops)
-        if self.plan.fill_of(self.plan.roles["order_id"]) == "{row}":
-            places = (f"{rows.file}:{line}" for rows in self.drops for line in rows.lines)
-            ids = chain(map(self._set_apart, ids, places))
-        rejected = (self._set_apart(bad.row["order_id"], _place(bad.row)) for bad in self.rejected)
-        return chain(ids, rejected)
+    def row(self, row: int) -> _Row:
+        return self.ledger.row(row) if self.has_shops else self.ledger.row(row) | {"shop": None}
 
-    def _set_apart(self, order_id: str | None, place: str) -> str:
-        return order_id if order_id and order_id != place else f"{self.name}\0{place}"
-
-    def files(self) -> list[str]:
-        files = chain.from_iterable(repeat(rows.file, len(rows.lines)) for rows in self.drops)
-        return [*files, *(bad.row["file"] for bad in self.rejected)]
-
-    def entry(self, index: int) -> _Entry:
-        drop = bisect_right(self.starts, index) - 1
-        position = index - self.starts[drop]
-        if drop == len(self.drops):
-            row, key = self.rejected[position].row, ""
-        else:
-            row, key = self.drops[drop].row(position), self.drops[drop].key(position)
-        row = row if self.has_shops else row | {"shop": None}
-        return _Entry(index, self.shops[index], self.cents[index], self.fates[index], row, key)
-
-    def is_unreadable(self, index: int) -> bool:
-        return index >= self.starts[-1] and self.rejected[index - self.starts[-1]].cents is None
-
-    def counted_mask(self, shop: str | None) -> bytes:
+    def counted_mask(self, shop: str | None) -> bytes | bytearray:
         """1 for each row that is counted, in this shop or in any."""
-        counted = self.fates.translate(_ONE_IF_COUNTED)
-        return counted if shop is None else bytes(map(mul, counted, map(shop.__eq__, self.shops)))
+        counted = self.ledger.fates.translate(_ONE_IF[_COUNTED])
+        return (
+            counted if shop is None else bytes(map(mul, counted, map(eq, repeat(shop), self.shops)))
+        )
 
     def amounts(self) -> dict[str, int]:
         amounts: Counter[str] = Counter()
-        for shop, cents in self.result.amounts().items():
+        for shop, cents in self.ledger.amounts().items():
             amounts[self.our_shop_names.get(shop, shop)] += cents
         return amounts
 
@@ -5600,22 +6015,15 @@ class _Side:
             self.our_shop_names |= our_names
             self.shops = list(map(our_names.get, self.shops, self.shops))
 
-    def column_names(self) -> list[str]:
-        """Those that have no part in the sums, though they may decide which rows count."""
-        names = (name for drop in self.result.drops for name in drop.other_cells)
-        return [spellings[0] for spellings in _group_by(_column_key, names).values()]
-
     def unused_money_columns(self) -> list[str]:
-        used = set(map(_column_key, self.plan.needed))
-        unused = [name for name in self.column_names() if _column_key(name) not in used]
-        return list(filter(self._looks_like_money, unused))
-
-    def column(self, name: str) -> list[str]:
-        cells: list[str] = []
-        for drop, rows in zip(self.result.drops, self.drops, strict=True):
-            cells += _unpack_cells(next(self._cells_of(drop, name), [""] * len(rows.lines)))
-        cells += [""] * len(self.rejected)
-        return cells
+        used = set(map(_column_key, [*self.plan.needed, *self.plan.made]))
+        unused = [name for name in self.ledger.columns if _column_key(name) not in used]
+        starts = {name: self.ledger.first_cells(name, 100) for name in unused}
+        return [
+            name
+            for name in unused
+            if 2 * len(self.as_money(starts[name]).faults) <= len(starts[name])
+        ]
 
     def as_money(self, cells: list[str]) -> _Numbers:
         params = self.plan.params
@@ -5623,222 +6031,308 @@ class _Side:
         numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
         return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
 
-    def _looks_like_money(self, name: str) -> bool:
-        """By its first cells, which spares a column of text the unpacking."""
-        packed = (cells for drop in self.result.drops for cells in self._cells_of(drop, name))
-        start = _unpack_cells(next(packed, [])[:1000])[:100]
-        return 2 * len(self.as_money(start).faults) <= len(start)
-
-    def _cells_of(self, drop: _Drop, name: str) -> Iterator[str | list[str]]:
-        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
-        return (packed for own, packed in drop.other_cells.items() if _column_key(own) in keys)
-
 
 def _read_their_side(question: _Question, ours: _Plan) -> tuple[_Side, list[Finding]]:
     paths = question.reconcile or []
     try:
-        if len(paths) != 1 or not _names_a_run(paths[0]):
-            return _read_their_files(paths, question.options, ours)
+        if not _names_one_run(paths):
+            return _read_their_files(paths, question, ours)
         if question.options:
             raise _usage_error("is an output, and is read under its recorded options", paths[0])
-        result, findings = _rebuild_as_recorded(_load_run(paths[0]), None, keeps_cells=True)
+        result, findings = _rebuild_as_recorded(_load_run(paths[0]), None, keeps="others")
         return _Side(_THEIRS, result), findings
     except LineageError as error:
         raise LineageError(error.findings, exit_code=2) from None  # 1 says that the sides differ
 
 
 def _read_their_files(
-    paths: list[str], options: dict[str, Any], ours: _Plan
+    paths: list[str], question: _Question, ours: _Plan
 ) -> tuple[_Side, list[Finding]]:
     """Like any drops, but that they may lack the id or the shop."""
+    options = question.options
     named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
-    declared_missing = {"shop"} if named.get("shop") == "" else set()
-    if declared_missing:
+    missing = {"shop"} if named.get("shop") == "" else set()
+    if missing:
         options = options | {"columns": named | {"shop": _NO_SHOP}}
-    needs_qty = options.get("unit_price") or options.get("min_qty") is not None
+    makes_qty = re.search(r"(?im)^\W*qty\W*=", "\n".join(map(str, _as_list(options.get("let")))))
+    needs_qty = makes_qty or options.get("unit_price") or options.get("min_qty") is not None
     defaults = {"decimals": ours.params["decimals"], "columns": {} if needs_qty else {"qty": ""}}
-    settings = _settle_options(options, _LEDGER_DEFAULTS | defaults)
-    batch = _find_drops(paths, settings, command="trace")
+    settings = _settle_options(options, _BOOKS_DEFAULTS | defaults)
+    batch = _find_drops(paths, settings)
 
-    result = _build_with_stand_ins(declared_missing, batch.sources, settings.params)
+    result = _build_with_stand_ins(missing, batch.sources, settings.params)
     columns = settings.params["columns"]
-    unnamed = {role for role in ("order_id", "shop") if columns[role] == role and role not in named}
-    found_missing = _roles_that_all_lack(result)
-    if found_missing and found_missing <= unnamed:
-        missing = declared_missing | found_missing
+    lacking = [
+        role
+        for role in ("order_id", "shop")
+        if columns[role] == role and role in result.plan.required and role not in named
+        if all(drop.names_in_file.get(role) == [] for drop in result.drops)
+    ]
+    if lacking:
+        missing.update(lacking)
         result = _build_with_stand_ins(missing, batch.sources, settings.params)
-    findings = [*batch.findings, *result.findings, *_find_resent(result)]
+    findings = [*batch.findings, *result.findings, *_compare_versions(result, batch.kept)]
     if not settings.params["fill"]:
         findings = [finding for finding in findings if finding["kind"] != "filled"]
     _raise_if_stopped(findings)
-    findings += [_note_lacking_column(role, result) for role in sorted(found_missing)]
-    has_shops = "shop" not in declared_missing | found_missing
-    return _Side(_THEIRS, result, has_shops), findings
+    for role in (role for role in lacking if role == "shop" or question.by is None):
+        cause = (
+            f"their side has no column {_quote(role)}, so "
+            + ("shops are not compared" if role == "shop" else f"orders are not compared{_SEE_BY}")
+            + f". --column {role}=NAME names one of {_quote_list(result.ledger.columns, 80)}"
+        )
+        findings.append(_finding("not_compared", "note", cause, column=role))
+    return _Side(_THEIRS, result, has_shops="shop" not in missing), findings
+
+
+_SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
 
 
 def _build_with_stand_ins(roles: set[str], sources: list[_Source], params: _Params) -> _Result:
     stand_ins = {"order_id": "{row}", "shop": _NO_SHOP}
     fill = params["fill"] | {params["columns"][role]: stand_ins[role] for role in sorted(roles)}
-    plan = _make_plan(params | {"fill": fill})
-    return _build(sources, plan._replace(keeps_cells=True), "check")
+    return _build(sources, _make_plan(params | {"fill": fill})._replace(keeps="others"), "check")
 
 
-def _roles_that_all_lack(result: _Result) -> set[str]:
-    plan = result.plan
-    return {
-        role
-        for role, name in plan.roles.items()
-        if name in plan.required
-        and all(drop.names_in_file.get(name) == [] for drop in result.drops)
-    }
-
-
-def _note_lacking_column(role: str, result: _Result) -> Finding:
-    found = _distinct(name for entry in result.inputs() for name in entry["ignored_columns"])
-    what = {"shop": "shops", "order_id": "orders"}[role]
-    cause = (
-        f"their side has no column {_quote(role)}, so {what} are not compared; name one with "
-        f"--column {role}=NAME. Unused columns: {_quote_list(found, most=80) or 'none'}"
-    )
-    return _finding("not_compared", "note", cause, column=role)
-
-
-def _check_comparable(ours: _Side, theirs: _Side, shop: str | None) -> Iterator[Finding]:
+def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterator[Finding]:
     our_params = ours.plan.params
     if our_params["decimals"] != theirs.plan.params["decimals"]:
-        cause = f"the two sides have other --decimals; read theirs with {our_params['decimals']}"
+        cause = f"the two sides have other --decimals; ours has {our_params['decimals']}"
         raise _cannot_run("incomparable", cause)
-    matches_by_shop = ours.plan.is_keyed_by_shop() and ours.has_ids and theirs.has_ids
-    if not theirs.has_shops and (shop is not None or matches_by_shop):
-        flag = "--shop" if shop is not None else f"our --key {ours.plan.roles['shop']}"
+    by_ids = question.by is None and ours.has_ids and theirs.has_ids
+    if not theirs.has_shops and (
+        question.shop is not None or (by_ids and ours.plan.is_keyed_by_shop())
+    ):
+        flag = "--shop" if question.shop is not None else f"our --key {ours.plan.roles['shop']}"
         raise _usage_error(f"{flag} needs their shops; name the column with --column shop=NAME")
     if our_params["period"] and not theirs.plan.params["period"]:
         period = " ".join(_spell_option(our_params, "period"))
-        cause = (
-            "we count one period, and all their rows count; "
-            f"to cut theirs likewise, add {period} --column date=NAME"
-        )
-        yield _finding("no_period", "note", cause)
+        yield _finding("no_period", "note", f"we count {period}, and their rows of every day count")
     for side in (ours, theirs):
-        nameless = [bad.row for bad in side.rejected if not bad.row["order_id"]]
+        ledger = side.ledger
+        rejected = side.keyless.intersection(_places_of(_REJECTED, ledger.fates))
+        nameless = [row for row in rejected if not ledger.is_marked(row, "totals")]
         if nameless:
             cause = (
-                f"rejected rows with no readable id ({len(nameless):,} of {side.name}) match no "
-                "order, so one that seems to be on the other side only may be among them"
+                f"rejected rows of {side.name} with no readable id match no order, so one that "
+                "seems to be on the other side only may be among them"
             )
-            yield _finding(
-                "unmatched_rows", "note", cause, nameless[0]["file"], nameless[0]["line"]
-            )
-    if not ours.has_ids:
-        yield _finding("not_compared", "note", "our side has no ids, so orders are not compared")
+            yield ledger.warning("unmatched_rows", nameless, cause, None) | {"severity": "note"}
+    if question.by is None and ours.ledger.counted(ours.keyless):
+        what = "some of our rows have no id, and so no cause" if ours.has_ids else "we have no ids"
+        yield _finding("not_compared", "note", f"{what}{_SEE_BY}")
 
 
-# ---- Matching ------------------------------------------------------------------------------------
+def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
+    ledger = theirs.ledger
+    if min(ledger.cents, default=0) >= 0:
+        return
+    rows = list(filter(ledger.cents.__getitem__, ledger.counted()))
+    sums = ledger.sums_by(theirs.numbers, rows)
+    balanced = sum(not total["amount_cents"] for total in sums.values())
+    if balanced < 2 or 10 * balanced < 9 * len(sums):
+        return
+
+    def how_well_it_separates(name: str) -> tuple[int, int]:
+        sums = columns[name].values()
+        return sum(abs(total["amount_cents"]) for total in sums), -len(sums)
+
+    columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
+    columns[ledger.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
+    numbers = theirs.unused_money_columns()
+    column = max(columns, key=lambda name: (how_well_it_separates(name), name not in numbers))
+    accounts = [
+        f"{_quote(account)} {ledger.plan.money(total['amount_cents'])}"
+        for account, total in islice(columns[column].items(), _MAX_LABELS)
+    ]
+    cause = (
+        f"their rows net to 0 for {balanced:,} of {_plural(len(sums), 'id')}, as in a whole "
+        f"journal. By {column}: {', '.join(accounts)}. --where picks rows"
+    )
+    yield _finding("balanced_journal", "warn", cause, column=column)
+
+
+# ---- Keys ----------------------------------------------------------------------------------------
 
 _MIN_ORDERS_FOR_SHOP_NAME = 5
 
 
-def _match_sides(ours: _Side, theirs: _Side) -> list[Finding]:
+def _match_sides(
+    ours: _Side, theirs: _Side, question: _Question, pattern: re.Pattern[str] | None
+) -> list[Finding]:
     """Change both sides: their shops get our names, and all orders get shared numbers."""
-    findings = []
+    by = question.by
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
-    if ours.has_ids and theirs.has_ids:
-        findings = _match_orders(ours, theirs, by_shop=False)
+    if by not in (None, "amount"):
+        _key_by_column(ours, theirs, question)
+    findings = _key_by_pattern(ours, theirs, pattern) if pattern else []
+    if by == "amount":
+        findings += _match_amounts(ours, theirs)
+    elif by is not None:
+        findings += _match_keys(ours, theirs, pattern is not None, by_shop=False)
+    elif ours.has_ids and theirs.has_ids:
+        found = _match_keys(ours, theirs, pattern is not None, by_shop=False)
         if theirs.has_shops:
             theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
         if ours.plan.is_keyed_by_shop():
-            findings = _match_orders(ours, theirs, by_shop=True)
+            found = _match_keys(ours, theirs, pattern is not None, by_shop=True)
+        findings += found
+    has_few_matches = any(finding["kind"] == "few_matches" for finding in findings)
+    if by is None and ours.has_ids and (has_few_matches or not theirs.has_ids):
+        findings += _find_key(ours, theirs)
     return [*findings, *_describe_shop_names(theirs)]
 
 
-def _describe_shop_names(theirs: _Side) -> Iterator[Finding]:
-    names = theirs.our_shop_names
-    if not names:
-        return
-    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
-    cause = f"their shops by our names: {', '.join(pairs)}"
-    doubtful = [
-        their
-        for their, our in names.items()
-        if our in theirs.result.all_shops and _fold_id(their) != _fold_id(our)
-    ]
-    if doubtful:
-        cause += (
-            f". They also use our name for {_quote_list(doubtful)}, "
-            "so these may be orders that were booked under another shop"
+def _key_by_column(ours: _Side, theirs: _Side, question: _Question) -> None:
+    """Their key is their id column, unless it was not named and they have our column too."""
+    by = question.by or ""
+    uses_their_ids = theirs.has_ids and by != "date"
+    if "order_id" not in question.options.get("columns", {}) and theirs.ledger.has_column(by):
+        uses_their_ids = by == "shop" and not theirs.has_shops
+    for side in (ours,) if uses_their_ids else (ours, theirs):
+        is_shop = _column_key(by) in ("shop", _column_key(side.plan.roles["shop"]))
+        whose = "our" if side is ours else "their"
+        side.labels = (
+            side.shops if is_shop and side.has_shops else _labels_by(by, side.ledger, whose)
         )
-    yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
+        if side.labels == [_NO_SHOP] * len(side.labels) != []:
+            raise _usage_error("--by shop: their rows have no shop, and no id")
+        side.keyless = set()
+    ours.is_grouped = theirs.is_grouped = True
 
 
-def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
-    our_names = _group_by(_fold_id, ours.result.all_shops)
-    strange = sorted(theirs.result.all_shops - ours.result.all_shops)
-    alike = {name: our_names.get(_fold_id(name), []) for name in strange}
-    return {name: names[0] for name, names in alike.items() if len(names) == 1}
-
-
-def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
-    """A name that only they use stands for our shop that has nine in ten of its orders."""
-    strange = theirs.result.all_shops - ours.result.all_shops - theirs.our_shop_names.keys()
-    if not strange:
-        return {}
-
-    def marks(side: _Side) -> Iterable[Any]:  # where shops share ids, the money tells them apart
-        by_shop = ours.plan.is_keyed_by_shop()
-        return zip(side.numbers, side.cents, strict=True) if by_shop else side.numbers
-
-    is_current = map(_SUPERSEDED.__ne__, ours.fates)
-    our_shops = dict(compress(zip(marks(ours), ours.shops, strict=True), is_current))
-    for shop, mark in zip(theirs.shops, marks(theirs), strict=True):
-        if our_shops.get(mark) == shop:  # they have that order under our name already
-            del our_shops[mark]
-    is_strange = map(strange.__contains__, theirs.shops)
-    their_orders = set(compress(zip(theirs.shops, marks(theirs), strict=True), is_strange))
-    votes = Counter((name, our_shops[mark]) for name, mark in their_orders if our_shops.get(mark))
-    matched: Counter[str] = Counter()
-    for (name, _), orders in votes.items():
-        matched[name] += orders
-    return {
-        name: our_name
-        for (name, our_name), orders in sorted(votes.items())
-        if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * matched[name]
+def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> list[Finding]:
+    """Where one cell names several of our orders, they all get one key, such as "A+B"."""
+    our_ids, their_ids = (_find_ids(side, pattern) for side in (ours, theirs))
+    known = {_fold_id(found): found for ids in our_ids.values() for found in ids}
+    joined: dict[str, list[str]] = {}
+    for cell, ids in chain(our_ids.items(), their_ids.items()):
+        # A date or a sum in a memo may fit the pattern too, but it is none of our orders.
+        orders = [order for order in map(_fold_id, ids if len(ids) > 1 else []) if order in known]
+        if orders:
+            their_ids[cell] = [known[orders[0]]]
+            _join_groups(joined, orders)
+    names = {id(group): group for group in joined.values()}
+    keys = {
+        order: name
+        for group in names.values()
+        for name in ["+".join(sorted(map(known.__getitem__, group)))]
+        for order in group
     }
+    merged = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids).values()
+    for side, found in ((ours, our_ids), (theirs, their_ids)):
+        labels = {cell: keys.get(_fold_id(ids[0]), ids[0]) for cell, ids in found.items()}
+        side.labels = list(map(labels.get, side.labels, side.labels))
+    clashes = [cells for cells in merged if len(cells) > 1]
+    if not clashes:
+        return []
+    cause = (
+        f"--match makes one id of our {_quote_list(clashes[0])}, so they are compared as one "
+        f"order ({_plural(len(clashes), 'such id')})"
+    )
+    return [_finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}]
 
 
-def _match_orders(ours: _Side, theirs: _Side, by_shop: bool) -> list[Finding]:
-    matched, only_ours, only_theirs = _number_orders(ours, theirs, by_shop)
-    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
-    findings = []
-    if pairs:
-        renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
-        theirs.numbers = array("I", map(renumbered.get, theirs.numbers, theirs.numbers))
-        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
-        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
-        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
-    return [*findings, *_check_matches(matched + len(pairs), only_ours, only_theirs)]
+def _find_ids(side: _Side, pattern: re.Pattern[str]) -> dict[str, list[str]]:
+    """What the pattern finds in each id cell. One with no match stays as it is."""
+    cells = _distinct(_with_values_at(side.keyless, "", side.labels))
+    found = (list(filter(None, map(_text_found, pattern.finditer(cell)))) for cell in cells)
+    return {cell: ids or [cell] for cell, ids in zip(cells, found, strict=True) if cell}
 
 
-def _number_orders(
-    ours: _Side, theirs: _Side, by_shop: bool
-) -> tuple[int, dict[str, int], dict[str, int]]:
-    """Returns how many orders match exactly, and the numbers of the rest on each side."""
+def _join_groups(groups: dict[str, list[str]], members: list[str]) -> None:
+    """Each member's entry is the one list of its whole group."""
+    largest = max((groups.setdefault(member, [member]) for member in members), key=len)
+    for member in members:
+        if groups[member] is not largest:
+            largest += groups[member]
+            groups.update(dict.fromkeys(groups[member], largest))
+
+
+def _find_key(ours: _Side, theirs: _Side) -> Iterator[Finding]:
+    """Try each of their columns, as it is and through a pattern of the shape of our ids."""
+    ids = set(_with_values_at(ours.keyless, "", ours.ledger.ids())) - {""}
+    wanted = set(map(_fold_id, ids))
+    shape = _pattern_for(ids)
+    columns = {theirs.plan.roles["order_id"]: theirs.ledger.ids()} if theirs.has_ids else {}
+    columns |= {name: theirs.ledger.labels(name) for name in theirs.ledger.columns}
+    trials = []
+    for name, cells in columns.items():
+        arguments = ["--column", f"order_id={name}"]
+        if "" in cells:
+            arguments += ["--fill", f"{name}={{row}}"]
+        inside = re.findall(f"(?i){shape}", "\n".join(set(cells)))
+        for texts, more in ((set(cells), []), (inside, ["--match", shape])):
+            trials.append((len(wanted.intersection(map(_fold_id, texts))), name, arguments + more))
+    found, column, arguments = max(trials, key=itemgetter(0), default=(0, "", []))
+    if found and 2 * found >= min(len(wanted), len(theirs.labels)):
+        cause = (
+            f"their column {_quote(column)} holds {found:,} of our {_plural(len(wanted), 'id')} "
+            f"({found / len(wanted):.0%}); {_quote_command(*arguments)} reads them"
+        )
+        yield _finding("key_found", "note", cause, column=column) | {"arguments": arguments}
+
+
+def _pattern_for(ids: Collection[str]) -> str:
+    """Such as WEB\\-\\d{4,5}. Where ids have many shapes, their letters vary too."""
+    for varying in (r"\d", "[0-9A-Za-z]"):
+        shapes = {tuple(re.split(f"{varying}+", order_id.removeprefix("#"))) for order_id in ids}
+        if len(shapes) <= 10:
+            break
+    lengths = set(map(len, re.findall(f"{varying}+", "\n".join(ids)))) or {1}
+    run = f"{varying}{{{min(lengths)},{max(lengths)}}}"
+    longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
+    choices = "|".join(run.join(map(re.escape, shape)) for shape in longest_first)
+    return f"(?<!{varying})(?:{choices})(?!{varying})"
+
+
+# ---- Matching ------------------------------------------------------------------------------------
+
+
+def _match_keys(ours: _Side, theirs: _Side, ignores_case: bool, by_shop: bool) -> list[Finding]:
+    numbers: dict[str, int] = {}  # an order goes by the place of its first row
 
     def number(side: _Side, start: int) -> array[int]:
-        keys = map("{}\0{}".format, side.shops, side.ids()) if by_shop else side.ids()
-        return array("i", list(map(numbers.setdefault, keys, count(start))))
+        keys = list(map(str.casefold, side.labels)) if ignores_case else side.labels.copy()
+        for row in side.keyless:
+            keys[row] = f"{side.name}{row}\0{side.labels[row]}"
+        shared = map("{}\0{}".format, side.shops, keys) if by_shop else keys
+        return array("i", list(map(numbers.setdefault, shared, count(start))))
 
-    numbers: dict[str, int] = {}  # an order goes by the place of its first row
     ours.numbers = number(ours, start=0)
     our_orders = len(numbers)
-    theirs.numbers = number(theirs, start=len(ours.fates))
-    is_left_over = [True] * (len(ours.fates) + len(theirs.fates))
+    theirs.numbers = number(theirs, start=len(ours.labels))
+    is_left_over = [True] * (len(ours.labels) + len(theirs.labels))
     for shared in theirs.numbers:
         is_left_over[shared] = False
     only_ours = dict(compress(numbers.items(), map(is_left_over.__getitem__, numbers.values())))
-    newest_first = reversed(numbers.items())
-    only_theirs = dict(islice(newest_first, len(numbers) - our_orders))
-    return our_orders - len(only_ours), only_ours, only_theirs
+    only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
+
+    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
+    renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
+    renumbered |= _pair_by_amount(ours, theirs, ours.keyless, theirs.keyless)
+    _renumber(theirs, renumbered)
+    findings = []
+    if pairs:
+        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
+        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
+        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
+    matched = our_orders - len(only_ours)
+    if matched < min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless)):
+        our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (only_ours, only_theirs))
+        cause = (
+            f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs like "
+            f"{their}. Without --match, ids may differ only in case, width, a # or zeros at the "
+            "very start, and a closing .0"
+        )
+        findings.append(_finding("few_matches", "warn", cause))
+    return findings
+
+
+def _renumber(side: _Side, numbers: dict[int, int]) -> None:
+    if numbers:
+        side.numbers = array("i", map(numbers.get, side.numbers, side.numbers))
 
 
 def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> list[tuple[str, str]]:
@@ -5854,54 +6348,133 @@ def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> lis
     ]
 
 
-def _check_matches(
-    matched: int, ours: Collection[str], theirs: Collection[str]
-) -> Iterator[Finding]:
-    """`ours` and `theirs` are the orders that did not match."""
-    if matched < min(len(ours), len(theirs)):
-        our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (ours, theirs))
-        cause = (
-            f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs like "
-            f"{their}; does --column order_id=NAME name the right column? Ids may differ "
-            "only in case, width, a # or zeros at the very start, and a closing .0"
+def _match_amounts(ours: _Side, theirs: _Side) -> list[Finding]:
+    for side, start in ((ours, 0), (theirs, len(ours.labels))):
+        shops = side.shops if theirs.has_shops else repeat("")
+        orders: list[Any] = list(zip(side.labels, shops, strict=False))
+        for row in side.keyless:
+            orders[row] = row
+        side.numbers = list(map(cast(dict[Any, int], {}).setdefault, orders, count(start)))
+    pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
+    _renumber(theirs, pairs)
+    cause = f"{_plural(len(pairs), 'pair')} inferred from equal amounts; no key proves them"
+    return [_finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}]
+
+
+def _pair_by_amount(
+    ours: _Side, theirs: _Side, our_rows: Collection[int], their_rows: Collection[int]
+) -> dict[int, int]:
+    """Our number for each of their orders. In each shop and amount, the nearest dates go first."""
+    if not our_rows or not their_rows:
+        return {}
+    days = [_days_of(side.ledger) for side in (ours, theirs)]
+    alike = defaultdict(list)
+    for side, rows, its_days in zip((ours, theirs), (our_rows, their_rows), days, strict=True):
+        counted = side.ledger.counted(sorted(rows))
+        for number, order in _group_by(side.numbers.__getitem__, counted).items():
+            shop = side.shops[order[0]] if theirs.has_shops else ""
+            day = its_days[order[0]] if all(days) else 0
+            alike[shop, side.ledger.money(order)].append((day, side is theirs, number))
+    return dict(pair for orders in alike.values() for pair in _pair_nearest(orders))
+
+
+def _pair_nearest(orders: list[tuple[int, bool, int]]) -> Iterator[tuple[int, int]]:
+    """Each order is its day, whether it is theirs, and its number."""
+    left = _group_by(itemgetter(0, 1), reversed(orders))
+    while neighbours := [(a, b) for a, b in pairwise(sorted(left)) if a[1] != b[1]]:
+        distance = min(b[0] - a[0] for a, b in neighbours)
+        for one, other in ((a, b) for a, b in neighbours if b[0] - a[0] == distance):
+            our, their = (left[other], left[one]) if one[1] else (left[one], left[other])
+            while our and their:
+                yield their.pop()[2], our.pop()[2]
+        left = {place: waiting for place, waiting in left.items() if waiting}
+
+
+def _describe_shop_names(theirs: _Side) -> Iterator[Finding]:
+    names = theirs.our_shop_names
+    if not names:
+        return
+    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
+    cause = f"their shops by our names: {', '.join(pairs)}"
+    doubtful = [
+        their
+        for their, our in names.items()
+        if our in theirs.ledger.all_shops and _fold_id(their) != _fold_id(our)
+    ]
+    if doubtful:
+        cause += (
+            f". They also use our name for {_quote_list(doubtful)}, "
+            "so these may be orders that were booked under another shop"
         )
-        yield _finding("few_matches", "warn", cause)
+    yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
+
+
+def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
+    our_names = _group_by(_fold_id, ours.ledger.all_shops)
+    strange = sorted(theirs.ledger.all_shops - ours.ledger.all_shops)
+    alike = {name: our_names.get(_fold_id(name), []) for name in strange}
+    return {name: names[0] for name, names in alike.items() if len(names) == 1}
+
+
+def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
+    """A name that only they use stands for our shop that has nine in ten of its orders."""
+    strange = theirs.ledger.all_shops - ours.ledger.all_shops - theirs.our_shop_names.keys()
+    if not strange:
+        return {}
+
+    def marks(side: _Side) -> Iterable[Any]:  # where shops share ids, the money tells them apart
+        by_shop = ours.plan.is_keyed_by_shop()
+        return zip(side.numbers, side.ledger.cents, strict=True) if by_shop else side.numbers
+
+    is_current = map(_SUPERSEDED.__ne__, ours.ledger.fates)
+    our_shops = dict(compress(zip(marks(ours), ours.shops, strict=True), is_current))
+    for shop, mark in zip(theirs.shops, marks(theirs), strict=True):
+        if our_shops.get(mark) == shop:  # they have that order under our name already
+            del our_shops[mark]
+    votes = defaultdict(list)
+    for name, mark in set(zip(theirs.shops, marks(theirs), strict=True)):
+        if name in strange and our_shops.get(mark):
+            votes[name].append(our_shops[mark])
+    return {
+        name: our_name
+        for name, shops in sorted(votes.items())
+        for our_name, orders in Counter(shops).most_common(1)
+        if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * len(shops)
+    }
 
 
 # ---- The orders that differ ----------------------------------------------------------------------
 
 
-class _Entry(NamedTuple):
-    position: int  # in its side
-    shop: str  # by our name for it
-    cents: int  # of a rejected row too
-    fate: int
-    row: _Row
-    key: str
-
-    def content(self) -> tuple[str, int | None, int, str]:
-        return self.shop, self.row["qty"], self.cents, self.key
-
-
-class _Half(NamedTuple):
+class _Half:
     """What one side has of an order, in all shops."""
 
-    side: _Side
-    rows: list[_Entry]
-    counted: list[_Entry]
-    cents: int  # counted
+    def __init__(self, side: _Side, rows: list[int]) -> None:
+        self.side = side
+        self.ledger = side.ledger
+        self.rows = rows
+        self.counted = self.ledger.counted(rows)
+        self.cents = self.ledger.money(self.counted)
+        self.sign = 1 if side.name == _OURS else -1  # with which its money enters the gap
 
-    @staticmethod
-    def of(side: _Side, indexes: list[int]) -> _Half:
-        rows = list(map(side.entry, indexes))
-        counted = [entry for entry in rows if entry.fate == _COUNTED]
-        return _Half(side, rows, counted, _sum_entries(counted))
-
-    def with_fate(self, fate: int) -> list[_Entry]:
-        return [entry for entry in self.rows if entry.fate == fate]
+    def with_fates(self, *fates: int) -> list[int]:
+        return [row for row in self.rows if self.ledger.fates[row] in fates]
 
     def cents_in(self, shop: str | None) -> int:
-        return _sum_entries(entry for entry in self.counted if shop in (None, entry.shop))
+        return self.ledger.money(
+            row for row in self.counted if shop in (None, self.side.shops[row])
+        )
+
+    def content(self, row: int) -> tuple[Any, ...]:
+        """Rows of different orders are never the same row twice, even under one key."""
+        side, ledger = self.side, self.ledger
+        is_own = side.name == _OURS or (side.is_grouped and side.has_ids)
+        order_id = ledger.id_at(row) if is_own else ""
+        return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], ledger.key_at(row)
+
+    def part(self, cause: str, cents: int, rows: Iterable[int], detail: str | None = None) -> _Part:
+        """`cents` is how much more this side counts for that reason."""
+        return _Part(cause, self.sign * cents, detail, {(self.sign, row) for row in rows})
 
 
 class _Order(NamedTuple):
@@ -5920,17 +6493,16 @@ class _Order(NamedTuple):
     def both_ways(self) -> tuple[tuple[_Half, _Half], ...]:
         return (self.ours, self.theirs), (self.theirs, self.ours)
 
-    def most_rows(self) -> int:
-        return max(len(self.ours.counted), len(self.theirs.counted))
+    def leeway(self) -> int:
+        """How far rounding each row can move it. Over a day's many rows, most of that cancels."""
+        rows = max(len(self.ours.counted), len(self.theirs.counted))
+        return round(rows**0.5) if self.ours.side.is_grouped else rows
 
     def differs(self, shop: str | None) -> bool:
         if self.gap_in(shop) or shop is not None or not self.theirs.side.has_shops:
             return bool(self.gap_in(shop))
-        return any(self.gap_in(entry.shop) for entry in self.ours.counted + self.theirs.counted)
-
-
-def _sum_entries(entries: Iterable[_Entry]) -> int:
-    return sum(entry.cents for entry in entries)
+        shops = {half.side.shops[row] for half in (self.ours, self.theirs) for row in half.counted}
+        return any(map(self.gap_in, shops))
 
 
 def _find_differing_orders(
@@ -5944,9 +6516,7 @@ def _find_differing_orders(
     )
     orders = (
         _Order(
-            number,
-            _Half.of(ours, our_rows.get(number, [])),
-            _Half.of(theirs, their_rows.get(number, [])),
+            number, _Half(ours, our_rows.get(number, [])), _Half(theirs, their_rows.get(number, []))
         )
         for number in sorted(suspects)
     )
@@ -5955,13 +6525,13 @@ def _find_differing_orders(
 
 def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[int], int]:
     """The orders that have a gap or several shops. No other needs its rows looked at."""
-    size = len(ours.fates) + len(theirs.fates)
+    size = len(ours.labels) + len(theirs.labels)
     gaps = [0] * size
     first_shops: list[str | None] = [None] * size
     suspects = set()
-    for side, signed_cents in ((ours, ours.cents), (theirs, map(neg, theirs.cents))):
+    for side, signed in ((ours, ours.ledger.cents), (theirs, map(neg, theirs.ledger.cents))):
         shops = side.shops if theirs.has_shops else repeat("")
-        rows = zip(side.numbers, shops, signed_cents, strict=False)
+        rows = zip(side.numbers, shops, signed, strict=False)
         for number, row_shop, cents in compress(rows, side.counted_mask(shop)):
             gaps[number] += cents
             if first_shops[number] is None:
@@ -5973,95 +6543,214 @@ def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[in
 
 
 # ---- Causes --------------------------------------------------------------------------------------
+#
+# A rule offers parts: a cause, and the money that it would account for. A part that equals the gap
+# is the order's cause. Failing that, so are two parts that add up to it, if no other two do.
 
 _SCALES = (10, 100, 1000)
-_MIN_ORDERS_FOR_COLUMN = 3
 _MIN_AMOUNTS_FOR_RATE = 5
 _MIN_CENTS_FOR_RATE = 2000  # below this, any gap fits some rate
-_AMOUNT_DIFFERS = "the amount differs too"
+_LEFT_OUT_FATES = (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED)
 
 
-class _Cause(NamedTuple):
-    name: str
+class _Part(NamedTuple):
+    cause: str
+    cents: int  # of the gap
     detail: str | None = None
+    rows: Collection[tuple[int, int]] = ()  # that it rests on, each with its side's sign
 
 
-class _Offer(NamedTuple):
-    """A cause that fits several orders."""
-
-    cause: _Cause
-    orders: set[int]
-    plausibility: int = 0  # decides between offers that fit equally many
-
-    def strength(self) -> tuple[int, int]:
-        return len(self.orders), self.plausibility
+_Rule = Callable[[_Order], Iterator[_Part]]
 
 
-def _other_shop(order: _Order) -> _Cause | None:
-    return None if order.gap() else _Cause("other_shop")
+def _explain_orders(
+    orders: list[_Order], rules: list[_Rule], shop: str | None
+) -> list[list[_Part]]:
+    """One part or two for each order, the larger first."""
+    explained: dict[int, list[_Part]] = {}
+    offered: dict[int, list[_Part]] = {}
+    for order in orders:
+        gap = order.gap()
+        offered[order.number] = []
+        for part in chain.from_iterable(rule(order) for rule in rules):
+            if part.cents == gap:
+                explained[order.number] = [part]
+                break
+            offered[order.number].append(part)
+
+    def unexplained() -> list[_Order]:
+        return [order for order in orders if order.number not in explained]
+
+    for find_pattern in (_by_column, _by_rate, _by_value):
+        while pattern := find_pattern(unexplained()):
+            for order in unexplained():
+                parts = pattern.get(order.number, [])
+                offered[order.number] += parts
+                for part in (part for part in parts if part.cents == order.gap()):
+                    explained[order.number] = [part]
+    for order in unexplained():
+        pairs = _find_pairs(offered[order.number], order.gap())
+        is_proved = len(pairs) == 1 and order.gap_in(shop) == order.gap()
+        explained[order.number] = pairs[0] if is_proved else [_Part("amount", order.gap())]
+    return [explained[order.number] for order in orders]
 
 
-def _we_left_out(order: _Order) -> _Cause | None:
-    return _left_out_by(order.ours, order.theirs)
+def _find_pairs(parts: list[_Part], gap: int) -> list[list[_Part]]:
+    distinct = {part[:3]: part for part in parts if part.cents}.values()
+    by_cents = _group_by(attrgetter("cents"), distinct)
+    return [
+        [one, other]
+        for one in distinct
+        for other in by_cents.get(gap - one.cents, [])
+        if (abs(one.cents), one.cause, str(one.detail))
+        > (abs(other.cents), other.cause, str(other.detail))
+        if (one.cause, one.detail) != (other.cause, other.detail)
+        if set(one.rows).isdisjoint(other.rows)
+    ]
 
 
-def _they_left_out(order: _Order) -> _Cause | None:
-    cause = _left_out_by(order.theirs, order.ours)
-    return _Cause("their_left_out", cause.name) if cause else None
+def _other_shop(order: _Order) -> Iterator[_Part]:
+    yield _Part("other_shop", 0)
 
 
-def _on_one_side(order: _Order) -> _Cause | None:
-    alone = (half for half, other in order.both_ways() if not other.rows)
-    return next((_Cause(f"only_{half.side.name}") for half in alone), None)
+def _left_out(order: _Order) -> Iterator[_Part]:
+    """Rows that one side has, but does not count."""
+    for half, other in order.both_ways():
+        for part in _left_out_by(half, other):
+            yield (
+                part
+                if half is order.ours
+                else part._replace(cause="their_left_out", detail=part.cause)
+            )
 
 
-def _repeated(order: _Order) -> _Cause | None:
-    def once_each(half: _Half) -> int:
-        return _sum_entries({entry.content(): entry for entry in half.counted}.values())
+def _left_out_by(half: _Half, other: _Half) -> Iterator[_Part]:
+    ledger = half.ledger
+    if len(half.counted) == len(half.rows):
+        return
 
-    closes = any(once_each(half) == other.cents for half, other in order.both_ways())
-    return _Cause("repeated") if closes else None
+    def also_excluded(rows: list[int]) -> str | None:
+        is_both = (
+            ledger.fates[r] == _OUT_OF_PERIOD and ledger.is_marked(r, "excluded") for r in rows
+        )
+        return "also excluded" if all(is_both) else None
+
+    for fate in _LEFT_OUT_FATES:
+        rows = half.with_fates(fate)
+        yield half.part(_FATES[fate], -ledger.money(rows), rows, also_excluded(rows))
+    for change in _changes_by_older_versions(half) if other.rows else ():
+        yield half.part("superseded", -change, half.rows)
+    current = half.with_fates(*_LEFT_OUT_FATES)
+    if current and not half.counted:  # then that is the cause, whatever the amounts are
+        main = max(
+            current, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row]))
+        )
+        amounts = (other.cents, other.ledger.money(other.with_fates(_COUNTED, *_LEFT_OUT_FATES)))
+        is_same = ledger.money(current) in amounts or ledger.money(half.rows) in amounts
+        detail = also_excluded([main]) if is_same else "the amount differs too"
+        if ledger.is_marked(main, "unpriced"):
+            detail = "the amount cannot be read"
+        yield half.part(_FATES[ledger.fates[main]], -other.cents, current, detail)
 
 
-def _refund(order: _Order) -> _Cause | None:
-    def without_refunds(half: _Half) -> int:
-        return sum(max(entry.cents, 0) for entry in half.counted)
+def _changes_by_older_versions(half: _Half) -> Iterator[int]:
+    """What this side's money would change by, if superseded rows counted as well or instead."""
+    ledger = half.ledger
+    superseded = half.with_fates(_SUPERSEDED)
+    in_drops = {(ledger.file_at(row), half.content(row)) for row in half.rows}
 
-    closes = any(without_refunds(half) == other.cents for half, other in order.both_ways())
-    return _Cause("refund") if closes else None
+    def is_mere_copy(row: int) -> bool:
+        winners_file = ledger.file_at(ledger.rivals[row])
+        return winners_file != ledger.file_at(row) and (winners_file, half.content(row)) in in_drops
+
+    versions = list(filterfalse(is_mere_copy, superseded))
+    yield ledger.money(versions)  # all of them as well
+    if ledger.plan.params["duplicates"] != "last-drop":
+        for row in versions:  # one row instead of its winner
+            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.rivals[row]]))
+    for in_one_drop in _group_by(ledger.file_at, superseded).values():
+        if not all(map(is_mere_copy, in_one_drop)) or ledger.plan.allows_line_items():
+            yield ledger.money(in_one_drop) - half.cents  # one drop's rows instead of all
 
 
-def _sign(order: _Order) -> _Cause | None:
-    return _Cause("sign") if order.ours.cents == -order.theirs.cents else None
+def _on_one_side(order: _Order) -> Iterator[_Part]:
+    for half, other in order.both_ways():
+        if not other.rows:
+            yield _Part(f"only_{half.side.name}", order.gap())
 
 
-def _scale(order: _Order) -> _Cause | None:
+def _without_id(order: _Order) -> Iterator[_Part]:
+    """Nothing shows that their books lack a row of ours that has no id."""
+    if order.ours.rows and order.ours.rows[0] in order.ours.side.keyless:
+        yield _Part("amount", order.gap(), "it has no id")
+
+
+def _repeated(order: _Order) -> Iterator[_Part]:
+    for half in (order.ours, order.theirs):
+        alike = _group_by(half.content, half.counted if len(half.counted) > 1 else []).values()
+        copies = [row for rows in alike for row in rows[1:]]
+        yield half.part("repeated", half.ledger.money(copies), copies)
+
+
+def _refund(order: _Order) -> Iterator[_Part]:
+    for half in (order.ours, order.theirs):
+        refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
+        yield half.part("refund", half.ledger.money(refunds), refunds)
+
+
+def _misread(order: _Order) -> Iterator[_Part]:
+    if order.ours.cents == -order.theirs.cents:
+        yield _Part("sign", order.gap())
     pairs = product(order.both_ways(), _SCALES)
-    holds = any(half.cents == other.cents * factor for (half, other), factor in pairs)
-    return _Cause("scale") if holds else None
+    if any(half.cents == other.cents * factor for (half, other), factor in pairs):
+        yield _Part("scale", order.gap())
+    if abs(order.gap()) <= order.leeway():
+        yield _Part("rounding", order.gap())
 
 
-def _rounding(order: _Order) -> _Cause | None:
-    return _Cause("rounding") if abs(order.gap()) <= order.most_rows() else None
+# These judge an order alone, and the first that fits is its cause.
+_ORDER_RULES: list[_Rule] = [
+    _other_shop,
+    _without_id,
+    _left_out,
+    _on_one_side,
+    _repeated,
+    _refund,
+    _misread,
+]
+
+# The next three could fit one order by chance. So each returns only the cause that fits the most
+# of these orders, if that is enough of them, with what it offers to each order by its number.
+_Pattern = dict[int, list[_Part]]
 
 
-def _by_column(orders: list[_Order]) -> Iterator[_Offer]:
-    fitting = defaultdict(set)
-    for halves in ([order.ours for order in orders], [order.theirs for order in orders]):
+def _best_pattern(offers: Iterable[tuple[_Order, _Part]], fewest: float) -> _Pattern:
+    def fitting(offers: list[tuple[_Order, _Part]]) -> int:
+        return len({order.number for order, part in offers if part.cents == order.gap()})
+
+    by_cause = _group_by(lambda offer: (offer[1].cause, offer[1].detail), offers)
+    best = max(by_cause.values(), key=fitting, default=[])
+    pattern = defaultdict(list)
+    for order, part in best if fitting(best) >= max(fewest, _MIN_ORDERS_FOR_PATTERN) else ():
+        pattern[order.number].append(part)
+    return pattern
+
+
+def _by_column(orders: list[_Order]) -> _Pattern:
+    offers = []
+    for halves in zip(*((order.ours, order.theirs) for order in orders), strict=True):
         side = halves[0].side
-        positions = [entry.position for half in halves for entry in half.counted]
+        rows = [row for half in halves for row in half.counted]
         for name in side.unused_money_columns():
-            numbers = side.as_money(_look_up_all(positions, side.column(name)))
-            cents = iter(numbers.values)
+            values = iter(side.as_money(side.ledger.cells_at(name, rows)).values)
             for order, half in zip(orders, halves, strict=True):
-                if abs(sum(islice(cents, len(half.counted)))) == abs(order.gap()):
-                    fitting[name].add(order.number)
-    for name, fits in fitting.items():
-        if len(fits) >= _MIN_ORDERS_FOR_COLUMN:
-            yield _Offer(_Cause("column", name), fits)
+                cents = sum(islice(values, len(half.counted)))
+                offers += [(order, _Part("column", sign * cents, name)) for sign in (1, -1)]
+    return _best_pattern(offers, len(orders) / 10)
 
 
-def _by_rate(orders: list[_Order]) -> Iterator[_Offer]:
+def _by_rate(orders: list[_Order]) -> _Pattern:
+    rates = []
     for way, formula in enumerate(["ours = theirs", "theirs = ours"]):
         pairs = [[half.cents for half in order.both_ways()[way]] for order in orders]
         large = [(cents, base) for cents, base in pairs if abs(base) >= _MIN_CENTS_FOR_RATE]
@@ -6070,13 +6759,16 @@ def _by_rate(orders: list[_Order]) -> Iterator[_Offer]:
             fits = [
                 (order, base)
                 for order, (cents, base) in zip(orders, pairs, strict=True)
-                if abs(1000 * cents - per_mille * base) <= 1000 * order.most_rows()
+                if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway()
             ]
             if per_mille > 0 and _bear_witness_to_rate(fits):
-                cause = _Cause("rate", f"{formula} × {_money(per_mille, 3)}")
+                detail = f"{formula} × {_money(per_mille, 3)}"
                 # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
-                plausibility = 2 * (per_mille % 10 == 0) + (per_mille >= 1000)
-                yield _Offer(cause, {order.number for order, _ in fits}, plausibility)
+                oddness = (per_mille % 10 != 0, per_mille < 1000)
+                rates += [
+                    (oddness, (order, _Part("rate", order.gap(), detail))) for order, _ in fits
+                ]
+    return _best_pattern(map(itemgetter(1), sorted(rates, key=itemgetter(0))), len(orders) / 10)
 
 
 def _bear_witness_to_rate(fits: list[tuple[_Order, int]]) -> bool:
@@ -6084,89 +6776,33 @@ def _bear_witness_to_rate(fits: list[tuple[_Order, int]]) -> bool:
     gaps = {
         base: abs(order.gap())
         for order, base in fits
-        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap()) >= 10 * order.most_rows()
+        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap()) >= 10 * order.leeway()
     }
     return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
 
 
-# An order gets the first cause that holds. These rules judge it alone.
-_ORDER_RULES = (
-    _other_shop,
-    _we_left_out,
-    _they_left_out,
-    _on_one_side,
-    _repeated,
-    _refund,
-    _sign,
-    _scale,
-    _rounding,
-)
-# These could fit one order by chance, so they offer causes with all the orders that each fits.
-_PATTERN_RULES = (_by_column, _by_rate)
-_UNEXPLAINED = _Cause("amount")
-
-
-def _assign_causes(orders: list[_Order]) -> list[_Cause]:
-    causes = {
-        order.number: next(filter(None, (rule(order) for rule in _ORDER_RULES)), _UNEXPLAINED)
+def _by_value(orders: list[_Order]) -> _Pattern:
+    offers = [
+        (order, part)
         for order in orders
-    }
-    for rule in _PATTERN_RULES:
-        while left := [order for order in orders if causes[order.number] is _UNEXPLAINED]:
-            best = max(rule(left), key=_Offer.strength, default=None)
-            if best is None or 10 * len(best.orders) < len(left):
-                break
-            causes |= dict.fromkeys(best.orders, best.cause)
-    return list(causes.values())
+        for half in (order.ours, order.theirs)
+        if len(half.counted) > 1
+        for part in _parts_by_value(half)
+    ]
+    return _best_pattern(offers, 0)
 
 
-def _left_out_by(half: _Half, other: _Half) -> _Cause | None:
-    """The fate of rows that this side has, but does not count."""
-    shortfall = other.cents - half.cents
-    for fate in range(_SUPERSEDED + 1, len(_FATES)):
-        if _sum_entries(half.with_fate(fate)) == shortfall:
-            return _Cause(_FATES[fate])
-    if other.rows and shortfall in _changes_by_older_versions(half):
-        return _Cause(_FATES[_SUPERSEDED])
-    return _left_out_wholly(half, other)
-
-
-def _left_out_wholly(half: _Half, other: _Half) -> _Cause | None:
-    """The fate of an order of which no row counts, even if its amount would not close the gap."""
-    current = [entry for entry in half.rows if entry.fate != _SUPERSEDED]
-    if not current or any(entry.fate == _COUNTED for entry in current):
-        return None
-    main_row = max(current, key=lambda entry: (entry.fate != _REJECTED, abs(entry.cents)))
-    detail = None if _sum_entries(current) == other.cents else _AMOUNT_DIFFERS
-    if half.side.is_unreadable(main_row.position):
-        detail = "the amount cannot be read"
-    return _Cause(_FATES[main_row.fate], detail)
-
-
-def _changes_by_older_versions(half: _Half) -> Iterator[int]:
-    """What this side's money would change by, if superseded rows counted as well or instead."""
-    superseded = half.with_fate(_SUPERSEDED)
-    in_drops = {(entry.row["file"], entry.content()) for entry in half.rows}
-
-    def is_mere_copy(entry: _Entry) -> bool:
-        winners_file = entry.row["superseded_by"]["file"]
-        return winners_file != entry.row["file"] and (winners_file, entry.content()) in in_drops
-
-    versions = [entry for entry in superseded if not is_mere_copy(entry)]
-    yield _sum_entries(versions)  # all of them as well
-    if half.side.plan.params["duplicates"] != "last-drop":
-        counted = {_place(entry.row): entry.cents for entry in half.counted}
-        for entry in versions:  # one row instead of its winner
-            yield entry.cents - counted.get(_place(entry.row["superseded_by"]), 0)
-    for in_one_drop in _group_by(lambda entry: entry.row["file"], superseded).values():
-        if not all(map(is_mere_copy, in_one_drop)) or half.side.plan.allows_line_items():
-            yield _sum_entries(in_one_drop) - half.cents  # one drop's rows instead of all
+def _parts_by_value(half: _Half) -> Iterator[_Part]:
+    for name in half.ledger.columns:
+        cells = _clean_texts(half.ledger.cells_at(name, half.counted))
+        by_value = _group_by(dict(zip(half.counted, cells, strict=True)).get, half.counted)
+        for value, rows in by_value.items() if len(by_value) > 1 else ():
+            yield half.part("value", half.ledger.money(rows), rows, f"{name}={value}")
 
 
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
 
 _MAX_LEADS = 5
-_MIN_ORDERS_FOR_LEAD = 3
 _MAX_LABELS = 50  # a column with more values holds no labels, so one of them alone says nothing
 
 
@@ -6177,32 +6813,44 @@ class _Grouping(NamedTuple):
     column: str | None
     values: Sequence[str]  # of each row
 
+    def lead(self, value: str | None, shop: str | None, rows: int | None, cents: int) -> _Lead:
+        return _Lead(
+            by=self.by,
+            column=self.column,
+            value=value,
+            cause=None,
+            shop=shop,
+            rows=rows,
+            amount_cents=cents,
+        )
+
 
 def _groupings(side: _Side) -> Iterator[_Grouping]:
-    yield _Grouping("drop", None, side.files())
+    ledger = side.ledger
+    yield _Grouping("drop", None, ledger.join(lambda rows: repeat(rows.file, len(rows.lines))))
     if side.has_shops:
         yield _Grouping("value", side.plan.roles["shop"], side.shops)
-    calendar = _calendar_of(side.plan.params)
-    date_column = _date_column(side, calendar)
-    for name in side.column_names():
-        cells = side.column(name)
+    date_column = _likely_date_column(ledger)
+    for name in ledger.columns:
         if name == date_column:
-            days = _parse_days(cells[: side.starts[-1]], calendar).values + [0] * len(side.rejected)
-            texts = {day: _day_text(day) if day else "" for day in set(days)}
-            yield _Grouping("day", None, _look_up_all(days, texts))
+            yield _Grouping("day", None, _day_texts(_days_of(ledger)))
         else:
-            yield _Grouping("value", name, _clean_texts(cells))
+            yield _Grouping("value", name, ledger.labels(name))
 
 
-def _date_column(side: _Side, calendar: _Calendar) -> str | None:
+def _days_of(ledger: _Ledger) -> list[int]:
+    """None at all if there is no column of dates."""
+    column = _likely_date_column(ledger)
+    return _parse_days(ledger.cells(column), _calendar_of(ledger.plan)).values if column else []
+
+
+def _likely_date_column(ledger: _Ledger) -> str | None:
     """The one with that role or, failing that, the first that starts with a date."""
-    wanted = _column_key(side.plan.params["columns"]["date"])
-    first_drop = next((drop for drop in side.result.drops if drop.input["rows"]), None)
-    candidates = first_drop.other_cells if first_drop else {}
-    for name in sorted(candidates, key=lambda name: _column_key(name) != wanted):
-        start = _unpack_cells(candidates[name][:100])[:1]
+    wanted = _column_key(ledger.plan.params["columns"]["date"])
+    for name in sorted(ledger.columns, key=lambda name: _column_key(name) != wanted):
+        start = ledger.first_cells(name, 1)
         is_number = "".join(start).isdigit() and _column_key(name) != wanted
-        if start and not is_number and not _parse_days(start, calendar).faults:
+        if start and not is_number and not _parse_days(start, _calendar_of(ledger.plan)).faults:
             return name
     return None
 
@@ -6211,20 +6859,19 @@ def _leads_for_cause(
     side: _Side, with_cause: set[int], cause: str, shop: str | None
 ) -> list[_Lead]:
     """The groups nine in ten of whose orders are among these."""
-    if len(with_cause) < _MIN_ORDERS_FOR_LEAD:
+    if len(with_cause) < _MIN_ORDERS_FOR_PATTERN:
         return []
     is_counted = side.counted_mask(shop)
     indexes = [index for index in _indexes_of(with_cause, side.numbers) if is_counted[index]]
     leads = []
-    for by, column, values in _groupings(side):
-        groups = _group_by(values.__getitem__, indexes)
+    for grouping in _groupings(side):
+        groups = _group_by(grouping.values.__getitem__, indexes)
         sizes = {
             value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
         }
-        counted_rows = compress(zip(values, side.numbers, strict=True), is_counted)
+        counted_rows = compress(zip(grouping.values, side.numbers, strict=True), is_counted)
         for value, others in _nearly_pure_groups(sizes, counted_rows, with_cause).items():
-            cents = sum(_look_up_all(groups[value], side.cents))
-            lead = _lead(by, column, value, shop, len(groups[value]), cents)
+            lead = grouping.lead(value, shop, len(groups[value]), side.ledger.money(groups[value]))
             lead["cause"] = cause
             leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + len(others)})
     return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
@@ -6235,7 +6882,7 @@ def _nearly_pure_groups(
 ) -> dict[str, set[int]]:
     """The other orders of each group that has few. `sizes` counts a group's orders of this kind."""
     others: dict[str, set[int]] = {
-        value: set() for value, size in sizes.items() if size >= _MIN_ORDERS_FOR_LEAD
+        value: set() for value, size in sizes.items() if size >= _MIN_ORDERS_FOR_PATTERN
     }
     for value, number in rows:
         if value in others and number not in with_cause:
@@ -6245,14 +6892,6 @@ def _nearly_pure_groups(
         if not others:
             break
     return others
-
-
-def _lead(
-    by: str, column: str | None, value: str | None, shop: str | None, rows: int | None, cents: int
-) -> _Lead:
-    return _Lead(
-        by=by, column=column, value=value, cause=None, shop=shop, rows=rows, amount_cents=cents
-    )
 
 
 def _differing_totals(report: _Reconciliation, ours: _Side) -> dict[str | None, tuple[int, int]]:
@@ -6270,20 +6909,19 @@ def _differing_totals(report: _Reconciliation, ours: _Side) -> dict[str | None, 
 def _leads_from_totals(ours: _Side, totals: dict[str | None, tuple[int, int]]) -> list[_Lead]:
     if not totals:
         return []
+    ledger = ours.ledger
     gaps = {shop: abs(our_cents - their_cents) for shop, (our_cents, their_cents) in totals.items()}
-    fates = _look_up_all(ours.fates, _FATES)
-    leads = _groups_that_equal(gaps, ours, _Grouping("fate", None, fates), ours.cents)
-    ids = [_Grouping("order", None, [order_id.rpartition("\0")[2] for order_id in ours.ids()])]
-    for grouping in chain(_groupings(ours), ids):
-        leads += _groups_that_equal(gaps, ours, grouping, ours.cents)
+    fates = _Grouping("fate", None, _look_up_all(ledger.fates, _FATES))
+    leads = []
+    for grouping in chain([fates], _groupings(ours), [_Grouping("order", None, ledger.ids())]):
+        leads += _groups_that_equal(gaps, ours, grouping, ledger.cents)
     for name in ours.unused_money_columns():
-        whole = _Grouping("column", name, [""] * len(ours.fates))
-        leads += _groups_that_equal(gaps, ours, whole, ours.as_money(ours.column(name)).values)
+        whole = _Grouping("column", name, [""] * len(ledger.fates))
+        leads += _groups_that_equal(gaps, ours, whole, ours.as_money(ledger.cells(name)).values)
     for shop, (our_cents, their_cents) in totals.items():
-        for by, formula in _ratios_between(
-            our_cents, their_cents, ours.counted_mask(shop).count(1)
-        ):
-            leads.append(_lead(by, None, formula, shop, None, our_cents - their_cents))
+        rows = ours.counted_mask(shop).count(1)
+        for by, formula in _ratios_between(our_cents, their_cents, rows):
+            leads.append(_Grouping(by, None, []).lead(formula, shop, None, our_cents - their_cents))
     places = {shop: place for place, shop in enumerate(totals)}
     return sorted(leads, key=lambda lead: places[lead["shop"]])
 
@@ -6292,23 +6930,19 @@ def _groups_that_equal(
     gaps: dict[str | None, int], side: _Side, grouping: _Grouping, cents: Sequence[int]
 ) -> list[_Lead]:
     """A group is the rows of one fate with one value, in one shop or in all."""
-    sums: Counter[tuple[str | None, str, int]] = Counter()
-    rows: Counter[tuple[str | None, str, int]] = Counter()
-    for shop, value, fate, amount in zip(
-        side.shops, grouping.values, side.fates, cents, strict=True
-    ):
+    groups = defaultdict(list)
+    rows = zip(side.shops, grouping.values, side.ledger.fates, cents, strict=True)
+    for shop, value, fate, amount in rows:
         for scope in (None, shop):
             if scope in gaps:
-                sums[scope, value, fate] += amount
-                rows[scope, value, fate] += 1
+                groups[scope, value, fate].append(amount)
     holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
     leads = []
-    for (scope, value, fate), total in sums.items():
-        size = rows[scope, value, fate]
-        is_telling = _is_telling(grouping.by, value, fate) and (holds_labels or size > 1)
-        if abs(total) == gaps[scope] and is_telling:
+    for (scope, value, fate), amounts in groups.items():
+        is_telling = _is_telling(grouping.by, value, fate) and (holds_labels or len(amounts) > 1)
+        if abs(sum(amounts)) == gaps[scope] and is_telling:
             named = None if grouping.by == "column" else value
-            lead = _lead(grouping.by, grouping.column, named, scope, size, total)
+            lead = grouping.lead(named, scope, len(amounts), sum(amounts))
             leads.append(lead | {"fate": _FATES[fate]})
     by_scope = _group_by(itemgetter("shop"), leads)
     return [lead for group in by_scope.values() for lead in group[:_MAX_LEADS]]
@@ -6322,8 +6956,6 @@ def _is_telling(by: str, value: str, fate: int) -> bool:
 
 def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tuple[str, str]]:
     """A scale, or else a whole percent, that leads from one total to the other."""
-    from math import isqrt
-
     if our_cents * their_cents <= 0:
         return
     ways = [("ours = theirs", our_cents, their_cents), ("theirs = ours", their_cents, our_cents)]
@@ -6333,15 +6965,25 @@ def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tup
             return
         percent = (200 * cents + base) // (2 * base)
         # Rounding each row moves a total, but the leeway must stay far below one percent.
-        leeway = min(rows, max(isqrt(rows), abs(base) // 400_000), abs(base) // 80_000)
+        leeway = min(rows, max(int(rows**0.5), abs(base) // 400_000), abs(base) // 80_000)
         if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
             yield "rate", f"{formula} × {_money(percent, 2)}"
             return
 
 
-# ==== 10. Explanations ============================================================================
+# ==== 13. Explanations ============================================================================
+#
+# Someone asks where a number came from, or why it changed. In comes a stored run, or two. Out go
+# the rows behind the number, its parts by a column, or the difference split into three causes.
+#
+#     old 100.00   + code 0.00   + inputs 30.00   + params -5.00   = new 125.00
+#
+# The hard part is that drops, options and code may all have changed at once. So the way from the
+# old run to the new is walked in builds that each change one thing, and the steps add up.
 
 # ---- From a number to its rows -------------------------------------------------------------------
+
+_MAX_VALUES_SHOWN = 20
 
 
 class _DropShare(TypedDict):
@@ -6355,6 +6997,11 @@ class _DropShare(TypedDict):
     kept_at: NotRequired[str]  # when it was first kept, if it was read from a kept run
 
 
+class _Group(_Sum):
+    column: str
+    value: str
+
+
 class _TraceReport(_Report):
     run_id: str
     created_at: str
@@ -6366,14 +7013,18 @@ class _TraceReport(_Report):
     inputs: list[_DropShare]
     rows: list[_Row]
     ledger: NotRequired[dict[str, _Sum]]
+    groups: NotRequired[list[_Group]]
     events: NotRequired[list[dict[str, Any]]]
 
 
 def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
-    result, findings = _rebuild_as_recorded(stored, question.drops)
-    _check_shop_exists(question.shop, result.all_shops)
-    rows_by_drop = [_rows_to_show(drop, question) for drop in result.drops]
-    shops = [totals for name, totals in result.shops.items() if question.shop in (None, name)]
+    keeps: _Keeps = "watched" if question.by is None else "all"
+    result, findings = _rebuild_as_recorded(stored, question.drops, keeps)
+    ledger = result.ledger
+    _check_shop_exists(question.shop, ledger.all_shops)
+    rows = _rows_asked_about(ledger, question)
+    shops = [totals for name, totals in ledger.totals.items() if question.shop in (None, name)]
+    by_file = _group_by(ledger.file_at, rows)
     report = _TraceReport(
         ok=True,
         findings=findings,
@@ -6383,68 +7034,114 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         params=stored.params,
         shop=question.shop,
         totals=_add_up(_Totals, shops),
-        inputs=list(map(_share_of_drop, result.inputs(), rows_by_drop)),
-        rows=list(chain(*rows_by_drop)),
+        inputs=[],
+        rows=[],
     )
+    is_whole = question.shop is None and question.order is None
+    for drop in result.drops:
+        name = drop.source.name
+        counted = ledger.counted(ledger.spans[name] if is_whole else by_file.get(name, []))
+        sha256 = drop.input["sha256"]
+        share = _DropShare(
+            name=name, sha256=sha256, rows=len(counted), amount_cents=ledger.money(counted)
+        )
+        if is_whole:
+            share["ledger"] = ledger.by_fate(name)
+        if name in stored.manifest["context"].get("kept_at", {}):
+            share["kept_at"] = stored.manifest["context"]["kept_at"][name]
+        report["inputs"].append(share)
+        report["rows"] += _describe_rows(drop, by_file.get(name, []), ledger)
+    if is_whole:
+        report["ledger"] = ledger.by_fate()
     if question.order is not None:
-        _check_order_exists(question.order, report["rows"], result)
         report["order_id"] = question.order
-        report["totals"] = _totals_of_order(report["rows"])
-    elif question.shop is None:
-        report["ledger"] = result.ledger()
-        for share in report["inputs"]:
-            share["ledger"] = result.ledgers[share["name"]]
-            share["rows"] = share["ledger"]["counted"]["rows"]
-            share["amount_cents"] = share["ledger"]["counted"]["amount_cents"]
-    kept_times = stored.manifest["context"].get("kept_at", {})
-    for share in report["inputs"]:
-        if share["name"] in kept_times:
-            share["kept_at"] = kept_times[share["name"]]
+        report["totals"] = _totals_of_order(ledger, ledger.counted(rows))
+    if question.by is not None:
+        counted = ledger.counted(None if is_whole else rows)
+        report["groups"] = list(_group_money(ledger, counted, question.by))
     if question.openlineage:
         report["events"] = _openlineage_events(stored, result)
     return report
 
 
-def _share_of_drop(entry: _Input, rows: list[_Row]) -> _DropShare:
-    counted = [row["amount_cents"] for row in rows if row["fate"] == "counted"]
-    return _DropShare(
-        name=entry["name"], sha256=entry["sha256"], rows=len(counted), amount_cents=sum(counted)
-    )
+def _rows_asked_about(ledger: _Ledger, question: _Question) -> list[int]:
+    """An order's or a shop's rows or, for neither, the rejected ones. A report can have all."""
+    rows: Iterable[int] = range(len(ledger.fates))
+    if question.order is not None:
+        rows = _indexes_of({question.order} - {""}, ledger.ids())
+    elif question.shop is not None:
+        rows = _indexes_of({question.shop}, ledger.shops)
+    elif not (question.all and question.report):
+        rows = _places_of(_REJECTED, ledger.fates)
+    rows = [row for row in rows if question.shop in (None, ledger.shops[row])]
+    if question.order is not None and not rows:
+        raise _data_error("unknown_order", f"no row has the order {_quote(question.order)}")
+    return rows
 
 
-def _totals_of_order(rows: list[_Row]) -> _Totals:
-    counted = [row for row in rows if row["fate"] == "counted"]
+def _describe_rows(drop: _Drop, rows: list[int], ledger: _Ledger) -> list[_Row]:
+    """Where --let makes the amount, each row also shows the cells behind it."""
+    described = sorted(map(ledger.row, rows), key=itemgetter("line"))
+    plan = ledger.plan
+    if rows and any(map(plan.computes, plan.addends)):
+        table = _reread_table(drop, plan)
+        columns = {name: table.column(name) for name in plan.amount.columns}
+        for row in (row for row in described if row["fate"] != "rejected"):
+            at = bisect_left(table.lines, row["line"])
+            row["cells"] = {name: _clean_text(cells[at]) for name, cells in columns.items()}
+    return described
+
+
+def _totals_of_order(ledger: _Ledger, counted: list[int]) -> _Totals:
     return _Totals(
-        orders=len({row["shop"] for row in counted}),
-        qty=sum(row["qty"] or 0 for row in counted),
-        amount_cents=sum(row["amount_cents"] for row in counted),
+        orders=len(set(_look_up_all(counted, ledger.shops))),
+        qty=sum(_look_up_all(counted, ledger.qtys)),
+        amount_cents=ledger.money(counted),
     )
 
 
-def _check_order_exists(order_id: str, rows: list[_Row], result: _Result) -> None:
-    if not rows:
-        ids = (other for drop in result.drops if drop.rows for other in drop.rows.ids.unpack())
-        alike = _distinct(other for other in ids if _fold_id(other) == _fold_id(order_id))
-        hint = f"; nearest: {_quote_list(alike)}" if alike and order_id not in alike else ""
-        raise _data_error("unknown_order", f"no row has the order {_quote(order_id)}{hint}")
-
-
-def _rows_to_show(drop: _Drop, question: _Question) -> list[_Row]:
-    """An order's or a shop's rows or, for neither, only the rejected ones."""
-    rows = [rejected.row for rejected in drop.rejected]
-    if drop.rows and question.order is not None:
-        rows += map(drop.rows.row, _indexes_of({question.order}, drop.rows.ids.unpack()))
-    elif drop.rows and question.shop is not None:
-        rows += map(drop.rows.row, drop.rows.shops.indexes_of(question.shop))
-    rows = [row for row in rows if question.shop in (None, row["shop"])]
-    rows = [row for row in rows if question.order in (None, row["order_id"])]
-    return sorted(rows, key=itemgetter("line"))
+def _group_money(ledger: _Ledger, rows: list[int], by: str) -> Iterator[_Group]:
+    for column in ledger.columns if by == "*" else [by]:
+        labels = ledger.labels(column) if by == "*" else _labels_by(by, ledger, "the")
+        if by != "*" or 2 <= len(set(_look_up_all(rows, labels))) <= _MAX_VALUES_SHOWN:
+            for value, total in ledger.sums_by(labels, rows).items():
+                yield _Group(column=column, value=value, **total)
 
 
 def _check_shop_exists(shop: str | None, shops: set[str]) -> None:
     if shop is not None and shop not in shops:
-        nearest = _quote_list(_most_alike_first(shop, shops)[:3]) or "none"
-        raise _data_error("unknown_shop", f"there is no shop {_quote(shop)}; nearest: {nearest}")
+        cause = (
+            f"there is no shop {_quote(shop)}; there are {_quote_list(sorted(shops), 20) or 'none'}"
+        )
+        raise _data_error("unknown_shop", cause)
+
+
+def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
+    """What --by takes from each row: a column's cell, or the day."""
+    columns = ledger.plan.params["columns"]
+    if by == "order_id" or _column_key(by) == _column_key(columns["order_id"]):
+        return ledger.ids()
+    column = next(
+        filter(
+            ledger.has_column, [columns["date"], by] if by == "date" else [by, columns.get(by, "")]
+        ),
+        None,
+    )
+    if column is None:
+        remedy = "; --column date=NAME names one" if by == "date" else ""
+        found = _quote_list(ledger.columns, 80) or "no other"
+        raise _usage_error(
+            f"--by {by}: {whose} drops have no such column{remedy}. They have {found}"
+        )
+    if by != "date":
+        return ledger.labels(column)
+    cells = ledger.cells(column)
+    days = _parse_days(cells, _calendar_of(ledger.plan))
+    for row in ledger.counted(days.faults):
+        place = ledger.row(row)
+        cause = f"--by date: {column} {_quote(cells[row])} {days.faults[row]}"
+        raise _cannot_run("usage", cause, place["file"], place["line"])
+    return _day_texts(days.values)
 
 
 # ---- From a difference between two runs to its causes --------------------------------------------
@@ -6474,46 +7171,38 @@ class _Difference(_Report):
     orders: list[_OrderChange]
 
 
-class _Walk(NamedTuple):
-    """The builds on the way from an old run to a new one. Each changes one thing."""
-
-    old_run: _Result  # the old drops and options, under today's code
-    new_drops: _Result  # the new drops, still under the old options
-    new_run: _Result
-
-
 def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -> _Difference:
-    """Since one thing changes at a time, the causes add up to the whole."""
     shop = question.shop
     drops = question.drops
     if old.params["decimals"] != new.params["decimals"]:
         raise _incomparable(old, new, "their money is in different units", [])
     old_sources, findings = _recorded_sources(old, drops if _moved_along(old, new) else None)
     new_sources, new_findings = _recorded_sources(new, drops)
-    findings += [finding for finding in new_findings if finding not in findings]
 
-    walk = _walk_between(old, old_sources, new, new_sources)
-    old_amounts = _recorded_amounts(old, walk.old_run)
-    new_amounts = _recorded_amounts(new, walk.new_run)
+    old_run, new_drops, new_run = walk = _walk_between(old, old_sources, new, new_sources)
+    old_amounts = _recorded_amounts(old, old_run)
+    new_amounts = _recorded_amounts(new, new_run)
     if old_amounts is None or new_amounts is None:
         cause = "an output changed while this command was reading it; try again"
         raise _data_error("output_edited", cause)
-    _check_shop_exists(shop, set(chain(old_amounts, new_amounts, *(s.all_shops for s in walk))))
+    _check_shop_exists(
+        shop, {*old_amounts, *new_amounts}.union(*(s.ledger.all_shops for s in walk))
+    )
 
-    stages = [old_amounts, *(stage.amounts() for stage in walk), new_amounts]
+    stages = [old_amounts, *(stage.ledger.amounts() for stage in walk), new_amounts]
     totals = [_money_of(shop, amounts) for amounts in stages]
     old_code, inputs, params, new_code = (after - before for before, after in pairwise(totals))
     shops = _shop_changes(old_amounts, new_amounts)
     return _Difference(
         ok=True,
-        findings=findings,
+        findings=_without_repeats(findings + new_findings),
         shop=shop,
         old=_compared_run(old, totals[0]),
         new=_compared_run(new, totals[-1]),
         delta_cents=totals[-1] - totals[0],
         causes={"code": old_code + new_code, "inputs": inputs, "params": params},
         shops=[change for change in shops if shop in (None, change["shop"])],
-        orders=_order_changes(walk.old_run, walk.new_drops, shop),
+        orders=_order_changes(old_run, new_drops, shop),
     )
 
 
@@ -6534,7 +7223,8 @@ def _moved_along(old: _StoredRun, new: _StoredRun) -> bool:
 
 def _walk_between(
     old: _StoredRun, old_sources: list[_Source], new: _StoredRun, new_sources: list[_Source]
-) -> _Walk:
+) -> list[_Result]:
+    """Under today's code: the old run, the new drops under the old options, and the new run."""
     old_plan = _make_plan(old.params)
     old_run = _build(old_sources, old_plan)
     _raise_if_stopped(old_run.findings)
@@ -6546,7 +7236,7 @@ def _walk_between(
 
     new_run = new_drops if new.params == old.params else _build(new_sources, _make_plan(new.params))
     _raise_if_stopped(new_run.findings)
-    return _Walk(old_run, new_drops, new_run)
+    return [old_run, new_drops, new_run]
 
 
 def _incomparable(
@@ -6560,53 +7250,50 @@ def _incomparable(
 def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_OrderChange]:
     """The orders whose counted money differs in some shop, largest difference first."""
     hashes = _id_hashes_in_changed_drops(before, after)
+    old, new = before.ledger, after.ledger
 
-    def suspect_orders(result: _Result) -> dict[str, list[_Row]]:
-        rows = result.pick_rows(lambda rows: _indexes_of(hashes, rows.id_hashes))
-        return _group_by(itemgetter("order_id"), rows)
+    def suspect_orders(ledger: _Ledger) -> dict[str, list[int]]:
+        all_hashes = chain.from_iterable(rows.id_hashes for rows in ledger.parts)
+        readable = (
+            row for row in _indexes_of(hashes, all_hashes) if ledger.fates[row] != _REJECTED
+        )
+        return _group_by(ledger.id_at, readable)
 
-    old_orders = suspect_orders(before)
-    new_orders = suspect_orders(after)
+    def money(ledger: _Ledger, rows: list[int]) -> dict[str, int]:
+        sums = ledger.sums_by(ledger.shops, ledger.counted(rows))
+        return {name: sums[name]["amount_cents"] for name in sums if shop in (None, name)}
+
+    old_orders, new_orders = suspect_orders(old), suspect_orders(new)
     changes = []
     for order_id in old_orders.keys() | new_orders.keys():
         old_rows = old_orders.get(order_id, [])
         new_rows = new_orders.get(order_id, [])
-        old_money = _counted_by_shop(old_rows, shop)
-        new_money = _counted_by_shop(new_rows, shop)
-        if old_money != new_money:
-            delta = sum(new_money.values()) - sum(old_money.values())
-            changes.append(
-                _OrderChange(order_id=order_id, delta_cents=delta, before=old_rows, after=new_rows)
+        moves = _shop_changes(money(old, old_rows), money(new, new_rows))
+        if moves:
+            change = _OrderChange(
+                order_id=order_id,
+                delta_cents=sum(move["delta_cents"] for move in moves),
+                before=list(map(old.row, old_rows)),
+                after=list(map(new.row, new_rows)),
             )
+            changes.append(change)
     return sorted(changes, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
 
 
 def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
     """An order that is only in drops that both runs share, in the same order, cannot differ."""
 
-    def identify(drop: _Drop) -> tuple[str | None, str]:
-        names_matter = before.plan.fills_with(*_NAMING_WORDS)
-        return drop.source.sha256, drop.source.name if names_matter else ""
+    def identify(drop: _Drop) -> tuple[str | None, str, int]:
+        name = drop.source.name if before.plan.fills_with(*_NAMING_WORDS) else ""
+        return drop.source.sha256, name, drop.has_merged_cells and id(drop)
 
     old = list(map(identify, before.drops))
     new = list(map(identify, after.drops))
     shared = set(old) & set(new)
     if [drop for drop in old if drop in shared] != [drop for drop in new if drop in shared]:
         shared = set()
-    hashes: set[int] = set()
-    for drop in before.drops + after.drops:
-        if drop.rows and identify(drop) not in shared:
-            hashes.update(drop.rows.id_hashes)
-    return hashes
-
-
-def _counted_by_shop(rows: Iterable[_Row], shop: str | None) -> dict[str, int]:
-    """The counted money of each shop that has any. A `shop` leaves out the others."""
-    money: Counter[str] = Counter()
-    for row in rows:
-        if row["fate"] == "counted" and shop in (None, row["shop"]):
-            money[row["shop"] or ""] += row["amount_cents"]
-    return {name: cents for name, cents in money.items() if cents}
+    changed = [drop for drop in before.drops + after.drops if identify(drop) not in shared]
+    return {code for drop in changed for rows in drop.parts for code in rows.id_hashes}
 
 
 # ---- A run as OpenLineage events -----------------------------------------------------------------
@@ -6663,7 +7350,7 @@ def _openlineage_run(stored: _StoredRun) -> dict[str, Any]:
 def _output_dataset(
     stored: _StoredRun, result: _Result, input_fields: Callable[[list[_Edge]], Any]
 ) -> dict[str, Any]:
-    entry = _describe_output("", result.output, len(result.shops))
+    entry = _describe_output("", result.output, len(result.ledger.totals))
     dataset = _dataset(stored.output_path, entry, "output")
     schema = [
         {"name": name, "type": "string" if name == "shop" else "integer"}
@@ -6740,23 +7427,28 @@ def _facet(key: str, **content: Any) -> dict[str, Any]:
     return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 11. Experiments =============================================================================
-
-
-class _Sample(NamedTuple):
-    """Evenly spaced rows of all drops, in run order, as they are after the fills."""
-
-    columns: dict[str, list[str]]  # by name
-    drops: list[slice]  # the rows of each
-    rows: int
-    total_rows: int
+# ==== 14. Experiments =============================================================================
+#
+# A manifest declares which input columns feed which output columns, but a declaration can be wrong.
+# In come drops and a plan. Out goes what was measured: each column is disturbed in turn, the real
+# rows and ledger are made again, and the outputs that moved are noted.
+#
+#     shift the values of `fee`   ->   amount_cents moves   ->   fee feeds amount_cents
+#
+# The hard part is a column that decides which rows count, since it then moves every output. Such an
+# experiment shows only that the column is a filter, and is repeated on the counted rows alone.
 
 
 class _Outcome(NamedTuple):
-    """What the real parsing and aggregation make of a sample."""
-
     fates: bytearray
     outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
+
+    def differences(self, other: _Outcome) -> list[str]:
+        return [name for name in _OUTPUT_COLUMNS if self.outputs[name] != other.outputs[name]]
+
+    def crosses_filter(self, other: _Outcome) -> bool:
+        changes = set(zip(self.fates, other.fates, strict=True))
+        return any(change.count(_COUNTED) == 1 and _SUPERSEDED not in change for change in changes)
 
 
 class _Effect(TypedDict):
@@ -6765,58 +7457,12 @@ class _Effect(TypedDict):
     experiment: str
 
 
-class _Effects(NamedTuple):
-    evidence: list[_Effect]
-    moves: dict[str, list[str]]  # every output column that an input moves, through filters too
-
-
-class _Bench:
-    """Runs the real parsing and aggregation on a sample, with one column replaced."""
-
-    def __init__(self, sample: _Sample, plan: _Plan) -> None:
-        self.sample = sample
-        self.plan = plan
-        self.names = {_column_key(name): name for name in sample.columns}
-        self.columns_read: set[str] = set()
-
-    def outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
-        """None if a row is bad."""
-        drops = []
-        for span in self.sample.drops:
-            try:
-                table = self._table(span, replaced)
-                values = _parse_values(table, self.plan)
-                if any(values.faults.values()):
-                    return None
-                drops.append(_pack_rows(table, values, self.plan))
-            except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
-                return None
-        tally = _Tally(self.plan)
-        tally.expect(self.sample.rows)
-        for rows in drops[:: tally.direction]:
-            tally.add(rows)
-        shops: list[dict[str, Any]] = [
-            {"shop": shop, **totals} for shop, totals in tally.counted_shops().items()
-        ]
-        outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
-        return _Outcome(bytearray().join(rows.fates for rows in drops), outputs)
-
-    def _table(self, span: slice, replaced: dict[str, list[str]]) -> _Table:
-        def cells(key: str) -> list[str]:
-            name = self.names[key]
-            self.columns_read.add(name)
-            return replaced.get(name, self.sample.columns[name])[span]
-
-        lines = range(span.start, span.stop)
-        return _Table(f"sample {span.start}", self.names, cells, lines, {}, [], {})
-
-
 class _ProbeReport(_Report):
     rows: int
     total_rows: int
     measured: dict[str, list[str]]
     row_filters: list[str]
-    moves: dict[str, list[str]]
+    moves: dict[str, list[str]]  # every output column that an input moves, through filters too
     evidence: list[_Effect]
     unused: list[str]
     undeclared: list[list[str]]
@@ -6828,7 +7474,7 @@ def _probe_subject(
     paths: list[str], drops: _Path | None, options: dict[str, Any]
 ) -> tuple[list[_Source], _Plan, list[Finding]]:
     """What to probe: a run as it was recorded, or drops under the given options."""
-    if len(paths) == 1 and _names_a_run(paths[0]):
+    if _names_one_run(paths):
         if options:
             raise _usage_error(
                 "an output is probed under its recorded options; to try others, name the drops"
@@ -6839,115 +7485,158 @@ def _probe_subject(
     if drops is not None:
         raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
     settings = _settle_options(options)
-    batch = _find_drops(paths, settings, command="probe")
+    batch = _find_drops(paths, settings)
     return batch.sources, _make_plan(settings.params), batch.findings
 
 
-def _draw_sample(result: _Result, most_rows: int) -> _Sample:
-    needed = result.plan.needed
-    total = sum(len(drop.rows.lines) for drop in result.drops if drop.rows)
-    size = min(most_rows or total, total)
-    picks = [step * total // size for step in range(size)]
-    names = {_column_key(name): name for name in reversed(needed)}
-    columns: dict[str, list[str]] = {}
-    spans = []
-    start = 0
-    for table in _reread_tables(result):
-        end = start + len(table.lines)
-        first, last = bisect_left(picks, start), bisect_left(picks, end)
-        for name in table.names_other_than(needed):
-            names.setdefault(_column_key(name), name)
-        for name in names.values():
-            if name not in columns:
-                columns[name] = [_ABSENT] * size
-            cells = table.column(name)
-            columns[name][first:last] = [cells[pick - start] for pick in picks[first:last]]
-        spans += [slice(first, last)] * (first < last)
-        start = end
-    return _Sample(dict(sorted(columns.items())), spans, size, total)
+class _Bench:
+    """Evenly spaced rows of all drops, in run order, as they are after the fills."""
+
+    def __init__(self, result: _Result, most_rows: int) -> None:
+        self.plan = plan = result.plan
+        self.total_rows = len(result.ledger.fates) - result.ledger.fates.count(_REJECTED)
+        self.rows = min(most_rows or self.total_rows, self.total_rows)
+        self.names = {_column_key(name): name for name in reversed(plan.needed)}
+        self.columns: dict[str, list[str]] = defaultdict(lambda: [_ABSENT] * self.rows)
+        self.drops: dict[str, range] = {}
+        self.columns_read: set[str] = set()
+        picks = [step * self.total_rows // self.rows for step in range(self.rows)]
+        start = 0
+        for drop in result.drops:
+            table = _reread_table(drop, plan)
+            first, last = bisect_left(picks, start), bisect_left(picks, start + len(table.lines))
+            for name in table.names_other_than(plan.needed):
+                self.names.setdefault(_column_key(name), name)
+            for name in self.names.values():
+                cells = table.column(name)
+                self.columns[name][first:last] = [cells[pick - start] for pick in picks[first:last]]
+            self.drops[table.file] = range(first, last)
+            start += len(table.lines)
+
+    def outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
+        """None if a row is bad."""
+        parts = []
+        for file, lines in self.drops.items():
+            cells = partial(self._cells, replaced, lines)
+            try:
+                parts += _parse_rows(_Table(file, self.names, cells, lines, {}, [], {}), self.plan)[
+                    0
+                ]
+            except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
+                return None
+            if _REJECTED in parts[-1].fates:
+                return None
+        ledger = _Ledger(self.plan, parts)
+        shops: list[Any] = [{"shop": shop, **totals} for shop, totals in ledger.totals.items()]
+        outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
+        return _Outcome(ledger.fates, outputs)
+
+    def _cells(self, replaced: dict[str, list[str]], lines: range, key: str) -> list[str]:
+        name = self.names[key]
+        self.columns_read.add(name)
+        return replaced.get(name, self.columns[name])[lines.start : lines.stop]
 
 
-def _run_experiments(sample: _Sample, plan: _Plan) -> _Effects:
+def _run_experiments(bench: _Bench) -> tuple[list[_Effect], dict[str, list[str]]]:
     """Disturb each column in turn, knowing nothing of its role."""
-    bench = _Bench(sample, plan)
-    baseline = bench.outcome({})
-    effects = _Effects([], {name: [] for name in sample.columns})
-    if baseline is None:
-        return effects
+    first_experiments: dict[tuple[str, str], str] = {}
+    moved = set()
+    for name, experiment, baseline, outcome in _experiments(bench):
+        changed = baseline.differences(outcome)
+        moved.update(product([name], changed))
+        for output in [_EVERY_ROW] if baseline.crosses_filter(outcome) else changed:
+            first_experiments.setdefault((name, output), experiment)
+    evidence = [
+        _Effect(input=name, output=output, experiment=experiment)
+        for (name, output), experiment in sorted(first_experiments.items())
+    ]
+    moves = {
+        name: [out for out in _OUTPUT_COLUMNS if (name, out) in moved]
+        for name in sorted(bench.columns)
+    }
+    return evidence, moves
+
+
+def _experiments(bench: _Bench) -> Iterator[tuple[str, str, _Outcome, _Outcome]]:
+    plain = bench.outcome({})
+    if not plain or not bench.rows:
+        return
+    backgrounds: list[dict[str, list[str]]] = [{}]
+    # One shop could never show that a column decides which shops there are.
+    if len(plain.outputs["shop"]) == 1 and bench.plan.params["duplicates"] != "sum":
+        shops = bench.plan.term(bench.plan.roles["shop"]).columns
+        backgrounds += [
+            {bench.names[_column_key(name)]: _distinct_cells(bench.rows)} for name in shops
+        ]
     names = sorted(bench.columns_read)  # a column that the code never asked for can move nothing
-    for number, name in enumerate(names, 1):
-        _SHOW_PROGRESS.get()(f"probing column {number:,} of {len(names):,}")
-        first_experiments: dict[str, str] = {}
-        moved = set()
-        for experiment, outcome in _experiment_on(name, bench, baseline):
-            changed = _outputs_changed(baseline, outcome)
-            moved.update(changed)
-            for output in [_EVERY_ROW] if _crosses_filter(baseline, outcome) else changed:
-                first_experiments.setdefault(output, experiment)
-        for output, experiment in sorted(first_experiments.items()):
-            effects.evidence.append(_Effect(input=name, output=output, experiment=experiment))
-        effects.moves[name] = [output for output in _OUTPUT_COLUMNS if output in moved]
-    return effects
+    for background in backgrounds:
+        baseline = bench.outcome(background)
+        for number, name in enumerate(names, 1):
+            _show_progress("probing column", number, len(names))
+            if baseline and name not in background:
+                for experiment, outcome in _experiment_on(name, bench, baseline, background):
+                    yield (
+                        name,
+                        experiment + ", with a shop for each row" * bool(background),
+                        baseline,
+                        outcome,
+                    )
 
 
-def _experiment_on(name: str, bench: _Bench, baseline: _Outcome) -> Iterator[tuple[str, _Outcome]]:
-    cells = bench.sample.columns[name]
+def _distinct_cells(size: int) -> list[str]:
+    return [f"{number}000000000" for number in range(1, size + 1)]
+
+
+def _experiment_on(
+    name: str, bench: _Bench, baseline: _Outcome, background: dict[str, list[str]]
+) -> Iterator[tuple[str, _Outcome]]:
+    cells = bench.columns[name]
     for experiment, disturbed in _disturbances(cells, baseline, bench.plan):
-        outcome = bench.outcome({name: disturbed}) if disturbed != cells else None
+        outcome = bench.outcome(background | {name: disturbed}) if disturbed != cells else None
         if outcome is None:
             continue
         yield experiment, outcome
-        if _crosses_filter(baseline, outcome):
-            # That moves every output, which hides what else the column feeds.
+        if baseline.crosses_filter(outcome):
             rows = zip(baseline.fates, disturbed, cells, strict=True)
             in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
-            outcome = bench.outcome({name: in_counted_rows})
+            outcome = bench.outcome(background | {name: in_counted_rows})
             if outcome:
                 yield f"{experiment}, in the counted rows", outcome
-
-
-def _crosses_filter(before: _Outcome, after: _Outcome) -> bool:
-    changes = set(zip(before.fates, after.fates, strict=True))
-    return any(change.count(_COUNTED) == 1 and _SUPERSEDED not in change for change in changes)
-
-
-def _outputs_changed(before: _Outcome, after: _Outcome) -> list[str]:
-    return [name for name in _OUTPUT_COLUMNS if after.outputs[name] != before.outputs[name]]
 
 
 def _disturbances(
     cells: list[str], baseline: _Outcome, plan: _Plan
 ) -> Iterator[tuple[str, list[str]]]:
-    if not cells:
-        return
-    counted = list(_indexes_of({_COUNTED}, baseline.fates))
+    counted = _places_of(_COUNTED, baseline.fates)
     shifted = list(cells)
     for index, next_index in pairwise(counted + counted[:1]):
         shifted[index] = cells[next_index]
     yield "shift the counted rows' values", shifted
     yield "make all equal", [cells[counted[0] if counted else 0]] * len(cells)
-    yield "make all distinct", [f"{number}000000000" for number in range(1, len(cells) + 1)]
+    yield "make all distinct", _distinct_cells(len(cells))
     yield "push numbers far down", ["-1000000000000"] * len(cells)
-    for cell in sorted({cell for row_filter in plan.filters for cell in row_filter.trial_cells}):
+    terms = [*plan.made.values(), *(row_filter.leaves_out for row_filter in plan.filters)]
+    trials = {leaf.value for term in terms for leaf in term.leaves if leaf.kind == "text"}
+    if plan.params["period"]:
+        trials |= {_TypedDate(plan.params["period"][0]), _TypedDate("0001-01-01")}
+    for cell in sorted(trials):
         yield f"write in {_quote(cell)}", [cell] * len(cells)
 
 
-def _compare_with_declared(
-    effects: _Effects, sample: _Sample, plan: _Plan, findings: list[Finding]
-) -> _ProbeReport:
-    names = {_column_key(name): name for name in sample.columns}
-    declared = {(names[_column_key(edge.input)], edge.output) for edge in plan.edges}
-    measured = {(effect["input"], effect["output"]) for effect in effects.evidence}
+def _compare_with_declared(bench: _Bench, findings: list[Finding]) -> _ProbeReport:
+    evidence, moves = _run_experiments(bench)
+    declared = {(bench.names[_column_key(edge.input)], edge.output) for edge in bench.plan.edges}
+    measured = {(effect["input"], effect["output"]) for effect in evidence}
     return _ProbeReport(
         ok=measured <= declared,
         findings=[*findings, *_find_disagreements(measured, declared)],
-        rows=sample.rows,
-        total_rows=sample.total_rows,
+        rows=bench.rows,
+        total_rows=bench.total_rows,
         measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
         row_filters=_inputs_feeding(measured, _EVERY_ROW),
-        moves=effects.moves,
-        evidence=effects.evidence,
-        unused=sorted(sample.columns.keys() - {name for name, _ in measured}),
+        moves=moves,
+        evidence=evidence,
+        unused=sorted(moves.keys() - {name for name, _ in measured}),
         undeclared=sorted(map(list, measured - declared)),
         unconfirmed=sorted(map(list, declared - measured)),
     )
@@ -6978,47 +7667,60 @@ _MEDIAN_LEEWAY = 5  # room for an ordinary day, and not for a hundredfold one
 _ROW_COUNT_LEEWAY = 10
 
 
-class _Survey(NamedTuple):
-    """What the drops hold."""
-
-    row_counts: list[int]  # of each drop
-    medians: list[Any]  # of each drop's amounts
-    labels: dict[str, set[Any]]  # the values of each column that --exclude or --only names
-
-
 def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Finding]]:
     """A contract that these drops pass, as TOML, and a note of the rules that they cannot give."""
     plan = result.plan
     fields = {effect["input"]: _draft_field(effect["input"], plan) for effect in probed["evidence"]}
-    survey = _survey_drops(result, fields)
-    rows = sum(survey.row_counts)
+    amount = fields.get(plan.money_columns[0])
+    labelled = {*plan.params["exclude"], *plan.params["only"]} & fields.keys()
+    labels: dict[str, set[Any]] = {
+        name: set() for name in labelled - {*plan.roles.values(), *plan.addends}
+    }
+    row_counts = []
+    medians = []
+    for table in (_reread_table(drop, plan) for drop in result.drops):
+        row_counts.append(len(table.lines))
+        for name, values in labels.items():
+            values.update(_cast_column(table, name, fields[name], plan)[0])
+        for name, field in fields.items() if plan.params["let"] or plan.params["where"] else ():
+            if _cast_column(table, name, field, plan)[1]:  # a formula has spared such cells
+                field.update({"type": "string", "nullable": True})
+        is_money = amount and amount["type"] == "decimal"
+        amounts = (
+            _cast_column(table, amount["name"], amount, plan)[0] if amount and is_money else []
+        )
+        present = [value for value in amounts if value is not None]
+        medians += [_exact_median(present)] if present else []
 
-    for name, labels in survey.labels.items():
-        _draft_label_rules(fields[name], labels, rows, plan)
-    left_out = _why_no_median(survey)
-    if not left_out:
-        ends = (min(survey.medians) / _MEDIAN_LEEWAY, max(survey.medians) * _MEDIAN_LEEWAY)
-        fields[plan.roles["amount"]]["median"] = [f"{float(end):.3g}" for end in ends]
+    rows = sum(row_counts)
+    for name, values in labels.items():
+        _draft_label_rules(fields[name], values, rows, plan)
+    tables: list[tuple[str, Mapping[str, Any]]] = [
+        ("[[required_columns]]", field) for field in fields.values()
+    ]
+    if rows >= _MIN_ROWS_FOR_RULES:
+        fewest, most = min(row_counts) // _ROW_COUNT_LEEWAY, max(row_counts) * _ROW_COUNT_LEEWAY
+        tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
+    left_out = _why_no_median(rows, medians)
+    if amount and amount["type"] == "decimal" and not left_out:
+        ends = (min(medians) / _MEDIAN_LEEWAY, max(medians) * _MEDIAN_LEEWAY)
+        amount["median"] = [f"{float(end):.3g}" for end in ends]
+        if any(_has_unusual_shop(_reread_table(drop, plan), amount, plan) for drop in result.drops):
+            tables.append(("[on_change]", {"shop_unit": "pass"}))
 
     notes = [_finding("rule_left_out", "note", f"The draft {left_out}.")] if left_out else []
     lines = [f"# Drafted from {_plural(rows, 'row')}. Review it, and add an owner."]
     lines += [f"# {note['message']}" for note in notes]
     lines.append(_toml_line("known_columns", probed["unused"]))
-    for field in fields.values():
-        lines += _toml_table("[[required_columns]]", field)
-    if rows >= _MIN_ROWS_FOR_RULES:
-        fewest = min(survey.row_counts) // _ROW_COUNT_LEEWAY
-        most = max(survey.row_counts) * _ROW_COUNT_LEEWAY
-        lines += _toml_table("[row_count]", {"daily_min": fewest, "daily_max": most})
-    if not left_out and _has_unusual_shop(result, fields[plan.roles["amount"]]):
-        lines += _toml_table("[on_change]", {"shop_unit": "pass"})
+    for heading, content in tables:
+        lines += ["", heading, *(_toml_line(*item) for item in content.items() if item[1] != [])]
     return "".join(f"{line}\n" for line in lines), notes
 
 
 def _draft_field(name: str, plan: _Plan) -> _Field:
-    types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.terms, "decimal")
+    types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.money_columns, "decimal")
     keys = plan.aliases.get(_column_key(name), [])
-    blank_is_zero = name in plan.terms and len(plan.terms) > 1
+    blank_is_zero = name in plan.addends and len(plan.addends) > 1
     return _Field(
         name=name,
         type=types.get(name, "string"),
@@ -7027,30 +7729,9 @@ def _draft_field(name: str, plan: _Plan) -> _Field:
     )
 
 
-def _has_unusual_shop(result: _Result, field: _Field) -> bool:
-    for table in _reread_tables(result):
-        amounts, _ = _cast_column(table, field["name"], field, result.plan)
-        if any(_check_shop_medians(table, amounts, field, result.plan)):
-            return True
-    return False
-
-
-def _survey_drops(result: _Result, fields: dict[str, _Field]) -> _Survey:
-    plan = result.plan
-    amount = plan.roles["amount"]
-    matched = {row_filter.column for row_filter in plan.filters if row_filter.named_cells}
-    labelled = matched & fields.keys() - {*plan.roles.values(), *plan.terms}
-    survey = _Survey([], [], {name: set() for name in labelled})
-    for table in _reread_tables(result):
-        survey.row_counts.append(len(table.lines))
-        for name, labels in survey.labels.items():
-            values, _ = _cast_column(table, name, fields[name], plan)
-            labels.update(values)
-        if amount in fields:
-            amounts, _ = _cast_column(table, amount, fields[amount], plan)
-            present = [value for value in amounts if value is not None]
-            survey.medians.extend([_exact_median(present)] if present else [])
-    return survey
+def _has_unusual_shop(table: _Table, field: _Field, plan: _Plan) -> bool:
+    amounts, _ = _cast_column(table, field["name"], field, plan)
+    return any(_check_shop_medians(table, amounts, field, plan))
 
 
 def _draft_label_rules(field: _Field, values: set[Any], rows: int, plan: _Plan) -> None:
@@ -7062,23 +7743,18 @@ def _draft_label_rules(field: _Field, values: set[Any], rows: int, plan: _Plan) 
         field["allowed"] = sorted(labels.union(plan.params["exclude"].get(field["name"], [])))
 
 
-def _why_no_median(survey: _Survey) -> str | None:
-    rows = sum(survey.row_counts)
+def _why_no_median(rows: int, medians: list[Any]) -> str | None:
     if rows < _MIN_ROWS_FOR_RULES:
         return (
             "has no median, allowed or row_count rule: "
             f"too few rows ({rows}, where they need {_MIN_ROWS_FOR_RULES})"
         )
-    if survey.medians and 0 < _MEDIAN_LEEWAY * max(survey.medians) < 99 * min(survey.medians):
+    if medians and 0 < _MEDIAN_LEEWAY * max(medians) < 99 * min(medians):
         return None
     return (
         "has no median, so a change of unit would pass: "
-        "the drops' medians are not positive, or too far apart"
+        "the drops' medians are unknown, not positive, or too far apart"
     )
-
-
-def _toml_table(heading: str, content: Mapping[str, Any]) -> list[str]:
-    return ["", heading, *(_toml_line(key, value) for key, value in content.items() if value != [])]
 
 
 def _toml_line(key: str, value: Any) -> str:
@@ -7089,7 +7765,15 @@ def _toml_line(key: str, value: Any) -> str:
     return f"{key} = {''.join(chars)}"
 
 
-# ==== 12. Evidence ================================================================================
+# ==== 15. Evidence ================================================================================
+#
+# Months later, a run's drops may have been moved, zipped or overwritten. In comes a stored run. Out
+# go its drops' bytes, wherever they are now, and for verify five checks and a verdict.
+#
+#     orders.csv   recorded 3f2a...   today 91bc...   ->   modified, +30.00; the kept copy is used
+#
+# The hard part is to trust nothing but hashes. Names, sizes and times only say where to look, and
+# the code in a kept run is never executed.
 
 # ---- Finding a stored run's drops again ----------------------------------------------------------
 
@@ -7113,11 +7797,13 @@ class _Evidence(NamedTuple):
     def todays_sources(self) -> list[_Source]:
         return [drop.today for drop in self.drops if drop.today]
 
-    def recorded_sources(self) -> list[_Source]:
-        return [drop.recorded for drop in self.drops if drop.recorded]
-
     def is_complete(self) -> bool:
         return all(drop.recorded for drop in self.drops)
+
+    def best_sources(self) -> list[_Source]:
+        """The recorded bytes if all of them can be had, and otherwise today's."""
+        recorded = [drop.recorded for drop in self.drops if drop.recorded]
+        return recorded if self.is_complete() else self.todays_sources()
 
 
 def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
@@ -7126,56 +7812,36 @@ def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
         cause = "is no folder; --drops names the folder where the drops are now"
         raise _usage_error(cause, os.fspath(drops))
     folder = stored.source_folder() if drops is None else os.fspath(drops)
-    finder = _DropFinder(stored, folder)
     inputs = stored.manifest["inputs"]
+    places = [_resolve_name(folder, entry["name"]) for entry in inputs]
+    beside = chain.from_iterable(map(_files_in, _distinct(map(os.path.dirname, places))))
+    nearby = chain(beside, _files_below(folder))
+    others = _FilesByHash(filterfalse(set(map(os.path.normpath, places)).__contains__, nearby))
+    home = stored.kept_folder()
+    kept = _FilesByHash(_files_below(os.path.join(home, "drops")) if home else [])
+
+    def locate(entry: _Input, path: str) -> _Whereabouts:
+        if os.path.isfile(path):
+            today = _Source(entry["name"], path, _hash_file(path)["sha256"])
+            if today.sha256 == entry["sha256"]:
+                return _Whereabouts(entry, "ok", today, today)
+            return _Whereabouts(entry, "modified", today, kept.find(entry) or others.find(entry))
+        renamed = others.take(entry)
+        return _Whereabouts(
+            entry, "renamed" if renamed else "missing", renamed, renamed or kept.find(entry)
+        )
+
     found = []
-    for number, entry in enumerate(inputs, 1):
-        _SHOW_PROGRESS.get()(f"hashing drop {number:,} of {len(inputs):,}")
-        found.append(finder.locate(entry))
+    for entry, path in zip(inputs, places, strict=True):
+        found.append(locate(entry, path))
+        _show_progress("hashing drop", len(found), len(inputs))
     return _Evidence(folder, found)
 
 
-class _DropFinder:
-    def __init__(self, stored: _StoredRun, folder: str) -> None:
-        self.folder = folder
-        inputs = stored.manifest["inputs"]
-        self.places = {os.path.normpath(_resolve_name(folder, entry["name"])) for entry in inputs}
-        self.neighbours: dict[str, _FilesByHash] = {}  # by folder
-        self.archive = _FilesByHash(self._others_among(_files_outside_kept_runs(folder)))
-        kept = stored.kept_folder()
-        self.kept = _FilesByHash(_files_below(os.path.join(kept, "drops")) if kept else [])
-
-    def locate(self, entry: _Input) -> _Whereabouts:
-        name = entry["name"]
-        path = _resolve_name(self.folder, name)
-        if os.path.isfile(path):
-            today = _Source(name, path, _hash_file(path)["sha256"])
-            if today.sha256 == entry["sha256"]:
-                return _Whereabouts(entry, "ok", today, today)
-            copy = self.kept.find(entry) or self.archive.find(entry)
-            return _Whereabouts(entry, "modified", today, copy)
-        renamed = self._files_beside(path).take(entry) or self.archive.take(entry)
-        if renamed:
-            return _Whereabouts(entry, "renamed", renamed, renamed)
-        return _Whereabouts(entry, "missing", None, self.kept.find(entry))
-
-    def _files_beside(self, path: str) -> _FilesByHash:
-        folder = os.path.dirname(path)
-        if _is_same_path(folder, self.folder):
-            return self.archive  # which starts with them
-        if folder not in self.neighbours:
-            self.neighbours[folder] = _FilesByHash(self._others_among(_files_in(folder)))
-        return self.neighbours[folder]
-
-    def _others_among(self, paths: Iterable[str]) -> Iterator[str]:
-        return (path for path in paths if path not in self.places)
-
-
-def _files_outside_kept_runs(folder: str) -> Iterator[str]:
+def _files_below(folder: str) -> Iterator[str]:
+    """It enters no kept run."""
     for parent, folders, names in os.walk(folder or "."):
-        folders[:] = sorted(
-            name for name in folders if not _is_kept_run(os.path.join(parent, name))
-        )
+        folders[:] = sorted(n for n in folders if not _is_kept_run(os.path.join(parent, n)))
         yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
@@ -7194,30 +7860,34 @@ def _recorded_sources(
         cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
         findings.append(_finding("not_as_recorded", "stop", cause, stored.output_path))
         raise LineageError(findings)
-    return evidence.recorded_sources(), findings
+    return evidence.best_sources(), findings
 
 
 def _rebuild_as_recorded(
-    stored: _StoredRun, drops: _Path | None, keeps_cells: bool = False
+    stored: _StoredRun, drops: _Path | None, keeps: _Keeps = "watched"
 ) -> tuple[_Result, list[Finding]]:
     """The result behind a stored output. Raises unless it gives that very output."""
     sources, findings = _recorded_sources(stored, drops)
-    result = _build(sources, stored.plan()._replace(keeps_cells=keeps_cells))
+    result = _build(sources, stored.plan()._replace(keeps=keeps))
     _raise_if_stopped(result.findings)
     if not stored.wrote(result.output):
-        cause = (
-            "this code's sums of the recorded drops differ from the output; "
-            "`verify` shows by how much"
+        cause = f"this code does not rebuild it{_both_totals(stored, result)}"
+        raise LineageError(
+            [*findings, _finding("rebuild_differs", "stop", cause, stored.output_path)]
         )
-        findings.append(_finding("rebuild_differs", "stop", cause, stored.output_path))
-        raise LineageError(findings)
     return result, findings
 
 
+def _both_totals(stored: _StoredRun, rebuilt: _Result) -> str:
+    recorded = stored.manifest["ledger"].get("counted", _add_up(_Sum, []))["amount_cents"]
+    before, now = map(rebuilt.plan.money, [recorded, rebuilt.ledger.total()])
+    code = "" if stored.was_made_by_this_code() else ", and the code has changed"
+    return f": the recorded total is {before}, the rebuilt one {now}{code}"
+
+
 def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
-    """From the recorded bytes if all of them can be had, and otherwise from today's."""
-    sources = evidence.recorded_sources() if evidence.is_complete() else evidence.todays_sources()
-    return _build(sources, stored.plan(), "conform" if "conformed" in stored.manifest else "check")
+    task: _Task = "conform" if "conformed" in stored.manifest else "check"
+    return _build(evidence.best_sources(), stored.plan(), task)
 
 
 # ---- How far the money has moved since a run -----------------------------------------------------
@@ -7257,7 +7927,7 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
         else:
             by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
     before = _recorded_amounts(stored, rebuilt)
-    by_shop = [] if before is None or errors else _shop_changes(before, today.amounts())
+    by_shop = [] if before is None or errors else _shop_changes(before, today.ledger.amounts())
     by_fate = _uncounted_changes(stored, today) if have_changed and not errors else {}
     known = {finding["message"] for finding in rebuilt.findings}
     new_errors = [error for error in errors if error["message"] not in known]
@@ -7266,7 +7936,7 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
 
 def _uncounted_changes(stored: _StoredRun, today: _Result) -> dict[str, int]:
     changes = {}
-    for fate, total in today.ledger().items():
+    for fate, total in today.ledger.by_fate().items():
         recorded = stored.manifest["ledger"].get(fate, _add_up(_Sum, []))
         if fate != "counted" and total["amount_cents"] != recorded["amount_cents"]:
             changes[fate] = total["amount_cents"] - recorded["amount_cents"]
@@ -7275,12 +7945,7 @@ def _uncounted_changes(stored: _StoredRun, today: _Result) -> dict[str, int]:
 
 def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | None:
     """Each shop's money in the recorded output, if those bytes can still be had."""
-    if stored.wrote(rebuilt.output):
-        return rebuilt.amounts()
-    if not _has_hash(stored.output_path, stored.manifest["output"]["sha256"]):
-        return None
-    data = _read_file(stored.output_path, _MAX_DROP_BYTES)
-    return _parse_output_amounts(data, stored.is_legacy()) if stored.wrote(data) else None
+    return rebuilt.ledger.amounts() if stored.wrote(rebuilt.output) else stored.read_amounts()
 
 
 def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_ShopChange]:
@@ -7312,8 +7977,11 @@ def _check_figures(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
     names = [entry["name"] for entry in _written_files(recorded)]
     again = _describe_run(rebuilt, names, recorded["created_at"], recorded["context"])
     keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
-    if _written_hashes(again) == _written_hashes(recorded):
-        keys += ["output", "conformed"]
+    keys += [
+        key
+        for key in ("output", "conformed")
+        if _identity(again).get(key) == _identity(recorded).get(key)
+    ]
     if stored.was_made_by_this_code():
         keys += ["findings", *(key for key in recorded if key not in again)]
         differing = [key for key in keys if again.get(key) != recorded.get(key)]
@@ -7324,6 +7992,20 @@ def _check_figures(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
     if differing:
         cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
         yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
+
+
+def _bears_out(recorded: Any, rebuilt: Any) -> bool:
+    """Whether a rebuild agrees with all that was recorded.
+
+    It may have more keys, as a later release does, but no rows under a fate that the record lacks.
+    """
+    if isinstance(recorded, list) and isinstance(rebuilt, list):
+        return len(recorded) == len(rebuilt) and all(map(_bears_out, recorded, rebuilt))
+    if isinstance(recorded, dict) and isinstance(rebuilt, dict):
+        if any(rebuilt[fate]["rows"] for fate in rebuilt.keys() & _FATES - recorded.keys()):
+            return False
+        return all(_bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
+    return bool(recorded == rebuilt)
 
 
 def _check_code(stored: _StoredRun, severity: _Severity) -> Iterator[Finding]:
@@ -7352,7 +8034,7 @@ def _check_inputs(
         cause = _explain_changed_drop(drop, deltas.get(name), stored.params["decimals"])
         if drop.recorded:
             path = _path_to_text(drop.recorded.path)
-            copy = "the kept copy" if _lies_in_kept_run(path) else f"its copy {path}"
+            copy = "the kept copy" if _kept_run_around(path) else f"its copy {path}"
             yield _finding(kind, if_kept, f"{cause}; {copy} is used", name)
             continue
         yield _finding(kind, "stop", cause, name)
@@ -7412,12 +8094,9 @@ def _check_written_file(path: str, entry: _Output) -> list[Finding]:
 
 def _describe_edits(stored: _StoredRun, rebuilt: _Result) -> str:
     data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
-    edited = _parse_output_amounts(data, stored.is_legacy())
-    text = ""
-    for edit in _shop_changes(rebuilt.amounts(), edited)[:3]:
-        delta = _signed_money(edit["delta_cents"], stored.params["decimals"])
-        text += f"; {_quote(edit['shop'])} is off by {delta}"
-    return text
+    edits = _shop_changes(rebuilt.ledger.amounts(), _parse_output(data, stored.version()))
+    signed = partial(_signed_money, decimals=stored.params["decimals"])
+    return "".join(f"; {_quote(e['shop'])} is off by {signed(e['delta_cents'])}" for e in edits[:3])
 
 
 def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
@@ -7426,7 +8105,7 @@ def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
     contents = [rebuilt.output, rebuilt.conformed]
     for entry, data in zip(_written_files(stored.manifest), contents, strict=False):
         if _sha256(data) != entry["sha256"]:
-            cause = f"this code does not rebuild it from {drops}"
+            cause = f"this code does not rebuild it from {drops}{_both_totals(stored, rebuilt)}"
             yield _finding("rebuild_differs", "stop", cause, entry["name"])
 
 
@@ -7457,8 +8136,14 @@ def _verdict(
     passed["code"] = stored.was_made_by_this_code()  # even where that is tolerated
     findings = [*chain(*outcomes.values()), *drift.new_errors]
 
-    arrivals = _drops_arrived_since(evidence, stored.globs())
-    for path in arrivals:
+    todays = [os.path.normpath(source.path) for source in evidence.todays_sources()]
+    listed = (
+        _list_folder(evidence.folder, stored.globs()).paths
+        if os.path.isdir(evidence.folder)
+        else []
+    )
+    in_folder = list(map(os.path.normpath, listed))
+    for path in filterfalse(set(todays).__contains__, in_folder):
         name = _relative_name(path, evidence.folder)
         findings.append(_finding("input_new", "note", "is not part of this run", name))
 
@@ -7466,11 +8151,13 @@ def _verdict(
     if not passed["code"]:
         commands, damage = _kept_code_commands(stored)
         findings += damage
-    todays_paths = [source.path for source in evidence.todays_sources()]
-    if not passed["inputs"] and evidence.is_complete() and todays_paths:
-        is_whole_folder = stored.globs() or (not arrivals and _are_default_drops(evidence))
-        paths = [evidence.folder] if is_whole_folder else todays_paths
-        commands["against"] = _comparison_commands(stored, paths)
+    if not passed["inputs"] and evidence.is_complete() and todays:
+        paths = [evidence.folder] if stored.globs() or in_folder == todays else todays
+        today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
+        commands["against"] = [
+            _shell_command("run", *paths, "--like", stored.output_path, "--out", today),
+            _shell_command("trace", today, "--against", stored.output_path),
+        ]
 
     return _Verdict(
         ok=not _stops(findings),
@@ -7478,60 +8165,42 @@ def _verdict(
         run_id=stored.manifest["run_id"],
         params=stored.params,
         checks=passed,
-        inputs=[_drop_status(drop, drift) for drop in evidence.drops],
+        inputs=[
+            _DropStatus(name=name, status=drop.status, delta_cents=cents)
+            for drop, (name, cents) in zip(evidence.drops, drift.by_drop.items(), strict=False)
+        ],
         shops=drift.by_shop,
         uncounted=drift.by_fate,
         commands=commands,
     )
 
 
-def _drop_status(drop: _Whereabouts, drift: _Drift) -> _DropStatus:
-    name = drop.input["name"]
-    return _DropStatus(name=name, status=drop.status, delta_cents=drift.by_drop[name])
-
-
-def _drops_arrived_since(evidence: _Evidence, globs: list[str]) -> list[str]:
-    if not os.path.isdir(evidence.folder):
-        return []
-    known = {os.path.normpath(source.path) for source in evidence.todays_sources()}
-    drops = _list_folder(evidence.folder, globs).paths
-    return [path for path in drops if os.path.normpath(path) not in known]
-
-
-def _are_default_drops(evidence: _Evidence) -> bool:
-    """Whether their folder stands for them by itself."""
-    names = [source.name.lower() for source in evidence.todays_sources()]
-    return all("/" not in name and name.endswith(_DROP_SUFFIXES) for name in names)
-
-
 def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
     """How to verify with the run's own code. That is the user's decision: we never run it."""
     folder = stored.kept_folder()
     kept = stored if folder is None else _load_kept_run(folder)
-    if kept is None:
-        return {}, [_kept_damaged(folder or "", "warn", "do not run it")]
-    script = kept.path_of("lineage.py")
-    if _has_hash(script, stored.manifest["code_sha256"]):
+    script = kept.path_of("lineage.py") if kept else folder or ""
+    if kept and _has_hash(script, stored.manifest["code_sha256"]):
         return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
-    return {}, [_kept_damaged(script, "warn", "do not run it")] if kept.is_kept_copy() else []
+    is_kept = folder or _is_kept_run(stored.path_of("."))
+    return {}, [_kept_damaged(script, "warn", "do not run it")] if is_kept else []
 
 
-def _comparison_commands(stored: _StoredRun, paths: list[str]) -> list[str]:
-    """How to list the orders that differ between the record and today's drops."""
-    today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
-    return [
-        _shell_command("run", *paths, "--like", stored.output_path, "--out", today),
-        _shell_command("trace", today, "--against", stored.output_path),
-    ]
-
-
-# ==== 13. Folders =================================================================================
+# ==== 16. Folders =================================================================================
+#
+# Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
+# drops in run order. Later in comes a result, and out go its files.
+#
+#     drops/   orders-9.csv  orders-10.csv  .DS_Store  notes.txt   ->   9, 10, and a warning
+#
+# The hard part is to lose nothing: no file may be passed over in silence, and none may be replaced
+# unless an earlier run wrote it.
 
 # ---- Which files are drops -----------------------------------------------------------------------
 
 _CLUTTER = r"""(?isx)
     \.DS_Store | Thumbs\.db | desktop\.ini | (\._ | ~\$ | \.~lock\. | \.git) .* | .*\.manifest\.json
-    | \.log\.jsonl
+    | \.log\.jsonl | \.refused | \.withdrawn | \.lineage-[0-9a-f]{16}\.tmp
 """
 
 
@@ -7545,94 +8214,80 @@ class _Listing(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """The drops of one run, in run order."""
+    """The drops of one run, in run order. Those from kept runs come first."""
 
     folder: str  # their names are relative to it
     sources: list[_Source]
     findings: list[Finding]
     roots: list[str]  # the folders in which they were sought
     globs: list[str]
-    kept_at: dict[str, str]  # when each was first kept, by its name, if they are kept drops
+    kept: _KeptDrops
 
 
-def _find_drops(
-    paths: list[str], settings: _Settings, own_files: Collection[str] = (), command: str = "run"
-) -> _Batch:
+def _find_drops(paths: list[str], settings: _Settings, own_files: Collection[str] = ()) -> _Batch:
     globs = settings.globs
-    kept = _find_kept_drops(paths, settings, own_files)
-    if kept:
-        listing = _Listing([], [*kept.findings])
-    else:
-        listing = _list_drops(paths, command, globs, own_files)
-        listing.findings.extend(_find_strays_among_kept_runs(paths))
+    own = set(map(os.path.realpath, own_files))
+    homes = [path for path in paths if os.path.isdir(path) and _classify(path) == "home"]
+    if all(_list_folder(home, globs, own).paths for home in homes):
+        listing = _list_drops(paths, globs, own)
+        listing.findings.extend(_find_strays_among_kept_runs(homes))
         kept = _order_named_kept_drops(listing.paths)
-    others = [path for path in listing.paths if not kept or not _lies_in_kept_run(path)]
-    kept_drops = kept.drops if kept else []
+    elif len(paths) > 1:
+        raise _usage_error("holds kept runs, so name it alone, or name its drops", homes[0])
+    else:
+        kept = _gather_kept_drops(homes[0], settings)
+        listing = _Listing([], kept.findings)
 
     roots = list(filter(os.path.isdir, paths))
-    searched = [_absolute_path(os.path.join(root, "")) for root in roots if globs]
-    given = {_absolute_path(path): path for path in others}
-    homes = [_absolute_path(os.path.join(drop.home, "")) for drop in kept_drops]
-    folder = _common_folder([*map(os.path.dirname, given), *searched, *homes])
+    given = {_absolute_path(path): path for path in filterfalse(_kept_run_around, listing.paths)}
+    bases = [*(roots if globs else []), *(drop.root for drop in kept.drops)]
+    bases = [
+        *map(os.path.dirname, given),
+        *(_absolute_path(os.path.join(base, "")) for base in bases),
+    ]
+    try:
+        folder = os.path.commonpath(bases)
+    except ValueError:
+        raise _usage_error("the drops are on several drives; copy them to one") from None
 
     sources = [
-        _Source(_relative_name(drop.path, folder), drop.path, drop.sha256) for drop in kept_drops
+        _Source(_relative_name(drop.path, folder), drop.path, drop.sha256) for drop in kept.drops
     ]
-    kept_at = {source.name: drop.kept_at for source, drop in zip(sources, kept_drops, strict=True)}
     live = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
     sources += sorted(live, key=lambda source: _run_order(source.name, bool(globs)))
     findings = settings.findings + listing.findings
-    return _Batch(folder, sources, findings, [*roots, folder], globs, kept_at)
+    return _Batch(folder, sources, findings, [*roots, folder], globs, kept)
 
 
-def _find_kept_drops(
-    paths: list[str], settings: _Settings, own_files: Collection[str]
-) -> _KeptDrops | None:
-    """None unless the one path is a folder that holds kept runs and no drops."""
-    own = set(map(os.path.realpath, own_files))
-    for path in filter(_holds_kept_runs, paths):
-        if _list_folder(path, settings.globs, own).paths:
-            continue
-        if len(paths) > 1:
-            raise _usage_error("holds kept runs, so name it alone, or name its drops", path)
-        return _gather_kept_drops(path, settings)
-    return None
-
-
-def _find_strays_among_kept_runs(paths: list[str]) -> Iterator[Finding]:
+def _find_strays_among_kept_runs(homes: list[str]) -> Iterator[Finding]:
     """One file that is put beside kept runs makes their folder a folder of drops."""
-    for path in filter(_holds_kept_runs, paths):
-        nights = [event for event in _read_log(path) if not event.is_from_kept()]
-        sources = {night.line["source"] for night in nights if night.line}
+    for home in homes:
+        events = _Catalogue(home, is_thorough=False).events
+        sources = {event.source for event in events if not event.is_from_kept()}
         if sources and "." not in sources:
             cause = (
                 "holds drops beside its kept runs, so only those drops are read; "
                 "move them away to sum the kept runs"
             )
-            yield _finding("unread_folder", "warn", cause, _path_to_text(path))
-
-
-def _common_folder(folders: list[str]) -> str:
-    try:
-        return os.path.commonpath(folders)
-    except ValueError:
-        raise _usage_error("the drops are on several drives; copy them to one") from None
+            yield _finding("unread_folder", "warn", cause, _path_to_text(home))
 
 
 def _list_drops(
-    paths: list[str], command: str, globs: Sequence[str] = (), own_files: Iterable[str] = ()
+    paths: list[str], globs: Sequence[str] = (), own: Collection[str] = (), is_digest: bool = False
 ) -> _Listing:
     """The files that these paths stand for, apart from the run's own."""
-    own = set(map(os.path.realpath, own_files))
     drops = []
     findings = []
     for path in paths:
-        if (command, path) == ("digest", _STDIN):
+        if is_digest and path == _STDIN:
             drops.append(path)
         elif not os.path.lexists(path):
-            raise _no_such_path(path, command)
+            cause = "there is no such file or folder"
+            if os.path.isdir(os.path.join("fixtures", path)):
+                cause += f"; there is {os.path.join('fixtures', path)}"
+            raise _cannot_run("system_error", cause, _path_to_text(path))
         elif os.path.isdir(path):
-            if command != "digest":
+            if not is_digest:
                 _check_none_is_deleted(path)
             listing = _list_folder(path, globs, own)
             drops += listing.paths
@@ -7642,68 +8297,44 @@ def _list_drops(
         elif os.path.realpath(path) not in own:
             drops.append(path)
     if not drops:
-        raise LineageError([*findings, _no_drops(paths, globs)], exit_code=2)
-    return _Listing(drops, findings)
-
-
-def _no_such_path(path: str, command: str) -> LineageError:
-    parent, name = os.path.split(os.path.normpath(path))
-    names = os.listdir(parent or ".") if os.path.isdir(parent or ".") else []
-    is_file_name = name.lower().endswith(_DROP_SUFFIXES)
-    is_candidate = os.path.isfile if is_file_name else _holds_drops
-    candidates = [other for other in names if is_candidate(os.path.join(parent, other))]
-    cause = f"there is no such file or folder; name your drops: {_quote_command(command, 'FOLDER')}"
-    if candidates:
-        nearest = os.path.join(parent, _most_alike_first(name, candidates)[0])
-        cause = f"there is no such file or folder; did you mean {_quote_command(command, nearest)}?"
-    return _cannot_run("system_error", cause, _path_to_text(path))
-
-
-def _holds_drops(folder: str) -> bool:
-    return any(path.lower().endswith(_DROP_SUFFIXES) for path in _files_in(folder))
-
-
-def _no_drops(paths: list[str], globs: Sequence[str]) -> Finding:
-    if len(paths) == 1 and os.path.isfile(paths[0]):
         cause = (
-            f"is one of the run's own files, not a drop; did you mean "
-            f"{_quote_command('verify', paths[0])}, or {_quote_command('run', 'FOLDER')}?"
+            f"there are no drops ({', '.join(globs or _DROP_SUFFIXES)}) in {_quote_list(paths)}, "
+            "the run's own files aside"
         )
-        return _finding("no_drops", "stop", cause, _path_to_text(paths[0]))
-    cause = f"there are no drops ({', '.join(globs or _DROP_SUFFIXES)}) in {_quote_list(paths)}"
-    return _finding("no_drops", "stop", cause)
+        raise LineageError([*findings, _finding("no_drops", "stop", cause)], exit_code=2)
+    return _Listing(drops, findings)
 
 
 def _list_folder(folder: str, globs: Sequence[str] = (), own: Collection[str] = ()) -> _Listing:
     """A folder's drops in run order, and findings for the other files that are not a run's."""
-    entries = dict(_walk_folder(folder, globs, own))
-    findings = []
-    files = {}
-    for name, path in entries.items():
+    listing = _Listing([], [])
+    unmatched = []
+    for name, path in _walk_folder(folder, globs, own):
         if os.path.isdir(path):
-            flag = _quote_command("--glob", f"{name}/*")
-            cause = f"is a folder, and is not read without a pattern such as {flag}"
-            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
-        elif os.path.exists(path) and not os.path.isfile(path):
-            cause = "is not read: it is not an ordinary file"
-            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
-        else:
-            files[name] = path
-    drops = {name: path for name, path in files.items() if _is_drop_name(name, globs)}
-    others = {name: path for name, path in files.items() if name not in drops}
-    findings += _note_unmatched(others) if globs else _warn_of_unread(others, drops)
-    return _Listing(list(drops.values()), findings)
+            cause = "is a folder, and is not read without a --glob that enters it"
+            listing.findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
+        elif _is_drop_name(name, globs) and (os.path.isfile(path) or not os.path.exists(path)):
+            listing.paths.append(path)
+        elif not globs or not os.path.isfile(path):
+            cause = (
+                f"is not read: a drop is an ordinary file whose name ends in "
+                f"{', '.join(_DROP_SUFFIXES)}, or fits a --glob"
+            )
+            listing.findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
+        elif _strip_gz(name).lower().endswith(_READABLE_SUFFIXES):
+            unmatched.append(name)
+    listing.findings.extend(_note_unmatched(unmatched))
+    return listing
 
 
 def _walk_folder(
     folder: str, globs: Sequence[str], own: Collection[str], prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
     """The name and path of all but clutter and outputs. It enters the folders that a glob may."""
-    names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
-    paths = [os.path.join(folder, name) for name in names]
-    passed_over = {*own, *_outputs_among(paths)}
-    for name, path in zip(names, paths, strict=True):
-        if _is_clutter(name) or os.path.realpath(path) in passed_over:
+    passed_over = {*own, *_outputs_in(folder)}
+    for name in sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name))):
+        path = os.path.join(folder, name)
+        if re.fullmatch(_CLUTTER, name) or os.path.realpath(path) in passed_over:
             continue
         name = prefix + _path_to_text(name)
         if not os.path.isdir(path) or not _may_enter(path, name, globs):
@@ -7718,47 +8349,13 @@ def _may_enter(path: str, name: str, globs: Sequence[str]) -> bool:
     return any("**" not in glob or not os.path.islink(path) for glob in inviting)
 
 
-def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
-    if globs:
-        return any(_matches_glob(name, glob) for glob in globs)
-    return name.lower().endswith(_DROP_SUFFIXES)
-
-
-def _warn_of_unread(others: dict[str, str], drops: Iterable[str]) -> Iterator[Finding]:
-    patterns = _distinct(map(_glob_for, drops))
-    for name, path in others.items():
-        flags = _quote_command(*_repeat_flag("--glob", [*patterns, _glob_for(name)]))
-        cause = (
-            f"is not read: the name of a drop ends in {', '.join(_DROP_SUFFIXES)}; "
-            f"{flags} would read it"
-        )
-        yield _finding("unread_file", "warn", cause, _path_to_text(path))
-
-
-def _glob_for(name: str) -> str:
-    suffix = re.search(r"(?i)\.\w+(\.gz)?$", name)
-    return f"*{suffix[0].lower()}" if suffix else name
-
-
-def _note_unmatched(others: dict[str, str]) -> Iterator[Finding]:
-    drops = [name for name in others if _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)]
-    if drops:
-        cause = f"--glob leaves out {_plural(len(drops), 'drop')}: {_quote_list(drops)}"
-        yield _finding("unmatched_drops", "note", cause)
-
-
-def _outputs_among(paths: list[str]) -> Iterator[str]:
-    """The real paths of files that a manifest among these names, and that really are outputs."""
-    for path in paths:
-        claims = _claims_of(path) if path.endswith(_MANIFEST_SUFFIX) else None
-        if claims and _starts_like_output(claims.output):
+def _outputs_in(folder: str) -> Iterator[str]:
+    """The real paths of files that a manifest here names, and that really are outputs."""
+    for claims in filter(None, map(_claims_of, _manifests_in(folder))):
+        if _classify(claims.output) == "output":
             yield claims.output
-        if claims and claims.conformed and claims.knows_as_conformed(claims.conformed):
+        if claims.conformed and claims.knows_as_conformed(claims.conformed):
             yield claims.conformed
-
-
-def _is_clutter(name: str) -> bool:
-    return bool(re.fullmatch(_CLUTTER, name) or re.fullmatch(_TEMPORARY_NAME, name))
 
 
 # ---- Which files may be replaced -----------------------------------------------------------------
@@ -7777,73 +8374,85 @@ class _RunFiles(NamedTuple):
     def of(
         out: _Path, conformed: _Path | None, contract: str | None, keep: _Path | None
     ) -> _RunFiles:
-        return _RunFiles(
-            output=os.fspath(out),
-            manifest=_manifest_path_for(os.fspath(out)),
-            conformed=None if conformed is None else os.fspath(conformed),
-            contract=contract,
-            kept=None if keep is None else os.fspath(keep),
-        )
+        output = os.fspath(out)
+        rows, home = (_if_given(os.fspath, path) for path in (conformed, keep))
+        return _RunFiles(output, _manifest_path_for(output), rows, contract, home)
 
     def by_role(self) -> dict[str, str]:
         return {role: path for role, path in self._asdict().items() if path is not None}
 
-    def written(self) -> list[str]:
-        return [path for path in (self.output, self.manifest, self.conformed) if path is not None]
+
+class _Claims(NamedTuple):
+    """What a manifest says is ours, even if the rest of it is damaged."""
+
+    output: str  # a real path, like the next
+    conformed: str | None = None
+    conformed_hashes: Sequence[str] = ()
+
+    def knows_as_conformed(self, path: str) -> bool:
+        return any(_has_hash(path, sha256) for sha256 in self.conformed_hashes)
+
+
+def _claims_of(path: str) -> _Claims | None:
+    """None if the manifest is absent, another program's, or too damaged to say."""
+    with suppress(LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
+        content: Any = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
+        output, *conformed = (
+            os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
+            for entry in _written_files(content)
+        )
+        if not conformed:
+            return _Claims(output)
+        hashes = [content["conformed"]["sha256"], content["context"].get("replaced_conformed")]
+        return _Claims(output, conformed[0], hashes)
+    return None
 
 
 def _check_replaceable(files: _RunFiles, plan: _Plan) -> None:
     """Refuse to write over anything but an earlier run's files."""
-    _check_file_names(files)
-    standing = [path for path in files.written() if os.path.exists(path)]
-    for path in standing:
-        if not _is_writable_file(path):  # kept files are read-only
-            raise _would_overwrite(path, "is read-only or not an ordinary file")
-    claims = _claims_of(files.manifest)
-    for path in filter(os.path.getsize, standing):
-        if path == files.manifest:
-            _check_manifest_replaceable(files, claims)
-        else:
-            _check_output_replaceable(path, files, claims, plan)
-
-
-def _check_file_names(files: _RunFiles) -> None:
-    for flag, path, name in (
-        ("--out", files.output, "shops.csv"),
-        ("--conformed", files.conformed, "rows.jsonl"),
-    ):
+    written = [path for path in files[:3] if path is not None]
+    for path in (files.output, files.conformed):
         if path is not None and (os.path.isdir(path) or not os.path.basename(path)):
-            meant = os.path.join(path, name)
-            raise _usage_error(f"{flag} takes a file, not a folder; did you mean {flag} {meant}?")
-    if len(set(map(os.path.realpath, files.written()))) < len(files.written()):
+            raise _usage_error("is a folder; --out and --conformed take a file", path)
+    if len({os.path.realpath(path).casefold() for path in written}) < len(written):
         raise _usage_error(
             "the output, its manifest and the conformed file each need a file name of their own"
         )
+    claims = _claims_of(files.manifest)
+    for path in filter(os.path.exists, written):
+        cause = _why_not_replaceable(path, files, claims, plan)
+        if cause:
+            raise _would_overwrite(path, cause)
 
 
-def _check_manifest_replaceable(files: _RunFiles, claims: _Claims | None) -> None:
-    if claims:
-        is_replaceable = _is_same_path(claims.output, files.output)
-    elif _is_foreign_json(files.manifest):
-        is_replaceable = False
-    else:  # spoiled
-        is_replaceable = _starts_like_manifest(files.manifest) or _starts_like_output(files.output)
-    if not is_replaceable:
-        cause = "is the manifest of something else; choose another --out"
-        raise _cannot_run("would_overwrite", cause, files.manifest)
-
-
-def _check_output_replaceable(
-    path: str, files: _RunFiles, claims: _Claims | None, plan: _Plan
-) -> None:
-    if path == files.output and _starts_like_output(path):
-        return
+def _why_not_replaceable(path: str, files: _RunFiles, claims: _Claims | None, plan: _Plan) -> str:
+    if not _is_writable_file(path):  # kept files are read-only
+        return "is read-only or not an ordinary file"
+    if not os.path.getsize(path) or (path == files.output and _classify(path) == "output"):
+        return ""
+    if path == files.manifest:
+        is_ours = _is_same_path(claims.output, files.output) if claims else _is_spoiled(files)
+        return "" if is_ours else "is the manifest of something else"
     if claims and claims.knows_as_conformed(path):
-        return
+        return ""
     if _reads_as_drop(path, plan):
-        raise _would_overwrite(path, "reads as a drop, which a run never replaces")
-    if not claims or os.path.realpath(path) not in (claims.output, claims.conformed):
-        raise _would_overwrite(path, "exists and is not an earlier output")
+        return "reads as a drop, which a run never replaces"
+    is_claimed = claims and os.path.realpath(path) in (claims.output, claims.conformed)
+    return "" if is_claimed else "exists and is not an earlier output"
+
+
+def _is_spoiled(files: _RunFiles) -> bool:
+    """Whether the manifest was ours: it is no JSON with something that ours never hold."""
+    if _classify(files.manifest) == "manifest":
+        return True
+    start = _read_start(files.manifest, 1 << 20)
+    is_foreign = len(start) == 1 << 20
+    with suppress(ValueError, RecursionError, TypeError):
+        is_foreign = any(
+            type(key) is not int and key not in [*_Manifest.__annotations__]
+            for key in json.loads(start)
+        )
+    return not is_foreign and _classify(files.output) == "output"
 
 
 def _would_overwrite(path: str, cause: str) -> LineageError:
@@ -7882,32 +8491,35 @@ class _RunReport(_Report):
     paths: dict[str, str]
 
 
-def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
+def _save_run(
+    result: _Result, batch: _Batch, files: _RunFiles, findings: list[Finding], rules: _Strictness
+) -> _RunReport:
     """Write the output, the manifest and the conformed file, and keep the run if that is asked."""
     contents = {files.output: result.output}
     if files.conformed is not None:
         contents[files.conformed] = result.conformed
-    folders = [os.path.dirname(path) for path in contents]
-    if files.kept is not None:
-        folders.append(files.kept)
+    is_refused = bool(_stops(findings))
+    folders = [] if is_refused else [os.path.dirname(path) for path in contents]
     recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
 
-    with _locked(folders):
-        created_at = _now()
-        _check_replaceable(files, result.plan)  # again, now that no other run can change them
+    with _locked(folders + _as_list(files.kept)):
+        home = None if files.kept is None else _Catalogue(files.kept, is_thorough=False)
+        source = _relative_name(batch.folder, files.kept or "")
         context = _describe_context(batch, files, result)
-        manifest = _describe_run(result, list(map(recorded_name, contents)), created_at, context)
-        drop_folders = {os.path.dirname(source.path) for source in batch.sources}
-        findings = [
-            *_check_place(files.conformed, drop_folders, "--conformed"),
-            *_compare_with_replaced(files.manifest, result, batch),
-            *_find_empty_days(result, created_at),
-        ]
-        if files.kept is not None:
-            run_folder = os.path.join(files.kept, manifest["run_id"])
-            findings += _keep_and_log(files.kept, manifest, result, batch.folder)
-            context["kept"] = recorded_name(run_folder)
-            files = files._replace(kept=run_folder)
+        manifest = _describe_run(result, list(map(recorded_name, contents)), _now(), context)
+        if not is_refused:
+            _check_replaceable(files, result.plan)  # again, now that no other run can change them
+            findings += _check_surroundings(result, batch, files, manifest["created_at"])
+            findings += _judge_night(home, manifest, result, source) if home else []
+        if home and rules.refuses(findings):
+            _keep_refused(
+                home, result, source, rules.soften(findings), _arguments_of(batch, files, result)
+            )
+        elif home:
+            findings += _keep_night(home, manifest, result, source)
+            files = files._replace(kept=os.path.join(home.path, manifest["run_id"]))
+            context["kept"] = recorded_name(str(files.kept))
+        findings = rules.judge(findings)
         # The manifest goes first: after a kill, it tells the next run which files are ours.
         _replace_all({files.manifest: _format_manifest(manifest), **contents})
 
@@ -7915,37 +8527,58 @@ def _save_run(result: _Result, batch: _Batch, files: _RunFiles) -> _RunReport:
     return _RunReport(ok=True, findings=findings, manifest=manifest, paths=paths)
 
 
+def _arguments_of(batch: _Batch, files: _RunFiles, result: _Result) -> list[str]:
+    """With which a folder that holds just these drops is read as they were."""
+    are_usual = all("/" not in drop.name and _is_drop_name(drop.name, []) for drop in batch.sources)
+    params = result.plan.params | {"contract": _if_given(os.path.abspath, files.contract)}
+    return [*_spell_options(params), *_spell("glob", [] if are_usual else "**")]
+
+
 def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Context:
     folder = os.path.dirname(files.output)
-    context = _Context(source=_relative_name(batch.folder, folder), python=sys.version.split()[0])
-    if batch.globs:
-        context["glob"] = batch.globs
-    if batch.kept_at:
-        context["kept_at"] = batch.kept_at
-    if files.contract is not None:
-        context["contract"] = _relative_name(files.contract, folder)
-    if files.conformed is not None and os.path.isfile(files.conformed):
-        standing = _hash_file(files.conformed)["sha256"]
-        if standing != _sha256(result.conformed):
-            context["replaced_conformed"] = standing
-    return context
+    kept = zip(batch.sources, batch.kept.drops, strict=False)
+    standing = (
+        files.conformed
+        and os.path.isfile(files.conformed)
+        and _hash_file(files.conformed)["sha256"]
+    )
+    context = {
+        "source": _relative_name(batch.folder, folder),
+        "python": sys.version.split()[0],
+        "glob": batch.globs,
+        "kept_at": {source.name: drop.night.kept_at for source, drop in kept},
+        "withdrawn": batch.kept.withdrawn,
+        "contract": files.contract and _relative_name(files.contract, folder),
+        "replaced_conformed": standing != _sha256(result.conformed) and standing,
+    }
+    return cast(_Context, {key: value for key, value in context.items() if value})
+
+
+def _check_surroundings(
+    result: _Result, batch: _Batch, files: _RunFiles, created_at: str
+) -> Iterator[Finding]:
+    """What depends on the place or the day of a run, and so is in no manifest."""
+    drop_folders = {os.path.dirname(source.path) for source in batch.sources}
+    yield from _check_place(files.output, [], "--out")
+    yield from _check_place(files.conformed, drop_folders, "--conformed")
+    with suppress(LineageError):  # there may be no earlier run
+        old = _load_run(files.manifest)
+        yield from _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
+    yield from _find_empty_days(result.ledger, created_at)
 
 
 def _check_place(path: str | None, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
-    if path is None or not path.lower().endswith(_DROP_SUFFIXES):
+    if path is None:
         return
-    if any(_is_same_path(os.path.dirname(path), folder) for folder in drop_folders):
+    folder = os.path.realpath(os.path.dirname(path))
+    if any(map(_is_kept_run, accumulate(folder.split(os.sep), lambda a, b: a + os.sep + b))):
+        cause = (
+            f"lies inside a kept run, which should hold only its own files; move {flag} elsewhere"
+        )
+        yield _finding("output_in_kept_run", "warn", cause, _path_to_text(path))
+    elif _is_drop_name(path, []) and any(_is_same_path(folder, other) for other in drop_folders):
         cause = f"lies among the drops, where a later run could read it; move {flag} elsewhere"
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
-
-
-def _compare_with_replaced(manifest_path: str, result: _Result, batch: _Batch) -> list[Finding]:
-    """Warn of drops that have changed or gone since the run whose manifest is being replaced."""
-    try:
-        old = _load_run(manifest_path)
-        return _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
-    except LineageError:
-        return []
 
 
 def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
@@ -7955,8 +8588,8 @@ def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
         if before and before["sha256"] != entry["sha256"]:
             cause = (
                 f"was rewritten since run {old.manifest['run_id']}, "
-                f"which read {_size_of_input(before, old.params['decimals'])}; "
-                f"it now has {_size_of_input(entry, result.plan.params['decimals'])}"
+                f"which read {_size_of_input(before, old.params)}; "
+                f"it now has {_size_of_input(entry, result.plan.params)}"
             )
             finding = _finding("input_changed", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"] - before["amount_cents"])
@@ -7966,213 +8599,309 @@ def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Find
     hashes = {
         sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
     }
-    old_folder = old.source_folder()
-    is_same_source = any(_is_same_path(old_folder, root) for root in batch.roots)
+    folder = old.source_folder()
     for entry in old.manifest["inputs"]:
-        path = _resolve_name(old_folder, entry["name"])
-        if entry["sha256"] in hashes or os.path.exists(path):
-            continue
-        if is_same_source or any(
-            _is_same_path(os.path.dirname(path), root) for root in batch.roots
-        ):
+        path = _resolve_name(folder, entry["name"])
+        places = product([folder, os.path.dirname(path)], batch.roots)
+        is_there = entry["sha256"] in hashes or os.path.exists(path)
+        if not is_there and any(starmap(_is_same_path, places)):
             cause = (
                 f"is gone since run {old.manifest['run_id']}, which read "
-                f"{_size_of_input(entry, old.params['decimals'])} from it; the total lacks them"
+                f"{_size_of_input(entry, old.params)} from it; the total lacks them"
             )
             finding = _finding("input_gone", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"])
 
 
-def _size_of_input(entry: _Input, decimals: int) -> str:
-    return f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], decimals)}"
+# ==== 17. Nights ==================================================================================
+#
+# Every night a file of the same name overwrites the last, and --keep saves each run in one folder,
+# its home. In comes that folder's catalogue. Out go tonight's warnings, a list of the runs, or the
+# drops of a whole quarter, each once and in order.
+#
+#     1 March  orders.csv  A B C        run kept  ->  A B (3 March), C (1 March), D
+#     2 March  orders.csv  D                          and a warning: was C withdrawn?
+#     3 March  orders.csv  A B
+#
+# The hard part is that nothing says whether a version is a new night or a correction. So all of
+# them count, later ones win, and what looks like a correction is pointed out.
+
+# ---- Keeping tonight's run -----------------------------------------------------------------------
 
 
-# ==== 14. History =================================================================================
-
-
-class _LogLine(TypedDict):
-    kept_at: str
-    run_id: str
-    source: str  # relative to the log
-    from_kept: NotRequired[bool]
-    again: NotRequired[bool]  # the run was kept already, perhaps with other names for its files
-    # How the run's files differ from those of its source's line before: a hash, or None if the name
-    # is gone. They spare the next run a look into every manifest, and outlive the run's folder.
-    changes: NotRequired[dict[str, str | None]]
-
-
-class _Event(NamedTuple):
-    """One time that a run was kept."""
-
-    kept_at: str
-    run_id: str
-    home: str  # the folder of kept runs
-    line: _LogLine | None  # None if the log lacks it
-    logged_files: dict[str, str]  # their hashes, by their names in a kept run
-    stored: _StoredRun | None = None  # None if its folder is gone, or its manifest damaged
-
-    def folder(self) -> str:
-        return os.path.join(self.home, self.run_id)
-
-    def is_repeat(self) -> bool:
-        return bool(self.line and self.line.get("again"))
-
-    def drops(self) -> dict[str, str]:
-        """Their hashes by their names, as far as they are known."""
-        if self.stored and not self.is_repeat():
-            return {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
-        names = [name for name in self.logged_files if name.startswith("drops/")]
-        return {name.removeprefix("drops/"): self.logged_files[name] for name in names}
-
-    def is_from_kept(self) -> bool:
-        if self.line:
-            return bool(self.line.get("from_kept"))
-        is_marked = self.stored and "kept_at" in self.stored.manifest["context"]
-        return bool(is_marked) or any(_own_name(name) != name for name in self.drops())
-
-
-def _read_log(home: str) -> list[_Event]:
-    path = os.path.join(home, _LOG_NAME)
-    data = _read_file(path, _MAX_DROP_BYTES) if os.path.lexists(path) else b""
-    files_by_source: dict[str, dict[str, str]] = {}
-    events = []
-    for line in filter(None, map(_parse_log_line, data.splitlines())):
-        files = {**files_by_source.get(line["source"], {}), **line.get("changes", {})}
-        present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
-        files_by_source[line["source"]] = present
-        events.append(_Event(line["kept_at"], line["run_id"], home, line, present))
-    return events
-
-
-def _parse_log_line(text: bytes) -> _LogLine | None:
-    """None for a torn line."""
-    try:
-        line: _LogLine = json.loads(text)
-        texts = [line["source"], *filter(None, line.get("changes", {}).values())]
-        is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-        return None
-    return line if is_whole and set(map(type, texts)) == {str} else None
-
-
-def _is_time(text: str) -> bool:
-    """As `_now` writes it, and so in the order of its text."""
-    from datetime import datetime
-
-    try:
-        return text.endswith("+00:00") and datetime.fromisoformat(text).isoformat() == text
-    except ValueError:
-        return False
-
-
-def _read_history(home: str) -> list[_Event]:
-    """In time order. It reads the log and the manifests, and no drop."""
-    run_ids = _kept_run_ids(home)
-    log = _read_log(home)
-    first_events = {event.run_id: event for event in reversed(log)}
-    runs = {}
-    unlogged = []
-    for number, run_id in enumerate(run_ids, 1):
-        _SHOW_PROGRESS.get()(f"reading manifest {number:,} of {len(run_ids):,}")
-        stored = runs[run_id] = _load_kept_run(os.path.join(home, run_id))
-        created_at = stored.manifest["created_at"] if stored else ""
-        if _was_first_kept_unlogged(first_events.get(run_id), created_at):
-            unlogged.append(_Event(created_at, run_id, home, None, {}, stored))
-    logged = [event._replace(stored=runs.get(event.run_id)) for event in log]
-    return sorted(unlogged + logged, key=lambda event: event.kept_at)
-
-
-def _was_first_kept_unlogged(first_logged: _Event | None, created_at: str) -> bool:
-    """The log lacks the run, or knows only that it was kept again on a later day."""
-    if first_logged is None:
-        return True
-    return first_logged.is_repeat() and "" < created_at[:10] < first_logged.kept_at[:10]
-
-
-def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
-    for event in {event.run_id: event for event in events if not event.stored}.values():
-        if os.path.lexists(event.folder()):
-            cause = "the manifest of this kept run is damaged or gone; restore it, or move it away"
-            yield _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder()))
-        else:
-            cause = f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
-            yield _finding("run_deleted", "note", cause)
-
-
-# ---- Adding a run --------------------------------------------------------------------------------
-
-
-def _keep_and_log(home: str, manifest: _Manifest, result: _Result, source: str) -> list[Finding]:
+def _keep_night(
+    home: _Catalogue, manifest: _Manifest, result: _Result, source: str
+) -> list[Finding]:
     """The caller holds the lock on the folder. After a kill, the log may only lack the run."""
     manifest = _standalone_manifest(manifest)
+    folder = os.path.join(home.path, manifest["run_id"])
+    line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
     hashes = _kept_hashes(manifest)
-    folder = os.path.join(home, manifest["run_id"])
-    line = _LogLine(
-        kept_at=manifest["created_at"],
-        run_id=manifest["run_id"],
-        source=_relative_name(source, home),
-    )
-    log = _read_log(home)
-    of_source = [event for event in log if event.line and event.line["source"] == line["source"]]
     findings: list[Finding] = []
-    if any(_lies_in_kept_run(drop.source.path) for drop in result.drops):
+    if _is_from_kept(result):
         line["from_kept"] = True
-    else:
-        findings += _check_something_is_new(manifest, of_source)
     if os.path.lexists(folder):
         _check_already_kept(folder, manifest)
         line["again"] = True
     else:
-        findings += _keep_run(folder, manifest, result, _kept_copies(home, hashes, log))
-    before = of_source[-1].logged_files if of_source else {}
-    names = [name for name in hashes | before if hashes.get(name) != before.get(name)]
-    line["changes"] = {name: hashes.get(name) for name in names}
-    _append_line(os.path.join(home, _LOG_NAME), json.dumps(line))
+        contents = {_sha256(data): data for data in (_CODE, result.output, result.conformed)}
+        text = _format_manifest(manifest)
+        contents[_sha256(text)] = text
+        files = hashes | {_manifest_path_for(manifest["output"]["name"]): _sha256(text)}
+        sources = {drop.source.sha256: drop.source for drop in result.drops}
+        findings = _store(folder, files, contents | sources, home.copies_of(hashes.values()))
+    home.append(line, hashes)
     return findings
 
 
-def _check_something_is_new(manifest: _Manifest, of_source: list[_Event]) -> Iterator[Finding]:
-    today, _, _ = manifest["created_at"].partition("T")
-    earlier = [event for event in of_source if event.kept_at < today and not event.is_from_kept()]
-    last = max(reversed(earlier), key=lambda event: event.kept_at, default=None)
-    if last and {entry["sha256"] for entry in manifest["inputs"]} <= set(last.drops().values()):
+def _keep_refused(
+    home: _Catalogue, result: _Result, source: str, findings: list[Finding], arguments: list[str]
+) -> None:
+    """Tomorrow's file will overwrite tonight's."""
+    if _is_from_kept(result) or source.startswith(_REFUSED):
+        return
+    paths = {drop.source.name: drop.source.path for drop in result.drops}
+    sources = [
+        _Source(name, path, _hash_file(path)["sha256"])
+        for name, path in paths.items()
+        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_DROP_BYTES
+    ]
+    hashes = {f"drops/{source.name}": str(source.sha256) for source in sources}
+    name = _sha256(json.dumps(hashes).encode())[:16]
+    folder = os.path.join(home.path, _REFUSED, name)
+    if not os.path.lexists(folder):
+        contents = {source.sha256: source for source in sources}
+        _store(folder, hashes, contents, home.copies_of(hashes.values()))
+    refusing = _stops(findings) or [found for found in findings if found["severity"] == "warn"]
+    kinds = sorted({finding["kind"] for finding in refusing})
+    line = _LogLine(kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments)
+    home.append(line, hashes)
+
+
+def _is_from_kept(result: _Result) -> bool:
+    return any(_kept_run_around(drop.source.path) for drop in result.drops)
+
+
+def _store(
+    folder: str, files: dict[str, str], contents: Mapping[Any, Any], copies: dict[str, str]
+) -> list[Finding]:
+    """Make a folder of read-only files. `contents` has bytes or a source for each hash.
+
+    A file that an earlier run has already is a hard link to that copy.
+    """
+    findings = []
+    with _temporary_beside(folder) as staging:
+        os.makedirs(staging)
+        for name, sha256 in files.items():
+            path = _resolve_name(staging, name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            copy = copies.get(sha256)
+            if copy and (os.path.islink(copy) or not _has_hash(copy, sha256)):
+                findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
+                copy = None
+            if not copy or not _try_to_link(copy, path):
+                content = contents[sha256]
+                _create_file(path, content if type(content) is bytes else _read_source(content)[0])
+            _try_to_set_mode(path, 0o444)
+            copies[sha256] = path
+        os.rename(staging, folder)
+    return findings
+
+
+def _standalone_manifest(manifest: _Manifest) -> _Manifest:
+    """The same manifest, with all its paths inside the kept run."""
+    manifest = manifest.copy()
+    timeless = ("python", "glob", "kept_at", "withdrawn")
+    context = {key: value for key, value in manifest["context"].items() if key in timeless}
+    manifest["context"] = cast(_Context, {"source": "drops", **context})
+    if "conformed" in manifest:
+        _, _, name = manifest["conformed"]["name"].rpartition("/")
+        manifest["conformed"] = manifest["conformed"] | {"name": name}
+    names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
+    if len(set(names)) < len(names):
+        raise _usage_error(
+            "a kept run holds the output, the conformed file and lineage.py, "
+            "so their names must differ"
+        )
+    return manifest
+
+
+def _check_already_kept(folder: str, manifest: _Manifest) -> None:
+    kept = _load_kept_run(folder)
+    damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
+    if kept and kept.manifest["ledger"] == manifest["ledger"]:
+        hashes = _kept_hashes(kept.manifest)
+        damaged = [kept.path_of(n) for n in hashes if not _has_hash(kept.path_of(n), hashes[n])]
+    remedy = f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
+    _raise_if_stopped([_kept_damaged(path, "stop", remedy) for path in damaged])
+
+
+# ---- Tonight beside the nights before ------------------------------------------------------------
+
+_MIN_USUAL_NIGHTS = 7
+_MAX_USUAL_NIGHTS = 28
+_WEEK = 7
+
+
+def _judge_night(
+    home: _Catalogue, manifest: _Manifest, result: _Result, source: str
+) -> Iterator[Finding]:
+    events = [event for event in home.events if event.source == source and not event.is_from_kept()]
+    nights = [event for event in events if not event.line.get("refused")]
+    if not nights or _is_from_kept(result) or source.startswith(_REFUSED):
+        return
+    yield from _find_returned_drops(nights, result)
+    today = _day_number(manifest["created_at"])
+    earlier = [night for night in nights if night.day != today]
+    if earlier and _repeats_night(earlier[-1], result):
         cause = (
-            f"every drop is as it was in run {last.run_id} of {last.kept_at}; "
+            f"the rows are those of run {earlier[-1].run_id} of {earlier[-1].kept_at}; "
             "has upstream not delivered?"
         )
         yield _finding("nothing_new", "warn", cause)
+        return
+    last_of_each_day = list({night.day: night for night in earlier}.values())
+    history = list(filter(None, map(_Figures.of_event, last_of_each_day[-_MAX_USUAL_NIGHTS:])))
+    if len(history) >= _MIN_USUAL_NIGHTS:
+        history.append(_Figures.of(today, manifest, result.output))
+        adds_up = history[0].rows.keys() < history[1].rows.keys()  # then the first has no figures
+        *usual, tonight = [history[0], *map(_Figures.since, history[1:], history)][int(adds_up) :]
+        days_run = {event.day for event in events}
+        causes = _describe_unusual(tonight, usual, days_run, result.plan)
+        yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
 
 
-def _kept_copies(
-    home: str, hashes: dict[str, str], log: list[_Event]
-) -> defaultdict[str, list[str]]:
-    """Where the newest kept run that has them should hold the bytes with each of these hashes."""
-    unseen = set(hashes.values())
-    run_ids = set(filter(re.compile(_RUN_ID).fullmatch, os.listdir(home)))
-    logged = {event.run_id: event.logged_files for event in log if not event.is_repeat()}
-    copies: defaultdict[str, list[str]] = defaultdict(list)
-    for run_id in [*reversed(logged), *sorted(run_ids - logged.keys())]:
-        if unseen and run_id in run_ids:
-            files = logged.get(run_id) or _files_if_holding(unseen, os.path.join(home, run_id))
-            found = unseen.intersection(files.values())
-            for name in compress(files, map(found.__contains__, files.values())) if found else ():
-                copies[files[name]].append(os.path.join(home, run_id, _text_to_path(name)))
-            unseen -= found
-    return copies
+def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Finding]:
+    for entry in result.inputs():
+        name = f"drops/{entry['name']}"
+        versions = [night for night in nights if name in night.files]
+        same = [night for night in versions if night.files[name] == entry["sha256"]]
+        if same and same[-1] is not versions[-1] and entry["rows"]:
+            cause = (
+                f"has the bytes that were kept on {same[-1].kept_at}, and that another version "
+                f"had replaced by {versions[-1].kept_at} ({_size_of_input(entry, result.plan.params)})"
+            )
+            finding = _finding("came_back", "warn", cause, entry["name"])
+            yield _with_size(finding, entry["rows"], entry["amount_cents"])
 
 
-def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
-    """A search of a manifest's text takes a small part of the time that loading it does."""
-    manifests = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
-    text = b"".join(
-        _read_start(path, os.path.getsize(path)) for path in manifests if os.path.isfile(path)
+def _repeats_night(night: _Event, result: _Result) -> bool:
+    if {entry["sha256"] for entry in result.inputs()} <= set(night.drops().values()):
+        return True
+    if night.stored and night.stored.wrote(result.output):
+        with suppress(LineageError, OSError):
+            sources = map(_Source, night.drops(), night.drop_paths())
+            before = _build(list(sources), night.stored.plan())
+            return set(before.ledger.ids()) == set(result.ledger.ids())
+    return False
+
+
+class _Figures(NamedTuple):
+    """What a night's manifest and output say."""
+
+    day: int
+    rows: dict[str, int]  # of each drop, by its hash
+    orders: Counter[str]  # of each shop
+    cents: Counter[str]
+
+    @staticmethod
+    def of(day: int, manifest: _Manifest, output: bytes) -> _Figures:
+        rows = {entry["sha256"]: entry["rows"] for entry in manifest["inputs"]}
+        orders, cents = (
+            Counter(_parse_output(output, _VERSION, key)) for key in ("orders", "cents")
+        )
+        return _Figures(day, rows, orders, cents)
+
+    @staticmethod
+    def of_event(event: _Event) -> _Figures | None:
+        output = event.stored and event.stored.read_output()
+        return (
+            _Figures.of(event.day, event.stored.manifest, output)
+            if event.stored and output
+            else None
+        )
+
+    def since(self, before: _Figures) -> _Figures:
+        """Where a folder keeps its old drops, a night is what it adds."""
+        if not before.rows.keys() < self.rows.keys():
+            return self
+        rows = {sha256: self.rows[sha256] for sha256 in self.rows.keys() - before.rows.keys()}
+        return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
+
+    def per_order(self, shop: str | None) -> float:
+        return _money_of(shop, self.cents) / max(_money_of(shop, self.orders), 1)
+
+
+def _describe_unusual(
+    tonight: _Figures, usual: list[_Figures], days_run: set[int], plan: _Plan
+) -> Iterator[str]:
+    rows = sum(tonight.rows.values())
+    counts = {night.day: sum(night.rows.values()) + 1 for night in usual}
+    low, high = _usual_range(
+        counts, tonight.day, 0.35 + 1 / min(counts.values()) ** 0.5, is_weekly=True
     )
-    is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
-    kept = _load_kept_run(folder) if is_named else None
-    return _kept_hashes(kept.manifest) if kept else {}
+    if not low <= rows + 1 <= high * 1.15:
+        yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,.0f} to {high:,.0f}"
+
+    for shop in [None, *tonight.orders]:
+        means = {night.day: mean for night in usual if (mean := night.per_order(shop)) > 0}
+        mean = tonight.per_order(shop)
+        if mean > 0 and len(means) > _MIN_USUAL_NIGHTS // 2:
+            leeway = 1.5 + 1.5 / max(_money_of(shop, tonight.orders), 1) ** 0.5  # few vary more
+            low, high = _usual_range(means, tonight.day, leeway, is_weekly=False)
+            if not low <= mean <= high:
+                figure, least, most = (plan.money(round(cents)) for cents in (mean, low, high))
+                where = "all shops" if shop is None else _quote(shop)
+                yield f"{figure} an order in {where} tonight; usual: {least} to {most}"
+
+    for shop in sorted(
+        {shop for night in usual[-_WEEK:] for shop in night.orders} - set(tonight.orders)
+    ):
+        last_seen = max(night.day for night in usual if night.orders[shop])
+        orders = sorted(night.orders[shop] for night in usual if night.day <= last_seen)
+        weekdays = {night.day % _WEEK for night in usual if night.orders[shop]}
+        # A shop with a handful of orders has none now and then.
+        if orders[len(orders) // 10] >= 5 and tonight.day % _WEEK in weekdays:
+            yield f"no order in {_quote(shop)} tonight; usual: {orders[len(orders) // 10]:,} to {orders[-1]:,}"
+
+    weekdays = {night.day % _WEEK for night in usual}
+    gap = range(max(day for day in (*days_run, 0) if day < tonight.day) + 1, tonight.day)
+    if tonight.day not in days_run and any(day % _WEEK in weekdays for day in gap[:_WEEK]):
+        yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
 
 
-# ---- Listing the runs ----------------------------------------------------------------------------
+def _usual_range(
+    figures: dict[int, Any], today: int, leeway: float, is_weekly: bool
+) -> tuple[float, float]:
+    """From figures by day. Medians keep a few odd nights from shifting it.
+
+    The work is done on logarithms, so a `leeway` of 0.35 is a factor of 1.4 either way. It grows
+    where the figures vary more than that.
+    """
+    from math import exp, log
+    from statistics import median
+
+    logs = {day: log(figure) for day, figure in figures.items()}
+    steps = {day: logs[day] - logs[day - _WEEK] for day in logs if day - _WEEK in logs}
+    for start in steps:  # a change that has lasted a week is the new usual
+        week = [steps[day] for day in range(start, start + _WEEK) if day in steps]
+        is_lasting = len(week) > _WEEK // 2 and min(week) * max(week) > 0 and start + _WEEK <= today
+        if is_lasting and abs(median(week)) > leeway / 2:
+            logs = {day: figure for day, figure in logs.items() if day >= start}
+    pairs = [(one, other) for one, other in combinations(logs, 2) if (other - one) % _WEEK == 0]
+    slopes = [(logs[other] - logs[one]) / (other - one) for one, other in pairs]
+    growth = median(slopes) if is_weekly and len(slopes) >= _WEEK else 0
+    levels = {day: figure + growth * (today - day) for day, figure in logs.items()}
+    if len(pairs) >= _WEEK:
+        leeway = max(leeway, 3 * median(abs(levels[one] - levels[other]) for one, other in pairs))
+    peers = [level for day, level in levels.items() if not is_weekly or (today - day) % _WEEK == 0]
+    if not peers:
+        return exp(min(levels.values()) - leeway), exp(max(levels.values()) + leeway)
+    middle = median(peers if len(peers) % 2 else [*peers, median(levels.values())])
+    return exp(middle - leeway), exp(middle + leeway)
+
+
+# ---- Listing the runs, and verifying them all ----------------------------------------------------
 
 
 class _ListedRun(TypedDict):
@@ -8185,30 +8914,48 @@ class _ListedRun(TypedDict):
     changed: list[str]
 
 
+class _RefusedNight(TypedDict):
+    kept_at: str
+    kinds: list[str]
+    inputs: list[_NamedHash]
+    command: str
+
+
 class _HistoryReport(_Report):
     shop: str | None
     runs: list[_ListedRun]
+    refused: list[_RefusedNight]
 
 
-def _list_history(home: str, question: _Question) -> _HistoryReport:
-    events = _read_history(home)
+def _list_history(path: str, question: _Question) -> _HistoryReport:
+    home = _Catalogue(path)
     is_picked = _make_run_picker(question)
-    picked = []
     runs = []
     before = None
-    for event in events:
+    for event in home.runs():
         if is_picked(event):
-            picked.append(event)
             runs.append(_describe_event(event, before, question.shop))
         before = event.stored or before
-    findings = list(_find_lost_runs([e for e in events if not e.kept_at] + picked, "warn"))
+    refused = [
+        _RefusedNight(
+            kept_at=event.kept_at,
+            kinds=event.line["refused"],
+            inputs=event.inputs(),
+            command=event.command_to_rerun(),
+        )
+        for event in filter(is_picked, home.refused())
+    ]
+    shown = [event for event in home.runs() if not event.kept_at or is_picked(event)]
+    findings = list(_find_lost_runs(shown, "warn"))
     if question.shop is not None and runs and not any(run["amount_cents"] for run in runs):
         cause = f"none of these runs has money for the shop {_quote(question.shop)}"
         findings.append(_finding("unknown_shop", "note", cause))
     if not runs and question.reads and os.path.isfile(question.reads):
         cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
         findings.append(_finding("no_match", "note", cause, question.reads))
-    return _HistoryReport(ok=True, findings=findings, shop=question.shop, runs=runs)
+    return _HistoryReport(
+        ok=True, findings=findings, shop=question.shop, runs=runs, refused=refused
+    )
 
 
 def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
@@ -8216,16 +8963,12 @@ def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
     calendar = _Calendar(zone=params["timezone"] or "UTC")
     _load_zone(calendar.zone)
     starts = _if_given(_hashes_meant_by, question.reads)
+    first, last = params["period"] or ("0", "9999-99")
 
     def is_picked(event: _Event) -> bool:
-        if not _is_time(event.kept_at):
-            return False
         if starts and not any(sha256.startswith(starts) for sha256 in event.drops().values()):
             return False
-        if not params["period"]:
-            return True
-        first, last = map(_day_number, params["period"])
-        return first <= _parse_day(event.kept_at, calendar) <= last
+        return bool(event.day) and first <= _day_text(_parse_day(event.kept_at, calendar)) <= last
 
     return is_picked
 
@@ -8233,8 +8976,8 @@ def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
 def _hashes_meant_by(reads: str) -> tuple[str, ...]:
     """Hashes, or the start of one. An archive stands for its bytes, and for what it unpacks to."""
     if os.path.isfile(reads):
-        return _hash_file(reads)["sha256"], *([_hash_unpacked(reads)] if _is_archive(reads) else [])
-    if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
+        return _hash_file(reads)["sha256"], _hash_unpacked(reads)
+    if not re.fullmatch(_HASH_START, reads):
         cause = f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
         raise _usage_error(cause)
     return (reads.lower(),)
@@ -8242,56 +8985,46 @@ def _hashes_meant_by(reads: str) -> tuple[str, ...]:
 
 def _describe_event(event: _Event, before: _StoredRun | None, shop: str | None) -> _ListedRun:
     stored = event.stored
+    amounts = stored and stored.read_amounts()
     return _ListedRun(
         run_id=event.run_id,
         kept_at=event.kept_at,
         output=_path_to_text(stored.output_path) if stored else None,
-        amount_cents=_recorded_money(stored, shop) if stored else None,
+        amount_cents=_if_given(partial(_money_of, shop), amounts),
         decimals=stored.params["decimals"] if stored else None,
-        inputs=[_NamedHash(name=name, sha256=sha256) for name, sha256 in event.drops().items()],
+        inputs=event.inputs(),
         changed=_what_changed(before, stored) if before and stored else [],
     )
 
 
-def _recorded_money(stored: _StoredRun, shop: str | None) -> int | None:
-    """From the output, which run_id vouches for. None if that is damaged."""
-    path = stored.output_path
-    data = _read_file(path, _MAX_DROP_BYTES) if os.path.isfile(path) else b""
-    if not stored.wrote(data):
-        return None
-    return _money_of(shop, _parse_output_amounts(data, stored.is_legacy()))
-
-
 def _what_changed(old: _StoredRun, new: _StoredRun) -> list[str]:
-    def aspects(stored: _StoredRun) -> dict[str, Any]:
-        hashes = [entry["sha256"] for entry in stored.manifest["inputs"]]
-        return {"code": stored.manifest["code_sha256"], "inputs": hashes, "params": stored.params}
-
-    before = aspects(old)
-    return [name for name, value in aspects(new).items() if value != before[name]]
+    before, after = (_identity(run.manifest) | {"params": run.params} for run in (old, new))
+    return [name for name in ("code", "inputs", "params") if before[name] != after[name]]
 
 
-# ---- Verifying them all --------------------------------------------------------------------------
-
-
-class _RunStatus(TypedDict):
-    run_id: str
-    ok: bool
+def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
+    for event in {event.run_id: event for event in events if not event.stored}.values():
+        if os.path.lexists(event.folder):
+            cause = "the manifest of this kept run is damaged or gone; restore it, or move it away"
+            yield _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder))
+        else:
+            cause = f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
+            yield _finding("run_deleted", "note", cause)
 
 
 class _HistoryVerdict(_Report):
-    runs: list[_RunStatus]
+    runs: list[dict[str, Any]]  # run_id and ok
 
 
-def _verify_history(home: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
-    events = _read_history(home)
-    present = {event.run_id: event for event in events if os.path.lexists(event.folder())}
+def _verify_history(path: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
+    events = _Catalogue(path).runs()
+    present = {event.run_id: event for event in events if os.path.lexists(event.folder)}
     findings = list(_find_lost_runs(events, "stop"))
     runs = []
     for number, (run_id, event) in enumerate(present.items(), 1):
-        _SHOW_PROGRESS.get()(f"verifying run {number:,} of {len(present):,}")
+        _show_progress("verifying run", number, len(present))
         faults = _check_kept_run(event.stored, verify_run) if event.stored else []
-        runs.append(_RunStatus(run_id=run_id, ok=bool(event.stored) and not _stops(faults)))
+        runs.append({"run_id": run_id, "ok": bool(event.stored) and not _stops(faults)})
         findings += [fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults]
     return _HistoryVerdict(ok=not _stops(findings), findings=findings, runs=runs)
 
@@ -8319,23 +9052,31 @@ def _check_kept_run(
 class _KeptDrop(NamedTuple):
     sha256: str
     name: str  # that it was first kept under
-    kept_at: str  # first
-    home: str
+    night: _Event  # the first that had it
+    place: int  # of that night
     path: str  # empty if no kept run holds it any more
+    root: str  # the folder that its name in this run is relative to
 
 
 class _KeptDrops(NamedTuple):
     drops: list[_KeptDrop]  # in run order
     findings: list[Finding]
+    nights: Sequence[_Event] = ()
+    is_log_whole: bool = True
+    withdrawn: Sequence[dict[str, str]] = ()
 
 
-def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
-    events = _read_history(home)
-    _raise_if_stopped(_stops(_find_lost_runs(events, "stop")))
-    nights = [event for event in events if not event.is_from_kept()]
-    drops = _distinct_drops(nights, events)
+def _gather_kept_drops(path: str, settings: _Settings) -> _KeptDrops:
+    home = _Catalogue(path)
+    _raise_if_stopped(_stops(_find_lost_runs(home.runs(), "stop")))
+    nights = [event for event in home.runs() if not event.is_from_kept()]
+    holders = sorted(home.runs(), key=_Event.is_from_kept, reverse=True)
+    paths = {sha256: path for event in holders for path, sha256 in event.drop_paths().items()}
+    paths |= {sha256: path for event in nights[::-1] for path, sha256 in event.drop_paths().items()}
+    withdrawn = _read_withdrawn(home)
+    drops = [drop for drop in _distinct_drops(nights, paths) if drop.sha256 not in withdrawn]
     globs = settings.globs
-    picked = [d for d in drops if not globs or any(_matches_glob(d.name, glob) for glob in globs)]
+    picked = [drop for drop in drops if not globs or _is_drop_name(drop.name, globs)]
     present = [drop for drop in picked if drop.path]
     findings = [
         *_check_options_of_newest(nights, settings.params),
@@ -8343,165 +9084,179 @@ def _gather_kept_drops(home: str, settings: _Settings) -> _KeptDrops:
         *_check_one_source(nights),
         *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
         *_check_every_day_ran(nights),
+        *_check_refused_nights(home, withdrawn),
+        *(_note_withdrawn(entry, nights) for entry in withdrawn.values()),
+        *_note_unmatched(sorted({drop.name for drop in drops if drop not in picked})),
     ]
-    if len(picked) < len(drops):
-        left_out = _distinct(drop.name for drop in set(drops) - set(picked))
-        cause = f"--glob leaves out the kept drops named {_quote_list(sorted(left_out))}"
-        findings.append(_finding("unmatched_drops", "note", cause))
     if not present:
-        no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(home))
+        no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(path))
         raise LineageError([*findings, no_drops], exit_code=2)
-    return _KeptDrops(_in_run_order(_sound_and_distinct(present), nights), findings)
+    ordered = _in_run_order(present, nights)
+    return _KeptDrops(ordered, findings, nights, home.is_log_whole, list(withdrawn.values()))
 
 
-def _order_named_kept_drops(paths: list[str]) -> _KeptDrops | None:
-    """The names of kept runs say nothing of their order. None if no path lies in a kept run."""
+def _order_named_kept_drops(paths: list[str]) -> _KeptDrops:
+    """Of the paths that lie in kept runs, whose names say nothing of their order."""
     runs = {_absolute_path(path): _kept_run_around(path) for path in paths}
     folders = set(filter(None, runs.values()))
-    events = _events_of(folders)
-    named = [event for event in events if event.folder() in folders]
-    if not named:
-        return None
+    homes = list(map(_Catalogue, sorted(set(map(os.path.dirname, folders)))))
+    events = [event for home in homes for event in home.runs()]
+    if len(homes) > 1:
+        events.sort(key=attrgetter("kept_at"))
+    named = [event for event in events if event.folder in folders]
     _raise_if_stopped(list(_find_lost_runs(named, "stop")))
-    hashes = {path: sha256 for event in named for path, sha256 in _drop_paths(event).items()}
-    strays = [path for path, folder in runs.items() if folder and path not in hashes]
-    if strays:
-        raise _data_error("kept_damaged", "lies in a kept run that did not read it", strays[0])
+    hashes = {path: sha256 for event in named for path, sha256 in event.drop_paths().items()}
+    for path in (path for path, folder in runs.items() if folder and path not in hashes):
+        raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
     hashes = {path: sha256 for path, sha256 in hashes.items() if path in runs}
-    if len(folders) == 1:  # its own order and names still hold
+    if len(folders) <= 1:  # its own order and names still hold
         drops = [
-            _KeptDrop(sha256, "", named[0].kept_at, os.path.dirname(path), path)
+            _KeptDrop(sha256, "", named[0], 0, path, os.path.dirname(path))
             for path, sha256 in hashes.items()
         ]
-        _check_kept_drops(drops)
-        return _KeptDrops(drops, [])
-    paths_by_hash = {sha256: path for path, sha256 in reversed(hashes.items())}
+        return _KeptDrops(_checked(drops), [])
     nights = [event for event in events if not event.is_from_kept()]
-    drops = [
-        drop._replace(path=paths_by_hash[drop.sha256])
-        for drop in _distinct_drops([*nights, *named], [])
-        if drop.sha256 in paths_by_hash
-    ]
-    return _KeptDrops(_in_run_order(_sound_and_distinct(drops), nights), [])
+    drops = _distinct_drops(
+        [*nights, *named], {sha256: path for path, sha256 in reversed(hashes.items())}
+    )
+    ordered = _in_run_order([drop for drop in drops if drop.path], nights)
+    return _KeptDrops(ordered, [], nights, all(home.is_log_whole for home in homes))
 
 
-def _events_of(folders: set[str]) -> list[_Event]:
-    """As much of history as it takes to order the drops of these kept runs."""
-    if len(folders) == 1:
-        (folder,) = folders
-        home, run_id = os.path.split(folder)
-        stored = _load_kept_run(folder)
-        if not stored:
-            return []
-        return [_Event(stored.manifest["created_at"], run_id, home, None, {}, stored)]
-    homes = sorted(set(map(os.path.dirname, folders)))
-    return sorted(chain(*map(_read_history, homes)), key=lambda event: event.kept_at)
-
-
-def _check_kept_drops(drops: list[_KeptDrop]) -> None:
+def _checked(drops: list[_KeptDrop]) -> list[_KeptDrop]:
     damaged = [drop.path for drop in drops if not _has_hash(drop.path, drop.sha256)]
     _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in damaged])
+    return drops
 
 
 def _check_none_is_deleted(folder: str) -> None:
     """Refuse a folder in a kept run that has lost a drop, which a listing would not notice."""
-    run_folder = _kept_run_around(os.path.join(folder, "any"))
-    for event in _events_of({run_folder}) if run_folder else ():
-        paths = [path for path in _drop_paths(event) if not os.path.isfile(path)]
-        _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in paths])
+    kept = _if_given(_load_kept_run, _kept_run_around(os.path.join(folder, "any")))
+    paths = map(kept.path_of, _kept_drop_hashes(kept.manifest)) if kept else ()
+    gone = filterfalse(os.path.isfile, paths)
+    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in gone])
 
 
-def _drop_paths(event: _Event) -> dict[str, str]:
-    """The hash that each file should have."""
-    folder = os.path.join(event.folder(), "drops")
-    return {
-        os.path.join(folder, *_text_to_path(entry["name"]).split("/")): entry["sha256"]
-        for entry in (event.stored.manifest["inputs"] if event.stored else [])
-    }
-
-
-def _distinct_drops(nights: list[_Event], holders: list[_Event]) -> list[_KeptDrop]:
-    paths: dict[str, str] = {}
-    for event in sorted(holders, key=_Event.is_from_kept):
-        for path, sha256 in _drop_paths(event).items():
-            paths.setdefault(sha256, path)
+def _distinct_drops(nights: list[_Event], paths: dict[str, str]) -> list[_KeptDrop]:
     drops: dict[str, _KeptDrop] = {}
-    for event in nights:
-        for name, sha256 in event.drops().items():
+    for place, night in enumerate(nights):
+        for name, sha256 in night.drops().items():
             if sha256 not in drops:
                 path = paths.get(sha256, "")
-                drops[sha256] = _KeptDrop(sha256, _own_name(name), event.kept_at, event.home, path)
+                drops[sha256] = _KeptDrop(
+                    sha256, _own_name(name), night, place, path, night.home.path
+                )
     return list(drops.values())
 
 
 def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
     """By name, and the versions of one name by when each last became the current one."""
+
+    def content(drop: _KeptDrop) -> str:  # one that was kept once more as an archive is still one
+        return _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
+
+    drops = [alike[0] for alike in _group_by(content, _checked(drops)).values()]
     names = {drop.sha256: drop.name for drop in drops}
     current: dict[str, str] = {}
     became_current = dict.fromkeys(names, -1)  # the night's place in `nights`
-    for place, event in enumerate(nights):
-        for name, sha256 in event.drops().items():
+    for place, night in enumerate(nights):
+        for name, sha256 in night.drops().items():
             if current.get(name) != sha256 and names.get(sha256) == name:
                 became_current[sha256] = place
             current[name] = sha256
-    _check_order_is_known(nights, names, became_current)
-    contexts = [event.stored.manifest["context"] for event in nights if event.stored]
-    by_name = partial(_run_order, subfolders_first=any(c.get("glob") for c in contexts))
-    return sorted(drops, key=lambda drop: (by_name(drop.name), became_current[drop.sha256]))
+    has_globs = any(night.stored.globs() for night in nights if night.stored)
+    drops.sort(key=lambda drop: (_run_order(drop.name, has_globs), became_current[drop.sha256]))
+    for pair in pairwise(drops if nights else []):
+        one, other = (nights[became_current[drop.sha256]] for drop in pair)
+        is_tie = pair[0].name == pair[1].name and one.kept_at == other.kept_at
+        if is_tie and not (one.is_logged and other.is_logged):
+            cause = (
+                f"the runs {one.run_id} and {other.run_id} were both kept at {one.kept_at} and "
+                f"not both logged, so it is unknown which {pair[0].name} is the later; copy the "
+                "drops to one folder, under names that give their order"
+            )
+            raise _cannot_run("unknown_sequence", cause)
+    return drops
 
 
-def _sound_and_distinct(drops: list[_KeptDrop]) -> list[_KeptDrop]:
-    _check_kept_drops(drops)
-    return [alike[0] for alike in _group_by(_content_hash, drops).values()]
-
-
-def _content_hash(drop: _KeptDrop) -> str:
-    """A drop that was kept once more as an archive is still one drop."""
-    return _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
-
-
-def _check_order_is_known(
-    nights: list[_Event], names: dict[str, str], became_current: dict[str, int]
-) -> None:
-    """Within one second, only the log knows which run came first."""
-    for kept_at, events in _group_by(lambda event: event.kept_at, nights).items():
-        if all(event.line for event in events):
+def _read_withdrawn(home: _Catalogue) -> dict[str, dict[str, str]]:
+    """What `context` records of each drop that the user has withdrawn, by its hash."""
+    path = os.path.join(home.path, _WITHDRAWN)
+    data = _read_file(path, _MAX_DOCUMENT_BYTES) if os.path.lexists(path) else b""
+    names = {sha256: name for event in home.events for name, sha256 in event.drops().items()}
+    withdrawn = {}
+    for number, line in enumerate(
+        _unify_line_ends(data.decode("utf-8-sig", "replace")).split("\n"), 1
+    ):
+        start, *reason = line.split(maxsplit=1) or ["#"]
+        meant = [sha256 for sha256 in names if sha256.startswith(start.lower())]
+        if start.startswith("#"):
             continue
-        versions = {
-            sha256
-            for event in events
-            for name, sha256 in event.drops().items()
-            if names.get(sha256) == name and nights[became_current[sha256]].kept_at <= kept_at
+        if len(meant) != 1 or not re.fullmatch(_HASH_START, start):
+            cause = (
+                f"{_quote(start)} starts the hash of {_plural(len(meant), 'kept drop')}; a line "
+                "holds 8 digits or more of one drop's hash, and a reason, in UTF-8"
+            )
+            raise _cannot_run("bad_withdrawal", cause, _path_to_text(path), number)
+        (sha256,) = meant
+        withdrawn[sha256] = {
+            "name": names[sha256],
+            "sha256": sha256,
+            "reason": "".join(reason).strip(),
         }
-        for name, rivals in sorted(_group_by(names.get, versions).items()):
-            if len(rivals) > 1:
-                cause = (
-                    f"the runs {', '.join(event.run_id for event in events)} were all kept at "
-                    f"{kept_at} and not all logged, so it is unknown which {name} is the later; "
-                    "copy the drops to one folder, under names that give their order"
-                )
-                raise _cannot_run("unknown_sequence", cause)
+    return withdrawn
+
+
+def _note_withdrawn(withdrawn: dict[str, str], nights: list[_Event]) -> Finding:
+    cause = (
+        f"{withdrawn['sha256'][:12]} is withdrawn: {withdrawn['reason'] or 'no reason is given'}"
+    )
+    _, stored, entry = _last_readings(nights).get(withdrawn["sha256"], (None, None, None))
+    if not stored or not entry:
+        return _finding("withdrawn", "note", cause, withdrawn["name"])
+    cause += f" ({_size_of_input(entry, stored.params)})"
+    finding = _finding("withdrawn", "note", cause, withdrawn["name"])
+    return _with_size(finding, entry["rows"], entry["amount_cents"])
+
+
+def _last_readings(nights: Iterable[_Event]) -> dict[str, tuple[_Event, _StoredRun, _Input]]:
+    """How the latest night that had each drop read it, by the drop's hash."""
+    return {
+        entry["sha256"]: (night, night.stored, entry)
+        for night in nights
+        if night.stored
+        for entry in night.stored.manifest["inputs"]
+    }
+
+
+def _newest_drops(inputs: list[_NamedHash]) -> str:
+    earlier = [f"{len(inputs) - 3:,} earlier"] if len(inputs) > 3 else []
+    return ", ".join(earlier + [f"{entry['name']} {entry['sha256'][:12]}" for entry in inputs[-3:]])
+
+
+def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Iterator[Finding]:
+    for night in home.refused(withdrawn):
+        cause = (
+            f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
+            f"the total lacks it ({_newest_drops(night.inputs())}); "
+            f"`{night.command_to_rerun()}` reads it again"
+        )
+        yield _finding("refused_night", "warn", cause)
 
 
 def _check_options_of_newest(nights: list[_Event], params: _Params) -> Iterator[Finding]:
-    newest = next((event for event in reversed(nights) if event.stored), None)
-    if newest is None or newest.stored is None:
-        return
-    kept: dict[str, Any] = dict(newest.stored.params)
-    given: dict[str, Any] = dict(params)
-    ignored = ["period"]
-    if not kept["period"] or not given["period"]:  # then how dates are read matters to only one
-        ignored += _DATE_OPTIONS
-        kept["columns"] = kept["columns"] | {"date": given["columns"]["date"]}
-    changes = _describe_option_changes(kept | {key: given[key] for key in ignored}, given)
-    if not changes:
-        return
-    period = _spell_option(given, "period")
-    if kept["period"] and not period:
-        period = ["--period", "none"]
-    command = _quote_command("run", newest.home, "--like", newest.folder(), *period)
-    cause = f"the options differ from the newest kept run's ({changes}); {command} takes those"
-    yield _finding("options_differ", "warn", cause)
+    for newest in [night.stored for night in nights if night.stored][-1:]:
+        kept: dict[str, Any] = dict(newest.params)
+        given: dict[str, Any] = dict(params)
+        ignored = ["period"]
+        if not kept["period"] or not given["period"]:  # then only one of them reads dates
+            ignored += _DATE_OPTIONS
+            kept["columns"] = kept["columns"] | {"date": given["columns"]["date"]}
+        changes = _describe_option_changes(kept | {key: given[key] for key in ignored}, given)
+        if changes:
+            flag = _quote_command("--like", newest.path_of("."))
+            cause = f"the options differ from the newest kept run's ({changes}), which {flag} has"
+            yield _finding("options_differ", "warn", cause)
 
 
 def _check_twins(nights: list[_Event], params: _Params) -> Iterator[Finding]:
@@ -8517,7 +9272,7 @@ def _check_twins(nights: list[_Event], params: _Params) -> Iterator[Finding]:
 
 
 def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
-    sources = _distinct(event.line["source"] for event in nights if event.line)
+    sources = _distinct(event.source for event in nights if event.is_logged)
     if len(sources) > 1:
         cause = (
             f"the runs were made from several sources ({_quote_list(sources)}), so files of one "
@@ -8538,72 +9293,353 @@ def _check_nothing_is_gone(nights: list[_Event], lost: set[str]) -> Iterator[Fin
 
 
 def _check_every_day_ran(nights: list[_Event]) -> Iterator[Finding]:
-    days = {_day_number(event.kept_at[:10]) for event in nights if _is_time(event.kept_at)}
+    days = {event.day for event in nights if event.day}
     gaps = _gaps_between(days, min(days), max(days)) if days else []
     if gaps:
         yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
 
 
-def _find_resent(result: _Result) -> Iterator[Finding]:
+# ---- Versions of one name, once they are read ----------------------------------------------------
+
+
+def _compare_versions(result: _Result, kept: _KeptDrops) -> Iterator[Finding]:
+    if kept.nights and not _stops(result.findings):
+        drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
+        yield from _find_resent(result.ledger, drops)
+        yield from _find_doubtful_winners(result.ledger, drops, kept.is_log_whole)
+        yield from _find_other_readings(result, kept.nights)
+
+
+def _size_of_input(entry: _Input, params: _Params) -> str:
+    return (
+        f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], params['decimals'])}"
+    )
+
+
+def _note_unmatched(names: list[str]) -> Iterator[Finding]:
+    if names:
+        cause = f"--glob leaves out {_plural(len(names), 'drop')}: {_quote_list(names)}"
+        yield _finding("unmatched_drops", "note", cause)
+
+
+def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
+    if globs:
+        return any(_matches_glob(name, glob) for glob in globs)
+    return name.lower().endswith(_DROP_SUFFIXES)
+
+
+def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Finding]:
     """Kept versions of one name are taken for different nights. But one may replace the other."""
-    plan = result.plan
-    resent = list(_find_resent_versions(result))
+    resent = list(_find_resent_versions(ledger, drops))
     if not resent:
         return
-    rows = sum(len(version.dropped_cents) for version in resent)
-    cents = sum(sum(version.dropped_cents) for version in resent)
-    cause = f"holds most of the orders of {resent[0].old} ({_plural(len(resent), 'such version')})"
-    severity: _Severity = "warn"
-    if plan.fills_with("{row}"):
-        cause += ", going by their lines and amounts; as {row} sets all rows apart, both count"
-    elif plan.params["duplicates"] == "sum":
-        severity = "stop"
-        cause += ", and they would count twice; use --duplicates last-drop"
-    elif rows:
-        cause += f"; those that it dropped still count ({plan.size(rows, cents)})"
-    else:
-        cause += "; it dropped none that count, and each counts once"
-    yield _with_size(_finding("resent", severity, cause, resent[0].new), rows, cents)
+    plan = ledger.plan
+    rows = [row for _, _, dropped in resent for row in dropped]
+    old, new, _ = max(resent, key=lambda version: bool(version[2]))
+    cause = (
+        f"holds most of the orders of {old} ({_plural(len(resent), 'such version')}); those that "
+        f"it dropped still count ({plan.size(len(rows), ledger.money(rows))})"
+    )
+    both_count = plan.params["duplicates"] == "sum" and not plan.fills_with("{row}")
+    if both_count or plan.fills_with("{row}"):
+        cause += f", and the others count twice{_ways_to_count(ledger)}"
+    lines = [
+        f"`{drops[old].sha256[:12]} replaced by {drops[new].sha256[:12]}`" for old, new, _ in resent
+    ]
+    cause += f". A line in {_WITHDRAWN} takes the earlier version out: {', '.join(lines[:20])}"
+    finding = _finding("resent", "stop" if both_count else "warn", cause, new)
+    yield _with_size(finding, len(rows), ledger.money(rows))
 
 
-class _ResentVersion(NamedTuple):
-    old: str
-    new: str
-    dropped_cents: list[int]  # of each counted row that only the old one has
+def _find_resent_versions(
+    ledger: _Ledger, drops: dict[str, _KeptDrop]
+) -> Iterator[tuple[str, str, list[int]]]:
+    """Each version, the first later one with most of its orders, and the rows that it dropped."""
+    has_ids = not ledger.plan.fills_with("{row}")
+
+    def orders_in(rows: _Rows) -> Iterable[Any]:
+        if not has_ids:
+            return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
+        return zip(rows.ids.unpack(), rows.keys.unpack() if rows.keys else repeat(""), strict=False)
+
+    def orders(file: str, of: Callable[[_Rows], Iterable[Any]] = orders_in) -> list[Any]:
+        return list(chain(*map(of, ledger.parts_by_file[file])))
+
+    # A sample of each version spares most pairs the comparison.
+    marks = partial(orders, of=attrgetter("id_hashes") if has_ids else orders_in)
+    samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
+    sampled = set(chain(*samples.values()))
+    present = {file: sampled.intersection(marks(file)) for file in drops}
+    for versions in _group_by(lambda file: drops[file].name, drops).values():
+        for place, old in enumerate(versions, 1):
+            for new in versions[place:]:
+                if 3 * len(samples[old] & present[new]) <= len(samples[old]):
+                    continue
+                old_orders = orders(old)
+                dropped = set(old_orders).difference(orders(new))
+                if 2 * len(dropped) < len(set(old_orders)):
+                    rows = compress(ledger.spans[old], map(dropped.__contains__, old_orders))
+                    yield old, new, ledger.counted(rows)
+                    break
 
 
-def _find_resent_versions(result: _Result) -> Iterator[_ResentVersion]:
-    all_rows = [drop.rows for drop in result.drops if drop.rows]
-    kept = [rows for rows in all_rows if _own_name(rows.file) != rows.file]
-    for old, new in pairwise(kept):
-        if _own_name(old.file) != _own_name(new.file):
-            continue
-        left = _rows_left_behind(old, new, result.plan)
-        if left is not None:
-            yield _ResentVersion(old.file, new.file, [old.cents[index] for index in left])
+def _find_doubtful_winners(
+    ledger: _Ledger, drops: dict[str, _KeptDrop], is_log_whole: bool
+) -> Iterator[Finding]:
+    """Where versions of one name disagree, their order decides the total."""
+    returned = []
+    contested = []
+    for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
+        earlier, later = (drops.get(ledger.file_at(at)) for at in sorted([row, ledger.rivals[row]]))
+        if earlier and later and earlier is not later and earlier.name == later.name:
+            contested.append(row)
+            returned += [row] if earlier.place > later.place else []
+    unlogged = "the log is gone or torn, so the order of the versions is not certain, and"
+    for kind, rows, cause in (
+        ("came_back", returned, "a version came back after a later one had corrected it, and now"),
+        ("unknown_sequence", [] if is_log_whole else contested, unlogged),
+    ):
+        if rows:
+            winners = ledger.counted({ledger.rivals[row] for row in rows})
+            remark = (
+                f"; the rows that count instead have {ledger.plan.money(ledger.money(winners))}"
+            )
+            rival = _place(ledger.row(ledger.rivals[min(rows)]))
+            yield ledger.warning(kind, rows, f"{cause} {rival} supersedes this row", None, remark)
 
 
-def _rows_left_behind(old: _Rows, new: _Rows, plan: _Plan) -> list[int] | None:
-    """The old version's counted rows that the new one lacks. None unless it has most of them."""
+def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[Finding]:
+    readings = _last_readings(nights)
+    params = result.plan.params
+    differing = [
+        (*readings[today["sha256"]], today)
+        for today in result.inputs()
+        if today["sha256"] in readings
+    ]
+    differing = [
+        (night, stored, then, today)
+        for night, stored, then, today in differing
+        if stored.params != params and then["amount_cents"] != today["amount_cents"]
+    ]
+    if differing:
+        days, runs, thens, todays = zip(*differing, strict=True)
+        then, today = (sum(entry["amount_cents"] for entry in one) for one in (thens, todays))
+        cause = (
+            f"the drops of {_quote_list(_distinct(night.kept_at[:10] for night in days), 20)} "
+            f"held {_money(then, runs[0].params['decimals'])} as their nights read them "
+            f"(amount_cents {then}), and hold {result.plan.money(today)} now (amount_cents {today}): "
+            f"{_describe_option_changes(runs[0].params, params)}"
+        )
+        finding = _finding("read_otherwise", "warn", cause, todays[0]["name"])
+        yield _with_size(finding, sum(entry["rows"] for entry in todays), today - then)
 
-    def orders(rows: _Rows) -> list[Any]:
-        if plan.fills_with("{row}"):
-            return list(zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True))
-        keys = rows.keys.unpack() if rows.keys else repeat("")
-        return list(zip(rows.ids.unpack(), keys, strict=False))
 
-    hashes = set(old.id_hashes)
-    may_overlap = 2 * len(hashes.intersection(new.id_hashes)) > len(hashes)  # a quick first look
-    if not may_overlap and not plan.fills_with("{row}"):
+# ==== 18. The catalogue ===========================================================================
+#
+# In comes a folder of kept runs. Out goes one list of what happened in it, in order.
+#
+#     kept/.log.jsonl          one line each time that a run was kept or refused
+#     kept/<run_id>/           an output, its manifest, its drops and its code
+#     kept/.refused/<id>/      the drops of a night that gave no run
+#     kept/.withdrawn          written by the user
+#
+# The hard part is the order. A clock can be set back, so the log's order decides, and the time in a
+# manifest only places a run that the log lacks. A manifest is read only when it is asked for.
+
+_RUN_ID = "[0-9a-f]{16}"
+_HASH_START = "[0-9a-fA-F]{8,64}"
+_LOG_NAME = ".log.jsonl"  # these are hidden, so that DIR/* still means the runs
+_REFUSED = ".refused"
+_WITHDRAWN = ".withdrawn"
+
+
+class _LogLine(TypedDict):
+    kept_at: str
+    run_id: str
+    source: str  # relative to the log
+    from_kept: NotRequired[bool]
+    again: NotRequired[bool]  # the run was kept already, perhaps with other names for its files
+    refused: NotRequired[list[str]]  # the kinds of findings that stopped it
+    arguments: NotRequired[list[str]]  # of a refused run
+    # How the run's files differ from those of its source's line before: a hash, or None if the name
+    # is gone. They spare the next run a look into every manifest, and outlive the run's folder.
+    changes: NotRequired[dict[str, str | None]]
+
+
+class _Event:
+    """One time that a run was kept or refused."""
+
+    def __init__(self, home: _Catalogue, line: _LogLine, files: dict[str, str]) -> None:
+        self.home = home
+        self.line = line
+        self.files = files  # their hashes, by their names in the folder, as the log has them
+        self.run_id = line["run_id"]
+        self.kept_at = line["kept_at"]  # empty if neither the log nor a manifest tells
+        self.day = _day_number(self.kept_at) if _is_time(self.kept_at) else 0
+        self.source = line["source"]
+        self.is_logged = bool(self.source)
+        self.folder = os.path.join(home.path, _REFUSED * ("refused" in line), self.run_id)
+
+    @property
+    def stored(self) -> _StoredRun | None:
+        """None if its folder is gone, or its manifest damaged."""
+        return self.home.load(self.folder)
+
+    def drops(self) -> dict[str, str]:
+        """Their hashes by their names, as far as they are known."""
+        files = self.files
+        if not (files or self.line.get("again")) or (
+            self.home.is_thorough and not self.line.get("again")
+        ):
+            files = _kept_drop_hashes(self.stored.manifest) if self.stored else files
+        return {name[len("drops/") :]: files[name] for name in files if name.startswith("drops/")}
+
+    def inputs(self) -> list[_NamedHash]:
+        return [_NamedHash(name=name, sha256=sha256) for name, sha256 in self.drops().items()]
+
+    def drop_paths(self) -> dict[str, str]:
+        """The hash that each file should have."""
+        hashes = _kept_drop_hashes(self.stored.manifest) if self.stored else {}
+        return {
+            os.path.join(self.folder, *_text_to_path(name).split("/")): hashes[name]
+            for name in hashes
+        }
+
+    def is_from_kept(self) -> bool:
+        if self.is_logged:
+            return bool(self.line.get("from_kept"))
+        is_marked = self.stored and "kept_at" in self.stored.manifest["context"]
+        return bool(is_marked) or any(_own_name(name) != name for name in self.drops())
+
+    def command_to_rerun(self) -> str:
+        drops = os.path.join(self.folder, "drops")
+        flags = ["--keep", self.home.path, "--out", f"night-{self.kept_at[:10]}.csv"]
+        return _shell_command("run", drops, *flags, *self.line.get("arguments", []))
+
+
+class _Catalogue:
+    """Unless it `is_thorough`, it knows only what the log says."""
+
+    def __init__(self, path: str, is_thorough: bool = True) -> None:
+        self.path = path
+        self.is_thorough = is_thorough
+        self.load = cache(_load_kept_run)
+        self.log = os.path.join(path, _LOG_NAME)
+        self.latest_files: dict[str, dict[str, str]] = {}  # by source
+        self.events: list[_Event] = []
+        data = _read_file(self.log, _MAX_DROP_BYTES) if os.path.lexists(self.log) else b""
+        lines = list(map(_parse_log_line, data.split(b"\n") if data else []))[
+            : -1 if data.endswith(b"\n") else None
+        ]
+        self.is_log_whole = all(lines)
+        for line in filter(None, lines):
+            self._add_logged(line)
+        if is_thorough:
+            self._add_unlogged()
+
+    def _add_logged(self, line: _LogLine) -> None:
+        files = {**self.latest_files.get(line["source"], {}), **line.get("changes", {})}
+        present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
+        self.latest_files[line["source"]] = present
+        event = _Event(self, line, present)
+        place = len(self.events)
+        if event.source.startswith(_REFUSED):  # a rerun takes its night's place
+            for at, night in enumerate(self.events):
+                if "refused" in night.line and night.run_id in event.source:
+                    event.source, event.kept_at, event.day = night.source, night.kept_at, night.day
+                    place = at + 1
+        while place < len(self.events) and self.events[place].line["source"].startswith(_REFUSED):
+            place += 1
+        self.events.insert(place, event)
+
+    def _add_unlogged(self) -> None:
+        """The log lacks such a run, or knows only that it was kept again on a later day."""
+        firsts = {event.run_id: event for event in reversed(self.events)}
+        for run_id in _kept_run_ids(self.path):
+            first = firsts.get(run_id)
+            if first and not first.line.get("again"):
+                continue
+            stored = self.load(os.path.join(self.path, run_id))
+            kept_at = stored.manifest["created_at"] if stored else ""
+            if not first or "" < kept_at[:10] < first.kept_at[:10]:
+                event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
+                later = (at for at, other in enumerate(self.events) if other.kept_at >= kept_at)
+                self.events.insert(next(later, len(self.events)), event)
+                self.is_log_whole &= event.is_from_kept()
+
+    def runs(self) -> list[_Event]:
+        return [event for event in self.events if "refused" not in event.line]
+
+    def refused(self, withdrawn: Collection[str] = ()) -> list[_Event]:
+        """Those with a drop that no run has read since."""
+        settled = {
+            *withdrawn,
+            *(sha256 for event in self.runs() for sha256 in event.drops().values()),
+        }
+        nights = (event for event in self.events if "refused" in event.line)
+        return [night for night in nights if not settled.issuperset(night.drops().values())]
+
+    def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:
+        """Where the newest kept run that has them should hold the bytes with these hashes."""
+        unseen = set(hashes)
+        logged = {event.folder: event.files for event in self.events if not event.line.get("again")}
+        names = filter(re.compile(_RUN_ID).fullmatch, sorted(os.listdir(self.path)))
+        unlogged = (os.path.join(self.path, name) for name in names)
+        copies: dict[str, str] = {}
+        for folder in _distinct(chain(reversed(logged), unlogged)):
+            files = logged.get(folder) or (_files_if_holding(unseen, folder) if unseen else {})
+            if not unseen.isdisjoint(files.values()) and os.path.isdir(folder):
+                found = {files[name]: name for name in reversed(files) if files[name] in unseen}
+                copies |= {sha256: _resolve_name(folder, name) for sha256, name in found.items()}
+                unseen -= found.keys()
+        return copies
+
+    def append(self, line: _LogLine, files: dict[str, str]) -> None:
+        before = self.latest_files.get(line["source"], {})
+        names = [name for name in files | before if files.get(name) != before.get(name)]
+        line["changes"] = {name: files.get(name) for name in names}
+        _append_line(self.log, json.dumps(line))
+
+
+def _parse_log_line(text: bytes) -> _LogLine | None:
+    """None for a torn line."""
+    try:
+        line: _LogLine = json.loads(text)
+        lists = [*line.get("refused", []), *line.get("arguments", [])]
+        texts = [line["source"], *filter(None, line.get("changes", {}).values()), *lists]
+        is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return None
-    old_orders = orders(old)
-    dropped = set(old_orders).difference(orders(new))
-    if 2 * len(dropped) >= len(set(old_orders)):
-        return None
-    return [index for index in _indexes_of(dropped, old_orders) if old.fates[index] == _COUNTED]
+    return line if is_whole and set(map(type, texts)) == {str} else None
 
 
-# ==== 15. Stored runs =============================================================================
+def _is_time(text: str) -> bool:
+    """As `_now` writes it."""
+    from datetime import datetime
+
+    try:
+        return text.endswith("+00:00") and datetime.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
+
+
+def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
+    """A search of a manifest's text takes a small part of the time that loading it does."""
+    text = b"".join(_read_start(path, _MAX_DOCUMENT_BYTES) for path in _manifests_in(folder))
+    is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
+    kept = _load_kept_run(folder) if is_named else None
+    return _kept_hashes(kept.manifest) if kept else {}
+
+
+# ==== 19. Stored runs =============================================================================
+#
+# A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
+# and out goes the run with its params. Or in comes a result, and out goes its manifest.
+#
+#     shops.csv  ->  shops.manifest.json  ->  {"run_id": ..., "params": ..., "inputs": [...]}
+#
+# The hard part is age. A manifest may be years old, edited, or another program's. So it is held
+# against its shape, and compared only on what it recorded.
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
@@ -8612,11 +9648,12 @@ _MANIFEST_SUFFIX = ".manifest.json"
 class _Context(TypedDict):
     """Paths are relative to the manifest, so that the whole tree can move."""
 
-    source: str
+    source: str  # the drops' folder
     python: NotRequired[str]
     glob: NotRequired[list[str]]
     kept: NotRequired[str]
     kept_at: NotRequired[dict[str, str]]  # of each drop that was read from a kept run
+    withdrawn: NotRequired[list[dict[str, str]]]
     contract: NotRequired[str]
     replaced_conformed: NotRequired[str]  # the hash of the file that a kill may leave in its place
 
@@ -8647,15 +9684,14 @@ class _StoredRun(NamedTuple):
     params: _Params  # with defaults for those that an older manifest lacks
 
     def plan(self) -> _Plan:
-        return _make_plan(self.params, self.is_legacy())
+        return _make_plan(self.params, self.version())
 
-    def is_legacy(self) -> bool:
-        """Whether version 1.0 stored it. Every later one records the currency's column."""
-        return "currency" not in self.manifest["params"].get("columns", {})
-
-    def is_kept_copy(self) -> bool:
-        folder = os.path.dirname(os.path.abspath(self.manifest_path))
-        return os.path.basename(folder) == self.manifest["run_id"]
+    def version(self) -> str:
+        """Of the code that stored it, which shows in the params that it knew."""
+        recorded = self.manifest["params"]
+        if "let" in recorded:
+            return _VERSION
+        return "1.1" if "currency" in recorded.get("columns", {}) else "1.0"
 
     def path_of(self, name: str) -> str:
         return _resolve_name(os.path.dirname(self.manifest_path), name)
@@ -8667,14 +9703,105 @@ class _StoredRun(NamedTuple):
         return self.manifest["context"].get("glob", [])
 
     def kept_folder(self) -> str | None:
-        name = self.manifest["context"].get("kept")
-        return None if name is None else self.path_of(name)
+        return _if_given(self.path_of, self.manifest["context"].get("kept"))
 
     def wrote(self, output: bytes) -> bool:
         return _sha256(output) == self.manifest["output"]["sha256"]
 
+    def read_output(self) -> bytes | None:
+        """None unless it still holds the recorded bytes."""
+        path = self.output_path
+        data = _read_start(path, _MAX_DOCUMENT_BYTES) if os.path.isfile(path) else b""
+        return data if self.wrote(data) else None
+
+    def read_amounts(self) -> dict[str, int] | None:
+        return _if_given(partial(_parse_output, version=self.version()), self.read_output())
+
     def was_made_by_this_code(self) -> bool:
         return self.manifest["code_sha256"] == _code_sha256()
+
+
+# ---- What a path is ------------------------------------------------------------------------------
+
+_PathKind = Literal["kept run", "home", "folder", "output", "manifest", "file", "absent"]
+
+
+def _classify(path: str) -> _PathKind:
+    """By its content, even if that is damaged. A home holds kept runs, or did."""
+    if os.path.isdir(path):
+        if _is_kept_run(path):
+            return "kept run"
+        has_log = os.path.lexists(os.path.join(path, _LOG_NAME))
+        return "home" if has_log or _kept_run_ids(path) else "folder"
+    if not os.path.isfile(path):
+        return "absent"
+    start = _read_start(path, 1 << 16).removeprefix(codecs.BOM_UTF8)
+    if start.partition(b"\n")[0].rstrip() == _OUTPUT_HEADER.encode():
+        return "output"
+    is_ours = re.match(rb'(?s)\s*\{(\s*"manifest_version": 1,\s*"ru|.*"code_sha256"\s*:)', start)
+    return "manifest" if is_ours else "file"
+
+
+def _is_kept_run(folder: str) -> bool:
+    if not re.fullmatch(_RUN_ID, os.path.basename(os.path.abspath(folder))):
+        return False
+    return os.path.lexists(os.path.join(folder, "lineage.py")) or bool(_manifests_in(folder))
+
+
+def _manifests_in(folder: str) -> list[str]:
+    return [
+        path
+        for path in _files_in(folder)
+        if path.endswith(_MANIFEST_SUFFIX) and os.path.isfile(path)
+    ]
+
+
+def _kept_run_ids(home: str) -> list[str]:
+    return [name for name in sorted(os.listdir(home)) if _is_kept_run(os.path.join(home, name))]
+
+
+def _kept_run_around(path: str) -> str | None:
+    """The folder of the kept run among whose drops this file lies."""
+    separator = re.escape(os.sep)
+    match = re.match(
+        f"(?s)(.*?{separator}{_RUN_ID}){separator}drops{separator}", _absolute_path(path)
+    )
+    return match[1] if match and _is_kept_run(match[1]) else None
+
+
+def _kept_run_named(path: str) -> str | None:
+    """The folder that DIR/<run_id>, or a unique start of it, stands for."""
+    if os.path.lexists(path):
+        return os.path.normpath(path) if _is_kept_run(path) else None
+    home, start = os.path.split(os.path.normpath(path))
+    if not re.fullmatch("[0-9a-f]{1,15}", start) or not os.path.isdir(home or "."):
+        return None
+    run_ids = [run_id for run_id in _kept_run_ids(home or ".") if run_id.startswith(start)]
+    if len(run_ids) > 1:
+        raise _usage_error(f"is the start of several runs: {_quote_list(run_ids)}", path)
+    return os.path.join(home, run_ids[0]) if run_ids else None
+
+
+def _names_one_run(paths: list[str]) -> bool:
+    """Not a drop, even one that has somebody's manifest beside it."""
+    if len(paths) != 1:
+        return False
+    (path,) = paths
+    kind = _classify(path)
+    has_manifest = kind in ("output", "absent") and os.path.exists(_manifest_path_for(path))
+    return bool(
+        has_manifest
+        or kind == "manifest"
+        or path.endswith(_MANIFEST_SUFFIX)
+        or _kept_run_named(path)
+    )
+
+
+def _manifest_path_for(output: str) -> str:
+    if output.endswith(_MANIFEST_SUFFIX):
+        return output
+    stem, _ = os.path.splitext(output)
+    return stem + _MANIFEST_SUFFIX
 
 
 # ---- Writing a manifest --------------------------------------------------------------------------
@@ -8691,8 +9818,8 @@ def _describe_run(
         code_sha256=_code_sha256(),
         params=result.plan.params,
         inputs=result.inputs(),
-        output=_describe_output(names[0], result.output, len(result.shops)),
-        ledger=result.ledger(),
+        output=_describe_output(names[0], result.output, len(result.ledger.totals)),
+        ledger=result.ledger.by_fate(),
         column_lineage={output: _inputs_feeding(edges, output) for output in _OUTPUT_COLUMNS},
         row_filters=_inputs_feeding(edges, _EVERY_ROW),
         findings=result.findings,
@@ -8707,20 +9834,42 @@ def _describe_run(
     return manifest
 
 
+def _inputs_feeding(edges: Iterable[Sequence[str]], output: str) -> list[str]:
+    return sorted({name for name, fed, *_ in edges if fed == output})
+
+
 def _describe_output(name: str, data: bytes, rows: int) -> _Output:
     return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
 
 
-def _compute_run_id(manifest: _Manifest) -> str:
-    identity = {
+def _identity(manifest: _Manifest) -> dict[str, Any]:
+    written = zip(["output", "conformed"], _written_files(manifest), strict=False)
+    return {
         "code": manifest["code_sha256"],
         "params": manifest["params"],
         "inputs": [entry["sha256"] for entry in manifest["inputs"]],
-        "output": manifest["output"]["sha256"],
+        **{role: entry["sha256"] for role, entry in written},
     }
-    if "conformed" in manifest:
-        identity["conformed"] = manifest["conformed"]["sha256"]
-    return _sha256(_json_text(identity, sort_keys=True, separators=(",", ":")).encode())[:16]
+
+
+def _compute_run_id(manifest: _Manifest) -> str:
+    text = _json_text(_identity(manifest), sort_keys=True, separators=(",", ":"))
+    return _sha256(text.encode())[:16]
+
+
+def _written_files(manifest: _Manifest) -> list[_Output]:
+    conformed = [manifest["conformed"]] if "conformed" in manifest else []
+    return [manifest["output"], *conformed]
+
+
+def _kept_drop_hashes(manifest: _Manifest) -> dict[str, str]:
+    return {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
+
+
+def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
+    """The hash of each file of a kept run, by its name in the run's folder."""
+    written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
+    return _kept_drop_hashes(manifest) | written | {"lineage.py": manifest["code_sha256"]}
 
 
 def _now() -> str:
@@ -8745,23 +9894,32 @@ def _format_manifest(manifest: _Manifest) -> bytes:
 
 def _load_run(output: _Path) -> _StoredRun:
     """Given the output, its manifest, which may have any name, or a kept run."""
-    given = _as_path(output, "output")
+    given = os.fspath(output)
     kept = _kept_run_named(given)
     if kept:
-        manifests = [path for path in _files_in(kept) if path.endswith(_MANIFEST_SUFFIX)]
-        given = next(iter(manifests), kept)
-    path = _manifest_path_for(given)
-    if path != given and _is_manifest_in_disguise(given):
-        path = given
+        given = next(iter(_manifests_in(kept)), kept)
+    kind = _classify(given)
+    path = given if kind == "manifest" else _manifest_path_for(given)
     if os.path.isdir(given) or not os.path.exists(path):
-        raise _no_manifest(given, path)
+        cause = {
+            "home": f"holds kept runs; name one as {os.path.join(given, '<run_id>')}",
+            "folder": "is a folder, and has no manifest; name an output, such as shops.csv",
+        }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
+        raise _cannot_run("no_manifest", cause, given)
     manifest = _load_manifest(path)
     output_path = _output_path_for(path, manifest) if given == path else given
     return _StoredRun(path, output_path, manifest, _recorded_params(manifest, path))
 
 
-def _is_manifest_in_disguise(path: str) -> bool:
-    return os.path.isfile(path) and "manifest_version" in (_peek_at_manifest(path) or {})
+def _load_kept_run(folder: str) -> _StoredRun | None:
+    """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
+    run_id = os.path.basename(os.path.abspath(folder))
+    for path in _manifests_in(folder):
+        with suppress(LineageError):
+            kept = _load_run(path)
+            if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == run_id:
+                return kept
+    return None
 
 
 def _output_path_for(manifest_path: str, manifest: _Manifest) -> str:
@@ -8774,46 +9932,13 @@ def _output_path_for(manifest_path: str, manifest: _Manifest) -> str:
     return _resolve_name(os.path.dirname(manifest_path), name)
 
 
-def _no_manifest(given: str, path: str) -> LineageError:
-    cause = f"there is no manifest {path}; `run` writes it beside the output"
-    if _holds_kept_runs(given):
-        cause = f"holds kept runs; name one as {os.path.join(given, '<run_id>')}"
-    elif os.path.isdir(given):
-        nearby = [*_files_in(given), *_files_in(".")]
-        runs = [run for run in _load_runs(nearby) if _has_to_do_with(run, given)]
-        meant = ("verify", runs[0].output_path) if runs else ("run", given)
-        cause = f"is a folder and has no manifest; did you mean {_quote_command(*meant)}?"
-    return _cannot_run("no_manifest", cause, given)
-
-
-def _has_to_do_with(stored: _StoredRun, folder: str) -> bool:
-    places = [stored.source_folder(), os.path.dirname(stored.manifest_path)]
-    return any(_is_same_path(place, folder) for place in places)
-
-
-def _load_runs(files: Iterable[str]) -> Iterator[_StoredRun]:
-    """Those of the manifests among these files that can be read."""
-    for path in files:
-        if path.endswith(_MANIFEST_SUFFIX):
-            with suppress(LineageError):
-                yield _load_run(path)
-
-
-def _manifest_path_for(output: str) -> str:
-    if output.endswith(_MANIFEST_SUFFIX):
-        return output
-    stem, _ = os.path.splitext(output)
-    return stem + _MANIFEST_SUFFIX
-
-
 def _load_manifest(path: str) -> _Manifest:
     content = _load_document(path, "manifest")
     version = content.get("manifest_version", _MANIFEST_VERSION)
     if version != _MANIFEST_VERSION:
         cause = f"has manifest_version {version}: a newer lineage.py wrote it"
         raise _cannot_run("newer_manifest", cause, path)
-    fault = next(_shape_errors(content, _Manifest), None)
-    if fault:
+    for fault in _shape_errors(content, _Manifest):
         raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
     return cast(_Manifest, content)
 
@@ -8835,265 +9960,35 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
     return params
 
 
-def _names_a_run(path: str) -> bool:
-    """Not a drop, even one that has somebody's manifest beside it."""
-    manifest = _manifest_path_for(path)
-    if _kept_run_named(path):
-        return True
-    if os.path.isdir(path):
-        return False
-    if path == manifest or _is_manifest_in_disguise(path):
-        return True
-    return os.path.exists(manifest) and (_starts_like_output(path) or not os.path.exists(path))
-
-
-def _starts_like_output(path: str) -> bool:
-    start = _read_start(path, 100) if os.path.isfile(path) else b""
-    first_line, _, _ = start.partition(b"\n")
-    return first_line.decode("utf-8-sig", "replace").rstrip() == _OUTPUT_HEADER
-
-
-# ---- Taking over a stored run's options ----------------------------------------------------------
-
-
 def _settle_options(options: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> _Settings:
     """The given options over those of --like or, without it, over these defaults."""
+    model = _if_given(_load_run, options.get("like"))
+    inherited = model.params if model else defaults
     given = {key: value for key, value in options.items() if key not in ("like", "glob")}
-    model = None if options.get("like") is None else _load_run(options["like"])
-    params, contract_file = _resolve_options(given, model.params if model else defaults)
+    for key in ("columns", "fill"):
+        if given.get(key) and _has_shape(given[key], dict[str, str]):
+            given[key] = _amended(inherited.get(key, {}), given[key])
+    contract_file = _if_given(_find_contract_file, given.get("contract"))
+    if contract_file is not None:
+        given["contract"] = _load_contract(contract_file)
+    params = _make_params({**inherited, **given})
+
     globs = model.globs() if model else []
     if options.get("glob") is not None:
-        globs = _as_globs(options["glob"])
+        globs = [glob.replace(os.sep, "/") for glob in _as_list(options["glob"]) if glob != "none"]
     if model is None:
         return _Settings(params, contract_file, globs, [])
-    words = [*_spell_options(params), *_repeat_flag("--glob", globs)]
+    words = [*_spell_options(params), *_spell("glob", globs)]
     cause = f"starting from its options gives {_quote_command(*words) if words else 'the defaults'}"
     finding = _finding("like", "note", cause, _path_to_text(model.output_path))
     return _Settings(params, contract_file, globs, [finding])
 
 
-def _as_globs(given: Any) -> list[str]:
-    globs = [given] if isinstance(given, str) else given
-    leaves_folder = re.compile(r"^/|^$|(^|/)\.\.(/|$)").search
-    if not _has_shape(globs, list[str]) or any(map(leaves_folder, globs)):
-        cause = f"--glob takes patterns inside the folder, such as '*.xlsx', not {given}"
-        raise _usage_error(cause)
-    return [] if globs == ["none"] else [glob.replace(os.sep, "/") for glob in globs]
-
-
-# ---- What a manifest says is ours, even if the rest of it is damaged -----------------------------
-
-
-class _Claims(NamedTuple):
-    output: str  # a real path, like the next
-    conformed: str | None
-    conformed_hashes: list[str]
-
-    def knows_as_conformed(self, path: str) -> bool:
-        return os.path.isfile(path) and _hash_file(path)["sha256"] in self.conformed_hashes
-
-
-def _claims_of(manifest_path: str) -> _Claims | None:
-    """None if the manifest is absent, another program's, or too damaged to say."""
-    content = _peek_at_manifest(manifest_path) or {}
-    if not content.keys() >= {"run_id", "code_sha256"}:
-        return None
-    folder = os.path.dirname(manifest_path)
-    try:
-        written = _written_files(cast(_Manifest, content))
-        paths = [os.path.realpath(_resolve_name(folder, entry["name"])) for entry in written]
-        if len(written) == 1:
-            return _Claims(paths[0], None, [])
-        hashes = [written[1]["sha256"], content["context"].get("replaced_conformed")]
-        return _Claims(paths[0], paths[1], hashes)
-    except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
-        return None
-
-
-def _peek_at_manifest(path: str) -> dict[str, Any] | None:
-    """A large file is loaded only if it starts as ours do."""
-    if not os.path.isfile(path):
-        return None
-    start = _read_start(path, 1 << 16)
-    is_object = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-    if not is_object or (len(start) == 1 << 16 and b'"code_sha256"' not in start):
-        return None
-    return _peek_at_document(path)
-
-
-def _is_foreign_json(path: str) -> bool:
-    """Whether it is well-formed and holds something that no manifest of ours ever did."""
-    if os.path.getsize(path) > 1 << 20:
-        return b'"code_sha256"' not in _read_start(path, 1 << 16)
-    try:
-        content = json.loads(_read_file(path, 1 << 20))
-    except (ValueError, RecursionError):
-        return False
-    if isinstance(content, dict):
-        return "code_sha256" not in content and not content.keys() <= _field_types(_Manifest).keys()
-    return isinstance(content, list) and any(isinstance(item, dict | str) for item in content)
-
-
-def _written_files(manifest: _Manifest) -> list[_Output]:
-    conformed = [manifest["conformed"]] if "conformed" in manifest else []
-    return [manifest["output"], *conformed]
-
-
-def _written_hashes(manifest: _Manifest) -> list[str]:
-    return [entry["sha256"] for entry in _written_files(manifest)]
-
-
-def _bears_out(recorded: Any, rebuilt: Any) -> bool:
-    """Whether a rebuild agrees with all that was recorded.
-
-    It may have more keys, as a later release does, but no rows under a fate that the record lacks.
-    """
-    if isinstance(recorded, list) and isinstance(rebuilt, list):
-        return len(recorded) == len(rebuilt) and all(map(_bears_out, recorded, rebuilt))
-    if isinstance(recorded, dict) and isinstance(rebuilt, dict):
-        later_fates = [fate for fate in _FATES if fate in rebuilt and fate not in recorded]
-        if any(rebuilt[fate]["rows"] for fate in later_fates):
-            return False
-        return all(_bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
-    return bool(recorded == rebuilt)
-
-
-# ---- Kept runs -----------------------------------------------------------------------------------
-
-_READ_ONLY = 0o444
-_RUN_ID = "[0-9a-f]{16}"
-
-_LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
-
-
-def _keep_run(
-    folder: str, manifest: _Manifest, result: _Result, copies: defaultdict[str, list[str]]
-) -> list[Finding]:
-    """Save a run as a folder that stands alone, sharing files with these copies, by their hash."""
-    in_memory = {_sha256(data): data for data in (_CODE, result.output, result.conformed)}
-    live_drops = {drop.source.sha256: drop.source for drop in result.drops}
-
-    findings: list[Finding] = []
-    with _temporary_beside(folder) as staging:
-        for name, sha256 in _kept_hashes(manifest).items():
-            path = _resolve_name(staging, name)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            if not _link_to_sound_copy(copies[sha256], sha256, path, findings):
-                data = in_memory.get(sha256)
-                if data is None:
-                    data, _ = _read_source(live_drops[sha256])
-                _create_file(path, data)
-            _try_to_set_mode(path, _READ_ONLY)
-            copies[sha256].append(path)
-        path = _manifest_path_for(_resolve_name(staging, manifest["output"]["name"]))
-        _create_file(path, _format_manifest(manifest))
-        _try_to_set_mode(path, _READ_ONLY)
-        os.rename(staging, folder)
-    return findings
-
-
-def _standalone_manifest(manifest: _Manifest) -> _Manifest:
-    """The same manifest, with all its paths inside the kept run."""
-    manifest = manifest.copy()
-    timeless = ("python", "glob", "kept_at")
-    context = {key: value for key, value in manifest["context"].items() if key in timeless}
-    manifest["context"] = cast(_Context, {"source": "drops", **context})
-    if "conformed" in manifest:
-        _, _, name = manifest["conformed"]["name"].rpartition("/")
-        manifest["conformed"] = manifest["conformed"] | {"name": name}
-    names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
-    if len(set(names)) < len(names):
-        raise _usage_error(
-            "a kept run holds the output, the conformed file and lineage.py, "
-            "so their names must differ"
-        )
-    return manifest
-
-
-def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
-    """The hash of each file of a kept run, by its name in the run's folder."""
-    drops = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
-    written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
-    return drops | written | {"lineage.py": manifest["code_sha256"]}
-
-
-def _is_kept_run(folder: str) -> bool:
-    """Even a damaged one."""
-    if not re.fullmatch(_RUN_ID, os.path.basename(os.path.abspath(folder))):
-        return False
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    return any(name == "lineage.py" or name.endswith(_MANIFEST_SUFFIX) for name in names)
-
-
-def _kept_run_ids(home: str) -> list[str]:
-    return [name for name in sorted(os.listdir(home)) if _is_kept_run(os.path.join(home, name))]
-
-
-def _holds_kept_runs(path: str) -> bool:
-    """Or did, before they were deleted."""
-    names = os.listdir(path) if os.path.isdir(path) else []
-    return _LOG_NAME in names or any(_is_kept_run(os.path.join(path, name)) for name in names)
-
-
-def _kept_run_around(path: str) -> str | None:
-    """The folder of the kept run among whose drops this file lies."""
-    separator = re.escape(os.sep)
-    match = re.match(
-        f"(?s)(.*?{separator}{_RUN_ID}){separator}drops{separator}", _absolute_path(path)
-    )
-    return match[1] if match and _is_kept_run(match[1]) else None
-
-
-def _lies_in_kept_run(path: str) -> bool:
-    return _kept_run_around(path) is not None
-
-
-def _kept_run_named(path: str) -> str | None:
-    """The folder that DIR/<run_id>, or a unique start of it, stands for."""
-    if os.path.lexists(path):
-        return os.path.normpath(path) if _is_kept_run(path) else None
-    home, start = os.path.split(os.path.normpath(path))
-    if not re.fullmatch("[0-9a-f]{1,15}", start) or not os.path.isdir(home or "."):
-        return None
-    run_ids = [run_id for run_id in _kept_run_ids(home or ".") if run_id.startswith(start)]
-    if len(run_ids) > 1:
-        raise _usage_error(f"is the start of several runs: {_quote_list(run_ids)}", path)
-    return os.path.join(home, run_ids[0]) if run_ids else None
-
-
-def _load_kept_run(folder: str) -> _StoredRun | None:
-    """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
-    run_id = os.path.basename(os.path.abspath(folder))
-    for kept in _load_runs(_files_in(folder)):
-        if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == run_id:
-            return kept
-    return None
-
-
-def _check_already_kept(folder: str, manifest: _Manifest) -> None:
-    kept = _load_kept_run(folder)
-    if kept and kept.manifest["ledger"] == manifest["ledger"]:
-        hashes = {
-            kept.path_of(name): sha256 for name, sha256 in _kept_hashes(kept.manifest).items()
-        }
-        damaged = [path for path, sha256 in hashes.items() if not _has_hash(path, sha256)]
-    else:
-        damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
-    if damaged:
-        remedy = (
-            f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
-        )
-        raise LineageError([_kept_damaged(path, "stop", remedy) for path in damaged])
-
-
-def _link_to_sound_copy(copies: list[str], sha256: str, path: str, findings: list[Finding]) -> bool:
-    """Make `path` a hard link, if that can be done. Damaged copies are added to `findings`."""
-    for copy in copies:
-        if os.path.islink(copy) or not _has_hash(copy, sha256):
-            findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
-            continue
-        return _try_to_link(copy, path)
-    return False
+def _amended(inherited: Any, given: dict[str, str]) -> dict[str, str]:
+    replaced = set(map(_column_key, given))
+    return {
+        name: inherited[name] for name in inherited if _column_key(name) not in replaced
+    } | given
 
 
 def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
@@ -9101,7 +9996,14 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
     return _finding("kept_damaged", severity, cause, _path_to_text(path))
 
 
-# ==== 16. Files and values ========================================================================
+# ==== 20. Files ===================================================================================
+#
+# In come paths and bytes. Out go hashes, contents, and files that are written whole or not at all.
+#
+#     shops.csv   <-   .lineage-<random>.tmp, written in full, flushed, and then renamed
+#
+# The hard part is that a run may be killed, or meet another, at any moment, and that a name must
+# mean the same file under every locale and across links.
 
 # ---- Hashing and reading -------------------------------------------------------------------------
 
@@ -9164,7 +10066,7 @@ class _FilesByHash:
         self.hashed: defaultdict[str, list[_Source]] = defaultdict(list)
 
     def find(self, wanted: _File) -> _Source | None:
-        for path in filter(os.path.isfile, self.unmeasured):
+        for path in filter(os.path.isfile, _distinct(self.unmeasured)):
             self.unhashed[os.path.getsize(path)].append(path)
             if path != _strip_gz(path):
                 self.unopened.append(path)
@@ -9188,6 +10090,9 @@ class _FilesByHash:
 
 
 def _hash_unpacked(path: str) -> str:
+
+    if not _is_archive(path):
+        return _hash_file(path)["sha256"]
     hasher = hashlib.sha256()
     with open(path, "rb") as file:
         for block in _unpacked_blocks(path, file):
@@ -9210,13 +10115,6 @@ def _read_file(path: str, limit: int) -> bytes:
 def _read_start(path: str, most: int) -> bytes:
     with open(path, "rb") as file:
         return file.read(most)
-
-
-def _starts_like_manifest(path: str) -> bool:
-    return (
-        re.match(rb'(\xef\xbb\xbf)?\{\s*"manifest_version": 1,\s*"ru', _read_start(path, 100))
-        is not None
-    )
 
 
 def _strip_gz(name: str) -> str:
@@ -9295,7 +10193,7 @@ def _as_paths(paths: _Path | Iterable[_Path]) -> list[str]:
     return [_as_path(path, "paths") for path in paths]
 
 
-def _as_path(path: object, keyword: str) -> str:
+def _as_path(path: object, keyword: str = "output") -> str:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
         raise _usage_error(f"{keyword} takes a path, not {path!a}")
@@ -9320,6 +10218,9 @@ def _decode_argument(word: str) -> str:
 
 
 def _is_same_path(one: str, other: str) -> bool:
+    """Also in two spellings, on a volume that ignores case."""
+    with suppress(OSError):
+        return os.path.samefile(one or ".", other or ".")
     return os.path.realpath(one) == os.path.realpath(other)
 
 
@@ -9393,11 +10294,6 @@ def _files_in(folder: str) -> list[str]:
     return [os.path.normpath(os.path.join(parent, name)) for name in sorted(names)]
 
 
-def _files_below(folder: str) -> Iterator[str]:
-    for parent, _, names in os.walk(folder or "."):
-        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
-
-
 def _is_writable_file(path: str) -> bool:
     """By its mode, so that it holds for root too."""
     return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
@@ -9423,16 +10319,18 @@ def _quote_command(*words: str) -> str:
 
 # ---- Writing, so that no file is ever seen half written ------------------------------------------
 
-_TEMPORARY_NAME = r"\.lineage-[0-9a-f]{16}\.tmp"
-
 
 @contextmanager
 def _locked(folders: Iterable[str]) -> Iterator[None]:
     """Be the only writer in these folders, where the system can lock."""
+    by_identity = {}  # two spellings may be one folder, and a second lock would wait for the first
+    for folder in map(os.path.realpath, folders):
+        os.makedirs(folder, exist_ok=True)
+        status = os.stat(folder)
+        by_identity[status.st_dev, status.st_ino] = folder
     with ExitStack() as stack:
         # Always in the same order, so that no two runs wait for each other.
-        for folder in sorted(set(map(os.path.realpath, folders))):
-            os.makedirs(folder, exist_ok=True)
+        for _, folder in sorted(by_identity.items()):
             with suppress(ImportError, OSError):
                 import fcntl
 
@@ -9444,7 +10342,7 @@ def _locked(folders: Iterable[str]) -> Iterator[None]:
 
 
 def _clear_leftovers_of_killed_runs(folder: str) -> None:
-    for name in filter(re.compile(_TEMPORARY_NAME).fullmatch, os.listdir(folder)):
+    for name in filter(re.compile(r"\.lineage-[0-9a-f]{16}\.tmp").fullmatch, os.listdir(folder)):
         _remove(os.path.join(folder, name))
 
 
@@ -9528,7 +10426,14 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-# ---- Shapes: holding parsed data against a type annotation ---------------------------------------
+# ==== 21. Shapes ==================================================================================
+#
+# Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
+# the code relies on. Out goes each place where they differ.
+#
+#     {"rows": "7"}  against  _Sum   ->   amount_cents is missing; rows must be a whole number
+#
+# So a format is written down once, as its type.
 
 _SHAPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
 
@@ -9586,38 +10491,45 @@ def _required_keys(shape: Any) -> set[str]:
     return required | {key for key in shape.__required_keys__ if marks[key] is not NotRequired}
 
 
-# ---- Columns -------------------------------------------------------------------------------------
+# ==== 22. Columns =================================================================================
+#
+# A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
+# lists, and out go packed columns that can still be asked for one cell.
+#
+#     ["a", "b", "a", "a"]   ->   values ["a", "b"], codes b"\0\1\0\0"
+#
+# Loops over a column are left to the built-in functions wherever they can do the work.
 
 
 class _PackedTexts(NamedTuple):
-    """Texts laid end to end, which costs little more than their characters."""
+    """Texts laid end to end with a NUL between, which costs little more than their characters."""
 
     joined: str
-    ends: Sequence[int]  # after a leading 0
+    starts: Sequence[int]  # as if there were no NULs; the last is the end
 
     @staticmethod
     def of(texts: list[str]) -> _PackedTexts:
-        joined = "".join(texts)
-        if len(set(map(len, texts))) == 1:  # texts of one width need no table
-            return _PackedTexts(joined, range(0, len(joined) + 1, len(texts[0])))
+        joined = "\0".join(texts)
+        width = len(texts[0]) if texts else 0
+        # Texts of one width need no table.
+        if (
+            width
+            and joined[width :: width + 1] == "\0" * joined.count("\0")
+            and len(joined) + 1 == (width + 1) * len(texts)
+        ):
+            return _PackedTexts(joined, range(0, width * len(texts) + 1, width))
         return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
 
-    @staticmethod
-    def join(parts: list[_PackedTexts]) -> _PackedTexts:
-        joined = "".join(part.joined for part in parts)
-        widths = {part.ends.step if isinstance(part.ends, range) else 0 for part in parts}
-        if len(widths) == 1 and 0 not in widths:
-            return _PackedTexts(joined, range(0, len(joined) + 1, widths.pop()))
-        ends = array("I", [0])
-        for part in parts:
-            ends.extend(map(ends[-1].__add__, part.ends[1:]))
-        return _PackedTexts(joined, ends)
-
     def at(self, index: int) -> str:
-        return self.joined[self.ends[index] : self.ends[index + 1]]
+        return self.joined[self.starts[index] + index : self.starts[index + 1] + index]
 
-    def unpack(self) -> Iterator[str]:
-        return map(self.joined.__getitem__, map(slice, self.ends, self.ends[1:]))
+    def unpack(self) -> list[str]:
+        texts = self.joined.split("\0")
+        size = len(self.starts) - 1
+        return texts if len(texts) == size else list(map(self.at, range(size)))
+
+    def distinct(self) -> Iterable[str]:
+        return self.unpack()
 
 
 class _CodedTexts(NamedTuple):
@@ -9628,23 +10540,11 @@ class _CodedTexts(NamedTuple):
 
     @staticmethod
     def of(cells: list[str]) -> _CodedTexts:
-        spellings = list(set(cells))
-        texts = _clean_texts(spellings)
-        codes = {text: code for code, text in enumerate(sorted(set(texts)))}
-        code_of_spelling = dict(zip(spellings, _look_up_all(texts, codes), strict=True))
-        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, code_of_spelling)))
+        codes = dict(zip(set(cells), count()))
+        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, codes)))
 
-    @staticmethod
-    def join(parts: list[_CodedTexts]) -> _CodedTexts:
-        values = sorted({value for part in parts for value in part.values})
-        codes = {value: code for code, value in enumerate(values)}
-
-        def recode(part: _CodedTexts) -> Sequence[int]:
-            if part.values == values:
-                return part.codes
-            return _compact_ints(_look_up_all(part.codes, _look_up_all(part.values, codes)))
-
-        return _CodedTexts(values, _join_ints(list(map(recode, parts))))
+    def cleaned(self) -> _CodedTexts:
+        return self._replace(values=_clean_texts(self.values))
 
     def at(self, index: int) -> str:
         return self.values[self.codes[index]]
@@ -9652,25 +10552,19 @@ class _CodedTexts(NamedTuple):
     def unpack(self) -> list[str]:
         return _look_up_all(self.codes, self.values)
 
-    def indexes_of(self, text: str) -> Iterable[int]:
-        return _indexes_of({self.values.index(text)}, self.codes) if text in self.values else ()
+    def distinct(self) -> Iterable[str]:
+        return self.values
 
 
-def _pack_cells(cells: list[str]) -> str | list[str]:
-    """As one text, or with equal cells shared, they take a sixth of the memory."""
-    if _is_repetitive(cells):
-        return _look_up_all(cells, {cell: cell for cell in set(cells)})
-    joined = "\0".join(cells)
-    return joined if joined.count("\0") == len(cells) - 1 else cells
+_Texts = _PackedTexts | _CodedTexts
 
 
-def _unpack_cells(packed: str | list[str]) -> list[str]:
-    return packed.split("\0") if isinstance(packed, str) else packed
+def _pack_texts(cells: list[str]) -> _Texts:
+    return _CodedTexts.of(cells) if _is_repetitive(cells) else _PackedTexts.of(cells)
 
 
-def _join_packed_cells(parts: list[str | list[str]]) -> str | list[str]:
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\0".join(texts) if len(texts) == len(parts) else [*chain(*map(_unpack_cells, parts))]
+def _blank_texts(size: int) -> _CodedTexts:
+    return _CodedTexts([""][:size], bytes(size))
 
 
 def _compact_ints(values: list[int]) -> Sequence[int]:
@@ -9709,6 +10603,24 @@ def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
     return compress(count(), map(wanted.__contains__, items))
 
 
+def _places_of(byte: int, data: bytearray) -> list[int]:
+    return list(map(re.Match.start, re.finditer(bytes([byte]), data)))
+
+
+def _with_values_at(indexes: Collection[int], value: Any, items: list[Any]) -> list[Any]:
+    changed = items.copy() if indexes else items
+    for index in indexes:
+        changed[index] = value
+    return changed
+
+
+def _as_list(value: Any) -> list[Any]:
+    """One value stands for a list of it, and None for an empty one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _without_indexes(indexes: list[int], items: Sequence[_T]) -> list[_T]:
     """The indexes are sorted."""
     kept: list[_T] = []
@@ -9717,11 +10629,11 @@ def _without_indexes(indexes: list[int], items: Sequence[_T]) -> list[_T]:
     return kept
 
 
-def _times(values: Sequence[int], factor: int) -> Sequence[int]:
+def _times(values: list[Any], factor: int) -> list[Any]:
     return values if factor == 1 else [value * factor for value in values]
 
 
-def _convert_cached(convert: Callable[[str], _T], cells: Iterable[str]) -> list[_T]:
+def _convert_cached(convert: Callable[[Any], _T], cells: Iterable[Any]) -> list[_T]:
     """Convert a column, and each of its distinct cells only once."""
     return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
 
@@ -9746,7 +10658,15 @@ def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
     return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
 
 
-# ---- Text ----------------------------------------------------------------------------------------
+# ==== 23. Text ====================================================================================
+#
+# The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
+# compared or quoted.
+#
+#     "Ｏrder ID "   ->   stored "Ｏrder ID"   compared "order id"   as a column "orderid"
+#
+# The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding could
+# merge two of them. Names that the user types are folded.
 
 
 def _clean_text(cell: str) -> str:
@@ -9844,9 +10764,17 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ---- Exact numbers -------------------------------------------------------------------------------
+# ==== 24. Numbers =================================================================================
+#
+# In come cells. Out go integers and one scale for the column, and never a float.
+#
+#     "$1,200.50"   "(3)"   "▲0.5"   ->   120050   -300   -50   at scale 2
+#
+# The hard part is to refuse what is ambiguous: 4.000 may be four or four thousand, and the decimal
+# mark is never guessed.
 
 _MAX_DIGITS = 30
+_IS_BLANK = "is blank"
 
 # Not NFKC, which would also read 10² as 102.
 _TO_NARROW = {
@@ -9859,11 +10787,11 @@ _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
 
 _NUMBER = r"""(?x)
-    (?P<lead> [-+▲(]? ) [ ]*+ (?= \.?[0-9] )
+    (?P<lead> [-+▲(]? ) [ ]* (?= \.?[0-9] )
     (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
     (?: \. (?P<fraction> [0-9]* ) )?
     (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
-    [ ]*+ (?P<tail> [-)]? )
+    [ ]* (?P<tail> [-)]? )
 """
 _SIGN_BY_LEAD_AND_TAIL = {
     **dict.fromkeys([("", ""), ("+", "")], 1),
@@ -9900,11 +10828,12 @@ class _Numbers(NamedTuple):
 def _money_notation(plan: _Plan) -> _Notation:
     params = plan.params
     is_wary = not params["round"] and params["decimals"] < 3
-    return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary, plan.is_legacy)
+    sign = params["currency_sign"] or ""
+    return _Notation(params["decimal_mark"], sign, is_wary, plan.version == "1.0")
 
 
 def _count_notation(plan: _Plan) -> _Notation:
-    return _Notation(plan.params["decimal_mark"], None, not plan.params["round"], plan.is_legacy)
+    return _money_notation(plan)._replace(sign=None, is_wary=not plan.params["round"])
 
 
 def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
@@ -10053,7 +10982,7 @@ def _strip_currency_sign(text: str, sign: str | None) -> str:
 
 def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
     if not text:
-        return "is blank"
+        return _IS_BLANK
     if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
         other = notation.mark.translate(_SWAP_MARKS)
         return (
@@ -10067,14 +10996,6 @@ def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
             "name it with --currency-sign, which allows one"
         )
     return "is not a number"
-
-
-def _add_numbers(left: _Numbers, right: _Numbers, sign: int) -> _Numbers:
-    scale = max(left.scale, right.scale)
-    left_factor = 10 ** (scale - left.scale)
-    right_factor = 10 ** (scale - right.scale) * sign
-    pairs = zip(left.values, right.values, strict=True)
-    return _Numbers([one * left_factor + other * right_factor for one, other in pairs], scale, {})
 
 
 def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
@@ -10098,7 +11019,14 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
     return _Numbers(values, scale, faults)
 
 
-# ---- Dates and times -----------------------------------------------------------------------------
+# ==== 25. Dates ===================================================================================
+#
+# In comes a cell, and out goes the day on which its row counts.
+#
+#     "2026-02-28 17:00 PST"   under --timezone UTC   ->   2026-03-01
+#
+# The hard part is to read alike on every machine. So no name comes from the locale, and a date with
+# the day or the month first needs its format.
 
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
 
@@ -10162,6 +11090,26 @@ class _Calendar(NamedTuple):
     date_format: str | None = None
     zone: str | None = None
     source_zone: str | None = None
+    is_legacy: bool = False  # as version 1.1 read them
+
+
+def _calendar_of(plan: _Plan) -> _Calendar:
+    params = plan.params
+    is_legacy = plan.version < "1.2"
+    return _Calendar(
+        params["date_format"], params["timezone"], params["source_timezone"], is_legacy
+    )
+
+
+def _have_offsets(cells: list[str], calendar: _Calendar) -> set[bool]:
+    """Whether the cells that hold a time of day have one. A cell of each shape is enough."""
+    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
+    offsets = set()
+    for cell in dict(zip(shapes, cells, strict=False)).values():
+        with suppress(ValueError):
+            moment, has_clock = _parse_time(cell, calendar)
+            offsets |= {moment.tzinfo is not None} if has_clock else set()
+    return offsets
 
 
 def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
@@ -10212,15 +11160,7 @@ def _parse_each_day(cells: list[str], calendar: _Calendar) -> _Numbers:
 
 def _parse_day(cell: str, calendar: _Calendar) -> int:
     """A ValueError completes the sentence "The cell ..."."""
-    if not cell.strip():
-        raise ValueError("is blank")
-    if calendar.date_format and not isinstance(cell, _TypedDate):
-        moment = _parse_formatted(cell, calendar.date_format)
-        if moment is None:
-            raise ValueError(f"does not fit --date-format {calendar.date_format}")
-        has_clock = bool(re.search("%[HI]", calendar.date_format))
-    else:
-        moment, has_clock = _parse_year_first(cell)
+    moment, has_clock = _parse_time(cell, calendar)
     if has_clock and calendar.source_zone and moment.tzinfo is None:
         moment = moment.replace(tzinfo=_load_zone(calendar.source_zone))
     try:
@@ -10231,22 +11171,88 @@ def _parse_day(cell: str, calendar: _Calendar) -> int:
     return int(moment.toordinal())
 
 
-def _parse_year_first(cell: str) -> tuple[Any, bool]:
-    """A datetime, and whether the cell has a time of day. It reads more than a cast may."""
+def _parse_time(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
+    """A datetime, and whether the cell has a time of day."""
+    from datetime import timedelta
+
+    if not cell.strip():
+        raise ValueError(_IS_BLANK)
+    codes = None if isinstance(cell, _TypedDate) else calendar.date_format
+    text, offset, is_midnight = cell, None, 0
+    if not calendar.is_legacy:
+        text, offset = _take_zone_letters(cell, codes or "", calendar)
+        text, is_midnight = re.subn(r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))", "00", text)
+    if codes:
+        moment = _parse_formatted(text, re.sub(" ?%[zZ]$", "", codes) if offset else codes)
+        if moment is None:
+            raise ValueError(f"does not fit --date-format {codes}")
+        has_clock = bool(re.search("%[HI]", codes))
+        literal = re.search("[A-Z]+$", re.sub("%.", " ", codes))  # such as Z
+        offset = offset or (literal and _ZONE_LETTERS.get(literal[0]))
+    else:
+        moment, has_clock = _parse_year_first(text, calendar)
+    if offset and moment.tzinfo is None:
+        moment = moment.replace(tzinfo=_load_zone(offset))
+    return moment + timedelta(is_midnight and moment.toordinal() < 3_652_059), has_clock
+
+
+# Those that have one common meaning.
+_ZONE_LETTERS = dict(
+    re.findall(
+        r"([A-Z]+)(\S+)",
+        """Z+00 UTC+00 GMT+00 WET+00 WEST+01 CET+01 CEST+02 MEZ+01 MESZ+02 EET+02 EEST+03 MSK+03
+        SAST+02 PKT+05 ICT+07 WIB+07 HKT+08 SGT+08 PHT+08 AWST+08 JST+09 KST+09 ACST+09:30
+        ACDT+10:30 AEST+10 AEDT+11 NZST+12 NZDT+13 HST-10 AKST-09 AKDT-08 PST-08 PDT-07 MST-07
+        MDT-06 CDT-05 EST-05 EDT-04 ADT-03 BRT-03""",
+    )
+)
+
+
+_AMBIGUOUS_ZONES = {
+    "CST": "Central America or China",
+    "IST": "India, Ireland or Israel",
+    "BST": "Britain or Bangladesh",
+    "AST": "the Atlantic or Arabia",
+}
+
+
+def _take_zone_letters(cell: str, codes: str, calendar: _Calendar) -> tuple[str, str | None]:
+    """The text without the letters that follow its time, and their offset."""
+    match = re.fullmatch(r"(?s)(.*\d[:時시].*?)\s*\(?(?<![A-Z])([A-Z]{3,4})\)?\s*", cell.upper())
+    letters = match[2] if match and not codes.upper().endswith(match[2]) else ""
+    if letters in _AMBIGUOUS_ZONES and calendar.zone:
+        raise ValueError(f"ends in {letters}, which may be the time of {_AMBIGUOUS_ZONES[letters]}")
+    offset = "+00" if letters in _AMBIGUOUS_ZONES else _ZONE_LETTERS.get(letters)  # none moves then
+    return (match[1], offset) if match and offset else (cell, None)
+
+
+def _parse_year_first(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
+    """It reads more than a cast may."""
     text, half_day = _take_half_day(_fold(cell))
-    text = re.sub(r" ?\(.\)", "", text)  # the day of the week
-    text = re.sub(r"(?<=[日일])(?=\d)", " ", text)
-    text = re.sub(r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4", text)
-    text = re.sub(r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?", r"\1:\2", text)
-    text = re.sub(r"(?<=:\d\d)[.,]\d+", "", text).replace("gmt", "utc")
-    text = re.sub(r"utc(?=[-+])", "", text)
-    text = re.sub(r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$", r"\1", text)  # a bare date
+    for pattern, replacement in _DATE_REWRITES[calendar.is_legacy :]:
+        text = re.sub(pattern, replacement, text)
     try:
         moment = _parse_moment(text)
     except ValueError as error:
         remedy = "" if str(error) == _OFF_THE_CALENDAR else "; --date-format says how to read it"
         raise ValueError(f"{error}{remedy}") from None
     return _in_half_day(moment, half_day), ":" in text
+
+
+_DATE_REWRITES = (
+    (
+        r" ?\(?[月火水木金土日월화수목금토일](曜日?|요일)\)?|(?<=\d) (?=[年月日년월일])",
+        "",
+    ),  # not in 1.1
+    (r" ?\(.\)", ""),  # the day of the week
+    (r"(?<=[日일])(?=\d)", " "),
+    (r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4"),
+    (r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?", r"\1:\2"),
+    (r"(?<=:\d\d)[.,]\d+", ""),
+    ("gmt", "utc"),
+    (r"utc(?=[-+])", ""),
+    (r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$", r"\1"),  # a bare date has no zone
+)
 
 
 def _take_half_day(text: str) -> tuple[str, int | None]:
@@ -10279,7 +11285,7 @@ def _parse_formatted(cell: str, date_format: str) -> Any:
         codes = re.sub("%[aA]", "", codes)
     if re.search("%[bB]", codes):
         text = re.sub("[A-Za-z]{3,9}", _month_as_number, text)
-        codes = re.sub("%[bB]", "%m", codes)
+        codes = re.sub("%[bB]", "<%m>", codes)
     if re.search("%[zZ]", codes):
         text = re.sub("UTC$|GMT$", "Z", text.strip())
         codes = codes.replace("%Z", "%z")
@@ -10290,7 +11296,8 @@ def _parse_formatted(cell: str, date_format: str) -> Any:
 
 
 def _month_as_number(word: re.Match[str]) -> str:
-    numbers = (f"{n:02}" for n, month in enumerate(_MONTHS, 1) if month.startswith(word[0].lower()))
+    """Fenced in, or 1Nov would run together into 111."""
+    numbers = (f"<{n}>" for n, month in enumerate(_MONTHS, 1) if month.startswith(word[0].lower()))
     return next(numbers, word[0])
 
 
@@ -10351,7 +11358,11 @@ def _days_spanned(text: str) -> tuple[str, str]:
 def _day_number(iso: str) -> int:
     from datetime import date
 
-    return date.fromisoformat(iso).toordinal()
+    return date.fromisoformat(iso[:10]).toordinal()
+
+
+def _day_texts(days: list[int]) -> list[str]:
+    return _convert_cached(lambda day: _day_text(day) if day else "", days)
 
 
 def _day_text(number: int) -> str:
@@ -10373,80 +11384,50 @@ def _describe_gaps(gaps: list[range]) -> str:
     return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
 
 
-# ==== 17. Presentation ============================================================================
-
-# ---- Blocks, which say what is shown but not how -------------------------------------------------
+# ==== 26. Presentation ============================================================================
+#
+# In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
+# A report first becomes blocks, which say what is shown but not how.
+#
+#     {"cause": "excluded", ...}   ->   terminal: excluded     page: Left out as cancelled
+#
+# The hard part is that users' text must stay text. It may not steer a terminal, become markup in a
+# page, or run as a formula in a spreadsheet.
 
 _Cell = str | int | None
 _Cells = Sequence[_Cell]
+_Json = Mapping[str, Any]
 
 
-class _Term(str):
-    """A cause's name, which a page shows by its `label`."""
-
-    label: str
-
-    @staticmethod
-    def of(cause: str) -> _Term:
-        term = _Term(_cause_name(cause))
-        term.label = _CAUSE_TEXTS[cause].label
-        return term
-
-
-class _Paragraph(NamedTuple):
+class _Text(NamedTuple):
     lines: Sequence[str]
-
-
-class _Answer(NamedTuple):
-    """The whole answer in a sentence, and what stands under it."""
-
-    sentence: str
-    lines: Sequence[str] = ()
-
-
-class _Heading(NamedTuple):
-    """For a page. In a terminal, a table's header says enough."""
-
-    text: str
-
-
-class _Step(NamedTuple):
-    name: str  # for a terminal
-    label: str  # for a page
-    cents: int
-    remark: str
-
-
-class _Bridge(NamedTuple):
-    """Steps that lead from one total to another."""
-
-    start: _Step
-    steps: list[_Step]
-    end: _Step
-    decimals: int
-
-    def as_table(self) -> _Tabular:
-        start, end = (
-            (total.name, _money(total.cents, self.decimals), total.remark)
-            for total in (self.start, self.end)
-        )
-        steps = [
-            (f"  {step.name}", _signed_money(step.cents, self.decimals), step.remark)
-            for step in self.steps
-        ]
-        return _Tabular("<><", (), [start, *steps, end])
-
-
-class _Verbatim(NamedTuple):
-    """Text for another program to read."""
-
-    text: str
+    # An answer's first line is the whole of it. A heading is for a page, and verbatim text is for
+    # another program.
+    style: Literal["paragraph", "answer", "heading", "verbatim"] = "paragraph"
 
 
 class _Tabular(NamedTuple):
     alignment: str  # < or > for each column
     header: _Cells  # empty if there is none
     rows: Iterable[_Cells]
+
+
+class _Step(NamedTuple):
+    name: str
+    cents: int
+    remark: str = ""
+
+
+class _Bridge(NamedTuple):
+    """A total, the steps that lead from it to another, and that one."""
+
+    steps: list[_Step]
+    decimals: int
+
+    def amounts(self) -> list[str]:
+        first, *between, last = (step.cents for step in self.steps)
+        signed = [_signed_money(cents, self.decimals) for cents in between]
+        return [_money(first, self.decimals), *signed, _money(last, self.decimals)]
 
 
 class _Ranking(NamedTuple):
@@ -10461,21 +11442,89 @@ class _Ranking(NamedTuple):
 
     def cut(self, start: int, stop: int | None) -> _Tabular:
         items = (item for group in self.groups for item in group[start:stop])
-        return _Tabular(
-            self.alignment, self.header, [row for item in items for row in self.rows_of(item)]
-        )
+        return _Tabular(self.alignment, self.header, list(chain(*map(self.rows_of, items))))
 
     def count_from(self, start: int) -> int:
         return sum(len(group[start:]) for group in self.groups)
 
 
-_Block = _Paragraph | _Answer | _Heading | _Verbatim | _Tabular | _Bridge | _Ranking
+_Block = _Text | _Tabular | _Bridge | _Ranking
+
+# Fates, causes and totals as an accountant would call them.
+_PLAIN_WORDS = {
+    "counted": "In the total",
+    "superseded": "Replaced by a later version",
+    "out_of_period": "Dated outside the period",
+    "excluded": "Left out by a rule",
+    "below_min_qty": "Left out for its quantity",
+    "rejected": "Unreadable",
+    "also excluded": "also left out by a rule",
+    "other_shop": "Booked under another shop",
+    "their_left_out": "Left out on their side",
+    "only_ours": "Only in our files",
+    "only_theirs": "Only in their files",
+    "repeated": "Twice on one side",
+    "refund": "Refund on one side only",
+    "sign": "Opposite sign",
+    "scale": "Decimal point moved",
+    "rounding": "Rounding",
+    "column": "Equal to a column",
+    "rate": "A fixed rate",
+    "value": "Rows of one kind",
+    "unexplained": "Unexplained",
+    "code": "Changed program",
+    "inputs": "Changed files",
+    "params": "Changed options",
+    "ours": "Our total",
+    "theirs": "Their total",
+    "old": "Old total",
+    "new": "New total",
+    "gap": "Gap",
+    "fate": "status",
+}
+
+
+class _Wording:
+    """How one report's money and terms are written, in a terminal or on a page."""
+
+    def __init__(self, report: _Json, is_page: bool = False, shows_all: bool = False) -> None:
+        self.is_page = is_page
+        self.is_for_accountant = is_page and "bridge" in report
+        self.shows_all = shows_all
+        self.params = report.get("new", report.get("manifest", report)).get("params", {})
+        self.decimals = self.params.get("decimals", 0)
+        self.money = partial(_money, decimals=self.decimals)
+        self.signed = partial(_signed_money, decimals=self.decimals)
+
+    def term(self, name: str, is_ours: bool = True) -> str:
+        name = "unexplained" if name == "amount" else name
+        if not self.is_page:
+            return name
+        values = _distinct(chain(*self.params["exclude"].values()))
+        has_other_rules = self.params["only"] or self.params["where"]
+        if name == "excluded" and is_ours and all(values) and values and not has_other_rules:
+            return f"Left out as {' or '.join(values)}"
+        return _PLAIN_WORDS.get(name, name)
+
+    def prose(self, text: str) -> str:
+        """A message or some options. An accountant gets no flags, and no names of fates."""
+        if not self.is_for_accountant:
+            return text
+        text = re.sub(
+            r"(?<![^\s`(])--([a-z-]+)", lambda flag: f"[{flag[1].replace('-', ' ')}]", text
+        )
+        words = {"superseded": "replaced", "rejected": "unreadable", "excluded": "left out"}
+        return re.sub(r"(?<!\S)[a-z]+ed\b", lambda word: words.get(word[0], word[0]), text)
+
+
+def _heading(text: str) -> _Text:
+    return _Text([text], "heading")
 
 
 # ---- Reports to blocks ---------------------------------------------------------------------------
 
 
-def _digest_blocks(report: _DigestReport) -> Iterator[_Block]:
+def _digest_blocks(report: _DigestReport, words: _Wording) -> Iterator[_Block]:
     """As sha256sum writes them: a line whose name is escaped starts with a backslash."""
     escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
     lines = []
@@ -10483,33 +11532,35 @@ def _digest_blocks(report: _DigestReport) -> Iterator[_Block]:
         name = file["name"].translate(escapes)
         prefix = "" if name == file["name"] else "\\"
         lines.append(f"{prefix}{file['sha256']}  {name}")
-    yield _Verbatim("\n".join(lines))
+    yield _Text(lines, "verbatim")
 
 
-def _run_blocks(report: _RunReport) -> Iterator[_Block]:
+def _run_blocks(report: _RunReport, words: _Wording) -> Iterator[_Block]:
     manifest = report["manifest"]
-    decimals = manifest["params"]["decimals"]
-    yield _ledger_table(manifest["ledger"], decimals)
+    yield _fates_table({"": manifest["ledger"]}, words)
     for finding in report["findings"]:
         if finding["kind"] == "rejected_money":
-            money = _money(finding["amount_cents"], decimals)
-            yield _Paragraph([f"The rejected rows hold {money} more, which is in no figure above."])
+            money = words.money(finding["amount_cents"])
+            yield _Text([f"The rejected rows hold {money} more, which is in no figure above."])
     yield _Tabular("<<", (), [("run_id", manifest["run_id"]), *report["paths"].items()])
-    counted = _money(manifest["ledger"]["counted"]["amount_cents"], decimals)
+    counted = words.money(manifest["ledger"]["counted"]["amount_cents"])
     shops = _plural(manifest["output"]["rows"], "shop")
-    drops = _plural(len(manifest["inputs"]), "drop")
-    yield _Paragraph([f"Counted {counted} in {shops} from {drops}."])
+    yield _Text([f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}."])
 
 
-def _ledger_table(ledger: dict[str, _Sum], decimals: int) -> _Tabular:
-    sums = {fate: total for fate, total in ledger.items() if total["rows"] or fate == "counted"}
-    sums["all rows read"] = _add_up(_Sum, ledger.values())
-    rows = [(fate, *_sum_cells(total, decimals)) for fate, total in sums.items()]
-    return _Tabular("<>>", ("fate", "rows", "amount"), rows)
-
-
-def _sum_cells(total: _Sum | _DropShare, decimals: int) -> _Cells:
-    return total["rows"], _money(total["amount_cents"], decimals)
+def _fates_table(ledgers: dict[str, dict[str, _Sum]], words: _Wording) -> _Tabular:
+    """Of several drops, or under the name "" of all."""
+    if "" in ledgers:
+        ledgers = {"": ledgers[""] | {"all rows read": _add_up(_Sum, ledgers[""].values())}}
+    rows = [
+        (name, words.term(fate), total["rows"], words.money(total["amount_cents"]))
+        for name, ledger in ledgers.items()
+        for fate, total in ledger.items()
+        if total["rows"] or (not name and fate == "counted")
+    ]
+    start = int("" in ledgers)
+    header = ("drop", words.term("fate"), "rows", "amount")
+    return _Tabular("<<>>"[start:], header[start:], [row[start:] for row in rows])
 
 
 # What to say of a check that passed, and of one that did not.
@@ -10526,294 +11577,262 @@ _COMMAND_PURPOSES = {
 }
 
 
-def _verdict_blocks(report: _Verdict) -> Iterator[_Block]:
-    def change(cents: int | None) -> str:
-        return "unreadable" if cents is None else _signed_money(cents, report["params"]["decimals"])
-
-    marks = _check_marks(report)
+def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
+    marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
+    if any(
+        found["kind"] == "code_changed" and found["severity"] != "stop"
+        for found in report["findings"]
+    ):
+        marks["code"] = "ignored"
     checks = [(mark, name, _CHECK_TEXTS[name][mark != "ok"]) for name, mark in marks.items()]
     yield _Tabular("<<<", (), checks)
-    drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
-    if drops:
-        rows = [(drop["name"], drop["status"], change(drop["delta_cents"])) for drop in drops]
-        yield _Tabular("<<>", ("drop", "status", "today minus record"), rows)
-    if report["shops"]:
-        shops = [(shop["shop"], change(shop["delta_cents"])) for shop in report["shops"]]
-        yield _Tabular("<>", ("shop", "today minus record"), shops)
+    drops = [
+        (drop["name"], drop["status"], _if_given(words.signed, drop["delta_cents"]) or "unreadable")
+        for drop in report["inputs"]
+        if drop["status"] != "ok"
+    ]
+    yield _Tabular("<<>", ("drop", "status", "today minus record"), drops)
+    yield from _shop_blocks(report["shops"], "today minus record", 1, words, len(report["shops"]))
     for purpose, commands in report["commands"].items():
-        yield _Paragraph([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
-    yield _Paragraph(list(_verdict_sentences(report)))
+        yield _Text([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
 
-
-def _verdict_sentences(report: _Verdict) -> Iterator[str]:
-    signed = partial(_signed_money, decimals=report["params"]["decimals"])
     subject = f"run {report['run_id']}"
+    failed = ", ".join(name for name, mark in marks.items() if mark == "FAILED")
+    lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
     if report["ok"]:
-        drops = _plural(len(report["inputs"]), "drop")
-        yield f"VERIFIED: {subject} rebuilds byte for byte from {drops}."
-        return
-    failed = [name for name, mark in _check_marks(report).items() if mark == "FAILED"]
-    yield f"NOT VERIFIED: {subject} fails on {', '.join(failed)}."
+        lines = [
+            f"VERIFIED: {subject} rebuilds byte for byte from {_plural(len(report['inputs']), 'drop')}."
+        ]
     if report["shops"] or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
-        yield f"Today's total differs by {signed(total)}."
+        lines.append(f"Today's total differs by {words.signed(total)}.")
     if report["uncounted"]:
-        fates = [f"{fate} {signed(cents)}" for fate, cents in report["uncounted"].items()]
-        yield f"The rest of the drops' change is in rows that are not counted: {', '.join(fates)}."
+        fates = ", ".join(
+            f"{fate} {words.signed(cents)}" for fate, cents in report["uncounted"].items()
+        )
+        lines.append(f"The rest of the drops' change is in rows that are not counted: {fates}.")
+    yield _Text(lines)
 
 
-def _check_marks(report: _Verdict) -> dict[str, str]:
-    marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
-    stopping_kinds = {finding["kind"] for finding in _stops(report["findings"])}
-    if not report["checks"]["code"] and "code_changed" not in stopping_kinds:
-        marks["code"] = "ignored"
-    return marks
-
-
-def _trace_blocks(report: _TraceReport) -> Iterator[_Block]:
-    decimals = report["params"]["decimals"]
-    yield _trace_summary(report)
+def _trace_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
+    yield _trace_summary(report, words)
+    if "groups" in report:
+        yield from _group_blocks(report["groups"], words)
+        return
     if "ledger" in report:
-        yield _Heading("What became of the rows")
-        yield _fates_by_drop_table(report["inputs"], decimals)
-        yield _ledger_table(report["ledger"], decimals)
+        yield _heading("What became of the rows")
+        yield _fates_table({share["name"]: share["ledger"] for share in report["inputs"]}, words)
+        yield _fates_table({"": report["ledger"]}, words)
     elif report["totals"]["orders"]:
-        yield _Heading("Where the money comes from")
-        yield _shares_table(report["inputs"], decimals)
+        yield _heading("Where the money comes from")
+        shares = [
+            (
+                share["name"],
+                share["sha256"][:12],
+                share["rows"],
+                words.money(share["amount_cents"]),
+                share.get("kept_at"),
+            )
+            for share in report["inputs"]
+            if share["rows"]
+        ]
+        first_kept = "first kept" if shares[0][-1] else ""
+        yield _Tabular("<<>><", ("drop", "sha256", "rows", "amount", first_kept), shares)
     if report["rows"]:
         label: Any = "shop" if "order_id" in report else "order_id"
-        yield _Heading("The rows")
+        yield _heading("The rows")
         yield _Ranking(
             "<<>><",
-            ("row", label.removesuffix("_id"), "qty", "amount", "fate"),
+            ("row", label.removesuffix("_id"), "qty", "amount", words.term("fate")),
             "row",
             [sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))],
-            lambda row: [_row_cells(row, row[label], decimals)],
+            lambda row: [_row_cells(row, row[label], words)],
         )
 
 
-def _trace_summary(report: _TraceReport) -> _Answer:
-    params = report["params"]
-    totals = report["totals"]
+def _trace_summary(report: _TraceReport, words: _Wording) -> _Text:
+    totals, params = report["totals"], report["params"]
     subject = "All shops" if report["shop"] is None else report["shop"]
     source = _plural(totals["orders"], "order")
     if "order_id" in report:
         subject = f"Order {report['order_id']}"
         counted = sum(share["rows"] for share in report["inputs"])
         source = f"{counted:,} of its {_plural(len(report['rows']), 'row')}"
-    money = _money(totals["amount_cents"], params["decimals"])
-    settings = [f"min_qty {params['min_qty']}".lower(), f"duplicates {params['duplicates']}"]
-    other_options = _spell_options(params, without=("min_qty", "duplicates"))
-    if other_options:
-        settings.append(" ".join(other_options))
-    return _Answer(
-        f"{subject}: {money} (amount_cents {totals['amount_cents']}) from {source}, "
-        f"qty {totals['qty']:,}",
-        [
-            f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
-            ", ".join(settings),
-        ],
-    )
-
-
-def _fates_by_drop_table(shares: list[_DropShare], decimals: int) -> _Tabular:
-    rows = [
-        (share["name"], fate, *_sum_cells(total, decimals))
-        for share in shares
-        for fate, total in share["ledger"].items()
-        if total["rows"]
+    cents = totals["amount_cents"]
+    lines = [
+        f"{subject}: {words.money(cents)} (amount_cents {cents}) from {source}, qty {totals['qty']:,}",
+        f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
+        " ".join(
+            _spell("min_qty", params["min_qty"])
+            + _spell("duplicates", params["duplicates"])
+            + _spell_options(params | {"min_qty": 1, "duplicates": "last"})
+        ),
     ]
-    return _Tabular("<<>>", ("drop", "fate", "rows", "amount"), rows)
+    return _Text(lines, "answer")
 
 
-def _shares_table(shares: list[_DropShare], decimals: int) -> _Tabular:
-    rows = [
-        (share["name"], share["sha256"][:12], *_sum_cells(share, decimals), share.get("kept_at"))
-        for share in shares
-        if share["rows"]
-    ]
-    header = ("drop", "sha256", "counted", "amount", "first kept")
-    width = len(header) if any(row[-1] for row in rows) else len(header) - 1
-    return _Tabular("<<>><"[:width], header[:width], [row[:width] for row in rows])
+def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
+    for column, values in _group_by(itemgetter("column"), groups).items():
+        rest = [] if words.shows_all else values[_MAX_VALUES_SHOWN:]
+        sums: dict[str, _Sum] = {
+            group["value"] or "(blank)": group for group in values[: len(values) - len(rest)]
+        }
+        if rest:
+            sums[_plural(len(rest), "more value")] = _add_up(_Sum, rest)
+        rows = [
+            (name, total["rows"], words.money(total["amount_cents"]))
+            for name, total in sums.items()
+        ]
+        yield _Tabular("<>>", (column, "rows", "amount"), rows)
 
 
-def _row_cells(row: _Row, label: str | None, decimals: int) -> _Cells:
+def _row_cells(row: _Row, label: str | None, words: _Wording) -> _Cells:
     """The place, the label, qty, amount and fate."""
-    fate = row["fate"]
-    amount = "" if fate == "rejected" else _money(row["amount_cents"], decimals)
+    fate = words.term(row["fate"])
+    amount = "" if row["fate"] == "rejected" else words.money(row["amount_cents"])
     if "superseded_by" in row:
         fate = f"superseded by {_place(row['superseded_by'])}"
+    if "cells" in row:
+        fate += (
+            f", from {', '.join(f'{name} {_quote(cell)}' for name, cell in row['cells'].items())}"
+        )
     return _place(row), label, row["qty"], amount, fate
 
 
-def _difference_blocks(report: _Difference) -> Iterator[_Block]:
-    old = report["old"]
-    new = report["new"]
-    decimals = new["params"]["decimals"]
-    subject = "The total" if report["shop"] is None else report["shop"]
-    delta = _signed_money(report["delta_cents"], decimals)
-    yield _Answer(f"{subject} differs by {delta}, and the three causes add up to that.")
-    texts = {
-        "code": ("Changed program", ""),
-        "inputs": ("Changed files", f"{_plural(len(report['orders']), 'order')} changed"),
-        "params": ("Changed options", _describe_option_changes(old["params"], new["params"])),
-    }
-    yield _Bridge(
-        _Step("old", "Old total", old["amount_cents"], f"run {old['run_id']}"),
-        [
-            _Step(name, texts[name][0], cents, texts[name][1])
-            for name, cents in report["causes"].items()
-        ],
-        _Step("new", "New total", new["amount_cents"], f"run {new['run_id']}"),
-        decimals,
-    )
-    if report["orders"]:
-        yield _Heading("The orders that changed")
-        yield _order_ranking(report["orders"], decimals)
-    yield from _shop_blocks(report["shops"], "change", 1, decimals)
-
-
-def _order_ranking(orders: list[_OrderChange], decimals: int) -> _Ranking:
-    def rows_of(order: Mapping[str, Any]) -> Iterator[_Cells]:
-        lead = (order["order_id"], _signed_money(order["delta_cents"], decimals))
+def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]:
+    def rows_of(order: _Json) -> Iterator[_Cells]:
+        lead = (order["order_id"], words.signed(order["delta_cents"]))
         for side in ("before", "after"):
-            rows = [_row_cells(row, row["shop"], decimals) for row in order[side]]
+            rows = [_row_cells(row, row["shop"], words) for row in order[side]]
             for cells in rows or [("no row", "", "", "", "")]:
                 yield (*lead, side, *cells)
                 lead = ("", "")
 
-    header = ("order", "change", "", "row", "shop", "qty", "amount", "fate")
-    return _Ranking("<><<<>><", header, "order", [orders], rows_of)
+    old, new = report["old"], report["new"]
+    subject = "The total" if report["shop"] is None else report["shop"]
+    delta = words.signed(report["delta_cents"])
+    yield _Text([f"{subject} differs by {delta}, and the three causes add up to that."], "answer")
+    remarks = {
+        "code": "",
+        "inputs": f"{_plural(len(report['orders']), 'order')} changed",
+        "params": _describe_option_changes(old["params"], new["params"]),
+    }
+    steps = [
+        _Step(words.term("old"), old["amount_cents"], f"run {old['run_id']}"),
+        *(
+            _Step(words.term(name), cents, remarks[name])
+            for name, cents in report["causes"].items()
+        ),
+        _Step(words.term("new"), new["amount_cents"], f"run {new['run_id']}"),
+    ]
+    yield _Bridge(steps, words.decimals)
+    if report["orders"]:
+        yield _heading("The orders that changed")
+        header = ("order", "change", "", "row", "shop", "qty", "amount", words.term("fate"))
+        yield _Ranking("<><<<>><", header, "order", [report["orders"]], rows_of)
+    yield from _shop_blocks(report["shops"], "change", 1, words)
 
 
 def _shop_blocks(
-    changes: list[_ShopChange], title: str, sign: int, decimals: int
+    changes: list[_ShopChange], title: str, sign: int, words: _Wording, most: int = 10
 ) -> Iterator[_Block]:
-    def rows_of(change: _ShopChange) -> Iterator[_Cells]:
-        yield change["shop"], _signed_money(sign * change["delta_cents"], decimals)
-
-    if changes:
-        yield _Heading("The shops that differ")
-        yield _Ranking("<>", ("shop", title), "shop", [changes], rows_of)
+    rows = [[(change["shop"], words.signed(sign * change["delta_cents"]))] for change in changes]
+    if rows:
+        yield _heading("The shops that differ")
+        yield _Ranking("<>", ("shop", title), "shop", [rows], list, most)
 
 
-class _CauseText(NamedTuple):
-    label: str
-    advice: str  # {detail} is the cause's, and {filters} and {period} are our options
-
-
-_CAUSE_TEXTS = {
-    "other_shop": _CauseText("Booked under another shop", "agree on the shop; the total stays"),
-    "out_of_period": _CauseText(
-        "Dated outside our period", "a wider --period, or another --timezone, would count them"
-    ),
-    "excluded": _CauseText("Excluded by us", "a run without {filters} would count them"),
-    "below_min_qty": _CauseText("Below our least quantity", "--min-qty none would count them"),
-    "rejected": _CauseText("Unreadable in our files", "mend these rows, and run again"),
-    "superseded": _CauseText(
-        "Superseded in our files",
-        "send them the correction; if the rows are line items, use --duplicates sum",
-    ),
-    "their_left_out": _CauseText(
-        "Left out on their side", "check the options that their file is read with"
-    ),
-    "only_ours": _CauseText("Only in our files", "ask whether they are yet to be booked"),
-    "only_theirs": _CauseText(
-        "Only in their files", "look for a manual entry of theirs, or a file that we did not get"
-    ),
-    "repeated": _CauseText("Twice on one side", "if it is a double booking, reverse one entry"),
-    "refund": _CauseText("Refund on one side only", "book the refund on the other side too"),
-    "sign": _CauseText("Opposite sign", "check debit against credit"),
-    "scale": _CauseText("Decimal point moved", "check the unit of the amount"),
-    "rounding": _CauseText("Rounding", "agree on how to round; see --round"),
-    "column": _CauseText(
-        "Equal to a column", "--add or --subtract {detail} on the side that lacks it"
-    ),
-    "rate": _CauseText("A fixed rate", "check whether one side includes a tax or a fee"),
-    "amount": _CauseText("Unexplained", "compare these rows by hand"),
-}
-
-
-def _reconciliation_blocks(report: _Reconciliation) -> Iterator[_Block]:
+def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator[_Block]:
     """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
-    decimals = report["params"]["decimals"]
-    by_cause = _group_by(itemgetter("cause", "detail"), report["orders"])
-    groups = [by_cause[step["cause"], step["detail"]] for step in report["bridge"]]
-    steps = [step for orders in groups for step in _cause_steps(orders)]
-    if report["level"] != "order" and report["delta_cents"]:
-        steps = [_Step("gap", "Gap", -report["delta_cents"], "")]
-    yield _reconciliation_summary(report)
+    is_noise = any(finding["kind"] == "few_matches" for finding in report["findings"])
+    orders = [] if is_noise else report["orders"]
+    steps = sorted(_cause_steps(orders, report, words), key=lambda step: -abs(step.cents))
+    if not orders and report["delta_cents"]:
+        steps = [_Step(words.term("gap"), -report["delta_cents"])]
+    yield _Text(
+        [_compare_totals(report, words), _what_was_compared(report, is_noise, words)], "answer"
+    )
+    ours = _Step(words.term("ours"), report["ours_cents"])
     yield _Bridge(
-        _Step("ours", "Our total", report["ours_cents"], ""),
-        sorted(steps, key=lambda step: -abs(step.cents)),
-        _Step("theirs", "Their total", report["theirs_cents"], ""),
-        decimals,
+        [ours, *steps, _Step(words.term("theirs"), report["theirs_cents"])], words.decimals
     )
-    if groups:
-        yield _Heading("The largest orders of each cause")
-        header = ("cause", "order", "shop", "step", "our rows", "their rows")
-        yield _Ranking("<<<><<", header, "order", groups, partial(_gap_rows, decimals), most=3)
-        yield _Heading("What to do next")
-        yield _Tabular("<<", ("cause", "next"), _distinct(_advice_rows(report)))
-    if not groups or any(step["cause"] == "other_shop" for step in report["bridge"]):
-        yield from _shop_blocks(report["shops"], "theirs minus ours", -1, decimals)
-    yield from _lead_blocks(report)
+    if is_noise:
+        return
+    if orders:
+        yield _heading("The largest of each cause")
+        noun = _key_noun(report)
+        header = ("cause", noun, "shop", "step", "our rows", "their rows")
+        groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
+        yield _Ranking("<<<><<", header, noun, groups, partial(_gap_rows, words), most=3)
+    if not orders or any(order["cause"] == "other_shop" for order in orders):
+        yield from _shop_blocks(report["shops"], "theirs minus ours", -1, words)
+    if report["leads"]:
+        yield _heading("Leads")
+        leads = [f"  {_describe_lead(lead, words)}" for lead in report["leads"]]
+        yield _Text(["Leads are hints, not proof:", *leads])
+    elif report["level"] != "order" and not report["ok"]:
+        yield _Text(["No lead: no group of our rows has just this money."])
 
 
-def _reconciliation_summary(report: _Reconciliation) -> _Answer:
-    money = partial(_money, decimals=report["params"]["decimals"])
+def _key_noun(report: _Reconciliation) -> str:
+    return {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
+
+
+def _compare_totals(report: _Reconciliation, words: _Wording) -> str:
     subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
-    names = [file["name"] for file in report["other"]]
-    theirs = f"that of {names[0]}" if len(names) == 1 else "theirs"
+    theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
     delta = report["delta_cents"]
-    sentence = f"{subject} is {money(abs(delta))} {'above' if delta > 0 else 'below'} {theirs}."
+    if delta:
+        return (
+            f"{subject} is {words.money(abs(delta))} {'above' if delta > 0 else 'below'} {theirs}."
+        )
     if report["ok"]:
-        sentence = f"{subject} agrees with {theirs}."
-    elif not delta:
-        sentence = f"{subject} equals {theirs}, but only because differences cancel."
+        return f"{subject} agrees with {theirs}."
+    if any(order["delta_cents"] for order in report["orders"]):
+        return f"{subject} equals {theirs}, but only because differences cancel."
+    return f"{subject} equals {theirs}, but it is split otherwise among the shops."
+
+
+def _what_was_compared(report: _Reconciliation, is_noise: bool, words: _Wording) -> str:
+    if is_noise:
+        return "So few orders could be matched that no causes are shown."
     if report["level"] != "order":
-        compared = "shops" if report["level"] == "shop" else "totals"
-        return _Answer(sentence, [f"Only the {compared} could be compared, and not the orders."])
+        return f"Only the {report['level']}s could be compared, and not the orders."
+    nouns = f"{_key_noun(report).capitalize()}s"
     agreed = report["agreed"]
-    return _Answer(
-        sentence,
-        [
-            f"Orders that differ: {len(report['orders']):,}. "
-            f"Orders that agree: {agreed['orders']:,}, with {money(agreed['amount_cents'])}."
-        ],
+    inferred = " The pairs are inferred from equal amounts." if report["by"] == "amount" else ""
+    return (
+        f"{nouns} that differ: {len(report['orders']):,}. {nouns} that agree: "
+        f"{agreed['orders']:,}, with {words.money(agreed['amount_cents'])}.{inferred}"
     )
 
 
-def _cause_name(cause: str) -> str:
-    return "unexplained" if cause == _UNEXPLAINED.name else cause
-
-
-def _cause_steps(orders: list[_OrderGap]) -> Iterator[_Step]:
+def _cause_steps(
+    orders: list[_OrderGap], report: _Reconciliation, words: _Wording
+) -> Iterator[_Step]:
     """Pluses and minuses stay apart, since together they could hide each other."""
-    cause = orders[0]["cause"]
-    detail = f" ({orders[0]['detail']})" if orders[0]["detail"] else ""
-    for group in _group_by(lambda order: order["delta_cents"] > 0, orders).values():
-        cents = -sum(order["delta_cents"] for order in group)
-        yield _Step(
-            _cause_name(cause),
-            _CAUSE_TEXTS[cause].label,
-            cents,
-            _plural(len(group), "order") + detail,
-        )
+    for (cause, detail), parts in _booked_parts(orders).items():
+        is_term = cause not in ("column", "value")  # whose detail is the user's text
+        remark = f" ({words.term(detail, False) if is_term else detail})" if detail else ""
+        for cents in _group_by(
+            lambda cents: cents > 0, map(itemgetter("amount_cents"), parts)
+        ).values():
+            yield _Step(
+                words.term(cause), -sum(cents), _plural(len(cents), _key_noun(report)) + remark
+            )
 
 
-def _gap_rows(decimals: int, order: _OrderGap) -> Iterator[_Cells]:
-    def describe(rows: list[_Row]) -> str:
-        places = _describe_places(rows, most=4) or "none"
-        is_counted = any(row["fate"] == "counted" for row in rows)
-        return f"{places} = {_money(_counted_cents(rows), decimals)}" if is_counted else places
+def _gap_rows(words: _Wording, order: _Json) -> Iterator[_Cells]:
+    def describe(side: str) -> str:
+        places = _describe_places(order[side], partial(words.term, is_ours=side == _OURS), most=4)
+        is_counted = any(row["fate"] == "counted" for row in order[side])
+        return f"{places} = {words.money(_counted_cents(order[side]))}" if is_counted else places
 
-    step = _signed_money(-order["delta_cents"], decimals)
-    is_moved = order["cause"] == "other_shop"
-    shops = [_shops_of(rows) for rows in (order["ours"], order["theirs"])]
-    shop = " / ".join(shops) if is_moved else shops[0] or shops[1]
-    sides = map(describe, (order["ours"], order["theirs"]))
-    yield _Term.of(order["cause"]), order["order_id"], shop, step, *sides
+    shops = [_shops_of(order[side]) for side in (_OURS, _THEIRS)]
+    shop = " / ".join(shops) if order["cause"] == "other_shop" else shops[0] or shops[1]
+    cause = " + ".join(words.term(part["cause"]) for part in order.get("parts", [order]))
+    sides = [describe(side) or "none" for side in (_OURS, _THEIRS)]
+    yield cause, order["order_id"], shop, words.signed(-order["delta_cents"]), *sides
 
 
 def _shops_of(rows: list[_Row]) -> str:
@@ -10825,55 +11844,35 @@ def _counted_cents(rows: list[_Row]) -> int:
     return sum(row["amount_cents"] for row in rows if row["fate"] == "counted")
 
 
-def _describe_places(rows: list[_Row], most: int | None = None) -> str:
+def _describe_places(rows: list[_Row], term: Callable[[str], str], most: int | None = None) -> str:
     """Such as "a.csv:3,4; b.csv:9 excluded"."""
     places = []
     for (file, fate), group in _group_by(itemgetter("file", "fate"), rows[:most]).items():
         lines = ",".join(str(row["line"]) for row in group)
-        places.append(f"{file}:{lines}" if fate == "counted" else f"{file}:{lines} {fate}")
+        label = "" if fate == "counted" else f" {term(fate)[0].lower()}{term(fate)[1:]}"
+        places.append(f"{file}:{lines}{label}")
     more = [f"{len(rows) - most:,} more"] if most and len(rows) > most else []
     return "; ".join(places + more)
 
 
-def _advice_rows(report: _Reconciliation) -> Iterator[_Cells]:
-    filters = [word for key in ("exclude", "only") for word in _spell_option(report["params"], key)]
-    for step in report["bridge"]:
-        advice = _CAUSE_TEXTS[step["cause"]].advice
-        yield (
-            _Term.of(step["cause"]),
-            advice.format(detail=step["detail"], filters=" ".join(filters)),
-        )
-
-
-def _lead_blocks(report: _Reconciliation) -> Iterator[_Block]:
-    lines = [f"  {_describe_lead(lead, report['params']['decimals'])}" for lead in report["leads"]]
-    if lines:
-        yield _Heading("Leads")
-        yield _Paragraph(["Leads are hints, not proof:", *lines])
-    elif report["level"] != "order" and not report["ok"]:
-        yield _Paragraph(
-            ["No lead: no group of our rows has just this money. Ask for their orders."]
-        )
-
-
-def _describe_lead(lead: _Lead, decimals: int) -> str:
-    money = _money(lead["amount_cents"], decimals)
+def _describe_lead(lead: _Lead, words: _Wording) -> str:
+    money = words.money(lead["amount_cents"])
     group = {
         "value": f"{lead['column']}={lead['value']}",
         "column": f"the column {lead['column']}",
+        "fate": "all rows of one kind",
     }.get(lead["by"], f"the {lead['by']} {lead['value']}")
     if lead["cause"]:
         share = "all" if lead["orders"] == lead["of_orders"] else f"{lead['orders']:,} of the"
-        label = _CAUSE_TEXTS[lead["cause"]].label.lower()
+        label = _PLAIN_WORDS[lead["cause"]].lower()
         return f"{share} {lead['of_orders']:,} orders with {group} are {label} ({money})"
     scope = "the whole" if lead["shop"] is None else lead["shop"]
     if lead["rows"] is None:
         return f"{scope}: {lead['value']}"
-    rows = _plural(lead["rows"], "row" if lead["by"] == "fate" else f"{lead['fate']} row")
-    return f"{scope}: the gap equals {group} ({rows}, {money})"
+    return f"{scope}: the gap equals {group} ({words.term(lead['fate'])}: {_plural(lead['rows'], 'row')}, {money})"
 
 
-def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
+def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
     marks = {(name, output): "f" for name in report["row_filters"] for output in _OUTPUT_COLUMNS}
     marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
     for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
@@ -10884,80 +11883,79 @@ def _probe_blocks(report: _ProbeReport) -> Iterator[_Block]:
         for name in sorted({name for name, _ in marks})
     ]
     yield _Tabular("<>>>>>", ("input", *_OUTPUT_COLUMNS, "row filter"), matrix)
-
-    legend = ["x: disturbing the input moved it"]
-    if report["row_filters"]:
-        legend.append("f: the input moves it by deciding which rows count")
-    if report["unconfirmed"]:
-        legend.append("?: declared, but these rows could not show it")
-    yield _Paragraph([*legend, f"unused: {', '.join(report['unused']) or 'none'}"])
+    legend = {
+        "x": "disturbing the input moved it",
+        "f": "the input moves it by deciding which rows count",
+        "?": "declared, but these rows could not show it",
+    }
+    lines = [f"{mark}: {meaning}" for mark, meaning in legend.items() if mark in marks.values()]
+    yield _Text([*lines, f"unused: {', '.join(report['unused']) or 'none'}"])
 
     is_whole = report["rows"] == report["total_rows"]
     scope = "all" if is_whole else f"a sample of {report['rows']:,} of"
-    rows = _plural(report["total_rows"], "row")
-    verdict = "NOT AS DECLARED: more moves than"
-    if report["ok"]:
-        verdict = "AS DECLARED: nothing moves but what"
-    yield _Paragraph([f"{verdict} the code declares, on {scope} {rows}."])
+    verdict = (
+        "AS DECLARED: nothing moves but what"
+        if report["ok"]
+        else "NOT AS DECLARED: more moves than"
+    )
+    yield _Text(
+        [f"{verdict} the code declares, on {scope} {_plural(report['total_rows'], 'row')}."]
+    )
 
 
-def _history_blocks(report: _HistoryReport) -> Iterator[_Block]:
-    if not report["runs"]:
-        yield _Paragraph(["No kept run matches."])
-        return
+def _history_blocks(report: _HistoryReport, words: _Wording) -> Iterator[_Block]:
     header = ("kept at (UTC)", "run_id", report["shop"] or "total", "changed", "read")
-    yield _Tabular("<<><<", header, list(map(_listed_run_cells, report["runs"])))
+    rows = list(map(_listed_run_cells, report["runs"]))
+    yield _Tabular("<<><<", header, rows) if rows else _Text(["No kept run matches."])
+    for night in report["refused"]:
+        what = f"Refused on {night['kept_at']} ({', '.join(night['kinds'])}): {_newest_drops(night['inputs'])}"
+        yield _Text(
+            [what, "To run it again, with any flags that it needs:", f"  {night['command']}"]
+        )
 
 
 def _listed_run_cells(run: _ListedRun) -> _Cells:
     money = "gone" if run["output"] is None else "damaged"
     if run["amount_cents"] is not None:
         money = _money(run["amount_cents"], run["decimals"] or 0)
-    newest = [f"{entry['name']} {entry['sha256'][:12]}" for entry in run["inputs"][-3:]]
-    earlier = len(run["inputs"]) - len(newest)
-    read = ", ".join([f"{earlier:,} earlier"] * bool(earlier) + newest)
     when = run["kept_at"][:19].replace("T", " ")
-    return when, run["run_id"], money, ", ".join(run["changed"]) or "-", read
+    return (
+        when,
+        run["run_id"],
+        money,
+        ", ".join(run["changed"]) or "-",
+        _newest_drops(run["inputs"]),
+    )
 
 
-def _history_verdict_blocks(report: _HistoryVerdict) -> Iterator[_Block]:
-    failed = [run["run_id"] for run in report["runs"] if not run["ok"]]
+def _history_verdict_blocks(report: _HistoryVerdict, words: _Wording) -> Iterator[_Block]:
+    failed = [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]
     runs = _plural(len(report["runs"]), "kept run")
-    yield _Tabular("<<", (), [("FAILED", run_id) for run_id in failed])
     verdict = f"NOT VERIFIED: {len(failed):,} of {runs} failed."
-    yield _Paragraph([verdict if failed else f"VERIFIED: all of {runs} rebuild byte for byte."])
+    yield _Text([*failed, verdict if failed else f"VERIFIED: all of {runs} rebuild byte for byte."])
 
 
-def _event_blocks(report: _TraceReport) -> Iterator[_Block]:
-    yield _Verbatim("\n".join(map(_json_text, report["events"])))
-
-
-def _draft_blocks(report: _ProbeReport) -> Iterator[_Block]:
-    yield _Verbatim(report["contract"].rstrip("\n"))
-
-
-# A report gets the first layout whose keys it has.
-_LAYOUTS: dict[tuple[str, ...], Callable[[Any], Iterator[_Block]]] = {
-    ("files",): _digest_blocks,
-    ("manifest",): _run_blocks,
-    ("checks",): _verdict_blocks,
-    ("events",): _event_blocks,
-    ("causes",): _difference_blocks,
-    ("bridge",): _reconciliation_blocks,
-    ("totals",): _trace_blocks,
-    ("runs", "shop"): _history_blocks,
-    ("runs",): _history_verdict_blocks,
-    ("contract",): _draft_blocks,
-    ("measured",): _probe_blocks,
+# A report gets the layout of the first of these keys that it has.
+_LAYOUTS: dict[str, Callable[[Any, _Wording], Iterable[_Block]]] = {
+    "files": _digest_blocks,
+    "manifest": _run_blocks,
+    "checks": _verdict_blocks,
+    "events": lambda report, _: [
+        _Text(list(map(_json_for_terminal, report["events"])), "verbatim")
+    ],
+    "causes": _difference_blocks,
+    "bridge": _reconciliation_blocks,
+    "totals": _trace_blocks,
+    "refused": _history_blocks,
+    "runs": _history_verdict_blocks,
+    "contract": lambda report, _: [_Text([report["contract"].rstrip("\n")], "verbatim")],
+    "measured": _probe_blocks,
+    "findings": lambda report, _: [],
 }
 
 
-def _blocks_of(report: Mapping[str, Any]) -> list[_Block]:
-    """Empty for a report that has only findings."""
-    for keys, lay_out in _LAYOUTS.items():
-        if all(key in report for key in keys):
-            return list(lay_out(report))
-    return []
+def _blocks_of(report: _Json, words: _Wording) -> Iterable[_Block]:
+    return _LAYOUTS[next(filter(report.__contains__, _LAYOUTS))](report, words)
 
 
 # ---- Blocks to text ------------------------------------------------------------------------------
@@ -10967,35 +11965,35 @@ _CONTROLS = (
 )
 
 
-def _render_text(blocks: Iterable[_Block], show_all: bool) -> str:
-    texts = ["\n".join(_text_lines(block, show_all)) for block in blocks]
+def _render_text(report: _Json, shows_all: bool) -> str:
+    blocks = _blocks_of(report, _Wording(report, shows_all=shows_all))
+    texts = ["\n".join(_text_lines(block, shows_all)) for block in blocks]
     return "\n".join(f"{text}\n" for text in texts if text)
 
 
-def _text_lines(block: _Block, show_all: bool) -> list[str]:
-    if isinstance(block, _Verbatim):
-        return [block.text]
-    if isinstance(block, _Paragraph):
-        return [_escape_controls(line) for line in block.lines]
-    if isinstance(block, _Answer):
-        return [_escape_controls(line) for line in (block.sentence, *block.lines)]
+def _text_lines(block: _Block, shows_all: bool) -> Sequence[str]:
+    if isinstance(block, _Text):
+        special = {"verbatim": block.lines, "heading": []}
+        return special.get(block.style, list(map(_escape_controls, block.lines)))
+    if isinstance(block, _Bridge):
+        names = [
+            block.steps[0].name,
+            *(f"  {step.name}" for step in block.steps[1:-1]),
+            block.steps[-1].name,
+        ]
+        remarks = (step.remark for step in block.steps)
+        block = _Tabular("<><", (), list(zip(names, block.amounts(), remarks, strict=True)))
     if isinstance(block, _Tabular):
         return _align_table(block)
-    if isinstance(block, _Bridge):
-        return _align_table(block.as_table())
-    return _ranking_lines(block, show_all) if isinstance(block, _Ranking) else []
-
-
-def _ranking_lines(ranking: _Ranking, show_all: bool) -> list[str]:
-    rest = 0 if show_all else ranking.count_from(ranking.most)
+    rest = 0 if shows_all else block.count_from(block.most)
     if not rest:
-        return _align_table(ranking.cut(0, None))
-    more = _plural(rest, f"more {ranking.noun}")
-    return [*_align_table(ranking.cut(0, ranking.most)), f"... and {more}; --all lists them"]
+        return _align_table(block.cut(0, None))
+    more = _plural(rest, f"more {block.noun}")
+    return [*_align_table(block.cut(0, block.most)), f"... and {more}; --all lists them"]
 
 
 def _align_table(table: _Tabular) -> list[str]:
-    rows = [table.header, *table.rows] if table.header else table.rows
+    rows = [table.header, *table.rows] if table.header and table.rows else table.rows
     texts = [[_cell_text(cell) for cell in row] for row in rows]
     widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
     return ["  ".join(map(_pad, row, widths, table.alignment)).rstrip() for row in texts]
@@ -11008,6 +12006,10 @@ def _cell_text(cell: _Cell) -> str:
 def _pad(text: str, width: int, alignment: str) -> str:
     padding = " " * (width - _display_width(text))
     return text + padding if alignment == "<" else padding + text
+
+
+def _json_for_terminal(value: Any) -> str:
+    return re.sub(_CONTROLS, lambda match: f"\\u{ord(match[0]):04x}", _json_text(value))
 
 
 def _display_width(text: str) -> int:
@@ -11079,10 +12081,16 @@ footer td + td { font-family: ui-monospace, monospace; }
 """
 
 
-def _render_page(blocks: list[_Block], footer: list[_Block]) -> str:
-    title = next(block.sentence for block in blocks if isinstance(block, _Answer))
+def _render_page(answer: _Json, command: str) -> str:
+    """An accountant's page has the command only in its source."""
+    words = _Wording(answer, is_page=True)
+    footer = list(_provenance_blocks(answer, words))
+    if not words.is_for_accountant:
+        footer += [_heading("To repeat this"), _Tabular("<<", (), [("command", command)])]
+    blocks: list[Any] = list(_blocks_of(answer, words))
     lines = [
-        f"<title>{_html(title)}</title>",
+        f'<meta name="command" content="{_html(command)}">',
+        f"<title>{_html(blocks[0].lines[0])}</title>",
         *("<main>", *map(_page_part, blocks), "</main>"),
         *("<footer>", *map(_page_part, footer), "</footer>"),
         "</html>\n",
@@ -11093,18 +12101,13 @@ def _render_page(blocks: list[_Block], footer: list[_Block]) -> str:
 def _html(cell: _Cell) -> str:
     from html import escape
 
-    return escape(_cell_text(cell.label if isinstance(cell, _Term) else cell))
+    return escape(_cell_text(cell))
 
 
 def _page_part(block: _Block) -> str:
-    if isinstance(block, _Verbatim):
-        return f"<pre>{_html(block.text)}</pre>"
-    if isinstance(block, _Paragraph):
-        return "\n".join(f"<p>{_html(line)}</p>" for line in block.lines)
-    if isinstance(block, _Answer):
-        return f"<h1>{_html(block.sentence)}</h1>\n<p>{'<br>'.join(map(_html, block.lines))}</p>"
-    if isinstance(block, _Heading):
-        return f"<h2>{_html(block.text)}</h2>"
+    if isinstance(block, _Text):
+        tags = chain([{"answer": "h1", "heading": "h2"}.get(block.style, "p")], repeat("p"))
+        return "\n".join(map("<{0}>{1}</{0}>".format, tags, map(_html, block.lines)))
     if isinstance(block, _Tabular):
         return _page_table(block)
     return _waterfall(block) if isinstance(block, _Bridge) else "\n".join(_page_ranking(block))
@@ -11141,32 +12144,48 @@ def _page_cell(cell: _Cell, style: str, label: str) -> str:
     return f'<td class="{style}" data-label="{label}">{text}</td>'
 
 
-_WATERFALL_ROW = 64  # pixels: a line of text, a remark and a bar
+_WATERFALL_ROW = """<g transform="translate(0 {top})">
+<text y="{baseline}" font-weight="{weight}">{name}</text>
+<text class="remark" y="30">{remark}</text>
+<text class="{kind}" x="100%" y="{baseline}" text-anchor="end" font-weight="700">{amount}</text>
+<rect class="track" y="36" width="100%" height="14"/>
+<rect class="{kind}" x="{left:.2f}%" y="36" width="{width:.2f}%" height="14"/>
+{cut}</g>"""
+
+
+_ROW_PIXELS = 64  # a line of text, a remark and a bar
 
 
 def _waterfall(bridge: _Bridge) -> str:
     """Positions are percentages and the text keeps its size, so that it fits any width."""
-    levels = list(accumulate((step.cents for step in bridge.steps), initial=bridge.start.cents))
+    levels = list(accumulate(step.cents for step in bridge.steps[:-1]))
     spread = max(levels) - min(levels) or abs(levels[0]) or 1
     base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
     low = min(base, *levels)
     span = max(base, *levels) - low or 1
     spans = [(base, levels[0]), *pairwise(levels), (base, levels[-1])]
-    parts = []
-    for place, step in enumerate([bridge.start, *bridge.steps, bridge.end]):
+    rows = []
+    for place, (step, amount) in enumerate(zip(bridge.steps, bridge.amounts(), strict=True)):
         start, end = (100 * (level - low) / span for level in spans[place])
         is_total = place in (0, len(spans) - 1)
-        parts.append(f'<g transform="translate(0 {place * _WATERFALL_ROW})">')
-        parts += _waterfall_row(step, start, end, is_total, bridge.decimals)
-        if is_total and base:
-            parts.append(
-                f'<rect class="cut" x="{abs(start - 3):.2f}%" y="36" width="4" height="14"/>'
-            )
-        parts.append("</g>")
+        width = max(abs(end - start), 0.5 if step.cents else 0)
+        cut = f'<rect class="cut" x="{abs(start - 3):.2f}%" y="36" width="4" height="14"/>'
+        row = _WATERFALL_ROW.format(
+            top=place * _ROW_PIXELS,
+            baseline=15 if step.remark else 30,
+            weight=700 if is_total else 400,
+            name=_html(step.name),
+            remark=_html(re.sub("(?s)(?<=^.{55}).{2,}", "…", step.remark)),
+            kind="total" if is_total else {"+": "up", "-": "down"}.get(amount[0], "total"),
+            amount=amount,
+            left=min(start, end, 100 - width),
+            width=width,
+            cut=cut if is_total and base else "",
+        )
+        rows.append(row)
     axis = f"The bars are cut: the axis starts at {_money(base, bridge.decimals)}." if base else ""
-    height = len(spans) * _WATERFALL_ROW
-    svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
-    return "\n".join(["<figure>", svg, *parts, f"</svg><figcaption>{axis}</figcaption></figure>"])
+    svg = f'<svg width="100%" height="{len(rows) * _ROW_PIXELS}" role="group" aria-label="The bridge">'
+    return "\n".join(["<figure>", svg, *rows, f"</svg><figcaption>{axis}</figcaption></figure>"])
 
 
 def _axis_start(lowest: int, spread: int) -> int:
@@ -11175,35 +12194,15 @@ def _axis_start(lowest: int, spread: int) -> int:
     return max(0, (lowest - spread // 5 - 1) // unit * unit)
 
 
-def _waterfall_row(
-    step: _Step, start: float, end: float, is_total: bool, decimals: int
-) -> Iterator[str]:
-    direction = "up" if step.cents > 0 else "down"
-    kind = "total" if is_total or not step.cents else direction
-    weight = 700 if is_total else 400
-    amount = (_money if is_total else _signed_money)(step.cents, decimals)
-    remark = step.remark if len(step.remark) <= 56 else f"{step.remark[:55]}…"
-    width = max(abs(end - start), 0.5 if step.cents else 0)
-    left = min(start, end, 100 - width)
-    yield f'<text y="{15 if remark else 30}" font-weight="{weight}">{_html(step.label)}</text>'
-    yield f'<text class="remark" y="30">{_html(remark)}</text>'
-    yield (
-        f'<text class="{kind}" x="100%" y="{15 if remark else 30}" text-anchor="end" '
-        f'font-weight="700">{amount}</text>'
-    )
-    yield '<rect class="track" y="36" width="100%" height="14"/>'
-    yield f'<rect class="{kind}" x="{left:.2f}%" y="36" width="{width:.2f}%" height="14"/>'
-
-
 # ---- Reports for someone who has no terminal -----------------------------------------------------
 
 
-def _write_report(path: str, answer: Mapping[str, Any], command: str) -> None:
+def _write_report(path: str, answer: _Json, command: str) -> None:
     is_page = not path.lower().endswith(".csv")
     if is_page:
-        data = _render_page(_blocks_of(answer), list(_provenance_blocks(answer, command))).encode()
+        data = _render_page(answer, command).encode()
     else:
-        lines = (f"{','.join(cells)}\r\n" for cells in _sheet_rows(answer))
+        lines = (f"{','.join(map(_sheet_cell, cells))}\r\n" for cells in _sheet_rows(answer))
         data = "".join(lines).encode("utf-8-sig", "replace")
     with _locked([os.path.dirname(path)]):
         if os.path.lexists(path) and not _is_writable_file(path):
@@ -11217,19 +12216,19 @@ def _write_report(path: str, answer: Mapping[str, Any], command: str) -> None:
 
 
 def _repeat_command(output: str, question: _Question) -> str:
-    words = ["python", "lineage.py", "trace", output]
-    for flag in question._replace(report=None).flags():
-        value = getattr(question, flag.removeprefix("--"))
-        words += _repeat_flag(flag, value if isinstance(value, list) else [value])
-    for key, value in sorted(question.options.items()):
-        words += _spell_keyword(key, value)
-    return _quote_command(*words).strip("`")
+    given = question._replace(report=None, options=dict(sorted(question.options.items()))).given()
+    words = [
+        word
+        for key, value in given.items()
+        for word in _spell(key, value if value not in ([], {}) else None)
+    ]
+    return _quote_command("python", "lineage.py", "trace", output, *words)[1:-1]
 
 
-def _provenance_blocks(answer: Mapping[str, Any], command: str) -> Iterator[_Block]:
+def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
     if answer["findings"]:
-        yield _Heading("Notes")
-        yield _Paragraph(_render_findings(answer["findings"]).split("\n")[:-1])
+        yield _heading("Notes")
+        yield _Text(words.prose(_render_findings(answer["findings"])).split("\n")[:-1])
     sides = {"Our run": answer}
     if "causes" in answer:
         sides = {"The old run": answer["old"], "The new run": answer["new"]}
@@ -11237,190 +12236,165 @@ def _provenance_blocks(answer: Mapping[str, Any], command: str) -> Iterator[_Blo
         sides["Their files"] = {"params": answer["other_params"], "inputs": answer["other"]}
     for title, side in sides.items():
         rows = [("run_id", side["run_id"])] if "run_id" in side else []
-        rows.append(("options", " ".join(_spell_options(side["params"])) or "none"))
+        rows.append(("options", words.prose(" ".join(_spell_options(side["params"])) or "none")))
         rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
-        yield _Heading(title)
+        yield _heading(title)
         yield _Ranking("<<", (), "file", [rows], lambda row: [row])
-    yield _Heading("To repeat this")
-    yield _Tabular("<<", (), [("command", command)])
 
 
-def _sheet_rows(answer: Mapping[str, Any]) -> Iterator[list[str]]:
+def _sheet_rows(answer: _Json) -> Iterator[Sequence[object]]:
     """No column is named order_id, so that the report can never be taken for a drop."""
-    decimals = answer.get("new", answer)["params"]["decimals"]
+    words = _Wording(answer)
+
+    def money(cents: int) -> str:
+        return _TypedNumber(words.money(cents).replace(",", ""))
+
     sides = ("after", "before") if "causes" in answer else (_OURS, _THEIRS)
-    if "rows" in answer:
-        return _sheet_of_rows(answer["rows"], decimals)
-    if answer.get("level", "order") == "order":
-        return _sheet_of_orders(answer["orders"], sides, decimals)
-    whole = [answer] if answer["delta_cents"] else []
-    return _sheet_of_shops(answer["shops"] or whole, sides, decimals)
+    if "groups" in answer:
+        yield "column", "value", "rows", "amount"
+        for group in answer["groups"]:
+            yield group["column"], group["value"], group["rows"], money(group["amount_cents"])
+    elif "rows" in answer:
+        yield "file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"
+        for row in answer["rows"]:
+            winner = _if_given(_place, row.get("superseded_by"))
+            amount = None if row["qty"] is None else money(row["amount_cents"])
+            yield (
+                *itemgetter("file", "line", "order_id", "shop", "fate")(row),
+                winner,
+                row["qty"],
+                amount,
+            )
+    elif answer.get("level", "order") == "order":
+        columns_of_sides = [f"{side}{part}" for side in sides for part in ("", "_shop", "_rows")]
+        yield "order", "cause", "detail", "_minus_".join(sides), *columns_of_sides
+        for order in answer["orders"]:
+            parts = [
+                " ".join(filter(None, [part["cause"], part["detail"], money(part["amount_cents"])]))
+                for part in order.get("parts", [])
+            ]
+            cells = [order["order_id"], words.term(order.get("cause", "inputs"))]
+            cells += [" and ".join(parts) or order.get("detail"), money(order["delta_cents"])]
+            for rows in map(order.get, sides):
+                cells += [money(_counted_cents(rows)), _shops_of(rows), _describe_places(rows, str)]
+            yield cells
+    else:
+        yield "shop", "_minus_".join(sides)
+        for change in answer["shops"] or [answer] * bool(answer["delta_cents"]):
+            yield change["shop"], money(change["delta_cents"])
 
 
-def _sheet_of_rows(rows: list[Any], decimals: int) -> Iterator[list[str]]:
-    yield ["file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"]
-    for row in rows:
-        labels = [row[key] for key in ("file", "line", "order_id", "shop", "fate")]
-        winner = _place(row["superseded_by"]) if "superseded_by" in row else None
-        figures = ["", ""]
-        if row["qty"] is not None:
-            figures = [str(row["qty"]), _sheet_money(row["amount_cents"], decimals)]
-        yield [*_sheet_texts(*labels, winner), *figures]
+def _sheet_cell(cell: object) -> str:
+    """Quotes do not help in mid-line if a spreadsheet splits at ; so a sign there is guarded too."""
+    if cell is None or isinstance(cell, int | _TypedNumber):
+        return "" if cell is None else str(cell)
+    return _spreadsheet_cell(
+        re.sub(rf"[;\t\r\n][\s\"]*(?={_formula_sign()})", r"\g<0>'", str(cell))
+    )
 
 
-def _sheet_of_orders(
-    orders: list[Any], sides: tuple[str, str], decimals: int
-) -> Iterator[list[str]]:
-    columns_of_sides = [f"{side}{part}" for side in sides for part in ("", "_shop", "_rows")]
-    yield ["order", "cause", "detail", "_minus_".join(sides), *columns_of_sides]
-    for order in orders:
-        cause = _cause_name(order.get("cause", "inputs"))
-        cells = _sheet_texts(order["order_id"], cause, order.get("detail"))
-        cells.append(_sheet_money(order["delta_cents"], decimals))
-        for rows in (order[side] for side in sides):
-            cells.append(_sheet_money(_counted_cents(rows), decimals))
-            cells += _sheet_texts(_shops_of(rows), _describe_places(rows))
-        yield cells
-
-
-def _sheet_of_shops(
-    changes: list[Any], sides: tuple[str, str], decimals: int
-) -> Iterator[list[str]]:
-    yield ["shop", "_minus_".join(sides)]
-    for change in changes:
-        yield [*_sheet_texts(change["shop"]), _sheet_money(change["delta_cents"], decimals)]
-
-
-def _sheet_money(cents: int, decimals: int) -> str:
-    return _money(cents, decimals).replace(",", "")
-
-
-def _sheet_texts(*cells: object) -> list[str]:
-    return [_spreadsheet_cell("" if cell is None else str(cell)) for cell in cells]
-
-
-# ==== 18. Command line ============================================================================
-
-
-class _Flag(NamedTuple):
-    """A flag that is no option of the build. It is passed on as the keyword of the same name."""
-
-    name: str
-    placeholder: str  # a switch has none
-    help: str
-    parse: Callable[[str], Any] = str
-    is_repeatable: bool = False
+# ==== 27. Command line ============================================================================
+#
+# In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
+#
+#     run drops --exclude status=void   ->   run(["drops"], exclude={"status": ["void"]})
+#
+# The hard part is failing well: a closed pipe, a full disk, Ctrl-C and a bug must each end in a
+# plain message and exit code 2, never in a traceback or in 0.
 
 
 class _Command(NamedTuple):
-    function: Callable[..., Any]
+    function: Any
     purpose: str
     paths_help: str | None  # None if it takes one OUTPUT
-    flags: Sequence[_Flag] = ()
-    takes_options: bool = False
+    epilog: str
 
 
-_JSON_FLAG = _Flag("--json", "", "print the result as one JSON object")
-_DROPS_FLAG = _Flag("--drops", "DIR", "the folder where the run's drops are now")
-_INPUT_FLAGS = (
-    _Flag(
-        "--glob",
-        "PATTERN",
-        "which files of a folder are drops, such as '*.xlsx' or '**/*.csv*' (repeatable)",
-        _decode_argument,
-        is_repeatable=True,
-    ),
-    _Flag("--like", "OUTPUT", "start from that run's options; the value none clears one"),
-)
 _COMMANDS = {
     "digest": _Command(
-        digest, "Print SHA-256 hashes as sha256sum does.", "a file, or a folder of drops"
+        digest,
+        "Print SHA-256 hashes as sha256sum does.",
+        "a file, a folder of drops, or - for standard input",
+        "--json: files (name, sha256, bytes).",
     ),
     "run": _Command(
         run,
         "Sum the drops by shop, and write the output and its manifest.",
-        "a drop, or a folder of drops",
-        [
-            _Flag("--out", "FILE", "the output; its manifest goes beside it (default: shops.csv)"),
-            _Flag("--conformed", "FILE", "also write the rows as JSON Lines, cast to the contract"),
-            _Flag("--keep", "DIR", "also save the run, with its drops and code, as DIR/<run_id>/"),
-            _Flag(
-                "--jobs", "N", "processes that read drops (default: up to 4, for large inputs)", int
-            ),
-        ],
-        takes_options=True,
+        "a drop, a folder of drops, or a folder of kept runs",
+        """\
+Options name columns as the file does. One that is there twice is named as 'amount (column 3)'.
+The header is the first of the first 50 lines that has the needed columns.
+A folder of kept runs stands for every distinct drop that it kept, read with the options given
+here; --like DIR/<run_id> takes a night's. Each line of DIR/.withdrawn, a drop's hash (8 digits or
+more) and a reason, leaves that drop out.
+
+--json: manifest, paths.""",
     ),
     "verify": _Command(
         verify,
         "Rebuild an output from its recorded drops, and compare the bytes.",
         None,
-        [
-            _DROPS_FLAG,
-            _Flag("--ignore-code", "", "accept another lineage.py, if it gives the same bytes"),
-        ],
+        """\
+It writes nothing. A drop is ok, modified, missing or renamed. A renamed one passes with a warning:
+its bytes were found under another name, in a subfolder of its source, or inside a .gz. For a folder
+of kept runs, it checks each run's hashes, its own lineage.py's too, and rebuilds with today's code.
+
+--json: run_id, params, checks (manifest, code, inputs, output, rebuild), inputs (name, status,
+  delta_cents), shops (shop, delta_cents), uncounted, commands. For a folder: runs (run_id, ok).""",
     ),
     "trace": _Command(
         trace,
         "Lead from a number to its rows, or from a difference to its causes.",
         None,
-        [
-            _DROPS_FLAG,
-            _Flag(
-                "--shop",
-                "NAME",
-                "this shop and its rows, instead of the ledger of all shops",
-                _decode_argument,
-            ),
-            _Flag(
-                "--against", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"
-            ),
-            _Flag("--order", "ID", "this order's rows, and what became of each", _decode_argument),
-            _Flag(
-                "--reconcile",
-                "OTHER",
-                "explain the gap to their file, folder or output; the options below say how to "
-                "read their files, by default with --duplicates sum, no qty and our --decimals",
-                is_repeatable=True,
-            ),
-            _Flag(
-                "--expect",
-                "AMOUNT",
-                "seek leads on the gap to this total, such as 1,234.50",
-                _decode_argument,
-            ),
-            _Flag("--reads", "X", "list the kept runs that read this file's bytes, or this hash"),
-            _Flag("--report", "FILE", "also write the answer as a .html page or a .csv file"),
-            _Flag("--all", "", "list every row or order, not only the largest"),
-            _Flag("--openlineage", "", "print the run as OpenLineage events, one on each line"),
-        ],
-        takes_options=True,
+        """\
+Without a flag it gives the ledger by drop and the rejected rows. It answers only from the recorded
+bytes, and exits 1 if they are gone or do not sum to the output. --reconcile and --expect exit 1 if
+any order or shop differs, and 2 if OTHER cannot be read. For a folder of kept runs it lists them;
+--period then picks by the run's day (UTC, or --timezone).
+
+--json: run_id, created_at, code_sha256, params, shop, totals, inputs, rows, ledger, events.
+  A row: file, line, order_id, shop, qty, amount_cents, fate, superseded_by, and the cells behind
+    a computed amount. A rejected row has no qty and adds no money.
+  --by: groups (column, value, rows, amount_cents).
+  --against: old, new, delta_cents, causes, shops, orders (order_id, delta_cents, before, after).
+  --reconcile, --expect: level (order, shop or total), by, ours_cents, theirs_cents, delta_cents
+    (ours minus theirs), agreed, other, bridge (cause, detail, orders, delta_cents), orders
+    (order_id, cause, detail, delta_cents, parts, ours, theirs), shops, leads.
+  A folder: runs (run_id, kept_at, output, amount_cents, inputs, changed), refused (kept_at, kinds,
+    inputs, command).""",
     ),
     "probe": _Command(
         probe,
         "Measure which input columns feed which output columns.",
         "drops, a folder, or an output",
-        [
-            _DROPS_FLAG,
-            _Flag(
-                "--rows", "N", "experiment on a sample of N rows; 0 for all (default: 2000)", int
-            ),
-            _Flag("--draft-contract", "", "print a contract drawn from these drops"),
-        ],
-        takes_options=True,
+        """\
+Exit 1 if a column moves an output without being declared.
+
+--json: measured, row_filters, moves, evidence, unused, undeclared, unconfirmed, rows, total_rows,
+  contract. In a pair, a row filter's output is *.""",
     ),
 }
+_EPILOG = """\
+Exit status: 0 fine, 1 the data or the record is wrong, 2 the command could not start or finish.
+Results go to stdout and findings to stderr, both as UTF-8. With --json, a finding has kind,
+severity (stop, warn or note), message, file, line, column, and perhaps rows and amount_cents."""
+_REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
     words = _protect_values(sys.argv[1:] if argv is None else argv)
+    is_quiet = "--quiet" in words
     try:
         report, exit_code = _perform(words)
-        _print(sys.stderr, _render_findings(report["findings"]))
+        shown = (
+            found for found in report["findings"] if not is_quiet or found["severity"] != "note"
+        )
+        _print(sys.stderr, _render_findings(shown))
         if "--json" in words:
-            _print(sys.stdout, _json_text(report) + "\n")
-        else:
-            _print_text(_render_text(_blocks_of(report), show_all="--all" in words))
+            _print(sys.stdout, _json_for_terminal(report) + "\n")
+        elif not is_quiet:
+            _print_text(_render_text(report, shows_all="--all" in words))
         return exit_code
     except (OSError, KeyboardInterrupt, MemoryError) as error:
         _give_up_printing(error)
@@ -11433,14 +12407,13 @@ def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
     try:
         arguments = vars(_make_parser(words).parse_args(words))
         command = _COMMANDS[arguments.pop("command")]
-        keywords = {
-            key: _parse_option(key, given)
-            for key, given in arguments.items()
-            if key not in ("json", "all")
-        }
-        warnings = list(_find_overruled_options(arguments))
+        subject = arguments.pop("subject")
+        arguments.pop("json", None)
+        keywords = {key: _parse_words(key, given) for key, given in arguments.items()}
+        strictness = _Strictness(keywords.get("strict", False), keywords.get("allow", []))
+        warnings = strictness.judge(list(_find_overruled_words(arguments)))
         with _progress_line():
-            report = command.function(**keywords)
+            report = command.function(subject, **keywords)
         return report | {"findings": warnings + report["findings"]}, 0 if report["ok"] else 1
     except LineageError as error:
         failure = error
@@ -11454,32 +12427,46 @@ def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
     return _Report(ok=False, findings=warnings + failure.findings), failure.exit_code
 
 
-def _find_overruled_options(arguments: dict[str, Any]) -> Iterator[Finding]:
-    for key, option in _OPTIONS.items():
-        words = arguments.get(key, []) if option.placeholder else []
-        for word in option.form.overruled(words) if len(words) > 1 else ():
-            cause = f"{option.flag} {_decode_argument(word)} has no effect, since a later one wins"
-            yield _finding("repeated_option", "warn", cause)
+def _parse_words(key: str, words: Any) -> Any:
+    """The value of a flag that was given once for each of these words."""
+    flag = _FLAGS[key]
+    if flag.form == "switch":
+        return words
+    if not flag.form.startswith("path"):
+        words = list(map(_decode_argument, words))
+    if flag.form == "integer":
+        number = int(words[-1]) if re.fullmatch("[-+]?[0-9]{1,30}", words[-1]) else words[-1]
+        return None if key == "min_qty" and words[-1].lower() == "none" else number
+    if key in _OPTIONS and [word.strip() for word in words] == ["none"]:
+        return flag.default
+    if flag.form not in ("pairs", "lists"):
+        return words if flag.form in _REPEATABLE_FORMS else words[-1]
+    if not all("=" in word for word in words):
+        raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
+    pairs = [word.split("=", 1) for word in words]
+    lists = {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
+    return lists if flag.form == "lists" else dict(pairs)
 
 
-def _parse_option(key: str, given: Any) -> Any:
-    """`given` is a list of words, if this is an option of the build that takes a value."""
-    option = _OPTIONS.get(key)
-    if option is None or not option.placeholder:
-        return given
-    if option.form.none_clears and [word.strip() for word in given] == ["none"]:
-        return option.default
-    is_path = isinstance(option.form, _FileContent)
-    try:
-        return option.form.parse(given if is_path else list(map(_decode_argument, given)))
-    except ValueError:
-        cause = f"{option.flag} takes {option.placeholder}; it got {_quote_list(given)}"
-        raise _usage_error(cause) from None
+def _find_overruled_words(arguments: dict[str, Any]) -> Iterator[Finding]:
+    """Those that lose to a later one, although their author may expect both to apply."""
+    for key, words in arguments.items():
+        form = _FLAGS[key].form
+        if key not in _OPTIONS or form in ("switch", "texts", "lists"):
+            continue
+        parts = [word.partition("=") if form == "pairs" else ("", "", word) for word in words]
+        winners = {_column_key(name): value for name, _, value in parts}
+        for word, (name, _, value) in zip(words, parts, strict=True):
+            if winners[_column_key(name)] != value:
+                cause = (
+                    f"{_flag_name(key)} {_decode_argument(word)} has no effect: a later one wins"
+                )
+                yield _finding("repeated_option", "warn", cause)
 
 
 def _protect_values(words: Sequence[str]) -> list[str]:
     """Rewrite the words that argparse would misread."""
-    switches = [option.flag for option in _OPTIONS.values() if not option.placeholder]
+    switches = [_flag_name(key) for key, option in _OPTIONS.items() if option.form == "switch"]
     inherits = any(word.startswith("--like") for word in words)
     protected: list[str] = []
     for flag, word in pairwise(["", *words]):
@@ -11492,7 +12479,7 @@ def _protect_values(words: Sequence[str]) -> list[str]:
     return protected
 
 
-_FLAGS_WITH_SIGNED_VALUES = ("--shop", "--order", "--expect", "--timezone", "--source-timezone")
+_FLAGS_WITH_SIGNED_VALUES = "--shop --order --expect --timezone --source-timezone --where".split()  # noqa: SIM905
 
 
 def _make_parser(words: list[str]) -> Any:
@@ -11505,28 +12492,25 @@ def _make_parser(words: list[str]) -> Any:
         def _print_message(self, message: str, file: Any = None) -> None:
             _print(file, message)  # argparse would pass over a full disk
 
+    # A fixed width spares argparse the import of shutil.
+    layout = partial(argparse.RawDescriptionHelpFormatter, width=100, max_help_position=32)
     style: dict[str, Any] = {
         "allow_abbrev": False,
-        # A fixed width spares argparse the import of shutil.
-        "formatter_class": partial(argparse.HelpFormatter, width=100, max_help_position=32),
-        # What is not given is left to the function's default.
-        "argument_default": argparse.SUPPRESS,
+        "formatter_class": layout,
+        "argument_default": argparse.SUPPRESS,  # what is not given is left to the function
     }
-    parser = Parser(
-        "lineage",
-        description="Sum order files (drops) by shop, exactly, "
-        "and prove where each number came from.",
-        epilog="Exit status: 0 fine, 1 the data or the record is wrong, "
-        "2 the command could not start or finish.",
-        **style,
-    )
+    purpose = "Sum order files (drops) by shop, exactly, and prove where each number came from."
+    parser = Parser("lineage", description=purpose, epilog=_EPILOG, **style)
     parser.add_argument("--version", action="version", version=f"lineage.py {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        purpose = command.purpose
-        usage = f"lineage {name} {'PATH...' if command.paths_help else 'OUTPUT'} [options]"
         subparser = subparsers.add_parser(
-            name, help=purpose, description=purpose, usage=usage, **style
+            name,
+            help=command.purpose,
+            description=command.purpose,
+            usage=f"lineage {name} {'PATH...' if command.paths_help else 'OUTPUT'} [options]",
+            epilog=command.epilog,
+            **style,
         )
         if name in words:
             _add_arguments(subparser, command)
@@ -11534,42 +12518,37 @@ def _make_parser(words: list[str]) -> Any:
 
 
 def _add_arguments(parser: Any, command: _Command) -> None:
+    """A command's flags are the keywords of its function."""
     if command.paths_help:
-        parser.add_argument("paths", nargs="+", metavar="PATH", help=command.paths_help)
+        parser.add_argument("subject", nargs="+", metavar="PATH", help=command.paths_help)
     else:
         what = "a run's output or manifest, a kept run (DIR/<run_id>), or a folder of kept runs"
-        parser.add_argument("output", metavar="OUTPUT", help=what)
-    for flag in (_JSON_FLAG, *command.flags, *(_INPUT_FLAGS if command.takes_options else ())):
-        _add_flag(parser, flag)
-    for title, options in _OPTION_GROUPS.items() if command.takes_options else ():
+        parser.add_argument("subject", metavar="OUTPUT", help=what)
+    keywords = command.function.__annotations__
+    takes_options = "options" in keywords
+    for key in ["json", *keywords, *(("glob", "like") if takes_options else ())]:
+        if key in _COMMAND_FLAGS:
+            _add_flag(parser, key)
+    for title, options in _OPTION_GROUPS.items() if takes_options else ():
         group = parser.add_argument_group(title)
-        for key, option in options.items():
-            _add_option(group, key, option)
+        for key in options:
+            _add_flag(group, key)
 
 
-def _add_flag(parser: Any, flag: _Flag) -> None:
-    if not flag.placeholder:
-        parser.add_argument(flag.name, action="store_true", help=flag.help)
-        return
-    action = "append" if flag.is_repeatable else "store"
-    parser.add_argument(
-        flag.name, action=action, metavar=flag.placeholder, type=flag.parse, help=flag.help
-    )
-
-
-def _add_option(parser: Any, key: str, option: _Option) -> None:
+def _add_flag(parser: Any, key: str) -> None:
     from argparse import SUPPRESS
 
-    text = option.help.replace("%", "%%")
-    if not option.placeholder:
-        parser.add_argument(option.flag, dest=key, action="store_true", help=text)
-        parser.add_argument(f"{option.flag} none", dest=key, action="store_false", help=SUPPRESS)
+    flag, name = _FLAGS[key], _flag_name(key)
+    text = flag.help.replace("%", "%%")
+    if flag.form == "switch":
+        parser.add_argument(name, dest=key, action="store_true", help=text)
+        parser.add_argument(f"{name} none", dest=key, action="store_false", help=SUPPRESS)
         return
-    if isinstance(option.default, str | int):
-        text += f" (default: {option.default})"
-    parser.add_argument(
-        option.flag, dest=key, action="append", metavar=option.placeholder, help=text
-    )
+    if flag.form in _REPEATABLE_FORMS:
+        text += " (repeatable)"
+    elif flag.default:
+        text += f" (default: {flag.default})"
+    parser.add_argument(name, dest=key, action="append", metavar=flag.placeholder, help=text)
 
 
 @contextmanager

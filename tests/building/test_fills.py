@@ -168,9 +168,9 @@ def test_an_absent_column_makes_no_totals_row():
 
 
 @pytest.mark.parametrize(
-    ("last", "is_warned"), [(300, True), (303, True), (297, True), (304, False), (296, False)]
+    ("last", "is_warned"), [(300, True), (303, True), (201, True), (200, False), (150, False)]
 )
-def test_a_filled_last_row_near_the_sum_counts_with_a_warning(last, is_warned):
+def test_a_filled_last_row_above_every_other_counts_with_a_warning(last, is_warned):
     report = run(f"1,a,1,100 2,a,1,200 3,,1,{last}", fill={"shop": "{above}"})
     assert cents() == {"a": 100 * (300 + last)}
     assert ("totals_row" in kinds(report)) == is_warned

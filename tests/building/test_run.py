@@ -66,6 +66,9 @@ def test_manifest_records_hashes_and_every_parameter(monkeypatch):
         hashlib.sha256(p.read_bytes()).hexdigest() for p in (SCRIPT, drop, Path("out/q1.csv"))
     )
     assert manifest["params"] == {
+        "let": [],
+        "where": [],
+        "no_header": False,
         "min_qty": 1,
         "duplicates": "last",
         "exclude": {},
@@ -199,7 +202,7 @@ def test_repeated_id_gives_rows_money_and_the_winner():
     assert (finding["file"], finding["line"], finding["rows"]) == ("1.csv", 2, 2)
     assert finding["amount_cents"] == 1000 + 4000  # order 8 was repeated unchanged
     assert "2.csv:3" in finding["message"]
-    assert "--duplicates sum" in finding["message"]
+    assert "sum 181.00" in finding["message"]
     summed = only(lineage.run("d", duplicates="sum"), "repeated_id")
     assert (summed["rows"], summed["amount_cents"]) == (
         2,

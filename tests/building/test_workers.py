@@ -21,10 +21,10 @@ from internals import WHEN_SUMMING, wrap
 
 
 def at_the_second_drop(patch, action):
-    def read(original, source, **options):
+    def read(original, source, *rest):
         if source.name.endswith("02.csv"):
             action()
-        return original(source, **options)
+        return original(source, *rest)
 
     wrap(patch, "read a drop", read)
 

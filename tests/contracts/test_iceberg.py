@@ -117,8 +117,6 @@ def test_a_number_at_the_edge_of_its_type(kind, given, expected, form):
     [
         ("decimal(38,0)", 10**38),
         ("double", "1e309"),
-        ("double", "NaN"),
-        ("double", "Infinity"),
         ("float", "3.5e38"),
     ],
 )

@@ -35,7 +35,7 @@ def work_of(command):
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    """Each command's work after 4 nights, and after 40."""
+    """Each command's work after 30 nights, of which a run looks at 28, and after 60."""
     commands = {
         "verify": lambda: lineage.verify("kept"),
         "trace": lambda: lineage.trace("kept"),
@@ -45,7 +45,7 @@ def work(tmp_path_factory):
         "the first file again": lambda: keep(102, {0: 1}, min_qty=None),
     }
     counts = {name: [] for name in commands}
-    for nights in (4, 40):
+    for nights in (30, 60):
         with contextlib.chdir(tmp_path_factory.mktemp("nights")):
             for night in range(nights):
                 keep(night, {night: 1})
@@ -64,9 +64,9 @@ def test_one_more_night_takes_no_more_work(work, command):
 @pytest.mark.parametrize("command", ["verify", "trace", "sum"])
 def test_questions_grow_in_step_with_the_nights(work, command):
     few, many = work[command]
-    assert many["manifests loaded"] >= 40
+    assert many["manifests loaded"] >= 60
     for unit in many:
-        assert many[unit] <= 12 * few[unit], unit
+        assert many[unit] <= 2.4 * few[unit], unit
 
 
 def test_verify_shows_progress_on_a_terminal_only():

@@ -56,10 +56,10 @@ def test_the_list_comes_without_the_drops(homes):
         assert word in line
 
 
-def test_the_list_is_in_time_order_and_not_in_that_of_the_log():
+def test_the_list_is_in_the_order_of_the_log_whatever_the_clock_said():
     for night in (3, 1, 2):
         keep(night, {night: night})
-    assert listed("amount_cents") == [100, 200, 300]
+    assert listed("amount_cents") == [300, 100, 200]
 
 
 def test_an_unlogged_run_keeps_its_day_when_it_is_kept_again():

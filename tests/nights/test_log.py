@@ -31,11 +31,14 @@ def test_each_run_appends_a_line_also_when_it_was_already_kept():
     assert set(Path("kept").glob("[!.]*")) == set(map(folder, reports))
 
 
-def test_a_run_that_is_refused_is_not_logged():
+def test_a_run_that_is_refused_is_logged_apart_from_the_runs():
     keep(1, A)
     before = LOG.read_bytes()
     write("drops/orders.csv", drop({1: "ten"}))
-    assert (cli("run", "drops", "--keep", "kept").code, LOG.read_bytes()) == (1, before)
+    assert cli("run", "drops", "--keep", "kept").code == 1
+    assert LOG.read_bytes().startswith(before)
+    report = cli("trace", "kept", "--json").json
+    assert (len(report["runs"]), report["refused"][0]["kinds"]) == (1, ["bad_row"])
 
 
 @pytest.mark.parametrize(

@@ -237,15 +237,6 @@ def test_the_table_of_ids_grows_past_a_poor_guess():
     assert totals() == {"a": (3000, 3000, 2999 * 100 + 200)}
 
 
-@pytest.mark.parametrize("least", [-1, 0, 1, 3, 255, 256])
-def test_small_quantities_are_filtered_as_any_others(least):
-    rng = random.Random(least)
-    qtys = [rng.choice([0, 1, 2, 3, 254, 255]) for _ in range(200)]
-    for column in (bytes(qtys), qtys):
-        below = [qtys[index] for index in internals.rows_below_qty(least, column)]
-        assert below == [qty for qty in qtys if qty < least]
-
-
 def nearly_plain_drop(rng):
     """A drop that suits a fast path, often with a blemish that must make that path step aside."""
     decimals, quote = rng.choice([[0], [2], [0, 1, 2], [3], [2, 4]]), rng.choice(["", '"'])

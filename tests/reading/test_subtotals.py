@@ -46,7 +46,7 @@ def test_excluded_subtotals_need_no_warning():
 
 @pytest.mark.parametrize("item", ["時計", "시계", "totally new"])
 def test_an_item_that_costs_as_much_as_those_above_is_no_subtotal(item):
-    assert "totals_row" not in kinds(run(SHEET.format(label=item) + ",x,1\n", *SHEET_FLAGS).json)
+    assert "totals_row" not in kinds(run(SHEET.format(label=item) + "d,x,1\n", *SHEET_FLAGS).json)
 
 
 def test_subtotals_without_a_label_are_known_by_their_blanks():
@@ -73,7 +73,7 @@ def test_any_number_of_subtotals_may_be_skipped_and_they_hold_no_money():
 def test_a_total_above_a_footnote_is_not_rejected_money(orders):
     rows = "".join(f"{n},a,1,7\n" for n in range(orders))
     report = run(f"{HEADER}{rows},,,{7 * orders}\nTax included,,,\n", "--bad-rows", "skip").json
-    assert kinds(report) == ["bad_row", "bad_row"]
+    assert kinds(report) == ["totals_row", "bad_row"]
     assert totals() == {"a": (orders, orders, 700 * orders)}
 
 

@@ -196,10 +196,10 @@ def test_a_side_with_only_made_ids_has_none(side):
     assert (report["ok"], report["level"]) == (True, "shop")
 
 
-def test_made_ids_never_match():
+def test_rows_with_made_ids_pair_off_by_their_amounts():
     ours("1,a,5 ,a,7", fill={"order_id": "{row}"})
     report = lineage.trace("shops.csv", reconcile="d", like="shops.csv")
-    assert sorted(gaps(report)) == [("only_ours", 700), ("only_theirs", -700)]
+    assert (report["ok"], "--by" in only(report, "not_compared")["message"]) == (True, True)
 
 
 @pytest.mark.parametrize(

@@ -36,13 +36,14 @@ class Page(HTMLParser):
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.attributes.update(name for name, _ in attributes)
+        if ("name", "command") in attributes:
+            self.line = dict(attributes)["content"]
 
     def handle_data(self, data):
         self.texts.append(data)
 
     def command(self):
-        (line,) = [text for text in self.texts if "lineage.py trace" in text]
-        return shlex.split(line)[2:]
+        return shlex.split(self.line)[2:]
 
 
 def sheet():
@@ -85,7 +86,7 @@ def test_page_stands_alone_and_names_its_evidence(words, run):
     assert not re.search(r"url\(|@import|https?:", page.source)
     assert run["run_id"] in page.text
     assert run["inputs"][0]["sha256"] in page.text
-    assert "--column qty=" in page.text
+    assert re.search(r"column\W+qty=", page.text)
 
 
 @pytest.mark.parametrize(

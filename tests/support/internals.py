@@ -2,7 +2,6 @@
 
 import zipfile
 from array import array
-from types import SimpleNamespace
 
 import lineage
 
@@ -32,17 +31,20 @@ SIZES = {
 }
 
 # Edits of the source, as (old, new), that make another lineage.py.
-MIN_QTY_OFF_BY_ONE = "if qty < least", "if qty <= least"
-_SUM = "cents = _to_minor_units(money, qtys.values, plan)"
-ADDS_TIP = _SUM, f"{_SUM}; cents = _add_numbers(cents, _parse_money(table, 'tip', plan), 1)"
+MIN_QTY_OFF_BY_ONE = "_operation(lt, qty, ", "_operation(le, qty, "
+ADDS_TIP = (
+    "summer.minor_units(plan.amount, ",
+    "summer.minor_units(_operation(add, plan.amount, _column_term('tip')), ",
+)
+_FATES = "fates = _first_fates(tests, plan.filters, len(table.lines))"
 HIDES_CANCELLED = (
-    "_first_fates(table, values, plan.filters)",
-    "_first_fates(table, values, "
-    '[*plan.filters, *_exclude_filters({"exclude": {"status": ["cancelled"]}})])',
+    _FATES,
+    f"{_FATES}; fates = bytearray(_EXCLUDED if cell == 'cancelled' else fate "
+    "for cell, fate in zip(table.column('status'), fates))",
 )
 
 # A line for a driver: it evaluates the expression in place of summing a drop.
-WHEN_SUMMING = "lineage._Tally.add = lambda *args: {}"
+WHEN_SUMMING = "lineage._IdIndex.add = lambda *args, **named: {}"
 
 
 def wrap(patch, step, wrapper):
@@ -90,7 +92,7 @@ def reuse_parsers(patch):
 
 def ids_that_probe_samples(patch, *paths, **options):
     samples, bench = [], lineage._Bench
-    patch.setattr(lineage, "_Bench", lambda *args: samples.append(args[0]) or bench(*args))
+    patch.setattr(lineage, "_Bench", lambda *args: samples.append(bench(*args)) or samples[-1])
     lineage.probe(*paths, **options)
     return samples[0].columns["order_id"]
 
@@ -112,10 +114,6 @@ def days_both_ways(cells, zone, source_zone):
 
 def id_hashes_both_ways(ids):
     return list(lineage._hash_ids(ids)), [lineage._hash_id(text.lstrip("0")) for text in ids]
-
-
-def rows_below_qty(least, qtys):
-    return lineage._rows_below_qty(least, None, SimpleNamespace(qtys=qtys))
 
 
 def columns_of_text(path, any_column):

@@ -120,14 +120,14 @@ def test_no_answer_from_code_that_sums_otherwise():
     lineage.run(example_drops())
     outcome = cli("trace", "shops.csv", script=edited_script(*MIN_QTY_OFF_BY_ONE))
     assert (outcome.code, outcome.out) == (1, "")
-    assert "differ from the output" in outcome.err
+    assert "does not rebuild it" in outcome.err
 
 
 @pytest.mark.parametrize(
     ("flags", "settings"),
     [
-        ([], ["min_qty 1", "duplicates last"]),
-        (["--min-qty", "none", "--duplicates", "sum"], ["min_qty none", "duplicates sum"]),
+        ([], ["min-qty 1", "duplicates last"]),
+        (["--min-qty", "none", "--duplicates", "sum"], ["min-qty none", "duplicates sum"]),
     ],
 )
 def test_text_shows_the_date_the_settings_and_the_outputs_figure(flags, settings, monkeypatch):
