@@ -159,6 +159,7 @@ __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 _Path = str | os.PathLike[str]
+_Json = Mapping[str, Any]  # a JSON object that is only read
 _Severity = Literal["stop", "warn", "note"]
 
 # A row that cannot be read is rejected. Any other gets the first fate here that leaves it out.
@@ -177,6 +178,14 @@ _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
 
 
 _ROLES = ("order_id", "shop", "qty", "amount")
+
+
+_FORMULA_HELP = (
+    'columns by name or in `backticks`, numbers, "text", + - * /, comparisons, in (a, b), and, or, '
+    'not, a if test else b, abs(x), round(x, digits), join(a, b, ...), find("pattern", text) '
+    "and first()"
+)
+
 
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
 _MAX_LIKE_FINDINGS = 20
@@ -425,7 +434,7 @@ def _named_hashes(files: Iterable[_File]) -> list[_NamedHash]:
     return [_NamedHash(name=file["name"], sha256=file["sha256"]) for file in files]
 
 
-def _place(row: Mapping[str, Any]) -> str:
+def _place(row: _Json) -> str:
     return f"{row['file']}:{row['line']}"
 
 
@@ -748,12 +757,6 @@ def _are_fills(fills: dict[str, str]) -> bool:
     return _are_named(fills) and with_braces <= _FILL_WORDS.keys()
 
 
-_FORMULA_HELP = (
-    'columns by name or in `backticks`, numbers, "text", + - * /, comparisons, in (a, b), and, or, '
-    'not, a if test else b, abs(x), round(x, digits), join(a, b, ...), find("pattern", text) '
-    "and first()"
-)
-
 # What --allow takes.
 _WARNING_KINDS = """
     add_allowed_value add_column bad_row came_back change_type change_unit double_negative
@@ -998,7 +1001,7 @@ _FLAGS = _COMMAND_FLAGS | _OPTIONS
 _SHAPES_OF_FORMS: dict[str, Any] = {"switch": int | bool, "integer": int, "texts": list[str]}
 
 
-def _check_keywords(keywords: Mapping[str, Any]) -> None:
+def _check_keywords(keywords: _Json) -> None:
     """Those that are no params."""
     for key, value in keywords.items():
         flag = _COMMAND_FLAGS.get(key)
@@ -1025,7 +1028,7 @@ def _why_refused(key: str, value: Any) -> str:
     return f"{_flag_name(key)} takes {wanted}, not {shown}"
 
 
-def _make_params(options: Mapping[str, Any]) -> _Params:
+def _make_params(options: _Json) -> _Params:
     """Every parameter, checked and tidied, with defaults for those that were not given."""
     faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
     params: Any = {}
@@ -1072,7 +1075,7 @@ def _spell(key: str, value: Any) -> list[str]:
     return [part for word in words for part in (name, str(word))]
 
 
-def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
+def _spell_option(params: _Json, key: str) -> list[str]:
     """Nothing for a default that stands for no value."""
     value = params[key]
     if key == "columns":
@@ -1080,12 +1083,12 @@ def _spell_option(params: Mapping[str, Any], key: str) -> list[str]:
     return [] if value is _OPTIONS[key].default is None else _spell(key, value)
 
 
-def _spell_options(params: Mapping[str, Any]) -> list[str]:
-    changed = [key for key, option in _OPTIONS.items() if params[key] != option.default]
-    return [word for key in changed for word in _spell_option(params, key)]
+def _spell_options(params: _Json, always: Collection[str] = ()) -> list[str]:
+    shown = [key for key in _OPTIONS if params[key] != _OPTIONS[key].default or key in always]
+    return [word for key in shown for word in _spell_option(params, key)]
 
 
-def _describe_option_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+def _describe_option_changes(old: _Json, new: _Json) -> str:
     changes = []
     for key in (key for key in _OPTIONS if old[key] != new[key]):
         before, after = (
@@ -1249,7 +1252,7 @@ def _check_first(params: _Params, amount: _Term, others: list[_Term]) -> None:
 
 
 def _column_aliases(
-    needed: list[str], contract: Mapping[str, Any] | None, table_fields: Collection[str]
+    needed: list[str], contract: _Json | None, table_fields: Collection[str]
 ) -> dict[str, list[str]]:
     aliases = {_column_key(name): [_column_key(name)] for name in needed}
     for field in _contract_fields(contract):
@@ -1361,9 +1364,7 @@ def _read_drops(
     work: list[_Work] = []
     for source, spans in zip(sources, all_spans, strict=True):
         pieces = [partial(_read_piece, source, span, plan) for span in spans]
-        work += [
-            _Work(source.name, do) for do in pieces or [partial(_read_drop, source, plan, task)]
-        ]
+        work += pieces or [partial(_read_drop, source, plan, task)]
     index = _IdIndex()
 
     def indexed(drop: _Drop) -> _Drop:
@@ -1519,11 +1520,9 @@ def _is_large_text(source: _Source, plan: _Plan) -> bool:
 
 def _check_start(source: _Source, plan: _Plan) -> None:
     """Refuse a large file that is no drop, before it is loaded."""
-    if not _is_large_text(source, plan):
-        return
-    start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
+    start = _read_start(source.path, 4 * _MAX_CELL_CHARS) if _is_large_text(source, plan) else b""
     whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
-    if not whole_lines and start.startswith(b"{"):  # one long line of JSON
+    if not whole_lines and start[:1] in b"{":  # it is small, or one long line of JSON
         return
     try:
         table = _read_table(source.name, whole_lines or start, plan)
@@ -1613,6 +1612,9 @@ _BYTES_WORTH_WORKERS = 8 << 20
 _MAX_WORKERS = 4  # more would only wait for the one process that holds the ledger
 
 
+_Work = partial[_Drop]  # whose first argument is a source
+
+
 def _default_jobs(total_bytes: int) -> int:
     if total_bytes < _BYTES_WORTH_WORKERS:
         return 1
@@ -1620,17 +1622,12 @@ def _default_jobs(total_bytes: int) -> int:
     return min(cores or 1, _MAX_WORKERS)
 
 
-class _Work(NamedTuple):
-    file: str
-    do: Callable[[], Any]
-
-
 @contextmanager
 def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[Any]]:
     """The outcomes in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
     jobs = min(jobs, len(work))
     if jobs <= 1 or not _may_have_children():
-        yield (item.do() for item in work)
+        yield (item() for item in work)
         return
     import multiprocessing
 
@@ -1688,7 +1685,7 @@ def _work(pipe: Any, inherited: list[Any], work: Sequence[_Work]) -> None:
     with suppress(OSError):
         try:
             for item in work:
-                pipe.send(item.do())
+                pipe.send(item())
         except Exception as error:
             pipe.send(error)
 
@@ -1698,7 +1695,7 @@ def _receive(item: _Work, pipe: Any) -> Any:
         outcome = pipe.recv()
     except (EOFError, OSError):
         cause = "the worker process that was reading it died, perhaps out of memory"
-        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", item.file) from None
+        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", item.args[0].name) from None
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -1774,15 +1771,33 @@ def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
         yield _finding("timezone_unused", "warn", cause, column=ledger.plan.roles["date"])
 
 
-def _check_last_rows(ledger: _Ledger) -> Iterator[Finding]:
-    """A totals row that has an id, a shop and no label can only be pointed out."""
-    for span in (span for span in ledger.spans.values() if len(span) > _MIN_ROWS_IN_TOTAL):
-        row = span[-1]
-        columns = [ledger.cents, *ledger.written]
-        is_sum = any(sum(cents[span.start : row]) == cents[row] != 0 for cents in columns)
-        if is_sum and ledger.fates[row] == _COUNTED and not ledger.is_marked(row, "totals"):
-            cause = f"the last row's amount is the sum of the {len(span) - 1:,} above it"
-            yield ledger.warning("totals_row", [row], cause, ledger.plan.roles["amount"])
+def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
+    """Those that count as orders. One that has an id, a shop and no label shows by its sum alone."""
+    for file, span in ledger.spans.items():
+        part = ledger.parts_by_file[file][0]
+        causes = {
+            span.start + at: part.totals[part.lines[at]]
+            for at in _indexes_of(part.totals, part.lines if part.totals else ())
+        }
+        last = span.stop - 1
+        if len(span) > _MIN_ROWS_IN_TOTAL and any(
+            sum(cents[span.start : last]) == cents[last] != 0 for cents in ledger.addends.values()
+        ):
+            causes.setdefault(last, f"is the sum of the {len(span) - 1:,} above it")
+        rows = ledger.counted(causes)
+        if rows:
+            cause = f"counts as an order, though it {causes[rows[0]]}"
+            yield ledger.warning("totals_row", rows, cause, ledger.plan.money_columns[0])
+
+
+def _check_rounded_ids(ledger: _Ledger) -> Iterator[Finding]:
+    ids = ledger.ids() if any("+" in rows.ids.joined for rows in ledger.parts) else []
+    rows = list(compress(count(), map(re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch, ids)))
+    if rows:
+        cause = f"the id {ids[rows[0]]} looks rounded by a spreadsheet, so orders may share it"
+        yield ledger.warning(
+            "scientific_id", rows, cause, ledger.plan.roles["order_id"], "; export the ids as text"
+        )
 
 
 def _check_similar_shops(ledger: _Ledger) -> Iterator[Finding]:
@@ -1898,7 +1913,8 @@ _LEDGER_CHECKS = (
     _check_repeated_totals,
     _check_double_negatives,
     _check_zone_is_used,
-    _check_last_rows,
+    _check_totals_rows,
+    _check_rounded_ids,
     _check_similar_shops,
     _check_currencies,
     _check_named_cells,
@@ -1971,15 +1987,9 @@ class _Ledger:
             names[0] for names in _group_by(_column_key, self.join(attrgetter("cells"))).values()
         ]
         self.addends = {plan.roles["amount"]: self.cents}  # the parts of each row's money
-        self.written = []  # the amount before the unit price and the other addends
-        if len(plan.addends) > 1:
-            self.addends = {name: self._join_money(name) for name in plan.addends}
-        if len(plan.addends) > 1 or plan.params["unit_price"]:
-            self.written.append(self._join_money(_AS_WRITTEN))
+        for name in plan.addends if len(plan.addends) > 1 else ():
+            self.addends[name] = _join_ints([rows.addends.get(name, rows.cents) for rows in parts])
         self._settle(index)
-
-    def _join_money(self, name: str) -> Sequence[int]:
-        return _join_ints([rows.addends.get(name, rows.cents) for rows in self.parts])
 
     # Questions
 
@@ -2335,7 +2345,6 @@ def _parse_output(output: bytes, version: str, figure: str = "cents") -> dict[st
 
 _MAX_SKIPPED_ROWS = 10  # more may be skipped only while they are a small share of the drop
 _MAX_SKIPPED_PERCENT = 5
-_AS_WRITTEN = ""  # among the addends, the amount before the unit price
 
 
 class _Rows(NamedTuple):
@@ -2343,7 +2352,7 @@ class _Rows(NamedTuple):
 
     file: str
     lines: Sequence[int]
-    ids: _Texts
+    ids: _PackedTexts
     id_hashes: array[int]
     shops: _CodedTexts
     qtys: Sequence[int]
@@ -2358,29 +2367,29 @@ class _Rows(NamedTuple):
     offsets: Collection[bool] = ()  # whether its times have one, where that matters
     excluded: Collection[int] = ()  # the lines that are, or would be if they were in the period
     unpriced: Collection[int] = ()  # the lines whose amount cannot be read
-    totals: Collection[int] = ()  # the lines that add up others
+    totals: Mapping[int, str] = {}  # by line, why a row looks like the sum of others
 
 
 def _parse_rows(table: _Table, plan: _Plan) -> tuple[list[_Rows], list[Finding]]:
-    """The rows that have cells, and after them, as a part of their own, the lines that have none."""
-    calculator = _Calculator(table, plan)
-    rows, faults = _compute_rows(calculator)
-    findings = [
-        *_report_bad_rows(calculator, faults),
-        *_find_rounded_ids(rows, plan),
-        *_find_counted_subtotals(rows, table, plan),
-    ]
+    """The rows that have cells and, as a second part, the lines that have none."""
+    rows, faults = _compute_rows(_Calculator(table, plan))
+    findings = list(_report_bad_rows(table, faults, plan))
     lines = sorted([*table.broken, *table.footers])
     if not lines:
         return [rows], findings
-    blanks = _blank_texts(len(lines))
     zeros = bytes(len(lines))
-    fates = bytearray([_REJECTED]) * len(lines)
-    hashes = array("I", list(zeros))
-    return [
-        rows,
-        _Rows(table.file, lines, blanks, hashes, blanks, zeros, zeros, fates, totals=table.footers),
-    ], findings
+    rejected = _Rows(
+        file=table.file,
+        lines=lines,
+        ids=_PackedTexts.of([""] * len(lines)),
+        id_hashes=array("I", list(zeros)),
+        shops=_blank_texts(len(lines)),
+        qtys=zeros,
+        cents=zeros,
+        fates=bytearray([_REJECTED]) * len(lines),
+        totals=dict.fromkeys(table.footers, ""),
+    )
+    return [rows, rejected], findings
 
 
 def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault]]]:
@@ -2425,7 +2434,7 @@ def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault
         cells=_keep_cells(calculator),
         excluded=_find_excluded_lines(table, tests, plan),
         unpriced={table.lines[index] for index in unpriced},
-        totals=set(table.suspects),
+        totals=table.suspects,
     )
     return _with_days(rows, calculator), faults
 
@@ -2501,12 +2510,11 @@ def _sum_by_shop(
 
 
 def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
-    plan = calculator.plan
-    written = plan.term(plan.roles["amount"])
-    terms = {} if plan.amount is written else {_AS_WRITTEN: written, **plan.addends}
+    addends = calculator.plan.addends
     return {
         name: _compact_ints(calculator.minor_units(term, "half-up").values)
-        for name, term in terms.items()
+        for name, term in addends.items()
+        if len(addends) > 1
     }
 
 
@@ -2598,34 +2606,27 @@ def _hash_id(stem: str) -> int:
 # ---- Bad rows, and rows that may not be what their author meant ----------------------------------
 
 
-def _report_bad_rows(calculator: _Calculator, faults: dict[int, list[_Fault]]) -> Iterator[Finding]:
-    table, plan = calculator.table, calculator.plan
-    causes: dict[int, tuple[str, str | None]] = {
-        line: (why, None) for line, why in table.broken.items()
-    }
-    for index, found in faults.items():
-        column = next(iter(found[0].term.columns), None)
-        causes[table.lines[index]] = _explain_bad_row(table, index, found), column
+def _report_bad_rows(
+    table: _Table, faults: dict[int, list[_Fault]], plan: _Plan
+) -> Iterator[Finding]:
     skips = plan.params["bad_rows"] == "skip"
-    for line, (cause, column) in sorted(causes.items()):
+    by_line = {table.lines[index]: index for index in faults}
+    lines = sorted([*by_line, *table.broken])
+    for line in lines:
+        found = faults.get(by_line.get(line, -1), [])
+        cause = _explain_bad_row(table, by_line[line], found) if found else table.broken[line]
+        column = next((name for fault in found for name in fault.term.columns), None)
         cause += ". The row is left out" if skips else ""
         yield _finding("bad_row", "warn" if skips else "stop", cause, table.file, line, column)
 
-    bad = len(causes.keys() - table.subtotals.keys())
+    bad = len(set(lines) - table.subtotals.keys())
     total = len(table.lines) + len(table.broken)
-    are_many = bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total
-    if skips and are_many:
+    if skips and bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total:
         cause = (
             f"{bad:,} of {total:,} rows are bad, over the {_MAX_SKIPPED_ROWS} rows and "
             f"{_MAX_SKIPPED_PERCENT}% that may be skipped"
         )
         yield _finding("too_many_bad_rows", "stop", cause, table.file)
-    if len(faults) > _MAX_LIKE_FINDINGS and (are_many or not skips):  # not all are shown
-        kinds = Counter(
-            f"{', '.join(fault.term.columns)} {fault.why}" for fault in chain(*faults.values())
-        )
-        counts = [f"{what} ({_plural(rows, 'row')})" for what, rows in kinds.most_common(8)]
-        yield _finding("next_try", "note", f"in all: {'. '.join(counts)}", table.file)
 
 
 def _explain_bad_row(table: _Table, index: int, faults: list[_Fault]) -> str:
@@ -2635,18 +2636,6 @@ def _explain_bad_row(table: _Table, index: int, faults: list[_Fault]) -> str:
     causes = _distinct(fault.describe(table, index) for fault in faults)
     suspicion = table.suspects.get(table.lines[index])
     return "; ".join([*causes, f"it {suspicion}"] if suspicion else causes)
-
-
-def _find_rounded_ids(rows: _Rows, plan: _Plan) -> Iterator[Finding]:
-    ids = rows.ids.unpack() if "+" in cast(_PackedTexts, rows.ids).joined else []
-    rounded = list(compress(count(), map(re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch, ids)))
-    if rounded:
-        column = plan.roles["order_id"]
-        cause = (
-            f"{column} {_quote(ids[rounded[0]])} looks rounded by a spreadsheet, so different "
-            f"orders may share it ({_plural(len(rounded), 'row')}); export the ids as text"
-        )
-        yield _finding("scientific_id", "warn", cause, rows.file, rows.lines[rounded[0]], column)
 
 
 # ---- Footers, which are taken off, and subtotals, which are pointed out --------------------------
@@ -2788,14 +2777,6 @@ def _has_total_label(table: _Table, index: int) -> bool:
     """Such as 小計. A shop that is called Total has that name in the first row too."""
     columns = (cells for cells in map(table.cells, table.names) if cells[index] != cells[0])
     return any(re.search(_TOTAL_LABEL, _fold(cells[index])) for cells in columns)
-
-
-def _find_counted_subtotals(rows: _Rows, table: _Table, plan: _Plan) -> Iterator[Finding]:
-    marked = _indexes_of(table.suspects, rows.lines) if table.suspects else []
-    indexes = [index for index in marked if rows.fates[index] == _COUNTED]
-    if indexes:
-        cause = f"counts as an order, though it {table.suspects[rows.lines[indexes[0]]]}"
-        yield _Ledger(plan, [rows]).warning("totals_row", indexes, cause, plan.money_columns[0])
 
 
 # ---- Fills ---------------------------------------------------------------------------------------
@@ -3486,7 +3467,7 @@ class _Breach(NamedTuple):
     line: int | None = None
 
 
-def _contract_fields(contract: Mapping[str, Any] | None) -> list[Any]:
+def _contract_fields(contract: _Json | None) -> list[Any]:
     if contract is None:
         return []
     return [*contract.get("required_columns", []), *contract.get("optional_columns", [])]
@@ -3501,7 +3482,7 @@ def _field_type(field: _Field) -> str:
     return field.get("type", "decimal" if has_numeric_rule else "string")
 
 
-def _rule_values(field: Mapping[str, Any], rule: str) -> list[Any]:
+def _rule_values(field: _Json, rule: str) -> list[Any]:
     """The value or values of a rule, ready to be compared with the field's cells."""
     kind = _field_type(cast(_Field, field))
     if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
@@ -4411,7 +4392,7 @@ def _newest_table_metadata(table: str) -> str:
     return max(ages, key=lambda path: ages[path])
 
 
-def _table_field_names(contract: Mapping[str, Any] | None) -> list[str]:
+def _table_field_names(contract: _Json | None) -> list[str]:
     """Empty unless the contract has just the form that `_table_contract` gives it."""
     if contract is None or contract.keys() - {"owner"} != _TABLE_CONTRACT_KEYS:
         return []
@@ -4587,6 +4568,17 @@ class _Table(NamedTuple):
 
     def count_filled(self, name: str) -> int:
         return sum(1 for cell in self.column(name) if cell.strip())
+
+    def finding(
+        self,
+        kind: str,
+        severity: _Severity,
+        lines: list[int],
+        cause: str,
+        column: str | None = None,
+    ) -> Finding:
+        cause = f"{cause} ({_plural(len(lines), 'row')})"
+        return _finding(kind, severity, cause, self.file, lines[0], column) | {"rows": len(lines)}
 
     def names_other_than(self, names: Iterable[str]) -> list[str]:
         used = {key for name in names for key in self.find(name)}
@@ -4871,86 +4863,62 @@ def _first_lines(text: str, most: int) -> list[str]:
 
 
 def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
-    text = _unify_line_ends(text).rstrip("\n") + "\n"
+    """The fast path: one split, if each line is a row. It takes a third of the time that csv does."""
+    text = _unify_line_ends(text)
+    if not text.endswith("\n") or text.endswith("\n\n"):
+        text = text.rstrip("\n") + "\n"
     if _may_hold_oversized_cell(text):
         return None
-    grid = _split_plain(text, separator, header_line)
-    grid = grid or (_split_quoted(text, separator, header_line) if '"' in text else None)
-    return None if grid is None or _has_blank_row(grid) else grid
-
-
-def _has_blank_row(grid: _Grid) -> bool:
-    """Or may have: no column is filled throughout."""
-    width = len(grid.header)
-    return not any(all(map(str.strip, grid.cells[place::width])) for place in range(width))
-
-
-def _split_plain(text: str, separator: str, header_line: int) -> _Grid | None:
-    """The fast path: one split, if each line is a whole row and quotes wrap only simple cells."""
-    other_bytes = bytes(set(range(256)) - set(f'{separator}"\n'.encode()))
-    skeleton = text.encode().translate(None, other_bytes)
-    quotes = skeleton.count(b'"')
-    skeleton = skeleton.replace(b'""', b"")  # a quote remains if a separator lay between two
-    width = skeleton.index(b"\n") + 1
-    whole_row = f"{separator * (width - 1)}\n".encode()
-    if b'"' in skeleton:
+    stretches = text.split('"')  # every second one is inside quotes
+    outside = '"'.join(stretches[::2])
+    skeleton = outside.encode().translate(None, bytes(set(range(256)) - {ord(separator), 10}))
+    width = skeleton.find(b"\n") + 1
+    rows = skeleton.count(f"{separator * (width - 1)}\n".encode())
+    lines: Sequence[int] = range(header_line + 1, header_line + rows)
+    broken: dict[int, str] = {}
+    if len(stretches) > 1:
+        is_regular = rows * width == len(skeleton) and rows == text.count("\n")
+        cells = _split_quoted(stretches, outside, separator) if is_regular else None
+    elif rows * width == len(skeleton):
+        cells = text.replace("\n", separator).split(separator)
+    else:
+        cells, lines, broken = _split_around_odd_lines(text, skeleton, separator, header_line)
+    if not cells or not lines or not cells[width - 1].strip():  # there may be a spare separator
         return None
-    if skeleton.count(whole_row) * width != len(skeleton):
-        return None if quotes else _split_around_odd_lines(text, skeleton, separator, header_line)
-    text = text.replace("\n", separator)
-    if quotes:
-        opening = text.count(f'{separator}"') + text.startswith('"')
-        closing = text.count(f'"{separator}')
-        if not 2 * opening == 2 * closing == quotes:
-            return None
-        text = text.replace('"', "")
-    cells = text.split(separator)
-    del cells[-1]
-    return _regular_grid(cells, width, header_line)
+    header = cells[:width]
+    del cells[:width], cells[-1]
+    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
+    return _Grid(header, cells, lines, broken, []) if has_full_column else None  # or a row is blank
+
+
+def _split_quoted(stretches: list[str], outside: str, separator: str) -> list[str] | None:
+    """NUL takes the place of each separator outside quotes. None unless quotes wrap whole cells."""
+    marked = outside.replace("\n", "\0").replace(separator, "\0")
+    between = marked.split('"')
+    quoted_cells = len(between) - 1 - between[1:].count("")  # nothing lies between a doubled quote
+    opening = marked.count('\0"') + marked.startswith('"')
+    if len(stretches) % 2 == 0 or not opening == marked.count('"\0') == quoted_cells:
+        return None
+    stretches[::2] = [between[0], *[text or '"' for text in between[1:]]]
+    cells = "".join(stretches).split("\0")
+    return cells if len(cells) == outside.count(separator) + outside.count("\n") + 1 else None
 
 
 def _split_around_odd_lines(
     text: str, skeleton: bytes, separator: str, header_line: int
-) -> _Grid | None:
+) -> tuple[list[str], list[int], dict[int, str]]:
     """Keeps a drop that has a few blank or broken lines on the fast path."""
-    lines = text.split("\n")[:-1]
+    lines = text.split("\n")
     shapes = skeleton.split(b"\n")[:-1]
     odd = list(_indexes_of(set(shapes) - {shapes[0]}, shapes))
-    cells = separator.join(_without_indexes(odd, lines)).split(separator)
-    grid = _regular_grid(cells, len(shapes[0]) + 1, header_line)
-    if not grid or not grid.lines:
-        return None
     rows = {header_line + index: lines[index].split(separator) for index in odd}
     broken = {
-        line: _explain_row_length(row, len(grid.header), separator)
+        line: _explain_row_length(row, len(shapes[0]) + 1, separator)
         for line, row in rows.items()
         if "".join(row).strip()
     }
-    numbers = _without_indexes(odd, range(header_line, header_line + len(lines)))
-    return grid._replace(lines=numbers[1:], broken=broken)
-
-
-def _split_quoted(text: str, separator: str, header_line: int) -> _Grid | None:
-    """The fast path for cells with separators and quotes inside, if each line is a whole row."""
-    space = rf"[^\S\n{separator}]"
-    if re.search(rf'"(?<={space}")(?!"[^"\s{separator}])', text):  # it may open a cell
-        return None
-    lines = text.split("\n")[:-1]
-    try:
-        rows = list(csv.reader(lines, delimiter=separator, strict=True))
-    except csv.Error:
-        return None
-    if len(rows) != len(lines) or len(set(map(len, rows))) != 1 or not rows[0]:
-        return None
-    return _regular_grid(list(chain.from_iterable(rows)), len(rows[0]), header_line)
-
-
-def _regular_grid(cells: list[str], width: int, header_line: int) -> _Grid | None:
-    """None if there is a spare separator."""
-    header = cells[:width]
-    del cells[:width]
-    lines = range(header_line + 1, header_line + 1 + len(cells) // width)
-    return _Grid(header, cells, lines, {}, []) if header[-1].strip() else None
+    numbers = _without_indexes(odd, range(header_line, header_line + len(shapes)))
+    return separator.join(_without_indexes(odd, lines)).split(separator), numbers[1:], broken
 
 
 def _may_hold_oversized_cell(text: str) -> bool:
@@ -5091,17 +5059,13 @@ def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> It
     for key, next_key in pairwise(table.names):
         if key not in money or (next_key in used and not has_spare_comma):
             continue
-        if "".join(table.cells(key)).count(".") == len(table.lines):  # each has its decimals
-            continue
-        split = _find_cut_numbers(table.cells(key), table.cells(next_key), has_spare_comma)
+        heads, tails = table.cells(key), table.cells(next_key)
+        split = _find_cut_numbers(heads, tails, has_spare_comma)
         if split:
-            rejoined = f"{table.cells(key)[split[0]]},{table.cells(next_key)[split[0]]}"
-            cause = (
-                f"{_quote(rejoined)} looks like one amount that is cut in two at its comma "
-                f"({_plural(len(split), 'row')}); if it is, quote it"
+            cause = f'"{heads[split[0]]},{tails[split[0]]}" looks like one amount, cut at its comma'
+            yield table.finding(
+                "split_amount", "warn", _look_up_all(split, table.lines), cause, money[key]
             )
-            line = table.lines[split[0]]
-            yield _finding("split_amount", "warn", cause, table.file, line, money[key])
 
 
 def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
@@ -5112,8 +5076,10 @@ def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool)
     is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
     is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
     is_number = re.compile(r"[-+]?[\d.]+").fullmatch
+    if "".join(heads).count(".") == len(heads):  # each has its decimals
+        return []
     if not re.search(r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])):
-        return []  # which spares most drops the loop
+        return []  # which spares most other drops the loop
     cut = []
     for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
         if is_tail(tail) and is_head(head):
@@ -5399,44 +5365,52 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
     if header is None:
         raise _data_error("empty_file", f"the sheet {_quote(sheet.name)} is empty", book.file)
     names = _name_columns(header.as_list(), plan, book.file, header.line)
-    columns: list[list[str]] = [[] for _ in names]
+    cells: dict[str, list[str]] = {key: [] for key in names}
     above = []
     lines = []
-    hidden = []
-    unheaded = []
+    noted = defaultdict(list)
     for row in book.rows(sheet):
         if row.line < header.line:
             above.append((row.line, row.as_list()))
-        elif max(row.cells) >= len(columns):
-            unheaded.append(row.line)
-        if row.line > header.line and min(row.cells) < len(columns):  # not a note on the side
+        elif max(row.cells) >= len(names):
+            noted["unheaded_cells"].append(row.line)
+        if row.line > header.line and min(row.cells) < len(names):  # not a note on the side
             lines.append(row.line)
-            hidden += [row.line] * row.is_hidden
-            for place, column in enumerate(columns):
+            if row.is_hidden:
+                noted["hidden_rows"].append(row.line)
+            for place, column in enumerate(cells.values()):
                 column.append(row.cells.get(place, ""))
-    cells = dict(zip(names, columns, strict=True))
-    table = _Table(
-        book.file, names, cells.__getitem__, lines, {}, [], plan.aliases, is_workbook=True
-    )
     # Version 1.1 took the later rows of a merged cell for blank, and may have skipped them.
-    if plan.version >= "1.2" or plan.params["bad_rows"] == "stop":
-        table = table._replace(merged=_spread_merged_cells(book.merged, cells, lines))
+    spreads = plan.version >= "1.2" or plan.params["bad_rows"] == "stop"
+    merged = _spread_merged_cells(book.merged if spreads else [], cells, lines)
+    if merged:
+        noted["merged_cells"] = sorted(set(chain(*chain(*merged.values()))))
+    footers = [line for line in book.totals_rows(sheet) if line in lines]
+    table = _Table(
+        book.file,
+        names,
+        cells.__getitem__,
+        lines,
+        {},
+        [],
+        plan.aliases,
+        is_workbook=True,
+        footers=footers,
+        merged=merged,
+    )
     table.findings.extend(_find_rows_above_header(table, above, plan))
     table.findings.extend(_find_doubtful_cells(table, plan))
-    for kind, what, found in (
-        ("hidden_rows", "hidden or filtered rows are read like the others", hidden),
-        ("unheaded_cells", "cells to the right of the header's last are not read", unheaded),
-        (
-            "merged_cells",
-            "a merged cell holds for each of its rows, and money or qty in it counts once",
-            sorted({line for spans in table.merged.values() for line in chain(*spans)}),
-        ),
-    ):
-        if found:
-            cause = f"{what} ({_plural(len(found), 'row')})"
-            note = _finding(kind, "note", cause, book.file, found[0])
-            table.findings.append(note | {"rows": len(found)})
-    return table._replace(footers=[line for line in book.totals_rows(sheet) if line in lines])
+    table.findings.extend(
+        table.finding(kind, "note", noted[kind], _SHEET_NOTES[kind]) for kind in noted
+    )
+    return table
+
+
+_SHEET_NOTES = {
+    "hidden_rows": "hidden or filtered rows are read like the others",
+    "unheaded_cells": "cells to the right of the header's last are not read",
+    "merged_cells": "a merged cell holds for each of its rows, and money or qty in it counts once",
+}
 
 
 def _spread_merged_cells(
@@ -5454,25 +5428,26 @@ def _spread_merged_cells(
 
 
 def _find_doubtful_cells(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    def finding(kind: str, severity: _Severity, name: str, indexes: list[int], why: str) -> Finding:
-        cause = f"{name} {_quote(table.column(name)[indexes[0]])} {why} ({_plural(len(indexes), 'row')})"
-        found = _finding(kind, severity, cause, table.file, table.lines[indexes[0]], name)
-        return found | {"rows": len(indexes)}
-
     for name in [plan.roles["order_id"], *plan.params["key"]]:
-        cells = table.column(name)
-        long = list(compress(count(), map(_is_long_number, cells)))
-        if long and all(
-            _may_be_rounded(cells[index]) for index in long
-        ):  # as one id may, by chance
-            why = "is a number that seems to have lost digits, so orders may share it; export the ids as text"
+        long = {
+            line: cell
+            for line, cell in zip(table.lines, table.column(name), strict=True)
+            if _is_long_number(cell)
+        }
+        if long and all(map(_may_be_rounded, long.values())):  # as one id may, by chance
+            cause = (
+                f"{name} {min(long.values())} is a number that seems to have lost digits, so "
+                "orders may share it; export the ids as text"
+            )
             is_sure = len(long) > 1 and plan.version >= "1.2"
-            yield finding("scientific_id", "stop" if is_sure else "warn", name, long, why)
+            yield table.finding(
+                "scientific_id", "stop" if is_sure else "warn", list(long), cause, name
+            )
     for name in plan.needed:
-        unworked = list(_indexes_of({_Placeholder}, map(type, table.column(name))))
-        if unworked:
-            why = "is the saved value of a formula that may never have been worked out; save it in Excel"
-            yield finding("unworked_formula", "warn", name, unworked, why)
+        lines = list(compress(table.lines, map(_Placeholder.__instancecheck__, table.column(name))))
+        if lines:
+            cause = f"{name} is the 0 of a formula that may never have been worked out; save it in Excel"
+            yield table.finding("unworked_formula", "warn", lines, cause, name)
 
 
 def _is_long_number(cell: str) -> bool:
@@ -6079,7 +6054,8 @@ def _read_their_files(
         cause = (
             f"their side has no column {_quote(role)}, so "
             + ("shops are not compared" if role == "shop" else f"orders are not compared{_SEE_BY}")
-            + f". --column {role}=NAME names one of {_quote_list(result.ledger.columns, 80)}"
+            + f". --column {role}=NAME names one"
+            + f". Other columns: {_quote_list(result.ledger.columns, 80) or 'none'}"
         )
         findings.append(_finding("not_compared", "note", cause, column=role))
     return _Side(_THEIRS, result, has_shops="shop" not in missing), findings
@@ -6106,8 +6082,11 @@ def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterat
         flag = "--shop" if question.shop is not None else f"our --key {ours.plan.roles['shop']}"
         raise _usage_error(f"{flag} needs their shops; name the column with --column shop=NAME")
     if our_params["period"] and not theirs.plan.params["period"]:
-        period = " ".join(_spell_option(our_params, "period"))
-        yield _finding("no_period", "note", f"we count {period}, and their rows of every day count")
+        period = "..".join(our_params["period"])
+        cause = (
+            f"we count {period}, and their rows of every day count; --period {period} cuts theirs"
+        )
+        yield _finding("no_period", "note", cause)
     for side in (ours, theirs):
         ledger = side.ledger
         rejected = side.keyless.intersection(_places_of(_REJECTED, ledger.fates))
@@ -6118,9 +6097,10 @@ def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterat
                 "seems to be on the other side only may be among them"
             )
             yield ledger.warning("unmatched_rows", nameless, cause, None) | {"severity": "note"}
-    if question.by is None and ours.ledger.counted(ours.keyless):
-        what = "some of our rows have no id, and so no cause" if ours.has_ids else "we have no ids"
-        yield _finding("not_compared", "note", f"{what}{_SEE_BY}")
+        rows = len(ledger.counted(side.keyless))
+        if rows and question.by is None and (side is ours or side.has_ids):
+            cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched, for lack of an id{_SEE_BY}"
+            yield _finding("not_compared", "note", cause)
 
 
 def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
@@ -6164,13 +6144,13 @@ def _match_sides(
     by = question.by
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
-    if by not in (None, "amount"):
-        _key_by_column(ours, theirs, question)
+    if by is not None and by != "amount":
+        _key_by_column(ours, theirs, by)
     findings = _key_by_pattern(ours, theirs, pattern) if pattern else []
     if by == "amount":
         findings += _match_amounts(ours, theirs)
     elif by is not None:
-        findings += _match_keys(ours, theirs, pattern is not None, by_shop=False)
+        findings += _match_keys(ours, theirs, pattern is not None, question.shop is not None)
     elif ours.has_ids and theirs.has_ids:
         found = _match_keys(ours, theirs, pattern is not None, by_shop=False)
         if theirs.has_shops:
@@ -6180,26 +6160,23 @@ def _match_sides(
         findings += found
     has_few_matches = any(finding["kind"] == "few_matches" for finding in findings)
     if by is None and ours.has_ids and (has_few_matches or not theirs.has_ids):
-        findings += _find_key(ours, theirs)
+        findings += _find_key(ours, theirs, as_it_is=["--match", ".+"] if pattern else [])
     return [*findings, *_describe_shop_names(theirs)]
 
 
-def _key_by_column(ours: _Side, theirs: _Side, question: _Question) -> None:
-    """Their key is their id column, unless it was not named and they have our column too."""
-    by = question.by or ""
-    uses_their_ids = theirs.has_ids and by != "date"
-    if "order_id" not in question.options.get("columns", {}) and theirs.ledger.has_column(by):
-        uses_their_ids = by == "shop" and not theirs.has_shops
+def _key_by_column(ours: _Side, theirs: _Side, by: str) -> None:
+    """Their key is their id column, unless that is named as ours is and they have our column too."""
+    ours.is_grouped = theirs.is_grouped = True
+    is_shop = _column_key(by) in ("shop", _column_key(ours.plan.roles["shop"]))
+    they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
+    names_other_ids = theirs.plan.roles["order_id"] not in (ours.plan.roles["order_id"], "order_id")
+    uses_their_ids = by != "date" and theirs.has_ids and (names_other_ids or not they_have_it)
     for side in (ours,) if uses_their_ids else (ours, theirs):
-        is_shop = _column_key(by) in ("shop", _column_key(side.plan.roles["shop"]))
         whose = "our" if side is ours else "their"
         side.labels = (
             side.shops if is_shop and side.has_shops else _labels_by(by, side.ledger, whose)
         )
-        if side.labels == [_NO_SHOP] * len(side.labels) != []:
-            raise _usage_error("--by shop: their rows have no shop, and no id")
         side.keyless = set()
-    ours.is_grouped = theirs.is_grouped = True
 
 
 def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> list[Finding]:
@@ -6228,7 +6205,7 @@ def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> lis
     if not clashes:
         return []
     cause = (
-        f"--match makes one id of our {_quote_list(clashes[0])}, so they are compared as one "
+        f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared as one "
         f"order ({_plural(len(clashes), 'such id')})"
     )
     return [_finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}]
@@ -6250,7 +6227,7 @@ def _join_groups(groups: dict[str, list[str]], members: list[str]) -> None:
             groups.update(dict.fromkeys(groups[member], largest))
 
 
-def _find_key(ours: _Side, theirs: _Side) -> Iterator[Finding]:
+def _find_key(ours: _Side, theirs: _Side, as_it_is: list[str]) -> Iterator[Finding]:
     """Try each of their columns, as it is and through a pattern of the shape of our ids."""
     ids = set(_with_values_at(ours.keyless, "", ours.ledger.ids())) - {""}
     wanted = set(map(_fold_id, ids))
@@ -6263,7 +6240,7 @@ def _find_key(ours: _Side, theirs: _Side) -> Iterator[Finding]:
         if "" in cells:
             arguments += ["--fill", f"{name}={{row}}"]
         inside = re.findall(f"(?i){shape}", "\n".join(set(cells)))
-        for texts, more in ((set(cells), []), (inside, ["--match", shape])):
+        for texts, more in ((set(cells), as_it_is), (inside, ["--match", shape])):
             trials.append((len(wanted.intersection(map(_fold_id, texts))), name, arguments + more))
     found, column, arguments = max(trials, key=itemgetter(0), default=(0, "", []))
     if found and 2 * found >= min(len(wanted), len(theirs.labels)):
@@ -6318,6 +6295,8 @@ def _match_keys(ours: _Side, theirs: _Side, ignores_case: bool, by_shop: bool) -
         their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
         cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
         findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
+    if not only_ours:  # then their rows without an id can be none of ours
+        theirs.keyless = set()
     matched = our_orders - len(only_ours)
     if matched < min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless)):
         our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (only_ours, only_theirs))
@@ -6496,7 +6475,7 @@ class _Order(NamedTuple):
     def leeway(self) -> int:
         """How far rounding each row can move it. Over a day's many rows, most of that cancels."""
         rows = max(len(self.ours.counted), len(self.theirs.counted))
-        return round(rows**0.5) if self.ours.side.is_grouped else rows
+        return min(rows, round(2 * rows**0.5)) if self.ours.side.is_grouped else rows
 
     def differs(self, shop: str | None) -> bool:
         if self.gap_in(shop) or shop is not None or not self.theirs.side.has_shops:
@@ -6680,9 +6659,10 @@ def _on_one_side(order: _Order) -> Iterator[_Part]:
 
 
 def _without_id(order: _Order) -> Iterator[_Part]:
-    """Nothing shows that their books lack a row of ours that has no id."""
-    if order.ours.rows and order.ours.rows[0] in order.ours.side.keyless:
-        yield _Part("amount", order.gap(), "it has no id")
+    """Nothing shows that the other side lacks a row that has no id."""
+    for half in (order.ours, order.theirs):
+        if not half.side.keyless.isdisjoint(half.rows):
+            yield _Part("amount", order.gap(), "it has no id")
 
 
 def _repeated(order: _Order) -> Iterator[_Part]:
@@ -7540,7 +7520,7 @@ class _Bench:
 def _run_experiments(bench: _Bench) -> tuple[list[_Effect], dict[str, list[str]]]:
     """Disturb each column in turn, knowing nothing of its role."""
     first_experiments: dict[tuple[str, str], str] = {}
-    moved = set()
+    moved: set[tuple[str, str]] = set()
     for name, experiment, baseline, outcome in _experiments(bench):
         changed = baseline.differences(outcome)
         moved.update(product([name], changed))
@@ -7695,9 +7675,7 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
     rows = sum(row_counts)
     for name, values in labels.items():
         _draft_label_rules(fields[name], values, rows, plan)
-    tables: list[tuple[str, Mapping[str, Any]]] = [
-        ("[[required_columns]]", field) for field in fields.values()
-    ]
+    tables: list[tuple[str, _Json]] = [("[[required_columns]]", field) for field in fields.values()]
     if rows >= _MIN_ROWS_FOR_RULES:
         fewest, most = min(row_counts) // _ROW_COUNT_LEEWAY, max(row_counts) * _ROW_COUNT_LEEWAY
         tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
@@ -7836,13 +7814,6 @@ def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
         found.append(locate(entry, path))
         _show_progress("hashing drop", len(found), len(inputs))
     return _Evidence(folder, found)
-
-
-def _files_below(folder: str) -> Iterator[str]:
-    """It enters no kept run."""
-    for parent, folders, names in os.walk(folder or "."):
-        folders[:] = sorted(n for n in folders if not _is_kept_run(os.path.join(parent, n)))
-        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
 def _recorded_sources(
@@ -8660,22 +8631,34 @@ def _keep_refused(
     """Tomorrow's file will overwrite tonight's."""
     if _is_from_kept(result) or source.startswith(_REFUSED):
         return
-    paths = {drop.source.name: drop.source.path for drop in result.drops}
     sources = [
-        _Source(name, path, _hash_file(path)["sha256"])
-        for name, path in paths.items()
-        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_DROP_BYTES
+        drop.source._replace(sha256=_hash_file(drop.source.path)["sha256"])
+        for drop in result.drops
+        if os.path.isfile(drop.source.path) and os.path.getsize(drop.source.path) <= _MAX_DROP_BYTES
     ]
-    hashes = {f"drops/{source.name}": str(source.sha256) for source in sources}
+    hashes: dict[str, Any] = {f"drops/{source.name}": source.sha256 for source in sources}
     name = _sha256(json.dumps(hashes).encode())[:16]
-    folder = os.path.join(home.path, _REFUSED, name)
-    if not os.path.lexists(folder):
-        contents = {source.sha256: source for source in sources}
-        _store(folder, hashes, contents, home.copies_of(hashes.values()))
     refusing = _stops(findings) or [found for found in findings if found["severity"] == "warn"]
     kinds = sorted({finding["kind"] for finding in refusing})
     line = _LogLine(kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments)
+    folder = os.path.join(home.path, _REFUSED, name)
+    if not os.path.lexists(folder):
+        record = json.dumps(line | {"changes": hashes}).encode()  # in case the log is lost
+        contents: dict[Any, Any] = {source.sha256: source for source in sources}
+        contents[_sha256(record)] = record
+        _store(
+            folder, hashes | {_LOG_NAME: _sha256(record)}, contents, home.copies_of(hashes.values())
+        )
     home.append(line, hashes)
+
+
+def _check_rerun(home: _Catalogue, result: _Result, source: str) -> Iterator[Finding]:
+    """A refused night's drops are evidence too."""
+    nights = (event for event in home.events if "refused" in event.line and event.run_id in source)
+    kept = {sha256 for night in nights for sha256 in night.drops().values()}
+    for drop in result.drops:
+        if kept and drop.source.sha256 not in kept:
+            yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
 
 
 def _is_from_kept(result: _Result) -> bool:
@@ -8748,7 +8731,8 @@ def _judge_night(
 ) -> Iterator[Finding]:
     events = [event for event in home.events if event.source == source and not event.is_from_kept()]
     nights = [event for event in events if not event.line.get("refused")]
-    if not nights or _is_from_kept(result) or source.startswith(_REFUSED):
+    yield from _check_rerun(home, result, source)
+    if not nights or _is_from_kept(result):
         return
     yield from _find_returned_drops(nights, result)
     today = _day_number(manifest["created_at"])
@@ -9487,12 +9471,13 @@ class _Event:
 
     def drops(self) -> dict[str, str]:
         """Their hashes by their names, as far as they are known."""
-        files = self.files
-        if not (files or self.line.get("again")) or (
-            self.home.is_thorough and not self.line.get("again")
-        ):
-            files = _kept_drop_hashes(self.stored.manifest) if self.stored else files
-        return {name[len("drops/") :]: files[name] for name in files if name.startswith("drops/")}
+        logged = {name: sha256 for name, sha256 in self.files.items() if name.startswith("drops/")}
+        stored = self.stored if self.home.is_thorough or not logged else None
+        files = _kept_drop_hashes(stored.manifest) if stored else logged
+        # A run that was kept again may have had other names, unless a torn line has garbled them.
+        if self.line.get("again") and set(logged.values()) == set(files.values()):
+            files = logged
+        return {name.removeprefix("drops/"): sha256 for name, sha256 in files.items()}
 
     def inputs(self) -> list[_NamedHash]:
         return [_NamedHash(name=name, sha256=sha256) for name, sha256 in self.drops().items()]
@@ -9563,9 +9548,22 @@ class _Catalogue:
             kept_at = stored.manifest["created_at"] if stored else ""
             if not first or "" < kept_at[:10] < first.kept_at[:10]:
                 event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
-                later = (at for at, other in enumerate(self.events) if other.kept_at >= kept_at)
-                self.events.insert(next(later, len(self.events)), event)
+                self._insert_by_time(event)
                 self.is_log_whole &= event.is_from_kept()
+        for path in _files_below(os.path.join(self.path, _REFUSED)):
+            line = (
+                _parse_log_line(_read_start(path, _MAX_DOCUMENT_BYTES))
+                if path.endswith(_LOG_NAME)
+                else None
+            )
+            if line and line["run_id"] not in firsts and "refused" in line:
+                self._insert_by_time(
+                    _Event(self, line, cast(dict[str, str], line.get("changes", {})))
+                )
+
+    def _insert_by_time(self, event: _Event) -> None:
+        later = (at for at, other in enumerate(self.events) if other.kept_at >= event.kept_at)
+        self.events.insert(next(later, len(self.events)), event)
 
     def runs(self) -> list[_Event]:
         return [event for event in self.events if "refused" not in event.line]
@@ -9662,7 +9660,7 @@ class _Manifest(TypedDict):
     manifest_version: int
     run_id: str
     code_sha256: str
-    params: Mapping[str, Any]
+    params: _Json
     inputs: list[_Input]
     output: _Output
     conformed: NotRequired[_Output]
@@ -9754,6 +9752,13 @@ def _manifests_in(folder: str) -> list[str]:
         for path in _files_in(folder)
         if path.endswith(_MANIFEST_SUFFIX) and os.path.isfile(path)
     ]
+
+
+def _files_below(folder: str) -> Iterator[str]:
+    """It enters no kept run."""
+    for parent, folders, names in os.walk(folder or "."):
+        folders[:] = sorted(n for n in folders if not _is_kept_run(os.path.join(parent, n)))
+        yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
 def _kept_run_ids(home: str) -> list[str]:
@@ -9960,10 +9965,10 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
     return params
 
 
-def _settle_options(options: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> _Settings:
+def _settle_options(options: _Json, defaults: _Json | None = None) -> _Settings:
     """The given options over those of --like or, without it, over these defaults."""
     model = _if_given(_load_run, options.get("like"))
-    inherited = model.params if model else defaults
+    inherited = model.params if model else defaults or {}
     given = {key: value for key, value in options.items() if key not in ("like", "glob")}
     for key in ("columns", "fill"):
         if given.get(key) and _has_shape(given[key], dict[str, str]):
@@ -10663,7 +10668,7 @@ def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
 #
-#     "Ｏrder ID "   ->   stored "Ｏrder ID"   compared "order id"   as a column "orderid"
+#     " Order  ID "   ->   stored "Order  ID"   compared "order id"   as a column "orderid"
 #
 # The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding could
 # merge two of them. Names that the user types are folded.
@@ -11396,20 +11401,37 @@ def _describe_gaps(gaps: list[range]) -> str:
 
 _Cell = str | int | None
 _Cells = Sequence[_Cell]
-_Json = Mapping[str, Any]
 
 
 class _Text(NamedTuple):
     lines: Sequence[str]
-    # An answer's first line is the whole of it. A heading is for a page, and verbatim text is for
-    # another program.
+    # An answer's first line is the whole of it. A heading is only for a page, and verbatim text is
+    # for another program.
     style: Literal["paragraph", "answer", "heading", "verbatim"] = "paragraph"
 
 
 class _Tabular(NamedTuple):
-    alignment: str  # < or > for each column
-    header: _Cells  # empty if there is none
-    rows: Iterable[_Cells]
+    """A table of items that may be cut short, the largest first. An item has one row or several."""
+
+    header: str  # its cells with | between; one that starts with > is aligned to the right
+    groups: Sequence[Sequence[Any]]  # of items; each group is cut short by itself
+    rows_of: Callable[[Any], Iterable[_Cells]] = lambda row: [row]
+    most: int = sys.maxsize  # of each group, at first sight
+    noun: str = "row"  # for an item
+
+    def labels(self) -> list[str]:
+        return [label.removeprefix(">") for label in self.header.split("|")]
+
+    def are_numbers(self) -> list[bool]:
+        return [label.startswith(">") for label in self.header.split("|")]
+
+    def rows(self, start: int, stop: int | None) -> list[_Cells]:
+        return [
+            row for group in self.groups for item in group[start:stop] for row in self.rows_of(item)
+        ]
+
+    def count_from(self, start: int) -> int:
+        return sum(len(group[start:]) for group in self.groups)
 
 
 class _Step(NamedTuple):
@@ -11424,31 +11446,15 @@ class _Bridge(NamedTuple):
     steps: list[_Step]
     decimals: int
 
-    def amounts(self) -> list[str]:
-        first, *between, last = (step.cents for step in self.steps)
-        signed = [_signed_money(cents, self.decimals) for cents in between]
-        return [_money(first, self.decimals), *signed, _money(last, self.decimals)]
+    def rows(self) -> Iterator[tuple[str, str, str]]:
+        for place, (name, cents, remark) in enumerate(self.steps):
+            if 0 < place < len(self.steps) - 1:
+                yield f"  {name}", _signed_money(cents, self.decimals), remark
+            else:
+                yield name, _money(cents, self.decimals), remark
 
 
-class _Ranking(NamedTuple):
-    """A table that may be cut short. It lists items, the largest first, in one row or several."""
-
-    alignment: str
-    header: _Cells
-    noun: str  # for an item
-    groups: Sequence[Sequence[Any]]  # of items; each is cut short by itself
-    rows_of: Callable[[Any], Iterable[_Cells]]
-    most: int = 10  # of each group, at first sight
-
-    def cut(self, start: int, stop: int | None) -> _Tabular:
-        items = (item for group in self.groups for item in group[start:stop])
-        return _Tabular(self.alignment, self.header, list(chain(*map(self.rows_of, items))))
-
-    def count_from(self, start: int) -> int:
-        return sum(len(group[start:]) for group in self.groups)
-
-
-_Block = _Text | _Tabular | _Bridge | _Ranking
+_Block = _Text | _Tabular | _Bridge
 
 # Fates, causes and totals as an accountant would call them.
 _PLAIN_WORDS = {
@@ -11480,7 +11486,6 @@ _PLAIN_WORDS = {
     "old": "Old total",
     "new": "New total",
     "gap": "Gap",
-    "fate": "status",
 }
 
 
@@ -11506,19 +11511,47 @@ class _Wording:
             return f"Left out as {' or '.join(values)}"
         return _PLAIN_WORDS.get(name, name)
 
-    def prose(self, text: str) -> str:
-        """A message or some options. An accountant gets no flags, and no names of fates."""
-        if not self.is_for_accountant:
-            return text
-        text = re.sub(
-            r"(?<![^\s`(])--([a-z-]+)", lambda flag: f"[{flag[1].replace('-', ' ')}]", text
-        )
-        words = {"superseded": "replaced", "rejected": "unreadable", "excluded": "left out"}
-        return re.sub(r"(?<!\S)[a-z]+ed\b", lambda word: words.get(word[0], word[0]), text)
+    def notes(self, findings: list[Finding]) -> Iterator[str]:
+        """An accountant gets no clause that names a flag, and no name of a fate."""
+        plain = {"superseded": "replaced", "rejected": "unreadable", "excluded": "left out"}
+        for line in _render_findings(findings).splitlines():
+            if self.is_for_accountant:
+                clauses = re.findall(r'(?:"[^"]*"|`[^`]*`|[^;.]|[;.]\S)+[;.]?', line)
+                line = "".join(
+                    takewhile(lambda text: "--" not in re.sub('"[^"]*"', "", text), clauses)
+                )
+                line = re.sub(r'"[^"]*"|\S+', lambda word: plain.get(word[0], word[0]), line)
+            if line:
+                yield line.rstrip(";")
 
+    def options(self, params: _Json) -> str:
+        words = _spell_options(params)
+        if self.is_for_accountant:
+            names = {_flag_name(key): f"· {key.replace('_', ' ')}" for key in _OPTIONS}
+            words = list(map(names.get, words, words))
+        return " ".join(words) or "none"
 
-def _heading(text: str) -> _Text:
-    return _Text([text], "heading")
+    def bridge(self, steps: list[_Step]) -> _Bridge:
+        return _Bridge([step._replace(name=self.term(step.name)) for step in steps], self.decimals)
+
+    def table(
+        self, header: str, records: Sequence[_Json], keys: str, most: int = sys.maxsize
+    ) -> _Tabular:
+        """A record's cells are written as their keys call for."""
+        styles: dict[str, Callable[[Any], _Cell]] = {
+            "amount_cents": self.money,
+            "delta_cents": lambda cents: "unreadable" if cents is None else self.signed(cents),
+            "sha256": itemgetter(slice(12)),
+            "fate": self.term,
+        }
+
+        def rows_of(record: _Json) -> Iterator[_Cells]:
+            yield [
+                styles[key](record[key]) if key in styles else record.get(key)
+                for key in keys.split()
+            ]
+
+        return _Tabular(header, [records], rows_of, most)
 
 
 # ---- Reports to blocks ---------------------------------------------------------------------------
@@ -11537,30 +11570,27 @@ def _digest_blocks(report: _DigestReport, words: _Wording) -> Iterator[_Block]:
 
 def _run_blocks(report: _RunReport, words: _Wording) -> Iterator[_Block]:
     manifest = report["manifest"]
-    yield _fates_table({"": manifest["ledger"]}, words)
+    yield _fates_table(manifest["ledger"], words)
     for finding in report["findings"]:
         if finding["kind"] == "rejected_money":
             money = words.money(finding["amount_cents"])
             yield _Text([f"The rejected rows hold {money} more, which is in no figure above."])
-    yield _Tabular("<<", (), [("run_id", manifest["run_id"]), *report["paths"].items()])
+    yield _Tabular("|", [[("run_id", manifest["run_id"]), *report["paths"].items()]])
     counted = words.money(manifest["ledger"]["counted"]["amount_cents"])
     shops = _plural(manifest["output"]["rows"], "shop")
     yield _Text([f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}."])
 
 
-def _fates_table(ledgers: dict[str, dict[str, _Sum]], words: _Wording) -> _Tabular:
-    """Of several drops, or under the name "" of all."""
-    if "" in ledgers:
-        ledgers = {"": ledgers[""] | {"all rows read": _add_up(_Sum, ledgers[""].values())}}
-    rows = [
-        (name, words.term(fate), total["rows"], words.money(total["amount_cents"]))
-        for name, ledger in ledgers.items()
-        for fate, total in ledger.items()
-        if total["rows"] or (not name and fate == "counted")
+def _fates_table(ledger: dict[str, _Sum], words: _Wording) -> _Tabular:
+    sums = ledger | {"all rows read": _add_up(_Sum, ledger.values())}
+    records = [
+        {"fate": fate, **sums[fate]} for fate in sums if sums[fate]["rows"] or fate == "counted"
     ]
-    start = int("" in ledgers)
-    header = ("drop", words.term("fate"), "rows", "amount")
-    return _Tabular("<<>>"[start:], header[start:], [row[start:] for row in rows])
+    return words.table("fate|>rows|>amount", records, "fate rows amount_cents")
+
+
+def _heading(text: str) -> _Text:
+    return _Text([text], "heading")
 
 
 # What to say of a check that passed, and of one that did not.
@@ -11579,20 +11609,14 @@ _COMMAND_PURPOSES = {
 
 def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
-    if any(
-        found["kind"] == "code_changed" and found["severity"] != "stop"
-        for found in report["findings"]
-    ):
+    if ("code_changed", "warn") in map(itemgetter("kind", "severity"), report["findings"]):
         marks["code"] = "ignored"
-    checks = [(mark, name, _CHECK_TEXTS[name][mark != "ok"]) for name, mark in marks.items()]
-    yield _Tabular("<<<", (), checks)
-    drops = [
-        (drop["name"], drop["status"], _if_given(words.signed, drop["delta_cents"]) or "unreadable")
-        for drop in report["inputs"]
-        if drop["status"] != "ok"
-    ]
-    yield _Tabular("<<>", ("drop", "status", "today minus record"), drops)
-    yield from _shop_blocks(report["shops"], "today minus record", 1, words, len(report["shops"]))
+    yield _Tabular(
+        "||", [[(mark, name, _CHECK_TEXTS[name][mark != "ok"]) for name, mark in marks.items()]]
+    )
+    drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
+    yield words.table("drop|status|>today minus record", drops, "name status delta_cents")
+    yield words.table("shop|>today minus record", report["shops"], "shop delta_cents")
     for purpose, commands in report["commands"].items():
         yield _Text([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
 
@@ -11600,90 +11624,78 @@ def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     failed = ", ".join(name for name, mark in marks.items() if mark == "FAILED")
     lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
     if report["ok"]:
-        lines = [
-            f"VERIFIED: {subject} rebuilds byte for byte from {_plural(len(report['inputs']), 'drop')}."
-        ]
+        inputs = _plural(len(report["inputs"]), "drop")
+        lines = [f"VERIFIED: {subject} rebuilds byte for byte from {inputs}."]
     if report["shops"] or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
         lines.append(f"Today's total differs by {words.signed(total)}.")
-    if report["uncounted"]:
-        fates = ", ".join(
-            f"{fate} {words.signed(cents)}" for fate, cents in report["uncounted"].items()
+    for fate, cents in report["uncounted"].items():
+        lines.append(
+            f"Of the drops' change, rows that are not counted have: {fate} {words.signed(cents)}."
         )
-        lines.append(f"The rest of the drops' change is in rows that are not counted: {fates}.")
     yield _Text(lines)
 
 
 def _trace_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
+    def rows_of(row: _Row) -> Iterator[_Cells]:
+        yield _row_cells(row, row["shop"] if "order_id" in report else row["order_id"], words)
+
     yield _trace_summary(report, words)
     if "groups" in report:
         yield from _group_blocks(report["groups"], words)
         return
+    yield _heading("Where the money comes from")
     if "ledger" in report:
-        yield _heading("What became of the rows")
-        yield _fates_table({share["name"]: share["ledger"] for share in report["inputs"]}, words)
-        yield _fates_table({"": report["ledger"]}, words)
-    elif report["totals"]["orders"]:
-        yield _heading("Where the money comes from")
-        shares = [
-            (
-                share["name"],
-                share["sha256"][:12],
-                share["rows"],
-                words.money(share["amount_cents"]),
-                share.get("kept_at"),
-            )
+        fates = [
+            {"name": share["name"], "fate": fate, **total}
             for share in report["inputs"]
-            if share["rows"]
+            for fate, total in share["ledger"].items()
+            if total["rows"]
         ]
-        first_kept = "first kept" if shares[0][-1] else ""
-        yield _Tabular("<<>><", ("drop", "sha256", "rows", "amount", first_kept), shares)
-    if report["rows"]:
-        label: Any = "shop" if "order_id" in report else "order_id"
-        yield _heading("The rows")
-        yield _Ranking(
-            "<<>><",
-            ("row", label.removesuffix("_id"), "qty", "amount", words.term("fate")),
-            "row",
-            [sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))],
-            lambda row: [_row_cells(row, row[label], words)],
+        yield words.table("drop|fate|>rows|>amount", fates, "name fate rows amount_cents")
+        yield _fates_table(report["ledger"], words)
+    else:
+        shares = [share for share in report["inputs"] if share["rows"]]
+        header = "drop|sha256|>counted|>amount|" + "first kept" * any(
+            "kept_at" in s for s in shares
         )
+        yield words.table(header, shares, "name sha256 rows amount_cents kept_at")
+    header = f"row|{'shop' if 'order_id' in report else 'order'}|>qty|>amount|fate"
+    yield _Tabular(
+        header, [sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))], rows_of, 10
+    )
 
 
 def _trace_summary(report: _TraceReport, words: _Wording) -> _Text:
     totals, params = report["totals"], report["params"]
-    subject = "All shops" if report["shop"] is None else report["shop"]
+    subject = report["shop"] or "All shops"
     source = _plural(totals["orders"], "order")
     if "order_id" in report:
         subject = f"Order {report['order_id']}"
         counted = sum(share["rows"] for share in report["inputs"])
         source = f"{counted:,} of its {_plural(len(report['rows']), 'row')}"
-    cents = totals["amount_cents"]
+    money = f"{words.money(totals['amount_cents'])} (amount_cents {totals['amount_cents']})"
     lines = [
-        f"{subject}: {words.money(cents)} (amount_cents {cents}) from {source}, qty {totals['qty']:,}",
+        f"{subject}: {money} from {source}, qty {totals['qty']:,}",
         f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
-        " ".join(
-            _spell("min_qty", params["min_qty"])
-            + _spell("duplicates", params["duplicates"])
-            + _spell_options(params | {"min_qty": 1, "duplicates": "last"})
-        ),
+        " ".join(_spell_options(params, always=("duplicates", "min_qty"))),
     ]
     return _Text(lines, "answer")
 
 
 def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
     for column, values in _group_by(itemgetter("column"), groups).items():
-        rest = [] if words.shows_all else values[_MAX_VALUES_SHOWN:]
-        sums: dict[str, _Sum] = {
-            group["value"] or "(blank)": group for group in values[: len(values) - len(rest)]
-        }
-        if rest:
-            sums[_plural(len(rest), "more value")] = _add_up(_Sum, rest)
-        rows = [
-            (name, total["rows"], words.money(total["amount_cents"]))
-            for name, total in sums.items()
-        ]
-        yield _Tabular("<>>", (column, "rows", "amount"), rows)
+        shown: list[_Json] = [group | {"value": group["value"] or "(blank)"} for group in values]
+        rest = values[_MAX_VALUES_SHOWN:]
+        if rest and not words.shows_all:
+            shown[_MAX_VALUES_SHOWN:] = [
+                {"value": _plural(len(rest), "more value"), **_add_up(_Sum, rest)}
+            ]
+        yield words.table(
+            f"{column.replace('|', '¦').lstrip('>')}|>rows|>amount",
+            shown,
+            "value rows amount_cents",
+        )
 
 
 def _row_cells(row: _Row, label: str | None, words: _Wording) -> _Cells:
@@ -11708,64 +11720,51 @@ def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]
                 yield (*lead, side, *cells)
                 lead = ("", "")
 
-    old, new = report["old"], report["new"]
-    subject = "The total" if report["shop"] is None else report["shop"]
+    old, new, causes = report["old"], report["new"], report["causes"]
+    subject = report["shop"] or "The total"
     delta = words.signed(report["delta_cents"])
     yield _Text([f"{subject} differs by {delta}, and the three causes add up to that."], "answer")
-    remarks = {
-        "code": "",
-        "inputs": f"{_plural(len(report['orders']), 'order')} changed",
-        "params": _describe_option_changes(old["params"], new["params"]),
-    }
     steps = [
-        _Step(words.term("old"), old["amount_cents"], f"run {old['run_id']}"),
-        *(
-            _Step(words.term(name), cents, remarks[name])
-            for name, cents in report["causes"].items()
-        ),
-        _Step(words.term("new"), new["amount_cents"], f"run {new['run_id']}"),
+        _Step("old", old["amount_cents"], f"run {old['run_id']}"),
+        _Step("code", causes["code"]),
+        _Step("inputs", causes["inputs"], f"{_plural(len(report['orders']), 'order')} changed"),
+        _Step("params", causes["params"], _describe_option_changes(old["params"], new["params"])),
+        _Step("new", new["amount_cents"], f"run {new['run_id']}"),
     ]
-    yield _Bridge(steps, words.decimals)
-    if report["orders"]:
-        yield _heading("The orders that changed")
-        header = ("order", "change", "", "row", "shop", "qty", "amount", words.term("fate"))
-        yield _Ranking("<><<<>><", header, "order", [report["orders"]], rows_of)
-    yield from _shop_blocks(report["shops"], "change", 1, words)
-
-
-def _shop_blocks(
-    changes: list[_ShopChange], title: str, sign: int, words: _Wording, most: int = 10
-) -> Iterator[_Block]:
-    rows = [[(change["shop"], words.signed(sign * change["delta_cents"]))] for change in changes]
-    if rows:
-        yield _heading("The shops that differ")
-        yield _Ranking("<>", ("shop", title), "shop", [rows], list, most)
+    yield words.bridge(steps)
+    yield _Tabular(
+        "order|>change||row|shop|>qty|>amount|fate", [report["orders"]], rows_of, 10, "order"
+    )
+    yield words.table("shop|>change", report["shops"], "shop delta_cents", 10)
 
 
 def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator[_Block]:
     """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
     is_noise = any(finding["kind"] == "few_matches" for finding in report["findings"])
     orders = [] if is_noise else report["orders"]
-    steps = sorted(_cause_steps(orders, report, words), key=lambda step: -abs(step.cents))
+    noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
+    steps = sorted(_cause_steps(orders, noun, words), key=lambda step: -abs(step.cents))
     if not orders and report["delta_cents"]:
-        steps = [_Step(words.term("gap"), -report["delta_cents"])]
-    yield _Text(
-        [_compare_totals(report, words), _what_was_compared(report, is_noise, words)], "answer"
+        steps = [_Step("gap", -report["delta_cents"])]
+    compared = (
+        "So few orders could be matched that no causes are shown."
+        if is_noise
+        else _what_was_compared(report, noun, words)
     )
-    ours = _Step(words.term("ours"), report["ours_cents"])
-    yield _Bridge(
-        [ours, *steps, _Step(words.term("theirs"), report["theirs_cents"])], words.decimals
+    yield _Text([_compare_totals(report, is_noise, words), compared], "answer")
+    yield words.bridge(
+        [_Step("ours", report["ours_cents"]), *steps, _Step("theirs", report["theirs_cents"])]
     )
     if is_noise:
         return
     if orders:
         yield _heading("The largest of each cause")
-        noun = _key_noun(report)
-        header = ("cause", noun, "shop", "step", "our rows", "their rows")
         groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
-        yield _Ranking("<<<><<", header, noun, groups, partial(_gap_rows, words), most=3)
+        header = f"cause|{noun}|shop|>step|our rows|their rows"
+        yield _Tabular(header, groups, partial(_gap_rows, words), 3, noun)
     if not orders or any(order["cause"] == "other_shop" for order in orders):
-        yield from _shop_blocks(report["shops"], "theirs minus ours", -1, words)
+        shops = [change | {"delta_cents": -change["delta_cents"]} for change in report["shops"]]
+        yield words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
     if report["leads"]:
         yield _heading("Leads")
         leads = [f"  {_describe_lead(lead, words)}" for lead in report["leads"]]
@@ -11774,11 +11773,7 @@ def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator
         yield _Text(["No lead: no group of our rows has just this money."])
 
 
-def _key_noun(report: _Reconciliation) -> str:
-    return {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
-
-
-def _compare_totals(report: _Reconciliation, words: _Wording) -> str:
+def _compare_totals(report: _Reconciliation, is_noise: bool, words: _Wording) -> str:
     subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
     theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
     delta = report["delta_cents"]
@@ -11788,38 +11783,32 @@ def _compare_totals(report: _Reconciliation, words: _Wording) -> str:
         )
     if report["ok"]:
         return f"{subject} agrees with {theirs}."
+    if is_noise:
+        return f"{subject} equals {theirs}."
     if any(order["delta_cents"] for order in report["orders"]):
         return f"{subject} equals {theirs}, but only because differences cancel."
     return f"{subject} equals {theirs}, but it is split otherwise among the shops."
 
 
-def _what_was_compared(report: _Reconciliation, is_noise: bool, words: _Wording) -> str:
-    if is_noise:
-        return "So few orders could be matched that no causes are shown."
+def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> str:
     if report["level"] != "order":
         return f"Only the {report['level']}s could be compared, and not the orders."
-    nouns = f"{_key_noun(report).capitalize()}s"
     agreed = report["agreed"]
     inferred = " The pairs are inferred from equal amounts." if report["by"] == "amount" else ""
     return (
-        f"{nouns} that differ: {len(report['orders']):,}. {nouns} that agree: "
+        f"{noun.title()}s that differ: {len(report['orders']):,}. {noun.title()}s that agree: "
         f"{agreed['orders']:,}, with {words.money(agreed['amount_cents'])}.{inferred}"
     )
 
 
-def _cause_steps(
-    orders: list[_OrderGap], report: _Reconciliation, words: _Wording
-) -> Iterator[_Step]:
+def _cause_steps(orders: list[_OrderGap], noun: str, words: _Wording) -> Iterator[_Step]:
     """Pluses and minuses stay apart, since together they could hide each other."""
     for (cause, detail), parts in _booked_parts(orders).items():
         is_term = cause not in ("column", "value")  # whose detail is the user's text
         remark = f" ({words.term(detail, False) if is_term else detail})" if detail else ""
-        for cents in _group_by(
-            lambda cents: cents > 0, map(itemgetter("amount_cents"), parts)
-        ).values():
-            yield _Step(
-                words.term(cause), -sum(cents), _plural(len(cents), _key_noun(report)) + remark
-            )
+        amounts = map(itemgetter("amount_cents"), parts)
+        for cents in _group_by((0).__lt__, amounts).values():
+            yield _Step(cause, -sum(cents), _plural(len(cents), noun) + remark)
 
 
 def _gap_rows(words: _Wording, order: _Json) -> Iterator[_Cells]:
@@ -11882,7 +11871,7 @@ def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
         (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, _EVERY_ROW)))
         for name in sorted({name for name, _ in marks})
     ]
-    yield _Tabular("<>>>>>", ("input", *_OUTPUT_COLUMNS, "row filter"), matrix)
+    yield _Tabular("input|>shop|>orders|>qty|>amount_cents|>row filter", [matrix])
     legend = {
         "x": "disturbing the input moved it",
         "f": "the input moves it by deciding which rows count",
@@ -11904,14 +11893,14 @@ def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
 
 
 def _history_blocks(report: _HistoryReport, words: _Wording) -> Iterator[_Block]:
-    header = ("kept at (UTC)", "run_id", report["shop"] or "total", "changed", "read")
+    header = "kept at (UTC)|run_id|>total|changed|read"
     rows = list(map(_listed_run_cells, report["runs"]))
-    yield _Tabular("<<><<", header, rows) if rows else _Text(["No kept run matches."])
+    yield _Text([f"The totals are those of {report['shop']}."] * (report["shop"] is not None))
+    yield _Tabular(header, [rows]) if rows else _Text(["No kept run matches."])
     for night in report["refused"]:
-        what = f"Refused on {night['kept_at']} ({', '.join(night['kinds'])}): {_newest_drops(night['inputs'])}"
-        yield _Text(
-            [what, "To run it again, with any flags that it needs:", f"  {night['command']}"]
-        )
+        what = f"Refused on {night['kept_at']} ({', '.join(night['kinds'])})"
+        how = "To run it again, with any flags that it needs:"
+        yield _Text([f"{what}: {_newest_drops(night['inputs'])}", how, f"  {night['command']}"])
 
 
 def _listed_run_cells(run: _ListedRun) -> _Cells:
@@ -11975,37 +11964,30 @@ def _text_lines(block: _Block, shows_all: bool) -> Sequence[str]:
     if isinstance(block, _Text):
         special = {"verbatim": block.lines, "heading": []}
         return special.get(block.style, list(map(_escape_controls, block.lines)))
-    if isinstance(block, _Bridge):
-        names = [
-            block.steps[0].name,
-            *(f"  {step.name}" for step in block.steps[1:-1]),
-            block.steps[-1].name,
-        ]
-        remarks = (step.remark for step in block.steps)
-        block = _Tabular("<><", (), list(zip(names, block.amounts(), remarks, strict=True)))
-    if isinstance(block, _Tabular):
-        return _align_table(block)
-    rest = 0 if shows_all else block.count_from(block.most)
-    if not rest:
-        return _align_table(block.cut(0, None))
-    more = _plural(rest, f"more {block.noun}")
-    return [*_align_table(block.cut(0, block.most)), f"... and {more}; --all lists them"]
-
-
-def _align_table(table: _Tabular) -> list[str]:
-    rows = [table.header, *table.rows] if table.header and table.rows else table.rows
-    texts = [[_cell_text(cell) for cell in row] for row in rows]
+    table = _Tabular("|>|", [list(block.rows())]) if isinstance(block, _Bridge) else block
+    most = sys.maxsize if shows_all else table.most
+    rows = table.rows(0, most)
+    texts = [
+        list(map(_cell_text, row))
+        for row in [table.labels()] * bool(rows and any(table.labels())) + rows
+    ]
     widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
-    return ["  ".join(map(_pad, row, widths, table.alignment)).rstrip() for row in texts]
+    lines = ["  ".join(map(_pad, row, widths, table.are_numbers())).rstrip() for row in texts]
+    rest = table.count_from(most)
+    return (
+        [*lines, f"... and {_plural(rest, f'more {table.noun}')}; --all lists them"]
+        if rest
+        else lines
+    )
+
+
+def _pad(text: str, width: int, is_number: bool) -> str:
+    padding = " " * (width - _display_width(text))
+    return padding + text if is_number else text + padding
 
 
 def _cell_text(cell: _Cell) -> str:
     return f"{cell:,}" if isinstance(cell, int) else _escape_controls(cell or "")
-
-
-def _pad(text: str, width: int, alignment: str) -> str:
-    padding = " " * (width - _display_width(text))
-    return text + padding if alignment == "<" else padding + text
 
 
 def _json_for_terminal(value: Any) -> str:
@@ -12086,7 +12068,7 @@ def _render_page(answer: _Json, command: str) -> str:
     words = _Wording(answer, is_page=True)
     footer = list(_provenance_blocks(answer, words))
     if not words.is_for_accountant:
-        footer += [_heading("To repeat this"), _Tabular("<<", (), [("command", command)])]
+        footer += [_heading("To repeat this"), _Tabular("|", [[("command", command)]])]
     blocks: list[Any] = list(_blocks_of(answer, words))
     lines = [
         f'<meta name="command" content="{_html(command)}">',
@@ -12108,33 +12090,30 @@ def _page_part(block: _Block) -> str:
     if isinstance(block, _Text):
         tags = chain([{"answer": "h1", "heading": "h2"}.get(block.style, "p")], repeat("p"))
         return "\n".join(map("<{0}>{1}</{0}>".format, tags, map(_html, block.lines)))
-    if isinstance(block, _Tabular):
-        return _page_table(block)
-    return _waterfall(block) if isinstance(block, _Bridge) else "\n".join(_page_ranking(block))
-
-
-def _page_ranking(ranking: _Ranking) -> Iterator[str]:
-    yield _page_table(ranking.cut(0, ranking.most))
-    omitted = ranking.count_from(_MAX_ITEMS_IN_PAGE)
-    folded = ranking.count_from(ranking.most) - omitted
+    if isinstance(block, _Bridge):
+        return _waterfall(block)
+    html = _page_table(block, 0, block.most)
+    omitted = block.count_from(max(block.most, _MAX_ITEMS_IN_PAGE))
+    folded = block.count_from(block.most) - omitted
     if folded:
-        yield f"<details><summary>{_plural(folded, f'more {ranking.noun}')}</summary>"
-        yield _page_table(ranking.cut(ranking.most, _MAX_ITEMS_IN_PAGE))
-        yield "</details>"
+        table = _page_table(block, block.most, _MAX_ITEMS_IN_PAGE)
+        html += f"\n<details><summary>{_plural(folded, f'more {block.noun}')}</summary>{table}</details>"
     if omitted:
-        more = _plural(omitted, f"more {ranking.noun}")
-        yield f'<p class="rest">Not on this page: {more}. A .csv report lists them all.</p>'
+        more = _plural(omitted, f"more {block.noun}")
+        html += f'\n<p class="rest">Not on this page: {more}. A .csv report lists them all.</p>'
+    return html
 
 
-def _page_table(table: _Tabular) -> str:
-    styles = ["number" if side == ">" else "text" for side in table.alignment]
-    labels = list(map(_html, table.header or [""] * len(styles)))
-    lines = ['<table class="wide">' if len(styles) > 4 else "<table>"]
-    if table.header:
-        cells = "".join(map('<th class="{}">{}</th>'.format, styles, labels))
-        lines.append(f"<thead><tr>{cells}</tr></thead>")
-    lines += [f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>" for row in table.rows]
-    return "\n".join([*lines, "</table>"])
+def _page_table(table: _Tabular, start: int, stop: int) -> str:
+    styles = ["number" if is_number else "text" for is_number in table.are_numbers()]
+    labels = list(map(_html, table.labels()))
+    head = "".join(map('<th class="{}">{}</th>'.format, styles, labels)) if any(labels) else ""
+    rows = [
+        f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>"
+        for row in table.rows(start, stop)
+    ]
+    opening = f'<table class="{"wide" * (len(styles) > 4)}"><thead><tr>{head}</tr></thead>'
+    return "\n".join([opening, *rows, "</table>"]) if rows else ""
 
 
 def _page_cell(cell: _Cell, style: str, label: str) -> str:
@@ -12165,7 +12144,7 @@ def _waterfall(bridge: _Bridge) -> str:
     span = max(base, *levels) - low or 1
     spans = [(base, levels[0]), *pairwise(levels), (base, levels[-1])]
     rows = []
-    for place, (step, amount) in enumerate(zip(bridge.steps, bridge.amounts(), strict=True)):
+    for place, (step, (_, amount, _)) in enumerate(zip(bridge.steps, bridge.rows(), strict=True)):
         start, end = (100 * (level - low) / span for level in spans[place])
         is_total = place in (0, len(spans) - 1)
         width = max(abs(end - start), 0.5 if step.cents else 0)
@@ -12228,7 +12207,7 @@ def _repeat_command(output: str, question: _Question) -> str:
 def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
     if answer["findings"]:
         yield _heading("Notes")
-        yield _Text(words.prose(_render_findings(answer["findings"])).split("\n")[:-1])
+        yield _Text(list(words.notes(answer["findings"])))
     sides = {"Our run": answer}
     if "causes" in answer:
         sides = {"The old run": answer["old"], "The new run": answer["new"]}
@@ -12236,10 +12215,10 @@ def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
         sides["Their files"] = {"params": answer["other_params"], "inputs": answer["other"]}
     for title, side in sides.items():
         rows = [("run_id", side["run_id"])] if "run_id" in side else []
-        rows.append(("options", words.prose(" ".join(_spell_options(side["params"])) or "none")))
+        rows.append(("options", words.options(side["params"])))
         rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
         yield _heading(title)
-        yield _Ranking("<<", (), "file", [rows], lambda row: [row])
+        yield _Tabular("|", [rows], most=10, noun="file")
 
 
 def _sheet_rows(answer: _Json) -> Iterator[Sequence[object]]:
@@ -12401,7 +12380,7 @@ def _main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _perform(words: list[str]) -> tuple[Mapping[str, Any], int]:
+def _perform(words: list[str]) -> tuple[_Json, int]:
     """A command's report, and the exit code."""
     warnings = []
     try:

@@ -113,7 +113,7 @@ def test_a_negative_offset_is_a_value_on_the_command_line():
     ("cell", "options"),
     [
         *((cell, {}) for cell in ["", "01/03/2026", "13/03/2026", "26-03-01", "2026-03", "46082"]),
-        *((cell, {}) for cell in ["2026-02-30", "2026-03-01 25:00", "2026-03-01 10:00 PST"]),
+        *((cell, {}) for cell in ["2026-02-30", "2026-03-01 25:00", "2026-03-01 10:00 XYZ"]),
         ("2026-03-01", DAY_FIRST),
         ("03/13/2026", DAY_FIRST),
     ],
