@@ -26,8 +26,8 @@ The engine:
  6. The ledger         rows to final fates and totals, and the questions that it answers
  7. Rows               a table to rows with first fates; footers, fills and bad rows
  8. Formulas           --let, --where and the shorter flags, parsed and computed by column
- 9. Contracts          holding a drop against one, and casting cells to its types
-10. Contract files     TOML, JSON, YAML and Iceberg tables to one form
+ 9. Contract files     TOML, JSON, YAML and Iceberg tables to one form
+10. Contracts          holding a drop against one, and casting cells to its types
 11. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
 12. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
@@ -41,10 +41,10 @@ Around the engine:
 Underneath:
 20. Files              hashing, paths and safe writing
 21. Shapes             parsed data against a type
-22. Columns            packed lists
-23. Text               cleaning, folding and quoting
-24. Numbers            cells to exact integers
-25. Dates              cells to days
+22. Dates              cells to days
+23. Numbers            cells to exact integers
+24. Text               cleaning, folding and quoting
+25. Columns            packed lists
 Outside:
 26. Presentation       reports to a terminal, a page or a sheet
 27. Command line       the only place that parses arguments, prints or picks an exit code
@@ -1195,7 +1195,7 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
 def _parse_lets(params: _Params) -> dict[str, _Term]:
     made: dict[str, _Term] = {}
     for text in params["let"]:
-        match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^=`<>!]+))=(?!=)(.*)", text)
+        match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^-+*/=`<>!:]+))=(?!=)(.*)", text)
         name = match and _clean_text(match[1] or match[2])
         if not match or not name:
             raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
@@ -1444,7 +1444,7 @@ def _parse_drop(source: _Source, file: _File, table: _Table, plan: _Plan, task: 
     entry = _Input(
         **file,
         rows=len(table.lines) + len(table.broken),
-        amount_cents=sum(rows.booked_cents for rows in parts),
+        amount_cents=sum(sum(rows.cents_by_fate) for rows in parts),
         ignored_columns=table.names_other_than(plan.needed),
     )
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
@@ -1594,7 +1594,7 @@ def _join_pieces(source: _Source, spans: list[_Span], arrivals: Iterator[_Drop])
         sha256 = hasher.hexdigest()
         if not is_sound or stream.read(1) or source.sha256 not in (None, sha256):
             return None
-    cents = sum(rows.booked_cents for rows in parts)
+    cents = sum(sum(rows.cents_by_fate) for rows in parts)
     return piece._replace(
         source=source._replace(sha256=sha256),
         input=piece.input
@@ -1780,8 +1780,14 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
             for at in _indexes_of(part.totals, part.lines if part.totals else ())
         }
         last = span.stop - 1
+        sums = [(sum(ledger.cents_by_fate[file]), ledger.cents)]
+        sums += [
+            (sum(cents[span.start : span.stop]), cents)
+            for cents in ledger.addends.values()
+            if cents is not ledger.cents
+        ]
         if len(span) > _MIN_ROWS_IN_TOTAL and any(
-            sum(cents[span.start : last]) == cents[last] != 0 for cents in ledger.addends.values()
+            total == 2 * cents[last] != 0 for total, cents in sums
         ):
             causes.setdefault(last, f"is the sum of the {len(span) - 1:,} above it")
         rows = ledger.counted(causes)
@@ -1978,6 +1984,7 @@ class _Ledger:
         for rows, (start, stop) in zip(parts, pairwise(self.starts), strict=True):
             self.spans[rows.file] = range(self.spans.get(rows.file, range(start, stop)).start, stop)
         self.shops = self.join(lambda rows: rows.shops.unpack())
+        self.files = self.join(lambda rows: [rows.file] * len(rows.lines))
         self.qtys = _join_ints([rows.qtys for rows in parts])
         self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
         self.fates = bytearray().join(rows.fates for rows in parts)
@@ -1994,7 +2001,10 @@ class _Ledger:
     # Questions
 
     def join(self, column_of: Callable[[_Rows], Iterable[_T]]) -> list[_T]:
-        return list(chain.from_iterable(map(column_of, self.parts)))
+        column: list[_T] = []
+        for rows in self.parts:
+            column += column_of(rows)
+        return column
 
     def locate(self, row: int) -> tuple[_Rows, int]:
         part = bisect_right(self.starts, row) - 1
@@ -2007,10 +2017,6 @@ class _Ledger:
     def key_at(self, row: int) -> str:
         rows, at = self.locate(row)
         return rows.keys.at(at) if rows.keys else ""
-
-    def file_at(self, row: int) -> str:
-        rows, _ = self.locate(row)
-        return rows.file
 
     def row(self, row: int) -> _Row:
         rows, at = self.locate(row)
@@ -2090,17 +2096,16 @@ class _Ledger:
         return sum(self.amounts().values())
 
     def by_fate(self, file: str | None = None) -> dict[str, _Sum]:
-        """The rows and money under each fate, in one drop or in all. Rejected rows book none."""
+        """The rows and money under each fate, in one drop or in all."""
         span = range(len(self.fates)) if file is None else self.spans[file]
-        fates = self.fates[span.start : span.stop]
-        cents = self.cents[span.start : span.stop]
-        sums = {
-            name: _Sum(rows=fates.count(fate), amount_cents=0) for fate, name in enumerate(_FATES)
+        sums = self.cents_by_fate.values() if file is None else [self.cents_by_fate[file]]
+        return {
+            name: _Sum(
+                rows=self.fates.count(fate, span.start, span.stop),
+                amount_cents=sum(cents[fate] for cents in sums),
+            )
+            for fate, name in enumerate(_FATES)
         }
-        for fate, name in enumerate(_FATES[:_REJECTED]):
-            if fate in fates:
-                sums[name]["amount_cents"] = sum(compress(cents, fates.translate(_ONE_IF[fate])))
-        return sums
 
     def warning(
         self, kind: str, rows: Sequence[int], cause: str, column: str | None, remark: str = ""
@@ -2120,21 +2125,24 @@ class _Ledger:
 
     def _settle(self, index: _IdIndex | None) -> None:
         """Workers have summed each row as an order of its own. Take back what is not."""
-        sums = _group_by(itemgetter(0), self.join(attrgetter("shop_sums")))
-        self.totals = {
-            shop: _Totals(
-                orders=sum(part[1] for part in parts),
-                qty=sum(part[2] for part in parts),
-                amount_cents=sum(part[3] for part in parts),
-            )
-            for shop, parts in sorted(sums.items())
+        self.totals: dict[str, _Totals] = {
+            shop: _add_up(_Totals, []) for shop in sorted({"", *self.all_shops})
+        }
+        for shop, orders, qty, cents in self.join(attrgetter("shop_sums")):
+            self._book(shop, orders, qty, cents)
+        self.cents_by_fate = {
+            file: list(map(sum, zip(*(rows.cents_by_fate for rows in parts), strict=True)))
+            for file, parts in self.parts_by_file.items()
         }
         self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
         self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
         self.orders_with_several_rows = 0
         self.copied_addends = {name: _Copies() for name in self.addends}
         for rows in _IdIndex.of(self.parts, index).rows_with_one_hash():
-            by_id = _group_by(self.id_at, (row for row in rows if self.fates[row] != _REJECTED))
+            by_id: dict[str, list[int]] = {}
+            for row in rows:
+                if self.fates[row] != _REJECTED:
+                    by_id.setdefault(self.id_at(row), []).append(row)
             by_id.pop("", None)  # a row that --where leaves out may have no id
             if len(by_id) > 1:
                 self._note_lost_zeros(by_id)
@@ -2142,47 +2150,75 @@ class _Ledger:
                 self._settle_id(same_id)
         self.totals = {shop: totals for shop, totals in self.totals.items() if totals["orders"]}
 
+    def _book(self, shop: str, orders: int, qty: int, cents: int) -> None:
+        totals = self.totals[shop]
+        totals["orders"] += orders
+        totals["qty"] += qty
+        totals["amount_cents"] += cents
+
     def _settle_id(self, rows: list[int]) -> None:
         has_keys = self.plan.params["key"]
         for duplicates in _group_by(self.key_at, rows).values() if has_keys else [rows]:
             if len(duplicates) > 1:
                 self._settle_duplicates(duplicates)
-        shops = [self.shops[row] for row in self.counted(rows)]
-        for shop, times in Counter(shops).items() if len(shops) > 1 else ():
-            self.totals[shop]["orders"] -= times - 1
+        shops = set()
+        for row in rows:  # an order counts once in each shop
+            if self.fates[row] == _COUNTED:
+                self.totals[self.shops[row]]["orders"] -= self.shops[row] in shops
+                shops.add(self.shops[row])
 
     def _settle_duplicates(self, rows: list[int]) -> None:
-        files = list(map(self.file_at, rows))
-        standing = {
-            "last": slice(-1, None),
-            "first": slice(1),
-            "sum": slice(None),
-            "last-drop": slice(files.index(files[-1]), None),
-        }
-        cents = [self.cents[row] if self.fates[row] == _COUNTED else 0 for row in rows]
-        for way, span in standing.items():
-            self.totals_by_way[way] -= sum(cents) - sum(cents[span])
+        files = [self.files[row] for row in rows]
+        last_drop = files.index(files[-1])
+        cents = [0 if self.fates[row] else self.cents[row] for row in rows]
+        self.totals_by_way["last"] -= sum(cents[:-1])
+        self.totals_by_way["first"] -= sum(cents[1:])
+        self.totals_by_way["last-drop"] -= sum(cents[:last_drop])
 
         way = self.plan.params["duplicates"]
-        winners = rows[standing[way]]
-        losers = rows[1:] if way == "first" else rows[: -len(winners)]
         if way == "sum":
             self._note(_OVERLAP, rows[files.count(files[0]) :], rows[0])
+            self._note_copied_addends(self.counted(rows))
         elif way == "last-drop":
-            self._note_other_sums(losers, winners)
+            self._supersede_orders(rows[:last_drop], rows[last_drop:])
+            self._note_copied_addends(self.counted(rows[last_drop:]))
+        elif way == "last":
+            self._supersede_rows(rows[:-1], rows[-1])
         else:
-            self._note_corrections(losers, winners[0])
-        if len(winners) > 1:
-            self._note_copied_addends(self.counted(winners))
+            self._supersede_rows(rows[1:], rows[0])
+
+    def _supersede_rows(self, losers: list[int], winner: int) -> None:
+        for row in losers:
+            if self.cents[row] != self.cents[winner] or self._shop_qty_and_fate(
+                row
+            ) != self._shop_qty_and_fate(winner):
+                self.clashes[_CORRECTED].append(row)
+            elif self.fates[row] == _COUNTED and self.files[row] == self.files[winner]:
+                self.clashes[_EQUAL_ROW].append(row)
+            self._supersede(row, winner)
+
+    def _shop_qty_and_fate(self, row: int) -> tuple[str, int, int]:
+        return self.shops[row], self.qtys[row], self.fates[row]
+
+    def _supersede_orders(self, losers: list[int], winners: list[int]) -> None:
+        """All of an order's rows in one drop stand or fall together."""
+
+        def sums(rows: list[int]) -> tuple[int, int]:
+            return self.money(rows), self.money(self.counted(rows))
+
+        for in_one_drop in _group_by(self.files.__getitem__, losers).values():
+            if sums(in_one_drop) != sums(winners):
+                self.clashes[_OTHER_SUM].extend(in_one_drop)
         for row in losers:
             self._supersede(row, winners[-1])
 
     def _supersede(self, row: int, winner: int) -> None:
+        cents = self.cents[row]
+        by_fate = self.cents_by_fate[self.files[row]]
+        by_fate[self.fates[row]] -= cents
+        by_fate[_SUPERSEDED] += cents
         if self.fates[row] == _COUNTED:
-            totals = self.totals[self.shops[row]]
-            totals["orders"] -= 1
-            totals["qty"] -= self.qtys[row]
-            totals["amount_cents"] -= self.cents[row]
+            self._book(self.shops[row], -1, -self.qtys[row], -cents)
         self.fates[row] = _SUPERSEDED
         self.rivals[row] = winner
 
@@ -2190,22 +2226,6 @@ class _Ledger:
         for row in rows:
             self.clashes[clash].append(row)
             self.rivals[row] = rival
-
-    def _note_corrections(self, losers: list[int], winner: int) -> None:
-        for row in losers:
-            columns: list[Sequence[Any]] = [self.cents, self.shops, self.qtys, self.fates]
-            if any(column[row] != column[winner] for column in columns):
-                self._note(_CORRECTED, [row], winner)
-            elif self.fates[row] == _COUNTED and self.file_at(row) == self.file_at(winner):
-                self._note(_EQUAL_ROW, [row], winner)
-
-    def _note_other_sums(self, losers: list[int], winners: list[int]) -> None:
-        def sums(rows: list[int]) -> tuple[int, int]:
-            return self.money(rows), self.money(self.counted(rows))
-
-        for in_one_drop in _group_by(self.file_at, losers).values():
-            if sums(in_one_drop) != sums(winners):
-                self._note(_OTHER_SUM, in_one_drop, winners[-1])
 
     def _note_copied_addends(self, rows: list[int]) -> None:
         self.orders_with_several_rows += len(rows) > 1
@@ -2221,7 +2241,7 @@ class _Ledger:
             lambda row: self.id_at(row).lstrip("0"), spellings
         ).values():
             for row in others:
-                is_elsewhere = self.file_at(row) != self.file_at(first)
+                is_elsewhere = self.files[row] != self.files[first]
                 if is_elsewhere and self.key_at(row) == self.key_at(first):
                     self._note(_LOST_ZEROS, [row], first)
 
@@ -2358,7 +2378,7 @@ class _Rows(NamedTuple):
     qtys: Sequence[int]
     cents: Sequence[int]
     fates: bytearray
-    booked_cents: int = 0  # of all but the rejected rows
+    cents_by_fate: Sequence[int] = bytes(len(_FATES))  # rejected rows book none
     shop_sums: Sequence[tuple[str, int, int, int]] = ()  # counted rows, their qty and their money
     keys: _Texts | None = None  # the cells of all --key columns, as one text
     addends: Mapping[str, Sequence[int]] = {}  # if a row's money has several parts
@@ -2397,7 +2417,8 @@ def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault
     table, plan = calculator.table, calculator.plan
     ids = calculator.name(plan.roles["order_id"])
     shops = calculator.read(plan.term(plan.roles["shop"]), "text")
-    coded_shops = _CodedTexts.of(shops.values).cleaned()
+    coded_shops = _CodedTexts.of(shops.values)
+    coded_shops = coded_shops._replace(values=_clean_texts(coded_shops.values))
     if "" in coded_shops.values:
         shops = calculator.name(plan.roles["shop"])
     keys = [calculator.read(plan.term(name), "text") for name in plan.params["key"]]
@@ -2417,6 +2438,7 @@ def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault
     cents = _with_values_at(unpriced, 0, money.values)
     for index in faults:
         fates[index] = _REJECTED
+    shop_sums, cents_by_fate = _sum_rows(coded_shops, qtys, cents, fates)
 
     rows = _Rows(
         file=table.file,
@@ -2427,8 +2449,8 @@ def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault
         qtys=_compact_ints(qtys),
         cents=_compact_ints(cents),
         fates=fates,
-        booked_cents=sum(cents) - sum(cents[index] for index in faults),
-        shop_sums=_sum_by_shop(coded_shops, qtys, cents, fates),
+        cents_by_fate=cents_by_fate,
+        shop_sums=shop_sums,
         keys=_pack_texts(list(map(repr, identities))) if keys else None,
         addends=_keep_addends(summer),
         cells=_keep_cells(calculator),
@@ -2494,19 +2516,23 @@ def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
     return table
 
 
-def _sum_by_shop(
+def _sum_rows(
     shops: _CodedTexts, qtys: list[int], cents: list[int], fates: bytearray
-) -> list[tuple[str, int, int, int]]:
-    """Workers do this, to spare the one process that holds the ledger."""
+) -> tuple[list[tuple[str, int, int, int]], list[int]]:
+    """By shop and by fate. Workers do this, to spare the one process that holds the ledger."""
     rows = [0] * len(shops.values)
     qty_sums = rows.copy()
     cent_sums = rows.copy()
+    by_fate = [0] * len(_FATES)
     for code, qty, amount, fate in zip(shops.codes, qtys, cents, fates, strict=True):
-        if not fate:
+        if fate:
+            by_fate[fate] += amount
+        else:
             rows[code] += 1
             qty_sums[code] += qty
             cent_sums[code] += amount
-    return list(zip(shops.values, rows, qty_sums, cent_sums, strict=True))
+    by_fate[_COUNTED], by_fate[_REJECTED] = sum(cent_sums), 0
+    return list(zip(shops.values, rows, qty_sums, cent_sums, strict=True)), by_fate
 
 
 def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
@@ -3384,601 +3410,7 @@ def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
         raise _usage_error(f"{flag}: the pattern {_quote(pattern)} is not valid: {error}") from None
 
 
-# ==== 9. Contracts ================================================================================
-#
-# Upstream changes its files without telling. In come a drop's table and a contract. Out go the
-# breaches, each with its owner and the outputs that it reaches, and on request the rows cast to type.
-#
-#     amount: median [5, 500]      tonight's median is 4,200      ->   change_unit
-#
-# The hard part is to check and to conform by one rule, so that what passed is what is written. Both
-# are the same cast. Rows that were skipped as bad are not checked again.
-
-_BreachKind = Literal[
-    "drop_column",
-    "rename_column",
-    "change_type",
-    "change_unit",
-    "shop_unit",
-    "row_count",
-    "null",
-    "range",
-    "unique",
-    "add_allowed_value",
-    "add_column",
-    "dropped_field",
-]
-_Reaction = Literal["stop", "warn", "pass"]
-
-_MIN_ROWS_FOR_SHOP_MEDIAN = 20
-
-# Any other kind stops the run, unless the contract's `on_change` says otherwise.
-_DEFAULT_REACTIONS: dict[str, _Reaction] = {
-    "shop_unit": "warn",
-    "add_allowed_value": "warn",
-    "add_column": "pass",
-    "dropped_field": "warn",
-}
-
-
-class _Contract(TypedDict, total=False):
-    """The one form that every kind of contract takes in params."""
-
-    source: str
-    owner: str
-    updated: str
-    known_columns: list[str]
-    required_columns: list[dict[str, Any]]
-    optional_columns: list[dict[str, Any]]
-    row_count: dict[Literal["daily_min", "daily_max"], int]
-    change_policy: dict[_BreachKind, str]
-    on_change: dict[_BreachKind, _Reaction]
-
-
-class _FileField(TypedDict, total=False):
-    """A column, as a contract file may describe it."""
-
-    name: Required[str]
-    aliases: list[str]
-    type: str
-    unit: str
-    nullable: bool
-    max_null_rate: int | str
-    min: int | str
-    max: int | str
-    unique: bool
-    allowed: list[str | int | bool]
-    median: list[int | str]
-    note: str
-
-
-class _Field(_FileField, total=False):
-    """A column, or a part of one, with what an Iceberg table may add."""
-
-    default: Any
-    fields: list[Any]  # a struct's fields, a list's element, or a map's key and value
-
-
-class _Breach(NamedTuple):
-    kind: _BreachKind
-    column: str | None  # or the path of a nested field
-    cause: str
-    rows: int = 1
-    line: int | None = None
-
-
-def _contract_fields(contract: _Json | None) -> list[Any]:
-    if contract is None:
-        return []
-    return [*contract.get("required_columns", []), *contract.get("optional_columns", [])]
-
-
-def _field_keys(field: _Field) -> list[str]:
-    return _distinct(map(_column_key, [field["name"], *field.get("aliases", [])]))
-
-
-def _field_type(field: _Field) -> str:
-    has_numeric_rule = field.keys() & {"min", "max", "median"}
-    return field.get("type", "decimal" if has_numeric_rule else "string")
-
-
-def _rule_values(field: _Json, rule: str) -> list[Any]:
-    """The value or values of a rule, ready to be compared with the field's cells."""
-    kind = _field_type(cast(_Field, field))
-    if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
-        kind = "decimal"
-    values = field[rule] if isinstance(field[rule], list) else [field[rule]]
-    return [_cast_scalar(_clean_text(_json_cell(value)), kind, _Notation()) for value in values]
-
-
-# ---- Holding a drop against its contract ---------------------------------------------------------
-
-
-def _enforce_contract(
-    table: _Table, rows: int, plan: _Plan, conform: bool
-) -> tuple[bytes, list[Finding]]:
-    """The conformed rows, if they were asked for, and the findings. `rows` counts bad rows too."""
-    contract = cast(_Contract, plan.params["contract"])
-    breaches = [*_check_column_names(table, rows, plan), *_check_row_count(rows, contract)]
-    columns = {}
-    for field in _contract_fields(contract):
-        name = field["name"]
-        if table.find(name):
-            columns[name], column_breaches = _check_column(table, name, field, plan)
-            breaches += column_breaches
-            if field == _amount_field(plan):
-                breaches += _check_shop_medians(table, columns[name], field, plan)
-        else:
-            columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
-    if conform:
-        breaches = _with_dropped_fields(breaches, table, contract)
-    findings = [_breach_finding(breach, table, plan) for breach in breaches]
-    if not conform or _stops(findings):
-        return b"", findings
-    return _format_conformed(columns, len(table.lines)), findings
-
-
-def _format_conformed(columns: dict[str, list[Any]], rows: int) -> bytes:
-    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}")
-    records = ({name: values[index] for name, values in columns.items()} for index in range(rows))
-    text = "".join(f"{encoder.encode(record)}\n" for record in records)
-    return text.encode("utf-8", "backslashreplace")
-
-
-def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Breach]:
-    """The columns that are missing or new. A missing one was renamed if a new one fits it."""
-    contract = cast(_Contract, plan.params["contract"])
-    known = {*chain(*plan.aliases.values()), *map(_column_key, contract.get("known_columns", []))}
-    known.update(_exact_key(name) for names in plan.table_fields.values() for name in names)
-    new_names = [name for key, name in table.names.items() if key not in known]
-    for name, field in _required_columns(plan).items():
-        if table.find(name):
-            continue
-        new_name = _likely_new_name(table, field, new_names, plan) if field else None
-        if new_name:
-            new_names.remove(new_name)
-            cause = (
-                f"is missing, and the new column {_quote(new_name)} fits its rules; "
-                "if it is the same, add an alias"
-            )
-            yield _Breach("rename_column", name, cause, rows)
-        else:
-            yield _Breach("drop_column", name, _why_missing(table, name, plan), rows)
-    for name in new_names:
-        yield _Breach("add_column", name, "is new", table.count_filled(name))
-
-
-def _required_columns(plan: _Plan) -> dict[str, _Field | None]:
-    """The columns that the contract or the run needs, with the contract's field for each."""
-    contract = plan.params["contract"] or {}
-    fields = {key: field for field in _contract_fields(contract) for key in _field_keys(field)}
-    required = {field["name"]: field for field in contract.get("required_columns", [])}
-    for name in plan.needed:
-        field = fields.get(_column_key(name))
-        required[field["name"] if field else name] = field
-    return required
-
-
-def _likely_new_name(table: _Table, field: _Field, new_names: list[str], plan: _Plan) -> str | None:
-    for name in _most_alike_first(field["name"], new_names):
-        _, breaches = _check_column(table, name, field, plan)
-        if table.count_filled(name) and not breaches:
-            return name
-    return None
-
-
-def _check_row_count(rows: int, contract: _Contract) -> Iterator[_Breach]:
-    limits: Mapping[Any, int] = contract.get("row_count", {})
-    for rule, is_beyond in (("daily_min", lt), ("daily_max", gt)):
-        if rule in limits and is_beyond(rows, limits[rule]):
-            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limits[rule]:,}"
-            yield _Breach("row_count", None, cause, rows)
-
-
-class _CastColumn(NamedTuple):
-    table: _Table
-    name: str  # in the table
-    field: _Field
-    values: list[Any]  # None where the cell is blank, or does not fit
-    present: list[Any]  # the values that are not None
-
-    def breach(self, kind: _BreachKind, indexes: list[int], cause: str) -> _Breach:
-        return _Breach(kind, self.field["name"], cause, len(indexes), self.table.lines[indexes[0]])
-
-
-def _check_column(
-    table: _Table, name: str, field: _Field, plan: _Plan
-) -> tuple[list[Any], list[_Breach]]:
-    """Cast a column, and hold its values against the field's rules."""
-    values, breaches = _cast_column(table, name, field, plan)
-    present = [value for value in values if value is not None]
-    column = _CastColumn(table, name, field, values, present)
-    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate, _check_median):
-        breaches += check(column)
-    return values, breaches
-
-
-def _check_range(column: _CastColumn) -> Iterator[_Breach]:
-    for rule, extreme, is_beyond in (("min", min, lt), ("max", max, gt)):
-        if rule not in column.field or not column.present:
-            continue
-        (bound,) = _rule_values(column.field, rule)
-        if is_beyond(extreme(column.present), bound):
-            beyond = {value for value in column.present if is_beyond(value, bound)}
-            indexes = list(_indexes_of(beyond, column.values))
-            cause = f"{column.values[indexes[0]]} is beyond the {rule} of {column.field.get(rule)}"
-            yield column.breach("range", indexes, cause)
-
-
-def _check_unique(column: _CastColumn) -> Iterator[_Breach]:
-    if not column.field.get("unique") or len(set(column.present)) == len(column.present):
-        return
-    first_indexes: dict[Any, int] = {}
-    repeats = []
-    for index, value in enumerate(column.values):
-        if value is not None and first_indexes.setdefault(value, index) != index:
-            repeats.append(index)
-    value = column.values[repeats[0]]
-    first_line = column.table.lines[first_indexes[value]]
-    cause = f"{_quote(str(value))} is also on line {first_line}, and must be unique"
-    yield column.breach("unique", repeats, cause)
-
-
-def _check_allowed(column: _CastColumn) -> Iterator[_Breach]:
-    if "allowed" not in column.field:
-        return
-    new_values = set(column.present) - set(_rule_values(column.field, "allowed"))
-    if new_values:
-        new = _quote_list(sorted(map(str, new_values)))
-        allowed = _quote_list(map(str, column.field["allowed"]))
-        indexes = list(_indexes_of(new_values, column.values))
-        yield column.breach(
-            "add_allowed_value", indexes, f"has the new value {new}; allowed: {allowed}"
-        )
-
-
-def _check_null_rate(column: _CastColumn) -> Iterator[_Breach]:
-    field = column.field
-    rows = len(column.values)
-    if "max_null_rate" not in field or field.get("nullable") is False:
-        return
-    if len(column.present) == rows:
-        return
-    cells = column.table.column(column.name)
-    blanks = [index for index, cell in enumerate(cells) if not cell.strip()]
-    (rate,) = _rule_values(field, "max_null_rate")
-    allowed, among = rate.as_integer_ratio()
-    if len(blanks) * among > allowed * rows:
-        share = len(blanks) / rows
-        cause = f"is empty in {share:.1%} of rows; max_null_rate is {field['max_null_rate']}"
-        yield column.breach("null", blanks, cause)
-
-
-def _check_median(column: _CastColumn) -> Iterator[_Breach]:
-    if "median" in column.field and column.present:
-        cause = _why_unit_changed(column.present, column.field)
-        if cause:
-            yield _Breach("change_unit", column.field["name"], cause, len(column.present))
-
-
-def _check_shop_medians(
-    table: _Table, amounts: list[Any], field: _Field, plan: _Plan
-) -> Iterator[_Breach]:
-    """One shop's change of unit barely moves the drop's median."""
-    present = [amount for amount in amounts if amount is not None]
-    if "median" not in field or not present or _why_unit_changed(present, field):
-        return
-    shops = _clean_texts(table.column(plan.roles["shop"]))
-    with_amount = (index for index, amount in enumerate(amounts) if amount is not None)
-    for shop, indexes in _group_by(shops.__getitem__, with_amount).items():
-        if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
-            cause = _why_unit_changed(_look_up_all(indexes, amounts), field)
-            if cause:
-                cause = f"of the shop {_quote(shop)} {cause}"
-                line = table.lines[indexes[0]]
-                yield _Breach("shop_unit", field["name"], cause, len(indexes), line)
-
-
-def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
-    low, high = _rule_values(field, "median")
-    below = sum(map(low.__gt__, values))
-    above = sum(map(high.__lt__, values))
-    if 2 * max(below, above) < len(values):  # counting spares most drops the sort
-        return None
-    median = _exact_median(values)
-    if low <= median <= high:
-        return None
-    return (
-        f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}, "
-        f"so it may no longer be in {field.get('unit', 'the same unit')}"
-    )
-
-
-def _exact_median(values: list[Any]) -> Any:
-    from fractions import Fraction
-    from statistics import median_high, median_low
-
-    return (Fraction(median_low(values)) + Fraction(median_high(values))) / 2
-
-
-def _with_dropped_fields(
-    breaches: list[_Breach], table: _Table, contract: _Contract
-) -> list[_Breach]:
-    """Add each field that the conformed file will lack, in place of a mere note that it is new."""
-    defined = [field["name"] for field in _contract_fields(contract)]
-    undefined = {name: table.count_filled(name) for name in table.names_other_than(defined)}
-    for breach in breaches:
-        if breach.kind == "add_column":
-            undefined[str(breach.column)] = breach.rows
-    dropped = {path: rows for path, rows in undefined.items() if rows}
-    if _breach_severity("add_column", contract) == "note":
-        breaches = [
-            breach
-            for breach in breaches
-            if breach.kind != "add_column" or breach.column not in dropped
-        ]
-    cause = "is not in the contract, so the conformed file lacks it"
-    return breaches + [_Breach("dropped_field", path, cause, n) for path, n in dropped.items()]
-
-
-def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
-    reaction = contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(kind, "stop")
-    return "note" if reaction == "pass" else reaction
-
-
-def _breach_finding(breach: _Breach, table: _Table, plan: _Plan) -> Finding:
-    """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
-    contract = cast(_Contract, plan.params["contract"])
-    affects = _outputs_affected_by(breach.column, plan)
-    what = breach.cause
-    if breach.column:
-        what = f"{breach.column} {breach.cause} ({_plural(breach.rows, 'row')})"
-    sentences = {
-        breach.kind: what,
-        "Agreed": contract.get("change_policy", {}).get(breach.kind),
-        "Affects": ", ".join(affects) or "no output column",
-        "Owner": contract.get("owner"),
-    }
-    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
-    lacks_needed_column = affects and breach.kind in ("drop_column", "rename_column")
-    severity = "stop" if lacks_needed_column else _breach_severity(breach.kind, contract)
-    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
-    return finding | {"rows": breach.rows, "affects": affects, "owner": contract.get("owner")}
-
-
-def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
-    if not column:
-        return sorted(_OUTPUT_COLUMNS)
-    keys = plan.aliases.get(_column_key(column), [])
-    outputs = {edge.output for edge in plan.edges if _column_key(edge.input) in keys}
-    return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
-
-
-def _amount_field(plan: _Plan) -> _Field | None:
-    keys = plan.aliases.get(_column_key(plan.money_columns[0]), [])
-    fields = _contract_fields(plan.params["contract"])
-    return next((field for field in fields if _column_key(field["name"]) in keys), None)
-
-
-# ---- Casts, which check a type and conform a value in one step -----------------------------------
-
-_NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
-_NESTED_TYPES = ("struct", "list", "map")
-_INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
-_BOOLEANS = {
-    **dict.fromkeys(["true", "t", "yes", "1"], True),
-    **dict.fromkeys(["false", "f", "no", "0"], False),
-}
-
-
-def _cast_column(
-    table: _Table, name: str, field: _Field, plan: _Plan
-) -> tuple[list[Any], list[_Breach]]:
-    """A column cast to a field, and what did not fit."""
-    cells = table.column(name)
-    notation = _count_notation(plan)._replace(
-        sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
-    )
-    if not table.is_json and not table.faults_in(name):
-        plain = _cast_plain_column(cells, _field_type(field), notation)
-        if plain:
-            return plain, []
-
-    def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
-        caster = _Caster(notation)
-        return caster.cast(_cell_value(cell), field, field["name"]), caster.breaches
-
-    outcomes = _convert_cached(cast_cell, cells)
-    values = [value for value, _ in outcomes]
-    by_line = zip(table.lines, outcomes, strict=True)
-    return values, _merge_breaches({line: breaches for line, (_, breaches) in by_line if breaches})
-
-
-def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
-    """The fast path: a whole column at once, where one look shows that every cell fits."""
-    if kind == "string":
-        texts = _clean_texts(cells)
-        return texts if all(texts) else None
-    if kind == "integer":
-        numbers = _parse_numbers(cells, notation)
-        return numbers.values if not numbers.faults and numbers.scale == 0 else None
-    if kind == "decimal" and notation.mark == "." and _are_plain_numbers(cells):
-        from decimal import Decimal
-
-        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
-    return None
-
-
-def _cell_value(cell: str) -> Any:
-    if isinstance(cell, _Nested):
-        return cell.value
-    if type(cell) is not str:  # its class says what it is, and cleaning would lose that
-        return cell
-    return _clean_text(cell) or None
-
-
-def _merge_breaches(by_line: dict[int, list[_Breach]]) -> list[_Breach]:
-    """One breach for each kind and path: the first, with the number of rows that have one."""
-    firsts: dict[tuple[str, str | None], _Breach] = {}
-    rows: Counter[tuple[str, str | None]] = Counter()
-    for line, breaches in by_line.items():
-        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
-        for breach in breaches:
-            if (breach.kind, breach.column) not in firsts:
-                firsts[breach.kind, breach.column] = breach._replace(line=line)
-    return [breach._replace(rows=rows[group]) for group, breach in firsts.items()]
-
-
-class _Caster:
-    """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
-
-    def __init__(self, notation: _Notation, breaches: list[_Breach] | None = None) -> None:
-        self.notation = notation
-        self.breaches = [] if breaches is None else breaches
-
-    def cast(self, value: Any, field: _Field, path: str) -> Any:
-        kind = _field_type(field)
-        if value is _ABSENT and "default" in field:
-            return _Caster(_Notation(), self.breaches).cast(field["default"], field, path)
-        is_blank = kind != "string" and isinstance(value, str) and not value.strip()
-        if value is None or value is _ABSENT or is_blank:
-            if field.get("nullable") is False:
-                self.breaches.append(_Breach("null", path, "is empty, and may not be"))
-            return None
-        try:
-            if kind in _NESTED_TYPES:
-                return self._cast_nested(value, kind, field.get("fields", []), path)
-            return _cast_scalar(_json_cell(value), kind, self.notation)
-        except (ValueError, OverflowError, RecursionError) as error:
-            cause = f"{_quote(_json_cell(value))} {error}; its type is {kind}"
-            self.breaches.append(_Breach("change_type", path, cause))
-            return None
-
-    def _cast_nested(self, value: Any, kind: str, parts: list[_Field], path: str) -> Any:
-        if isinstance(value, str):  # a CSV cell may hold JSON
-            value = _parse_json(value)
-        if kind == "list" and isinstance(value, list):
-            return [self.cast(item, parts[0], path) for item in value]
-        if kind == "struct" and isinstance(value, dict):
-            return self._cast_struct(value, parts, path)
-        if kind == "map" and isinstance(value, dict):
-            value = [{"key": key, "value": item} for key, item in value.items()]
-        if kind == "map" and _has_shape(value, list[dict[str, Any]]):
-            return self._cast_map(value, parts, path)
-        raise ValueError(f"is not a {kind}")
-
-    def _cast_map(self, pairs: list[dict[str, Any]], parts: list[_Field], path: str) -> list[Any]:
-        entries = [self._cast_struct(pair, parts, path) for pair in pairs]
-        keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
-        if len(set(keys)) < len(keys):
-            raise ValueError("has a key twice")
-        return entries
-
-    def _cast_struct(self, value: dict[str, Any], fields: list[_Field], path: str) -> Any:
-        exact_names = {field["name"] for field in fields}
-        rest = {name: item for name, item in value.items() if name not in exact_names}
-        struct = {}
-        for field in fields:
-            name = field["name"]
-            alike = (
-                other for key in _field_keys(field) for other in rest if _column_key(other) == key
-            )
-            item = value[name] if name in value else rest.pop(next(alike, name), _ABSENT)
-            struct[name] = self.cast(item, field, f"{path}.{name}")
-        for name, item in rest.items():
-            rows = 0 if item is None else 1
-            self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
-        return struct
-
-
-def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
-    """A ValueError completes the sentence "The cell ..."."""
-    if not _is_supported_type(kind):
-        raise ValueError("is of a type that is not supported, and so can only be left empty")
-    if isinstance(cell, _Nested):
-        raise ValueError("is not a single value")
-    if isinstance(cell, _Faulty):
-        raise ValueError(cell.why)
-    if kind == "string":
-        return str(cell)
-    if kind in ("float", "double"):
-        return _cast_float(cell, kind, notation._replace(is_wary=False))
-    if kind == "decimal":
-        return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
-    if kind.startswith(_NUMERIC_TYPES):
-        return _cast_fixed_point(cell, kind, notation)
-    if kind.startswith(("date", "time")):
-        return _cast_time(cell, kind, notation.date_format)
-    text = _fold(cell)
-    if kind == "boolean" and text in _BOOLEANS:
-        return _BOOLEANS[text]
-    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
-        return text
-    raise ValueError(f"is not a {kind}")
-
-
-def _as_decimal(value: int, scale: int) -> Any:
-    from decimal import Decimal
-
-    return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
-
-
-def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
-    if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
-        return float(_fold(cell))
-    value, scale = _parse_table_number(cell, notation)
-    exact = _as_decimal(value, scale)
-    (stored,) = array("f" if kind == "float" else "d", [float(exact)])
-    if abs(stored) == float("inf") or (value and not stored):
-        raise ValueError("is out of range")
-    digits = max(len(str(abs(value)).rstrip("0")), 1)
-    if notation.is_legacy and type(exact)(f"{stored:.{digits - 1}e}") != exact:
-        raise ValueError("would lose digits")
-    return float(exact)
-
-
-def _parse_table_number(cell: str, notation: _Notation) -> tuple[int, int]:
-    """The type sets the limit here. The smallest double has some 340 decimals."""
-    return _parse_number(cell, notation, _MAX_DIGITS if notation.is_legacy else 400)
-
-
-def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
-    """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
-    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
-    notation = notation._replace(is_wary=notation.is_wary and places < 3)
-    value, scale = _parse_table_number(cell, notation)
-    value, lost = divmod(value * 10**places, 10**scale)
-    if lost:
-        raise ValueError("would lose digits")
-    bound = _INTEGER_BOUNDS.get(kind)
-    fits = -bound <= value < bound if bound else abs(value) < 10**precision
-    if not fits:
-        raise ValueError("is too large")
-    return _as_decimal(value, places) if kind.startswith("decimal") else value
-
-
-def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
-    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
-    from datetime import UTC
-
-    moment = _parse_formatted(cell, date_format) if date_format and kind != "time" else None
-    moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
-    has_zone = moment.tzinfo is not None
-    try:
-        iso = (moment.astimezone(UTC) if has_zone else moment).isoformat()
-    except OverflowError:
-        raise ValueError(_OFF_THE_CALENDAR) from None
-    if has_zone and kind not in ("timestamp", "timestamptz"):
-        raise ValueError("has a time zone, which would be lost")
-    if kind == "timestamptz" and not has_zone:
-        raise ValueError("has no time zone")
-    day, _, clock = str(iso).partition("T")
-    if kind == "date" and clock != "00:00:00":
-        raise ValueError("has a time of day, which would be lost")
-    return {"date": day, "time": clock}.get(kind, f"{day}T{clock}")
-
-
-# ==== 10. Contract files ==========================================================================
+# ==== 9. Contract files ===========================================================================
 #
 # A contract may be TOML, JSON, YAML or an Iceberg table. In comes its path, and out goes the one
 # form in which params record it.
@@ -3987,15 +3419,6 @@ def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
 #
 # The hard part is YAML, which the standard library lacks. A small part of it is read here, and all
 # else is refused with its line. A scalar gets the type that its key calls for, so NO stays text.
-
-_FILE_TYPES = ("string", "integer", "decimal", "boolean", "date", "timestamp")
-# Iceberg's timestamp must have no zone, while a contract file's may. So it becomes timestamp_ntz.
-_TABLE_TYPES = (
-    *_FILE_TYPES,
-    *_NESTED_TYPES,
-    *("int", "long", "float", "double", r"decimal\(\d\d?, ?\d\d?\)"),
-    *("time", "timestamp_ntz", "timestamptz", "uuid"),
-)
 
 
 def _find_contract_file(path: _Path) -> str:
@@ -4097,11 +3520,6 @@ def _field_faults(
     for index, part in enumerate(parts):
         faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table, is_optional)
     return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
-
-
-@cache
-def _is_supported_type(kind: str) -> bool:
-    return bool(re.fullmatch("|".join(_TABLE_TYPES), kind))
 
 
 def _rule_faults(field: _Field) -> Iterator[str]:
@@ -4481,6 +3899,619 @@ def _table_default(value: Any, kind: Any) -> Any:
         return [{"key": key, "value": item} for key, item in zip(keys, items, strict=False)]
     given = [part for part in parts if str(part["id"]) in value]
     return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
+
+
+# ==== 10. Contracts ===============================================================================
+#
+# Upstream changes its files without telling. In come a drop's table and a contract. Out go the
+# breaches, each with its owner and the outputs that it reaches, and on request the rows cast to type.
+#
+#     amount: median [5, 500]      tonight's median is 4,200      ->   change_unit
+#
+# The hard part is to check and to conform by one rule, so that what passed is what is written. Both
+# are the same cast. Rows that were skipped as bad are not checked again.
+
+_BreachKind = Literal[
+    "drop_column",
+    "rename_column",
+    "change_type",
+    "change_unit",
+    "shop_unit",
+    "row_count",
+    "null",
+    "range",
+    "unique",
+    "add_allowed_value",
+    "add_column",
+    "dropped_field",
+]
+_Reaction = Literal["stop", "warn", "pass"]
+
+_MIN_ROWS_FOR_SHOP_MEDIAN = 20
+
+# Any other kind stops the run, unless the contract's `on_change` says otherwise.
+_DEFAULT_REACTIONS: dict[str, _Reaction] = {
+    "shop_unit": "warn",
+    "add_allowed_value": "warn",
+    "add_column": "pass",
+    "dropped_field": "warn",
+}
+
+
+class _Contract(TypedDict, total=False):
+    """The one form that every kind of contract takes in params."""
+
+    source: str
+    owner: str
+    updated: str
+    known_columns: list[str]
+    required_columns: list[dict[str, Any]]
+    optional_columns: list[dict[str, Any]]
+    row_count: dict[Literal["daily_min", "daily_max"], int]
+    change_policy: dict[_BreachKind, str]
+    on_change: dict[_BreachKind, _Reaction]
+
+
+class _FileField(TypedDict, total=False):
+    """A column, as a contract file may describe it."""
+
+    name: Required[str]
+    aliases: list[str]
+    type: str
+    unit: str
+    nullable: bool
+    max_null_rate: int | str
+    min: int | str
+    max: int | str
+    unique: bool
+    allowed: list[str | int | bool]
+    median: list[int | str]
+    note: str
+
+
+class _Field(_FileField, total=False):
+    """A column, or a part of one, with what an Iceberg table may add."""
+
+    default: Any
+    fields: list[Any]  # a struct's fields, a list's element, or a map's key and value
+
+
+class _Breach(NamedTuple):
+    kind: _BreachKind
+    column: str | None  # or the path of a nested field
+    cause: str
+    rows: int = 1
+    line: int | None = None
+
+
+def _contract_fields(contract: _Json | None) -> list[Any]:
+    if contract is None:
+        return []
+    return [*contract.get("required_columns", []), *contract.get("optional_columns", [])]
+
+
+def _field_keys(field: _Field) -> list[str]:
+    return _distinct(map(_column_key, [field["name"], *field.get("aliases", [])]))
+
+
+def _field_type(field: _Field) -> str:
+    has_numeric_rule = field.keys() & {"min", "max", "median"}
+    return field.get("type", "decimal" if has_numeric_rule else "string")
+
+
+def _rule_values(field: _Json, rule: str) -> list[Any]:
+    """The value or values of a rule, ready to be compared with the field's cells."""
+    kind = _field_type(cast(_Field, field))
+    if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
+        kind = "decimal"
+    values = field[rule] if isinstance(field[rule], list) else [field[rule]]
+    return [_cast_scalar(_clean_text(_json_cell(value)), kind, _Notation()) for value in values]
+
+
+# ---- Holding a drop against its contract ---------------------------------------------------------
+
+
+def _enforce_contract(
+    table: _Table, rows: int, plan: _Plan, conform: bool
+) -> tuple[bytes, list[Finding]]:
+    """The conformed rows, if they were asked for, and the findings. `rows` counts bad rows too."""
+    contract = cast(_Contract, plan.params["contract"])
+    breaches = [*_check_column_names(table, rows, plan), *_check_row_count(rows, contract)]
+    columns = {}
+    for field in _contract_fields(contract):
+        name = field["name"]
+        if table.find(name):
+            columns[name], column_breaches = _check_column(table, name, field, plan)
+            breaches += column_breaches
+            if field == _amount_field(plan):
+                breaches += _check_shop_medians(table, columns[name], field, plan)
+        else:
+            columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
+    if conform:
+        breaches = _with_dropped_fields(breaches, table, contract)
+    findings = [_breach_finding(breach, table, plan) for breach in breaches]
+    if not conform or _stops(findings):
+        return b"", findings
+    return _format_conformed(columns, len(table.lines)), findings
+
+
+def _format_conformed(columns: dict[str, list[Any]], rows: int) -> bytes:
+    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}")
+    records = ({name: values[index] for name, values in columns.items()} for index in range(rows))
+    text = "".join(f"{encoder.encode(record)}\n" for record in records)
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Breach]:
+    """The columns that are missing or new. A missing one was renamed if a new one fits it."""
+    contract = cast(_Contract, plan.params["contract"])
+    known = {*chain(*plan.aliases.values()), *map(_column_key, contract.get("known_columns", []))}
+    known.update(_exact_key(name) for names in plan.table_fields.values() for name in names)
+    new_names = [name for key, name in table.names.items() if key not in known]
+    for name, field in _required_columns(plan).items():
+        if table.find(name):
+            continue
+        new_name = _likely_new_name(table, field, new_names, plan) if field else None
+        if new_name:
+            new_names.remove(new_name)
+            cause = (
+                f"is missing, and the new column {_quote(new_name)} fits its rules; "
+                "if it is the same, add an alias"
+            )
+            yield _Breach("rename_column", name, cause, rows)
+        else:
+            yield _Breach("drop_column", name, _why_missing(table, name, plan), rows)
+    for name in new_names:
+        yield _Breach("add_column", name, "is new", table.count_filled(name))
+
+
+def _required_columns(plan: _Plan) -> dict[str, _Field | None]:
+    """The columns that the contract or the run needs, with the contract's field for each."""
+    contract = plan.params["contract"] or {}
+    fields = {key: field for field in _contract_fields(contract) for key in _field_keys(field)}
+    required = {field["name"]: field for field in contract.get("required_columns", [])}
+    for name in plan.needed:
+        field = fields.get(_column_key(name))
+        required[field["name"] if field else name] = field
+    return required
+
+
+def _likely_new_name(table: _Table, field: _Field, new_names: list[str], plan: _Plan) -> str | None:
+    for name in _most_alike_first(field["name"], new_names):
+        _, breaches = _check_column(table, name, field, plan)
+        if table.count_filled(name) and not breaches:
+            return name
+    return None
+
+
+def _check_row_count(rows: int, contract: _Contract) -> Iterator[_Breach]:
+    limits: Mapping[Any, int] = contract.get("row_count", {})
+    for rule, is_beyond in (("daily_min", lt), ("daily_max", gt)):
+        if rule in limits and is_beyond(rows, limits[rule]):
+            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limits[rule]:,}"
+            yield _Breach("row_count", None, cause, rows)
+
+
+class _CastColumn(NamedTuple):
+    table: _Table
+    name: str  # in the table
+    field: _Field
+    values: list[Any]  # None where the cell is blank, or does not fit
+    present: list[Any]  # the values that are not None
+
+    def breach(self, kind: _BreachKind, indexes: list[int], cause: str) -> _Breach:
+        return _Breach(kind, self.field["name"], cause, len(indexes), self.table.lines[indexes[0]])
+
+
+def _check_column(
+    table: _Table, name: str, field: _Field, plan: _Plan
+) -> tuple[list[Any], list[_Breach]]:
+    """Cast a column, and hold its values against the field's rules."""
+    values, breaches = _cast_column(table, name, field, plan)
+    present = [value for value in values if value is not None]
+    column = _CastColumn(table, name, field, values, present)
+    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate, _check_median):
+        breaches += check(column)
+    return values, breaches
+
+
+def _check_range(column: _CastColumn) -> Iterator[_Breach]:
+    for rule, extreme, is_beyond in (("min", min, lt), ("max", max, gt)):
+        if rule not in column.field or not column.present:
+            continue
+        (bound,) = _rule_values(column.field, rule)
+        if is_beyond(extreme(column.present), bound):
+            beyond = {value for value in column.present if is_beyond(value, bound)}
+            indexes = list(_indexes_of(beyond, column.values))
+            cause = f"{column.values[indexes[0]]} is beyond the {rule} of {column.field.get(rule)}"
+            yield column.breach("range", indexes, cause)
+
+
+def _check_unique(column: _CastColumn) -> Iterator[_Breach]:
+    if not column.field.get("unique") or len(set(column.present)) == len(column.present):
+        return
+    first_indexes: dict[Any, int] = {}
+    repeats = []
+    for index, value in enumerate(column.values):
+        if value is not None and first_indexes.setdefault(value, index) != index:
+            repeats.append(index)
+    value = column.values[repeats[0]]
+    first_line = column.table.lines[first_indexes[value]]
+    cause = f"{_quote(str(value))} is also on line {first_line}, and must be unique"
+    yield column.breach("unique", repeats, cause)
+
+
+def _check_allowed(column: _CastColumn) -> Iterator[_Breach]:
+    if "allowed" not in column.field:
+        return
+    new_values = set(column.present) - set(_rule_values(column.field, "allowed"))
+    if new_values:
+        new = _quote_list(sorted(map(str, new_values)))
+        allowed = _quote_list(map(str, column.field["allowed"]))
+        indexes = list(_indexes_of(new_values, column.values))
+        yield column.breach(
+            "add_allowed_value", indexes, f"has the new value {new}; allowed: {allowed}"
+        )
+
+
+def _check_null_rate(column: _CastColumn) -> Iterator[_Breach]:
+    field = column.field
+    rows = len(column.values)
+    if "max_null_rate" not in field or field.get("nullable") is False:
+        return
+    if len(column.present) == rows:
+        return
+    cells = column.table.column(column.name)
+    blanks = [index for index, cell in enumerate(cells) if not cell.strip()]
+    (rate,) = _rule_values(field, "max_null_rate")
+    allowed, among = rate.as_integer_ratio()
+    if len(blanks) * among > allowed * rows:
+        share = len(blanks) / rows
+        cause = f"is empty in {share:.1%} of rows; max_null_rate is {field['max_null_rate']}"
+        yield column.breach("null", blanks, cause)
+
+
+def _check_median(column: _CastColumn) -> Iterator[_Breach]:
+    if "median" in column.field and column.present:
+        cause = _why_unit_changed(column.present, column.field)
+        if cause:
+            yield _Breach("change_unit", column.field["name"], cause, len(column.present))
+
+
+def _check_shop_medians(
+    table: _Table, amounts: list[Any], field: _Field, plan: _Plan
+) -> Iterator[_Breach]:
+    """One shop's change of unit barely moves the drop's median."""
+    present = [amount for amount in amounts if amount is not None]
+    if "median" not in field or not present or _why_unit_changed(present, field):
+        return
+    shops = _clean_texts(table.column(plan.roles["shop"]))
+    with_amount = (index for index, amount in enumerate(amounts) if amount is not None)
+    for shop, indexes in _group_by(shops.__getitem__, with_amount).items():
+        if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
+            cause = _why_unit_changed(_look_up_all(indexes, amounts), field)
+            if cause:
+                cause = f"of the shop {_quote(shop)} {cause}"
+                line = table.lines[indexes[0]]
+                yield _Breach("shop_unit", field["name"], cause, len(indexes), line)
+
+
+def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
+    low, high = _rule_values(field, "median")
+    below = sum(map(low.__gt__, values))
+    above = sum(map(high.__lt__, values))
+    if 2 * max(below, above) < len(values):  # counting spares most drops the sort
+        return None
+    median = _exact_median(values)
+    if low <= median <= high:
+        return None
+    return (
+        f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}, "
+        f"so it may no longer be in {field.get('unit', 'the same unit')}"
+    )
+
+
+def _exact_median(values: list[Any]) -> Any:
+    from fractions import Fraction
+    from statistics import median_high, median_low
+
+    return (Fraction(median_low(values)) + Fraction(median_high(values))) / 2
+
+
+def _with_dropped_fields(
+    breaches: list[_Breach], table: _Table, contract: _Contract
+) -> list[_Breach]:
+    """Add each field that the conformed file will lack, in place of a mere note that it is new."""
+    defined = [field["name"] for field in _contract_fields(contract)]
+    undefined = {name: table.count_filled(name) for name in table.names_other_than(defined)}
+    for breach in breaches:
+        if breach.kind == "add_column":
+            undefined[str(breach.column)] = breach.rows
+    dropped = {path: rows for path, rows in undefined.items() if rows}
+    if _breach_severity("add_column", contract) == "note":
+        breaches = [
+            breach
+            for breach in breaches
+            if breach.kind != "add_column" or breach.column not in dropped
+        ]
+    cause = "is not in the contract, so the conformed file lacks it"
+    return breaches + [_Breach("dropped_field", path, cause, n) for path, n in dropped.items()]
+
+
+def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
+    reaction = contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(kind, "stop")
+    return "note" if reaction == "pass" else reaction
+
+
+def _breach_finding(breach: _Breach, table: _Table, plan: _Plan) -> Finding:
+    """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
+    contract = cast(_Contract, plan.params["contract"])
+    affects = _outputs_affected_by(breach.column, plan)
+    what = breach.cause
+    if breach.column:
+        what = f"{breach.column} {breach.cause} ({_plural(breach.rows, 'row')})"
+    sentences = {
+        breach.kind: what,
+        "Agreed": contract.get("change_policy", {}).get(breach.kind),
+        "Affects": ", ".join(affects) or "no output column",
+        "Owner": contract.get("owner"),
+    }
+    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
+    lacks_needed_column = affects and breach.kind in ("drop_column", "rename_column")
+    severity = "stop" if lacks_needed_column else _breach_severity(breach.kind, contract)
+    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
+    return finding | {"rows": breach.rows, "affects": affects, "owner": contract.get("owner")}
+
+
+def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
+    if not column:
+        return sorted(_OUTPUT_COLUMNS)
+    keys = plan.aliases.get(_column_key(column), [])
+    outputs = {edge.output for edge in plan.edges if _column_key(edge.input) in keys}
+    return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
+
+
+def _amount_field(plan: _Plan) -> _Field | None:
+    keys = plan.aliases.get(_column_key(plan.money_columns[0]), [])
+    fields = _contract_fields(plan.params["contract"])
+    return next((field for field in fields if _column_key(field["name"]) in keys), None)
+
+
+# ---- Casts, which check a type and conform a value in one step -----------------------------------
+
+_NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
+_NESTED_TYPES = ("struct", "list", "map")
+
+
+_FILE_TYPES = ("string", "integer", "decimal", "boolean", "date", "timestamp")
+# Iceberg's timestamp must have no zone, while a contract file's may. So it becomes timestamp_ntz.
+
+
+_TABLE_TYPES = (
+    *_FILE_TYPES,
+    *_NESTED_TYPES,
+    *("int", "long", "float", "double", r"decimal\(\d\d?, ?\d\d?\)"),
+    *("time", "timestamp_ntz", "timestamptz", "uuid"),
+)
+
+
+@cache
+def _is_supported_type(kind: str) -> bool:
+    return bool(re.fullmatch("|".join(_TABLE_TYPES), kind))
+
+
+_INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
+_BOOLEANS = {
+    **dict.fromkeys(["true", "t", "yes", "1"], True),
+    **dict.fromkeys(["false", "f", "no", "0"], False),
+}
+
+
+def _cast_column(
+    table: _Table, name: str, field: _Field, plan: _Plan
+) -> tuple[list[Any], list[_Breach]]:
+    """A column cast to a field, and what did not fit."""
+    cells = table.column(name)
+    notation = _count_notation(plan)._replace(
+        sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
+    )
+    if not table.is_json and not table.faults_in(name):
+        plain = _cast_plain_column(cells, _field_type(field), notation)
+        if plain:
+            return plain, []
+
+    def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
+        caster = _Caster(notation)
+        return caster.cast(_cell_value(cell), field, field["name"]), caster.breaches
+
+    outcomes = _convert_cached(cast_cell, cells)
+    values = [value for value, _ in outcomes]
+    by_line = zip(table.lines, outcomes, strict=True)
+    return values, _merge_breaches({line: breaches for line, (_, breaches) in by_line if breaches})
+
+
+def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
+    """The fast path: a whole column at once, where one look shows that every cell fits."""
+    if kind == "string":
+        texts = _clean_texts(cells)
+        return texts if all(texts) else None
+    if kind == "integer":
+        numbers = _parse_numbers(cells, notation)
+        return numbers.values if not numbers.faults and numbers.scale == 0 else None
+    if kind == "decimal" and notation.mark == "." and _are_plain_numbers(cells):
+        from decimal import Decimal
+
+        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
+    return None
+
+
+def _cell_value(cell: str) -> Any:
+    if isinstance(cell, _Nested):
+        return cell.value
+    if type(cell) is not str:  # its class says what it is, and cleaning would lose that
+        return cell
+    return _clean_text(cell) or None
+
+
+def _merge_breaches(by_line: dict[int, list[_Breach]]) -> list[_Breach]:
+    """One breach for each kind and path: the first, with the number of rows that have one."""
+    firsts: dict[tuple[str, str | None], _Breach] = {}
+    rows: Counter[tuple[str, str | None]] = Counter()
+    for line, breaches in by_line.items():
+        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
+        for breach in breaches:
+            if (breach.kind, breach.column) not in firsts:
+                firsts[breach.kind, breach.column] = breach._replace(line=line)
+    return [breach._replace(rows=rows[group]) for group, breach in firsts.items()]
+
+
+class _Caster:
+    """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
+
+    def __init__(self, notation: _Notation, breaches: list[_Breach] | None = None) -> None:
+        self.notation = notation
+        self.breaches = [] if breaches is None else breaches
+
+    def cast(self, value: Any, field: _Field, path: str) -> Any:
+        kind = _field_type(field)
+        if value is _ABSENT and "default" in field:
+            return _Caster(_Notation(), self.breaches).cast(field["default"], field, path)
+        is_blank = kind != "string" and isinstance(value, str) and not value.strip()
+        if value is None or value is _ABSENT or is_blank:
+            if field.get("nullable") is False:
+                self.breaches.append(_Breach("null", path, "is empty, and may not be"))
+            return None
+        try:
+            if kind in _NESTED_TYPES:
+                return self._cast_nested(value, kind, field.get("fields", []), path)
+            return _cast_scalar(_json_cell(value), kind, self.notation)
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = f"{_quote(_json_cell(value))} {error}; its type is {kind}"
+            self.breaches.append(_Breach("change_type", path, cause))
+            return None
+
+    def _cast_nested(self, value: Any, kind: str, parts: list[_Field], path: str) -> Any:
+        if isinstance(value, str):  # a CSV cell may hold JSON
+            value = _parse_json(value)
+        if kind == "list" and isinstance(value, list):
+            return [self.cast(item, parts[0], path) for item in value]
+        if kind == "struct" and isinstance(value, dict):
+            return self._cast_struct(value, parts, path)
+        if kind == "map" and isinstance(value, dict):
+            value = [{"key": key, "value": item} for key, item in value.items()]
+        if kind == "map" and _has_shape(value, list[dict[str, Any]]):
+            return self._cast_map(value, parts, path)
+        raise ValueError(f"is not a {kind}")
+
+    def _cast_map(self, pairs: list[dict[str, Any]], parts: list[_Field], path: str) -> list[Any]:
+        entries = [self._cast_struct(pair, parts, path) for pair in pairs]
+        keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
+        if len(set(keys)) < len(keys):
+            raise ValueError("has a key twice")
+        return entries
+
+    def _cast_struct(self, value: dict[str, Any], fields: list[_Field], path: str) -> Any:
+        exact_names = {field["name"] for field in fields}
+        rest = {name: item for name, item in value.items() if name not in exact_names}
+        struct = {}
+        for field in fields:
+            name = field["name"]
+            alike = (
+                other for key in _field_keys(field) for other in rest if _column_key(other) == key
+            )
+            item = value[name] if name in value else rest.pop(next(alike, name), _ABSENT)
+            struct[name] = self.cast(item, field, f"{path}.{name}")
+        for name, item in rest.items():
+            rows = 0 if item is None else 1
+            self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
+        return struct
+
+
+def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
+    """A ValueError completes the sentence "The cell ..."."""
+    if not _is_supported_type(kind):
+        raise ValueError("is of a type that is not supported, and so can only be left empty")
+    if isinstance(cell, _Nested):
+        raise ValueError("is not a single value")
+    if isinstance(cell, _Faulty):
+        raise ValueError(cell.why)
+    if kind == "string":
+        return str(cell)
+    if kind in ("float", "double"):
+        return _cast_float(cell, kind, notation._replace(is_wary=False))
+    if kind == "decimal":
+        return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
+    if kind.startswith(_NUMERIC_TYPES):
+        return _cast_fixed_point(cell, kind, notation)
+    if kind.startswith(("date", "time")):
+        return _cast_time(cell, kind, notation.date_format)
+    text = _fold(cell)
+    if kind == "boolean" and text in _BOOLEANS:
+        return _BOOLEANS[text]
+    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
+        return text
+    raise ValueError(f"is not a {kind}")
+
+
+def _as_decimal(value: int, scale: int) -> Any:
+    from decimal import Decimal
+
+    return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
+
+
+def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
+    if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
+        return float(_fold(cell))
+    value, scale = _parse_table_number(cell, notation)
+    exact = _as_decimal(value, scale)
+    (stored,) = array("f" if kind == "float" else "d", [float(exact)])
+    if abs(stored) == float("inf") or (value and not stored):
+        raise ValueError("is out of range")
+    digits = max(len(str(abs(value)).rstrip("0")), 1)
+    if notation.is_legacy and type(exact)(f"{stored:.{digits - 1}e}") != exact:
+        raise ValueError("would lose digits")
+    return float(exact)
+
+
+def _parse_table_number(cell: str, notation: _Notation) -> tuple[int, int]:
+    """The type sets the limit here. The smallest double has some 340 decimals."""
+    return _parse_number(cell, notation, _MAX_DIGITS if notation.is_legacy else 400)
+
+
+def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
+    """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
+    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
+    notation = notation._replace(is_wary=notation.is_wary and places < 3)
+    value, scale = _parse_table_number(cell, notation)
+    value, lost = divmod(value * 10**places, 10**scale)
+    if lost:
+        raise ValueError("would lose digits")
+    bound = _INTEGER_BOUNDS.get(kind)
+    fits = -bound <= value < bound if bound else abs(value) < 10**precision
+    if not fits:
+        raise ValueError("is too large")
+    return _as_decimal(value, places) if kind.startswith("decimal") else value
+
+
+def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
+    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
+    from datetime import UTC
+
+    moment = _parse_formatted(cell, date_format) if date_format and kind != "time" else None
+    moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
+    has_zone = moment.tzinfo is not None
+    try:
+        iso = (moment.astimezone(UTC) if has_zone else moment).isoformat()
+    except OverflowError:
+        raise ValueError(_OFF_THE_CALENDAR) from None
+    if has_zone and kind not in ("timestamp", "timestamptz"):
+        raise ValueError("has a time zone, which would be lost")
+    if kind == "timestamptz" and not has_zone:
+        raise ValueError("has no time zone")
+    day, _, clock = str(iso).partition("T")
+    if kind == "date" and clock != "00:00:00":
+        raise ValueError("has a time of day, which would be lost")
+    return {"date": day, "time": clock}.get(kind, f"{day}T{clock}")
 
 
 # ==== 11. Readers =================================================================================
@@ -6108,7 +6139,8 @@ def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
     if min(ledger.cents, default=0) >= 0:
         return
     rows = list(filter(ledger.cents.__getitem__, ledger.counted()))
-    sums = ledger.sums_by(theirs.numbers, rows)
+    keys: Sequence[Any] = ledger.ids() if theirs.is_grouped and theirs.has_ids else theirs.numbers
+    sums = ledger.sums_by(keys, rows)
     balanced = sum(not total["amount_cents"] for total in sums.values())
     if balanced < 2 or 10 * balanced < 9 * len(sums):
         return
@@ -6636,18 +6668,18 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
     """What this side's money would change by, if superseded rows counted as well or instead."""
     ledger = half.ledger
     superseded = half.with_fates(_SUPERSEDED)
-    in_drops = {(ledger.file_at(row), half.content(row)) for row in half.rows}
+    in_drops = {(ledger.files[row], half.content(row)) for row in half.rows}
 
     def is_mere_copy(row: int) -> bool:
-        winners_file = ledger.file_at(ledger.rivals[row])
-        return winners_file != ledger.file_at(row) and (winners_file, half.content(row)) in in_drops
+        winners_file = ledger.files[ledger.rivals[row]]
+        return winners_file != ledger.files[row] and (winners_file, half.content(row)) in in_drops
 
     versions = list(filterfalse(is_mere_copy, superseded))
     yield ledger.money(versions)  # all of them as well
     if ledger.plan.params["duplicates"] != "last-drop":
         for row in versions:  # one row instead of its winner
             yield ledger.cents[row] - ledger.money(ledger.counted([ledger.rivals[row]]))
-    for in_one_drop in _group_by(ledger.file_at, superseded).values():
+    for in_one_drop in _group_by(ledger.files.__getitem__, superseded).values():
         if not all(map(is_mere_copy, in_one_drop)) or ledger.plan.allows_line_items():
             yield ledger.money(in_one_drop) - half.cents  # one drop's rows instead of all
 
@@ -6807,7 +6839,7 @@ class _Grouping(NamedTuple):
 
 def _groupings(side: _Side) -> Iterator[_Grouping]:
     ledger = side.ledger
-    yield _Grouping("drop", None, ledger.join(lambda rows: repeat(rows.file, len(rows.lines))))
+    yield _Grouping("drop", None, ledger.files)
     if side.has_shops:
         yield _Grouping("value", side.plan.roles["shop"], side.shops)
     date_column = _likely_date_column(ledger)
@@ -6849,7 +6881,13 @@ def _leads_for_cause(
         sizes = {
             value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
         }
-        counted_rows = compress(zip(grouping.values, side.numbers, strict=True), is_counted)
+        # A first pass over one row in a hundred rules out most groups.
+        counted_rows = chain.from_iterable(
+            compress(
+                zip(grouping.values[::step], side.numbers[::step], strict=True), is_counted[::step]
+            )
+            for step in (97, 1)
+        )
         for value, others in _nearly_pure_groups(sizes, counted_rows, with_cause).items():
             lead = grouping.lead(value, shop, len(groups[value]), side.ledger.money(groups[value]))
             lead["cause"] = cause
@@ -7004,7 +7042,7 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
     _check_shop_exists(question.shop, ledger.all_shops)
     rows = _rows_asked_about(ledger, question)
     shops = [totals for name, totals in ledger.totals.items() if question.shop in (None, name)]
-    by_file = _group_by(ledger.file_at, rows)
+    by_file = _group_by(ledger.files.__getitem__, rows)
     report = _TraceReport(
         ok=True,
         findings=findings,
@@ -9374,7 +9412,7 @@ def _find_doubtful_winners(
     returned = []
     contested = []
     for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
-        earlier, later = (drops.get(ledger.file_at(at)) for at in sorted([row, ledger.rivals[row]]))
+        earlier, later = (drops.get(ledger.files[at]) for at in sorted([row, ledger.rivals[row]]))
         if earlier and later and earlier is not later and earlier.name == later.name:
             contested.append(row)
             returned += [row] if earlier.place > later.place else []
@@ -9430,9 +9468,7 @@ def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[
 # The hard part is the order. A clock can be set back, so the log's order decides, and the time in a
 # manifest only places a run that the log lacks. A manifest is read only when it is asked for.
 
-_RUN_ID = "[0-9a-f]{16}"
 _HASH_START = "[0-9a-fA-F]{8,64}"
-_LOG_NAME = ".log.jsonl"  # these are hidden, so that DIR/* still means the runs
 _REFUSED = ".refused"
 _WITHDRAWN = ".withdrawn"
 
@@ -9641,6 +9677,12 @@ def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
+
+
+_RUN_ID = "[0-9a-f]{16}"
+
+
+_LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
 
 
 class _Context(TypedDict):
@@ -10496,535 +10538,7 @@ def _required_keys(shape: Any) -> set[str]:
     return required | {key for key in shape.__required_keys__ if marks[key] is not NotRequired}
 
 
-# ==== 22. Columns =================================================================================
-#
-# A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
-# lists, and out go packed columns that can still be asked for one cell.
-#
-#     ["a", "b", "a", "a"]   ->   values ["a", "b"], codes b"\0\1\0\0"
-#
-# Loops over a column are left to the built-in functions wherever they can do the work.
-
-
-class _PackedTexts(NamedTuple):
-    """Texts laid end to end with a NUL between, which costs little more than their characters."""
-
-    joined: str
-    starts: Sequence[int]  # as if there were no NULs; the last is the end
-
-    @staticmethod
-    def of(texts: list[str]) -> _PackedTexts:
-        joined = "\0".join(texts)
-        width = len(texts[0]) if texts else 0
-        # Texts of one width need no table.
-        if (
-            width
-            and joined[width :: width + 1] == "\0" * joined.count("\0")
-            and len(joined) + 1 == (width + 1) * len(texts)
-        ):
-            return _PackedTexts(joined, range(0, width * len(texts) + 1, width))
-        return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
-
-    def at(self, index: int) -> str:
-        return self.joined[self.starts[index] + index : self.starts[index + 1] + index]
-
-    def unpack(self) -> list[str]:
-        texts = self.joined.split("\0")
-        size = len(self.starts) - 1
-        return texts if len(texts) == size else list(map(self.at, range(size)))
-
-    def distinct(self) -> Iterable[str]:
-        return self.unpack()
-
-
-class _CodedTexts(NamedTuple):
-    """A column of few distinct texts: each cell is an index into `values`."""
-
-    values: list[str]
-    codes: Sequence[int]
-
-    @staticmethod
-    def of(cells: list[str]) -> _CodedTexts:
-        codes = dict(zip(set(cells), count()))
-        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, codes)))
-
-    def cleaned(self) -> _CodedTexts:
-        return self._replace(values=_clean_texts(self.values))
-
-    def at(self, index: int) -> str:
-        return self.values[self.codes[index]]
-
-    def unpack(self) -> list[str]:
-        return _look_up_all(self.codes, self.values)
-
-    def distinct(self) -> Iterable[str]:
-        return self.values
-
-
-_Texts = _PackedTexts | _CodedTexts
-
-
-def _pack_texts(cells: list[str]) -> _Texts:
-    return _CodedTexts.of(cells) if _is_repetitive(cells) else _PackedTexts.of(cells)
-
-
-def _blank_texts(size: int) -> _CodedTexts:
-    return _CodedTexts([""][:size], bytes(size))
-
-
-def _compact_ints(values: list[int]) -> Sequence[int]:
-    """The smallest kind of sequence that holds them."""
-    with suppress(ValueError):
-        return bytes(values)
-    for code in "iq":
-        with suppress(struct.error):
-            return array(code, struct.pack(f"{len(values)}{code}", *values))
-    return values
-
-
-def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
-    if all(isinstance(part, bytes) for part in parts):
-        return b"".join(cast(list[bytes], parts))
-    for code in "iq":
-        with suppress(OverflowError):
-            joined = array(code)
-            for part in parts:
-                joined.extend(part if getattr(part, "typecode", "") == code else iter(part))
-            return joined
-    return list(chain(*parts))
-
-
-def _is_repetitive(cells: list[str]) -> bool:
-    return len(set(cells[:200])) < 50
-
-
-def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
-    if len(keys) < 2:
-        return [table[key] for key in keys]
-    return list(itemgetter(*keys)(table))  # faster than any loop
-
-
-def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
-    return compress(count(), map(wanted.__contains__, items))
-
-
-def _places_of(byte: int, data: bytearray) -> list[int]:
-    return list(map(re.Match.start, re.finditer(bytes([byte]), data)))
-
-
-def _with_values_at(indexes: Collection[int], value: Any, items: list[Any]) -> list[Any]:
-    changed = items.copy() if indexes else items
-    for index in indexes:
-        changed[index] = value
-    return changed
-
-
-def _as_list(value: Any) -> list[Any]:
-    """One value stands for a list of it, and None for an empty one."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _without_indexes(indexes: list[int], items: Sequence[_T]) -> list[_T]:
-    """The indexes are sorted."""
-    kept: list[_T] = []
-    for before, after in pairwise([-1, *indexes, len(items)]):
-        kept += items[before + 1 : after]
-    return kept
-
-
-def _times(values: list[Any], factor: int) -> list[Any]:
-    return values if factor == 1 else [value * factor for value in values]
-
-
-def _convert_cached(convert: Callable[[Any], _T], cells: Iterable[Any]) -> list[_T]:
-    """Convert a column, and each of its distinct cells only once."""
-    return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
-
-
-def _distinct(items: Iterable[_T]) -> list[_T]:
-    return list(dict.fromkeys(items))
-
-
-def _if_given(convert: Callable[[Any], _T], value: object) -> _T | None:
-    return None if value is None else convert(value)
-
-
-def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
-    """The sums, key by key, of records whose TypedDict holds only numbers."""
-    return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
-
-
-# ==== 23. Text ====================================================================================
-#
-# The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
-# compared or quoted.
-#
-#     " Order  ID "   ->   stored "Order  ID"   compared "order id"   as a column "orderid"
-#
-# The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding could
-# merge two of them. Names that the user types are folded.
-
-
-def _clean_text(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip())
-
-
-def _clean_texts(cells: list[str]) -> list[str]:
-    """`_clean_text` of each cell. One look at the whole column shows which steps it can skip."""
-    joined = "".join(cells)
-    has_spaces = joined.split(maxsplit=1) != [joined]
-    texts = list(map(str.strip, cells)) if has_spaces else cells
-    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
-
-
-def _fold(text: str) -> str:
-    """Text without regard to letter case, width, spacing and invisible characters."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    if not folded.isascii():
-        folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
-    return " ".join(folded.split())
-
-
-def _fold_id(text: str) -> str:
-    """Also without what spreadsheets and ledgers add or lose: #, leading zeros and .0."""
-    return _fold(text).removeprefix("#").removesuffix(".0").strip().lstrip("0")
-
-
-@lru_cache(maxsize=1 << 14)
-def _column_key(name: str) -> str:
-    """What `order_id`, `Order ID` and `ORDER-ID` have in common. A leading `_` counts."""
-    folded = _fold(name)
-    letters = re.sub("[ _-]", "", folded)
-    if not letters:
-        return name.strip()
-    return f"_{letters}" if folded.startswith("_") else letters
-
-
-def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
-    """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
-    from difflib import SequenceMatcher
-
-    digits = re.sub(r"\D", "", folded)
-    for other in others:
-        shorter, longer = sorted([folded, other], key=len)
-        if not shorter or longer.endswith(shorter) or re.sub(r"\D", "", other) != digits:
-            continue
-        is_cut_short = longer.startswith(shorter) and 2 * len(shorter) > len(longer)
-        is_jumbled = len(shorter) > 3 and sorted(shorter) == sorted(longer)
-        if is_cut_short or is_jumbled or SequenceMatcher(None, folded, other[:200]).ratio() >= 0.8:
-            return other
-    return None
-
-
-def _most_alike_first(name: str, names: Iterable[str]) -> list[str]:
-    from difflib import SequenceMatcher
-
-    def likeness(other: str) -> float:
-        return SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio()
-
-    return sorted(names, key=lambda other: (-likeness(other), other))
-
-
-def _quote(text: str) -> str:
-    return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
-
-
-def _quote_list(names: Iterable[str], most: int = 8) -> str:
-    quoted = [_quote(name) for name in names]
-    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest
-
-
-def _plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
-    """One shop's money or, for None, that of all."""
-    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
-
-
-def _money(cents: int, decimals: int) -> str:
-    whole, fraction = divmod(abs(cents), 10**decimals)
-    digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
-    return f"-{digits}" if cents < 0 else digits
-
-
-def _signed_money(cents: int, decimals: int) -> str:
-    return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
-
-
-def _json_text(value: Any, **style: Any) -> str:
-    """The stray bytes of a file name that is not UTF-8 become escapes that read back the same."""
-    text = json.dumps(value, ensure_ascii=False, **style)
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
-# ==== 24. Numbers =================================================================================
-#
-# In come cells. Out go integers and one scale for the column, and never a float.
-#
-#     "$1,200.50"   "(3)"   "▲0.5"   ->   120050   -300   -50   at scale 2
-#
-# The hard part is to refuse what is ambiguous: 4.000 may be four or four thousand, and the decimal
-# mark is never guessed.
-
-_MAX_DIGITS = 30
-_IS_BLANK = "is blank"
-
-# Not NFKC, which would also read 10² as 102.
-_TO_NARROW = {
-    **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
-    **str.maketrans("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    "),
-}
-_SWAP_MARKS = str.maketrans(".,", ",.")
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-
-_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
-
-_NUMBER = r"""(?x)
-    (?P<lead> [-+▲(]? ) [ ]* (?= \.?[0-9] )
-    (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
-    (?: \. (?P<fraction> [0-9]* ) )?
-    (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
-    [ ]* (?P<tail> [-)]? )
-"""
-_SIGN_BY_LEAD_AND_TAIL = {
-    **dict.fromkeys([("", ""), ("+", "")], 1),
-    **dict.fromkeys([("-", ""), ("▲", ""), ("(", ")"), ("", "-")], -1),
-}
-# What a message may suggest as a currency sign. Not 万, k or CR, which change the amount.
-_CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
-
-
-class _TypedNumber(str):
-    """A cell that its format stores as a number. Its point is a decimal point under any options."""
-
-    __slots__ = ()
-
-
-class _Notation(NamedTuple):
-    """How the numbers in a column are written."""
-
-    mark: str = "."
-    sign: str | None = None  # None where the number is not money, "" where no sign was declared
-    is_wary: bool = False  # refuse 4.000, which may be four thousand
-    is_legacy: bool = False  # see `_Plan`
-    date_format: str | None = None
-
-
-class _Numbers(NamedTuple):
-    """A column of exact numbers: each is its value divided by 10 ** scale."""
-
-    values: list[int]
-    scale: int
-    faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
-
-
-def _money_notation(plan: _Plan) -> _Notation:
-    params = plan.params
-    is_wary = not params["round"] and params["decimals"] < 3
-    sign = params["currency_sign"] or ""
-    return _Notation(params["decimal_mark"], sign, is_wary, plan.version == "1.0")
-
-
-def _count_notation(plan: _Plan) -> _Notation:
-    return _money_notation(plan)._replace(sign=None, is_wary=not plan.params["round"])
-
-
-def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
-    if notation.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
-        return _parse_each_number(cells, notation)
-    if _is_repetitive(cells):  # as quantities are
-        distinct = list(set(cells))
-        few = _parse_by_shape(distinct, notation)
-        if few and not few.faults and few.scale < 3:
-            value_of_cell = dict(zip(distinct, few.values, strict=True))
-            return few._replace(values=_look_up_all(cells, value_of_cell))
-    return _parse_by_shape(cells, notation) or _parse_each_number(cells, notation)
-
-
-def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
-    """The fast path: cells of one shape, such as $0,000.00, share their sign and their scale."""
-    lines = "\n".join(cells).encode()
-    shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
-    distinct = set(shapes)
-    if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
-        return None
-    forms = {shape: form for shape in distinct if (form := _read_shape(shape, notation))}
-    digits = lines.translate(None, _NO_DIGITS)
-    odd = list(_indexes_of(distinct - forms.keys(), shapes)) if len(forms) < len(distinct) else []
-    if any(form.is_grouped for form in forms.values()) and b"\n0" in b"\n" + digits:
-        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")))  # 0,123 is no group
-    others = _parse_each_number(_look_up_all(odd, cells), notation)
-
-    scale = max([others.scale, *(form.scale for form in forms.values())])
-    factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
-    values = _parse_digit_lines(b"0" + digits.replace(b"\n", b"\n0") if odd else digits)
-    if set(factors.values()) - {1}:
-        values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
-    for index, value in zip(odd, others.values, strict=True):
-        values[index] = value * 10 ** (scale - others.scale)
-    return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
-
-
-class _NumberForm(NamedTuple):
-    sign: int
-    scale: int
-    is_grouped: bool
-
-
-@lru_cache(maxsize=1 << 12)
-def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
-    """None if it is no number, or if that depends on its digits."""
-    example = shape.decode().replace("0", "1")
-    try:
-        value, scale = _parse_number(example, notation)
-    except ValueError:
-        return None
-    has_other_digits = str(abs(value)) != "1" * shape.count(b"0")
-    if has_other_digits or re.search(r"e\W?1", _fold(example)) or (notation.is_wary and scale == 3):
-        return None
-    is_grouped = len(re.findall("1+", example)) > (2 if scale else 1) or not example.isascii()
-    return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
-
-
-def _shapes_of(cells: list[str]) -> set[bytes]:
-    """With 0 for each digit. A line break in a cell makes a shape that fits nothing."""
-    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
-    return set(shapes) if len(shapes) == len(cells) else {b"\n"}
-
-
-def _are_plain_numbers(cells: list[str]) -> bool:
-    return all(re.fullmatch(rb"-?0{1,15}(?:\.0{1,15})?", shape) for shape in _shapes_of(cells))
-
-
-def _parse_digit_lines(lines: bytes) -> list[int]:
-    """json reads them in half the time that int takes, but refuses a leading zero."""
-    try:
-        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
-    except ValueError:
-        return list(map(int, lines.split()))
-
-
-def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:
-    def parse(cell: str) -> tuple[int, int, str]:
-        try:
-            return *_parse_number(cell, notation), ""
-        except ValueError as error:
-            return 0, 0, str(error)
-
-    parsed = _convert_cached(parse, cells)
-    scale = max((own_scale for _, own_scale, _ in parsed), default=0)
-    values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
-    faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
-    return _Numbers(values, scale, faults)
-
-
-def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
-    """A number as people write it, as its value and its scale.
-
-    A ValueError completes the sentence "The cell ...".
-    """
-    if isinstance(cell, _TypedNumber):
-        notation = _Notation()
-    too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
-    text = _strip_decoration(cell.translate(_TO_NARROW).strip(), notation)
-    if len(text) > 4 * max_digits:
-        raise ValueError(too_long)
-    pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
-    match = re.fullmatch(_NUMBER, pointed)
-    if not match or (match["lead"], match["tail"]) not in _SIGN_BY_LEAD_AND_TAIL:
-        raise ValueError(_why_no_number(text, pointed, notation))
-
-    whole = match["whole"].replace(match["group"] or " ", "")
-    fraction = match["fraction"] or ""
-    exponent = int(match["exponent"] or 0)
-    scale = len(fraction) - exponent
-    if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
-        raise ValueError(too_long)
-    if notation.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
-        raise ValueError(
-            f'is ambiguous: if "{notation.mark}" marks thousands, use --decimal-mark '
-            f"{notation.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
-        )
-    value = int(whole + fraction) * _SIGN_BY_LEAD_AND_TAIL[match["lead"], match["tail"]]
-    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
-
-
-def _strip_decoration(text: str, notation: _Notation) -> str:
-    """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
-    if not notation.is_legacy:
-        text = text.removeprefix("'")
-    text = _strip_currency_sign(text, notation.sign)
-    dashes = "-" if notation.is_legacy else "--?|—"
-    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:{dashes})(?=\)?$)", "", text)
-
-
-def _strip_currency_sign(text: str, sign: str | None) -> str:
-    """One sign at the start or the end, where a minus sign or a bracket may stand outside it."""
-    if not sign:
-        return text
-    before, found, after = text.partition(sign.translate(_TO_NARROW).strip())
-    is_word = found and unicodedata.category(found[-1]) != "Sc"
-    if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
-        longer = found + after[0]
-        raise ValueError(f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}')
-    before = before.strip()
-    after = after.strip()
-    is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
-    return before + after if found and is_outermost else text
-
-
-def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
-    if not text:
-        return _IS_BLANK
-    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
-        other = notation.mark.translate(_SWAP_MARKS)
-        return (
-            f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
-        )
-    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
-    is_money = notation.sign is not None
-    if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
-        return (
-            f'is not a number; if "{sign}" is the currency sign, '
-            "name it with --currency-sign, which allows one"
-        )
-    return "is not a number"
-
-
-def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
-    """Without a rounding, a number that would lose digits gets the fault."""
-    if scale == numbers.scale:
-        return numbers
-    unit = 10 ** abs(scale - numbers.scale)
-    if scale > numbers.scale:
-        return _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
-    values = []
-    faults = dict(numbers.faults)
-    for index, value in enumerate(numbers.values):
-        whole, rest = divmod(abs(value), unit)
-        if rest and not rounding:
-            faults[index] = fault
-        elif 2 * rest > unit:
-            whole += 1
-        elif 2 * rest == unit:
-            whole += 1 if rounding == "half-up" else whole % 2
-        values.append(-whole if value < 0 else whole)
-    return _Numbers(values, scale, faults)
-
-
-# ==== 25. Dates ===================================================================================
+# ==== 22. Dates ===================================================================================
 #
 # In comes a cell, and out goes the day on which its row counts.
 #
@@ -11387,6 +10901,531 @@ def _describe_gaps(gaps: list[range]) -> str:
     spans = ["..".join(map(_day_text, _distinct([gap[0], gap[-1]]))) for gap in gaps[:12]]
     more = ", ..." if len(gaps) > len(spans) else ""
     return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
+
+
+# ==== 23. Numbers =================================================================================
+#
+# In come cells. Out go integers and one scale for the column, and never a float.
+#
+#     "$1,200.50"   "(3)"   "▲0.5"   ->   120050   -300   -50   at scale 2
+#
+# The hard part is to refuse what is ambiguous: 4.000 may be four or four thousand, and the decimal
+# mark is never guessed.
+
+_MAX_DIGITS = 30
+_IS_BLANK = "is blank"
+
+# Not NFKC, which would also read 10² as 102.
+_TO_NARROW = {
+    **{wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)},
+    **str.maketrans("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    "),
+}
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+
+_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
+
+_NUMBER = r"""(?x)
+    (?P<lead> [-+▲(]? ) [ ]* (?= \.?[0-9] )
+    (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
+    (?: \. (?P<fraction> [0-9]* ) )?
+    (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
+    [ ]* (?P<tail> [-)]? )
+"""
+_SIGN_BY_LEAD_AND_TAIL = {
+    **dict.fromkeys([("", ""), ("+", "")], 1),
+    **dict.fromkeys([("-", ""), ("▲", ""), ("(", ")"), ("", "-")], -1),
+}
+# What a message may suggest as a currency sign. Not 万, k or CR, which change the amount.
+_CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
+
+
+class _TypedNumber(str):
+    """A cell that its format stores as a number. Its point is a decimal point under any options."""
+
+    __slots__ = ()
+
+
+class _Notation(NamedTuple):
+    """How the numbers in a column are written."""
+
+    mark: str = "."
+    sign: str | None = None  # None where the number is not money, "" where no sign was declared
+    is_wary: bool = False  # refuse 4.000, which may be four thousand
+    is_legacy: bool = False  # see `_Plan`
+    date_format: str | None = None
+
+
+class _Numbers(NamedTuple):
+    """A column of exact numbers: each is its value divided by 10 ** scale."""
+
+    values: list[int]
+    scale: int
+    faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
+
+
+def _money_notation(plan: _Plan) -> _Notation:
+    params = plan.params
+    is_wary = not params["round"] and params["decimals"] < 3
+    sign = params["currency_sign"] or ""
+    return _Notation(params["decimal_mark"], sign, is_wary, plan.version == "1.0")
+
+
+def _count_notation(plan: _Plan) -> _Notation:
+    return _money_notation(plan)._replace(sign=None, is_wary=not plan.params["round"])
+
+
+def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
+    if notation.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
+        return _parse_each_number(cells, notation)
+    if _is_repetitive(cells):  # as quantities are
+        distinct = list(set(cells))
+        few = _parse_by_shape(distinct, notation)
+        if few and not few.faults and few.scale < 3:
+            value_of_cell = dict(zip(distinct, few.values, strict=True))
+            return few._replace(values=_look_up_all(cells, value_of_cell))
+    return _parse_by_shape(cells, notation) or _parse_each_number(cells, notation)
+
+
+def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
+    """The fast path: cells of one shape, such as $0,000.00, share their sign and their scale."""
+    lines = "\n".join(cells).encode()
+    shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
+    distinct = set(shapes)
+    if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
+        return None
+    forms = {shape: form for shape in distinct if (form := _read_shape(shape, notation))}
+    digits = lines.translate(None, _NO_DIGITS)
+    odd = list(_indexes_of(distinct - forms.keys(), shapes)) if len(forms) < len(distinct) else []
+    if any(form.is_grouped for form in forms.values()) and b"\n0" in b"\n" + digits:
+        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")))  # 0,123 is no group
+    others = _parse_each_number(_look_up_all(odd, cells), notation)
+
+    scale = max([others.scale, *(form.scale for form in forms.values())])
+    factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
+    values = _parse_digit_lines(b"0" + digits.replace(b"\n", b"\n0") if odd else digits)
+    if set(factors.values()) - {1}:
+        values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
+    for index, value in zip(odd, others.values, strict=True):
+        values[index] = value * 10 ** (scale - others.scale)
+    return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+
+
+class _NumberForm(NamedTuple):
+    sign: int
+    scale: int
+    is_grouped: bool
+
+
+@lru_cache(maxsize=1 << 12)
+def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
+    """None if it is no number, or if that depends on its digits."""
+    example = shape.decode().replace("0", "1")
+    try:
+        value, scale = _parse_number(example, notation)
+    except ValueError:
+        return None
+    has_other_digits = str(abs(value)) != "1" * shape.count(b"0")
+    if has_other_digits or re.search(r"e\W?1", _fold(example)) or (notation.is_wary and scale == 3):
+        return None
+    is_grouped = len(re.findall("1+", example)) > (2 if scale else 1) or not example.isascii()
+    return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
+
+
+def _shapes_of(cells: list[str]) -> set[bytes]:
+    """With 0 for each digit. A line break in a cell makes a shape that fits nothing."""
+    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
+    return set(shapes) if len(shapes) == len(cells) else {b"\n"}
+
+
+def _are_plain_numbers(cells: list[str]) -> bool:
+    return all(re.fullmatch(rb"-?0{1,15}(?:\.0{1,15})?", shape) for shape in _shapes_of(cells))
+
+
+def _parse_digit_lines(lines: bytes) -> list[int]:
+    """json reads them in half the time that int takes, but refuses a leading zero."""
+    try:
+        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
+    except ValueError:
+        return list(map(int, lines.split()))
+
+
+def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:
+    def parse(cell: str) -> tuple[int, int, str]:
+        try:
+            return *_parse_number(cell, notation), ""
+        except ValueError as error:
+            return 0, 0, str(error)
+
+    parsed = _convert_cached(parse, cells)
+    scale = max((own_scale for _, own_scale, _ in parsed), default=0)
+    values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
+    faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
+    return _Numbers(values, scale, faults)
+
+
+def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
+    """A number as people write it, as its value and its scale.
+
+    A ValueError completes the sentence "The cell ...".
+    """
+    if isinstance(cell, _TypedNumber):
+        notation = _Notation()
+    too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
+    text = _strip_decoration(cell.translate(_TO_NARROW).strip(), notation)
+    if len(text) > 4 * max_digits:
+        raise ValueError(too_long)
+    pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
+    match = re.fullmatch(_NUMBER, pointed)
+    if not match or (match["lead"], match["tail"]) not in _SIGN_BY_LEAD_AND_TAIL:
+        raise ValueError(_why_no_number(text, pointed, notation))
+
+    whole = match["whole"].replace(match["group"] or " ", "")
+    fraction = match["fraction"] or ""
+    exponent = int(match["exponent"] or 0)
+    scale = len(fraction) - exponent
+    if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
+        raise ValueError(too_long)
+    if notation.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
+        raise ValueError(
+            f'is ambiguous: if "{notation.mark}" marks thousands, use --decimal-mark '
+            f"{notation.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
+        )
+    value = int(whole + fraction) * _SIGN_BY_LEAD_AND_TAIL[match["lead"], match["tail"]]
+    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
+
+
+def _strip_decoration(text: str, notation: _Notation) -> str:
+    """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
+    if not notation.is_legacy:
+        text = text.removeprefix("'")
+    text = _strip_currency_sign(text, notation.sign)
+    dashes = "-" if notation.is_legacy else "--?|—"
+    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:{dashes})(?=\)?$)", "", text)
+
+
+def _strip_currency_sign(text: str, sign: str | None) -> str:
+    """One sign at the start or the end, where a minus sign or a bracket may stand outside it."""
+    if not sign:
+        return text
+    before, found, after = text.partition(sign.translate(_TO_NARROW).strip())
+    is_word = found and unicodedata.category(found[-1]) != "Sc"
+    if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
+        longer = found + after[0]
+        raise ValueError(f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}')
+    before = before.strip()
+    after = after.strip()
+    is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
+    return before + after if found and is_outermost else text
+
+
+def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
+    if not text:
+        return _IS_BLANK
+    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
+        other = notation.mark.translate(_SWAP_MARKS)
+        return (
+            f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
+        )
+    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
+    is_money = notation.sign is not None
+    if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
+        return (
+            f'is not a number; if "{sign}" is the currency sign, '
+            "name it with --currency-sign, which allows one"
+        )
+    return "is not a number"
+
+
+def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
+    """Without a rounding, a number that would lose digits gets the fault."""
+    if scale == numbers.scale:
+        return numbers
+    unit = 10 ** abs(scale - numbers.scale)
+    if scale > numbers.scale:
+        return _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
+    values = []
+    faults = dict(numbers.faults)
+    for index, value in enumerate(numbers.values):
+        whole, rest = divmod(abs(value), unit)
+        if rest and not rounding:
+            faults[index] = fault
+        elif 2 * rest > unit:
+            whole += 1
+        elif 2 * rest == unit:
+            whole += 1 if rounding == "half-up" else whole % 2
+        values.append(-whole if value < 0 else whole)
+    return _Numbers(values, scale, faults)
+
+
+# ==== 24. Text ====================================================================================
+#
+# The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
+# compared or quoted.
+#
+#     " Order  ID "   ->   stored "Order  ID"   compared "order id"   as a column "orderid"
+#
+# The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding could
+# merge two of them. Names that the user types are folded.
+
+
+def _clean_text(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def _clean_texts(cells: list[str]) -> list[str]:
+    """`_clean_text` of each cell. One look at the whole column shows which steps it can skip."""
+    joined = "".join(cells)
+    has_spaces = joined.split(maxsplit=1) != [joined]
+    texts = list(map(str.strip, cells)) if has_spaces else cells
+    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
+
+
+def _fold(text: str) -> str:
+    """Text without regard to letter case, width, spacing and invisible characters."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    if not folded.isascii():
+        folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
+    return " ".join(folded.split())
+
+
+def _fold_id(text: str) -> str:
+    """Also without what spreadsheets and ledgers add or lose: #, leading zeros and .0."""
+    return _fold(text).removeprefix("#").removesuffix(".0").strip().lstrip("0")
+
+
+@lru_cache(maxsize=1 << 14)
+def _column_key(name: str) -> str:
+    """What `order_id`, `Order ID` and `ORDER-ID` have in common. A leading `_` counts."""
+    folded = _fold(name)
+    letters = re.sub("[ _-]", "", folded)
+    if not letters:
+        return name.strip()
+    return f"_{letters}" if folded.startswith("_") else letters
+
+
+def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
+    """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
+    from difflib import SequenceMatcher
+
+    digits = re.sub(r"\D", "", folded)
+    for other in others:
+        shorter, longer = sorted([folded, other], key=len)
+        if not shorter or longer.endswith(shorter) or re.sub(r"\D", "", other) != digits:
+            continue
+        is_cut_short = longer.startswith(shorter) and 2 * len(shorter) > len(longer)
+        is_jumbled = len(shorter) > 3 and sorted(shorter) == sorted(longer)
+        if is_cut_short or is_jumbled or SequenceMatcher(None, folded, other[:200]).ratio() >= 0.8:
+            return other
+    return None
+
+
+def _most_alike_first(name: str, names: Iterable[str]) -> list[str]:
+    from difflib import SequenceMatcher
+
+    def likeness(other: str) -> float:
+        return SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio()
+
+    return sorted(names, key=lambda other: (-likeness(other), other))
+
+
+def _quote(text: str) -> str:
+    return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
+
+
+def _quote_list(names: Iterable[str], most: int = 8) -> str:
+    quoted = [_quote(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def _plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
+    """One shop's money or, for None, that of all."""
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+
+
+def _money(cents: int, decimals: int) -> str:
+    whole, fraction = divmod(abs(cents), 10**decimals)
+    digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
+    return f"-{digits}" if cents < 0 else digits
+
+
+def _signed_money(cents: int, decimals: int) -> str:
+    return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
+
+
+def _json_text(value: Any, **style: Any) -> str:
+    """The stray bytes of a file name that is not UTF-8 become escapes that read back the same."""
+    text = json.dumps(value, ensure_ascii=False, **style)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+# ==== 25. Columns =================================================================================
+#
+# A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
+# lists, and out go packed columns that can still be asked for one cell.
+#
+#     ["a", "b", "a", "a"]   ->   values ["a", "b"], codes b"\0\1\0\0"
+#
+# Loops over a column are left to the built-in functions wherever they can do the work.
+
+
+class _PackedTexts(NamedTuple):
+    """Texts laid end to end with a NUL between, which costs little more than their characters."""
+
+    joined: str
+    starts: Sequence[int]  # as if there were no NULs; the last is the end
+
+    @staticmethod
+    def of(texts: list[str]) -> _PackedTexts:
+        joined = "\0".join(texts)
+        width = len(texts[0]) if texts else 0
+        # Texts of one width need no table.
+        if (
+            width
+            and joined[width :: width + 1] == "\0" * joined.count("\0")
+            and len(joined) + 1 == (width + 1) * len(texts)
+        ):
+            return _PackedTexts(joined, range(0, width * len(texts) + 1, width))
+        return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
+
+    def at(self, index: int) -> str:
+        return self.joined[self.starts[index] + index : self.starts[index + 1] + index]
+
+    def unpack(self) -> list[str]:
+        texts = self.joined.split("\0")
+        size = len(self.starts) - 1
+        return texts if len(texts) == size else list(map(self.at, range(size)))
+
+    def distinct(self) -> Iterable[str]:
+        return self.unpack()
+
+
+class _CodedTexts(NamedTuple):
+    """A column of few distinct texts: each cell is an index into `values`."""
+
+    values: list[str]
+    codes: Sequence[int]
+
+    @staticmethod
+    def of(cells: list[str]) -> _CodedTexts:
+        codes = dict(zip(set(cells), count()))
+        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, codes)))
+
+    def at(self, index: int) -> str:
+        return self.values[self.codes[index]]
+
+    def unpack(self) -> list[str]:
+        return _look_up_all(self.codes, self.values)
+
+    def distinct(self) -> Iterable[str]:
+        return self.values
+
+
+_Texts = _PackedTexts | _CodedTexts
+
+
+def _pack_texts(cells: list[str]) -> _Texts:
+    return _CodedTexts.of(cells) if _is_repetitive(cells) else _PackedTexts.of(cells)
+
+
+def _blank_texts(size: int) -> _CodedTexts:
+    return _CodedTexts([""][:size], bytes(size))
+
+
+def _compact_ints(values: list[int]) -> Sequence[int]:
+    """The smallest kind of sequence that holds them."""
+    with suppress(ValueError):
+        return bytes(values)
+    for code in "iq":
+        with suppress(struct.error):
+            return array(code, struct.pack(f"{len(values)}{code}", *values))
+    return values
+
+
+def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
+    if all(isinstance(part, bytes) for part in parts):
+        return b"".join(cast(list[bytes], parts))
+    for code in "iq":
+        with suppress(OverflowError):
+            joined = array(code)
+            for part in parts:
+                joined.extend(part if getattr(part, "typecode", "") == code else iter(part))
+            return joined
+    return list(chain(*parts))
+
+
+def _is_repetitive(cells: list[str]) -> bool:
+    return len(set(cells[:200])) < 50
+
+
+def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
+    if len(keys) < 2:
+        return [table[key] for key in keys]
+    return list(itemgetter(*keys)(table))  # faster than any loop
+
+
+def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
+    return compress(count(), map(wanted.__contains__, items))
+
+
+def _places_of(byte: int, data: bytearray) -> list[int]:
+    return list(map(re.Match.start, re.finditer(bytes([byte]), data)))
+
+
+def _with_values_at(indexes: Collection[int], value: Any, items: list[Any]) -> list[Any]:
+    changed = items.copy() if indexes else items
+    for index in indexes:
+        changed[index] = value
+    return changed
+
+
+def _as_list(value: Any) -> list[Any]:
+    """One value stands for a list of it, and None for an empty one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _without_indexes(indexes: list[int], items: Sequence[_T]) -> list[_T]:
+    """The indexes are sorted."""
+    kept: list[_T] = []
+    for before, after in pairwise([-1, *indexes, len(items)]):
+        kept += items[before + 1 : after]
+    return kept
+
+
+def _times(values: list[Any], factor: int) -> list[Any]:
+    return values if factor == 1 else [value * factor for value in values]
+
+
+def _convert_cached(convert: Callable[[Any], _T], cells: Iterable[Any]) -> list[_T]:
+    """Convert a column, and each of its distinct cells only once."""
+    return list(map(lru_cache(maxsize=None, typed=True)(convert), cells))
+
+
+def _distinct(items: Iterable[_T]) -> list[_T]:
+    return list(dict.fromkeys(items))
+
+
+def _if_given(convert: Callable[[Any], _T], value: object) -> _T | None:
+    return None if value is None else convert(value)
+
+
+def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
+    """The sums, key by key, of records whose TypedDict holds only numbers."""
+    return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
 
 
 # ==== 26. Presentation ============================================================================
