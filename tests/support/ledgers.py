@@ -1,6 +1,11 @@
 """Small pairs of books: our run, and accounting's file. Rows have spaces between them."""
 
-from helpers import write
+import html
+import re
+from collections import Counter
+from pathlib import Path
+
+from helpers import cli, write
 
 import lineage
 
@@ -33,10 +38,35 @@ def balanced(report):
     if report["level"] == "order":
         assert sum(step["delta_cents"] for step in report["bridge"]) == gap
         assert sum(order["delta_cents"] for order in report["orders"]) == gap
-        assert sum(step["orders"] for step in report["bridge"]) == len(report["orders"])
+        booked, bridge = Counter(), Counter()
+        for order in report["orders"]:
+            assert sum(cents for _, cents in parts(order)) == order["delta_cents"]
+            for cause, cents in parts(order):
+                booked.update({(cause, "cents"): cents, (cause, "orders"): 1})
+        for step in report["bridge"]:
+            bridge[step["cause"], "cents"] += step["delta_cents"]
+            bridge[step["cause"], "orders"] += step["orders"]
+        assert bridge == booked
     if report["shops"]:
         assert sum(shop["delta_cents"] for shop in report["shops"]) == gap
     return report
+
+
+def parts(order):
+    """Each cause of an order with its cents, whether it has one or two."""
+    two = [(part["cause"], part["amount_cents"]) for part in order.get("parts") or []]
+    return two or [(order["cause"], order["delta_cents"])]
+
+
+def again(*words):
+    """Reconcile with the same ledger.csv on the command line."""
+    return cli("trace", "shops.csv", "--reconcile", "ledger.csv", *words)
+
+
+def visible(path):
+    """The words that a reader of a page sees."""
+    markup = r"(?s)<style.*?</style>|<[^>]*>"
+    return " ".join(html.unescape(re.sub(markup, " ", Path(path).read_text("utf-8"))).split())
 
 
 def money(cents):
@@ -54,6 +84,10 @@ def causes(report):
 
 def gaps(report):
     return [(order["cause"], order["delta_cents"]) for order in report["orders"]]
+
+
+def entries(report):
+    return {order["order_id"]: (order["cause"], order["delta_cents"]) for order in report["orders"]}
 
 
 def steps(report):

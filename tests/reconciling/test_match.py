@@ -1,0 +1,220 @@
+"""--match reads ids out of text, and key_found says where to look."""
+
+import random
+
+import pytest
+from helpers import cli, kinds, only, rounds
+from ledgers import PLAIN, again, balanced, entries, gaps, money, ours, reconcile, table, visible
+
+MEMO = "order_id,amount"
+SO = r"SO-\d+"
+FOUR = "SO-1,a,10 SO-2,a,23 SO-3,a,47 SO-4,a,95"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "our_id", "cell"),
+    [
+        (SO, "SO-7", "Paid SO-7 by card"),
+        (SO, "SO-7", "paid so-7"),
+        (r"so-\d+", "web/SO-7/eu", "SO-7"),
+        (r"SO-(\d+)", "SO-7", "SO-007"),
+        (r"(?:SO-|order )(\d+)", "SO-7", "ORDER 7 of 2026"),
+        (r"(\d+)-(\w+)", "7-web", "7-bank"),
+        (r"order (\S+)", "7", "order #7"),
+        (SO, "X9", "X9"),
+        (SO, "SO-7", "SO-7 (again: so-7)"),
+        (r"注文(\d+)", "7", "注文７の入金"),
+        (r"\d*", "SO-7", "paid 7"),
+        (r"SO-(\d+)|cash", "cash", "cash"),
+    ],
+)
+def test_one_id_in_a_cell(pattern, our_id, cell):
+    ours([f"{our_id},a,10"])
+    report = reconcile([f"{cell},10"], MEMO, match=pattern)
+    assert (report["ok"], report["agreed"]) == (True, {"orders": 1, "amount_cents": 1000})
+    assert "merged_ids" not in kinds(report)
+
+
+@pytest.mark.parametrize("pattern", [SO, r"SO-(\d+)"])
+def test_cells_with_no_match_stay_apart(pattern):
+    ours("SO-1,a,10")
+    report = reconcile(["for SO-1,10", "Bank fee,-2", "Card fee,-3"], MEMO, match=pattern)
+    assert entries(report) == {"Bank fee": ("only_theirs", 200), "Card fee": ("only_theirs", 300)}
+
+
+def test_an_id_is_not_the_start_of_a_longer_one():
+    ours("SO-1,a,10 SO-2,a,5")
+    report = reconcile(["for SO-12,10", "for SO-2,5"], MEMO, match=SO)
+    assert sorted(gaps(report)) == [("only_ours", 1000), ("only_theirs", -1000)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "joined"),
+    [
+        (["SO-1 and SO-2,33", "SO-3,47", "SO-4,95"], 2),
+        (["SO-2 so-1,30", "SO-1,3", "SO-3,47", "SO-4,95"], 2),
+        (["SO-1 SO-2,20", "SO-2 SO-3,60", "SO-4,95"], 3),
+        (["SO-1 SO-2,20", "SO-3 SO-4,100", "SO-4 SO-1,55"], 4),
+    ],
+    ids=["one transfer", "and the rest", "chain", "two chains meet"],
+)
+def test_a_cell_with_several_ids_joins_their_orders(cells, joined):
+    ours(FOUR)
+    report = reconcile(cells, MEMO, match=SO)
+    assert (report["ok"], report["agreed"]["amount_cents"]) == (True, 17500)
+    assert "merged_ids" not in kinds(report)
+    (entry,) = reconcile([*cells, "SO-2,0.77"], MEMO, match=SO)["orders"]
+    assert (entry["cause"], entry["delta_cents"]) == ("amount", -77)
+    assert [n for n in range(1, 5) if f"SO-{n}" in entry["order_id"].upper()] == [1, 2, 3, 4][
+        :joined
+    ]
+
+
+def test_a_transfer_that_also_pays_a_cancelled_order():
+    ours("SO-1,a,10,paid SO-2,a,23,void", header=f"{PLAIN},status", exclude={"status": ["void"]})
+    assert gaps(reconcile(["SO-1 SO-2,33"], MEMO, match=SO)) == [("excluded", -2300)]
+
+
+def test_joined_orders_are_spelled_as_freely_as_single_ones():
+    ours("1,a,10 2,a,23")
+    assert reconcile(["for 001 and 002,33"], MEMO, match=r"\d+")["ok"]
+
+
+@pytest.mark.parametrize("seed", rounds(8, 300))
+def test_joined_entries_are_the_connected_orders(seed):
+    rng = random.Random(seed)
+    cents = {f"SO-{n}": rng.randint(100, 9999) for n in range(10, 22)}
+    ours([f"{order},a,{money(amount)}" for order, amount in cents.items()])
+    paid = [(rng.sample(list(cents), rng.randint(1, 3)), rng.randint(100, 9999)) for _ in range(9)]
+    groups = [{order} for order in cents]
+    for ids, _ in paid:
+        touched = [group for group in groups if group & set(ids)]
+        groups = [group for group in groups if group not in touched] + [set().union(*touched)]
+    expected = [
+        sum(map(cents.get, group)) - sum(amount for ids, amount in paid if ids[0] in group)
+        for group in groups
+    ]
+    report = reconcile([f"{' & '.join(ids)},{money(n)}" for ids, n in paid], MEMO, match=SO)
+    assert sorted(gap for _, gap in gaps(report)) == sorted(filter(None, expected))
+
+
+def test_two_of_our_ids_made_one():
+    ours("EU-7,a,10 US-7,a,23 EU-8,a,5")
+    report = reconcile("7,33 8,5", MEMO, match=r"\d+")
+    warning = only(report, "merged_ids")
+    assert (report["ok"], warning["severity"]) == (True, "warn")
+    assert [name in warning["message"] for name in ("EU-7", "US-7", "EU-8")] == [True, True, False]
+
+
+def test_instalments_and_line_items_merge_no_ids():
+    ours("SO-1,a,4 SO-1,a,6", duplicates="sum")
+    report = reconcile(["deposit SO-1,3", "rest of SO-1,7"], MEMO, match=SO)
+    assert (report["ok"], "merged_ids" in kinds(report)) == (True, False)
+
+
+def test_a_pattern_does_not_change_which_rows_count():
+    ours("EU-7,a,10 US-7,a,23")
+    report = reconcile("x7,10 y7,23", MEMO, match=r"\d+", duplicates="last")
+    assert (report["ours_cents"], report["theirs_cents"]) == (3300, 3300)
+
+
+@pytest.mark.parametrize("pattern", ["(", "[a", "*", r"\d{9999999999999}", "(?<=a+)b"])
+def test_a_bad_pattern_is_exit_2(pattern):
+    ours(FOUR)
+    table("ledger.csv", PLAIN, FOUR)
+    outcome = again("--match", pattern, "--json")
+    assert (outcome.code, kinds(outcome.json)) == (2, ["usage"])
+
+
+def test_match_needs_a_reconciliation():
+    ours(FOUR)
+    assert cli("trace", "shops.csv", "--match", SO).code == 2
+
+
+def books(spell, memo, found=12, header="order_id,Notes,amount"):
+    """Twelve orders of 20.00 to 31.00. Their file numbers its own entries, and names `found`."""
+    ours([f"{spell(n)},a,{20 + n}" for n in range(12)])
+    notes = [memo.format(spell(n)) if n < found else "cash" for n in range(12)]
+    return reconcile([f"J{n}x,{note},{20 + n}" for n, note in enumerate(notes)], header)
+
+
+IDS = {
+    "prefix": lambda n: f"SO-{1000 + n}",
+    "growing": lambda n: f"SO-{95 + n}",
+    "digits": lambda n: f"{48100 + n}",
+    "hash": lambda n: f"#{48100 + n}",
+    "two prefixes": lambda n: f"{'EU' if n % 2 else 'WEB'}-{1000 + n}",
+    "pattern signs": lambda n: f"A.({1000 + n})+",
+    "hex": lambda n: f"{(n + 1) * 2654435761 % 16**8:08x}",
+    "three parts": lambda n: f"114-{3941689 + n}-{8772232 - n}",
+    "korean": lambda n: f"주문{1000 + n}",
+}
+
+
+@pytest.mark.parametrize("memo", ["{}", "Paid {} on 2026-03-01 ref 77"])
+@pytest.mark.parametrize("spell", IDS.values(), ids=IDS)
+def test_the_arguments_of_key_found_work(spell, memo):
+    first = books(spell, memo)
+    note = only(first, "key_found")
+    assert ("few_matches" in kinds(first), note["severity"]) == (True, "note")
+    assert note["arguments"][:2] == ["--column", "order_id=Notes"]
+    second = again(*note["arguments"], "--json")
+    assert (second.code, second.json["agreed"]) == (0, {"orders": 12, "amount_cents": 30600})
+    assert not {"few_matches", "key_found", "merged_ids"} & set(kinds(second.json))
+
+
+@pytest.mark.parametrize(
+    ("header", "memo", "words"),
+    [
+        ("entry,Notes,amount", "Paid {}", []),
+        ("entry,Notes,amount", "Paid {}", ["--column", "order_id=entry"]),
+        ("entry,order_id,amount", "Paid {}", []),
+        ("order_id,Bank's note = text,amount", "Paid {}", []),
+        ("order_id,Notes,amount", "Paid {}", ["--match", r"J\d+"]),
+        ("order_id,Notes,amount", "{}", ["--match", r"\w+-|J"]),
+        ("entry,Notes,amount", "Paid {}", ["--fill", "order_id={row}"]),
+        ("order_id,Notes,amount", "INV{}_paid", []),
+    ],
+    ids=str,
+)
+def test_the_arguments_work_after_a_wrong_try(header, memo, words):
+    books(IDS["prefix"], memo, header=header)
+    arguments = only(again(*words, "--json").json, "key_found")["arguments"]
+    second = again(*words, *arguments, "--json")
+    assert (second.code, second.json.get("agreed")) == (0, {"orders": 12, "amount_cents": 30600})
+
+
+def test_key_found_gives_the_share_of_our_orders():
+    note = only(books(IDS["prefix"], "Paid {}", found=9), "key_found")
+    assert "75%" in note["message"]
+    assert balanced(again(*note["arguments"], "--json").json)["agreed"]["orders"] == 9
+
+
+def test_the_arguments_work_where_a_fee_has_no_memo():
+    books(IDS["prefix"], "Paid {}")
+    rows = [f"J{n}x,Paid SO-{1000 + n},{20 + n}" for n in range(12)]
+    note = only(reconcile([*rows, "J99x,,-3"], "order_id,Notes,amount"), "key_found")
+    second = again(*note["arguments"], "--json")
+    assert (second.code, second.json.get("delta_cents")) == (1, 300)
+
+
+def test_no_key_is_found_where_there_is_none():
+    assert {"few_matches", "key_found"} & set(kinds(books(IDS["prefix"], "", 0))) == {"few_matches"}
+
+
+def test_few_matches_hide_causes_from_people_but_not_from_programs():
+    report = books(IDS["prefix"], "Paid {}")
+    assert [cause for cause, _ in sorted(gaps(report))] == ["only_ours"] * 12 + ["only_theirs"] * 12
+    terminal = again("--report", "r.html")
+    assert terminal.code == 1
+    for text in (terminal.out, visible("r.html")):
+        assert text.count("306.00") == 2
+        assert [word for word in ("only_", "Only in", "31.00", "csv:") if word in text] == []
+    again("--report", "r.csv")
+    with open("r.csv", encoding="utf-8") as sheet:
+        assert sum(",only_" in line for line in sheet) == 24
+
+
+def test_few_matches_do_not_claim_that_differences_cancel():
+    books(IDS["prefix"], "Paid {}")  # every order is in their file, to the cent
+    assert "cancel" not in again().out
