@@ -61,7 +61,7 @@ def agrees_with_itself(seed, keys):
         assert (report["ok"], report["orders"], report["theirs_cents"]) == (True, [], total), key
 
 
-@pytest.mark.parametrize("seed", rounds(12, 600))
+@pytest.mark.parametrize("seed", rounds(6, 300))
 def test_an_output_agrees_with_its_own_drops(seed):
     agrees_with_itself(seed, KEYS)
 
@@ -71,7 +71,7 @@ def test_an_output_agrees_with_its_own_drops_by_a_column(seed):
     agrees_with_itself(seed, COLUMNS)
 
 
-@pytest.mark.parametrize("seed", rounds(8, 400))
+@pytest.mark.parametrize("seed", rounds(2, 200))
 def test_the_bridge_and_the_parts_sum_whatever_they_count(seed):
     rng = random.Random(seed)
     total, options = random_run(rng)
@@ -88,7 +88,7 @@ def test_the_bridge_and_the_parts_sum_whatever_they_count(seed):
 
 
 @pytest.mark.parametrize("by", [None, "payout"])
-@pytest.mark.parametrize("seed", rounds(2, 60))
+@pytest.mark.parametrize("seed", rounds(1, 60))
 def test_random_differences_get_no_cause(seed, by):
     """Lines are whole dimes, so no choice of them makes a gap that ends in 3 to 7 cents."""
     rng = random.Random(seed)

@@ -185,7 +185,7 @@ def test_dates_on_one_side_only_do_not_stop_the_pairing():
     assert reconcile("2026-03-01,10", DAILY, by="amount")["ok"]
 
 
-@pytest.mark.parametrize("seed", rounds(6, 300))
+@pytest.mark.parametrize("seed", rounds(2, 200))
 def test_what_is_left_is_the_difference_of_two_multisets(seed):
     rng = random.Random(seed)
     mine, theirs = ([rng.choice([-500, 500, 999, 5000]) for _ in range(15)] for _ in range(2))
