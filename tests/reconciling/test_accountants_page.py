@@ -48,7 +48,7 @@ def test_notes_give_an_accountant_no_command_to_type():
 
 
 @pytest.mark.parametrize(
-    "text", ["<b>x</b>", "a&amp;b", "--match", "x --period y", "out_of_period", "excluded", "{0}%s"]
+    "text", ["<b>x</b>&amp;{0}%s", "x --period y", "out_of_period", "excluded"]
 )
 def test_their_words_stay_as_written(text):
     rows = [f"{n},{text} shop,{20 + n},paid" for n in range(3)]

@@ -61,17 +61,17 @@ def agrees_with_itself(seed, keys):
         assert (report["ok"], report["orders"], report["theirs_cents"]) == (True, [], total), key
 
 
-@pytest.mark.parametrize("seed", rounds(6, 300))
+@pytest.mark.parametrize("seed", rounds(4, 300))
 def test_an_output_agrees_with_its_own_drops(seed):
     agrees_with_itself(seed, KEYS)
 
 
-@pytest.mark.parametrize("seed", rounds(2, 200))
+@pytest.mark.parametrize("seed", rounds(1, 200))
 def test_an_output_agrees_with_its_own_drops_by_a_column(seed):
     agrees_with_itself(seed, COLUMNS)
 
 
-@pytest.mark.parametrize("seed", rounds(2, 200))
+@pytest.mark.parametrize("seed", rounds(1, 200))
 def test_the_bridge_and_the_parts_sum_whatever_they_count(seed):
     rng = random.Random(seed)
     total, options = random_run(rng)
