@@ -97,7 +97,6 @@ from functools import cache, lru_cache, partial, reduce, wraps
 from itertools import (
     accumulate,
     chain,
-    combinations,
     compress,
     count,
     cycle,
@@ -1340,6 +1339,7 @@ def _build(
     if any(drop.has_merged_cells for drop in drops):  # only now is it known which rows count
         drops = [_with_merged_money_once(drop, ledger, task) for drop in drops]
         ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts])
+        ledger.totals_by_way.clear()  # under another way, other rows would hold the money
 
     findings = _without_repeats(finding for drop in drops for finding in drop.findings)
     across_drops = list(_find_duplicate_drops(drops, plan))
@@ -1724,7 +1724,7 @@ def _check_repeated_ids(ledger: _Ledger) -> Iterator[Finding]:
 
 def _ways_to_count(ledger: _Ledger) -> str:
     totals = [f"{way} {ledger.plan.money(cents)}" for way, cents in ledger.totals_by_way.items()]
-    return f"; the total under each --duplicates: {', '.join(totals)}"
+    return f"; the total under each --duplicates: {', '.join(totals)}" if totals else ""
 
 
 def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
@@ -1792,7 +1792,8 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
             causes.setdefault(last, f"is the sum of the {len(span) - 1:,} above it")
         rows = ledger.counted(causes)
         if rows:
-            cause = f"counts as an order, though it {causes[rows[0]]}"
+            whys = [f"line {ledger.row(row)['line']} {causes[row]}" for row in rows[:3]]
+            cause = f"rows that count as orders look like totals: {'; '.join(whys)}"
             yield ledger.warning("totals_row", rows, cause, ledger.plan.money_columns[0])
 
 
@@ -2498,20 +2499,30 @@ def _first_kept_rows(
 
 
 def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
-    """A merged cell holds for each of its rows, but its money or qty stays in one that counts."""
+    """A merged cell holds for each of its rows, but its money or qty stays in one that counts.
+
+    A price or a rate, which multiplies a cell that each row has for itself, stays in all.
+    """
+
+    def spans(name: str) -> list[list[int]]:
+        return [lines for key in table.find(name) for lines in table.merged.get(key, [])]
+
     counted = table.counted_lines
     if counted is None:
         return table
-    prices = plan.term(plan.roles["amount"]).summed if plan.params["unit_price"] else []
-    for name in {*plan.amount.summed, *plan.qty.summed} - set(prices):
+    span_at = [
+        {line: span for span in spans(name) for line in span} for name in plan.amount.factors
+    ]
+    for name in _distinct([*plan.amount.summed, *plan.qty.summed]):
         cells = list(table.column(name))
-        for lines in (lines for key in table.find(name) for lines in table.merged.get(key, [])):
-            indexes = range(
-                bisect_left(table.lines, lines[0]), bisect_right(table.lines, lines[-1])
-            )
-            counted_first = sorted(indexes, key=lambda at: table.lines[at] not in counted)
-            for index in counted_first[1:]:
-                cells[index] = "0"
+        others = span_at if name in plan.amount.factors and name not in plan.qty.summed else []
+        for lines in spans(name):
+            if all(lines[-1] in other.get(lines[0], ()) for other in others):
+                indexes = range(
+                    bisect_left(table.lines, lines[0]), bisect_right(table.lines, lines[-1])
+                )
+                for index in sorted(indexes, key=lambda at: table.lines[at] not in counted)[1:]:
+                    cells[index] = "0"
         table = table.with_column(name, cells)
     return table
 
@@ -2865,17 +2876,25 @@ class _Term:
         self.kind = kind
         self.parts = parts
         self.value = value
-        self.uses_first: bool = compute is _first or any(part.uses_first for part in parts)
         self.depth: int = 1 + max((part.depth for part in parts), default=0)
-        self.leaves: list[_Term] = _distinct(leaf for part in parts for leaf in part.leaves) or [
-            self
-        ]
+        self.leaves: list[_Term] = _gathered(parts, "leaves") or [self]
+        self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
         self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
-        in_result = () if compute in (_comparison, _membership) else parts[compute is _choice :]
-        # The columns whose figures reach the result, and do not only decide about it.
-        self.summed: list[str] = _distinct(name for part in in_result for name in part.summed)
+        # The columns whose figures reach the result. Those of a test or a divisor only steer it.
+        reaching = parts[1:] if compute is _choice else parts[:1] if value is truediv else parts
+        is_test = compute in (_comparison, _membership)
+        self.summed: list[str] = _gathered(() if is_test else reaching, "summed")
         if compute is _cells:
             self.summed = [value]
+        is_product = value is mul and all(part.summed for part in parts)
+        self.factors: list[str] = self.summed if is_product else _gathered(reaching, "factors")
+
+    def is_quoted(self) -> bool:
+        return self.kind == "text" and not self.parts
+
+
+def _gathered(terms: Iterable[_Term], attribute: str) -> list[Any]:
+    return _distinct(chain(*map(attrgetter(attribute), terms)))
 
 
 class _Fault(NamedTuple):
@@ -3077,13 +3096,13 @@ def _comparison(calculator: _Calculator, term: _Term, reading: _Reading) -> _Com
     kinds = {part.kind for part in term.parts}
     if "text" in kinds:
         return compare("folded")
-    if "number" in kinds:
-        return compare("fine" if reading == "fine" else "number")
-    as_texts, as_numbers = compare("folded"), compare("fine")  # two cells
-    values = list(as_numbers.values)
-    for index in as_numbers.faults:
-        values[index] = as_texts.values[index]
-    return as_texts._replace(values=values)
+    result = compare("fine" if reading == "fine" else "number")
+    if "number" not in kinds and result.faults:  # two cells, of which one may be text
+        as_texts = compare("folded")
+        for index in compare("fine").faults.keys() - as_texts.faults.keys():
+            result.values[index] = as_texts.values[index]
+            result.faults.pop(index, None)
+    return result
 
 
 def _membership(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
@@ -3228,7 +3247,7 @@ def _text_term(text: str) -> _Term:
 
 def _operation(operator: Any, left: _Term, right: _Term) -> _Term:
     compute = _arithmetic if operator in (add, sub, mul, truediv) else _comparison
-    if operator in (eq, ne) and right.kind == "text" and not right.parts:
+    if operator in (eq, ne) and right.is_quoted():
         return _Term(_membership, "number", left, right, value=operator is eq)
     return _Term(compute, "number", left, right, value=operator)
 
@@ -3254,7 +3273,7 @@ def _chained(terms: list[_Term], is_or: bool) -> _Term:
 
 
 def _is_among(term: _Term, choices: list[_Term]) -> _Term:
-    if all(choice.kind == "text" and not choice.parts for choice in choices):
+    if all(choice.is_quoted() for choice in choices):
         return _Term(_membership, "number", term, *choices, value=True)
     return _chained([_operation(eq, term, choice) for choice in choices], is_or=True)
 
@@ -3336,7 +3355,7 @@ class _FormulaParser:
     def _read_binop(self, node: Any, inner: _Inner) -> _Term | None:
         operator = _OPERATORS.get(type(node.op).__name__)
         left, right = inner(node.left), inner(node.right)
-        has_text = any(part.kind == "text" and not part.parts for part in (left, right))
+        has_text = any(part.is_quoted() for part in (left, right))
         return _operation(operator, left, right) if operator and not has_text else None
 
     def _read_unaryop(self, node: Any, inner: _Inner) -> _Term | None:
@@ -3382,7 +3401,7 @@ class _FormulaParser:
             digits = "".join(map(self._source, node.args[1:])) or "0"
             is_plain = re.fullmatch("-?(1[0-8]|[0-9])", digits)
             return _Term(_rounded, "number", parts[0], value=int(digits)) if is_plain else None
-        if name == "find" and len(parts) == 2 and parts[0].kind == "text" and not parts[0].parts:
+        if name == "find" and len(parts) == 2 and parts[0].is_quoted():
             return _Term(
                 _found, "cell", parts[1], value=_compile_pattern(self.flag, parts[0].value)
             )
@@ -4900,7 +4919,7 @@ def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
         text = text.rstrip("\n") + "\n"
     if _may_hold_oversized_cell(text):
         return None
-    stretches = text.split('"')  # every second one is inside quotes
+    stretches = text.split('"') if '"' in text else [text]  # every second one is inside quotes
     outside = '"'.join(stretches[::2])
     skeleton = outside.encode().translate(None, bytes(set(range(256)) - {ord(separator), 10}))
     width = skeleton.find(b"\n") + 1
@@ -4914,12 +4933,14 @@ def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
         cells = text.replace("\n", separator).split(separator)
     else:
         cells, lines, broken = _split_around_odd_lines(text, skeleton, separator, header_line)
-    if not cells or not lines or not cells[width - 1].strip():  # there may be a spare separator
+    if not cells or not lines or len(cells) != (1 + len(lines)) * width + 1:  # a cell holds a NUL
         return None
     header = cells[:width]
     del cells[:width], cells[-1]
-    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
-    return _Grid(header, cells, lines, broken, []) if has_full_column else None  # or a row is blank
+    has_spare_separator = not header[-1].strip()
+    if has_spare_separator or re.search(rf'\n(?:[^\S\n]|["{separator}])+\n', text):  # a blank row
+        return None
+    return _Grid(header, cells, lines, broken, [])
 
 
 def _split_quoted(stretches: list[str], outside: str, separator: str) -> list[str] | None:
@@ -4931,8 +4952,7 @@ def _split_quoted(stretches: list[str], outside: str, separator: str) -> list[st
     if len(stretches) % 2 == 0 or not opening == marked.count('"\0') == quoted_cells:
         return None
     stretches[::2] = [between[0], *[text or '"' for text in between[1:]]]
-    cells = "".join(stretches).split("\0")
-    return cells if len(cells) == outside.count(separator) + outside.count("\n") + 1 else None
+    return "".join(stretches).split("\0")
 
 
 def _split_around_odd_lines(
@@ -5714,7 +5734,8 @@ def _sheet_number(saved: str) -> str:
         raise ValueError(f"{_quote(saved)} is stored as a number")
     if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
         return _TypedNumber(saved)
-    text = f"{float(saved) + 0.0:.{_SIGNIFICANT_DIGITS}g}"  # adding 0.0 turns -0 into 0
+    number = float(saved) + 0.0  # which turns -0 into 0
+    text = f"{number:.{_SIGNIFICANT_DIGITS + (10**15 < number < 2**53)}g}"
     if "e" in text:
         from decimal import Decimal
 
@@ -5992,7 +6013,7 @@ class _Side:
         self.shops = ledger.shops  # by our names for them
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
         self.labels = ledger.ids()  # each row's key, as the answer shows it
-        self.keyless = set(_indexes_of({""}, self.labels))
+        self.keyless = set() if all(self.labels) else set(_indexes_of({""}, self.labels))
         if self.plan.fill_of(self.plan.roles["order_id"]) == "{row}":  # which no other file knows
             places = ledger.join(lambda rows: (f"{rows.file}:{line}" for line in rows.lines))
             self.keyless.update(compress(count(), map(eq, self.labels, places)))
@@ -6136,7 +6157,7 @@ def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterat
 
 def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
     ledger = theirs.ledger
-    if min(ledger.cents, default=0) >= 0:
+    if min(ledger.cents[:1000], default=0) >= 0:
         return
     rows = list(filter(ledger.cents.__getitem__, ledger.counted()))
     keys: Sequence[Any] = ledger.ids() if theirs.is_grouped and theirs.has_ids else theirs.numbers
@@ -7891,7 +7912,10 @@ def _both_totals(stored: _StoredRun, rebuilt: _Result) -> str:
     recorded = stored.manifest["ledger"].get("counted", _add_up(_Sum, []))["amount_cents"]
     before, now = map(rebuilt.plan.money, [recorded, rebuilt.ledger.total()])
     code = "" if stored.was_made_by_this_code() else ", and the code has changed"
-    return f": the recorded total is {before}, the rebuilt one {now}{code}"
+    shops = _describe_changes(
+        stored.read_amounts() or rebuilt.ledger.amounts(), rebuilt.ledger.amounts(), stored
+    )
+    return f": the recorded total is {before}, the rebuilt one {now}{code}{shops}"
 
 
 def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
@@ -8074,7 +8098,9 @@ def _differs_only_in_line_ends(path: str, recorded: _File) -> bool:
 def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
     for finding in _check_output_file(stored):
         if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
-            finding["message"] += _describe_edits(stored, rebuilt)
+            data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
+            edited = _parse_output(data, stored.version())
+            finding["message"] += _describe_changes(rebuilt.ledger.amounts(), edited, stored)
         yield finding
     if "conformed" in stored.manifest:
         entry = stored.manifest["conformed"]
@@ -8101,11 +8127,12 @@ def _check_written_file(path: str, entry: _Output) -> list[Finding]:
     return []
 
 
-def _describe_edits(stored: _StoredRun, rebuilt: _Result) -> str:
-    data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
-    edits = _shop_changes(rebuilt.ledger.amounts(), _parse_output(data, stored.version()))
+def _describe_changes(before: dict[str, int], after: dict[str, int], stored: _StoredRun) -> str:
     signed = partial(_signed_money, decimals=stored.params["decimals"])
-    return "".join(f"; {_quote(e['shop'])} is off by {signed(e['delta_cents'])}" for e in edits[:3])
+    changes = _shop_changes(before, after)[:3]
+    return "".join(
+        f"; {_quote(one['shop'])} is off by {signed(one['delta_cents'])}" for one in changes
+    )
 
 
 def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
@@ -8786,10 +8813,12 @@ def _judge_night(
     history = list(filter(None, map(_Figures.of_event, last_of_each_day[-_MAX_USUAL_NIGHTS:])))
     if len(history) >= _MIN_USUAL_NIGHTS:
         history.append(_Figures.of(today, manifest, result.output))
-        adds_up = history[0].rows.keys() < history[1].rows.keys()  # then the first has no figures
-        *usual, tonight = [history[0], *map(_Figures.since, history[1:], history)][int(adds_up) :]
+        *added, tonight = map(_Figures.since, history[1:], history)
+        # What the first night added to a folder is unknown, and one that added nothing is no guide.
+        first = history[:1] if history[0].rows.keys().isdisjoint(history[1].rows) else []
+        usual = [night for night in first + added if night.rows]
         days_run = {event.day for event in events}
-        causes = _describe_unusual(tonight, usual, days_run, result.plan)
+        causes = _describe_unusual(tonight, usual, days_run, result.plan) if usual else ()
         yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
 
 
@@ -8845,9 +8874,9 @@ class _Figures(NamedTuple):
 
     def since(self, before: _Figures) -> _Figures:
         """Where a folder keeps its old drops, a night is what it adds."""
-        if not before.rows.keys() < self.rows.keys():
-            return self
         rows = {sha256: self.rows[sha256] for sha256 in self.rows.keys() - before.rows.keys()}
+        if not before.rows.keys() < self.rows.keys():
+            return self._replace(rows=rows)
         return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
 
     def per_order(self, shop: str | None) -> float:
@@ -8857,70 +8886,59 @@ class _Figures(NamedTuple):
 def _describe_unusual(
     tonight: _Figures, usual: list[_Figures], days_run: set[int], plan: _Plan
 ) -> Iterator[str]:
+    """Medians keep a few odd nights from shifting what is usual."""
+    from statistics import median
+
+    recent = usual[1 - 2 * _WEEK :]  # their median follows a change once it has lasted a week
+    peers = [night for night in usual if (tonight.day - night.day) % _WEEK == 0]
     rows = sum(tonight.rows.values())
-    counts = {night.day: sum(night.rows.values()) + 1 for night in usual}
-    low, high = _usual_range(
-        counts, tonight.day, 0.35 + 1 / min(counts.values()) ** 0.5, is_weekly=True
-    )
-    if not low <= rows + 1 <= high * 1.15:
-        yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,.0f} to {high:,.0f}"
+    low, high = _usual_rows({night.day: sum(night.rows.values()) for night in usual}, tonight.day)
+    if peers and not low <= rows <= high:
+        yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,} to {high:,}"
 
     for shop in [None, *tonight.orders]:
-        means = {night.day: mean for night in usual if (mean := night.per_order(shop)) > 0}
-        mean = tonight.per_order(shop)
-        if mean > 0 and len(means) > _MIN_USUAL_NIGHTS // 2:
-            leeway = 1.5 + 1.5 / max(_money_of(shop, tonight.orders), 1) ** 0.5  # few vary more
-            low, high = _usual_range(means, tonight.day, leeway, is_weekly=False)
+        means = [mean for night in recent if (mean := night.per_order(shop)) > 0]
+        mean, orders = tonight.per_order(shop), _money_of(shop, tonight.orders)
+        if len(means) > _WEEK // 2 and orders >= (1 if mean > 0 else 10):  # few may be refunds
+            factor = 5 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
+            low, high = median(means) / factor, median(means) * factor
             if not low <= mean <= high:
                 figure, least, most = (plan.money(round(cents)) for cents in (mean, low, high))
                 where = "all shops" if shop is None else _quote(shop)
                 yield f"{figure} an order in {where} tonight; usual: {least} to {most}"
 
-    for shop in sorted(
-        {shop for night in usual[-_WEEK:] for shop in night.orders} - set(tonight.orders)
-    ):
-        last_seen = max(night.day for night in usual if night.orders[shop])
-        orders = sorted(night.orders[shop] for night in usual if night.day <= last_seen)
-        weekdays = {night.day % _WEEK for night in usual if night.orders[shop]}
-        # A shop with a handful of orders has none now and then.
-        if orders[len(orders) // 10] >= 5 and tonight.day % _WEEK in weekdays:
-            yield f"no order in {_quote(shop)} tonight; usual: {orders[len(orders) // 10]:,} to {orders[-1]:,}"
+    for shop in sorted({shop for night in recent for shop in night.orders} - set(tonight.orders)):
+        counts = [[night.orders[shop] for night in nights] for nights in (recent, peers or recent)]
+        if min(map(median, counts)) >= 6:  # a shop with fewer has none now and then
+            least, most = min(filter(None, counts[0])), max(counts[0])
+            yield f"no order in {_quote(shop)} tonight; usual: {least:,} to {most:,}"
 
     weekdays = {night.day % _WEEK for night in usual}
-    gap = range(max(day for day in (*days_run, 0) if day < tonight.day) + 1, tonight.day)
-    if tonight.day not in days_run and any(day % _WEEK in weekdays for day in gap[:_WEEK]):
+    last = max((day for day in days_run if day <= tonight.day), default=tonight.day)
+    gap = range(last + 1, tonight.day)
+    if any(day % _WEEK in weekdays for day in gap[:_WEEK]):
         yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
 
 
-def _usual_range(
-    figures: dict[int, Any], today: int, leeway: float, is_weekly: bool
-) -> tuple[float, float]:
-    """From figures by day. Medians keep a few odd nights from shifting it.
-
-    The work is done on logarithms, so a `leeway` of 0.35 is a factor of 1.4 either way. It grows
-    where the figures vary more than that.
-    """
+def _usual_rows(rows: dict[int, int], today: int) -> tuple[int, int]:
+    """From the rows by day. It works on logarithms, so a leeway of 0.4 is a factor of 1.5."""
     from math import exp, log
     from statistics import median
 
-    logs = {day: log(figure) for day, figure in figures.items()}
-    steps = {day: logs[day] - logs[day - _WEEK] for day in logs if day - _WEEK in logs}
-    for start in steps:  # a change that has lasted a week is the new usual
-        week = [steps[day] for day in range(start, start + _WEEK) if day in steps]
-        is_lasting = len(week) > _WEEK // 2 and min(week) * max(week) > 0 and start + _WEEK <= today
-        if is_lasting and abs(median(week)) > leeway / 2:
-            logs = {day: figure for day, figure in logs.items() if day >= start}
-    pairs = [(one, other) for one, other in combinations(logs, 2) if (other - one) % _WEEK == 0]
-    slopes = [(logs[other] - logs[one]) / (other - one) for one, other in pairs]
-    growth = median(slopes) if is_weekly and len(slopes) >= _WEEK else 0
-    levels = {day: figure + growth * (today - day) for day, figure in logs.items()}
-    if len(pairs) >= _WEEK:
-        leeway = max(leeway, 3 * median(abs(levels[one] - levels[other]) for one, other in pairs))
-    peers = [level for day, level in levels.items() if not is_weekly or (today - day) % _WEEK == 0]
-    if not peers:
-        return exp(min(levels.values()) - leeway), exp(max(levels.values()) + leeway)
-    middle = median(peers if len(peers) % 2 else [*peers, median(levels.values())])
-    return exp(middle - leeway), exp(middle + leeway)
+    logs = {day: log(count + 1) for day, count in rows.items()}
+    peers = [day for day in logs if (today - day) % _WEEK == 0]
+
+    def as_of_today(day: int) -> float:
+        """As if it had been today's weekday, by how the two differed in each week."""
+        ahead = (day - today) % _WEEK
+        steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
+        return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
+
+    middle = median(map(as_of_today, list(logs)[1 - 2 * _WEEK :]))
+    changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
+    noise = median(changes) if len(changes) >= _WEEK else 0.15
+    leeway = max(0.36 + noise / 2, 2 * noise, 2 * exp(-middle / 2))  # few rows vary more
+    return int(exp(middle - leeway)), int(exp(middle + leeway + 0.2))
 
 
 # ---- Listing the runs, and verifying them all ----------------------------------------------------
@@ -10728,7 +10746,7 @@ _ZONE_LETTERS = dict(
 
 
 _AMBIGUOUS_ZONES = {
-    "CST": "Central America or China",
+    "CST": "the central US or China",
     "IST": "India, Ireland or Israel",
     "BST": "Britain or Bangladesh",
     "AST": "the Atlantic or Arabia",
@@ -10881,7 +10899,7 @@ def _day_number(iso: str) -> int:
 
 
 def _day_texts(days: list[int]) -> list[str]:
-    return _convert_cached(lambda day: _day_text(day) if day else "", days)
+    return _look_up_all(days, {day: _day_text(day) if day else "" for day in set(days)})
 
 
 def _day_text(number: int) -> str:
