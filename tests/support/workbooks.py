@@ -32,6 +32,14 @@ class Hidden(list):
     """A hidden row, or the rows of a hidden sheet."""
 
 
+class Table(NamedTuple):
+    """A table of the first sheet: its range, such as A1:D5, and its columns' names."""
+
+    cells: str
+    names: list
+    totals_rows: int = 0
+
+
 def write_workbook(path, sheets, **options):
     """Write `{name: rows}`. A cell is text, a number, a date, None, a `Raw` or a `Styled`."""
     return write(path, pack(workbook_parts(sheets, **options)))
@@ -46,7 +54,8 @@ def pack(parts):
     return data.getvalue()
 
 
-def workbook_parts(sheets, date1904=False):
+def workbook_parts(sheets, date1904=False, merged=(), table=None):
+    """`merged`, ranges such as A2:A4, and `table` belong to the first sheet."""
     cells = Cells(datetime(1904, 1, 1) if date1904 else datetime(1899, 12, 30))
     parts = {
         f"worksheets/sheet{number}.xml": ("worksheet", cells.sheet(rows))
@@ -60,13 +69,34 @@ def workbook_parts(sheets, date1904=False):
         for number, (name, rows) in enumerate(sheets.items(), 1)
     )
     kinds = {name: kind for name, (kind, _) in parts.items()}
-    return {
-        "[Content_Types].xml": content_types(kinds | {"workbook.xml": "sheet.main"}),
+    tables = {"tables/table1.xml": "table"} if table else {}
+    files = {
+        "[Content_Types].xml": content_types(kinds | tables | {"workbook.xml": "sheet.main"}),
         "_rels/.rels": relations({"xl/workbook.xml": "officeDocument"}),
         "xl/_rels/workbook.xml.rels": relations(kinds),
         "xl/workbook.xml": f'<workbook xmlns="{MAIN}" xmlns:r="{RELATIONS}">'
         f'<workbookPr date1904="{date1904:d}"/><sheets>{listing}</sheets></workbook>',
     } | {f"xl/{name}": xml for name, (_, xml) in parts.items()}
+    ending = "".join(f'<mergeCell ref="{cells}"/>' for cells in merged)
+    ending = ending and f"<mergeCells>{ending}</mergeCells>"
+    if table:
+        ending += f'<tableParts><tablePart xmlns:r="{RELATIONS}" r:id="rId1"/></tableParts>'
+        files["xl/worksheets/_rels/sheet1.xml.rels"] = relations({"../tables/table1.xml": "table"})
+        files["xl/tables/table1.xml"] = table_part(table)
+    if ending:
+        files[FIRST_SHEET] = files[FIRST_SHEET].replace("</sheetData>", f"</sheetData>{ending}")
+    return files
+
+
+def table_part(table):
+    columns = "".join(
+        f'<tableColumn id="{number}" name={quoteattr(name)}/>'
+        for number, name in enumerate(table.names, 1)
+    )
+    return (
+        f'<table xmlns="{MAIN}" id="1" name="T" displayName="T" ref="{table.cells}" '
+        f'totalsRowCount="{table.totals_rows}"><tableColumns>{columns}</tableColumns></table>'
+    )
 
 
 def content_types(kinds):

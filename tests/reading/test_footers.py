@@ -1,0 +1,86 @@
+"""The rows that close a file: totals, and what only looks like one."""
+
+import pytest
+from answers import counted, ledger, run, warnings
+from helpers import HEADER, cli, only
+from internals import set_sizes
+
+ORDERS = HEADER + "1,a,1,12.50\n2,b,1,7\n3,a,2,40\n"
+FILLS = ["--fill", "order_id={row}", "--fill", "shop={above}", "--fill", "qty=1"]
+
+
+def footers(outcome):
+    return [found for found in outcome.json["findings"] if found["kind"] == "totals_row"]
+
+
+@pytest.mark.parametrize("flags", [[], FILLS, ["--let", "amount = amount * 1"]], ids=len)
+@pytest.mark.parametrize(
+    "closing",
+    [",,,59.50\n", "Sum,,4,59.5\n", ",All,,59.50\n\n", "Gross,,,59.50\n\n,Due,4,59.50\n,,,59.50\n"],
+)
+def test_each_closing_row_that_is_the_sum_is_rejected(closing, flags):
+    outcome = run(ORDERS + closing, *flags)
+    assert ledger(outcome) == {"counted": (3, 5950), "rejected": (closing.count("59.5"), 0)}
+    assert footers(outcome)
+
+
+def test_a_total_of_refunds_is_one_too():
+    outcome = run(HEADER + "1,a,1,-1\n2,a,1,-2\n3,a,1,-4\n,,,(7.00)\n", *FILLS)
+    assert ledger(outcome) == {"counted": (3, -700), "rejected": (1, 0)}
+
+
+def test_the_sum_is_of_all_order_rows_whatever_their_fate():
+    outcome = run(ORDERS + "4,a,0,0.50\n,,,60\n", *FILLS, "--exclude", "shop=b")
+    assert (counted(outcome), ledger(outcome)["rejected"]) == (5250, (1, 0))
+
+
+def test_two_rows_are_too_few_to_have_a_total():
+    assert counted(run(HEADER + "1,a,1,3\n2,a,1,4\n3,,1,7\n", *FILLS)) == 1400
+
+
+def test_a_closing_row_that_a_fill_completes_and_that_exceeds_all_others():
+    outcome = run(ORDERS + "Total,,,65.45\n", *FILLS)
+    (finding,) = footers(outcome)
+    assert (counted(outcome), finding["severity"], finding["line"]) == (5950 + 6545, "warn", 5)
+    assert all(figure in finding["message"] for figure in ["65.45", "59.50"])
+
+
+def test_a_total_is_found_among_other_closing_rows():
+    outcome = run(ORDERS + "Net,,,59.50\nTax,,,5.95\nGross,,,65.45\n", *FILLS)
+    assert ledger(outcome) == {"counted": (5, 5950 + 595 + 6545), "rejected": (1, 0)}
+    assert "65.45" in outcome.err
+
+
+@pytest.mark.parametrize("amount", ["39.99", "40"])
+def test_an_ordinary_last_row_that_a_fill_completes_is_left_in_peace(amount):
+    assert warnings(run(ORDERS + f"4,,1,{amount}\n", *FILLS)) == []
+
+
+def test_without_a_fill_a_wrong_total_is_a_bad_row():
+    outcome = run(ORDERS + ",,,59.51\n")
+    assert (outcome.code, only(outcome.json, "bad_row")["line"]) == (1, 5)
+
+
+def test_a_whole_order_that_equals_the_sum_counts():
+    assert counted(run(ORDERS + "4,a,1,59.50\n")) == 2 * 5950
+
+
+@pytest.mark.parametrize(
+    ("formulas", "cents"),
+    [
+        (["--let", "amount = amount - 0.30"], 5950 - 3 * 30),
+        (["--let", "amount = amount * qty"], 1250 + 700 + 8000),
+        (["--let", "shop = 'web'", "--let", "order_id = join('w', order_id)"], 5950),
+    ],
+    ids=["fee", "product", "names"],
+)
+def test_a_formula_does_not_turn_a_total_into_an_order(formulas, cents):
+    outcome = run(ORDERS + ",,4,59.50\n", *formulas)
+    assert outcome.code == 1 or counted(outcome) == cents or "totals_row" in warnings(outcome)
+
+
+def test_footers_of_a_drop_in_pieces(monkeypatch):
+    set_sizes(monkeypatch, large_drop=100, piece=150)
+    outcome = run(HEADER + "".join(f"{n},a,1,3\n" for n in range(99)) + "Total,,,297\n" * 2)
+    assert ledger(outcome) == {"counted": (99, 29700), "rejected": (2, 0)}
+    assert cli("verify", "shops.csv").code == 0

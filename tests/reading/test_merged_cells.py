@@ -1,0 +1,119 @@
+"""Workbooks laid out for the eye: merged cells, tables with a totals row, and long ids."""
+
+from datetime import date
+
+import pytest
+from answers import counted, ledger
+from helpers import cli, kinds, only, totals
+from workbooks import Raw, Table, write_workbook
+
+NAMES = ["order_id", "shop", "qty", "amount", "item", "order_date"]
+RULES = ["last", "first", "sum", "last-drop"]
+# Order 1 has three items, and one cell for each of its other columns.
+ROWS = [
+    ["1", "a", 5, 90, "pen", date(2026, 7, 1)],
+    [None, None, None, None, "ink"],
+    [None, None, None, None, "pad"],
+    ["2", "b", 1, 7, "cup", date(2026, 8, 1)],
+]
+MERGED = [f"{letter}2:{letter}4" for letter in "ABCDF"]
+
+
+def run(rows, *flags, **layout):
+    return cli("run", write_workbook("a.xlsx", {"s": [NAMES, *rows]}, **layout), *flags, "--json")
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("left_out", ["nothing", "pen", "ink", "pad"])
+def test_merged_money_and_qty_count_once_among_the_rows_that_count(rule, left_out):
+    outcome = run(ROWS, "--duplicates", rule, "--exclude", f"item={left_out}", merged=MERGED)
+    is_gone = (rule, left_out) in [("last", "pad"), ("first", "pen")]
+    assert totals() == {"b": (1, 1, 700)} | ({} if is_gone else {"a": (1, 5, 9000)})
+    assert sum(cents for _, cents in ledger(outcome).values()) == 9700
+    assert cli("verify", "shops.csv").code == 0
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_money_that_spans_several_orders_counts_once(rule):
+    rows = [["1", "a", 1, 90], ["2", None, 1], ["3", None, 1], ["4", "a", 1, 7]]
+    run(rows, "--duplicates", rule, "--exclude", "order_id=1", merged=["B2:B4", "D2:D4"])
+    assert totals() == {"a": (3, 3, 9700)}
+
+
+def test_merged_money_goes_to_a_row_that_no_later_one_supersedes():
+    rows = [["1", "a", 1, 90], ["2", "a", 1], ["1", "a", 1, 7]]
+    assert counted(run(rows, merged=["D2:D3"])) == 9700
+
+
+def test_a_merged_date_holds_for_each_row():
+    outcome = run(ROWS, "--duplicates", "sum", "--period", "2026-07", merged=MERGED)
+    assert ledger(outcome) == {"counted": (3, 9000), "out_of_period": (1, 700)}
+    assert only(outcome.json, "merged_cells")["file"] == "a.xlsx"
+    groups = cli("trace", "shops.csv", "--by", "date", "--json").json["groups"]
+    assert [(group["rows"], group["amount_cents"]) for group in groups] == [(3, 9000)]
+    assert cli("probe", "shops.csv", "--json").json["undeclared"] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cents"),
+    [
+        (["--add", "item"], 3000 + 400),
+        (["--subtract", "item"], 3000 - 400),
+        (["--let", "amount = amount + item"], 3000 + 400),
+        (["--let", "amount = amount + (item if first() else 0)"], 3000 + 400),
+        (["--let", "amount = amount if item > 0 else 0"], 3000),
+    ],
+    ids=["add", "subtract", "let", "first", "test"],
+)
+def test_a_merged_fee_counts_once_beside_each_rows_own_amount(flags, cents):
+    rows = [["1", "a", 1, 10, 4], ["1", "a", 1, 20]]
+    assert counted(run(rows, "--duplicates", "sum", *flags, merged=["E2:E3"])) == cents
+
+
+@pytest.mark.parametrize("flags", [["--unit-price"], ["--let", "amount = amount * qty"]], ids=len)
+def test_a_merged_unit_price_is_the_price_of_each_row(flags):
+    outcome = run([["1", "a", 2, 10], ["2", "a", 3]], *flags, merged=["D2:D3"])
+    assert counted(outcome) == 2000 + 3000
+
+
+def test_a_value_hidden_under_a_merged_cell_is_not_read():
+    rows = [["1", "a", 1, 10], ["2", "stale", 1, 99]]
+    run(rows, merged=["B2:B3", "D2:D3"])
+    assert totals() == {"a": (2, 2, 1000)}
+
+
+def test_a_merged_title_and_a_merged_label_of_the_total():
+    rows = [["July"], NAMES[:4], *([n, "a", 1, 5] for n in "123"), ["Total", None, None, 15]]
+    book = write_workbook("a.xlsx", {"s": rows}, merged=["A1:D1", "A6:C6"])
+    assert ledger(cli("run", book, "--json")) == {"counted": (3, 1500), "rejected": (1, 0)}
+
+
+def test_a_merged_range_as_large_as_the_sheet_is_not_walked():
+    assert counted(run([["1", "a", 1, 5]], merged=["H2:XFD1048576"])) == 500
+
+
+@pytest.mark.parametrize("closing", [["Result", "b", 2, 30], ["Total", None, None, 15]])
+@pytest.mark.parametrize("flags", [[], ["--fill", "shop={above}"]], ids=len)
+def test_a_tables_own_totals_row_need_not_be_a_sum(closing, flags):
+    rows = [["1", "a", 1, 10], ["2", "b", 1, 20], closing]
+    outcome = run(rows, *flags, table=Table("A1:F4", NAMES, totals_rows=1))
+    assert ledger(outcome) == {"counted": (2, 3000), "rejected": (1, 0)}
+    assert only(outcome.json, "totals_row")["line"] == 4
+
+
+def test_the_last_row_of_a_table_without_totals_counts():
+    outcome = run([["1", "a", 1, 10], ["2", "b", 1, 10]], table=Table("A1:F3", NAMES))
+    assert (counted(outcome), kinds(outcome.json)) == (2000, [])
+
+
+def test_ids_of_sixteen_digits_that_the_file_holds_are_read():
+    ids = [4100200030004001, 4100200030004002, 9999999999999999]
+    assert counted(run([[number, "a", 1, 5] for number in ids])) == 1500
+    rows = cli("trace", "shops.csv", "--shop", "a", "--json").json["rows"]
+    assert [row["order_id"] for row in rows] == list(map(str, ids))
+
+
+@pytest.mark.parametrize("stored", ["4.10020003000401E+15", "4.1002000300040012E+18"])
+def test_an_id_that_has_lost_digits_is_refused(stored):
+    outcome = run([[Raw(f"<v>{stored}</v>"), "a", 1, 5]])
+    assert (outcome.code, only(outcome.json, "bad_row")["column"]) == (1, "order_id")

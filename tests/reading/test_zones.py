@@ -1,0 +1,100 @@
+"""Times that name their zone in letters, and dates that strptime reads unevenly."""
+
+import re
+from datetime import datetime, timedelta
+
+import pytest
+from answers import counted, run, warnings
+from helpers import cli, only
+
+HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4, "UTC": 0}
+HOURS |= {"GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "JST": 9, "KST": 9, "AEST": 10}
+JULY = ["--period", "2026-07"]
+
+
+def dated(*times):
+    """Rows of 1, 2, 4, ... cents, so that a total tells which of them count."""
+    rows = (f'{n},a,1,{2**n}e-2,"{time}"\n' for n, time in enumerate(times))
+    return "order_id,shop,qty,amount,order_date\n" + "".join(rows)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M:%S", "%b %d, %Y %I:%M:%S %p"])
+@pytest.mark.parametrize("zone", HOURS)
+def test_letters_stand_for_their_offset(zone, form):
+    midnight = datetime(2026, 7, 1) + timedelta(hours=HOURS[zone])
+    times = [f"{time:{form}} {zone}" for time in (midnight - timedelta(seconds=1), midnight)]
+    flags = ["--date-format", f"{form} %Z"] if "%b" in form else []
+    outcome = run(dated(*times), *JULY, "--timezone", "UTC", *flags)
+    assert (counted(outcome), warnings(outcome)) == (2, [])
+
+
+@pytest.mark.parametrize("zone", ["CST", "IST", "BST"])
+def test_letters_with_several_meanings_matter_only_if_the_time_must_move(zone):
+    text = dated(f"2026-07-31 23:30 {zone}")
+    assert counted(run(text, *JULY)) == 1
+    outcome = run(text, *JULY, "--timezone", "UTC")
+    message = only(outcome.json, "bad_row")["message"]
+    assert (outcome.code, zone in message, "zone" in message) == (1, True, True)
+
+
+def test_unknown_letters_are_not_taken_for_no_zone():
+    outcome = run(dated("2026-07-31 23:30 QQT"), *JULY, "--timezone", "UTC")
+    assert (outcome.code, only(outcome.json, "bad_row")["line"]) == (1, 2)
+
+
+@pytest.mark.parametrize("source", [[], ["--source-timezone", "+03:00"]])
+def test_a_z_that_ends_the_format_is_utc(source):
+    text = dated("01/07/2026 04:59Z", "01/07/2026 05:00Z", "01/08/2026 04:59Z")
+    flags = ["--date-format", "%d/%m/%Y %H:%MZ", "--timezone=-05:00", *source]
+    outcome = run(text, *JULY, *flags)
+    assert (counted(outcome), warnings(outcome)) == (2 + 4, [])
+
+
+@pytest.mark.parametrize(
+    ("time", "form", "day"),
+    [
+        ("2DEC2026", "%d%b%Y", "2026-12-02"),
+        ("21feb2026", "%d%b%Y", "2026-02-21"),
+        ("1Oct26", "%d%b%y", "2026-10-01"),
+        ("3November2026", "%d%B%Y", "2026-11-03"),
+        ("2026Jan12", "%Y%b%d", "2026-01-12"),
+        ("2026-12-31T24:00:00", None, "2027-01-01"),
+        ("2028-02-28 24:00", None, "2028-02-29"),
+        ("2026-06-30T24:00:00.000Z", None, "2026-07-01"),
+    ],
+)
+def test_days(time, form, day):
+    assert counted(run(dated(time), "--period", day, *["--date-format", form] * bool(form))) == 1
+
+
+@pytest.mark.parametrize("time", ["2026-07-01T24:00:01", "2026-07-01T24:30", "9999-12-31T24:00:00"])
+def test_no_time_is_later_than_the_end_of_its_day(time):
+    assert only(run(dated(time), *JULY).json, "bad_row")["line"] == 2
+
+
+def test_the_end_of_a_day_moves_with_its_offset():
+    text = dated("2026-06-30T24:00:00+01:00", "2026-06-30T24:00:00Z")
+    assert counted(run(text, *JULY, "--timezone", "UTC")) == 2
+
+
+@pytest.mark.parametrize(
+    ("times", "flags", "warns"),
+    [
+        (["2026-07-02 10:00"], JULY, True),
+        (["2026-07-02", "2026-07-02T10:00:00"], JULY, True),
+        (["02.07.2026 10:00"], [*JULY, "--date-format", "%d.%m.%Y %H:%M"], True),
+        (["2026-07-02 10:00"], [*JULY, "--source-timezone", "UTC"], False),
+        (["2026-07-02 10:00", "2026-07-02T10:00:00+02:00"], JULY, False),
+        (["2026-07-02"], JULY, False),
+    ],
+)
+def test_a_zone_that_moves_nothing(times, flags, warns):
+    outcome = run(dated(*times), "--timezone", "+02:00", *flags)
+    assert warnings(outcome) == ["timezone_unused"] * warns
+    assert bool(re.search("--source-timezone", outcome.err)) == warns
+
+
+def test_an_offset_in_any_drop_is_a_use_of_the_zone():
+    run(dated("2026-07-02T10:00:00Z").replace("\n0,", "\nx,"), name="d/b.csv")
+    run(dated("2026-07-02 10:00"))
+    assert warnings(cli("run", "d", *JULY, "--timezone", "+02:00", "--json")) == []

@@ -1,0 +1,28 @@
+"""One drop, one run, and the parts of its answer that most tests look at."""
+
+from helpers import cli, write
+
+
+def run(text, *flags, name="d/a.csv"):
+    return cli("run", write(name, text), *flags, "--json")
+
+
+def ledger(outcome):
+    """(rows, cents) of each fate that some row has."""
+    assert outcome.code == 0, outcome.err
+    fates = outcome.json["manifest"]["ledger"]
+    return {
+        fate: (sums["rows"], sums["amount_cents"]) for fate, sums in fates.items() if sums["rows"]
+    }
+
+
+def counted(outcome):
+    return ledger(outcome).get("counted", (0, 0))[1]
+
+
+def warnings(outcome):
+    return [found["kind"] for found in outcome.json["findings"] if found["severity"] == "warn"]
+
+
+def lets(*formulas):
+    return [word for formula in formulas for word in ("--let", formula)]

@@ -1,0 +1,110 @@
+"""trace --by: what a total is made of."""
+
+import csv
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from answers import run
+from helpers import cli, rewrite, rounds, write
+
+import lineage
+
+DROP = """order_id,shop,qty,amount,Paid By,order_date,same
+1,a,1,999,card,2026-07-01,x
+1,a,1,30,cash,2026-07-01T23:30:00Z,x
+2,b,1,-80,bank,2026/7/2,x
+3,a,1,15,cash,2026-07-01 08:00,x
+4,b,1,4,,2026-07-02,x
+5,a,0,500,gift,2026-07-03,x
+"""
+
+
+def groups(*flags):
+    outcome = cli("trace", "shops.csv", "--by", *flags, "--json")
+    assert outcome.code == 0
+    return [(one["value"], one["rows"], one["amount_cents"]) for one in outcome.json["groups"]]
+
+
+@pytest.mark.parametrize("name", ["Paid By", "paid_by"])
+def test_counted_money_is_largest_first_whatever_its_sign(name):
+    run(DROP)
+    assert groups(name) == [("bank", 1, -8000), ("cash", 2, 4500), ("", 1, 400)]
+    assert groups(name, "--shop", "b") == [("bank", 1, -8000), ("", 1, 400)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "days"),
+    [
+        ([], [("2026-07-02", 2, -7600), ("2026-07-01", 2, 4500)]),
+        (
+            ["--period", "2026", "--timezone", "+01:00"],
+            [("2026-07-02", 3, -4600), ("2026-07-01", 1, 1500)],
+        ),
+    ],
+)
+def test_by_date_takes_the_day_as_the_run_does(flags, days):
+    run(DROP, *flags)
+    assert groups("date") == days
+
+
+def test_a_day_that_cannot_be_read_loses_no_money():
+    run(DROP.replace("2026/7/2", "soon"))
+    assert sum(cents for _, _, cents in groups("date")) == -8000 + 4500 + 400
+
+
+def test_a_star_takes_the_columns_with_2_to_20_values():
+    rows = "".join(f"{n},a,1,1,{n % 2},{n % 20},{n % 21}\n" for n in range(42))
+    run("order_id,shop,qty,amount,two,twenty,more\n" + rows)
+    sums = Counter()
+    for group in lineage.trace("shops.csv", by="*")["groups"]:
+        sums[group["column"]] += group["amount_cents"]
+    assert sums == {"two": 4200, "twenty": 4200}
+
+
+def test_the_terminal_shows_twenty_and_the_rest_as_one_line():
+    run("order_id,shop,qty,amount\n" + "".join(f"id{n:02},a,1,{n}.01\n" for n in range(1, 26)))
+    shown = cli("trace", "shops.csv", "--by", "order_id").out
+    assert [n for n in range(1, 26) if f"id{n:02}" in shown] == list(range(6, 26))
+    assert ("15.05" in shown, len(groups("order_id"))) == (True, 25)  # 1.01 + ... + 5.01
+
+
+def test_a_drop_that_lacks_the_column_has_it_blank():
+    write("d/b.jsonl", '{"order_id": 9, "shop": "a", "qty": 1, "amount": 100}\n')
+    run(DROP)
+    assert groups("Paid By")[0] == ("", 2, 10400)
+
+
+def test_an_unknown_column_is_refused_with_the_known_ones():
+    run(DROP)
+    outcome = cli("trace", "shops.csv", "--by", "channel")
+    assert (outcome.code != 0, "Paid By" in outcome.err) == (True, True)
+
+
+def test_only_the_recorded_bytes_answer():
+    run(DROP)
+    rewrite("d/a.csv", "bank", "card")
+    assert cli("trace", "shops.csv", "--by", "Paid By").code == 1
+
+
+def test_a_report_holds_the_groups():
+    run(DROP)
+    assert cli("trace", "shops.csv", "--by", "Paid By", "--report", "by.csv").code == 0
+    rows = list(csv.reader(Path("by.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert (len(rows), "bank" in rows[1], "cash" in rows[2]) == (4, True, True)
+
+
+@pytest.mark.parametrize("seed", rounds(4, 100))
+def test_groups_of_random_drops(seed):
+    rng = random.Random(seed)
+    rows = [(rng.randrange(30), rng.randrange(3), rng.randint(-99, 99), rng.choice("wxyz")) for _ in range(60)]
+    for day in (0, 1):
+        lines = (f"{n},a,{qty},{amount},{k}\n" for n, qty, amount, k in rows[30 * day :][:30])
+        write(f"d/{day}.csv", "order_id,shop,qty,amount,k\n" + "".join(lines))
+    lineage.run("d")
+    sums = Counter()
+    for _, qty, amount, k in {row[0]: row for row in rows}.values():
+        if qty:
+            sums[k] += 100 * amount
+    assert {value: cents for value, _, cents in groups("k")} == dict(sums)
