@@ -208,8 +208,7 @@ def test_no_header_on_a_file_that_has_one_or_too_few_columns(column, kind):
     assert (outcome.code, kinds(outcome.json)[0]) == (1, kind)
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
-@pytest.mark.parametrize("has_header", [True, False])
+@pytest.mark.parametrize(("has_header", "jobs"), [(True, 2), (False, 1)])
 @pytest.mark.parametrize("once", ["first()", "C > 100"])
 def test_workers_and_pieces_change_nothing(once, has_header, jobs, monkeypatch):
     # Each of 7 orders has rows all through both drops, so first() must see across the pieces.

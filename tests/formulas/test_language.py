@@ -180,3 +180,8 @@ def test_a_bad_cell_is_shown_through_a_chain():
 def test_what_may_be_thousands_stays_refused_through_a_chain(formulas):
     assert kinds(run(row(x="7.000"), *lets(*formulas)).json) == ["bad_row"]
     assert abs(counted(run(row(x="7.000"), *lets(*formulas), "--round", "half-up"))) == 700
+
+
+def test_what_may_be_thousands_is_not_compared_with_another_cell_by_a_guess():
+    outcome = run(row(x="4.000", y="50"), "--where", "x > y")
+    assert (outcome.code, kinds(outcome.json)) == (1, ["bad_row"])

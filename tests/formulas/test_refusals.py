@@ -1,6 +1,7 @@
 """What an expression may not be. It comes with other people's manifests, so it is never code."""
 
 import ast
+import re
 import time
 from pathlib import Path
 
@@ -152,3 +153,10 @@ def test_a_function_raises_what_the_command_refuses(recwarn):
     # Python's own parser would warn of this escape.
     assert lineage.run("d", where=[r'find("\d", order_id)'])["ok"]
     assert not recwarn.list
+
+
+def test_no_pattern_of_the_module_is_possessive():
+    # Python 3.11.0 to 3.11.4 match such patterns wrongly.
+    texts = [node.value for node in ast.walk(source_tree()) if isinstance(node, ast.Constant)]
+    possessive = re.compile(r"[\w)\].](?:[*+?]|\{[\d,]+\})\+")
+    assert [text for text in texts if isinstance(text, str) and possessive.search(text)] == []

@@ -46,9 +46,9 @@ def test_a_closing_row_that_a_fill_completes_and_that_exceeds_all_others():
 
 
 def test_a_total_is_found_among_other_closing_rows():
-    outcome = run(ORDERS + "Net,,,59.50\nTax,,,5.95\nGross,,,65.45\n", *FILLS)
-    assert ledger(outcome) == {"counted": (5, 5950 + 595 + 6545), "rejected": (1, 0)}
-    assert "65.45" in outcome.err
+    outcome = run(ORDERS + "Net,,,59.50\nTax,,,5.95\nGross,,,66.45\n", *FILLS)
+    assert ledger(outcome) == {"counted": (5, 5950 + 595 + 6645), "rejected": (1, 0)}
+    assert "66.45" in outcome.err
 
 
 @pytest.mark.parametrize("amount", ["39.99", "40"])
@@ -84,3 +84,11 @@ def test_footers_of_a_drop_in_pieces(monkeypatch):
     outcome = run(HEADER + "".join(f"{n},a,1,3\n" for n in range(99)) + "Total,,,297\n" * 2)
     assert ledger(outcome) == {"counted": (99, 29700), "rejected": (2, 0)}
     assert cli("verify", "shops.csv").code == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [["--fill", "shop=a"], ["--let", "shop = 'a'"]], ids=["fill", "let"]
+)
+def test_a_total_in_a_file_without_shops_is_warned_of(flags):
+    outcome = run("order_id,qty,amount\n1,1,1\n2,1,2\n3,1,4\nTotal,3,7\n", *flags)
+    assert [(found["severity"], found["line"]) for found in footers(outcome)] == [("warn", 5)]

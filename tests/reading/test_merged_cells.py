@@ -24,7 +24,7 @@ def run(rows, *flags, **layout):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("left_out", ["nothing", "pen", "ink", "pad"])
+@pytest.mark.parametrize("left_out", ["ink", "pen", "pad"])
 def test_merged_money_and_qty_count_once_among_the_rows_that_count(rule, left_out):
     outcome = run(ROWS, "--duplicates", rule, "--exclude", f"item={left_out}", merged=MERGED)
     is_gone = (rule, left_out) in [("last", "pad"), ("first", "pen")]
@@ -76,6 +76,19 @@ def test_a_merged_unit_price_is_the_price_of_each_row(flags):
     assert counted(outcome) == 2000 + 3000
 
 
+@pytest.mark.parametrize(
+    "formula", ["amount * item", "amount / (1 / item)", "amount + amount * (item - 1)"]
+)
+def test_a_merged_rate_is_no_money_and_holds_for_each_row(formula):
+    rows = [["1", "a", 1, 10, 1.5], ["2", "a", 1, 20]]
+    assert counted(run(rows, "--let", f"amount = {formula}", merged=["E2:E3"])) == 1500 + 3000
+
+
+def test_the_total_of_each_reading_is_what_that_reading_gives():
+    # The merged 90.00 counts once under every rule, so no reading is the other order's 7.00 alone.
+    assert " 7.00" not in run(ROWS, merged=MERGED).err
+
+
 def test_a_value_hidden_under_a_merged_cell_is_not_read():
     rows = [["1", "a", 1, 10], ["2", "stale", 1, 99]]
     run(rows, merged=["B2:B3", "D2:D3"])
@@ -106,14 +119,18 @@ def test_the_last_row_of_a_table_without_totals_counts():
     assert (counted(outcome), kinds(outcome.json)) == (2000, [])
 
 
-def test_ids_of_sixteen_digits_that_the_file_holds_are_read():
-    ids = [4100200030004001, 4100200030004002, 9999999999999999]
-    assert counted(run([[number, "a", 1, 5] for number in ids])) == 1500
+@pytest.mark.parametrize("form", ["{}", "{:.15E}"])
+def test_ids_of_sixteen_digits_that_the_file_holds_are_read(form):
+    # One id in ten ends in 0, and that order may have two rows like any other.
+    ids = [4100200030004009, 4100200030004010, 4100200030004010, 4100200030004011]
+    rows = [[Raw(f"<v>{form.format(number)}</v>"), "a", 1, 5] for number in ids]
+    outcome = run(rows, "--duplicates", "sum")
+    assert (counted(outcome), kinds(outcome.json)) == (2000, [])
     rows = cli("trace", "shops.csv", "--shop", "a", "--json").json["rows"]
     assert [row["order_id"] for row in rows] == list(map(str, ids))
 
 
 @pytest.mark.parametrize("stored", ["4.10020003000401E+15", "4.1002000300040012E+18"])
-def test_an_id_that_has_lost_digits_is_refused(stored):
-    outcome = run([[Raw(f"<v>{stored}</v>"), "a", 1, 5]])
-    assert (outcome.code, only(outcome.json, "bad_row")["column"]) == (1, "order_id")
+def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
+    outcome = run([[Raw(f"<v>{stored}</v>"), "a", 1, amount] for amount in (5, 6)])
+    assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "order_id")

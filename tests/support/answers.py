@@ -3,8 +3,9 @@
 from helpers import cli, write
 
 
-def run(text, *flags, name="d/a.csv"):
-    return cli("run", write(name, text), *flags, "--json")
+def run(text, *flags, name="a.csv"):
+    """Write a drop into the folder d, and run the folder."""
+    return cli("run", write(f"d/{name}", text).parent, *flags, "--json")
 
 
 def ledger(outcome):

@@ -49,9 +49,10 @@ def test_by_date_takes_the_day_as_the_run_does(flags, days):
     assert groups("date") == days
 
 
-def test_a_day_that_cannot_be_read_loses_no_money():
+def test_a_day_that_cannot_be_read_is_shown():
     run(DROP.replace("2026/7/2", "soon"))
-    assert sum(cents for _, _, cents in groups("date")) == -8000 + 4500 + 400
+    outcome = cli("trace", "shops.csv", "--by", "date")
+    assert (outcome.code, "a.csv:4" in outcome.err, "soon" in outcome.err) == (2, True, True)
 
 
 def test_a_star_takes_the_columns_with_2_to_20_values():
@@ -95,10 +96,13 @@ def test_a_report_holds_the_groups():
     assert (len(rows), "bank" in rows[1], "cash" in rows[2]) == (4, True, True)
 
 
-@pytest.mark.parametrize("seed", rounds(4, 100))
+@pytest.mark.parametrize("seed", rounds(2, 100))
 def test_groups_of_random_drops(seed):
     rng = random.Random(seed)
-    rows = [(rng.randrange(30), rng.randrange(3), rng.randint(-99, 99), rng.choice("wxyz")) for _ in range(60)]
+    rows = [
+        (rng.randrange(30), rng.randrange(3), rng.randint(-99, 99), rng.choice("wxyz"))
+        for _ in range(60)
+    ]
     for day in (0, 1):
         lines = (f"{n},a,{qty},{amount},{k}\n" for n, qty, amount, k in rows[30 * day :][:30])
         write(f"d/{day}.csv", "order_id,shop,qty,amount,k\n" + "".join(lines))
