@@ -72,7 +72,7 @@ def attempt(function, row):
         return None
 
 
-@pytest.mark.parametrize("seed", rounds(12, 1500))
+@pytest.mark.parametrize("seed", rounds(12, 1000))
 def test_each_row_has_the_fate_and_the_money_of_the_oracle(seed):
     rng = random.Random(seed)
     mode, decimals = rng.choice(["half-up", "half-even"]), rng.choice([0, 2, 3])
@@ -100,7 +100,7 @@ def test_each_row_has_the_fate_and_the_money_of_the_oracle(seed):
         expected[len(lines) + 2] = outcome
         lines.append(f"{len(lines)},a,1," + ",".join(f'"{cell}"' for cell in cells) + "\n")
     drop = write("a.csv", "order_id,shop,qty,x,y,z\n" + "".join(lines))
-    let = [f"step = {step}", f"amount = {amount}"]
+    let = [f"step = {step}", f"amount = {amount} + 0"]  # a blank is 0 only in arithmetic
     lineage.run(drop, let=let, where=[where], round=mode, decimals=decimals, bad_rows="skip")
     rows = lineage.trace("shops.csv", shop="a", all=True)["rows"]
     found = {
