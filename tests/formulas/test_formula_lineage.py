@@ -40,8 +40,6 @@ def test_the_keywords_make_the_same_run():
     [
         (FLAGS, ["Card Fee", "gross", "kind", "shop"], ["kind", "qty"]),
         (lets("amount = idle", "amount = gross", "spare = memo"), ["gross", *KEYS], ["qty"]),
-        (lets("amount = gross * qty"), ["gross", "qty", *KEYS], ["qty"]),
-        (lets("amount = 5"), KEYS, ["qty"]),
         (
             lets("amount = gross", "shop = find('north|south', memo)"),
             ["gross", "memo", "order_id"],

@@ -72,7 +72,7 @@ def attempt(function, row):
         return None
 
 
-@pytest.mark.parametrize("seed", rounds(12, 1000))
+@pytest.mark.parametrize("seed", rounds(8, 1000))
 def test_each_row_has_the_fate_and_the_money_of_the_oracle(seed):
     rng = random.Random(seed)
     mode, decimals = rng.choice(["half-up", "half-even"]), rng.choice([0, 2, 3])

@@ -66,3 +66,15 @@ def test_an_older_python_gets_one_line_and_exit_2():
 
 def test_an_older_python_can_parse_the_file_and_so_reach_that_line():
     assert source_tree().body
+
+
+def test_the_module_never_names_eval():
+    names = {node.id for node in ast.walk(source_tree()) if isinstance(node, ast.Name)}
+    assert names & {"eval", "exec", "compile"} == set()
+
+
+def test_no_pattern_of_the_module_is_possessive():
+    # Python 3.11.0 to 3.11.4 match such patterns wrongly.
+    texts = [node.value for node in ast.walk(source_tree()) if isinstance(node, ast.Constant)]
+    possessive = re.compile(r"[\w)\].](?:[*+?]|\{[\d,]+\})\+")
+    assert [text for text in texts if isinstance(text, str) and possessive.search(text)] == []

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 from answers import counted, ledger
-from helpers import cli, kinds, only, totals
+from helpers import cli, kinds, only, sized, totals
 from workbooks import Raw, Table, write_workbook
 
 NAMES = ["order_id", "shop", "qty", "amount", "item", "order_date"]
@@ -24,7 +24,7 @@ def run(rows, *flags, **layout):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("left_out", ["ink", "pen", "pad"])
+@pytest.mark.parametrize("left_out", sized(["pen"], ["pen", "ink", "pad"]))
 def test_merged_money_and_qty_count_once_among_the_rows_that_count(rule, left_out):
     outcome = run(ROWS, "--duplicates", rule, "--exclude", f"item={left_out}", merged=MERGED)
     is_gone = (rule, left_out) in [("last", "pad"), ("first", "pen")]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from answers import counted
-from helpers import FIXTURES, cli, kinds, only
+from helpers import FIXTURES, THOROUGH, cli, kinds, only
 
 
 def enter(name):
@@ -30,7 +30,7 @@ def test_a_result_that_was_not_wrong_is_rebuilt_in_the_old_way(name, then, now):
     drop = enter(name)
     assert cli("verify", "shops.csv", "--ignore-code").code == 0
     assert cli("trace", "shops.csv", "--json").json["totals"]["amount_cents"] == then
-    assert cli("probe", "shops.csv").code == 0
+    assert not THOROUGH or cli("probe", "shops.csv").code == 0
     assert counted(cli("run", drop, "--like", "shops.csv", "--out", "new.csv", "--json")) == now
     causes = cli("trace", "new.csv", "--against", "shops.csv", "--json").json["causes"]
     assert causes == {"code": now - then, "inputs": 0, "params": 0}
