@@ -1,0 +1,217 @@
+"""Tomorrow's file overwrites tonight's, so drops that stop a run are kept as well."""
+
+import gzip
+import hashlib
+import itertools
+import shlex
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+from helpers import HEADER, cli, die_at_write, forked, kinds, only, snapshot, typed, write
+from nights import LOG, at, drop, keep, listed, moment, money, warnings
+
+import lineage
+
+BAD = drop({1: 20, 2: 300, 3: "ten"})
+SKIP = " --bad-rows skip"
+
+
+def refuse(night, content, *words, name="orders.csv"):
+    write(Path("drops", name), content)
+    with at(night):
+        done = cli("run", "drops", "--keep", "kept", "--json", *words)
+    assert done.code
+    return done
+
+
+def refused():
+    return lineage.trace("kept")["refused"]
+
+
+def rerun(night, more="", which=0):
+    with at(night):
+        return typed(refused()[which]["command"] + more)
+
+
+def total(**options):
+    report = lineage.run("kept", out="all.csv", **options)
+    return sum(money().values()), warnings(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("orders.csv", BAD.encode()),
+        ("orders.csv", b"order_id,shop,qty,price\n1,a,1,20\n"),
+        ("orders.csv", (HEADER + "1,서울,1,20\n").encode("cp949")),
+        ("orders.csv", (HEADER + '1,"a,1,20\n').encode()),
+        ("orders.csv", b""),
+        ("more.jsonl", b'{"order_id": 1, "sh'),
+        ("more.csv.gz", gzip.compress(drop({5: 5}).encode(), mtime=0)[:-9]),
+        ("more.xlsx", b"PK\3\4 cut short"),
+    ],
+    ids=["row", "column", "encoding", "quote", "empty", "json", "archive", "workbook"],
+)
+def test_whatever_stops_a_night_its_bytes_outlive_the_next(name, content):
+    keep(1, {1: 10})
+    before = Path("shops.csv").read_bytes(), Path("shops.manifest.json").read_bytes()
+    errors = refuse(2, content, "--glob", "*", name=name).json["findings"]
+    assert (Path("shops.csv").read_bytes(), Path("shops.manifest.json").read_bytes()) == before
+    write(Path("drops", name), "overwritten in place")
+    (night,) = refused()
+    assert night["kept_at"] == moment(2).isoformat()
+    assert set(night["kinds"]) == {e["kind"] for e in errors if e["severity"] == "stop"}
+    assert {"name": name, "sha256": hashlib.sha256(content).hexdigest()} in night["inputs"]
+    assert content in snapshot("kept").values()
+    assert listed("amount_cents") == [1000]
+    assert lineage.verify("kept")["ok"]
+    assert total() == (10, ["refused_night"])
+    assert set(night["kinds"]) <= set(kinds(rerun(3, " --json").json))
+    assert len(refused()) == 1
+
+
+def test_the_printed_command_reruns_and_the_rerun_takes_its_nights_place():
+    keep(1, {1: 10, 7: 0, 8: 0})
+    refuse(2, BAD)
+    keep(3, {1: 40, 9: 5000})
+    command = refused()[0]["command"]
+    assert command in cli("trace", "kept").out
+    assert command in only(lineage.run("kept", out="all.csv"), "refused_night")["message"]
+    assert money() == {"a": 40 + 5000}
+    latest = Path("shops.csv").read_bytes()
+
+    assert rerun(9, SKIP).code == 0
+    assert Path("shops.csv").read_bytes() == latest
+    assert refused() == []
+    assert listed("kept_at") == [moment(night).isoformat() for night in (1, 2, 3)]
+    assert listed("amount_cents") == [1000, 32000, 504000]
+    # Order 1 is the third night's, though the second night's ran last.
+    amount, warned = total(bad_rows="skip")
+    assert amount == 40 + 300 + 5000
+    assert not {"refused_night", "mixed_sources", "came_back", "unknown_sequence"} & set(warned)
+    assert lineage.verify("kept")["ok"]
+    assert "nothing_new" in kinds(keep(10))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_two_refused_nights_keep_their_order_whichever_is_rerun_first(first):
+    refuse(1, drop({1: 10, 2: "ten"}))
+    refuse(2, drop({1: 99, 3: "ten"}))
+    assert (rerun(5, SKIP, first).code, rerun(6, SKIP).code) == (0, 0)
+    assert total(bad_rows="skip")[0] == 99
+
+
+def test_the_rerun_has_the_nights_options_and_names():
+    text = "No;Betrag netto\n1;1,50\n2;zehn\n".replace(";", "\t")
+    words = shlex.split(
+        "--column order_id=No --column 'amount=Betrag netto' --column qty= --decimal-mark , "
+        "--fill shop={folder} --glob **/*.tsv --let 'x = \"it`s $5\"'"
+    )
+    assert "bad_row" in kinds(refuse(1, text, *words, name="Café Süd/-1.tsv").json)
+    shutil.rmtree("drops")
+    assert rerun(2, SKIP).code == 0
+    assert money(listed("output")[0]) == {"Café Süd": 1.5}
+
+
+def test_a_night_that_strict_refused_is_kept_and_reruns_as_printed():
+    keep(1, {1: 10})
+    assert "strict" in kinds(refuse(2, drop({2: 20}), "--strict").json)
+    assert refused()[0]["kinds"] == ["input_changed"]
+    keep(3, {3: 300})
+    assert total() == (310, ["refused_night"])
+    assert rerun(4).code == 0
+    assert total() == (330, [])
+
+
+def test_a_night_that_is_mended_in_place_is_no_longer_refused():
+    refuse(1, drop({1: "0.001", 2: 10}))
+    assert listed("run_id") == []
+    keep(1, hour=9, round="half-up")
+    assert refused() == []
+    assert total(round="half-up") == (10, [])
+
+
+def test_a_refused_drop_that_is_withdrawn_is_no_longer_warned_of():
+    keep(1, {1: 10})
+    refuse(2, BAD)
+    assert cli("run", "kept", "--out", "all.csv", "--strict").code == 1
+    write("kept/.withdrawn", refused()[0]["inputs"][0]["sha256"] + " garbled")
+    assert total(strict=True) == (10, [])
+
+
+def test_retries_store_the_bytes_once():
+    for night in (1, 1, 2):
+        refuse(night, BAD)
+    copies = [path for path, data in snapshot("kept").items() if data == BAD.encode()]
+    assert len({Path(path).stat().st_ino for path in copies}) == 1
+    assert rerun(3, SKIP).code == 0
+    assert refused() == []
+
+
+def test_trace_finds_the_refused_night_that_had_a_file():
+    keep(1, {1: 10})
+    refuse(2, BAD)
+    found = lineage.trace("kept", reads="drops/orders.csv")
+    assert (found["runs"], len(found["refused"])) == ([], 1)
+    assert lineage.trace("kept", period="2026-01-01")["refused"] == []
+
+
+def test_a_damaged_refused_drop_does_not_pass_for_the_nights():
+    keep(1, {1: 10})
+    refuse(2, BAD)
+    (copy,) = [Path(path) for path, data in snapshot("kept").items() if data == BAD.encode()]
+    copy.chmod(0o644)
+    write(copy, BAD.replace("300", "900"))
+    done = rerun(3, SKIP + " --json")
+    assert (done.code, "kept_damaged" in kinds(done.json)) == (1, True)
+
+
+def test_a_refused_night_is_still_missed_when_the_log_is_gone():
+    keep(1, {1: 10})
+    refuse(2, BAD)
+    keep(3, {4: 40})
+    LOG.unlink()
+    amount, warned = total()
+    assert amount == 50
+    assert {"refused_night", "unknown_sequence"} & set(warned)
+
+
+def test_a_kill_at_each_step_of_a_refusal_loses_nothing():
+    keep(1, {1: 10})
+    write("drops/orders.csv", BAD)
+    shutil.copytree("kept", "before")
+    for step in itertools.count():
+        shutil.rmtree("kept")
+        shutil.copytree("before", "kept")
+        with at(2):
+            code = forked("run", "drops", "--keep", "kept", before=partial(die_at_write, step)).code
+        if code != -signal.SIGKILL:
+            break
+        assert total()[0] == 10
+        assert lineage.verify("kept")["ok"]
+        refuse(2, BAD)
+        assert rerun(3, SKIP).code == 0
+        assert listed("amount_cents") == [1000, 32000]
+    assert (code, step > 1) == (1, True)
+
+
+def test_a_kill_at_each_step_of_a_rerun_never_lets_it_overrule_a_later_night():
+    refuse(1, BAD)
+    keep(2, {1: 40})
+    words = shlex.split(refused()[0]["command"] + SKIP)[2:]
+    shutil.copytree("kept", "before")
+    for step in itertools.count():
+        shutil.rmtree("kept")
+        shutil.copytree("before", "kept")
+        with at(5):
+            if forked(*words, before=partial(die_at_write, step)).code != -signal.SIGKILL:
+                break
+        amount, warned = total(bad_rows="skip")
+        assert amount == 40 + 300 or {"refused_night", "unknown_sequence"} & set(warned)
+        with at(6):
+            assert cli(*words).code == 0
+        assert total(bad_rows="skip")[0] == 40 + 300
+    assert step > 1

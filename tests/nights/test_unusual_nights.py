@@ -1,0 +1,200 @@
+"""The cron recipe is silent on an ordinary night, and has a word for every bad one."""
+
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import HEADER, cli, kinds, only, rounds, sized, write
+from nights import at, folder, keep, moment, warnings
+
+import lineage
+
+RECIPE = ["run", "in/", "--keep", "kept", "--quiet", "--allow", "input_changed"]
+# Each shop's share of the orders, and its median order in cents.
+SHOPS = {"giant": (70, 2500), "large": (24, 9000), "small": (5, 600), "rare": (1, 20000)}
+INCIDENTS = {
+    "half": lambda rows: rows[: len(rows) // 2],
+    "hundredfold": lambda rows: [(shop, cents * 100) for shop, cents in rows],
+    "one shop": lambda rows: [(shop, c * 100 if shop == "small" else c) for shop, c in rows],
+    "shop gone": lambda rows: [row for row in rows if row[0] != "large"],
+}
+
+
+def trade(chance, night):
+    """Weekends have six tenths of a weekday's orders, and all grows by half in 120 nights."""
+    weekday = 0.6 if moment(night).weekday() > 4 else 1
+    count = round(150 * weekday * 1.5 ** (night / 120) * chance.gauss(1, 0.07))
+    shops = chance.choices(list(SHOPS), [share for share, _ in SHOPS.values()], k=count)
+    return [(shop, round(SHOPS[shop][1] * chance.lognormvariate(0, 0.7))) for shop in shops]
+
+
+def text(night, rows):
+    lines = (f"{night}-{n},{shop},1,{cents / 100:.2f}\n" for n, (shop, cents) in enumerate(rows))
+    return HEADER + "".join(lines)
+
+
+def mailed(night, rows, name="orders.csv"):
+    write(Path("in", name), text(night, rows))
+    with at(night):
+        done = cli(*RECIPE)
+    assert (done.code, done.out) == (0, "")
+    return done.err
+
+
+@pytest.mark.parametrize("seed", rounds(1, 20))
+def test_120_nights(seed):
+    chance = random.Random(seed)
+    # 31 is a Saturday; a week after 17 and 45 the same weekday is bad again.
+    bad = {17: "half", 24: "half", 31: "half", 45: "hundredfold", 46: "shop gone", 52: "one shop"}
+    bad |= {66: "shop gone", 90: "one shop", 91: "hundredfold", 111: "half"}
+    skipped, after_a_gap = {76, 77, 78, 100}, {79, 101}
+    loud = set()
+    for night in sorted(set(range(1, 121)) - skipped):
+        rows = trade(chance, night)
+        if mailed(night, INCIDENTS[bad[night]](rows) if night in bad else rows):
+            loud.add(night)
+    assert loud >= {*bad, *after_a_gap}
+    assert len(loud - {*bad, *after_a_gap}) <= 2
+
+
+@pytest.mark.parametrize("seed", rounds(1, 5))
+def test_a_folder_that_accumulates_dated_files(seed):
+    chance = random.Random(seed)
+    bad = {10: "hundredfold", 12: "half", 13: "shop gone", 15: "one shop"}
+    loud = set()
+    for night in range(1, sized(18, 60)):
+        rows = INCIDENTS.get(bad.get(night), list)(trade(chance, night))
+        if mailed(night, rows, f"{moment(night):%F}.csv"):
+            loud.add(night)
+    assert loud >= set(bad)
+    assert len(loud - set(bad)) <= 1
+
+
+STEADY = [("a", 1000), ("a", 3000), ("b", 500)] * 40  # 120 rows, at 15.00 an order
+
+
+def unusual(night, rows=STEADY, name="orders.csv", **options):
+    report = keep(night, text(night, rows), name, **options)
+    return [found["message"] for found in report["findings"] if found["kind"] == "unusual_night"]
+
+
+def figures(message):
+    return [float(figure.replace(",", "")) for figure in re.findall(r"\d[\d,]*\.?\d*", message)]
+
+
+@pytest.fixture(scope="module")
+def fortnight(workspace):
+    with pytest.MonkeyPatch.context() as patch:
+        (home := workspace / "fortnight").mkdir()
+        patch.chdir(home)
+        assert not any(unusual(night) for night in range(1, 15))
+    return home
+
+
+@pytest.fixture
+def steady(fortnight):
+    """Nights 1 to 14 were all alike."""
+    shutil.copytree(fortnight, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tonight", "usual"),
+    [
+        (STEADY[:60], 60, 120),
+        (STEADY * 3, 360, 120),
+        ([], 0, 120),
+        (INCIDENTS["hundredfold"](STEADY), 1500, 15),
+        ([(shop, cents // 100) for shop, cents in STEADY], 0.15, 15),
+        ([(shop, 5 if shop == "b" else cents) for shop, cents in STEADY], 0.05, 5),
+        ([(shop, 0) for shop, _ in STEADY], 0, 15),
+    ],
+    ids=["half", "triple", "no rows", "hundredfold", "hundredth", "one shop", "no money"],
+)
+def test_it_gives_tonights_figure_and_the_usual_range(steady, rows, tonight, usual):
+    told = [figures(message) for message in unusual(15, rows)]
+    assert any(found[0] == tonight and found[-2] <= usual <= found[-1] for found in told)
+
+
+def test_it_is_a_warning_under_keep_and_is_not_stored(steady):
+    write("drops/orders.csv", text(15, STEADY[:30]))
+    assert "unusual_night" not in kinds(lineage.run("drops"))
+    report = keep(15)
+    assert only(report, "unusual_night")["severity"] == "warn"
+    for home in (".", folder(report)):
+        assert "unusual_night" not in Path(home, "shops.manifest.json").read_text()
+    assert warnings(keep(15, hour=3, allow="unusual_night")) == []
+    assert "unusual_night" not in kinds(lineage.run("kept", out="all.csv", keep="kept"))
+
+
+@pytest.mark.parametrize("nights", [6, 7])
+def test_it_takes_seven_nights_of_the_same_source(nights):
+    for night in range(1, nights + 1):
+        unusual(night)
+    unusual(nights, hour=9)  # a second run is no further night
+    wrong = INCIDENTS["hundredfold"](STEADY)
+    assert unusual(nights + 1, wrong, paths="other") == []
+    assert bool(unusual(nights + 1, wrong)) == (nights == 7)
+
+
+@pytest.mark.parametrize("rows", [STEADY[:30], INCIDENTS["hundredfold"](STEADY)])
+def test_flagged_nights_do_not_shift_the_range(steady, rows):
+    nights = [unusual(night, rows) for night in (15, 16, 17)]
+    assert nights[0] and nights == nights[:1] * 3
+    assert not any(unusual(night) for night in range(18, 23))
+    assert unusual(23, rows) == nights[0]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [STEADY * 3, INCIDENTS["hundredfold"](STEADY), [("a", 2000)] * 120],
+    ids=["rows", "money", "shop"],
+)
+def test_a_change_that_lasts_a_week_is_the_new_usual(steady, rows):
+    loud = [night for night in range(15, sized(25, 60)) if unusual(night, rows)]
+    assert loud == list(range(15, 22))
+
+
+def test_a_gap_is_told_once_and_a_refused_night_is_none(steady):
+    (message,) = unusual(18)
+    assert "2026-01-15" in message and "2026-01-17" in message
+    with pytest.raises(lineage.LineageError):
+        keep(19, {1: "ten"})
+    assert unusual(20) == []
+
+
+def test_a_feed_that_rests_at_weekends_has_no_gap():
+    workdays = [night for night in range(1, 21) if moment(night).weekday() < 5]
+    assert not any(map(unusual, workdays))
+    assert unusual(22)
+
+
+def test_a_clock_that_was_set_back_makes_no_gap(steady):
+    assert unusual(-400) == []
+    assert unusual(15) == []
+
+
+def test_a_night_without_a_delivery_does_not_shift_what_a_growing_folder_adds():
+    for night in range(1, 16):
+        if night in (2, 9):
+            assert warnings(keep(night)) == ["nothing_new"]
+        else:
+            assert unusual(night, STEADY[:60], f"{night}.csv") == []
+    assert unusual(16, STEADY[:60], "16.csv") == []
+
+
+def test_a_folder_that_holds_the_last_five_days_is_judged_by_what_it_gains():
+    for night in range(1, 14):
+        Path(f"drops/{night - 5}.csv").unlink(missing_ok=True)
+        assert unusual(night, STEADY, f"{night}.csv") == []
+    Path("drops/9.csv").unlink()
+    assert unusual(14, STEADY[:30], "14.csv")
+
+
+def test_deleted_and_edited_runs_are_passed_over(steady):
+    first, second, *_ = sorted(Path("kept").glob("[!.]*"))
+    shutil.rmtree(first)
+    (second / "shops.csv").unlink()
+    assert unusual(15) == []
+    assert unusual(16, STEADY[:30])
