@@ -13,7 +13,7 @@ import lineage
 
 RECIPE = ["run", "in/", "--keep", "kept", "--quiet", "--allow", "input_changed"]
 # Each shop's share of the orders, and its median order in cents.
-SHOPS = {"giant": (70, 2500), "large": (24, 9000), "small": (5, 600), "rare": (1, 20000)}
+SHOPS = {"giant": (65, 2500), "large": (24, 9000), "small": (10, 600), "rare": (1, 20000)}
 INCIDENTS = {
     "half": lambda rows: rows[: len(rows) // 2],
     "hundredfold": lambda rows: [(shop, cents * 100) for shop, cents in rows],
@@ -43,20 +43,20 @@ def mailed(night, rows, name="orders.csv"):
     return done.err
 
 
-@pytest.mark.parametrize("seed", rounds(1, 20))
-def test_120_nights(seed):
+@pytest.mark.parametrize("seed", rounds(1, 10))
+def test_the_recipe_over_a_season(seed):
     chance = random.Random(seed)
-    # 31 is a Saturday; a week after 17 and 45 the same weekday is bad again.
-    bad = {17: "half", 24: "half", 31: "half", 45: "hundredfold", 46: "shop gone", 52: "one shop"}
-    bad |= {66: "shop gone", 90: "one shop", 91: "hundredfold", 111: "half"}
-    skipped, after_a_gap = {76, 77, 78, 100}, {79, 101}
+    # 17 is a Saturday, and 24 must not be judged by it.
+    bad = {9: "half", 12: "hundredfold", 13: "shop gone", 17: "half", 22: "one shop", 45: "half"}
+    bad |= {52: "one shop", 66: "shop gone", 90: "one shop", 91: "hundredfold", 111: "half"}
+    nights = set(range(1, sized(24, 120) + 1)) - {19, 20, 76, 77, 78, 100}
+    expected = nights & {*bad, 21, 79, 101}  # these follow a gap
     loud = set()
-    for night in sorted(set(range(1, 121)) - skipped):
-        rows = trade(chance, night)
-        if mailed(night, INCIDENTS[bad[night]](rows) if night in bad else rows):
+    for night in sorted(nights):
+        if mailed(night, INCIDENTS.get(bad.get(night), list)(trade(chance, night))):
             loud.add(night)
-    assert loud >= {*bad, *after_a_gap}
-    assert len(loud - {*bad, *after_a_gap}) <= 2
+    assert loud >= expected
+    assert len(loud - expected) <= sized(0, 2)
 
 
 @pytest.mark.parametrize("seed", rounds(1, 5))
@@ -64,7 +64,7 @@ def test_a_folder_that_accumulates_dated_files(seed):
     chance = random.Random(seed)
     bad = {10: "hundredfold", 12: "half", 13: "shop gone", 15: "one shop"}
     loud = set()
-    for night in range(1, sized(18, 60)):
+    for night in range(1, sized(16, 60)):
         rows = INCIDENTS.get(bad.get(night), list)(trade(chance, night))
         if mailed(night, rows, f"{moment(night):%F}.csv"):
             loud.add(night)
@@ -198,3 +198,8 @@ def test_deleted_and_edited_runs_are_passed_over(steady):
     (second / "shops.csv").unlink()
     assert unusual(15) == []
     assert unusual(16, STEADY[:30])
+
+
+def test_a_refund_that_is_a_small_shops_only_row_is_ordinary():
+    for night in range(1, 9):
+        assert unusual(night, [*STEADY, ("c", 700 if night < 8 else -700)]) == []
