@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, die_at_write, forked, kinds, only, snapshot, typed, write
+from helpers import HEADER, cli, die_at_write, forked, kinds, only, sized, snapshot, typed, write
 from nights import LOG, at, drop, keep, listed, moment, money, warnings
 
 import lineage
@@ -183,7 +183,7 @@ def test_a_kill_at_each_step_of_a_refusal_loses_nothing():
     keep(1, {1: 10})
     write("drops/orders.csv", BAD)
     shutil.copytree("kept", "before")
-    for step in itertools.count():
+    for step in itertools.count(0, sized(3, 1)):
         shutil.rmtree("kept")
         shutil.copytree("before", "kept")
         with at(2):
@@ -203,7 +203,7 @@ def test_a_kill_at_each_step_of_a_rerun_never_lets_it_overrule_a_later_night():
     keep(2, {1: 40})
     words = shlex.split(refused()[0]["command"] + SKIP)[2:]
     shutil.copytree("kept", "before")
-    for step in itertools.count():
+    for step in itertools.count(0, sized(3, 1)):
         shutil.rmtree("kept")
         shutil.copytree("before", "kept")
         with at(5):

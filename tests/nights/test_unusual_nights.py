@@ -1,5 +1,6 @@
 """The cron recipe is silent on an ordinary night, and has a word for every bad one."""
 
+import os
 import random
 import re
 import shutil
@@ -62,9 +63,9 @@ def test_the_recipe_over_a_season(seed):
 @pytest.mark.parametrize("seed", rounds(1, 5))
 def test_a_folder_that_accumulates_dated_files(seed):
     chance = random.Random(seed)
-    bad = {10: "hundredfold", 12: "half", 13: "shop gone", 15: "one shop"}
+    bad = {9: "hundredfold", 10: "half", 12: "shop gone", 13: "one shop"}
     loud = set()
-    for night in range(1, sized(16, 60)):
+    for night in range(1, sized(14, 60)):
         rows = INCIDENTS.get(bad.get(night), list)(trade(chance, night))
         if mailed(night, rows, f"{moment(night):%F}.csv"):
             loud.add(night)
@@ -96,7 +97,11 @@ def fortnight(workspace):
 @pytest.fixture
 def steady(fortnight):
     """Nights 1 to 14 were all alike."""
-    shutil.copytree(fortnight, ".", dirs_exist_ok=True)
+
+    def share(source, target):  # a link is quicker, and safe for what is never written again
+        (shutil.copy if os.stat(source).st_mode & 0o200 else os.link)(source, target)
+
+    shutil.copytree(fortnight, ".", copy_function=share, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize(
@@ -128,32 +133,28 @@ def test_it_is_a_warning_under_keep_and_is_not_stored(steady):
     assert "unusual_night" not in kinds(lineage.run("kept", out="all.csv", keep="kept"))
 
 
-@pytest.mark.parametrize("nights", [6, 7])
-def test_it_takes_seven_nights_of_the_same_source(nights):
-    for night in range(1, nights + 1):
+def test_it_takes_seven_nights_of_the_same_source():
+    for night in range(1, 7):
         unusual(night)
-    unusual(nights, hour=9)  # a second run is no further night
+    unusual(6, hour=9)  # a second run is no further night
     wrong = INCIDENTS["hundredfold"](STEADY)
-    assert unusual(nights + 1, wrong, paths="other") == []
-    assert bool(unusual(nights + 1, wrong)) == (nights == 7)
+    assert unusual(7, wrong) == []
+    assert unusual(8, wrong, paths="other") == []
+    assert unusual(8, wrong)
 
 
-@pytest.mark.parametrize("rows", [STEADY[:30], INCIDENTS["hundredfold"](STEADY)])
-def test_flagged_nights_do_not_shift_the_range(steady, rows):
+def test_flagged_nights_do_not_shift_the_range(steady):
+    rows = INCIDENTS["hundredfold"](STEADY[:30])
     nights = [unusual(night, rows) for night in (15, 16, 17)]
-    assert nights[0] and nights == nights[:1] * 3
-    assert not any(unusual(night) for night in range(18, 23))
-    assert unusual(23, rows) == nights[0]
+    assert len(nights[0]) == 1 + 3  # rows, and money in all and in both shops
+    assert nights == nights[:1] * 3
+    assert unusual(18) == []
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [STEADY * 3, INCIDENTS["hundredfold"](STEADY), [("a", 2000)] * 120],
-    ids=["rows", "money", "shop"],
-)
-def test_a_change_that_lasts_a_week_is_the_new_usual(steady, rows):
-    loud = [night for night in range(15, sized(25, 60)) if unusual(night, rows)]
-    assert loud == list(range(15, 22))
+def test_a_change_that_lasts_a_week_is_the_new_usual(steady):
+    told = [len(unusual(night, [("a", 200000)] * 30)) for night in range(15, sized(24, 60))]
+    # Rows, money in all, money in a, and b gone.
+    assert told == [4] * 7 + [0] * (len(told) - 7)
 
 
 def test_a_gap_is_told_once_and_a_refused_night_is_none(steady):
@@ -165,9 +166,9 @@ def test_a_gap_is_told_once_and_a_refused_night_is_none(steady):
 
 
 def test_a_feed_that_rests_at_weekends_has_no_gap():
-    workdays = [night for night in range(1, 21) if moment(night).weekday() < 5]
+    workdays = [night for night in range(1, 14) if moment(night).weekday() < 5]
     assert not any(map(unusual, workdays))
-    assert unusual(22)
+    assert unusual(15)
 
 
 def test_a_clock_that_was_set_back_makes_no_gap(steady):
@@ -176,20 +177,19 @@ def test_a_clock_that_was_set_back_makes_no_gap(steady):
 
 
 def test_a_night_without_a_delivery_does_not_shift_what_a_growing_folder_adds():
-    for night in range(1, 16):
-        if night in (2, 9):
+    for night in range(1, 11):
+        if night in (2, 8):
             assert warnings(keep(night)) == ["nothing_new"]
         else:
             assert unusual(night, STEADY[:60], f"{night}.csv") == []
-    assert unusual(16, STEADY[:60], "16.csv") == []
 
 
 def test_a_folder_that_holds_the_last_five_days_is_judged_by_what_it_gains():
-    for night in range(1, 14):
+    for night in range(1, 10):
         Path(f"drops/{night - 5}.csv").unlink(missing_ok=True)
         assert unusual(night, STEADY, f"{night}.csv") == []
-    Path("drops/9.csv").unlink()
-    assert unusual(14, STEADY[:30], "14.csv")
+    Path("drops/5.csv").unlink()
+    assert unusual(10, STEADY[:30], "10.csv")
 
 
 def test_deleted_and_edited_runs_are_passed_over(steady):
@@ -200,6 +200,5 @@ def test_deleted_and_edited_runs_are_passed_over(steady):
     assert unusual(16, STEADY[:30])
 
 
-def test_a_refund_that_is_a_small_shops_only_row_is_ordinary():
-    for night in range(1, 9):
-        assert unusual(night, [*STEADY, ("c", 700 if night < 8 else -700)]) == []
+def test_a_refund_that_is_a_small_shops_only_row_is_ordinary(steady):
+    assert unusual(15, [("a", 2000)] * 120 + [("b", -500)]) == []

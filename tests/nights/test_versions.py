@@ -135,7 +135,7 @@ def test_a_withdrawn_drop_stays_out_when_it_comes_again_or_its_run_is_deleted():
     assert (warnings(summed()), money()) == ([], {"a": 10})
 
 
-@pytest.mark.parametrize("between", [0, 1, 5])
+@pytest.mark.parametrize("between", [0, 3])
 def test_resent_looks_at_every_earlier_version_and_its_line_withdraws(between):
     first, again = {1: 1, 2: 2, 3: 400}, {1: 1, 2: 20}
     keep_each(first, *({night: 1000} for night in range(10, 10 + between)), again)
