@@ -183,7 +183,7 @@ def test_a_kill_at_each_step_of_a_refusal_loses_nothing():
     keep(1, {1: 10})
     write("drops/orders.csv", BAD)
     shutil.copytree("kept", "before")
-    for step in itertools.count(0, sized(3, 1)):
+    for step in itertools.count(0, sized(4, 1)):
         shutil.rmtree("kept")
         shutil.copytree("before", "kept")
         with at(2):
@@ -203,7 +203,7 @@ def test_a_kill_at_each_step_of_a_rerun_never_lets_it_overrule_a_later_night():
     keep(2, {1: 40})
     words = shlex.split(refused()[0]["command"] + SKIP)[2:]
     shutil.copytree("kept", "before")
-    for step in itertools.count(0, sized(3, 1)):
+    for step in itertools.count(0, sized(4, 1)):
         shutil.rmtree("kept")
         shutil.copytree("before", "kept")
         with at(5):

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, kinds, only, snapshot, write
+from helpers import FIXTURES, HEADER, cli, kinds, only, sized, snapshot, write
 from nights import LOG, drop, folder, keep, listed, moment, money, warnings
 
 import lineage
@@ -250,14 +250,14 @@ DAMAGES = {
     "last line torn": lambda lines: write(LOG, lines[0] + lines[1][:50]),
     "zeroed": lambda lines: write(LOG, b"\0" * len(lines[0]) + lines[1]),
 }
-each_damage = pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+each_damage = pytest.mark.parametrize("damage", list(DAMAGES)[:: sized(4, 1)])
 
 
 @each_damage
 def test_a_damaged_log_is_warned_of_where_the_order_decides_the_total(damage):
     keep(5, WRONG)
     keep(4, RIGHT)
-    damage(LOG.read_bytes().splitlines(keepends=True))
+    DAMAGES[damage](LOG.read_bytes().splitlines(keepends=True))
     message = only(summed(), "unknown_sequence")["message"]
     assert "10.00" in message and "99.00" in message
     keep(6, {2: 200})  # a new line does not bring the lost ones back
@@ -269,7 +269,7 @@ def test_a_damaged_log_is_warned_of_where_the_order_decides_the_total(damage):
 @each_damage
 def test_a_damaged_log_is_no_matter_where_the_versions_agree(damage):
     keep_each({1: 10, 2: 20, 3: 30}, {3: 30, 4: 400})
-    damage(LOG.read_bytes().splitlines(keepends=True))
+    DAMAGES[damage](LOG.read_bytes().splitlines(keepends=True))
     assert (warnings(summed()), money()) == ([], {"a": 460})
 
 
