@@ -792,7 +792,7 @@ _OPTION_GROUPS = {
             "your name for order_id, shop, qty, amount, date (default: order_date) or currency; "
             "qty= makes each row one unit",
             _DEFAULT_COLUMNS,
-            "order_id, shop, qty, amount, date or currency as ROLE, and a NAME (which qty may lack)",
+            "order_id, shop, qty, amount, date or currency, and a NAME (which qty may lack)",
             _are_named_roles,
             lambda named: {role: name.strip() for role, name in (_DEFAULT_COLUMNS | named).items()},
         ),
@@ -815,7 +815,7 @@ _OPTION_GROUPS = {
             "text",
             "P",
             "count only these days: 2026, 2026-Q1, 2026-03, 2026-03-14, or A..B",
-            rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one with .. between",
+            rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one as A..B",
             is_valid=lambda days: _parse_period("..".join(days)) == days,
         ),
     },
@@ -823,7 +823,7 @@ _OPTION_GROUPS = {
         "let": _Flag(
             "texts",
             "'NAME = EXPR'",
-            f"make or replace a column, after the fills and earlier --let. EXPR has {_FORMULA_HELP}",
+            f"make or replace a column, after fills and earlier --let. EXPR has {_FORMULA_HELP}",
             [],
             tidy=lambda texts: list(map(str.strip, texts)),
         ),
@@ -876,9 +876,9 @@ _OPTION_GROUPS = {
         "fill": _Flag(
             "pairs",
             "COLUMN=VALUE",
-            "the value of a blank cell or an absent column: text; {row}, the file and line; {file}, "
-            "the drop's name without its suffix; {folder}, its folder; {above}, the nearest value "
-            "above; or {order}, the value in the order's first row in this drop",
+            "the value of a blank cell or an absent column: text; {row}, the file and line; "
+            "{file}, the drop's name without its suffix; {folder}, its folder; {above}, the "
+            "nearest value above; or {order}, the value in the order's first row in this drop",
             {},
             "a column, and text or one of {row}, {file}, {folder}, {above} and {order}",
             _are_fills,
@@ -895,8 +895,8 @@ _OPTION_GROUPS = {
         "contract": _Flag(
             "path",
             "PATH",
-            "check each drop, after the fills, against a TOML, YAML or JSON file, an Iceberg table, "
-            "or a manifest's contract",
+            "check each drop, after the fills, against a TOML, YAML or JSON file, an Iceberg "
+            "table, or a manifest's contract",
         ),
     },
 }
@@ -1772,7 +1772,7 @@ def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
 
 
 def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
-    """Those that count as orders. One that has an id, a shop and no label shows by its sum alone."""
+    """Those that count as orders. One with an id, a shop and no label shows by its sum alone."""
     for file, span in ledger.spans.items():
         part = ledger.parts_by_file[file][0]
         causes = {
@@ -2741,7 +2741,7 @@ def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
 def _amounts_up_to(
     table: _Table, index: int, footers: Collection[int], plan: _Plan
 ) -> tuple[int | None, list[int], int]:
-    """A row's own, those of the orders above it, and their scale, in its first column with money."""
+    """A row's own, those of the orders above, and their scale, in its first column with money."""
     with_money = (n for n in plan.money_columns if re.search("[1-9１-９]", table.column(n)[index]))
     cells = table.column(next(with_money, plan.money_columns[0]))
     values, scale, faults = _parse_numbers(cells[: index + 1], _money_notation(plan))
@@ -3923,7 +3923,7 @@ def _table_default(value: Any, kind: Any) -> Any:
 # ==== 10. Contracts ===============================================================================
 #
 # Upstream changes its files without telling. In come a drop's table and a contract. Out go the
-# breaches, each with its owner and the outputs that it reaches, and on request the rows cast to type.
+# breaches, each with its owner and the outputs that it reaches, and on request the rows, cast.
 #
 #     amount: median [5, 500]      tonight's median is 4,200      ->   change_unit
 #
@@ -4913,7 +4913,7 @@ def _first_lines(text: str, most: int) -> list[str]:
 
 
 def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
-    """The fast path: one split, if each line is a row. It takes a third of the time that csv does."""
+    """The fast path: one split, if each line is a row. It makes no list for each, as csv does."""
     text = _unify_line_ends(text)
     if not text.endswith("\n") or text.endswith("\n\n"):
         text = text.rstrip("\n") + "\n"
@@ -5497,7 +5497,7 @@ def _find_doubtful_cells(table: _Table, plan: _Plan) -> Iterator[Finding]:
     for name in plan.needed:
         lines = list(compress(table.lines, map(_Placeholder.__instancecheck__, table.column(name))))
         if lines:
-            cause = f"{name} is the 0 of a formula that may never have been worked out; save it in Excel"
+            cause = f"{name} is a formula's 0 that may never have been worked out; save it in Excel"
             yield table.finding("unworked_formula", "warn", lines, cause, name)
 
 
@@ -6151,7 +6151,7 @@ def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterat
             yield ledger.warning("unmatched_rows", nameless, cause, None) | {"severity": "note"}
         rows = len(ledger.counted(side.keyless))
         if rows and question.by is None and (side is ours or side.has_ids):
-            cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched, for lack of an id{_SEE_BY}"
+            cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
             yield _finding("not_compared", "note", cause)
 
 
@@ -6218,7 +6218,7 @@ def _match_sides(
 
 
 def _key_by_column(ours: _Side, theirs: _Side, by: str) -> None:
-    """Their key is their id column, unless that is named as ours is and they have our column too."""
+    """Their key is their id column, unless they have our column too and name no other ids."""
     ours.is_grouped = theirs.is_grouped = True
     is_shop = _column_key(by) in ("shop", _column_key(ours.plan.roles["shop"]))
     they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
@@ -8829,8 +8829,9 @@ def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Find
         same = [night for night in versions if night.files[name] == entry["sha256"]]
         if same and same[-1] is not versions[-1] and entry["rows"]:
             cause = (
-                f"has the bytes that were kept on {same[-1].kept_at}, and that another version "
-                f"had replaced by {versions[-1].kept_at} ({_size_of_input(entry, result.plan.params)})"
+                f"has the bytes that were kept on {same[-1].kept_at} "
+                f"({_size_of_input(entry, result.plan.params)}), and that another version had "
+                f"replaced by {versions[-1].kept_at}"
             )
             finding = _finding("came_back", "warn", cause, entry["name"])
             yield _with_size(finding, entry["rows"], entry["amount_cents"])
@@ -8909,9 +8910,9 @@ def _describe_unusual(
 
     for shop in sorted({shop for night in recent for shop in night.orders} - set(tonight.orders)):
         counts = [[night.orders[shop] for night in nights] for nights in (recent, peers or recent)]
-        if min(map(median, counts)) >= 6:  # a shop with fewer has none now and then
-            least, most = min(filter(None, counts[0])), max(counts[0])
-            yield f"no order in {_quote(shop)} tonight; usual: {least:,} to {most:,}"
+        if all(median(orders) >= 6 for orders in counts):  # a shop with fewer has none now and then
+            span = f"{min(filter(None, counts[0])):,} to {max(counts[0]):,}"
+            yield f"no order in {_quote(shop)} tonight; usual: {span}"
 
     weekdays = {night.day % _WEEK for night in usual}
     last = max((day for day in days_run if day <= tonight.day), default=tonight.day)
@@ -9467,8 +9468,8 @@ def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[
         cause = (
             f"the drops of {_quote_list(_distinct(night.kept_at[:10] for night in days), 20)} "
             f"held {_money(then, runs[0].params['decimals'])} as their nights read them "
-            f"(amount_cents {then}), and hold {result.plan.money(today)} now (amount_cents {today}): "
-            f"{_describe_option_changes(runs[0].params, params)}"
+            f"(amount_cents {then}), and hold {result.plan.money(today)} now "
+            f"(amount_cents {today}): {_describe_option_changes(runs[0].params, params)}"
         )
         finding = _finding("read_otherwise", "warn", cause, todays[0]["name"])
         yield _with_size(finding, sum(entry["rows"] for entry in todays), today - then)
@@ -11183,8 +11184,8 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
 #
 #     " Order  ID "   ->   stored "Order  ID"   compared "order id"   as a column "orderid"
 #
-# The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding could
-# merge two of them. Names that the user types are folded.
+# The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding
+# could merge two of them. Names that the user types are folded.
 
 
 def _clean_text(cell: str) -> str:
@@ -11915,7 +11916,8 @@ def _describe_lead(lead: _Lead, words: _Wording) -> str:
     scope = "the whole" if lead["shop"] is None else lead["shop"]
     if lead["rows"] is None:
         return f"{scope}: {lead['value']}"
-    return f"{scope}: the gap equals {group} ({words.term(lead['fate'])}: {_plural(lead['rows'], 'row')}, {money})"
+    rows = f"{words.term(lead['fate'])}: {_plural(lead['rows'], 'row')}"
+    return f"{scope}: the gap equals {group} ({rows}, {money})"
 
 
 def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
@@ -12154,7 +12156,8 @@ def _page_part(block: _Block) -> str:
     folded = block.count_from(block.most) - omitted
     if folded:
         table = _page_table(block, block.most, _MAX_ITEMS_IN_PAGE)
-        html += f"\n<details><summary>{_plural(folded, f'more {block.noun}')}</summary>{table}</details>"
+        more = _plural(folded, f"more {block.noun}")
+        html += f"\n<details><summary>{more}</summary>{table}</details>"
     if omitted:
         more = _plural(omitted, f"more {block.noun}")
         html += f'\n<p class="rest">Not on this page: {more}. A .csv report lists them all.</p>'
@@ -12220,7 +12223,8 @@ def _waterfall(bridge: _Bridge) -> str:
         )
         rows.append(row)
     axis = f"The bars are cut: the axis starts at {_money(base, bridge.decimals)}." if base else ""
-    svg = f'<svg width="100%" height="{len(rows) * _ROW_PIXELS}" role="group" aria-label="The bridge">'
+    height = len(rows) * _ROW_PIXELS
+    svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
     return "\n".join(["<figure>", svg, *rows, f"</svg><figcaption>{axis}</figcaption></figure>"])
 
 
@@ -12321,7 +12325,7 @@ def _sheet_rows(answer: _Json) -> Iterator[Sequence[object]]:
 
 
 def _sheet_cell(cell: object) -> str:
-    """Quotes do not help in mid-line if a spreadsheet splits at ; so a sign there is guarded too."""
+    """In mid-line, quotes do not help where a spreadsheet splits at ; so a sign there gets a '."""
     if cell is None or isinstance(cell, int | _TypedNumber):
         return "" if cell is None else str(cell)
     return _spreadsheet_cell(
@@ -12515,7 +12519,10 @@ def _protect_values(words: Sequence[str]) -> list[str]:
     return protected
 
 
-_FLAGS_WITH_SIGNED_VALUES = "--shop --order --expect --timezone --source-timezone --where".split()  # noqa: SIM905
+_FLAGS_WITH_SIGNED_VALUES = (
+    *("--shop", "--order", "--expect", "--where"),
+    *("--timezone", "--source-timezone"),
+)
 
 
 def _make_parser(words: list[str]) -> Any:

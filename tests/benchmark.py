@@ -1,7 +1,7 @@
 """Time lineage.py against DuckDB and Polars, and against itself. Linux only.
 
     python -m pip install ".[benchmark]"
-    python tests/benchmark.py [--rounds N] [--only shapes,forms,reconcile,history]
+    python tests/benchmark.py [--rounds N] [--only shapes,forms,reconcile,growth,history]
 
 Each figure is a whole process, start-up included. The contestants of a comparison take turns, and a
 ratio is the median of the rounds' ratios, so that a slow moment of the machine weighs on both
@@ -28,6 +28,9 @@ SCRIPT = Path(__file__).resolve().parent.parent / "lineage.py"
 DAY = 30_000
 HEADER = ["order_id", "shop", "qty", "amount", "status", "order_date"]
 TITLES = ['"Mug, 12"" tall"', '"Kettle, steel, 1.7 l"', "Tea towel", '"Print, ""Harbor"" (A3)"']
+# No row is a refund or void, so the totals are those of the plain run.
+FORMULAS = ["--let", 'amount = -amount if status == "refund" else amount']
+FORMULAS += ["--where", 'status != "void"']
 
 # ---- Seeded drops: six columns, 200 shops, and 1% of rows that correct an order of earlier days
 
@@ -255,21 +258,22 @@ def forms(rounds):
         "a bad amount a drop": run(write_drops("bad", 90, encode=bad_amount), *skip),
         "a cut row a drop": run(write_drops("cut", 90, encode=with_row(["X", "shop"])), *skip),
         "JSON Lines": run(write_drops("json", 90, encode=as_json_lines)),
+        "--let and --where": ["run", "quarter", "--out", "formulas.csv", *FORMULAS],
     }
     commands = {name: script(*words) for name, words in runs.items()}
     commands["verify"] = script("verify", "quarter.csv")
     commands["trace --shop"] = script("trace", "quarter.csv", "--shop", "shop-007")
     compare("A quarter, otherwise", commands, ["plain"], rounds)
     for name, words in runs.items():
-        same = Path(f"{words[1]}.csv").read_bytes() == Path("quarter.csv").read_bytes()
+        same = Path(words[3]).read_bytes() == Path("quarter.csv").read_bytes()
         assert same, f"{name} has other totals"
 
 
-def write_ledger(days):
+def write_ledger(days, name="ledger.csv"):
     """The counted orders. Of every 300, one is left out, one doubled and one changed."""
     rng = random.Random(1)
     latest = {order: rest for day in range(days) for order, *rest in day_of_orders(rng, day)}
-    with open("ledger.csv", "w") as file:
+    with open(name, "w") as file:
         file.write("voucher,shop,credit,posted\n")
         for order, (shop, qty, cents, date) in latest.items():
             cents += rng.randrange(5, 5000) * (order % 300 == 3)
@@ -319,7 +323,30 @@ for night in range(int(sys.argv[1])):
     compare("Kept nights", commands, ["run --keep, 1"], rounds)
 
 
-PARTS = {"shapes": shapes, "forms": forms, "reconcile": reconcile, "history": history}
+def growth(rounds):
+    """Ten times the rows, for each way to compute and to match."""
+    theirs = ("--column", "order_id=voucher", "--column", "amount=credit")
+    ways = {
+        "--match": ("--match", r"\d+"),
+        "--by date": ("--by", "date", "--column", "date=posted"),
+        "--by amount": ("--by", "amount"),
+    }
+    commands = {way: {} for way in ["--let", "trace --by", *ways]}
+    for days in (2, 20):
+        drops = write_drops(f"days-{days}", days)
+        write_ledger(days, f"ledger-{days}.csv")
+        size = f"{days * DAY:,} rows"
+        commands["--let"][size] = installed(*run(drops, *FORMULAS))
+        stdout_of(commands["--let"][size])
+        trace = installed("trace", f"{drops}.csv")
+        commands["trace --by"][size] = [*trace, "--by", "date"]
+        for way, flags in ways.items():
+            commands[way][size] = [*trace, "--reconcile", f"ledger-{days}.csv", *theirs, *flags]
+    for way, sizes in commands.items():
+        compare(f"Growth with {way}", sizes, list(sizes)[:1], rounds)
+
+
+PARTS = {part.__name__: part for part in (shapes, forms, reconcile, growth, history)}
 
 
 def main():

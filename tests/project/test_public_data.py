@@ -1,4 +1,4 @@
-"""Checks against public files, which the README's section on development lists."""
+"""Checks against public files, which tests/README.md lists."""
 
 import csv
 import json

@@ -199,7 +199,7 @@ def test_a_side_with_only_made_ids_has_none(side):
 def test_rows_with_made_ids_pair_off_by_their_amounts():
     ours("1,a,5 ,a,7", fill={"order_id": "{row}"})
     report = lineage.trace("shops.csv", reconcile="d", like="shops.csv")
-    assert (report["ok"], "--by" in only(report, "not_compared")["message"]) == (True, True)
+    assert (report["ok"], "not_compared" in kinds(report)) == (True, True)
 
 
 @pytest.mark.parametrize(

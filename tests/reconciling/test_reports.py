@@ -86,7 +86,7 @@ def test_page_stands_alone_and_names_its_evidence(words, run):
     assert not re.search(r"url\(|@import|https?:", page.source)
     assert run["run_id"] in page.text
     assert run["inputs"][0]["sha256"] in page.text
-    assert re.search(r"column\W+qty=", page.text)
+    assert re.search(r"columns? qty=", page.text)
 
 
 @pytest.mark.parametrize(
