@@ -64,7 +64,6 @@ def test_a_withdrawn_drop_is_left_out_and_nothing_is_deleted():
     [
         ("{short} 중복", "utf-8"),
         ("{short} 중복\r\n\r\n", "utf-8-sig"),
-        ("{short} 중복\r\n", "utf-16"),  # from > in Windows PowerShell
         ("# why\r{short} 중복\r", "utf-8"),
         ("\n  {upper}\t중복  \n", "utf-8"),
         ("{short}\u3000중복\n", "utf-8"),
@@ -79,6 +78,13 @@ def test_withdrawn_is_read_as_editors_save_it(text, encoding):
     )
     (record,) = summed()["manifest"]["context"]["withdrawn"]
     assert (money(), record["reason"]) == ({"a": 10}, "중복")
+
+
+def test_withdrawn_in_utf_16_is_refused_with_the_encoding_that_is_read():
+    keep_each(RIGHT, WRONG)
+    write(WITHDRAWN, f"{sha256(WRONG)[:12]} twice\r\n".encode("utf-16"))
+    outcome = cli("run", "kept", "--out", "all.csv")
+    assert (outcome.code, "UTF-8" in outcome.err) == (2, True)
 
 
 def test_a_reason_in_another_encoding_does_not_spoil_its_hash():
