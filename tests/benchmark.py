@@ -125,6 +125,7 @@ for row in sorted(rows):
 """
 DUCKDB = """
 import duckdb
+duckdb.execute("SET enable_progress_bar = false")
 money = "DECIMAL(18, 2)"
 amount = f"replace(replace(amount, '$', ''), ',', '')::{money}" if is_export else "amount"
 scan = f'''SELECT order_id, shop, qty, {amount} AS amount FROM read_csv(
