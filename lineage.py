@@ -1357,8 +1357,11 @@ def _build(
 
 def _read_drops(
     sources: Sequence[_Source], plan: _Plan, task: _Task, jobs: int | None
-) -> tuple[list[_Drop], _IdIndex]:
-    """While the workers read, this process indexes the ids that have come in."""
+) -> tuple[list[_Drop], _IdIndex | None]:
+    """While the workers read, this process indexes the ids that have come in.
+
+    That index is of no use if a drop had to be read again.
+    """
     total_bytes = sum(os.path.getsize(source.path) for source in sources)
     all_spans = [_cut_into_spans(source, plan, task) for source in sources]
     work: list[_Work] = []
@@ -1372,14 +1375,18 @@ def _read_drops(
             index.add(rows, expected=len(rows.lines) * total_bytes // drop.input["bytes"])
         return drop
 
-    drops: list[_Drop] = []
+    drops = []
+    is_indexed = True
     with _done_in_workers(work, jobs or _default_jobs(total_bytes)) as outcomes:
         arrivals = map(indexed, outcomes)
         for source, spans in zip(sources, all_spans, strict=True):
             drop = _join_pieces(source, spans, arrivals) if spans else next(arrivals)
-            drops.append(drop or _read_drop(source, plan, task))
+            if drop is None:
+                drop = _read_drop(source, plan, task)
+                is_indexed = False
+            drops.append(drop)
             _show_progress("reading drop", len(drops), len(sources))
-    return drops, index
+    return drops, index if is_indexed else None
 
 
 def _find_duplicate_drops(drops: list[_Drop], plan: _Plan) -> Iterator[Finding]:
@@ -1727,6 +1734,11 @@ def _ways_to_count(ledger: _Ledger) -> str:
     return f"; the total under each --duplicates: {', '.join(totals)}" if totals else ""
 
 
+def _two_totals(ledger: _Ledger, other_way: str, change: int) -> str:
+    total, other = map(ledger.plan.money, [ledger.total(), ledger.total() + change])
+    return f"; the total is {total}, and {other_way} it would be {other}"
+
+
 def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
     may_be_negative = not isinstance(ledger.qtys, bytes)
     below = _places_of(_BELOW_MIN_QTY, ledger.fates) if may_be_negative else []
@@ -1735,21 +1747,22 @@ def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
         cause = (
             f"order {_quote(ledger.id_at(rows[0]))} has a negative qty, and --min-qty leaves it out"
         )
-        remark = ledger.two_totals("with such rows", ledger.money(rows))
+        remark = _two_totals(ledger, "with such rows", ledger.money(rows))
         yield ledger.warning("return_left_out", rows, cause, ledger.plan.roles["qty"], remark)
 
 
 def _check_repeated_totals(ledger: _Ledger) -> Iterator[Finding]:
     orders = ledger.orders_with_several_rows
-    for column, copies in ledger.copied_addends.items():
-        if orders >= _MIN_ORDERS_FOR_PATTERN and 10 * copies.orders >= 9 * orders:
+    for column, copying in ledger.copying_orders.items():
+        if orders >= _MIN_ORDERS_FOR_PATTERN and 10 * copying >= 9 * orders:
             cause = (
-                f"{column} is the same on every row in {copies.orders:,} of the {orders:,} orders "
+                f"{column} is the same on every row in {copying:,} of the {orders:,} orders "
                 "that have several, and counts on each"
             )
-            excess = sum(_look_up_all(copies.rows, ledger.addends[column]))
-            remark = ledger.two_totals(f"with {column} taken once an order", -excess)
-            yield ledger.warning("repeated_total", copies.rows, cause, column, remark)
+            rows = ledger.copies[column]
+            excess = sum(_look_up_all(rows, ledger.addends[column]))
+            remark = _two_totals(ledger, f"with {column} taken once an order", -excess)
+            yield ledger.warning("repeated_total", rows, cause, column, remark)
 
 
 def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
@@ -1758,7 +1771,9 @@ def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
         rows = ledger.counted(compress(count(), added)) if min(added, default=0) >= 0 else []
         if rows:
             cause = f"{column} has negative values and no positive one, so subtracting it adds"
-            remark = ledger.two_totals(f"under --add {column}", -2 * sum(_look_up_all(rows, added)))
+            remark = _two_totals(
+                ledger, f"under --add {column}", -2 * sum(_look_up_all(rows, added))
+            )
             yield ledger.warning("double_negative", rows, cause, column, remark)
 
 
@@ -1869,7 +1884,7 @@ def _check_split_orders(ledger: _Ledger) -> Iterator[Finding]:
                 "is blank in some of its rows"
             )
             change = ledger.money(rows) * (1 if fates[""] == _EXCLUDED else -1)
-            remark = ledger.two_totals(f"under --fill {column}={{order}}", change)
+            remark = _two_totals(ledger, f"under --fill {column}={{order}}", change)
             yield ledger.warning("partly_excluded", rows, cause, column, remark)
 
 
@@ -1965,14 +1980,6 @@ _EQUAL_ROW = ("repeated_row", "is superseded by an equal row in the same drop, {
 _LOST_ZEROS = ("similar_ids", "differs only in leading zeros from the id at {}, and stays apart")
 
 
-class _Copies:
-    """The orders in which a money column is the same on every row, and their later rows."""
-
-    def __init__(self) -> None:
-        self.orders = 0
-        self.rows = array("I")
-
-
 class _Ledger:
     """All rows of all drops, as columns. A `row` here is an index into them."""
 
@@ -1981,25 +1988,36 @@ class _Ledger:
         self.parts = parts
         self.parts_by_file = _group_by(attrgetter("file"), parts)
         self.starts = list(accumulate((len(rows.lines) for rows in parts), initial=0))
-        self.spans: dict[str, range] = {}  # the rows of each drop
-        for rows, (start, stop) in zip(parts, pairwise(self.starts), strict=True):
-            self.spans[rows.file] = range(self.spans.get(rows.file, range(start, stop)).start, stop)
+        stops = {rows.file: stop for rows, stop in zip(parts, self.starts[1:], strict=True)}
+        spans = starmap(range, pairwise([0, *stops.values()]))
+        self.spans = dict(zip(stops, spans, strict=True))  # the rows of each drop
+
         self.shops = self.join(lambda rows: rows.shops.unpack())
         self.files = self.join(lambda rows: [rows.file] * len(rows.lines))
         self.qtys = _join_ints([rows.qtys for rows in parts])
         self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
         self.fates = bytearray().join(rows.fates for rows in parts)
-        self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
         self.all_shops = {shop for rows in parts for shop in rows.shops.values if shop}
-        self.columns: list[str] = [
-            names[0] for names in _group_by(_column_key, self.join(attrgetter("cells"))).values()
-        ]
+        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
+        self.columns: list[str] = [names[0] for names in spellings.values()]
         self.addends = {plan.roles["amount"]: self.cents}  # the parts of each row's money
         for name in plan.addends if len(plan.addends) > 1 else ():
             self.addends[name] = _join_ints([rows.addends.get(name, rows.cents) for rows in parts])
-        self._settle(index)
 
-    # Questions
+        # These start as if each row were an order of its own, and `_settle` corrects them.
+        self.totals = _sum_by_shop(parts)
+        self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
+        self.cents_by_fate = {
+            file: list(map(sum, zip(*(rows.cents_by_fate for rows in own), strict=True)))
+            for file, own in self.parts_by_file.items()
+        }
+        self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
+        self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
+        self.orders_with_several_rows = 0
+        # By addend, the orders in which it is the same on every row, and their later rows.
+        self.copying_orders = dict.fromkeys(self.addends, 0)
+        self.copies = {name: array("I") for name in self.addends}
+        _settle(self, index or _IdIndex.of(parts))
 
     def join(self, column_of: Callable[[_Rows], Iterable[_T]]) -> list[_T]:
         column: list[_T] = []
@@ -2118,133 +2136,138 @@ class _Ledger:
         finding = _finding(kind, "warn", cause, first["file"], first["line"], column)
         return _with_size(finding, len(rows), cents)
 
-    def two_totals(self, other_way: str, change: int) -> str:
-        total, other = map(self.plan.money, [self.total(), self.total() + change])
-        return f"; the total is {total}, and {other_way} it would be {other}"
 
-    # Final fates
+# ---- Final fates ---------------------------------------------------------------------------------
+#
+# Workers have summed each row as an order of its own. Only the rows that share an id are visited
+# here, and what they should not have added is taken back.
 
-    def _settle(self, index: _IdIndex | None) -> None:
-        """Workers have summed each row as an order of its own. Take back what is not."""
-        self.totals: dict[str, _Totals] = {
-            shop: _add_up(_Totals, []) for shop in sorted({"", *self.all_shops})
-        }
-        for shop, orders, qty, cents in self.join(attrgetter("shop_sums")):
-            self._book(shop, orders, qty, cents)
-        self.cents_by_fate = {
-            file: list(map(sum, zip(*(rows.cents_by_fate for rows in parts), strict=True)))
-            for file, parts in self.parts_by_file.items()
-        }
-        self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
-        self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
-        self.orders_with_several_rows = 0
-        self.copied_addends = {name: _Copies() for name in self.addends}
-        for rows in _IdIndex.of(self.parts, index).rows_with_one_hash():
-            by_id: dict[str, list[int]] = {}
-            for row in rows:
-                if self.fates[row] != _REJECTED:
-                    by_id.setdefault(self.id_at(row), []).append(row)
-            by_id.pop("", None)  # a row that --where leaves out may have no id
-            if len(by_id) > 1:
-                self._note_lost_zeros(by_id)
-            for same_id in by_id.values():
-                self._settle_id(same_id)
-        self.totals = {shop: totals for shop, totals in self.totals.items() if totals["orders"]}
 
-    def _book(self, shop: str, orders: int, qty: int, cents: int) -> None:
-        totals = self.totals[shop]
-        totals["orders"] += orders
-        totals["qty"] += qty
-        totals["amount_cents"] += cents
+def _sum_by_shop(parts: list[_Rows]) -> dict[str, _Totals]:
+    totals: dict[str, _Totals] = defaultdict(partial(_add_up, _Totals, []))
+    for rows in parts:
+        for shop, orders, qty, cents in rows.shop_sums:
+            _book(totals[shop], orders, qty, cents)
+    return totals
 
-    def _settle_id(self, rows: list[int]) -> None:
-        has_keys = self.plan.params["key"]
-        for duplicates in _group_by(self.key_at, rows).values() if has_keys else [rows]:
-            if len(duplicates) > 1:
-                self._settle_duplicates(duplicates)
-        shops = set()
-        for row in rows:  # an order counts once in each shop
-            if self.fates[row] == _COUNTED:
-                self.totals[self.shops[row]]["orders"] -= self.shops[row] in shops
-                shops.add(self.shops[row])
 
-    def _settle_duplicates(self, rows: list[int]) -> None:
-        files = [self.files[row] for row in rows]
-        last_drop = files.index(files[-1])
-        cents = [0 if self.fates[row] else self.cents[row] for row in rows]
-        self.totals_by_way["last"] -= sum(cents[:-1])
-        self.totals_by_way["first"] -= sum(cents[1:])
-        self.totals_by_way["last-drop"] -= sum(cents[:last_drop])
+def _book(totals: _Totals, orders: int, qty: int, cents: int) -> None:
+    totals["orders"] += orders
+    totals["qty"] += qty
+    totals["amount_cents"] += cents
 
-        way = self.plan.params["duplicates"]
-        if way == "sum":
-            self._note(_OVERLAP, rows[files.count(files[0]) :], rows[0])
-            self._note_copied_addends(self.counted(rows))
-        elif way == "last-drop":
-            self._supersede_orders(rows[:last_drop], rows[last_drop:])
-            self._note_copied_addends(self.counted(rows[last_drop:]))
-        elif way == "last":
-            self._supersede_rows(rows[:-1], rows[-1])
-        else:
-            self._supersede_rows(rows[1:], rows[0])
 
-    def _supersede_rows(self, losers: list[int], winner: int) -> None:
-        for row in losers:
-            if self.cents[row] != self.cents[winner] or self._shop_qty_and_fate(
-                row
-            ) != self._shop_qty_and_fate(winner):
-                self.clashes[_CORRECTED].append(row)
-            elif self.fates[row] == _COUNTED and self.files[row] == self.files[winner]:
-                self.clashes[_EQUAL_ROW].append(row)
-            self._supersede(row, winner)
-
-    def _shop_qty_and_fate(self, row: int) -> tuple[str, int, int]:
-        return self.shops[row], self.qtys[row], self.fates[row]
-
-    def _supersede_orders(self, losers: list[int], winners: list[int]) -> None:
-        """All of an order's rows in one drop stand or fall together."""
-
-        def sums(rows: list[int]) -> tuple[int, int]:
-            return self.money(rows), self.money(self.counted(rows))
-
-        for in_one_drop in _group_by(self.files.__getitem__, losers).values():
-            if sums(in_one_drop) != sums(winners):
-                self.clashes[_OTHER_SUM].extend(in_one_drop)
-        for row in losers:
-            self._supersede(row, winners[-1])
-
-    def _supersede(self, row: int, winner: int) -> None:
-        cents = self.cents[row]
-        by_fate = self.cents_by_fate[self.files[row]]
-        by_fate[self.fates[row]] -= cents
-        by_fate[_SUPERSEDED] += cents
-        if self.fates[row] == _COUNTED:
-            self._book(self.shops[row], -1, -self.qtys[row], -cents)
-        self.fates[row] = _SUPERSEDED
-        self.rivals[row] = winner
-
-    def _note(self, clash: tuple[str, str], rows: list[int], rival: int) -> None:
+def _settle(ledger: _Ledger, index: _IdIndex) -> None:
+    for rows in index.rows_with_one_hash():
+        by_id: dict[str, list[int]] = {}
         for row in rows:
-            self.clashes[clash].append(row)
-            self.rivals[row] = rival
+            if ledger.fates[row] != _REJECTED:
+                by_id.setdefault(ledger.id_at(row), []).append(row)
+        by_id.pop("", None)  # a row that --where leaves out may have no id
+        if len(by_id) > 1:
+            _note_lost_zeros(ledger, by_id.values())
+        for same_id in by_id.values():
+            _settle_id(ledger, same_id)
+    ledger.totals = {shop: sums for shop, sums in sorted(ledger.totals.items()) if sums["orders"]}
 
-    def _note_copied_addends(self, rows: list[int]) -> None:
-        self.orders_with_several_rows += len(rows) > 1
-        for name, cents in self.addends.items() if len(rows) > 1 else ():
-            if cents[rows[0]] and len(set(_look_up_all(rows, cents))) == 1:
-                self.copied_addends[name].orders += 1
-                self.copied_addends[name].rows.extend(rows[1:])
 
-    def _note_lost_zeros(self, by_id: dict[str, list[int]]) -> None:
-        latest_wins = self.plan.params["duplicates"].startswith("last")
-        spellings = sorted((rows[-latest_wins] for rows in by_id.values()), reverse=latest_wins)
-        for first, *others in _group_by(
-            lambda row: self.id_at(row).lstrip("0"), spellings
-        ).values():
-            for row in others:
-                is_elsewhere = self.files[row] != self.files[first]
-                if is_elsewhere and self.key_at(row) == self.key_at(first):
-                    self._note(_LOST_ZEROS, [row], first)
+def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
+    by_key = _group_by(ledger.key_at, rows).values() if ledger.plan.params["key"] else [rows]
+    for duplicates in by_key:
+        if len(duplicates) > 1:
+            _settle_duplicates(ledger, duplicates)
+    shops = set()
+    for row in ledger.counted(rows):
+        shop = ledger.shops[row]
+        if shop in shops:  # an order counts once in each
+            ledger.totals[shop]["orders"] -= 1
+        shops.add(shop)
+
+
+def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
+    files = [ledger.files[row] for row in rows]
+    last_drop = files.index(files[-1])
+    cents = [ledger.cents[row] if ledger.fates[row] == _COUNTED else 0 for row in rows]
+    ledger.totals_by_way["last"] -= sum(cents[:-1])
+    ledger.totals_by_way["first"] -= sum(cents[1:])
+    ledger.totals_by_way["last-drop"] -= sum(cents[:last_drop])
+
+    way = ledger.plan.params["duplicates"]
+    if way == "sum":
+        for row in rows[files.count(files[0]) :]:
+            _note_clash(ledger, _OVERLAP, row, rows[0])
+        _note_copies(ledger, rows)
+    elif way == "last-drop":
+        _supersede_orders(ledger, rows[:last_drop], rows[last_drop:])
+        _note_copies(ledger, rows[last_drop:])
+    elif way == "last":
+        _supersede_rows(ledger, rows[:-1], rows[-1])
+    else:
+        _supersede_rows(ledger, rows[1:], rows[0])
+
+
+def _supersede_rows(ledger: _Ledger, losers: list[int], winner: int) -> None:
+    for row in losers:
+        for column in (ledger.cents, ledger.shops, ledger.qtys, ledger.fates):
+            if column[row] != column[winner]:
+                ledger.clashes[_CORRECTED].append(row)
+                break
+        else:
+            if ledger.fates[row] == _COUNTED and ledger.files[row] == ledger.files[winner]:
+                ledger.clashes[_EQUAL_ROW].append(row)
+        _supersede(ledger, row, winner)
+
+
+def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) -> None:
+    """All of an order's rows in one drop stand or fall together."""
+
+    def sums(rows: list[int]) -> tuple[int, int]:
+        return ledger.money(rows), ledger.money(ledger.counted(rows))
+
+    for in_one_drop in _group_by(ledger.files.__getitem__, losers).values():
+        if sums(in_one_drop) != sums(winners):
+            ledger.clashes[_OTHER_SUM].extend(in_one_drop)
+    for row in losers:
+        _supersede(ledger, row, winners[-1])
+
+
+def _supersede(ledger: _Ledger, row: int, winner: int) -> None:
+    cents = ledger.cents[row]
+    fate = ledger.fates[row]
+    by_fate = ledger.cents_by_fate[ledger.files[row]]
+    by_fate[fate] -= cents
+    by_fate[_SUPERSEDED] += cents
+    if fate == _COUNTED:
+        _book(ledger.totals[ledger.shops[row]], -1, -ledger.qtys[row], -cents)
+    ledger.fates[row] = _SUPERSEDED
+    ledger.rivals[row] = winner
+
+
+def _note_clash(ledger: _Ledger, clash: tuple[str, str], row: int, rival: int) -> None:
+    ledger.clashes[clash].append(row)
+    ledger.rivals[row] = rival
+
+
+def _note_copies(ledger: _Ledger, order: list[int]) -> None:
+    rows = ledger.counted(order)
+    if len(rows) < 2:
+        return
+    ledger.orders_with_several_rows += 1
+    for name, cents in ledger.addends.items():
+        if cents[rows[0]] and len(set(_look_up_all(rows, cents))) == 1:
+            ledger.copying_orders[name] += 1
+            ledger.copies[name].extend(rows[1:])
+
+
+def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
+    """Of ids such as 007 and 7, the rival is the one that would have won."""
+    latest_wins = ledger.plan.params["duplicates"].startswith("last")
+    winners = sorted(map(max if latest_wins else min, rows_by_id), reverse=latest_wins)
+    for rival, *others in _group_by(lambda row: ledger.id_at(row).lstrip("0"), winners).values():
+        for row in others:
+            is_elsewhere = ledger.files[row] != ledger.files[rival]
+            if is_elsewhere and ledger.key_at(row) == ledger.key_at(rival):
+                _note_clash(ledger, _LOST_ZEROS, row, rival)
 
 
 _MAX_EXPECTED_ROWS = 1 << 25
@@ -2264,12 +2287,9 @@ class _IdIndex:
         self.repeats = array("I")
 
     @staticmethod
-    def of(parts: list[_Rows], ready: _IdIndex | None) -> _IdIndex:
-        """The one that was made while reading is of no use if a drop was read again."""
-        rows = sum(len(part.lines) for part in parts)
-        if ready and ready.hashes[1:].tobytes() == b"".join(part.id_hashes for part in parts):
-            return ready
+    def of(parts: list[_Rows]) -> _IdIndex:
         index = _IdIndex()
+        rows = sum(len(part.lines) for part in parts)
         for part in parts:
             index.add(part, expected=rows)
         return index
