@@ -100,6 +100,7 @@ from itertools import (
     compress,
     count,
     cycle,
+    dropwhile,
     filterfalse,
     islice,
     pairwise,
@@ -349,7 +350,6 @@ class _Plan(NamedTuple):
     filters: list[_Filter]
     needed: list[str]  # every column of the file that the run reads
     required: list[str]  # those that a drop must have, since no fill supplies them
-    watched: list[str]  # those whose cells the warnings look at
     aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
     table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
     # A stored run is rebuilt as its version read drops. 1.0 knew fewer guards against spreadsheets,
@@ -1183,7 +1183,6 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
         filters=filters,
         needed=needed,
         required=[column for column in needed if _column_key(column) not in supplied],
-        watched=[params["columns"]["currency"], *params["exclude"], *params["only"]],
         aliases=_column_aliases([*needed, *params["fill"]], params["contract"], table_fields),
         table_fields=table_fields,
         version=version,
@@ -1790,26 +1789,24 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
     """Those that count as orders. One with an id, a shop and no label shows by its sum alone."""
     for file, span in ledger.spans.items():
         part = ledger.parts_by_file[file][0]
-        causes = {
-            span.start + at: part.totals[part.lines[at]]
-            for at in _indexes_of(part.totals, part.lines if part.totals else ())
-        }
-        last = span.stop - 1
-        sums = [(sum(ledger.cents_by_fate[file]), ledger.cents)]
-        sums += [
-            (sum(cents[span.start : span.stop]), cents)
-            for cents in ledger.addends.values()
-            if cents is not ledger.cents
-        ]
-        if len(span) > _MIN_ROWS_IN_TOTAL and any(
-            total == 2 * cents[last] != 0 for total, cents in sums
-        ):
-            causes.setdefault(last, f"is the sum of the {len(span) - 1:,} above it")
+        suspects = _indexes_of(part.totals, part.lines) if part.totals else ()
+        causes = {span[at]: part.totals[part.lines[at]] for at in suspects}
+        if len(span) > _MIN_ROWS_IN_TOTAL and _ends_in_its_sum(ledger, file):
+            causes.setdefault(span[-1], f"is the sum of the {len(span) - 1:,} above it")
         rows = ledger.counted(causes)
         if rows:
             whys = [f"line {ledger.row(row)['line']} {causes[row]}" for row in rows[:3]]
             cause = f"rows that count as orders look like totals: {'; '.join(whys)}"
             yield ledger.warning("totals_row", rows, cause, ledger.plan.money_columns[0])
+
+
+def _ends_in_its_sum(ledger: _Ledger, file: str) -> bool:
+    """In the rows' money, or in one of its parts."""
+    span = ledger.spans[file]
+    if sum(ledger.cents_by_fate[file]) == 2 * ledger.cents[span[-1]] != 0:
+        return True
+    addends = (cents for cents in ledger.addends.values() if cents is not ledger.cents)
+    return any(sum(cents[span.start : span.stop]) == 2 * cents[span[-1]] != 0 for cents in addends)
 
 
 def _check_rounded_ids(ledger: _Ledger) -> Iterator[Finding]:
@@ -2413,109 +2410,108 @@ class _Rows(NamedTuple):
 
 def _parse_rows(table: _Table, plan: _Plan) -> tuple[list[_Rows], list[Finding]]:
     """The rows that have cells and, as a second part, the lines that have none."""
-    rows, faults = _compute_rows(_Calculator(table, plan))
-    findings = list(_report_bad_rows(table, faults, plan))
+    calculator = _Calculator(table, plan)
+    sieve = _Sieve(calculator)
+    parts = [_with_days(_compute_rows(calculator, sieve), calculator)]
+    if table.broken or table.footers:
+        parts.append(_rows_without_cells(table))
+    return parts, list(_report_bad_rows(table, sieve.faults, plan))
+
+
+def _rows_without_cells(table: _Table) -> _Rows:
     lines = sorted([*table.broken, *table.footers])
-    if not lines:
-        return [rows], findings
-    zeros = bytes(len(lines))
-    rejected = _Rows(
+    size = len(lines)
+    return _Rows(
         file=table.file,
         lines=lines,
-        ids=_PackedTexts.of([""] * len(lines)),
-        id_hashes=array("I", list(zeros)),
-        shops=_blank_texts(len(lines)),
-        qtys=zeros,
-        cents=zeros,
-        fates=bytearray([_REJECTED]) * len(lines),
+        ids=_PackedTexts.of([""] * size),
+        id_hashes=array("I", [0]) * size,
+        shops=_blank_texts(size),
+        qtys=bytes(size),
+        cents=bytes(size),
+        fates=bytearray([_REJECTED]) * size,
         totals=dict.fromkeys(table.footers, ""),
     )
-    return [rows, rejected], findings
 
 
-def _compute_rows(calculator: _Calculator) -> tuple[_Rows, dict[int, list[_Fault]]]:
-    """Also returns what is wrong with each bad row, by its index."""
+class _Sieve:
+    """Gives each row of a table its first fate: by the filters, and then by its faults."""
+
+    def __init__(self, calculator: _Calculator) -> None:
+        self.fates = bytearray([_COUNTED]) * len(calculator.table.lines)
+        self.faults: dict[int, list[_Fault]] = defaultdict(list)  # of each bad row, by its index
+        self.tests = [calculator.read(one.leaves_out, "test") for one in calculator.plan.filters]
+        self.wheres = []
+        for row_filter, test in zip(calculator.plan.filters, self.tests, strict=True):
+            for index in compress(count(), test.values):
+                self.fates[index] = row_filter.fate
+            if row_filter.spares:
+                self.wheres.append(test)
+
+    def reject_faulty(self, *columns: _Computed) -> None:
+        """But never a row that --where leaves out."""
+        for column in columns:
+            for index, fault in column.faults.items():
+                if not any(test.values[index] and index not in test.faults for test in self.wheres):
+                    self.faults[index].append(fault)
+                    self.fates[index] = _REJECTED
+
+    def mark_first_rows(self, orders: Iterable[Any]) -> list[bool]:
+        """Whether each row is the first of its order that counts."""
+        firsts: dict[Any, int] = {}
+        return [
+            self.fates[index] == _COUNTED and firsts.setdefault(order, index) == index
+            for index, order in enumerate(orders)
+        ]
+
+
+def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
     table, plan = calculator.table, calculator.plan
     ids = calculator.name(plan.roles["order_id"])
-    shops = calculator.read(plan.term(plan.roles["shop"]), "text")
-    coded_shops = _CodedTexts.of(shops.values)
-    coded_shops = coded_shops._replace(values=_clean_texts(coded_shops.values))
-    if "" in coded_shops.values:
-        shops = calculator.name(plan.roles["shop"])
-    keys = [calculator.read(plan.term(name), "text") for name in plan.params["key"]]
-    tests = [calculator.read(row_filter.leaves_out, "test") for row_filter in plan.filters]
-    columns = [ids, shops, calculator.read(plan.qty, "number"), *keys, *tests]
+    shops, shop_cells = _read_shops(calculator)
+    keys = list(map(calculator.texts, plan.params["key"]))
+    key_texts = [_clean_texts(key.values) for key in keys]
+    sieve.reject_faulty(ids, shop_cells, calculator.read(plan.qty, "number"), *keys, *sieve.tests)
 
-    fates = _first_fates(tests, plan.filters, len(table.lines))
-    identities = list(zip(*(_clean_texts(key.values) for key in keys), strict=True))
+    # The money comes last, since first() depends on which rows count.
     summer = _Calculator(_with_merged_cells_once(table, plan), plan) if table.merged else calculator
     if plan.amount.uses_first:
-        summer.first_rows = _first_kept_rows(ids.values, identities, fates, columns)
+        summer.first_rows = sieve.mark_first_rows(zip(ids.values, *key_texts, strict=True))
     qtys = summer.read(plan.qty, "number").values
     money = summer.minor_units(plan.amount, plan.params["round"])
-    faults = _find_faults([*columns, money], _spared_rows(tests, plan.filters))
-    totals = table.subtotals.keys() & {table.lines[index] for index in faults}
-    unpriced = [*money.faults, *_indexes_of(totals, table.lines if totals else ())]
+    sieve.reject_faulty(money)
+    bad_subtotals = (index for index in sieve.faults if table.lines[index] in table.subtotals)
+    unpriced = [*money.faults, *bad_subtotals]
     cents = _with_values_at(unpriced, 0, money.values)
-    for index in faults:
-        fates[index] = _REJECTED
-    shop_sums, cents_by_fate = _sum_rows(coded_shops, qtys, cents, fates)
+    shop_sums, cents_by_fate = _sum_rows(shops, qtys, cents, sieve.fates)
 
-    rows = _Rows(
+    return _Rows(
         file=table.file,
         lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
         ids=_PackedTexts.of(_with_values_at(ids.faults, "", ids.values)),
         id_hashes=_hash_ids(ids.values),
-        shops=coded_shops,
+        shops=shops,
         qtys=_compact_ints(qtys),
         cents=_compact_ints(cents),
-        fates=fates,
+        fates=sieve.fates,
         cents_by_fate=cents_by_fate,
         shop_sums=shop_sums,
-        keys=_pack_texts(list(map(repr, identities))) if keys else None,
+        keys=_pack_texts(list(map(repr, zip(*key_texts, strict=True)))) if keys else None,
         addends=_keep_addends(summer),
         cells=_keep_cells(calculator),
-        excluded=_find_excluded_lines(table, tests, plan),
-        unpriced={table.lines[index] for index in unpriced},
+        excluded=_find_excluded_lines(table, sieve.tests, plan),
+        unpriced=set(_look_up_all(unpriced, table.lines)),
         totals=table.suspects,
     )
-    return _with_days(rows, calculator), faults
 
 
-def _first_fates(tests: list[_Computed], filters: list[_Filter], size: int) -> bytearray:
-    """The fate of each row, unless it is bad, or another row turns out to supersede it."""
-    fates = bytearray([_COUNTED]) * size
-    for test, row_filter in zip(tests, filters, strict=True):
-        for index in compress(count(), test.values):
-            fates[index] = row_filter.fate
-    return fates
-
-
-def _spared_rows(tests: list[_Computed], filters: list[_Filter]) -> Callable[[int], bool]:
-    """A row that --where leaves out is never a bad row."""
-    wheres = list(compress(tests, (row_filter.spares for row_filter in filters)))
-    return lambda index: any(test.values[index] and index not in test.faults for test in wheres)
-
-
-def _find_faults(
-    columns: list[_Computed], is_spared: Callable[[int], bool]
-) -> dict[int, list[_Fault]]:
-    faults = defaultdict(list)
-    for column in columns:
-        for index in filterfalse(is_spared, column.faults):
-            faults[index].append(column.faults[index])
-    return faults
-
-
-def _first_kept_rows(
-    ids: list[str], keys: list[Any], fates: bytearray, columns: list[_Computed]
-) -> list[bool]:
-    bad = {index for column in columns for index in column.faults}
-    firsts: dict[Any, int] = {}
-    return [
-        fate == _COUNTED and index not in bad and firsts.setdefault(tuple(order), index) == index
-        for index, (fate, *order) in enumerate(zip(fates, ids, keys or ids, strict=True))
-    ]
+def _read_shops(calculator: _Calculator) -> tuple[_CodedTexts, _Computed]:
+    """Packed, and as cells with their faults. Only the distinct names are cleaned."""
+    column = calculator.plan.roles["shop"]
+    cells = calculator.texts(column)
+    written = _CodedTexts.of(cells.values)
+    shops = written._replace(values=_clean_texts(written.values))
+    return shops, calculator.name(column) if "" in shops.values else cells
 
 
 def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
@@ -2524,25 +2520,27 @@ def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
     A price or a rate, which multiplies a cell that each row has for itself, stays in all.
     """
 
-    def spans(name: str) -> list[list[int]]:
+    def merged_lines(name: str) -> list[list[int]]:
         return [lines for key in table.find(name) for lines in table.merged.get(key, [])]
 
     counted = table.counted_lines
     if counted is None:
         return table
-    span_at = [
-        {line: span for span in spans(name) for line in span} for name in plan.amount.factors
+    factors = plan.amount.factors
+    spans_of_factors = [
+        {line: lines for lines in merged_lines(name) for line in lines} for name in factors
     ]
-    for name in _distinct([*plan.amount.summed, *plan.qty.summed]):
+    for name in _distinct(plan.amount.summed + plan.qty.summed):
         cells = list(table.column(name))
-        others = span_at if name in plan.amount.factors and name not in plan.qty.summed else []
-        for lines in spans(name):
-            if all(lines[-1] in other.get(lines[0], ()) for other in others):
-                indexes = range(
-                    bisect_left(table.lines, lines[0]), bisect_right(table.lines, lines[-1])
-                )
-                for index in sorted(indexes, key=lambda at: table.lines[at] not in counted)[1:]:
-                    cells[index] = "0"
+        is_price = name in factors and name not in plan.qty.summed
+        for lines in merged_lines(name):
+            first, last = lines[0], lines[-1]
+            if is_price and any(last not in spans.get(first, ()) for spans in spans_of_factors):
+                continue
+            indexes = range(bisect_left(table.lines, first), bisect_right(table.lines, last))
+            counted_first = sorted(indexes, key=lambda index: table.lines[index] not in counted)
+            for index in counted_first[1:]:
+                cells[index] = "0"
         table = table.with_column(name, cells)
     return table
 
@@ -2576,19 +2574,29 @@ def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
 
 
 def _keep_cells(calculator: _Calculator) -> dict[str, _Texts]:
-    table, plan = calculator.table, calculator.plan
-    names = [name for name in plan.watched if table.find(name) or plan.computes(name)]
-    if plan.keeps != "watched":
-        summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
-        left_out = summed if plan.keeps == "others" else []
-        made = [name for name in plan.made if _column_key(name) not in map(_column_key, left_out)]
-        names = [*table.names_other_than([*left_out, *made]), *made]
+    table = calculator.table
     has_typed_cells = table.is_json or table.is_workbook  # whose classes packing would lose
-    columns = {name: calculator.read(plan.term(name), "text").values for name in names}
-    return {
-        name: _CodedTexts(cells, range(len(cells))) if has_typed_cells else _pack_texts(cells)
-        for name, cells in columns.items()
-    }
+    kept = {}
+    for name in _columns_to_keep(table, calculator.plan):
+        cells = calculator.texts(name).values
+        kept[name] = (
+            _CodedTexts(cells, range(len(cells))) if has_typed_cells else _pack_texts(cells)
+        )
+    return kept
+
+
+def _columns_to_keep(table: _Table, plan: _Plan) -> list[str]:
+    if plan.keeps == "watched":
+        watched = [
+            plan.params["columns"]["currency"],
+            *plan.params["exclude"],
+            *plan.params["only"],
+        ]
+        return [name for name in watched if table.find(name) or plan.computes(name)]
+    summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
+    left_out = summed if plan.keeps == "others" else []
+    made = [name for name in plan.made if _column_key(name) not in map(_column_key, left_out)]
+    return table.names_other_than(left_out + made) + made
 
 
 def _find_excluded_lines(table: _Table, tests: list[_Computed], plan: _Plan) -> set[int]:
@@ -2610,10 +2618,10 @@ def _with_days(rows: _Rows, calculator: _Calculator) -> _Rows:
     plan = calculator.plan
     if "date" not in plan.roles:
         return rows
-    date = plan.term(plan.roles["date"])
-    rows = rows._replace(days=set(calculator.read(date, "day").values))
+    column = plan.roles["date"]
+    rows = rows._replace(days=set(calculator.read(plan.term(column), "day").values))
     if plan.params["timezone"] and not plan.params["source_timezone"]:
-        cells = calculator.read(date, "text").values
+        cells = calculator.texts(column).values
         return rows._replace(offsets=_have_offsets(cells, _calendar_of(plan)))
     return rows
 
@@ -2660,23 +2668,27 @@ def _hash_id(stem: str) -> int:
     return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
 
 
-# ---- Bad rows, and rows that may not be what their author meant ----------------------------------
+# ---- Bad rows ------------------------------------------------------------------------------------
 
 
 def _report_bad_rows(
     table: _Table, faults: dict[int, list[_Fault]], plan: _Plan
 ) -> Iterator[Finding]:
     skips = plan.params["bad_rows"] == "skip"
-    by_line = {table.lines[index]: index for index in faults}
-    lines = sorted([*by_line, *table.broken])
-    for line in lines:
-        found = faults.get(by_line.get(line, -1), [])
-        cause = _explain_bad_row(table, by_line[line], found) if found else table.broken[line]
-        column = next((name for fault in found for name in fault.term.columns), None)
+    causes = dict(table.broken)
+    columns = {}
+    for index, found in faults.items():
+        line = table.lines[index]
+        causes[line] = "; ".join(_distinct(fault.describe(table, index) for fault in found))
+        if line in table.suspects:
+            causes[line] += f"; it {table.suspects[line]}"
+        columns[line] = next((name for fault in found for name in fault.term.columns), None)
+    for line, cause in sorted(causes.items()):
         cause += ". The row is left out" if skips else ""
-        yield _finding("bad_row", "warn" if skips else "stop", cause, table.file, line, column)
+        severity: _Severity = "warn" if skips else "stop"
+        yield _finding("bad_row", severity, cause, table.file, line, columns.get(line))
 
-    bad = len(set(lines) - table.subtotals.keys())
+    bad = len(causes.keys() - table.subtotals)
     total = len(table.lines) + len(table.broken)
     if skips and bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total:
         cause = (
@@ -2686,15 +2698,6 @@ def _report_bad_rows(
         yield _finding("too_many_bad_rows", "stop", cause, table.file)
 
 
-def _explain_bad_row(table: _Table, index: int, faults: list[_Fault]) -> str:
-    names = [name for fault in faults for name in fault.term.columns]
-    if any(_column_key(table.column(name)[index]) in table.find(name) for name in names):
-        return "the header is repeated here, as when two files are joined"
-    causes = _distinct(fault.describe(table, index) for fault in faults)
-    suspicion = table.suspects.get(table.lines[index])
-    return "; ".join([*causes, f"it {suspicion}"] if suspicion else causes)
-
-
 # ---- Footers, which are taken off, and subtotals, which are pointed out --------------------------
 
 _MIN_ROWS_IN_TOTAL = 3  # fewer add up to the next one too often by chance
@@ -2702,54 +2705,68 @@ _MAX_FOOTERS = 10
 
 
 def _without_footers(table: _Table, plan: _Plan) -> _Table:
-    """Of the closing rows with a blank id or shop, each that is the sum of the orders above."""
-    footers = dict.fromkeys(table.footers, "is the totals row of the sheet's table")
-    suspects = {}
-    for index in _find_closing_rows(table, plan):
-        line = table.lines[index]
-        own, above, scale = _amounts_up_to(table, index, footers, plan)
-        # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
-        error = abs(sum(above) - (own or 0)) * 1000 * 10 ** plan.params["decimals"]
-        if own is not None and len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
-            footers.setdefault(
-                line, f"is a totals row, the sum of the {len(above):,} rows above it"
-            )
-        elif own and (footers or (len(above) > 1 and abs(own) > max(map(abs, above)))):
-            figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
-            suspects[line] = f"may be a totals row: it says {figures}"
-    if plan.version < "1.2" and footers and table.lines[-1] not in footers:
-        footers = {line: footers[line] for line in table.footers}  # it judged only the last row
+    """The rows that stay and look like totals are its `suspects`."""
+    footers, suspects = _judge_closing_rows(table, plan)
     findings = list(table.findings)
-    for line, cause in footers.items():
+    for line, why in footers.items():
         is_guess = line not in table.footers and _fills_would_complete(table, line, plan)
         severity: _Severity = "warn" if is_guess else "note"
-        cause += ", and is not counted"
+        cause = f"{why}, and is not counted"
         findings.append(
             _finding("totals_row", severity, cause, table.file, line, plan.money_columns[0])
         )
     table = table.without_lines(footers)
     subtotals = _find_subtotals(table, plan)
-    suspects |= {
-        line: f"is a totals row, the sum of {_plural(rows, 'row')} above it"
-        for line, rows in subtotals.items()
-    }
+    for line, rows in subtotals.items():
+        suspects[line] = _is_sum_of(rows)
     return table._replace(
         footers=list(footers), subtotals=subtotals, suspects=suspects, findings=findings
     )
 
 
+def _is_sum_of(rows: int) -> str:
+    return f"is a totals row, the sum of the {_plural(rows, 'row')} above it"
+
+
+def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dict[int, str]]:
+    """Those that are the sum of the orders above, and those that only may be: by line, why."""
+    marked = dict.fromkeys(table.footers, "is the totals row of the sheet's table")
+    footers = marked.copy()
+    suspects = {}
+    for index in _find_closing_rows(table, plan):
+        line = table.lines[index]
+        own, above, scale = _amounts_up_to(table, index, footers, plan)
+        if own is None:
+            continue
+        # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
+        error = abs(sum(above) - own) * 1000 * 10 ** plan.params["decimals"]
+        if len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
+            footers.setdefault(line, _is_sum_of(len(above)))
+        elif own and (footers or (len(above) > 1 and abs(own) > max(map(abs, above)))):
+            figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
+            suspects[line] = f"may be a totals row: it says {figures}"
+    if plan.version < "1.2" and footers and table.lines[-1] not in footers:
+        return marked, suspects  # it judged only the last row
+    return footers, suspects
+
+
 def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
+    """The last rows, as long as they have a blank id or shop."""
     if not table.lines or max(table.broken, default=0) > table.lines[-1]:
         return []
     names = [plan.roles["order_id"], plan.roles["shop"]]
     columns = [table.column(name) for name in names if table.find(name)]
     if len(columns) < len(names):  # then any column will do that all the rows above fill
-        for name in table.names_other_than(plan.money_columns):
-            cells = table.column(name)
-            filled = 0 if cells[-1].strip() else table.count_filled(name)
-            columns += [cells] if filled and all(map(str.strip, cells[:filled])) else []
-    upwards = range(len(table.lines))[: -_MAX_FOOTERS - 1 : -1]
+        others = map(table.column, table.names_other_than(plan.money_columns))
+        columns += filter(_is_blank_only_at_end, others)
+    upwards = reversed(range(len(table.lines))[-_MAX_FOOTERS:])
     return sorted(takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards))
+
+
+def _is_blank_only_at_end(cells: list[str]) -> bool:
+    if cells[-1].strip() or not cells[0].strip():
+        return False
+    return not any(dropwhile(bool, map(str.strip, cells)))
 
 
 def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
@@ -2780,12 +2797,12 @@ def _find_subtotals(table: _Table, plan: _Plan) -> dict[int, int]:
     """By line, how many rows each adds up."""
     if not _may_have_subtotals(table, plan):
         return {}
-    subtotals = dict(_match_sums_of_blocks(table, len(table.lines), plan))
-    if sum(subtotals.values()) >= _MIN_ROWS_IN_TOTAL:
-        return subtotals
-    # So few rows add up by chance, and only a label tells.
-    indexes = _indexes_of(subtotals, table.lines) if sum(subtotals.values()) > 1 else []
-    return subtotals if any(_has_total_label(table, index) for index in indexes) else {}
+    blocks = dict(_match_sums_of_blocks(table, len(table.lines), plan))
+    rows = sum(blocks.values())
+    # Very few rows add up by chance, and then only a label tells.
+    labels = (_has_total_label(table, index) for index in blocks)
+    is_sure = rows >= _MIN_ROWS_IN_TOTAL or (rows > 1 and any(labels))
+    return {table.lines[index]: size for index, size in blocks.items() if is_sure}
 
 
 def _may_have_subtotals(table: _Table, plan: _Plan) -> bool:
@@ -2800,7 +2817,7 @@ def _may_have_subtotals(table: _Table, plan: _Plan) -> bool:
 
 
 def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tuple[int, int]]:
-    """The line of each subtotal in the first rows, and how many items it adds up.
+    """The index of each subtotal in the first rows, and how many items it adds up.
 
     A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts at
     the top again.
@@ -2815,7 +2832,7 @@ def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tup
         # Where most of the money cancels, as in a journal, any amount may be the sum.
         is_sum = items_above is not None and gross - gross_above <= 2 * abs(amount)
         if is_sum and _is_unlike_items(table, index, items[items_above:]):
-            yield table.lines[index], len(items[items_above:])
+            yield index, len(items[items_above:])
             start_by_net[net] = len(items), gross
         else:
             items.append(index)
@@ -2846,9 +2863,9 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     for column, value in sorted(fills, key=lambda fill: fill[1] == "{order}"):  # it needs the ids
         is_only_made = plan.computes(column) and column not in plan.needed
         if table.find(column) or not (is_only_made or value in _COPYING_WORDS):
-            blanks = table.count_filled(column)
+            filled_before = table.count_filled(column)
             table = table.with_column(column, _filled(table.column(column), value, table, plan))
-            counts[column] = table.count_filled(column) - blanks
+            counts[column] = table.count_filled(column) - filled_before
     filled = [f"{column} in {_plural(rows, 'row')}" for column, rows in counts.items() if rows]
     if not filled:
         return table, []
@@ -2973,13 +2990,15 @@ class _Calculator:
             self.known[term, reading] = column
         return self.known[term, reading]
 
+    def texts(self, column: str) -> _Computed:
+        return self.read(self.plan.term(column), "text")
+
     def name(self, column: str) -> _Computed:
         """An id or a shop, which may not be blank."""
-        term = self.plan.term(column)
-        cells = self.read(term, "text")
+        cells = self.texts(column)
         texts = _clean_texts(cells.values)
-        blanks = [] if all(texts) else _indexes_of({""}, texts)
-        return cells._replace(values=texts).blaming(term, dict.fromkeys(blanks, _IS_BLANK))
+        blanks = dict.fromkeys([] if all(texts) else _indexes_of({""}, texts), _IS_BLANK)
+        return cells._replace(values=texts).blaming(self.plan.term(column), blanks)
 
     def minor_units(self, term: _Term, rounding: str | None) -> _Computed:
         decimals = self.plan.params["decimals"]

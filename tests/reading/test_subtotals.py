@@ -58,7 +58,7 @@ def test_subtotals_without_a_label_are_known_by_their_blanks():
 def test_a_refusal_names_subtotals_and_offers_no_fill_that_would_count_them():
     outcome = run(HEADER + BLOCKS)
     assert (outcome.code, kinds(outcome.json)) == (1, ["bad_row", "bad_row"])
-    assert "is a totals row, the sum of 2 rows above it" in outcome.out
+    assert "is a totals row, the sum of the 2 rows above it" in outcome.out
     assert "--fill" not in outcome.out
 
 

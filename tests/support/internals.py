@@ -36,11 +36,11 @@ ADDS_TIP = (
     "summer.minor_units(plan.amount, ",
     "summer.minor_units(_operation(add, plan.amount, _column_term('tip')), ",
 )
-_FATES = "fates = _first_fates(tests, plan.filters, len(table.lines))"
+_SIEVE = "sieve = _Sieve(calculator)"
 HIDES_CANCELLED = (
-    _FATES,
-    f"{_FATES}; fates = bytearray(_EXCLUDED if cell == 'cancelled' else fate "
-    "for cell, fate in zip(table.column('status'), fates))",
+    _SIEVE,
+    f"{_SIEVE}; sieve.fates = bytearray(_EXCLUDED if cell == 'cancelled' else fate "
+    "for cell, fate in zip(table.column('status'), sieve.fates))",
 )
 
 # A line for a driver: it evaluates the expression in place of summing a drop.
