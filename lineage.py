@@ -1312,9 +1312,6 @@ class _Drop(NamedTuple):
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
     has_merged_cells: bool = False
 
-    def rejected_lines(self) -> set[int]:
-        return {rows.lines[at] for rows in self.parts for at in _places_of(_REJECTED, rows.fates)}
-
 
 class _Result(NamedTuple):
     plan: _Plan
@@ -1362,11 +1359,12 @@ def _read_drops(
     That index is of no use if a drop had to be read again.
     """
     total_bytes = sum(os.path.getsize(source.path) for source in sources)
-    all_spans = [_cut_into_spans(source, plan, task) for source in sources]
     work: list[_Work] = []
-    for source, spans in zip(sources, all_spans, strict=True):
-        pieces = [partial(_read_piece, source, span, plan) for span in spans]
+    piece_counts = []
+    for source in sources:
+        pieces = _cut_into_pieces(source, plan) if _can_be_cut(source, plan, task) else []
         work += pieces or [partial(_read_drop, source, plan, task)]
+        piece_counts.append(len(pieces))
     index = _IdIndex()
 
     def indexed(drop: _Drop) -> _Drop:
@@ -1378,8 +1376,8 @@ def _read_drops(
     is_indexed = True
     with _done_in_workers(work, jobs or _default_jobs(total_bytes)) as outcomes:
         arrivals = map(indexed, outcomes)
-        for source, spans in zip(sources, all_spans, strict=True):
-            drop = _join_pieces(source, spans, arrivals) if spans else next(arrivals)
+        for source, number in zip(sources, piece_counts, strict=True):
+            drop = _join_pieces(source, islice(arrivals, number)) if number else next(arrivals)
             if drop is None:
                 drop = _read_drop(source, plan, task)
                 is_indexed = False
@@ -1405,7 +1403,8 @@ def _read_drop(
     source: _Source, plan: _Plan, task: _Task = "sum", counted_lines: set[int] | None = None
 ) -> _Drop:
     try:
-        _check_start(source, plan)
+        if _is_large_text(source, plan):
+            _check_start(source, plan)
         stored, sha256 = _read_source(source)
         data = _unpack(source.name, stored)
         file = _File(name=source.name, sha256=sha256, bytes=len(stored))
@@ -1438,37 +1437,42 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
 def _parse_drop(source: _Source, file: _File, table: _Table, plan: _Plan, task: _Task) -> _Drop:
     contract = plan.params["contract"]
     checks_contract = task != "sum" and contract is not None
-    missing = [name for name in plan.required if not table.find(name)]
-    findings = list(table.findings)
-    if missing and not checks_contract:  # a contract has more to say about them
-        findings += _missing_columns(table, missing, plan)
-
+    missing = list(filterfalse(table.find, plan.required))
     filled, fill_notes = _apply_fills(_without_footers(table, plan), plan)
-    parts, row_findings = ([], []) if missing else _parse_rows(filled, plan)
-    if parts:
-        findings = [*filled.findings, *row_findings, *fill_notes]
+    parts: list[_Rows] = []
+    findings = table.findings
+    if not missing:
+        parts, row_findings = _parse_rows(filled, plan)
+        findings = filled.findings + row_findings + fill_notes
+    elif not checks_contract:  # a contract has more to say about them
+        findings = [*findings, *_missing_columns(table, missing, plan)]
+
     entry = _Input(
         **file,
         rows=len(table.lines) + len(table.broken),
         amount_cents=sum(sum(rows.cents_by_fate) for rows in parts),
         ignored_columns=table.names_other_than(plan.needed),
     )
+    conformed = b""
+    breaches: list[Finding] = []
+    if checks_contract:
+        skipped = _rejected_lines(parts) if plan.params["bad_rows"] == "skip" else ()
+        kept = filled.without_lines(skipped)
+        conformed, breaches = _enforce_contract(kept, entry["rows"], plan, task == "conform")
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
-    drop = _Drop(
+    return _Drop(
         source=source._replace(sha256=file["sha256"]),
         input=entry,
-        findings=findings,
+        findings=_cap_findings(findings + breaches),
         parts=parts,
-        names_in_file={name: [table.names[key] for key in table.find(name)] for name in wanted},
+        conformed=conformed,
+        names_in_file={name: _look_up_all(table.find(name), table.names) for name in wanted},
         has_merged_cells=bool(table.merged),
     )
-    if checks_contract:
-        skipped = drop.rejected_lines() if plan.params["bad_rows"] == "skip" else ()
-        conformed, breaches = _enforce_contract(
-            filled.without_lines(skipped), entry["rows"], plan, task == "conform"
-        )
-        drop = drop._replace(conformed=conformed, findings=findings + breaches)
-    return drop._replace(findings=_cap_findings(drop.findings))
+
+
+def _rejected_lines(parts: Iterable[_Rows]) -> set[int]:
+    return {rows.lines[at] for rows in parts for at in _places_of(_REJECTED, rows.fates)}
 
 
 def _missing_columns(table: _Table, names: list[str], plan: _Plan) -> Iterator[Finding]:
@@ -1496,7 +1500,7 @@ def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
     name = drop.source.name
     data, _ = _read_source(drop.source)
     table, _ = _apply_fills(_read_table(name, _unpack(name, data), plan), plan)
-    return table.without_lines(drop.rejected_lines())
+    return table.without_lines(_rejected_lines(drop.parts))
 
 
 # ---- A large drop, in pieces ---------------------------------------------------------------------
@@ -1511,12 +1515,6 @@ _PIECE_BYTES = 1 << 20
 _CUTTABLE_ENCODINGS = ("utf-8", "utf-8-sig", "cp932", "cp949", "cp1252")
 
 
-class _Span(NamedTuple):
-    header: bytes
-    start: int
-    stop: int
-
-
 def _is_large_text(source: _Source, plan: _Plan) -> bool:
     if not _LARGE_DROP_BYTES < os.path.getsize(source.path) <= _MAX_DROP_BYTES:
         return False
@@ -1526,9 +1524,9 @@ def _is_large_text(source: _Source, plan: _Plan) -> bool:
 
 def _check_start(source: _Source, plan: _Plan) -> None:
     """Refuse a large file that is no drop, before it is loaded."""
-    start = _read_start(source.path, 4 * _MAX_CELL_CHARS) if _is_large_text(source, plan) else b""
+    start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
     whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
-    if not whole_lines and start[:1] in b"{":  # it is small, or one long line of JSON
+    if not whole_lines and start.startswith(b"{"):  # one long line of JSON
         return
     try:
         table = _read_table(source.name, whole_lines or start, plan)
@@ -1536,75 +1534,80 @@ def _check_start(source: _Source, plan: _Plan) -> None:
         if error.findings[0]["kind"] in ("unclosed_quote", "empty_file"):  # may be due to the cut
             return
         raise
-    missing = [name for name in plan.required if not table.find(name)]
+    missing = list(filterfalse(table.find, plan.required))
     if missing and (plan.params["contract"] is None or missing == plan.required):
         raise LineageError(list(_missing_columns(table, missing, plan)))
 
 
-def _cut_into_spans(source: _Source, plan: _Plan, task: _Task) -> list[_Span]:
-    """At line ends. There are none if the drop is to be read whole."""
+def _can_be_cut(source: _Source, plan: _Plan, task: _Task) -> bool:
     params = plan.params
     looks_across_rows = params["fill"] or params["no_header"] or plan.amount.uses_first
     if looks_across_rows or (task != "sum" and params["contract"] is not None):
-        return []
+        return False
     if _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
-        return []
-    size = os.path.getsize(source.path)
-    with open(source.path, "rb") as file:
-        header = file.readline(_PIECE_BYTES)
-        cuts = [len(header)]
-        while cuts[-1] < size:
-            file.seek(cuts[-1] + _PIECE_BYTES)
-            if not file.readline(_MAX_CELL_CHARS).endswith(b"\n") and file.tell() < size:
-                return []
-            cuts.append(min(file.tell(), size))
+        return False
+    with open(source.path, "rb") as stream:
+        header = stream.readline(_MAX_CELL_CHARS)
     try:
         table = _read_table(source.name, header, plan)
     except LineageError:
-        return []
-    is_header = header.endswith(b"\n") and not table.lines and all(map(table.find, plan.needed))
-    return [_Span(header, start, stop) for start, stop in pairwise(cuts)] if is_header else []
+        return False
+    return not table.lines and all(map(table.find, plan.needed))
 
 
-def _read_piece(source: _Source, span: _Span, plan: _Plan) -> _Drop:
-    """As if the header and the span were the whole file. At any doubt, it is left unread."""
+def _cut_into_pieces(source: _Source, plan: _Plan) -> list[_Work]:
+    size = os.path.getsize(source.path)
+    starts = range(0, size - _PIECE_BYTES // 2, _PIECE_BYTES)  # the last is never too short
+    return [partial(_read_piece, source, plan, *span) for span in pairwise([*starts, size])]
+
+
+def _read_piece(source: _Source, plan: _Plan, start: int, stop: int) -> _Drop:
+    """From the first line end after `start` to the first after `stop`, under the file's header.
+
+    At any doubt, it is left unread.
+    """
     with open(source.path, "rb") as stream:
-        stream.seek(span.start)
-        body = stream.read(span.stop - span.start)
-    file = _File(name=source.name, sha256=_sha256(body), bytes=len(body))
-    data = span.header + body.removesuffix(b"\n") + b"\n"
-    with suppress(LineageError):
+        header = stream.readline(_MAX_CELL_CHARS)
+        stream.seek(start)
+        chunk = stream.read(stop - start) + stream.readline(_MAX_CELL_CHARS)
+    _, _, body = chunk.partition(b"\n")
+    file = _File(name=source.name, sha256=_sha256(header + body), bytes=len(body))
+    data = header + body.removesuffix(b"\n") + b"\n"
+    try:
         table = _read_table(source.name, data, plan)
-        piece = _parse_drop(source, file, table, plan, "sum")
-        is_regular = table.lines == range(2, data.count(b"\n") + 1)
-        if is_regular and not piece.findings and not _may_have_subtotals(table, plan):
-            return piece
-    return _unread_drop(source, [])
+    except LineageError:
+        return _unread_drop(source, [])
+    piece = _parse_drop(source, file, table, plan, "sum")
+    is_regular = table.lines == range(2, data.count(b"\n") + 1)
+    is_sound = is_regular and not piece.findings and not _may_have_subtotals(table, plan)
+    return piece if is_sound else _unread_drop(source, [])
 
 
-def _join_pieces(source: _Source, spans: list[_Span], arrivals: Iterator[_Drop]) -> _Drop | None:
-    """Hash the file while the pieces come in. Each must have been made of just these bytes."""
+def _join_pieces(source: _Source, pieces: Iterable[_Drop]) -> _Drop | None:
+    """Hash the file while the pieces come in. They must have been made of just these bytes."""
     parts = []
     line = 1
+    cents = 0
+    is_sound = True
     with open(source.path, "rb") as stream:
-        body = stream.read(len(spans[0].header))
-        is_sound = body == spans[0].header
-        hasher = hashlib.sha256(body)
-        for span, piece in zip(spans, arrivals, strict=False):
-            body = stream.read(span.stop - span.start)
+        header = stream.readline(_MAX_CELL_CHARS)
+        hasher = hashlib.sha256(header)
+        for piece in pieces:
+            body = stream.read(piece.input["bytes"])
             hasher.update(body)
-            is_sound &= piece.input["sha256"] == _sha256(body)
+            is_sound &= piece.input["sha256"] == _sha256(header + body)
+            cents += piece.input["amount_cents"]
             for rows in piece.parts:
                 parts.append(rows._replace(lines=range(line + 1, line + 1 + len(rows.lines))))
                 line += len(rows.lines)
         sha256 = hasher.hexdigest()
+        size = stream.tell()
         if not is_sound or stream.read(1) or source.sha256 not in (None, sha256):
             return None
-    cents = sum(sum(rows.cents_by_fate) for rows in parts)
+    entry = piece.input | {"sha256": sha256, "bytes": size, "rows": line - 1, "amount_cents": cents}
     return piece._replace(
         source=source._replace(sha256=sha256),
-        input=piece.input
-        | {"sha256": sha256, "bytes": span.stop, "rows": line - 1, "amount_cents": cents},
+        input=entry,
         findings=[] if body.endswith(b"\n") else [_no_line_end(source.name, line)],
         content_sha256=sha256,
         parts=parts,
@@ -1629,7 +1632,7 @@ def _default_jobs(total_bytes: int) -> int:
 
 
 @contextmanager
-def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[Any]]:
+def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[_Drop]]:
     """The outcomes in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
     jobs = min(jobs, len(work))
     if jobs <= 1 or not _may_have_children():
