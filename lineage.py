@@ -175,8 +175,6 @@ _Duplicates = Literal["last", "first", "sum", "last-drop"]
 _Keeps = Literal["watched", "others", "all"]
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
-
-
 _ROLES = ("order_id", "shop", "qty", "amount")
 
 
@@ -242,15 +240,13 @@ class _Totals(TypedDict):
     amount_cents: int
 
 
-class _File(TypedDict):
-    name: str
-    sha256: str
-    bytes: int
-
-
 class _NamedHash(TypedDict):
     name: str
     sha256: str
+
+
+class _File(_NamedHash):
+    bytes: int
 
 
 class _Output(_File):
@@ -346,23 +342,35 @@ class _Plan(NamedTuple):
     qty: _Term
     amount: _Term  # a row's money
     addends: dict[str, _Term]  # its parts, by their columns
-    money_columns: list[str]  # the file's own that hold it
     filters: list[_Filter]
     needed: list[str]  # every column of the file that the run reads
-    required: list[str]  # those that a drop must have, since no fill supplies them
     aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
     table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
     # A stored run is rebuilt as its version read drops. 1.0 knew fewer guards against spreadsheets,
     # and 1.0 and 1.1 refused some numbers and dates that are read today.
     version: str
-    edges: Sequence[_Edge] = ()
     keeps: _Keeps = "watched"
+
+    @property
+    def money_columns(self) -> list[str]:
+        """The file's own that hold a row's money."""
+        columns = [name for name in self.amount.summed if name not in self.qty.summed]
+        return columns or [self.roles["amount"]]
+
+    @property
+    def required(self) -> list[str]:
+        """The needed columns that no fill supplies."""
+        return [name for name in self.needed if self.fill_of(name) in (None, *_COPYING_WORDS)]
+
+    @property
+    def edges(self) -> list[_Edge]:
+        return _distinct(_declare_lineage(self))
 
     def term(self, column: str) -> _Term:
         return _term_for(self.made, column)
 
     def computes(self, column: str) -> bool:
-        return _column_key(column) in map(_column_key, self.made)
+        return bool(_same_column(column, self.made))
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -374,8 +382,7 @@ class _Plan(NamedTuple):
         return self.params["duplicates"] in ("sum", "last-drop")
 
     def fill_of(self, column: str) -> str | None:
-        fills = {_column_key(name): value for name, value in self.params["fill"].items()}
-        return fills.get(_column_key(column))
+        return _if_given(self.params["fill"].get, _same_column(column, self.params["fill"]))
 
     def fills_with(self, *words: str) -> bool:
         return any(value in words for value in self.params["fill"].values())
@@ -1001,7 +1008,7 @@ _SHAPES_OF_FORMS: dict[str, Any] = {"switch": int | bool, "integer": int, "texts
 
 
 def _check_keywords(keywords: _Json) -> None:
-    """Those that are no params."""
+    """Those that are no params. `trace` itself reads `reconcile` and `expect`."""
     for key, value in keywords.items():
         flag = _COMMAND_FLAGS.get(key)
         if not flag or key in ("reconcile", "expect") or (value is None and not flag.default):
@@ -1047,15 +1054,15 @@ def _make_params(options: _Json) -> _Params:
 
 def _find_conflicts(params: _Params) -> Iterator[str]:
     columns = params["columns"]
-    money = [*map(_column_key, [columns["amount"], *params["add"], *params["subtract"]])]
-    if len(set(money)) < len(money):
+    money = [columns["amount"], *params["add"], *params["subtract"]]
+    if len(set(map(_column_key, money))) < len(money):
         yield "a column can be only one of the amount, an --add and a --subtract"
     if params["source_timezone"] and not params["timezone"]:
         yield "--source-timezone needs --timezone, the zone whose days count"
     for column, value in params["fill"].items():
-        if value in _COPYING_WORDS and _column_key(column) in [*money, _column_key(columns["qty"])]:
+        if value in _COPYING_WORDS and _same_column(column, [*money, columns["qty"]]):
             yield f"--fill {column}={value} would count one cell several times"
-        if value == "{order}" and _column_key(column) == _column_key(columns["order_id"]):
+        if value == "{order}" and _same_column(column, [columns["order_id"]]):
             yield f"--fill {column}={value} needs the id that it fills"
 
 
@@ -1089,11 +1096,12 @@ def _spell_options(params: _Json, always: Collection[str] = ()) -> list[str]:
 
 def _describe_option_changes(old: _Json, new: _Json) -> str:
     changes = []
-    for key in (key for key in _OPTIONS if old[key] != new[key]):
-        before, after = (
-            " ".join(_spell_option(params, key)) or f"no {_flag_name(key)}" for params in (old, new)
-        )
-        changes.append(f"another {before}" if before == after else f"{before} -> {after}")
+    for key in _OPTIONS:
+        if old[key] != new[key]:
+            before, after = (
+                " ".join(_spell_option(side, key)) or f"no {_flag_name(key)}" for side in (old, new)
+            )
+            changes.append(f"another {before}" if before == after else f"{before} -> {after}")
     return ", ".join(changes)
 
 
@@ -1118,30 +1126,36 @@ class _Question(NamedTuple):
     options: dict[str, Any]
 
     def given(self) -> dict[str, Any]:
-        *flags, _ = self._asdict().items()
-        return {key: value for key, value in flags if value is not None} | self.options
+        flags = {key: value for key, value in self._asdict().items() if value is not None}
+        del flags["options"]
+        return flags | self.options
 
 
+_NARROWING_FLAGS = ("shop", "report")
+_HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
 # Each question, and what else it takes. The first that is asked decides.
 _QUESTIONS = {
-    "reconcile": ("shop", "report", "by", "match", "glob", "like", *_OPTIONS),
+    "reconcile": (*_NARROWING_FLAGS, "by", "match", "glob", "like", *_OPTIONS),
     "openlineage": (),
-    **dict.fromkeys(["against", "expect", "order", "by", ""], ("shop", "report")),
+    **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
 }
 
 
 def _check_question(question: _Question, about_history: bool) -> None:
-    given = [key for key in question.given() if key != "all"]
-    asked = next((key for key in _QUESTIONS if key in given), "")
-    allowed = (asked, "drops", *_QUESTIONS[asked])
-    why = f"does not go with {_flag_name(asked)}; ask one question at a time"
-    if about_history:
-        allowed = ("shop", "reads", "period", "timezone")
-        why = "takes one run; name it as DIR/<run_id>, or by its start"
-    for key in (key for key in given if key not in allowed):
-        if key == "reads":
+    given = question.given()
+    asked = next(filter(given.__contains__, _QUESTIONS), None)
+    takes = _QUESTIONS[asked] if asked else _NARROWING_FLAGS
+    allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
+    for key in given:
+        if key in allowed or key == "all":
+            continue
+        if about_history:
+            why = "takes one run; name it as DIR/<run_id>, or by its start"
+        elif key == "reads":
             why = "picks runs, so it takes a folder of kept runs"
-        elif key not in _QUESTIONS and key not in _QUESTIONS[""] and not about_history:
+        elif asked and key in (*_QUESTIONS, *_NARROWING_FLAGS):
+            why = f"does not go with {_flag_name(asked)}; ask one question at a time"
+        else:
             why = "goes with --reconcile; an output is traced under its recorded options"
         raise _usage_error(f"{_flag_name(key)} {why}")
 
@@ -1154,64 +1168,58 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
         _load_zone(zone)
     in_use = [*_ROLES, "date"] if params["period"] else _ROLES
     roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+
     made = _parse_lets(params)
     term = partial(_term_for, made)
-
     qty = _Term(_whole_number, "number", term(roles["qty"])) if "qty" in roles else _number_term(1)
     addends = _make_addends(params, term, qty)
     amount = reduce(partial(_operation, add), addends.values())
     filters = list(_make_filters(params, term, qty))
-    keys = list(map(term, params["key"]))
-    tests = [row_filter.leaves_out for row_filter in filters]
-    named = [term(name) for role, name in roles.items() if role != "amount"]
-    _check_first(params, amount, [*named, *keys, *tests])
+    deciding = [*(row_filter.leaves_out for row_filter in filters), *map(term, params["key"])]
+    _check_first(params, amount, [term(roles["order_id"]), term(roles["shop"]), qty, *deciding])
 
-    copied = [column for column, value in params["fill"].items() if value in _COPYING_WORDS]
-    terms = [*map(term, roles.values()), amount, *tests, *keys, *map(term, copied), *made.values()]
-    needed = _distinct(column for one in terms for column in one.columns)
-    supplied = {_column_key(column) for column in params["fill"] if column not in copied}
+    copied = [term(column) for column, value in params["fill"].items() if value in _COPYING_WORDS]
+    terms = [*map(term, roles.values()), amount, *deciding, *copied, *made.values()]
+    needed = _gathered(terms, "columns")
     table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
-    plan = _Plan(
+    return _Plan(
         params=params,
         roles=roles,
         made=made,
         qty=qty,
         amount=amount,
         addends=addends,
-        money_columns=[name for name in amount.summed if name not in qty.summed]
-        or [roles["amount"]],
         filters=filters,
         needed=needed,
-        required=[column for column in needed if _column_key(column) not in supplied],
         aliases=_column_aliases([*needed, *params["fill"]], params["contract"], table_fields),
         table_fields=table_fields,
         version=version,
     )
-    return plan._replace(edges=_distinct(_declare_lineage(plan)))
 
 
 def _parse_lets(params: _Params) -> dict[str, _Term]:
+    """A column that is made again keeps its first spelling."""
     made: dict[str, _Term] = {}
     for text in params["let"]:
         match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^-+*/=`<>!:]+))=(?!=)(.*)", text)
         name = match and _clean_text(match[1] or match[2])
         if not match or not name:
             raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
-        key = _column_key(name)
-        for role, column in params["columns"].items():
-            usual = {_column_key(role), _column_key(_DEFAULT_COLUMNS[role])}
-            if key in usual and _column_key(column) not in {
-                key,
-                _column_key(_DEFAULT_COLUMNS[role]),
-            }:
-                cause = f"--let makes {name}, but --column {role}={column} reads another column"
-                raise _usage_error(cause)
+        _check_role_is_unmapped(name, params["columns"])
         term = _FormulaParser("--let", match[3], partial(_term_for, made)).parse()
-        for column, value in params["fill"].items() if term.kind != "number" else ():
-            if _column_key(column) == key:
-                term = _Term(_filled_result, "cell", term, value=(column, value))
-        made[next((other for other in made if _column_key(other) == key), name)] = term
+        filled = _same_column(name, params["fill"])
+        if filled and term.kind != "number":
+            term = _Term(_filled_result, "cell", term, value=filled)
+        made[_same_column(name, made) or name] = term
     return made
+
+
+def _check_role_is_unmapped(name: str, columns: dict[str, str]) -> None:
+    for role, column in columns.items():
+        usual = _DEFAULT_COLUMNS[role]
+        if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
+            cause = f"--let makes {name}, but --column {role}={column} reads another column"
+            raise _usage_error(cause)
 
 
 def _make_addends(params: _Params, term: Callable[[str], _Term], qty: _Term) -> dict[str, _Term]:
@@ -2598,7 +2606,7 @@ def _columns_to_keep(table: _Table, plan: _Plan) -> list[str]:
         return [name for name in watched if table.find(name) or plan.computes(name)]
     summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
     left_out = summed if plan.keeps == "others" else []
-    made = [name for name in plan.made if _column_key(name) not in map(_column_key, left_out)]
+    made = [name for name in plan.made if not _same_column(name, left_out)]
     return table.names_other_than(left_out + made) + made
 
 
@@ -3205,11 +3213,12 @@ def _text_found(match: re.Match[str]) -> str:
 
 
 def _filled_result(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    column, value = term.value
-    if calculator.table.find(column):  # then the fill came first
-        return calculator.read(term.parts[0], "text")
+    table, plan = calculator.table, calculator.plan
     cells = calculator.read(term.parts[0], "text")
-    return cells._replace(values=_filled(cells.values, value, calculator.table, calculator.plan))
+    if table.find(term.value):  # then the fill came first
+        return cells
+    value = plan.params["fill"][term.value]
+    return cells._replace(values=_filled(cells.values, value, table, plan))
 
 
 # ---- What --fill offers for a blank cell ---------------------------------------------------------
@@ -3269,14 +3278,19 @@ _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 # ---- Making terms --------------------------------------------------------------------------------
 
 
+def _same_column(name: str, names: Iterable[str]) -> str | None:
+    """The first of the names that is this one, however it is spelled."""
+    return next((other for other in names if _column_key(other) == _column_key(name)), None)
+
+
 @cache
 def _column_term(name: str) -> _Term:
     return _Term(_cells, "cell", value=name)
 
 
 def _term_for(made: dict[str, _Term], name: str) -> _Term:
-    computed = (term for own, term in made.items() if _column_key(own) == _column_key(name))
-    return next(computed, _column_term(name))
+    own = _same_column(name, made)
+    return made[own] if own else _column_term(name)
 
 
 def _number_term(value: int, scale: int = 0) -> _Term:
