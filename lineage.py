@@ -1875,16 +1875,15 @@ def _check_named_cells(ledger: _Ledger) -> Iterator[Finding]:
 
 def _check_split_orders(ledger: _Ledger) -> Iterator[Finding]:
     """Exports often give an order's status on its first line only."""
-    plan = ledger.plan
-    for column, named, leaves_out in _cell_matches(plan.params) if plan.allows_line_items() else ():
-        if "" not in ledger.folded_values(column):
+    for column, named, leaves_out in _cell_matches(ledger.plan.params):
+        if not ledger.plan.allows_line_items() or "" not in ledger.folded_values(column):
             continue
         cells = _convert_cached(_fold, ledger.labels(column))
         wanted = set(map(_fold, named))
         fates = {cell: _EXCLUDED if (cell in wanted) == leaves_out else _COUNTED for cell in cells}
         decided = [row for row, cell in enumerate(cells) if ledger.fates[row] == fates[cell]]
         orders = ledger.orders()
-        opposed = {orders[row] for row in decided if fates[cells[row]] != fates[""]}
+        opposed = {orders[row] for row in decided if ledger.fates[row] != fates[""]}
         rows = [row for row in decided if not cells[row] and orders[row] in opposed]
         if rows:
             cause = (
@@ -2885,8 +2884,8 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
 
 
 def _check_folder_fill(sources: Iterable[_Source], plan: _Plan) -> None:
-    for source in sources if plan.fills_with("{folder}") else ():
-        if "/" not in _own_name(source.name):
+    for source in sources:
+        if plan.fills_with("{folder}") and "/" not in _own_name(source.name):
             cause = (
                 "has no folder in its name for {folder}; "
                 "name the folder above, with a --glob such as '*/*.csv'"
@@ -2928,14 +2927,19 @@ class _Term:
         self.leaves: list[_Term] = _gathered(parts, "leaves") or [self]
         self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
         self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
-        # The columns whose figures reach the result. Those of a test or a divisor only steer it.
-        reaching = parts[1:] if compute is _choice else parts[:1] if value is truediv else parts
-        is_test = compute in (_comparison, _membership)
-        self.summed: list[str] = _gathered(() if is_test else reaching, "summed")
-        if compute is _cells:
-            self.summed = [value]
+        # The columns whose figures reach the result, and those of them that multiply each other.
+        reaching = self._reaching_parts()
+        self.summed: list[str] = _gathered(reaching, "summed") if parts else self.columns
         is_product = value is mul and all(part.summed for part in parts)
         self.factors: list[str] = self.summed if is_product else _gathered(reaching, "factors")
+
+    def _reaching_parts(self) -> Sequence[_Term]:
+        """A test or a divisor only steers the result."""
+        if self.compute in (_comparison, _membership):
+            return ()
+        if self.compute is _choice:
+            return self.parts[1:]
+        return self.parts[:1] if self.value is truediv else self.parts
 
     def is_quoted(self) -> bool:
         return self.kind == "text" and not self.parts
@@ -2951,11 +2955,10 @@ class _Fault(NamedTuple):
 
     def describe(self, table: _Table, index: int) -> str:
         cells = {name: _clean_text(table.column(name)[index]) for name in self.term.columns}
-        if self.term.compute is _cells and self.why == _IS_BLANK:
-            return f"{self.term.value} is blank"
         shown = ", ".join(f"{name} {_quote(cell)}" for name, cell in cells.items())
-        subject = shown if self.term.compute is _cells else f"what is computed from {shown or 'it'}"
-        return f"{subject} {self.why}"
+        if self.term.compute is not _cells:
+            return f"what is computed from {shown or 'it'} {self.why}"
+        return f"{self.term.value if self.why == _IS_BLANK else shown} {self.why}"
 
 
 class _Computed(NamedTuple):
@@ -3019,20 +3022,22 @@ class _Calculator:
 
     def _read_texts(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
         cells = texts.values
-        notation = _money_notation(self.plan)
+        money = _money_notation(self.plan)
         if reading == "text":
             return texts
         if reading == "folded":
             return _Computed(_convert_cached(_fold, cells), texts.faults)
         if reading == "day":
             return texts.taking(_parse_days(cells, _calendar_of(self.plan)), term)
-        if reading in ("amount", "count"):
-            notation = notation if reading == "amount" else _count_notation(self.plan)
-            return texts.taking(_parse_numbers(cells, notation), term)
+        if reading == "amount":
+            return texts.taking(_parse_numbers(cells, money), term)
+        if reading == "count":
+            return texts.taking(_parse_numbers(cells, _count_notation(self.plan)), term)
+
         if reading == "number":
             numbers = self.read(term, "amount")
         else:
-            numbers = texts.taking(_parse_numbers(cells, notation._replace(is_wary=False)), term)
+            numbers = texts.taking(_parse_numbers(cells, money._replace(is_wary=False)), term)
         faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
         if reading == "test":  # text that is no number is true
             return _Computed(_with_values_at(faults, 1, numbers.values), texts.faults)
@@ -3043,25 +3048,23 @@ _Compute = Callable[[_Calculator, _Term, _Reading], _Computed]
 
 
 def _as_texts(numbers: _Computed, term: _Term) -> _Computed:
-    from decimal import Decimal
+    from decimal import MAX_PREC, Context
 
-    exact = numbers.rescaled(numbers.scale + 99, None, term)
+    scale = numbers.scale + 99  # a quotient's decimals have ended by then, or never do
+    values = numbers.at_scale(scale)
+    exactly = Context(MAX_PREC)
 
     def spell(value: int) -> str:
-        digits = f"{Decimal(abs(value)):f}".rjust(exact.scale + 1, "0")  # str has a lower limit
-        text = f"{digits[: -exact.scale]}.{digits[-exact.scale :]}".rstrip("0").rstrip(".")
-        return _TypedNumber(f"-{text}" if value < 0 else text)
+        return _TypedNumber(f"{exactly.scaleb(value, -scale).normalize(exactly):f}")
 
-    endless = {
-        at: "has no end to its decimals" for at, value in enumerate(exact.values) if value % 1
-    }
-    texts = _convert_cached(spell, map(int, exact.values))
-    return _Computed(texts, exact.faults, is_text=True).blaming(term, endless)
+    endless = {at: "has no end to its decimals" for at, value in enumerate(values) if value % 1}
+    texts = _convert_cached(spell, map(int, values))
+    return _Computed(texts, numbers.faults, is_text=True).blaming(term, endless)
 
 
 def _within_limit(numbers: _Computed, term: _Term, digits: int) -> _Computed:
     """A chain of --let could square a number until it fills the memory."""
-    if term.depth < 5:
+    if term.depth < 5:  # too few steps to grow that far
         return numbers
     bound = 10**digits
     is_too_fine = numbers.scale > digits
@@ -3071,10 +3074,12 @@ def _within_limit(numbers: _Computed, term: _Term, digits: int) -> _Computed:
         if is_too_fine or abs(value.numerator) >= bound or value.denominator >= bound
     ]
     values = _with_values_at(too_long, 0, numbers.values)
-    faults = dict.fromkeys(too_long, f"is longer than the limit of {digits:,} characters")
-    return _Computed(values, numbers.faults, 0 if is_too_fine else numbers.scale).blaming(
-        term, faults
-    )
+    within = _Computed(values, numbers.faults, 0 if is_too_fine else numbers.scale)
+    return within.blaming(term, _longer_than(digits, too_long))
+
+
+def _longer_than(limit: int, indexes: list[int]) -> dict[int, str]:
+    return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} characters")
 
 
 # ---- What a term can compute ---------------------------------------------------------------------
@@ -3111,19 +3116,25 @@ def _choice(calculator: _Calculator, term: _Term, reading: _Reading) -> _Compute
 
 
 def _arithmetic(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    inner: _Reading = "fine" if reading == "fine" else "number"
-    left, right = (calculator.read(part, inner) for part in term.parts)
-    faults = right.faults | left.faults
+    left, right = (calculator.read(part, _as_operand(reading)) for part in term.parts)
     if term.value is mul:
         values = list(map(mul, left.values, right.values))
-        result = _Computed(values, faults, left.scale + right.scale)
+        result = _Computed(values, right.faults | left.faults, left.scale + right.scale)
     elif term.value is truediv:
         result = _divide(left, right, term)
     else:
-        scale = max(left.scale, right.scale)
-        values = list(map(term.value, left.at_scale(scale), right.at_scale(scale)))
-        result = _Computed(values, faults, scale)
+        result = _at_one_scale(term.value, left, right)
     return _within_limit(result, term, _MAX_COMPUTED_CHARS)
+
+
+def _as_operand(reading: _Reading) -> _Reading:
+    return "fine" if reading == "fine" else "number"
+
+
+def _at_one_scale(operator: Any, left: _Computed, right: _Computed) -> _Computed:
+    scale = max(left.scale, right.scale)
+    values = list(map(operator, left.at_scale(scale), right.at_scale(scale)))
+    return _Computed(values, right.faults | left.faults, scale)
 
 
 def _divide(left: _Computed, right: _Computed, term: _Term) -> _Computed:
@@ -3138,18 +3149,16 @@ def _divide(left: _Computed, right: _Computed, term: _Term) -> _Computed:
 
 def _comparison(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
     def compare(how: _Reading) -> _Computed:
-        left, right = (calculator.read(part, how) for part in term.parts)
-        scale = max(left.scale, right.scale)
-        values = list(map(term.value, left.at_scale(scale), right.at_scale(scale)))
-        return _Computed(values, right.faults | left.faults)
+        sides = (calculator.read(part, how) for part in term.parts)
+        return _at_one_scale(term.value, *sides)._replace(scale=0)
 
     kinds = {part.kind for part in term.parts}
     if "text" in kinds:
         return compare("folded")
-    result = compare("fine" if reading == "fine" else "number")
+    result = compare(_as_operand(reading))
     if "number" not in kinds and result.faults:  # two cells, of which one may be text
         as_texts = compare("folded")
-        for index in compare("fine").faults.keys() - as_texts.faults.keys():
+        for index in compare("fine").faults.keys() - as_texts.faults:
             result.values[index] = as_texts.values[index]
             result.faults.pop(index, None)
     return result
@@ -3196,8 +3205,8 @@ def _joined(calculator: _Calculator, term: _Term, reading: _Reading) -> _Compute
     too_long = [at for at, row in enumerate(rows) if sum(map(len, row)) > _MAX_COMPUTED_CHARS]
     texts = list(map("".join, _with_values_at(too_long, (), rows)))
     faults = {index: fault for part in parts for index, fault in part.faults.items()}
-    why = f"is longer than the limit of {_MAX_COMPUTED_CHARS:,} characters"
-    return _Computed(texts, faults, is_text=True).blaming(term, dict.fromkeys(too_long, why))
+    joined = _Computed(texts, faults, is_text=True)
+    return joined.blaming(term, _longer_than(_MAX_COMPUTED_CHARS, too_long))
 
 
 def _found(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
@@ -3234,8 +3243,7 @@ def _offer_places(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]
 
 
 def _offer_file_name(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    _, _, name = _strip_gz(table.file).rpartition("/")
-    stem, _ = os.path.splitext(name)
+    stem, _ = os.path.splitext(_strip_gz(table.file).split("/")[-1])
     return repeat(stem)
 
 
@@ -3302,15 +3310,15 @@ def _text_term(text: str) -> _Term:
 
 
 def _operation(operator: Any, left: _Term, right: _Term) -> _Term:
-    compute = _arithmetic if operator in (add, sub, mul, truediv) else _comparison
     if operator in (eq, ne) and right.is_quoted():
         return _Term(_membership, "number", left, right, value=operator is eq)
+    compute = _arithmetic if operator in (add, sub, mul, truediv) else _comparison
     return _Term(compute, "number", left, right, value=operator)
 
 
 def _either(test: _Term, yes: _Term, no: _Term) -> _Term:
-    kinds = {yes.kind, no.kind}
-    return _Term(_choice, "number" if "number" in kinds else min(kinds), test, yes, no)
+    kind = min(yes.kind, no.kind, key=["number", "cell", "text"].index)
+    return _Term(_choice, kind, test, yes, no)
 
 
 def _negation(test: _Term) -> _Term:
@@ -3337,8 +3345,16 @@ def _is_among(term: _Term, choices: list[_Term]) -> _Term:
 _QUOTED = r""""[^"]*"|'[^']*'|`[^`]+`"""
 _PLAIN_NUMBER = r"[0-9]*\.[0-9]+|[0-9]+\.?"
 _OPERATORS = {
-    **{"Add": add, "Sub": sub, "Mult": mul, "Div": truediv},
-    **{"Eq": eq, "NotEq": ne, "Lt": lt, "LtE": le, "Gt": gt, "GtE": ge},
+    "Add": add,
+    "Sub": sub,
+    "Mult": mul,
+    "Div": truediv,
+    "Eq": eq,
+    "NotEq": ne,
+    "Lt": lt,
+    "LtE": le,
+    "Gt": gt,
+    "GtE": ge,
 }
 
 
@@ -3357,10 +3373,8 @@ class _FormulaParser:
             raise self._error(f"it is over the limit of {_MAX_FORMULA_CHARS:,} characters")
         # ast would rewrite names, escapes and numbers. So it sees only their lengths.
         masked = re.sub(rf"{_QUOTED}|(?:{_PLAIN_NUMBER})(?!\w)|\w+|[\s#\\]", _mask_token, self.text)
-        if (
-            max(accumulate((char == "(") - (char == ")") for char in f" {masked}"))
-            > _MAX_FORMULA_DEPTH
-        ):
+        open_brackets = accumulate({"(": 1, ")": -1}.get(char, 0) for char in masked)
+        if max(open_brackets, default=0) > _MAX_FORMULA_DEPTH:
             raise self._too_deep()
         try:
             term = self._term(ast.parse(masked, mode="eval").body, 0)
@@ -3411,7 +3425,7 @@ class _FormulaParser:
     def _read_binop(self, node: Any, inner: _Inner) -> _Term | None:
         operator = _OPERATORS.get(type(node.op).__name__)
         left, right = inner(node.left), inner(node.right)
-        has_text = any(part.is_quoted() for part in (left, right))
+        has_text = left.is_quoted() or right.is_quoted()
         return _operation(operator, left, right) if operator and not has_text else None
 
     def _read_unaryop(self, node: Any, inner: _Inner) -> _Term | None:
@@ -3429,9 +3443,8 @@ class _FormulaParser:
 
     def _read_compare(self, node: Any, inner: _Inner) -> _Term | None:
         tests = []
-        for op, (left, right) in zip(
-            node.ops, pairwise([node.left, *node.comparators]), strict=True
-        ):
+        sides = pairwise([node.left, *node.comparators])
+        for op, (left, right) in zip(node.ops, sides, strict=True):
             name = type(op).__name__
             if name in _OPERATORS:
                 tests.append(_operation(_OPERATORS[name], inner(left), inner(right)))
@@ -3451,8 +3464,8 @@ class _FormulaParser:
             return _Term(_joined, "cell", *parts)
         if name == "abs" and len(parts) == 1:
             zero = _number_term(0)
-            signed = [_operation(operator, zero, parts[0]) for operator in (sub, add)]
-            return _either(_operation(lt, signed[1], zero), *signed)
+            number = _operation(add, zero, parts[0])
+            return _either(_operation(lt, number, zero), _operation(sub, zero, parts[0]), number)
         if name == "round" and len(parts) in (1, 2):
             digits = "".join(map(self._source, node.args[1:])) or "0"
             is_plain = re.fullmatch("-?(1[0-8]|[0-9])", digits)
@@ -3471,8 +3484,10 @@ def _mask_token(token: re.Match[str]) -> str:
     from keyword import iskeyword
 
     text = token[0]
-    if text.isspace() or text in "#\\":
-        return " " if text.isspace() else "?"
+    if text.isspace():
+        return " "
+    if text in ("#", "\\"):  # no comments, and no joined lines
+        return "?"
     if text[0] in "\"'`":
         return f'"{"x" * (len(text) - 2)}"'
     return text if iskeyword(text) else "x" * len(text)
