@@ -631,10 +631,10 @@ def trace(
         match=match,
         expect=_if_given(lambda amount: str(amount).strip(), expect),
         reads=_if_given(os.fspath, reads),
-        openlineage=openlineage or None,
+        openlineage=openlineage,
         drops=_if_given(os.fspath, drops),
         report=_if_given(os.fspath, report),
-        all=all or None,
+        all=all,
         options=options,
     )
     if _classify(path) == "home":
@@ -1109,7 +1109,7 @@ def _describe_option_changes(old: _Json, new: _Json) -> str:
 
 
 class _Question(NamedTuple):
-    """None stands for what was not given."""
+    """None, or False for a switch, stands for what was not given."""
 
     shop: str | None
     order: str | None
@@ -1119,14 +1119,14 @@ class _Question(NamedTuple):
     match: str | None
     expect: str | None
     reads: str | None
-    openlineage: bool | None
+    openlineage: bool
     drops: str | None
     report: str | None
-    all: bool | None
+    all: bool
     options: dict[str, Any]
 
     def given(self) -> dict[str, Any]:
-        flags = {key: value for key, value in self._asdict().items() if value is not None}
+        flags = {key: value for key, value in self._asdict().items() if value not in (None, False)}
         del flags["options"]
         return flags | self.options
 
@@ -1781,14 +1781,13 @@ def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
         rows = ledger.counted(compress(count(), added)) if min(added, default=0) >= 0 else []
         if rows:
             cause = f"{column} has negative values and no positive one, so subtracting it adds"
-            remark = _two_totals(
-                ledger, f"under --add {column}", -2 * sum(_look_up_all(rows, added))
-            )
+            change = -2 * sum(_look_up_all(rows, added))
+            remark = _two_totals(ledger, f"under --add {column}", change)
             yield ledger.warning("double_negative", rows, cause, column, remark)
 
 
 def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
-    if {has_offset for rows in ledger.parts for has_offset in rows.offsets} == {False}:
+    if set(ledger.join(attrgetter("offsets"))) == {False}:
         cause = (
             f"no time has an offset, so --timezone {ledger.plan.params['timezone']} moves none; "
             "--source-timezone names the zone in which they are written"
@@ -1860,17 +1859,19 @@ def _check_currencies(ledger: _Ledger) -> Iterator[Finding]:
 def _check_named_cells(ledger: _Ledger) -> Iterator[Finding]:
     for column, named, _ in _cell_matches(ledger.plan.params):
         values = ledger.folded_values(column)
-        others = sorted(values - set(map(_fold, named)))
-        for cell in (cell for cell in named if _fold(cell) not in values):
+        others = sorted(values.difference(map(_fold, named)))
+        for cell in named:
+            if _fold(cell) in values:
+                continue
             cause = f"no row has {_quote(cell)} in {column}"
             near = _find_near_spelling(_fold(cell), others)
-            if not near:
+            if near:
+                cells = ledger.labels(column)
+                rows = list(_indexes_of({near}, _convert_cached(_fold, cells)))
+                cause += f", but {_quote(cells[rows[0]])} occurs"
+                yield ledger.warning("no_match", rows, cause, column)
+            else:
                 yield _finding("no_match", "note", cause, column=column)
-                continue
-            cells = ledger.labels(column)
-            rows = list(_indexes_of({near}, _convert_cached(_fold, cells)))
-            cause += f", but {_quote(cells[rows[0]])} occurs"
-            yield ledger.warning("no_match", rows, cause, column)
 
 
 def _check_split_orders(ledger: _Ledger) -> Iterator[Finding]:
@@ -1961,8 +1962,7 @@ def _find_empty_days(ledger: _Ledger, created_at: str) -> Iterator[Finding]:
     if params["period"]:
         first, last = map(_day_number, params["period"])
         today = _parse_day(created_at, _Calendar(zone=params["timezone"]))
-        days = {day for rows in ledger.parts for day in rows.days}
-        gaps = _gaps_between(days, first, min(last, today))
+        gaps = _gaps_between(set(ledger.join(attrgetter("days"))), first, min(last, today))
         if gaps:
             cause = f"no row falls on {_describe_gaps(gaps)}; is a drop missing?"
             yield _finding("empty_days", "note", cause, column=ledger.plan.roles["date"])
@@ -2184,11 +2184,12 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
         if len(duplicates) > 1:
             _settle_duplicates(ledger, duplicates)
     shops = set()
-    for row in ledger.counted(rows):
-        shop = ledger.shops[row]
-        if shop in shops:  # an order counts once in each
-            ledger.totals[shop]["orders"] -= 1
-        shops.add(shop)
+    for row in rows:
+        if ledger.fates[row] == _COUNTED:
+            shop = ledger.shops[row]
+            if shop in shops:  # an order counts once in each
+                ledger.totals[shop]["orders"] -= 1
+            shops.add(shop)
 
 
 def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
@@ -2349,12 +2350,11 @@ _OUTPUT_ROW = r"""(?mx)
 
 
 def _format_output(shops: dict[str, _Totals], plan: _Plan) -> bytes:
-    lines = [_OUTPUT_HEADER]
+    lines = [f"{_OUTPUT_HEADER}\n"]
     for shop, totals in shops.items():
-        figures = f"{totals['orders']},{totals['qty']},{totals['amount_cents']}"
-        lines.append(f"{_spreadsheet_cell(shop, plan.version)},{figures}")
-    encoding = "utf-8-sig" if plan.params["bom"] else "utf-8"
-    return "".join(f"{line}\n" for line in lines).encode(encoding)
+        cell = _spreadsheet_cell(shop, plan.version)
+        lines.append(f"{cell},{totals['orders']},{totals['qty']},{totals['amount_cents']}\n")
+    return "".join(lines).encode("utf-8-sig" if plan.params["bom"] else "utf-8")
 
 
 def _formula_sign(version: str = _VERSION) -> str:
@@ -2715,7 +2715,7 @@ _MAX_FOOTERS = 10
 
 
 def _without_footers(table: _Table, plan: _Plan) -> _Table:
-    """The rows that stay and look like totals are its `suspects`."""
+    """Take the totals rows off the end, and note as `suspects` the others that look like one."""
     footers, suspects = _judge_closing_rows(table, plan)
     findings = list(table.findings)
     for line, why in footers.items():
@@ -2782,15 +2782,19 @@ def _is_blank_only_at_end(cells: list[str]) -> bool:
 def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
     index = bisect_left(table.lines, line)
     blank = [name for name in plan.roles.values() if not table.column(name)[index].strip()]
-    return bool(plan.params["fill"]) and all(plan.fill_of(n) or plan.computes(n) for n in blank)
+    are_supplied = all(plan.fill_of(name) or plan.computes(name) for name in blank)
+    return are_supplied and bool(plan.params["fill"])
 
 
 def _amounts_up_to(
     table: _Table, index: int, footers: Collection[int], plan: _Plan
 ) -> tuple[int | None, list[int], int]:
-    """A row's own, those of the orders above, and their scale, in its first column with money."""
-    with_money = (n for n in plan.money_columns if re.search("[1-9１-９]", table.column(n)[index]))
-    cells = table.column(next(with_money, plan.money_columns[0]))
+    """A row's amount, the amounts of the orders above it, and their scale.
+
+    They come from the first money column in which that row has something other than 0.
+    """
+    columns = list(map(table.column, plan.money_columns))
+    cells = next((cells for cells in columns if re.search("[1-9１-９]", cells[index])), columns[0])
     values, scale, faults = _parse_numbers(cells[: index + 1], _money_notation(plan))
     is_order = (
         table.lines[at] not in footers and faults.get(at, _IS_BLANK) == _IS_BLANK
