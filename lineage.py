@@ -1801,8 +1801,10 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
         part = ledger.parts_by_file[file][0]
         suspects = _indexes_of(part.totals, part.lines) if part.totals else ()
         causes = {span[at]: part.totals[part.lines[at]] for at in suspects}
-        if len(span) > _MIN_ROWS_IN_TOTAL and _ends_in_its_sum(ledger, file):
-            causes.setdefault(span[-1], f"is the sum of the {len(span) - 1:,} above it")
+        last = next((row for row in reversed(span) if ledger.fates[row] != _REJECTED), span.start)
+        above = last - span.start
+        if above >= _MIN_ROWS_IN_TOTAL and _is_sum_of_the_rest(ledger, last, file):
+            causes.setdefault(last, f"is the sum of the {above:,} above it")
         rows = ledger.counted(causes)
         if rows:
             whys = [f"line {ledger.row(row)['line']} {causes[row]}" for row in rows[:3]]
@@ -1810,13 +1812,15 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
             yield ledger.warning("totals_row", rows, cause, ledger.plan.money_columns[0])
 
 
-def _ends_in_its_sum(ledger: _Ledger, file: str) -> bool:
+def _is_sum_of_the_rest(ledger: _Ledger, row: int, file: str) -> bool:
     """In the rows' money, or in one of its parts."""
     span = ledger.spans[file]
-    if sum(ledger.cents_by_fate[file]) == 2 * ledger.cents[span[-1]] != 0:
+    if ledger.is_marked(span[-1], "totals"):  # then the drop has another total
+        return False
+    if sum(ledger.cents_by_fate[file]) == 2 * ledger.cents[row] != 0:
         return True
     addends = (cents for cents in ledger.addends.values() if cents is not ledger.cents)
-    return any(sum(cents[span.start : span.stop]) == 2 * cents[span[-1]] != 0 for cents in addends)
+    return any(sum(cents[span.start : span.stop]) == 2 * cents[row] != 0 for cents in addends)
 
 
 def _check_rounded_ids(ledger: _Ledger) -> Iterator[Finding]:

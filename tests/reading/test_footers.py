@@ -66,6 +66,17 @@ def test_a_whole_order_that_equals_the_sum_counts():
 
 
 @pytest.mark.parametrize(
+    "closing", ["too,many,cells,on,this,line\n4,a,1,59.50\n", "4,a,1,59.50\nPrinted today,,,\n"]
+)
+def test_a_skipped_line_does_not_hide_an_order_that_equals_the_sum(closing):
+    assert "totals_row" in warnings(run(ORDERS + closing, "--bad-rows", "skip"))
+
+
+def test_an_order_that_equals_the_sum_is_no_suspect_if_the_total_includes_it():
+    assert warnings(run(ORDERS + "4,a,1,59.50\n,,,119\n")) == []
+
+
+@pytest.mark.parametrize(
     ("formulas", "cents"),
     [
         (["--let", "amount = amount - 0.30"], 5950 - 3 * 30),
