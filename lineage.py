@@ -412,7 +412,10 @@ class _Strictness(NamedTuple):
     def judge(self, findings: list[Finding]) -> list[Finding]:
         if not self.refuses(findings):
             return self.soften(findings)
-        cause = "--strict refuses a run that has a warning, so the output stays as it was"
+        kinds = {found["kind"] for found in self.soften(findings) if found["severity"] == "warn"}
+        cause = (
+            f"--strict refuses the run for {', '.join(sorted(kinds))}; the output stays as it was"
+        )
         refusal = [] if _stops(findings) else [_finding("strict", "stop", cause)]
         raise LineageError(self.soften(findings) + refusal)
 
@@ -995,8 +998,8 @@ _COMMAND_FLAGS = {
     "like": _Flag(
         "path",
         "OUTPUT",
-        "start from that run's options; --column and --fill replace one role or column, other "
-        "flags their whole option, and the value none clears one",
+        "start from that run's options; --column and --fill replace one role or column (--fill "
+        "COLUMN= clears it), other flags their whole option, which the value none clears",
     ),
 }
 _FLAGS = _COMMAND_FLAGS | _OPTIONS
@@ -1218,7 +1221,7 @@ def _check_role_is_unmapped(name: str, columns: dict[str, str]) -> None:
     for role, column in columns.items():
         usual = _DEFAULT_COLUMNS[role]
         if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
-            cause = f"--let makes {name}, but --column {role}={column} reads another column"
+            cause = f"--let makes {name}, but --column {role}={column} reads another; make that one"
             raise _usage_error(cause)
 
 
@@ -1762,14 +1765,13 @@ def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
 
 
 def _check_repeated_totals(ledger: _Ledger) -> Iterator[Finding]:
-    orders = ledger.orders_with_several_rows
-    for column, copying in ledger.copying_orders.items():
-        if orders >= _MIN_ORDERS_FOR_PATTERN and 10 * copying >= 9 * orders:
+    for column, rows in ledger.copies.items():
+        copying = ledger.copying_orders[column]
+        if copying.total() >= _MIN_ORDERS_FOR_PATTERN and 10 * copying[True] >= 9 * copying.total():
             cause = (
-                f"{column} is the same on every row in {copying:,} of the {orders:,} orders "
-                "that have several, and counts on each"
+                f"{column} is the same on every row in {copying[True]:,} of the "
+                f"{copying.total():,} orders that have it and several rows, and counts on each"
             )
-            rows = ledger.copies[column]
             excess = sum(_look_up_all(rows, ledger.addends[column]))
             remark = _two_totals(ledger, f"with {column} taken once an order", -excess)
             yield ledger.warning("repeated_total", rows, cause, column, remark)
@@ -2024,9 +2026,8 @@ class _Ledger:
         }
         self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
         self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
-        self.orders_with_several_rows = 0
-        # By addend, the orders in which it is the same on every row, and their later rows.
-        self.copying_orders = dict.fromkeys(self.addends, 0)
+        # By addend: whether orders have it the same on every row, and the later rows of those.
+        self.copying_orders: dict[str, Counter[bool]] = defaultdict(Counter)
         self.copies = {name: array("I") for name in self.addends}
         _settle(self, index or _IdIndex.of(parts))
 
@@ -2261,14 +2262,13 @@ def _note_clash(ledger: _Ledger, clash: tuple[str, str], row: int, rival: int) -
 
 
 def _note_copies(ledger: _Ledger, order: list[int]) -> None:
+    """An order that has 0 throughout, as with free shipping, shows nothing either way."""
     rows = ledger.counted(order)
-    if len(rows) < 2:
-        return
-    ledger.orders_with_several_rows += 1
     for name, cents in ledger.addends.items():
-        if cents[rows[0]] and len(set(_look_up_all(rows, cents))) == 1:
-            ledger.copying_orders[name] += 1
-            ledger.copies[name].extend(rows[1:])
+        figures = set(_look_up_all(rows, cents))
+        if len(rows) > 1 and figures != {0}:
+            ledger.copying_orders[name][len(figures) == 1] += 1
+            ledger.copies[name].extend(rows[1:] if len(figures) == 1 else ())
 
 
 def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
@@ -2470,13 +2470,15 @@ class _Sieve:
                     self.faults[index].append(fault)
                     self.fates[index] = _REJECTED
 
-    def mark_first_rows(self, orders: Iterable[Any]) -> list[bool]:
-        """Whether each row is the first of its order that counts."""
+    def mark_first_rows(self, orders: list[Any]) -> list[bool]:
+        """Whether each is its order's first row that counts or, if none does, its very first.
+
+        So an order that is left out whole has its whole money under its fate.
+        """
         firsts: dict[Any, int] = {}
-        return [
-            self.fates[index] == _COUNTED and firsts.setdefault(order, index) == index
-            for index, order in enumerate(orders)
-        ]
+        for index in [*_places_of(_COUNTED, self.fates), *range(len(orders))]:
+            firsts.setdefault(orders[index], index)
+        return _with_values_at(firsts.values(), True, [False] * len(orders))
 
 
 def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
@@ -2490,7 +2492,7 @@ def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
     # The money comes last, since first() depends on which rows count.
     summer = _Calculator(_with_merged_cells_once(table, plan), plan) if table.merged else calculator
     if plan.amount.uses_first:
-        summer.first_rows = sieve.mark_first_rows(zip(ids.values, *key_texts, strict=True))
+        summer.first_rows = sieve.mark_first_rows(list(zip(ids.values, *key_texts, strict=True)))
     qtys = summer.read(plan.qty, "number").values
     money = summer.minor_units(plan.amount, plan.params["round"])
     sieve.reject_faulty(money)
@@ -2694,6 +2696,8 @@ def _report_bad_rows(
     for index, found in faults.items():
         line = table.lines[index]
         causes[line] = "; ".join(_distinct(fault.describe(table, index) for fault in found))
+        if all(_column_key(table.cells(key)[index]) == key for key in table.names):
+            causes[line] = "the header is repeated here, as when two files are joined"
         if line in table.suspects:
             causes[line] += f"; it {table.suspects[line]}"
         columns[line] = next((name for fault in found for name in fault.term.columns), None)

@@ -52,6 +52,20 @@ def test_a_fee_of_nothing_or_on_one_row_is_no_repeat(fees):
     assert warnings(run(text, *SUM, "--add", "fee")) == []
 
 
+def test_orders_with_no_fee_do_not_hide_a_repeated_one():
+    text = FEES + "".join(f"{n},a,1,{x},{3 * (n < 4)}\n" for x in (10, 20) for n in range(10))
+    finding = only(run(text, *SUM, "--add", "fee").json, "repeated_total")
+    assert "312.00" in finding["message"]  # 10 orders of 30, and 4 fees of 3
+
+
+def test_an_order_that_is_left_out_whole_has_its_first_row_too():
+    text = FEES + "1,a,1,10,3\n1,a,1,20,3\n2,b,1,40,5\n2,b,1,80,5\n"
+    formula = "amount = amount + (fee if first() else 0)"
+    ledger = run(text, *SUM, "--let", formula, "--exclude", "shop=b").json["manifest"]["ledger"]
+    assert ledger["counted"]["amount_cents"] == 1000 + 2000 + 300
+    assert ledger["excluded"]["amount_cents"] == 4000 + 8000 + 500
+
+
 def test_rows_that_do_not_count_are_no_repeat():
     assert warnings(run(orders(5), *SUM, "--min-qty", "2")) == []
     write("d/b.csv", HEADER + "".join(f"{n},a,1,{n + 1}\n" for n in range(5)))
