@@ -8756,19 +8756,15 @@ def _keep_night(
     folder = os.path.join(home.path, manifest["run_id"])
     line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
     hashes = _kept_hashes(manifest)
-    findings: list[Finding] = []
+    findings = []
     if _is_from_kept(result):
         line["from_kept"] = True
     if os.path.lexists(folder):
         _check_already_kept(folder, manifest)
         line["again"] = True
     else:
-        contents = {_sha256(data): data for data in (_CODE, result.output, result.conformed)}
-        text = _format_manifest(manifest)
-        contents[_sha256(text)] = text
-        files = hashes | {_manifest_path_for(manifest["output"]["name"]): _sha256(text)}
-        sources = {drop.source.sha256: drop.source for drop in result.drops}
-        findings = _store(folder, files, contents | sources, home.copies_of(hashes.values()))
+        record = {_manifest_path_for(manifest["output"]["name"]): _format_manifest(manifest)}
+        findings = _store(home, folder, hashes, record, result)
     home.append(line, hashes)
     return findings
 
@@ -8779,34 +8775,20 @@ def _keep_refused(
     """Tomorrow's file will overwrite tonight's."""
     if _is_from_kept(result) or source.startswith(_REFUSED):
         return
-    sources = [
-        drop.source._replace(sha256=_hash_file(drop.source.path)["sha256"])
-        for drop in result.drops
-        if os.path.isfile(drop.source.path) and os.path.getsize(drop.source.path) <= _MAX_DROP_BYTES
-    ]
-    hashes: dict[str, Any] = {f"drops/{source.name}": source.sha256 for source in sources}
+    hashes = {
+        f"drops/{drop.name}": _hash_file(drop.path)["sha256"]
+        for drop in map(attrgetter("source"), result.drops)
+        if os.path.isfile(drop.path) and os.path.getsize(drop.path) <= _MAX_DROP_BYTES
+    }
     name = _sha256(json.dumps(hashes).encode())[:16]
     refusing = _stops(findings) or [found for found in findings if found["severity"] == "warn"]
     kinds = sorted({finding["kind"] for finding in refusing})
     line = _LogLine(kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments)
     folder = os.path.join(home.path, _REFUSED, name)
     if not os.path.lexists(folder):
-        record = json.dumps(line | {"changes": hashes}).encode()  # in case the log is lost
-        contents: dict[Any, Any] = {source.sha256: source for source in sources}
-        contents[_sha256(record)] = record
-        _store(
-            folder, hashes | {_LOG_NAME: _sha256(record)}, contents, home.copies_of(hashes.values())
-        )
+        record = json.dumps({**line, "changes": hashes}).encode()  # in case the log is lost
+        _store(home, folder, hashes, {_LOG_NAME: record}, result)
     home.append(line, hashes)
-
-
-def _check_rerun(home: _Catalogue, result: _Result, source: str) -> Iterator[Finding]:
-    """A refused night's drops are evidence too."""
-    nights = (event for event in home.events if "refused" in event.line and event.run_id in source)
-    kept = {sha256 for night in nights for sha256 in night.drops().values()}
-    for drop in result.drops:
-        if kept and drop.source.sha256 not in kept:
-            yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
 
 
 def _is_from_kept(result: _Result) -> bool:
@@ -8814,25 +8796,32 @@ def _is_from_kept(result: _Result) -> bool:
 
 
 def _store(
-    folder: str, files: dict[str, str], contents: Mapping[Any, Any], copies: dict[str, str]
+    home: _Catalogue, folder: str, hashes: dict[str, str], record: dict[str, bytes], result: _Result
 ) -> list[Finding]:
-    """Make a folder of read-only files. `contents` has bytes or a source for each hash.
+    """Make a folder of read-only files: the result's that `hashes` names, and the record of them.
 
     A file that an earlier run has already is a hard link to that copy.
     """
+    hashes = hashes | {name: _sha256(data) for name, data in record.items()}
+    in_memory = {
+        _sha256(data): data for data in (_CODE, result.output, result.conformed, *record.values())
+    }
+    drops = {f"drops/{drop.source.name}": drop.source for drop in result.drops}
+    copies = home.copies_of(hashes.values())
     findings = []
     with _temporary_beside(folder) as staging:
-        os.makedirs(staging)
-        for name, sha256 in files.items():
+        for name, sha256 in hashes.items():
             path = _resolve_name(staging, name)
             os.makedirs(os.path.dirname(path), exist_ok=True)
             copy = copies.get(sha256)
-            if copy and (os.path.islink(copy) or not _has_hash(copy, sha256)):
+            if copy and (os.path.islink(copy) or _hash_at(copy) != sha256):
                 findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
                 copy = None
             if not copy or not _try_to_link(copy, path):
-                content = contents[sha256]
-                _create_file(path, content if type(content) is bytes else _read_source(content)[0])
+                data = in_memory.get(sha256)
+                if data is None:
+                    data, _ = _read_source(drops[name]._replace(sha256=sha256))
+                _write_to_disk(path, data)
             _try_to_set_mode(path, 0o444)
             copies[sha256] = path
         os.rename(staging, folder)
@@ -8841,13 +8830,13 @@ def _store(
 
 def _standalone_manifest(manifest: _Manifest) -> _Manifest:
     """The same manifest, with all its paths inside the kept run."""
-    manifest = manifest.copy()
-    timeless = ("python", "glob", "kept_at", "withdrawn")
-    context = {key: value for key, value in manifest["context"].items() if key in timeless}
-    manifest["context"] = cast(_Context, {"source": "drops", **context})
+    placeless = ("python", "glob", "kept_at", "withdrawn")
+    context = {key: value for key, value in manifest["context"].items() if key in placeless}
+    manifest = manifest | {"context": cast(_Context, {"source": "drops", **context})}
     if "conformed" in manifest:
-        _, _, name = manifest["conformed"]["name"].rpartition("/")
-        manifest["conformed"] = manifest["conformed"] | {"name": name}
+        manifest["conformed"] = manifest["conformed"] | {
+            "name": os.path.basename(manifest["conformed"]["name"])
+        }
     names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
     if len(set(names)) < len(names):
         raise _usage_error(
@@ -8861,48 +8850,67 @@ def _check_already_kept(folder: str, manifest: _Manifest) -> None:
     kept = _load_kept_run(folder)
     damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
     if kept and kept.manifest["ledger"] == manifest["ledger"]:
-        hashes = _kept_hashes(kept.manifest)
-        damaged = [kept.path_of(n) for n in hashes if not _has_hash(kept.path_of(n), hashes[n])]
+        damaged = [
+            kept.path_of(name)
+            for name, sha256 in _kept_hashes(kept.manifest).items()
+            if _hash_at(kept.path_of(name)) != sha256
+        ]
     remedy = f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
-    _raise_if_stopped([_kept_damaged(path, "stop", remedy) for path in damaged])
+    _refuse_damaged(damaged, remedy)
+
+
+def _refuse_damaged(paths: Iterable[str], remedy: str = "restore it from a copy") -> None:
+    _raise_if_stopped([_kept_damaged(path, "stop", remedy) for path in paths])
 
 
 # ---- Tonight beside the nights before ------------------------------------------------------------
 
 _MIN_USUAL_NIGHTS = 7
 _MAX_USUAL_NIGHTS = 28
+_RECENT_NIGHTS = 13  # their median follows a change once it has lasted a week
 _WEEK = 7
 
 
 def _judge_night(
     home: _Catalogue, manifest: _Manifest, result: _Result, source: str
 ) -> Iterator[Finding]:
-    events = [event for event in home.events if event.source == source and not event.is_from_kept()]
-    nights = [event for event in events if not event.line.get("refused")]
-    yield from _check_rerun(home, result, source)
-    if not nights or _is_from_kept(result):
+    yield from _check_rerun(home.refused_night_at(source), result)
+    if _is_from_kept(result):
         return
+    events = [event for event in home.events if event.source == source and not event.is_from_kept()]
+    nights = [event for event in events if not event.is_refused]
     yield from _find_returned_drops(nights, result)
     today = _day_number(manifest["created_at"])
     earlier = [night for night in nights if night.day != today]
-    if earlier and _repeats_night(earlier[-1], result):
+    if earlier and _repeats_night(last := earlier[-1], result):
         cause = (
-            f"the rows are those of run {earlier[-1].run_id} of {earlier[-1].kept_at}; "
+            f"the rows are those of run {last.run_id} of {last.kept_at}; "
             "has upstream not delivered?"
         )
         yield _finding("nothing_new", "warn", cause)
         return
-    last_of_each_day = list({night.day: night for night in earlier}.values())
-    history = list(filter(None, map(_Figures.of_event, last_of_each_day[-_MAX_USUAL_NIGHTS:])))
-    if len(history) >= _MIN_USUAL_NIGHTS:
-        history.append(_Figures.of(today, manifest, result.output))
-        *added, tonight = map(_Figures.since, history[1:], history)
-        # What the first night added to a folder is unknown, and one that added nothing is no guide.
-        first = history[:1] if history[0].rows.keys().isdisjoint(history[1].rows) else []
-        usual = [night for night in first + added if night.rows]
-        days_run = {event.day for event in events}
-        causes = _describe_unusual(tonight, usual, days_run, result.plan) if usual else ()
+
+    history = _figures_of(earlier)
+    if len(history) < _MIN_USUAL_NIGHTS:
+        return
+    tonight = _Figures.of(today, manifest, result.output).since(history[-1])
+    usual = _what_each_added(history)
+    if usual:
+        causes = chain(
+            _unusual_rows(tonight, usual),
+            _unusual_means(tonight, usual, result.plan),
+            _absent_shops(tonight, usual),
+            _missed_days(today, usual, events),
+        )
         yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
+
+
+def _check_rerun(refused: _Event | None, result: _Result) -> Iterator[Finding]:
+    """A refused night's drops are evidence too."""
+    if refused and refused.files:
+        for drop in result.drops:
+            if drop.source.sha256 not in refused.files.values():
+                yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
 
 
 def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Finding]:
@@ -8912,23 +8920,23 @@ def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Find
         same = [night for night in versions if night.files[name] == entry["sha256"]]
         if same and same[-1] is not versions[-1] and entry["rows"]:
             cause = (
-                f"has the bytes that were kept on {same[-1].kept_at} "
-                f"({_size_of_input(entry, result.plan.params)}), and that another version had "
-                f"replaced by {versions[-1].kept_at}"
+                f"has the bytes that were kept on {same[-1].kept_at}, and that another version had "
+                f"replaced by {versions[-1].kept_at}; they hold"
             )
-            finding = _finding("came_back", "warn", cause, entry["name"])
-            yield _with_size(finding, entry["rows"], entry["amount_cents"])
+            yield _drop_finding("came_back", "warn", cause, entry, result.plan.params)
 
 
 def _repeats_night(night: _Event, result: _Result) -> bool:
     if {entry["sha256"] for entry in result.inputs()} <= set(night.drops().values()):
         return True
-    if night.stored and night.stored.wrote(result.output):
-        with suppress(LineageError, OSError):
-            sources = map(_Source, night.drops(), night.drop_paths())
-            before = _build(list(sources), night.stored.plan())
-            return set(before.ledger.ids()) == set(result.ledger.ids())
-    return False
+    if not night.stored or not night.stored.wrote(result.output):
+        return False
+    sources = list(map(_Source, night.drops(), night.stored.kept_drops()))
+    try:
+        before = _build(sources, night.stored.plan())
+    except (LineageError, OSError):
+        return False
+    return set(before.ledger.ids()) == set(result.ledger.ids())
 
 
 class _Figures(NamedTuple):
@@ -8942,47 +8950,74 @@ class _Figures(NamedTuple):
     @staticmethod
     def of(day: int, manifest: _Manifest, output: bytes) -> _Figures:
         rows = {entry["sha256"]: entry["rows"] for entry in manifest["inputs"]}
-        orders, cents = (
-            Counter(_parse_output(output, _VERSION, key)) for key in ("orders", "cents")
-        )
-        return _Figures(day, rows, orders, cents)
-
-    @staticmethod
-    def of_event(event: _Event) -> _Figures | None:
-        output = event.stored and event.stored.read_output()
-        return (
-            _Figures.of(event.day, event.stored.manifest, output)
-            if event.stored and output
-            else None
-        )
+        orders = Counter(_parse_output(output, _VERSION, "orders"))
+        return _Figures(day, rows, orders, Counter(_parse_output(output, _VERSION)))
 
     def since(self, before: _Figures) -> _Figures:
         """Where a folder keeps its old drops, a night is what it adds."""
-        rows = {sha256: self.rows[sha256] for sha256 in self.rows.keys() - before.rows.keys()}
-        if not before.rows.keys() < self.rows.keys():
-            return self._replace(rows=rows)
-        return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
+        rows = {sha256: count for sha256, count in self.rows.items() if sha256 not in before.rows}
+        if before.rows.keys() < self.rows.keys():
+            return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
+        return self._replace(rows=rows)
 
     def per_order(self, shop: str | None) -> float:
         return _money_of(shop, self.cents) / max(_money_of(shop, self.orders), 1)
 
 
-def _describe_unusual(
-    tonight: _Figures, usual: list[_Figures], days_run: set[int], plan: _Plan
-) -> Iterator[str]:
-    """Medians keep a few odd nights from shifting what is usual."""
+def _figures_of(nights: list[_Event]) -> list[_Figures]:
+    """Of the last run on each of the latest days, where its output is intact."""
+    last_of_each_day = list({night.day: night for night in nights}.values())
+    return [
+        _Figures.of(night.day, night.stored.manifest, output)
+        for night in last_of_each_day[-_MAX_USUAL_NIGHTS:]
+        if night.stored and (output := night.stored.read_output())
+    ]
+
+
+def _what_each_added(history: list[_Figures]) -> list[_Figures]:
+    """What the first night added to a folder is unknown, and one that added nothing is no guide."""
+    first, second, *_ = history
+    added = [night.since(before) for before, night in pairwise(history)]
+    if first.rows.keys().isdisjoint(second.rows):
+        added.insert(0, first)
+    return [night for night in added if night.rows]
+
+
+# Four ways to be unusual. Medians keep a few odd nights from shifting what is usual.
+
+
+def _unusual_rows(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
+    """It works on logarithms, so a leeway of 0.4 is a factor of 1.5."""
+    from math import exp, log
     from statistics import median
 
-    recent = usual[1 - 2 * _WEEK :]  # their median follows a change once it has lasted a week
-    peers = [night for night in usual if (tonight.day - night.day) % _WEEK == 0]
+    logs = {night.day: log(sum(night.rows.values()) + 1) for night in usual}
+    peers = [day for day in logs if (tonight.day - day) % _WEEK == 0]
+
+    def as_of_today(day: int) -> float:
+        """As if it had been today's weekday, by how the two differed in each week."""
+        ahead = (day - tonight.day) % _WEEK
+        steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
+        return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
+
+    middle = median(map(as_of_today, list(logs)[-_RECENT_NIGHTS:]))
+    changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
+    noise = median(changes) if len(changes) >= _WEEK else 0.15
+    leeway = max(0.36 + noise / 2, 2 * noise, 2 * exp(-middle / 2))  # few rows vary more
+    low = int(exp(middle - leeway))
+    high = int(exp(middle + leeway + 0.2))
     rows = sum(tonight.rows.values())
-    low, high = _usual_rows({night.day: sum(night.rows.values()) for night in usual}, tonight.day)
     if peers and not low <= rows <= high:
         yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,} to {high:,}"
 
+
+def _unusual_means(tonight: _Figures, usual: list[_Figures], plan: _Plan) -> Iterator[str]:
+    from statistics import median
+
     for shop in [None, *tonight.orders]:
-        means = [mean for night in recent if (mean := night.per_order(shop)) > 0]
-        mean, orders = tonight.per_order(shop), _money_of(shop, tonight.orders)
+        means = [mean for night in usual[-_RECENT_NIGHTS:] if (mean := night.per_order(shop)) > 0]
+        mean = tonight.per_order(shop)
+        orders = _money_of(shop, tonight.orders)
         if len(means) > _WEEK // 2 and orders >= (1 if mean > 0 else 10):  # few may be refunds
             factor = 5 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
             low, high = median(means) / factor, median(means) * factor
@@ -8991,38 +9026,26 @@ def _describe_unusual(
                 where = "all shops" if shop is None else _quote(shop)
                 yield f"{figure} an order in {where} tonight; usual: {least} to {most}"
 
-    for shop in sorted({shop for night in recent for shop in night.orders} - set(tonight.orders)):
-        counts = [[night.orders[shop] for night in nights] for nights in (recent, peers or recent)]
-        if all(median(orders) >= 6 for orders in counts):  # a shop with fewer has none now and then
-            span = f"{min(filter(None, counts[0])):,} to {max(counts[0]):,}"
-            yield f"no order in {_quote(shop)} tonight; usual: {span}"
 
-    weekdays = {night.day % _WEEK for night in usual}
-    last = max((day for day in days_run if day <= tonight.day), default=tonight.day)
-    gap = range(last + 1, tonight.day)
-    if any(day % _WEEK in weekdays for day in gap[:_WEEK]):
-        yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
-
-
-def _usual_rows(rows: dict[int, int], today: int) -> tuple[int, int]:
-    """From the rows by day. It works on logarithms, so a leeway of 0.4 is a factor of 1.5."""
-    from math import exp, log
+def _absent_shops(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
     from statistics import median
 
-    logs = {day: log(count + 1) for day, count in rows.items()}
-    peers = [day for day in logs if (today - day) % _WEEK == 0]
+    recent = usual[-_RECENT_NIGHTS:]
+    peers = [night for night in usual if (tonight.day - night.day) % _WEEK == 0] or recent
+    for shop in sorted({shop for night in recent for shop in night.orders} - set(tonight.orders)):
+        counts = [night.orders[shop] for night in recent]
+        on_this_weekday = median(night.orders[shop] for night in peers)
+        if min(median(counts), on_this_weekday) >= 6:  # a shop with fewer has none now and then
+            fewest = min(filter(None, counts))
+            yield f"no order in {_quote(shop)} tonight; usual: {fewest:,} to {max(counts):,}"
 
-    def as_of_today(day: int) -> float:
-        """As if it had been today's weekday, by how the two differed in each week."""
-        ahead = (day - today) % _WEEK
-        steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
-        return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
 
-    middle = median(map(as_of_today, list(logs)[1 - 2 * _WEEK :]))
-    changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
-    noise = median(changes) if len(changes) >= _WEEK else 0.15
-    leeway = max(0.36 + noise / 2, 2 * noise, 2 * exp(-middle / 2))  # few rows vary more
-    return int(exp(middle - leeway)), int(exp(middle + leeway + 0.2))
+def _missed_days(today: int, usual: list[_Figures], events: list[_Event]) -> Iterator[str]:
+    weekdays = {night.day % _WEEK for night in usual}
+    last = max((event.day for event in events if event.day <= today), default=today)
+    gap = range(last + 1, today)
+    if any(day % _WEEK in weekdays for day in gap):
+        yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
 
 
 # ---- Listing the runs, and verifying them all ----------------------------------------------------
@@ -9070,7 +9093,7 @@ def _list_history(path: str, question: _Question) -> _HistoryReport:
         for event in filter(is_picked, home.refused())
     ]
     shown = [event for event in home.runs() if not event.kept_at or is_picked(event)]
-    findings = list(_find_lost_runs(shown, "warn"))
+    findings = _find_lost_runs(shown, "warn")
     if question.shop is not None and runs and not any(run["amount_cents"] for run in runs):
         cause = f"none of these runs has money for the shop {_quote(question.shop)}"
         findings.append(_finding("unknown_shop", "note", cause))
@@ -9101,7 +9124,7 @@ def _hashes_meant_by(reads: str) -> tuple[str, ...]:
     """Hashes, or the start of one. An archive stands for its bytes, and for what it unpacks to."""
     if os.path.isfile(reads):
         return _hash_file(reads)["sha256"], _hash_unpacked(reads)
-    if not re.fullmatch(_HASH_START, reads):
+    if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
         cause = f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
         raise _usage_error(cause)
     return (reads.lower(),)
@@ -9126,14 +9149,21 @@ def _what_changed(old: _StoredRun, new: _StoredRun) -> list[str]:
     return [name for name in ("code", "inputs", "params") if before[name] != after[name]]
 
 
-def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> Iterator[Finding]:
-    for event in {event.run_id: event for event in events if not event.stored}.values():
+def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> list[Finding]:
+    findings = []
+    for event in _unreadable_runs(events):
         if os.path.lexists(event.folder):
             cause = "the manifest of this kept run is damaged or gone; restore it, or move it away"
-            yield _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder))
+            finding = _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder))
         else:
             cause = f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
-            yield _finding("run_deleted", "note", cause)
+            finding = _finding("run_deleted", "note", cause)
+        findings.append(finding)
+    return findings
+
+
+def _unreadable_runs(events: list[_Event]) -> Iterable[_Event]:
+    return {event.run_id: event for event in events if not event.stored}.values()
 
 
 class _HistoryVerdict(_Report):
@@ -9143,7 +9173,7 @@ class _HistoryVerdict(_Report):
 def _verify_history(path: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
     events = _Catalogue(path).runs()
     present = {event.run_id: event for event in events if os.path.lexists(event.folder)}
-    findings = list(_find_lost_runs(events, "stop"))
+    findings = _find_lost_runs(events, "stop")
     runs = []
     for number, (run_id, event) in enumerate(present.items(), 1):
         _show_progress("verifying run", number, len(present))
@@ -9165,7 +9195,7 @@ def _check_kept_run(
         found for found in findings if found["kind"] not in ("code_changed", "kept_damaged")
     ]
     script = stored.path_of("lineage.py")
-    if not _has_hash(script, stored.manifest["code_sha256"]):
+    if _hash_at(script) != stored.manifest["code_sha256"]:
         findings.append(_kept_damaged(script, "stop", "do not run it"))
     return findings
 
@@ -9186,90 +9216,92 @@ class _KeptDrops(NamedTuple):
     drops: list[_KeptDrop]  # in run order
     findings: list[Finding]
     nights: Sequence[_Event] = ()
-    is_log_whole: bool = True
     withdrawn: Sequence[dict[str, str]] = ()
 
 
 def _gather_kept_drops(path: str, settings: _Settings) -> _KeptDrops:
     home = _Catalogue(path)
     _raise_if_stopped(_stops(_find_lost_runs(home.runs(), "stop")))
-    nights = [event for event in home.runs() if not event.is_from_kept()]
-    holders = sorted(home.runs(), key=_Event.is_from_kept, reverse=True)
-    paths = {sha256: path for event in holders for path, sha256 in event.drop_paths().items()}
-    paths |= {sha256: path for event in nights[::-1] for path, sha256 in event.drop_paths().items()}
+    nights = list(filterfalse(_Event.is_from_kept, home.runs()))
+    # A drop is read from the first night that still holds it, or else from a kept sum.
+    holders = _hashes_by_path([*filter(_Event.is_from_kept, home.runs()), *reversed(nights)])
+    paths = {sha256: path for path, sha256 in holders}
     withdrawn = _read_withdrawn(home)
     drops = [drop for drop in _distinct_drops(nights, paths) if drop.sha256 not in withdrawn]
     globs = settings.globs
     picked = [drop for drop in drops if not globs or _is_drop_name(drop.name, globs)]
-    present = [drop for drop in picked if drop.path]
+    stored = [night.stored for night in nights if night.stored]
     findings = [
-        *_check_options_of_newest(nights, settings.params),
-        *_cap_findings(_check_twins(nights, settings.params)),
+        *(_check_options_of_newest(stored[-1], settings.params) if stored else ()),
+        *_cap_findings(_check_twins(stored, settings.params)),
         *_check_one_source(nights),
         *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
         *_check_every_day_ran(nights),
         *_check_refused_nights(home, withdrawn),
         *(_note_withdrawn(entry, nights) for entry in withdrawn.values()),
-        *_note_unmatched(sorted({drop.name for drop in drops if drop not in picked})),
+        *_note_unmatched(sorted({drop.name for drop in drops} - {drop.name for drop in picked})),
     ]
-    if not present:
+    ordered = _in_run_order(picked, nights)
+    if not ordered:
         no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(path))
         raise LineageError([*findings, no_drops], exit_code=2)
-    ordered = _in_run_order(present, nights)
-    return _KeptDrops(ordered, findings, nights, home.is_log_whole, list(withdrawn.values()))
+    return _KeptDrops(ordered, findings, nights, list(withdrawn.values()))
 
 
 def _order_named_kept_drops(paths: list[str]) -> _KeptDrops:
     """Of the paths that lie in kept runs, whose names say nothing of their order."""
-    runs = {_absolute_path(path): _kept_run_around(path) for path in paths}
-    folders = set(filter(None, runs.values()))
-    homes = list(map(_Catalogue, sorted(set(map(os.path.dirname, folders)))))
-    events = [event for home in homes for event in home.runs()]
+    runs = {_absolute_path(path): run for path in paths if (run := _kept_run_around(path))}
+    folders = set(runs.values())
+    homes = sorted(set(map(os.path.dirname, folders)))
+    events = [event for home in homes for event in _Catalogue(home).runs()]
     if len(homes) > 1:
         events.sort(key=attrgetter("kept_at"))
     named = [event for event in events if event.folder in folders]
-    _raise_if_stopped(list(_find_lost_runs(named, "stop")))
-    hashes = {path: sha256 for event in named for path, sha256 in event.drop_paths().items()}
-    for path in (path for path, folder in runs.items() if folder and path not in hashes):
-        raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
-    hashes = {path: sha256 for path, sha256 in hashes.items() if path in runs}
+    _raise_if_stopped(_find_lost_runs(named, "stop"))
+    hashes = {path: sha256 for path, sha256 in _hashes_by_path(named) if path in runs}
+    for path in runs:
+        if path not in hashes:
+            raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
     if len(folders) <= 1:  # its own order and names still hold
         drops = [
             _KeptDrop(sha256, "", named[0], 0, path, os.path.dirname(path))
             for path, sha256 in hashes.items()
         ]
         return _KeptDrops(_checked(drops), [])
-    nights = [event for event in events if not event.is_from_kept()]
-    drops = _distinct_drops(
-        [*nights, *named], {sha256: path for path, sha256 in reversed(hashes.items())}
-    )
-    ordered = _in_run_order([drop for drop in drops if drop.path], nights)
-    return _KeptDrops(ordered, [], nights, all(home.is_log_whole for home in homes))
+    nights = list(filterfalse(_Event.is_from_kept, events))
+    first_paths = {sha256: path for path, sha256 in reversed(hashes.items())}
+    drops = _distinct_drops(nights + named, first_paths)
+    return _KeptDrops(_in_run_order(drops, nights), [], nights)
+
+
+def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
+    for event in events:
+        if event.stored:
+            yield from event.stored.kept_drops().items()
 
 
 def _checked(drops: list[_KeptDrop]) -> list[_KeptDrop]:
-    damaged = [drop.path for drop in drops if not _has_hash(drop.path, drop.sha256)]
-    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in damaged])
-    return drops
+    """Those that a kept run still holds. Raises if one is damaged."""
+    present = [drop for drop in drops if drop.path]
+    _refuse_damaged(drop.path for drop in present if _hash_at(drop.path) != drop.sha256)
+    return present
 
 
 def _check_none_is_deleted(folder: str) -> None:
     """Refuse a folder in a kept run that has lost a drop, which a listing would not notice."""
     kept = _if_given(_load_kept_run, _kept_run_around(os.path.join(folder, "any")))
-    paths = map(kept.path_of, _kept_drop_hashes(kept.manifest)) if kept else ()
-    gone = filterfalse(os.path.isfile, paths)
-    _raise_if_stopped([_kept_damaged(path, "stop", "restore it from a copy") for path in gone])
+    if kept:
+        _refuse_damaged(filterfalse(os.path.isfile, kept.kept_drops()))
 
 
 def _distinct_drops(nights: list[_Event], paths: dict[str, str]) -> list[_KeptDrop]:
-    drops: dict[str, _KeptDrop] = {}
+    drops = {}
     for place, night in enumerate(nights):
         for name, sha256 in night.drops().items():
             if sha256 not in drops:
                 path = paths.get(sha256, "")
-                drops[sha256] = _KeptDrop(
-                    sha256, _own_name(name), night, place, path, night.home.path
-                )
+                root = night.home.path
+                drops[sha256] = _KeptDrop(sha256, _own_name(name), night, place, path, root)
     return list(drops.values())
 
 
@@ -9279,74 +9311,79 @@ def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDro
     def content(drop: _KeptDrop) -> str:  # one that was kept once more as an archive is still one
         return _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
 
-    drops = [alike[0] for alike in _group_by(content, _checked(drops)).values()]
-    names = {drop.sha256: drop.name for drop in drops}
+    drops = [first for first, *_ in _group_by(content, _checked(drops)).values()]
     current: dict[str, str] = {}
-    became_current = dict.fromkeys(names, -1)  # the night's place in `nights`
+    became_current = defaultdict(lambda: -1)  # by name and hash: the night's place in `nights`
     for place, night in enumerate(nights):
         for name, sha256 in night.drops().items():
-            if current.get(name) != sha256 and names.get(sha256) == name:
-                became_current[sha256] = place
+            if current.get(name) != sha256:
+                became_current[name, sha256] = place
             current[name] = sha256
+    places = {drop: became_current[drop.name, drop.sha256] for drop in drops}
     has_globs = any(night.stored.globs() for night in nights if night.stored)
-    drops.sort(key=lambda drop: (_run_order(drop.name, has_globs), became_current[drop.sha256]))
-    for pair in pairwise(drops if nights else []):
-        one, other = (nights[became_current[drop.sha256]] for drop in pair)
-        is_tie = pair[0].name == pair[1].name and one.kept_at == other.kept_at
-        if is_tie and not (one.is_logged and other.is_logged):
-            cause = (
-                f"the runs {one.run_id} and {other.run_id} were both kept at {one.kept_at} and "
-                f"not both logged, so it is unknown which {pair[0].name} is the later; copy the "
-                "drops to one folder, under names that give their order"
-            )
-            raise _cannot_run("unknown_sequence", cause)
+    drops.sort(key=lambda drop: (_run_order(drop.name, has_globs), places[drop]))
+    for old, new in pairwise(drops):
+        if nights and old.name == new.name:
+            _check_order_is_known(nights[places[old]], nights[places[new]], old.name)
     return drops
+
+
+def _check_order_is_known(one: _Event, other: _Event, name: str) -> None:
+    are_logged = one.source and other.source
+    if one.kept_at == other.kept_at and not are_logged:
+        cause = (
+            f"the runs {one.run_id} and {other.run_id} were both kept at {one.kept_at} and not "
+            f"both logged, so it is unknown which {name} is the later; copy the drops to one "
+            "folder, under names that give their order"
+        )
+        raise _cannot_run("unknown_sequence", cause)
 
 
 def _read_withdrawn(home: _Catalogue) -> dict[str, dict[str, str]]:
     """What `context` records of each drop that the user has withdrawn, by its hash."""
     path = os.path.join(home.path, _WITHDRAWN)
-    data = _read_file(path, _MAX_DOCUMENT_BYTES) if os.path.lexists(path) else b""
+    if not os.path.lexists(path):
+        return {}
     names = {sha256: name for event in home.events for name, sha256 in event.drops().items()}
     withdrawn = {}
-    for number, line in enumerate(
-        _unify_line_ends(data.decode("utf-8-sig", "replace")).split("\n"), 1
-    ):
-        start, *reason = line.split(maxsplit=1) or ["#"]
-        meant = [sha256 for sha256 in names if sha256.startswith(start.lower())]
-        if start.startswith("#"):
+    for number, data in enumerate(_read_file(path, _MAX_DOCUMENT_BYTES).splitlines(), 1):
+        line = data.decode("utf-8-sig", "replace").strip()
+        if not line or line.startswith("#"):
             continue
-        if len(meant) != 1 or not re.fullmatch(_HASH_START, start):
+        start, *reason = line.split(maxsplit=1)
+        meant = [sha256 for sha256 in names if sha256.startswith(start.lower())]
+        if len(meant) != 1 or len(start) < 8:
             cause = (
                 f"{_quote(start)} starts the hash of {_plural(len(meant), 'kept drop')}; a line "
                 "holds 8 digits or more of one drop's hash, and a reason, in UTF-8"
             )
             raise _cannot_run("bad_withdrawal", cause, _path_to_text(path), number)
         (sha256,) = meant
-        withdrawn[sha256] = {
-            "name": names[sha256],
-            "sha256": sha256,
-            "reason": "".join(reason).strip(),
-        }
+        withdrawn[sha256] = {"name": names[sha256], "sha256": sha256, "reason": "".join(reason)}
     return withdrawn
 
 
-def _note_withdrawn(withdrawn: dict[str, str], nights: list[_Event]) -> Finding:
-    cause = (
-        f"{withdrawn['sha256'][:12]} is withdrawn: {withdrawn['reason'] or 'no reason is given'}"
-    )
-    _, stored, entry = _last_readings(nights).get(withdrawn["sha256"], (None, None, None))
-    if not stored or not entry:
-        return _finding("withdrawn", "note", cause, withdrawn["name"])
-    cause += f" ({_size_of_input(entry, stored.params)})"
-    finding = _finding("withdrawn", "note", cause, withdrawn["name"])
-    return _with_size(finding, entry["rows"], entry["amount_cents"])
+def _note_withdrawn(drop: dict[str, str], nights: list[_Event]) -> Finding:
+    cause = f"{drop['sha256'][:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
+    reading = _last_readings(nights).get(drop["sha256"])
+    if reading is None:
+        return _finding("withdrawn", "note", cause, drop["name"])
+    entry = reading.input | {"name": drop["name"]}
+    return _drop_finding("withdrawn", "note", f"{cause}; it held", entry, reading.params)
 
 
-def _last_readings(nights: Iterable[_Event]) -> dict[str, tuple[_Event, _StoredRun, _Input]]:
-    """How the latest night that had each drop read it, by the drop's hash."""
+class _NightsInput(NamedTuple):
+    """What a night made of a drop."""
+
+    kept_at: str
+    params: _Params
+    input: _Input
+
+
+def _last_readings(nights: Iterable[_Event]) -> dict[str, _NightsInput]:
+    """By the drop's hash."""
     return {
-        entry["sha256"]: (night, night.stored, entry)
+        entry["sha256"]: _NightsInput(night.kept_at, night.stored.params, entry)
         for night in nights
         if night.stored
         for entry in night.stored.manifest["inputs"]
@@ -9354,8 +9391,8 @@ def _last_readings(nights: Iterable[_Event]) -> dict[str, tuple[_Event, _StoredR
 
 
 def _newest_drops(inputs: list[_NamedHash]) -> str:
-    earlier = [f"{len(inputs) - 3:,} earlier"] if len(inputs) > 3 else []
-    return ", ".join(earlier + [f"{entry['name']} {entry['sha256'][:12]}" for entry in inputs[-3:]])
+    newest = ", ".join(f"{entry['name']} {entry['sha256'][:12]}" for entry in inputs[-3:])
+    return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
 
 
 def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Iterator[Finding]:
@@ -9368,35 +9405,34 @@ def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Itera
         yield _finding("refused_night", "warn", cause)
 
 
-def _check_options_of_newest(nights: list[_Event], params: _Params) -> Iterator[Finding]:
-    for newest in [night.stored for night in nights if night.stored][-1:]:
-        kept: dict[str, Any] = dict(newest.params)
-        given: dict[str, Any] = dict(params)
-        ignored = ["period"]
-        if not kept["period"] or not given["period"]:  # then only one of them reads dates
-            ignored += _DATE_OPTIONS
-            kept["columns"] = kept["columns"] | {"date": given["columns"]["date"]}
-        changes = _describe_option_changes(kept | {key: given[key] for key in ignored}, given)
-        if changes:
-            flag = _quote_command("--like", newest.path_of("."))
-            cause = f"the options differ from the newest kept run's ({changes}), which {flag} has"
-            yield _finding("options_differ", "warn", cause)
+def _check_options_of_newest(newest: _StoredRun, params: _Params) -> Iterator[Finding]:
+    given: _Json = params
+    ignored = {"period": given["period"]}
+    if not (newest.params["period"] and params["period"]):  # then at most one of them reads dates
+        ignored |= {key: given[key] for key in _DATE_OPTIONS}
+        ignored["columns"] = newest.params["columns"] | {"date": params["columns"]["date"]}
+    changes = _describe_option_changes({**newest.params, **ignored}, params)
+    if changes:
+        flag = _quote_command("--like", newest.path_of("."))
+        cause = f"the options differ from the newest kept run's ({changes}), which {flag} has"
+        yield _finding("options_differ", "warn", cause)
 
 
-def _check_twins(nights: list[_Event], params: _Params) -> Iterator[Finding]:
+def _check_twins(runs: list[_StoredRun], params: _Params) -> Iterator[Finding]:
     """A kept drop is known by its bytes, though a fill may have told two apart by their names."""
-    if not {"{file}", "{folder}"} & set(params["fill"].values()):
+    if {"{file}", "{folder}"}.isdisjoint(params["fill"].values()):
         return
-    for stored in (event.stored for event in nights if event.stored):
-        inputs = [entry for entry in stored.manifest["inputs"] if entry["rows"]]
-        for first, *twins in _group_by(itemgetter("sha256"), inputs).values():
-            for twin in twins:
+    for stored in runs:
+        firsts: dict[str, _Input] = {}
+        for entry in stored.manifest["inputs"]:
+            first = firsts.setdefault(entry["sha256"], entry)
+            if first is not entry and entry["rows"]:
                 cause = f"has the same bytes as {first['name']}, and the total has them only once"
-                yield _finding("duplicate_drop", "warn", cause, twin["name"])
+                yield _finding("duplicate_drop", "warn", cause, entry["name"])
 
 
 def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
-    sources = _distinct(event.source for event in nights if event.is_logged)
+    sources = _distinct(event.source for event in nights if event.source)
     if len(sources) > 1:
         cause = (
             f"the runs were made from several sources ({_quote_list(sources)}), so files of one "
@@ -9406,7 +9442,7 @@ def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
 
 
 def _check_nothing_is_gone(nights: list[_Event], lost: set[str]) -> Iterator[Finding]:
-    for event in {event.run_id: event for event in nights if not event.stored}.values():
+    for event in _unreadable_runs(nights):
         names = [name for name, sha256 in event.drops().items() if sha256 in lost]
         if names or not event.drops():
             cause = (
@@ -9423,23 +9459,6 @@ def _check_every_day_ran(nights: list[_Event]) -> Iterator[Finding]:
         yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
 
 
-# ---- Versions of one name, once they are read ----------------------------------------------------
-
-
-def _compare_versions(result: _Result, kept: _KeptDrops) -> Iterator[Finding]:
-    if kept.nights and not _stops(result.findings):
-        drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
-        yield from _find_resent(result.ledger, drops)
-        yield from _find_doubtful_winners(result.ledger, drops, kept.is_log_whole)
-        yield from _find_other_readings(result, kept.nights)
-
-
-def _size_of_input(entry: _Input, params: _Params) -> str:
-    return (
-        f"{_plural(entry['rows'], 'row')} and {_money(entry['amount_cents'], params['decimals'])}"
-    )
-
-
 def _note_unmatched(names: list[str]) -> Iterator[Finding]:
     if names:
         cause = f"--glob leaves out {_plural(len(names), 'drop')}: {_quote_list(names)}"
@@ -9452,45 +9471,78 @@ def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
     return name.lower().endswith(_DROP_SUFFIXES)
 
 
+def _drop_finding(
+    kind: str, severity: _Severity, cause: str, entry: _Input, params: _Params
+) -> Finding:
+    """The drop's rows and money complete the sentence."""
+    finding = _finding(kind, severity, f"{cause} {_size_of_input(entry, params)}", entry["name"])
+    return _with_size(finding, entry["rows"], entry["amount_cents"])
+
+
+def _size_of_input(entry: _Input, params: _Params) -> str:
+    money = _money(entry["amount_cents"], params["decimals"])
+    return f"{_plural(entry['rows'], 'row')} and {money}"
+
+
+# ---- Versions of one name, once they are read ----------------------------------------------------
+
+
+def _compare_versions(result: _Result, kept: _KeptDrops) -> Iterator[Finding]:
+    if kept.nights and not _stops(result.findings):
+        drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
+        yield from _find_resent(result.ledger, drops)
+        yield from _find_doubtful_winners(result.ledger, drops, kept.nights)
+        yield from _find_other_readings(result, kept.nights)
+
+
+class _Resending(NamedTuple):
+    old: str
+    new: str  # the first later version with most of its orders
+    dropped: list[int]  # the rows of the others, which still count
+
+
 def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Finding]:
     """Kept versions of one name are taken for different nights. But one may replace the other."""
-    resent = list(_find_resent_versions(ledger, drops))
+    plan = ledger.plan
+    has_ids = not plan.fills_with("{row}")
+    resent = list(_find_resendings(ledger, drops, has_ids))
     if not resent:
         return
-    plan = ledger.plan
-    rows = [row for _, _, dropped in resent for row in dropped]
-    old, new, _ = max(resent, key=lambda version: bool(version[2]))
+    rows = [row for one in resent for row in one.dropped]
+    example = next((one for one in resent if one.dropped), resent[0])
     cause = (
-        f"holds most of the orders of {old} ({_plural(len(resent), 'such version')}); those that "
-        f"it dropped still count ({plan.size(len(rows), ledger.money(rows))})"
+        f"holds most of the orders of {example.old} ({_plural(len(resent), 'such version')}); "
+        f"those that it dropped still count ({plan.size(len(rows), ledger.money(rows))})"
     )
-    both_count = plan.params["duplicates"] == "sum" and not plan.fills_with("{row}")
-    if both_count or plan.fills_with("{row}"):
+    is_summed = plan.params["duplicates"] == "sum"
+    if is_summed or not has_ids:
         cause += f", and the others count twice{_ways_to_count(ledger)}"
-    lines = [
-        f"`{drops[old].sha256[:12]} replaced by {drops[new].sha256[:12]}`" for old, new, _ in resent
-    ]
-    cause += f". A line in {_WITHDRAWN} takes the earlier version out: {', '.join(lines[:20])}"
-    finding = _finding("resent", "stop" if both_count else "warn", cause, new)
+    lines = ", ".join(
+        f"`{drops[one.old].sha256[:12]} replaced by {drops[one.new].sha256[:12]}`"
+        for one in resent[:20]
+    )
+    cause += f". A line in {_WITHDRAWN} takes the earlier version out: {lines}"
+    finding = _finding("resent", "stop" if is_summed and has_ids else "warn", cause, example.new)
     yield _with_size(finding, len(rows), ledger.money(rows))
 
 
-def _find_resent_versions(
-    ledger: _Ledger, drops: dict[str, _KeptDrop]
-) -> Iterator[tuple[str, str, list[int]]]:
-    """Each version, the first later one with most of its orders, and the rows that it dropped."""
-    has_ids = not ledger.plan.fills_with("{row}")
-
+def _find_resendings(
+    ledger: _Ledger, drops: dict[str, _KeptDrop], has_ids: bool
+) -> Iterator[_Resending]:
     def orders_in(rows: _Rows) -> Iterable[Any]:
         if not has_ids:
             return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
-        return zip(rows.ids.unpack(), rows.keys.unpack() if rows.keys else repeat(""), strict=False)
+        return (
+            zip(rows.ids.unpack(), rows.keys.unpack(), strict=True)
+            if rows.keys
+            else rows.ids.unpack()
+        )
 
-    def orders(file: str, of: Callable[[_Rows], Iterable[Any]] = orders_in) -> list[Any]:
+    def column(of: Callable[[_Rows], Iterable[Any]], file: str) -> list[Any]:
         return list(chain(*map(of, ledger.parts_by_file[file])))
 
     # A sample of each version spares most pairs the comparison.
-    marks = partial(orders, of=attrgetter("id_hashes") if has_ids else orders_in)
+    marks = partial(column, attrgetter("id_hashes") if has_ids else orders_in)
     samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
     sampled = set(chain(*samples.values()))
     present = {file: sampled.intersection(marks(file)) for file in drops}
@@ -9499,63 +9551,62 @@ def _find_resent_versions(
             for new in versions[place:]:
                 if 3 * len(samples[old] & present[new]) <= len(samples[old]):
                     continue
-                old_orders = orders(old)
-                dropped = set(old_orders).difference(orders(new))
-                if 2 * len(dropped) < len(set(old_orders)):
-                    rows = compress(ledger.spans[old], map(dropped.__contains__, old_orders))
-                    yield old, new, ledger.counted(rows)
+                orders = column(orders_in, old)
+                dropped = set(orders).difference(column(orders_in, new))
+                if 2 * len(dropped) < len(set(orders)):
+                    rows = compress(ledger.spans[old], map(dropped.__contains__, orders))
+                    yield _Resending(old, new, ledger.counted(rows))
                     break
 
 
 def _find_doubtful_winners(
-    ledger: _Ledger, drops: dict[str, _KeptDrop], is_log_whole: bool
+    ledger: _Ledger, drops: dict[str, _KeptDrop], nights: Sequence[_Event]
 ) -> Iterator[Finding]:
     """Where versions of one name disagree, their order decides the total."""
+
+    def warning(kind: str, rows: list[int], cause: str) -> Finding:
+        winners = ledger.counted({ledger.rivals[row] for row in rows})
+        remark = f"; the rows that count instead have {ledger.plan.money(ledger.money(winners))}"
+        rival = _place(ledger.row(ledger.rivals[min(rows)]))
+        return ledger.warning(kind, rows, f"{cause} {rival} supersedes this row", None, remark)
+
     returned = []
     contested = []
     for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
         earlier, later = (drops.get(ledger.files[at]) for at in sorted([row, ledger.rivals[row]]))
         if earlier and later and earlier is not later and earlier.name == later.name:
             contested.append(row)
-            returned += [row] if earlier.place > later.place else []
-    unlogged = "the log is gone or torn, so the order of the versions is not certain, and"
-    for kind, rows, cause in (
-        ("came_back", returned, "a version came back after a later one had corrected it, and now"),
-        ("unknown_sequence", [] if is_log_whole else contested, unlogged),
-    ):
-        if rows:
-            winners = ledger.counted({ledger.rivals[row] for row in rows})
-            remark = (
-                f"; the rows that count instead have {ledger.plan.money(ledger.money(winners))}"
-            )
-            rival = _place(ledger.row(ledger.rivals[min(rows)]))
-            yield ledger.warning(kind, rows, f"{cause} {rival} supersedes this row", None, remark)
+            if earlier.place > later.place:
+                returned.append(row)
+    if returned:
+        cause = "a version came back after a later one had corrected it, and now"
+        yield warning("came_back", returned, cause)
+    if contested and not all(night.home.is_log_whole for night in nights):
+        cause = "the log is gone or torn, so the order of the versions is not certain, and"
+        yield warning("unknown_sequence", contested, cause)
 
 
 def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[Finding]:
     readings = _last_readings(nights)
     params = result.plan.params
-    differing = [
-        (*readings[today["sha256"]], today)
-        for today in result.inputs()
-        if today["sha256"] in readings
-    ]
-    differing = [
-        (night, stored, then, today)
-        for night, stored, then, today in differing
-        if stored.params != params and then["amount_cents"] != today["amount_cents"]
-    ]
-    if differing:
-        days, runs, thens, todays = zip(*differing, strict=True)
-        then, today = (sum(entry["amount_cents"] for entry in one) for one in (thens, todays))
+    by_decimals = defaultdict(list)  # cents of two sizes cannot be added
+    for entry in result.inputs():
+        then = readings.get(entry["sha256"])
+        if then and then.params != params and then.input["amount_cents"] != entry["amount_cents"]:
+            by_decimals[then.params["decimals"]].append((then, entry))
+    for decimals, pairs in by_decimals.items():
+        thens, entries = zip(*pairs, strict=True)
+        before = sum(then.input["amount_cents"] for then in thens)
+        now = _add_up(_Sum, entries)
+        cents = now["amount_cents"]
         cause = (
-            f"the drops of {_quote_list(_distinct(night.kept_at[:10] for night in days), 20)} "
-            f"held {_money(then, runs[0].params['decimals'])} as their nights read them "
-            f"(amount_cents {then}), and hold {result.plan.money(today)} now "
-            f"(amount_cents {today}): {_describe_option_changes(runs[0].params, params)}"
+            f"the drops of {_quote_list(_distinct(then.kept_at[:10] for then in thens), 20)} "
+            f"held {_money(before, decimals)} as their nights read them (amount_cents {before}), "
+            f"and hold {result.plan.money(cents)} now (amount_cents {cents}): "
+            f"{_describe_option_changes(thens[0].params, params)}"
         )
-        finding = _finding("read_otherwise", "warn", cause, todays[0]["name"])
-        yield _with_size(finding, sum(entry["rows"] for entry in todays), today - then)
+        finding = _finding("read_otherwise", "warn", cause, entries[0]["name"])
+        yield _with_size(finding, now["rows"], cents - before)
 
 
 # ==== 18. The catalogue ===========================================================================
@@ -9570,7 +9621,6 @@ def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[
 # The hard part is the order. A clock can be set back, so the log's order decides, and the time in a
 # manifest only places a run that the log lacks. A manifest is read only when it is asked for.
 
-_HASH_START = "[0-9a-fA-F]{8,64}"
 _REFUSED = ".refused"
 _WITHDRAWN = ".withdrawn"
 
@@ -9598,9 +9648,10 @@ class _Event:
         self.run_id = line["run_id"]
         self.kept_at = line["kept_at"]  # empty if neither the log nor a manifest tells
         self.day = _day_number(self.kept_at) if _is_time(self.kept_at) else 0
-        self.source = line["source"]
-        self.is_logged = bool(self.source)
-        self.folder = os.path.join(home.path, _REFUSED * ("refused" in line), self.run_id)
+        self.source = line["source"]  # empty if the log lacks this event
+        self.is_refused = "refused" in line
+        self.is_rerun = self.source.startswith(_REFUSED)
+        self.folder = os.path.join(home.path, _REFUSED if self.is_refused else "", self.run_id)
 
     @property
     def stored(self) -> _StoredRun | None:
@@ -9609,30 +9660,27 @@ class _Event:
 
     def drops(self) -> dict[str, str]:
         """Their hashes by their names, as far as they are known."""
-        logged = {name: sha256 for name, sha256 in self.files.items() if name.startswith("drops/")}
-        stored = self.stored if self.home.is_thorough or not logged else None
-        files = _kept_drop_hashes(stored.manifest) if stored else logged
+        logged = {
+            name.removeprefix("drops/"): sha256
+            for name, sha256 in self.files.items()
+            if name.startswith("drops/")
+        }
+        if (logged and not self.home.is_thorough) or not self.stored:
+            return logged
+        recorded = {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
         # A run that was kept again may have had other names, unless a torn line has garbled them.
-        if self.line.get("again") and set(logged.values()) == set(files.values()):
-            files = logged
-        return {name.removeprefix("drops/"): sha256 for name, sha256 in files.items()}
+        is_renamed = "again" in self.line and set(logged.values()) == set(recorded.values())
+        return logged if is_renamed else recorded
 
     def inputs(self) -> list[_NamedHash]:
         return [_NamedHash(name=name, sha256=sha256) for name, sha256 in self.drops().items()]
 
-    def drop_paths(self) -> dict[str, str]:
-        """The hash that each file should have."""
-        hashes = _kept_drop_hashes(self.stored.manifest) if self.stored else {}
-        return {
-            os.path.join(self.folder, *_text_to_path(name).split("/")): hashes[name]
-            for name in hashes
-        }
-
     def is_from_kept(self) -> bool:
-        if self.is_logged:
-            return bool(self.line.get("from_kept"))
-        is_marked = self.stored and "kept_at" in self.stored.manifest["context"]
-        return bool(is_marked) or any(_own_name(name) != name for name in self.drops())
+        if self.source:
+            return "from_kept" in self.line
+        if self.stored and "kept_at" in self.stored.manifest["context"]:
+            return True
+        return any(_own_name(name) != name for name in self.drops())
 
     def command_to_rerun(self) -> str:
         drops = os.path.join(self.folder, "drops")
@@ -9651,9 +9699,8 @@ class _Catalogue:
         self.latest_files: dict[str, dict[str, str]] = {}  # by source
         self.events: list[_Event] = []
         data = _read_file(self.log, _MAX_DROP_BYTES) if os.path.lexists(self.log) else b""
-        lines = list(map(_parse_log_line, data.split(b"\n") if data else []))[
-            : -1 if data.endswith(b"\n") else None
-        ]
+        self.ends_in_mid_line = data[-1:] not in (b"", b"\n")
+        lines = list(map(_parse_log_line, data.splitlines()))
         self.is_log_whole = all(lines)
         for line in filter(None, lines):
             self._add_logged(line)
@@ -9665,13 +9712,12 @@ class _Catalogue:
         present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
         self.latest_files[line["source"]] = present
         event = _Event(self, line, present)
+        night = self.refused_night_at(event.source) if event.is_rerun else None
         place = len(self.events)
-        if event.source.startswith(_REFUSED):  # a rerun takes its night's place
-            for at, night in enumerate(self.events):
-                if "refused" in night.line and night.run_id in event.source:
-                    event.source, event.kept_at, event.day = night.source, night.kept_at, night.day
-                    place = at + 1
-        while place < len(self.events) and self.events[place].line["source"].startswith(_REFUSED):
+        if night:  # a rerun takes its night's place, after any earlier reruns
+            event.source, event.kept_at, event.day = night.source, night.kept_at, night.day
+            place = self.events.index(night) + 1
+        while place < len(self.events) and self.events[place].is_rerun:
             place += 1
         self.events.insert(place, event)
 
@@ -9680,7 +9726,7 @@ class _Catalogue:
         firsts = {event.run_id: event for event in reversed(self.events)}
         for run_id in _kept_run_ids(self.path):
             first = firsts.get(run_id)
-            if first and not first.line.get("again"):
+            if first and "again" not in first.line:
                 continue
             stored = self.load(os.path.join(self.path, run_id))
             kept_at = stored.manifest["created_at"] if stored else ""
@@ -9689,56 +9735,63 @@ class _Catalogue:
                 self._insert_by_time(event)
                 self.is_log_whole &= event.is_from_kept()
         for path in _files_below(os.path.join(self.path, _REFUSED)):
-            line = (
-                _parse_log_line(_read_start(path, _MAX_DOCUMENT_BYTES))
-                if path.endswith(_LOG_NAME)
-                else None
-            )
+            line = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
             if line and line["run_id"] not in firsts and "refused" in line:
-                self._insert_by_time(
-                    _Event(self, line, cast(dict[str, str], line.get("changes", {})))
-                )
+                files = cast(dict[str, str], line.get("changes", {}))
+                self._insert_by_time(_Event(self, line, files))
 
     def _insert_by_time(self, event: _Event) -> None:
         later = (at for at, other in enumerate(self.events) if other.kept_at >= event.kept_at)
         self.events.insert(next(later, len(self.events)), event)
 
     def runs(self) -> list[_Event]:
-        return [event for event in self.events if "refused" not in event.line]
+        return [event for event in self.events if not event.is_refused]
 
     def refused(self, withdrawn: Collection[str] = ()) -> list[_Event]:
-        """Those with a drop that no run has read since."""
-        settled = {
-            *withdrawn,
-            *(sha256 for event in self.runs() for sha256 in event.drops().values()),
-        }
-        nights = (event for event in self.events if "refused" in event.line)
-        return [night for night in nights if not settled.issuperset(night.drops().values())]
+        """The refused nights that a sum of the kept runs would lack.
+
+        So not one whose drops were all kept before, as when --strict refuses `nothing_new`, nor one
+        whose drops have been run or withdrawn since.
+        """
+        settled = set(withdrawn).union(*(event.drops().values() for event in self.runs()))
+        return [
+            event
+            for event in self.events
+            if event.is_refused and not settled.issuperset(event.drops().values())
+        ]
+
+    def refused_night_at(self, source: str) -> _Event | None:
+        """The night whose drops were stored in this folder."""
+        nights = (event for event in self.events if event.is_refused and event.run_id in source)
+        return next(nights, None)
 
     def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:
         """Where the newest kept run that has them should hold the bytes with these hashes."""
         unseen = set(hashes)
-        logged = {event.folder: event.files for event in self.events if not event.line.get("again")}
-        names = filter(re.compile(_RUN_ID).fullmatch, sorted(os.listdir(self.path)))
-        unlogged = (os.path.join(self.path, name) for name in names)
-        copies: dict[str, str] = {}
-        for folder in _distinct(chain(reversed(logged), unlogged)):
-            files = logged.get(folder) or (_files_if_holding(unseen, folder) if unseen else {})
-            if not unseen.isdisjoint(files.values()) and os.path.isdir(folder):
-                found = {files[name]: name for name in reversed(files) if files[name] in unseen}
-                copies |= {sha256: _resolve_name(folder, name) for sha256, name in found.items()}
-                unseen -= found.keys()
+        logged = {event.folder: event.files for event in self.events if "again" not in event.line}
+        present = (os.path.join(self.path, run_id) for run_id in _kept_run_ids(self.path))
+        copies = {}
+        for folder in _distinct(chain(reversed(logged), present)):
+            files = logged.get(folder) or _files_if_holding(unseen, folder)
+            for name, sha256 in files.items():
+                if sha256 in unseen and os.path.isdir(folder):
+                    copies[sha256] = _resolve_name(folder, name)
+                    unseen.remove(sha256)
+            if not unseen:
+                break
         return copies
 
     def append(self, line: _LogLine, files: dict[str, str]) -> None:
         before = self.latest_files.get(line["source"], {})
-        names = [name for name in files | before if files.get(name) != before.get(name)]
-        line["changes"] = {name: files.get(name) for name in names}
-        _append_line(self.log, json.dumps(line))
+        line["changes"] = {
+            name: files.get(name) for name in files | before if files.get(name) != before.get(name)
+        }
+        start = "\n" if self.ends_in_mid_line else ""  # as a kill may leave it
+        _write_to_disk(self.log, f"{start}{json.dumps(line)}\n".encode(), "ab")
 
 
 def _parse_log_line(text: bytes) -> _LogLine | None:
-    """None for a torn line."""
+    """None for a torn line. Every night reads every line, for which `_has_shape` is too slow."""
     try:
         line: _LogLine = json.loads(text)
         lists = [*line.get("refused", []), *line.get("arguments", [])]
@@ -9779,11 +9832,7 @@ def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
-
-
 _RUN_ID = "[0-9a-f]{16}"
-
-
 _LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
 
 
@@ -9849,6 +9898,17 @@ class _StoredRun(NamedTuple):
 
     def wrote(self, output: bytes) -> bool:
         return _sha256(output) == self.manifest["output"]["sha256"]
+
+    def cents_of(self, fate: str) -> int:
+        ledger = self.manifest["ledger"]
+        return ledger[fate]["amount_cents"] if fate in ledger else 0
+
+    def kept_drops(self) -> dict[str, str]:
+        """Of a kept run: the path of each drop, and the hash that it should have."""
+        return {
+            self.path_of(f"drops/{entry['name']}"): entry["sha256"]
+            for entry in self.manifest["inputs"]
+        }
 
     def read_output(self) -> bytes | None:
         """None unless it still holds the recorded bytes."""
@@ -9937,13 +9997,9 @@ def _names_one_run(paths: list[str]) -> bool:
         return False
     (path,) = paths
     kind = _classify(path)
-    has_manifest = kind in ("output", "absent") and os.path.exists(_manifest_path_for(path))
-    return bool(
-        has_manifest
-        or kind == "manifest"
-        or path.endswith(_MANIFEST_SUFFIX)
-        or _kept_run_named(path)
-    )
+    if kind in ("output", "absent") and os.path.exists(_manifest_path_for(path)):
+        return True
+    return kind == "manifest" or path.endswith(_MANIFEST_SUFFIX) or bool(_kept_run_named(path))
 
 
 def _manifest_path_for(output: str) -> str:
@@ -10011,14 +10067,11 @@ def _written_files(manifest: _Manifest) -> list[_Output]:
     return [manifest["output"], *conformed]
 
 
-def _kept_drop_hashes(manifest: _Manifest) -> dict[str, str]:
-    return {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
-
-
 def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
     """The hash of each file of a kept run, by its name in the run's folder."""
+    drops = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
     written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
-    return _kept_drop_hashes(manifest) | written | {"lineage.py": manifest["code_sha256"]}
+    return drops | written | {"lineage.py": manifest["code_sha256"]}
 
 
 def _now() -> str:
@@ -10135,9 +10188,8 @@ def _settle_options(options: _Json, defaults: _Json | None = None) -> _Settings:
 
 def _amended(inherited: Any, given: dict[str, str]) -> dict[str, str]:
     replaced = set(map(_column_key, given))
-    return {
-        name: inherited[name] for name in inherited if _column_key(name) not in replaced
-    } | given
+    others = {name: text for name, text in inherited.items() if _column_key(name) not in replaced}
+    return others | given
 
 
 def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
@@ -10157,10 +10209,9 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
 # ---- Hashing and reading -------------------------------------------------------------------------
 
 _MAX_DROP_BYTES = 2 << 30
-
 _MAX_UNMEASURED_BYTES = 128 << 20  # of an archive, held before its full size is known
-
 _MAX_DOCUMENT_BYTES = 64 << 20
+_BLOCK_BYTES = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZIP_MAGIC = b"PK\x03\x04"
 _OLE_MAGIC = b"\xd0\xcf\x11\xe0"  # of .xls, and of an encrypted .xlsx
@@ -10183,30 +10234,46 @@ def _sha256(data: bytes) -> str:
 
 def _hash_file(path: str) -> _File:
     with open(path, "rb") as file:
-        return _hash_stream(file, _path_to_text(path))
+        return _hash_blocks(_blocks_in(file), _path_to_text(path))
 
 
 def _hash_stdin() -> _File:
     if sys.stdin is None:
         raise _usage_error("there is no standard input to read")
-    return _hash_stream(sys.stdin.buffer, _STDIN)
+    return _hash_blocks(_blocks_in(sys.stdin.buffer), _STDIN)
 
 
-def _hash_stream(stream: Any, name: str) -> _File:
+def _blocks_in(stream: Any) -> Iterator[bytes]:
+    while block := stream.read(_BLOCK_BYTES):
+        yield block
+
+
+def _hash_blocks(blocks: Iterable[bytes], name: str) -> _File:
     hasher = hashlib.sha256()
     size = 0
-    while block := stream.read(1 << 18):
+    for block in blocks:
         hasher.update(block)
         size += len(block)
     return _File(name=name, sha256=hasher.hexdigest(), bytes=size)
 
 
 def _has_hash(path: str, sha256: str) -> bool:
-    return os.path.isfile(path) and _hash_file(path)["sha256"] == sha256
+    return _hash_at(path) == sha256
+
+
+def _hash_at(path: str) -> str | None:
+    """None if no ordinary file is there."""
+    return _hash_file(path)["sha256"] if os.path.isfile(path) else None
+
+
+def _hash_unpacked(path: str) -> str:
+    with open(path, "rb") as file:
+        blocks = _unpacked_blocks(path, file) if _is_archive(path) else _blocks_in(file)
+        return _hash_blocks(blocks, path)["sha256"]
 
 
 class _FilesByHash:
-    """Finds a drop's bytes among files, also inside .gz ones. Each is hashed at most once."""
+    """Finds a drop's bytes among files, also inside .gz ones. It reads no more than it must."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.unmeasured = iter(paths)
@@ -10238,17 +10305,6 @@ class _FilesByHash:
             self.hashed[sha256].append(_Source("", path, sha256, is_archived))
 
 
-def _hash_unpacked(path: str) -> str:
-
-    if not _is_archive(path):
-        return _hash_file(path)["sha256"]
-    hasher = hashlib.sha256()
-    with open(path, "rb") as file:
-        for block in _unpacked_blocks(path, file):
-            hasher.update(block)
-    return hasher.hexdigest()
-
-
 def _read_file(path: str, limit: int) -> bytes:
     size = os.stat(path).st_size
     if not os.path.isfile(path):
@@ -10278,15 +10334,10 @@ def _unpack(name: str, data: bytes) -> bytes:
     """The content of a gzip file. Any other bytes are returned as they are."""
     if not data.startswith(_GZIP_MAGIC):
         return data
-    blocks = []
-    size = 0
-    for block in _unpacked_blocks(name, io.BytesIO(data)):
-        size += len(block)
-        if size <= _MAX_UNMEASURED_BYTES:
-            blocks.append(block)
-    if size > _MAX_UNMEASURED_BYTES:  # now that it is known to be within the limit
-        blocks = list(_unpacked_blocks(name, io.BytesIO(data)))
-    return b"".join(blocks)
+    blocks = _unpacked_blocks(name, io.BytesIO(data))
+    start = b"".join(islice(blocks, _MAX_UNMEASURED_BYTES // _BLOCK_BYTES))
+    bytes_left = sum(map(len, blocks))  # this raises if they are too many to hold
+    return b"".join(_unpacked_blocks(name, io.BytesIO(data))) if bytes_left else start
 
 
 def _unpacked_blocks(name: str, stream: Any) -> Iterator[bytes]:
@@ -10294,7 +10345,7 @@ def _unpacked_blocks(name: str, stream: Any) -> Iterator[bytes]:
 
     try:
         with gzip.open(stream) as file:
-            while block := file.read(1 << 22):
+            for block in _blocks_in(file):
                 if file.tell() > _MAX_DROP_BYTES:
                     raise _unpacks_too_far(name)
                 yield block
@@ -10368,9 +10419,10 @@ def _decode_argument(word: str) -> str:
 
 def _is_same_path(one: str, other: str) -> bool:
     """Also in two spellings, on a volume that ignores case."""
-    with suppress(OSError):
+    try:
         return os.path.samefile(one or ".", other or ".")
-    return os.path.realpath(one) == os.path.realpath(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _absolute_path(path: str) -> str:
@@ -10393,10 +10445,6 @@ def _path_from(folder: str, path: str) -> str:
         return os.path.relpath(path or ".", folder or ".")
     except ValueError:  # on Windows, no relative path leads to another drive
         return os.path.abspath(path)
-
-
-def _shortest_path(path: str) -> str:
-    return min(_path_from(".", path), path, key=len)
 
 
 def _resolve_name(folder: str, name: str) -> str:
@@ -10456,7 +10504,8 @@ def _shell_command(*words: str, script: str | None = None) -> str:
     python = os.path.basename(sys.executable)
     if not shutil.which(python):
         python = sys.executable
-    return _decode_argument(shlex.join([python, script or _shortest_path(__file__), *words]))
+    script = script or min(_path_from(".", __file__), __file__, key=len)
+    return _decode_argument(shlex.join([python, script, *words]))
 
 
 def _quote_command(*words: str) -> str:
@@ -10467,6 +10516,9 @@ def _quote_command(*words: str) -> str:
 
 
 # ---- Writing, so that no file is ever seen half written ------------------------------------------
+
+
+_TEMPORARY = r"\.lineage-[0-9a-f]{16}\.tmp"
 
 
 @contextmanager
@@ -10486,13 +10538,9 @@ def _locked(folders: Iterable[str]) -> Iterator[None]:
                 handle = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, handle)
                 fcntl.flock(handle, fcntl.LOCK_EX)
-                _clear_leftovers_of_killed_runs(folder)
+                for name in filter(re.compile(_TEMPORARY).fullmatch, os.listdir(folder)):
+                    _remove(os.path.join(folder, name))  # a killed run left it
         yield
-
-
-def _clear_leftovers_of_killed_runs(folder: str) -> None:
-    for name in filter(re.compile(r"\.lineage-[0-9a-f]{16}\.tmp").fullmatch, os.listdir(folder)):
-        _remove(os.path.join(folder, name))
 
 
 def _replace_all(contents: dict[str, bytes]) -> None:
@@ -10503,7 +10551,7 @@ def _replace_all(contents: dict[str, bytes]) -> None:
             path = os.path.realpath(name)
             new = staging.enter_context(_temporary_beside(path))
             backup = staging.enter_context(_temporary_beside(path))
-            _create_file(new, data)
+            _write_to_disk(new, data)
             undo = partial(os.unlink, path)
             if os.path.exists(path):
                 undo = partial(os.replace, backup, path)
@@ -10549,19 +10597,9 @@ def _temporary_beside(path: str) -> Iterator[str]:
         _remove(temporary)
 
 
-def _create_file(path: str, data: bytes) -> None:
-    with open(path, "xb") as file:
+def _write_to_disk(path: str, data: bytes, mode: str = "xb") -> None:
+    with open(path, mode) as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _append_line(path: str, line: str) -> None:
-    """If a kill has torn the last line, this one still starts a line of its own."""
-    with open(path, "a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
-        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
-        file.write(start + line.encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
 

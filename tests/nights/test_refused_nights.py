@@ -215,3 +215,9 @@ def test_a_kill_at_each_step_of_a_rerun_never_lets_it_overrule_a_later_night():
             assert cli(*words).code == 0
         assert total(bad_rows="skip")[0] == 40 + 300
     assert step > 1
+
+
+def test_a_night_that_strict_refused_is_not_listed_if_its_drops_were_all_kept_before():
+    keep(1, {1: 10})
+    assert {"nothing_new", "strict"} <= set(kinds(refuse(2, drop({1: 10}), "--strict").json))
+    assert (refused(), total()) == ([], (10, []))

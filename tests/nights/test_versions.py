@@ -336,3 +336,10 @@ def test_a_folder_of_version_1_0_has_no_log_and_takes_new_nights():
     report = summed(like=old)
     assert money() == {"'=Harbor": 45.25, "new": 100, "東京商店": 99, "서울상회": 1200.5 + 250.25}
     assert not {"unknown_sequence", "read_otherwise", "mixed_sources"} & set(kinds(report))
+
+
+def test_read_otherwise_adds_no_cents_of_two_sizes():
+    keep(1, {1: 1200}, decimals=0)
+    keep(2, {2: 34}, decimals=3)
+    first, second = (f["message"] for f in summed()["findings"] if f["kind"] == "read_otherwise")
+    assert "held 1,200 " in first and "held 34.000 " in second
