@@ -8346,36 +8346,34 @@ class _Batch(NamedTuple):
 def _find_drops(paths: list[str], settings: _Settings, own_files: Collection[str] = ()) -> _Batch:
     globs = settings.globs
     own = set(map(os.path.realpath, own_files))
-    homes = [path for path in paths if os.path.isdir(path) and _classify(path) == "home"]
+    roots = list(filter(os.path.isdir, paths))
+    homes = [root for root in roots if _classify(root) == "home"]
     if all(_list_folder(home, globs, own).paths for home in homes):
-        listing = _list_drops(paths, globs, own)
-        listing.findings.extend(_find_strays_among_kept_runs(homes))
-        kept = _order_named_kept_drops(listing.paths)
+        files, findings = _list_drops(paths, globs, own)
+        findings += _find_strays_among_kept_runs(homes)
+        kept = _order_named_kept_drops(files)
     elif len(paths) > 1:
         raise _usage_error("holds kept runs, so name it alone, or name its drops", homes[0])
     else:
         kept = _gather_kept_drops(homes[0], settings)
-        listing = _Listing([], kept.findings)
+        files, findings = [], kept.findings
 
-    roots = list(filter(os.path.isdir, paths))
-    given = {_absolute_path(path): path for path in filterfalse(_kept_run_around, listing.paths)}
-    bases = [*(roots if globs else []), *(drop.root for drop in kept.drops)]
-    bases = [
-        *map(os.path.dirname, given),
-        *(_absolute_path(os.path.join(base, "")) for base in bases),
-    ]
-    try:
-        folder = os.path.commonpath(bases)
-    except ValueError:
-        raise _usage_error("the drops are on several drives; copy them to one") from None
-
+    given = {_absolute_path(path): path for path in filterfalse(_kept_run_around, files)}
+    bases = [*map(os.path.dirname, given), *(drop.root for drop in kept.drops)]
+    folder = _common_folder(bases + roots if globs else bases)
     sources = [
         _Source(_relative_name(drop.path, folder), drop.path, drop.sha256) for drop in kept.drops
     ]
     live = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
     sources += sorted(live, key=lambda source: _run_order(source.name, bool(globs)))
-    findings = settings.findings + listing.findings
-    return _Batch(folder, sources, findings, [*roots, folder], globs, kept)
+    return _Batch(folder, sources, settings.findings + findings, [*roots, folder], globs, kept)
+
+
+def _common_folder(folders: list[str]) -> str:
+    try:
+        return os.path.commonpath([_absolute_path(os.path.join(one, "")) for one in folders])
+    except ValueError:
+        raise _usage_error("the drops are on several drives; copy them to one") from None
 
 
 def _find_strays_among_kept_runs(homes: list[str]) -> Iterator[Finding]:
@@ -8424,26 +8422,26 @@ def _list_drops(
     return _Listing(drops, findings)
 
 
-def _list_folder(folder: str, globs: Sequence[str] = (), own: Collection[str] = ()) -> _Listing:
+def _list_folder(folder: str, globs: Sequence[str], own: Collection[str] = ()) -> _Listing:
     """A folder's drops in run order, and findings for the other files that are not a run's."""
-    listing = _Listing([], [])
+    drops = []
+    findings = []
     unmatched = []
     for name, path in _walk_folder(folder, globs, own):
         if os.path.isdir(path):
             cause = "is a folder, and is not read without a --glob that enters it"
-            listing.findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
+            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
         elif _is_drop_name(name, globs) and (os.path.isfile(path) or not os.path.exists(path)):
-            listing.paths.append(path)
+            drops.append(path)
         elif not globs or not os.path.isfile(path):
             cause = (
                 f"is not read: a drop is an ordinary file whose name ends in "
                 f"{', '.join(_DROP_SUFFIXES)}, or fits a --glob"
             )
-            listing.findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
+            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
         elif _strip_gz(name).lower().endswith(_READABLE_SUFFIXES):
             unmatched.append(name)
-    listing.findings.extend(_note_unmatched(unmatched))
-    return listing
+    return _Listing(drops, [*findings, *_note_unmatched(unmatched)])
 
 
 def _walk_folder(
@@ -8463,9 +8461,9 @@ def _walk_folder(
 
 
 def _may_enter(path: str, name: str, globs: Sequence[str]) -> bool:
-    inviting = [glob for glob in globs if _matches_glob(name, glob, as_folder=True)]
-    # Under **, a link could lead round in a circle.
-    return any("**" not in glob or not os.path.islink(path) for glob in inviting)
+    if os.path.islink(path):  # under **, it could lead round in a circle
+        globs = [glob for glob in globs if "**" not in glob]
+    return any(_matches_glob(name, glob, as_folder=True) for glob in globs)
 
 
 def _outputs_in(folder: str) -> Iterator[str]:
@@ -8473,7 +8471,7 @@ def _outputs_in(folder: str) -> Iterator[str]:
     for claims in filter(None, map(_claims_of, _manifests_in(folder))):
         if _classify(claims.output) == "output":
             yield claims.output
-        if claims.conformed and claims.knows_as_conformed(claims.conformed):
+        if claims.conformed and _hash_at(claims.conformed) in claims.conformed_hashes:
             yield claims.conformed
 
 
@@ -8494,7 +8492,8 @@ class _RunFiles(NamedTuple):
         out: _Path, conformed: _Path | None, contract: str | None, keep: _Path | None
     ) -> _RunFiles:
         output = os.fspath(out)
-        rows, home = (_if_given(os.fspath, path) for path in (conformed, keep))
+        rows = _if_given(os.fspath, conformed)
+        home = _if_given(os.fspath, keep)
         return _RunFiles(output, _manifest_path_for(output), rows, contract, home)
 
     def by_role(self) -> dict[str, str]:
@@ -8508,39 +8507,39 @@ class _Claims(NamedTuple):
     conformed: str | None = None
     conformed_hashes: Sequence[str] = ()
 
-    def knows_as_conformed(self, path: str) -> bool:
-        return any(_has_hash(path, sha256) for sha256 in self.conformed_hashes)
-
 
 def _claims_of(path: str) -> _Claims | None:
     """None if the manifest is absent, another program's, or too damaged to say."""
-    with suppress(LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
-        content: Any = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
-        output, *conformed = (
-            os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
-            for entry in _written_files(content)
-        )
-        if not conformed:
+
+    def real_path(entry: _File) -> str:
+        return os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
+
+    try:
+        content = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
+        output = real_path(content["output"])
+        if "conformed" not in content:
             return _Claims(output)
-        hashes = [content["conformed"]["sha256"], content["context"].get("replaced_conformed")]
-        return _Claims(output, conformed[0], hashes)
-    return None
+        conformed = content["conformed"]
+        hashes = [conformed["sha256"], content["context"].get("replaced_conformed", "")]
+        return _Claims(output, real_path(conformed), hashes)
+    except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
+        return None
 
 
 def _check_replaceable(files: _RunFiles, plan: _Plan) -> None:
     """Refuse to write over anything but an earlier run's files."""
-    written = [path for path in files[:3] if path is not None]
-    for path in (files.output, files.conformed):
-        if path is not None and (os.path.isdir(path) or not os.path.basename(path)):
+    conformed = _as_list(files.conformed)
+    for path in [files.output, *conformed]:
+        if os.path.isdir(path) or not os.path.basename(path):
             raise _usage_error("is a folder; --out and --conformed take a file", path)
+    written = [files.output, files.manifest, *conformed]
     if len({os.path.realpath(path).casefold() for path in written}) < len(written):
         raise _usage_error(
             "the output, its manifest and the conformed file each need a file name of their own"
         )
     claims = _claims_of(files.manifest)
     for path in filter(os.path.exists, written):
-        cause = _why_not_replaceable(path, files, claims, plan)
-        if cause:
+        if cause := _why_not_replaceable(path, files, claims, plan):
             raise _would_overwrite(path, cause)
 
 
@@ -8552,7 +8551,7 @@ def _why_not_replaceable(path: str, files: _RunFiles, claims: _Claims | None, pl
     if path == files.manifest:
         is_ours = _is_same_path(claims.output, files.output) if claims else _is_spoiled(files)
         return "" if is_ours else "is the manifest of something else"
-    if claims and claims.knows_as_conformed(path):
+    if claims and _hash_at(path) in claims.conformed_hashes:
         return ""
     if _reads_as_drop(path, plan):
         return "reads as a drop, which a run never replaces"
@@ -8561,16 +8560,15 @@ def _why_not_replaceable(path: str, files: _RunFiles, claims: _Claims | None, pl
 
 
 def _is_spoiled(files: _RunFiles) -> bool:
-    """Whether the manifest was ours: it is no JSON with something that ours never hold."""
+    """Whether a file in the manifest's place, which names no output, is a damaged one of ours."""
     if _classify(files.manifest) == "manifest":
         return True
     start = _read_start(files.manifest, 1 << 20)
-    is_foreign = len(start) == 1 << 20
-    with suppress(ValueError, RecursionError, TypeError):
-        is_foreign = any(
-            type(key) is not int and key not in [*_Manifest.__annotations__]
-            for key in json.loads(start)
-        )
+    try:
+        known = list(_Manifest.__annotations__)
+        is_foreign = any(type(key) is not int and key not in known for key in json.loads(start))
+    except (ValueError, RecursionError, TypeError):
+        is_foreign = len(start) == 1 << 20  # it may be JSON that goes on
     return not is_foreign and _classify(files.output) == "output"
 
 
@@ -8617,8 +8615,8 @@ def _save_run(
     contents = {files.output: result.output}
     if files.conformed is not None:
         contents[files.conformed] = result.conformed
-    is_refused = bool(_stops(findings))
-    folders = [] if is_refused else [os.path.dirname(path) for path in contents]
+    errors = _stops(findings)
+    folders = [] if errors else [os.path.dirname(path) for path in contents]
     recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
 
     with _locked(folders + _as_list(files.kept)):
@@ -8626,18 +8624,19 @@ def _save_run(
         source = _relative_name(batch.folder, files.kept or "")
         context = _describe_context(batch, files, result)
         manifest = _describe_run(result, list(map(recorded_name, contents)), _now(), context)
-        if not is_refused:
+        if not errors:
             _check_replaceable(files, result.plan)  # again, now that no other run can change them
             findings += _check_surroundings(result, batch, files, manifest["created_at"])
-            findings += _judge_night(home, manifest, result, source) if home else []
+            if home:
+                findings += _judge_night(home, manifest, result, source)
         if home and rules.refuses(findings):
-            _keep_refused(
-                home, result, source, rules.soften(findings), _arguments_of(batch, files, result)
-            )
+            arguments = _arguments_of(batch, files, result)
+            _keep_refused(home, result, source, rules.soften(findings), arguments)
         elif home:
             findings += _keep_night(home, manifest, result, source)
-            files = files._replace(kept=os.path.join(home.path, manifest["run_id"]))
-            context["kept"] = recorded_name(str(files.kept))
+            kept = os.path.join(home.path, manifest["run_id"])
+            files = files._replace(kept=kept)
+            context["kept"] = recorded_name(kept)
         findings = rules.judge(findings)
         # The manifest goes first: after a kill, it tells the next run which files are ours.
         _replace_all({files.manifest: _format_manifest(manifest), **contents})
@@ -8656,11 +8655,7 @@ def _arguments_of(batch: _Batch, files: _RunFiles, result: _Result) -> list[str]
 def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Context:
     folder = os.path.dirname(files.output)
     kept = zip(batch.sources, batch.kept.drops, strict=False)
-    standing = (
-        files.conformed
-        and os.path.isfile(files.conformed)
-        and _hash_file(files.conformed)["sha256"]
-    )
+    standing = _if_given(_hash_at, files.conformed)
     context = {
         "source": _relative_name(batch.folder, folder),
         "python": sys.version.split()[0],
@@ -8668,7 +8663,7 @@ def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Cont
         "kept_at": {source.name: drop.night.kept_at for source, drop in kept},
         "withdrawn": batch.kept.withdrawn,
         "contract": files.contract and _relative_name(files.contract, folder),
-        "replaced_conformed": standing != _sha256(result.conformed) and standing,
+        "replaced_conformed": None if standing == _sha256(result.conformed) else standing,
     }
     return cast(_Context, {key: value for key, value in context.items() if value})
 
@@ -8677,20 +8672,20 @@ def _check_surroundings(
     result: _Result, batch: _Batch, files: _RunFiles, created_at: str
 ) -> Iterator[Finding]:
     """What depends on the place or the day of a run, and so is in no manifest."""
-    drop_folders = {os.path.dirname(source.path) for source in batch.sources}
     yield from _check_place(files.output, [], "--out")
-    yield from _check_place(files.conformed, drop_folders, "--conformed")
+    if files.conformed:
+        drop_folders = {os.path.dirname(source.path) for source in batch.sources}
+        yield from _check_place(files.conformed, drop_folders, "--conformed")
     with suppress(LineageError):  # there may be no earlier run
         old = _load_run(files.manifest)
         yield from _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
     yield from _find_empty_days(result.ledger, created_at)
 
 
-def _check_place(path: str | None, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
-    if path is None:
-        return
+def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
     folder = os.path.realpath(os.path.dirname(path))
-    if any(map(_is_kept_run, accumulate(folder.split(os.sep), lambda a, b: a + os.sep + b))):
+    ancestors = accumulate(part + os.sep for part in folder.split(os.sep))
+    if any(map(_is_kept_run, ancestors)):
         cause = (
             f"lies inside a kept run, which should hold only its own files; move {flag} elsewhere"
         )
@@ -8703,15 +8698,15 @@ def _check_place(path: str | None, drop_folders: Iterable[str], flag: str) -> It
 def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
     old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
     for entry in result.inputs():
-        before = old_inputs.get(entry["name"])
-        if before and before["sha256"] != entry["sha256"]:
+        before = old_inputs.get(entry["name"], entry)
+        if before["sha256"] != entry["sha256"]:
             cause = (
                 f"was rewritten since run {old.manifest['run_id']}, "
-                f"which read {_size_of_input(before, old.params)}; "
-                f"it now has {_size_of_input(entry, result.plan.params)}"
+                f"which read {_size_of_input(before, old.params)}; it now has"
             )
-            finding = _finding("input_changed", "warn", cause, entry["name"])
-            yield _with_size(finding, entry["rows"], entry["amount_cents"] - before["amount_cents"])
+            finding = _drop_finding("input_changed", "warn", cause, entry, result.plan.params)
+            finding["amount_cents"] -= before["amount_cents"]
+            yield finding
 
 
 def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Finding]:
@@ -8721,15 +8716,11 @@ def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Find
     folder = old.source_folder()
     for entry in old.manifest["inputs"]:
         path = _resolve_name(folder, entry["name"])
-        places = product([folder, os.path.dirname(path)], batch.roots)
-        is_there = entry["sha256"] in hashes or os.path.exists(path)
-        if not is_there and any(starmap(_is_same_path, places)):
-            cause = (
-                f"is gone since run {old.manifest['run_id']}, which read "
-                f"{_size_of_input(entry, old.params)} from it; the total lacks them"
-            )
-            finding = _finding("input_gone", "warn", cause, entry["name"])
-            yield _with_size(finding, entry["rows"], entry["amount_cents"])
+        if entry["sha256"] in hashes or os.path.exists(path):
+            continue
+        if any(starmap(_is_same_path, product([folder, os.path.dirname(path)], batch.roots))):
+            cause = f"is gone since run {old.manifest['run_id']}, so the total lacks its"
+            yield _drop_finding("input_gone", "warn", cause, entry, old.params)
 
 
 # ==== 17. Nights ==================================================================================

@@ -165,3 +165,9 @@ def test_a_kept_run_never_shares_a_symbolic_link_to_a_live_drop():
     assert "kept_damaged" in kinds(report)
     assert not new_copy.is_symlink()
     assert not os.path.samefile(new_copy, drop)
+
+
+def test_an_output_elsewhere_is_not_in_the_kept_run_that_the_user_stands_in(home, monkeypatch):
+    out = Path("elsewhere.csv").resolve()
+    monkeypatch.chdir(home)
+    assert "output_in_kept_run" not in kinds(lineage.run("drops", out=out))
