@@ -7906,9 +7906,6 @@ class _Whereabouts(NamedTuple):
     today: _Source | None  # the file that stands for it now
     recorded: _Source | None  # a file that holds the recorded bytes
 
-    def is_intact(self) -> bool:
-        return self.status in ("ok", "renamed")
-
 
 class _Evidence(NamedTuple):
     folder: str
@@ -7928,32 +7925,30 @@ class _Evidence(NamedTuple):
 
 def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
     """Hash what stands in each recorded drop's place, and seek the bytes that are not there."""
-    if drops is not None and not os.path.isdir(drops):
-        cause = "is no folder; --drops names the folder where the drops are now"
-        raise _usage_error(cause, os.fspath(drops))
     folder = stored.source_folder() if drops is None else os.fspath(drops)
+    if drops is not None and not os.path.isdir(folder):
+        raise _usage_error("is no folder; --drops names the folder where the drops are now", folder)
     inputs = stored.manifest["inputs"]
     places = [_resolve_name(folder, entry["name"]) for entry in inputs]
-    beside = chain.from_iterable(map(_files_in, _distinct(map(os.path.dirname, places))))
-    nearby = chain(beside, _files_below(folder))
-    others = _FilesByHash(filterfalse(set(map(os.path.normpath, places)).__contains__, nearby))
+    taken = set(map(os.path.normpath, places))
+    parents = _distinct(map(os.path.dirname, places))
+    nearby = chain(chain.from_iterable(map(_files_in, parents)), _files_below(folder))
+    others = _FilesByHash(path for path in nearby if path not in taken)
     home = stored.kept_folder()
     kept = _FilesByHash(_files_below(os.path.join(home, "drops")) if home else [])
 
-    def locate(entry: _Input, path: str) -> _Whereabouts:
-        if os.path.isfile(path):
-            today = _Source(entry["name"], path, _hash_file(path)["sha256"])
-            if today.sha256 == entry["sha256"]:
-                return _Whereabouts(entry, "ok", today, today)
-            return _Whereabouts(entry, "modified", today, kept.find(entry) or others.find(entry))
-        renamed = others.take(entry)
-        return _Whereabouts(
-            entry, "renamed" if renamed else "missing", renamed, renamed or kept.find(entry)
-        )
-
     found = []
     for entry, path in zip(inputs, places, strict=True):
-        found.append(locate(entry, path))
+        today = _Source(entry["name"], path, _hash_at(path))
+        if today.sha256 == entry["sha256"]:
+            drop = _Whereabouts(entry, "ok", today, today)
+        elif today.sha256:
+            drop = _Whereabouts(entry, "modified", today, kept.find(entry) or others.find(entry))
+        elif renamed := others.take(entry):
+            drop = _Whereabouts(entry, "renamed", renamed, renamed)
+        else:
+            drop = _Whereabouts(entry, "missing", None, kept.find(entry))
+        found.append(drop)
         _show_progress("hashing drop", len(found), len(inputs))
     return _Evidence(folder, found)
 
@@ -7992,13 +7987,16 @@ def _rebuild_as_recorded(
 
 
 def _both_totals(stored: _StoredRun, rebuilt: _Result) -> str:
-    recorded = stored.manifest["ledger"].get("counted", _add_up(_Sum, []))["amount_cents"]
-    before, now = map(rebuilt.plan.money, [recorded, rebuilt.ledger.total()])
-    code = "" if stored.was_made_by_this_code() else ", and the code has changed"
-    shops = _describe_changes(
-        stored.read_amounts() or rebuilt.ledger.amounts(), rebuilt.ledger.amounts(), stored
+    money = rebuilt.plan.money
+    text = (
+        f": the recorded total is {money(stored.cents_of('counted'))}, "
+        f"the rebuilt one {money(rebuilt.ledger.total())}"
     )
-    return f": the recorded total is {before}, the rebuilt one {now}{code}{shops}"
+    if not stored.was_made_by_this_code():
+        text += ", and the code has changed"
+    if recorded := stored.read_amounts():
+        text += _describe_changes(recorded, rebuilt.ledger.amounts(), rebuilt.plan)
+    return text
 
 
 def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
@@ -8017,46 +8015,39 @@ class _ShopChange(TypedDict):
 class _Drift(NamedTuple):
     """Today's drops minus the record."""
 
-    by_drop: dict[str, int | None]  # None for a drop that can no longer be read
+    by_drop: dict[str, int | None]  # of the changed ones; None for one that can no longer be read
     by_shop: list[_ShopChange]
     by_fate: dict[str, int]  # where the money is not counted
     new_errors: list[Finding]  # in today's drops, and not in the rebuild
 
 
 def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> _Drift:
+    changed = [drop.input for drop in evidence.drops if drop.status in ("modified", "missing")]
     today = rebuilt
-    have_changed = not all(drop.is_intact() for drop in evidence.drops)
-    rebuilt_from_kept = have_changed and evidence.is_complete()
-    if rebuilt_from_kept or _stops(rebuilt.findings):
+    if (changed and evidence.is_complete()) or _stops(rebuilt.findings):
         # Without the contract, so that a drop that now breaks it still shows how its money moved.
         today = _build(evidence.todays_sources(), rebuilt.plan, "sum")
     errors = _stops(today.findings)
-    unreadable = {finding["file"] for finding in errors}
+    unreadable = {error["file"] for error in errors}
     amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs()}
-    by_drop: dict[str, int | None] = {}
-    for drop in evidence.drops:
-        name = drop.input["name"]
-        if drop.is_intact():
-            by_drop[name] = 0
-        elif name in unreadable:
-            by_drop[name] = None
-        else:
-            by_drop[name] = amounts.get(name, 0) - drop.input["amount_cents"]
+    by_drop = {}
+    for entry in changed:
+        name = entry["name"]
+        by_drop[name] = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
+    if errors:
+        known = {finding["message"] for finding in rebuilt.findings}
+        return _Drift(by_drop, [], {}, [error for error in errors if error["message"] not in known])
+
     before = _recorded_amounts(stored, rebuilt)
-    by_shop = [] if before is None or errors else _shop_changes(before, today.ledger.amounts())
-    by_fate = _uncounted_changes(stored, today) if have_changed and not errors else {}
-    known = {finding["message"] for finding in rebuilt.findings}
-    new_errors = [error for error in errors if error["message"] not in known]
-    return _Drift(by_drop, by_shop, by_fate, new_errors)
-
-
-def _uncounted_changes(stored: _StoredRun, today: _Result) -> dict[str, int]:
-    changes = {}
-    for fate, total in today.ledger.by_fate().items():
-        recorded = stored.manifest["ledger"].get(fate, _add_up(_Sum, []))
-        if fate != "counted" and total["amount_cents"] != recorded["amount_cents"]:
-            changes[fate] = total["amount_cents"] - recorded["amount_cents"]
-    return changes
+    by_shop = [] if before is None else _shop_changes(before, today.ledger.amounts())
+    by_fate = {
+        fate: cents
+        for fate, total in today.ledger.by_fate().items()
+        if changed
+        and fate != "counted"
+        and (cents := total["amount_cents"] - stored.cents_of(fate))
+    }
+    return _Drift(by_drop, by_shop, by_fate, [])
 
 
 def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | None:
@@ -8093,11 +8084,9 @@ def _check_figures(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
     names = [entry["name"] for entry in _written_files(recorded)]
     again = _describe_run(rebuilt, names, recorded["created_at"], recorded["context"])
     keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
-    keys += [
-        key
-        for key in ("output", "conformed")
-        if _identity(again).get(key) == _identity(recorded).get(key)
-    ]
+    for key in ("output", "conformed"):
+        if _identity(again).get(key) == _identity(recorded).get(key):  # or else the rebuild fails
+            keys.append(key)
     if stored.was_made_by_this_code():
         keys += ["findings", *(key for key in recorded if key not in again)]
         differing = [key for key in keys if again.get(key) != recorded.get(key)]
@@ -8140,23 +8129,23 @@ def _check_inputs(
     """`if_kept` is how much a changed drop matters where a kept copy stands in for it."""
     kept_folder = stored.kept_folder()
     for drop in evidence.drops:
-        name = drop.input["name"]
-        if drop.today and drop.status == "renamed":
-            cause = f"is now named {_path_to_text(drop.today.path)}, with the same bytes"
-            yield _finding("input_renamed", "warn", cause, name)
-        if drop.is_intact():
+        if drop.status == "ok":
             continue
+        name = drop.input["name"]
         kind = f"input_{drop.status}"
+        copy = drop.recorded and _path_to_text(drop.recorded.path)
+        if drop.status == "renamed":
+            yield _finding(kind, "warn", f"is now named {copy}, with the same bytes", name)
+            continue
         cause = _explain_changed_drop(drop, deltas.get(name), stored.params["decimals"])
-        if drop.recorded:
-            path = _path_to_text(drop.recorded.path)
-            copy = "the kept copy" if _kept_run_around(path) else f"its copy {path}"
-            yield _finding(kind, if_kept, f"{cause}; {copy} is used", name)
+        if copy:
+            which = "the kept copy" if _kept_run_around(copy) else f"its copy {copy}"
+            yield _finding(kind, if_kept, f"{cause}; {which} is used", name)
             continue
         yield _finding(kind, "stop", cause, name)
         if kept_folder:
-            copy = _resolve_name(kept_folder, f"drops/{name}")
-            yield _kept_damaged(copy, "stop", "it cannot stand in for the drop")
+            path = _resolve_name(kept_folder, f"drops/{name}")
+            yield _kept_damaged(path, "stop", "it cannot stand in for the drop")
 
 
 def _explain_changed_drop(drop: _Whereabouts, delta: int | None, decimals: int) -> str:
@@ -8183,10 +8172,9 @@ def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
         if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
             data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
             edited = _parse_output(data, stored.version())
-            finding["message"] += _describe_changes(rebuilt.ledger.amounts(), edited, stored)
+            finding["message"] += _describe_changes(rebuilt.ledger.amounts(), edited, rebuilt.plan)
         yield finding
-    if "conformed" in stored.manifest:
-        entry = stored.manifest["conformed"]
+    if entry := stored.manifest.get("conformed"):
         yield from _check_written_file(stored.path_of(entry["name"]), entry)
 
 
@@ -8200,21 +8188,18 @@ def _check_output_file(stored: _StoredRun) -> list[Finding]:
 
 
 def _check_written_file(path: str, entry: _Output) -> list[Finding]:
-    if not os.path.isfile(path):
+    sha256 = _hash_at(path)
+    if sha256 is None:
         return [_finding("output_missing", "stop", "is missing; `run` writes it again", path)]
-    if not _has_hash(path, entry["sha256"]):
-        cause = (
-            "is not the file that the run wrote: it was edited, or a run was killed while writing"
-        )
-        return [_finding("output_edited", "stop", cause, path)]
-    return []
+    cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
+    return [] if sha256 == entry["sha256"] else [_finding("output_edited", "stop", cause, path)]
 
 
-def _describe_changes(before: dict[str, int], after: dict[str, int], stored: _StoredRun) -> str:
-    signed = partial(_signed_money, decimals=stored.params["decimals"])
-    changes = _shop_changes(before, after)[:3]
+def _describe_changes(before: dict[str, int], after: dict[str, int], plan: _Plan) -> str:
+    decimals = plan.params["decimals"]
     return "".join(
-        f"; {_quote(one['shop'])} is off by {signed(one['delta_cents'])}" for one in changes
+        f"; {_quote(change['shop'])} is off by {_signed_money(change['delta_cents'], decimals)}"
+        for change in _shop_changes(before, after)[:3]
     )
 
 
@@ -8255,15 +8240,12 @@ def _verdict(
     passed["code"] = stored.was_made_by_this_code()  # even where that is tolerated
     findings = [*chain(*outcomes.values()), *drift.new_errors]
 
+    folder = evidence.folder
     todays = [os.path.normpath(source.path) for source in evidence.todays_sources()]
-    listed = (
-        _list_folder(evidence.folder, stored.globs()).paths
-        if os.path.isdir(evidence.folder)
-        else []
-    )
+    listed = _list_folder(folder, stored.globs()).paths if os.path.isdir(folder) else []
     in_folder = list(map(os.path.normpath, listed))
     for path in filterfalse(set(todays).__contains__, in_folder):
-        name = _relative_name(path, evidence.folder)
+        name = _relative_name(path, folder)
         findings.append(_finding("input_new", "note", "is not part of this run", name))
 
     commands: dict[str, list[str]] = {}
@@ -8271,13 +8253,14 @@ def _verdict(
         commands, damage = _kept_code_commands(stored)
         findings += damage
     if not passed["inputs"] and evidence.is_complete() and todays:
-        paths = [evidence.folder] if stored.globs() or in_folder == todays else todays
+        paths = [folder] if stored.globs() or in_folder == todays else todays
         today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
         commands["against"] = [
             _shell_command("run", *paths, "--like", stored.output_path, "--out", today),
             _shell_command("trace", today, "--against", stored.output_path),
         ]
 
+    statuses = {drop.input["name"]: drop.status for drop in evidence.drops}
     return _Verdict(
         ok=not _stops(findings),
         findings=findings,
@@ -8285,8 +8268,8 @@ def _verdict(
         params=stored.params,
         checks=passed,
         inputs=[
-            _DropStatus(name=name, status=drop.status, delta_cents=cents)
-            for drop, (name, cents) in zip(evidence.drops, drift.by_drop.items(), strict=False)
+            _DropStatus(name=name, status=status, delta_cents=drift.by_drop.get(name, 0))
+            for name, status in statuses.items()
         ],
         shops=drift.by_shop,
         uncounted=drift.by_fate,
@@ -8297,12 +8280,13 @@ def _verdict(
 def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
     """How to verify with the run's own code. That is the user's decision: we never run it."""
     folder = stored.kept_folder()
-    kept = stored if folder is None else _load_kept_run(folder)
-    script = kept.path_of("lineage.py") if kept else folder or ""
-    if kept and _has_hash(script, stored.manifest["code_sha256"]):
+    kept = _load_kept_run(folder) if folder else stored
+    script = kept.path_of("lineage.py") if kept else str(folder)
+    if kept and _hash_at(script) == stored.manifest["code_sha256"]:
         return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
-    is_kept = folder or _is_kept_run(stored.path_of("."))
-    return {}, [_kept_damaged(script, "warn", "do not run it")] if is_kept else []
+    if folder or _is_kept_run(stored.path_of(".")):
+        return {}, [_kept_damaged(script, "warn", "do not run it")]
+    return {}, []
 
 
 # ==== 16. Folders =================================================================================
@@ -10246,10 +10230,6 @@ def _hash_blocks(blocks: Iterable[bytes], name: str) -> _File:
         hasher.update(block)
         size += len(block)
     return _File(name=name, sha256=hasher.hexdigest(), bytes=size)
-
-
-def _has_hash(path: str, sha256: str) -> bool:
-    return _hash_at(path) == sha256
 
 
 def _hash_at(path: str) -> str | None:
