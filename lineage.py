@@ -12519,10 +12519,10 @@ def _main(argv: Sequence[str] | None = None) -> int:
     is_quiet = "--quiet" in words
     try:
         report, exit_code = _perform(words)
-        shown = (
-            found for found in report["findings"] if not is_quiet or found["severity"] != "note"
-        )
-        _print(sys.stderr, _render_findings(shown))
+        findings = report["findings"]
+        if is_quiet:
+            findings = [finding for finding in findings if finding["severity"] != "note"]
+        _print(sys.stderr, _render_findings(findings))
         if "--json" in words:
             _print(sys.stdout, _json_for_terminal(report) + "\n")
         elif not is_quiet:
@@ -12566,18 +12566,21 @@ def _parse_words(key: str, words: Any) -> Any:
         return words
     if not flag.form.startswith("path"):
         words = list(map(_decode_argument, words))
+    last = words[-1]
+    if key == "min_qty" and last.lower() == "none":
+        return None
     if flag.form == "integer":
-        number = int(words[-1]) if re.fullmatch("[-+]?[0-9]{1,30}", words[-1]) else words[-1]
-        return None if key == "min_qty" and words[-1].lower() == "none" else number
-    if key in _OPTIONS and [word.strip() for word in words] == ["none"]:
+        return int(last) if re.fullmatch("[-+]?[0-9]{1,30}", last) else last
+    if key in _OPTIONS and words == [last] and last.strip() == "none":
         return flag.default
     if flag.form not in ("pairs", "lists"):
-        return words if flag.form in _REPEATABLE_FORMS else words[-1]
+        return words if flag.form in _REPEATABLE_FORMS else last
     if not all("=" in word for word in words):
         raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
     pairs = [word.split("=", 1) for word in words]
-    lists = {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
-    return lists if flag.form == "lists" else dict(pairs)
+    if flag.form == "pairs":
+        return dict(pairs)
+    return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
 
 
 def _find_overruled_words(arguments: dict[str, Any]) -> Iterator[Finding]:
@@ -12612,8 +12615,12 @@ def _protect_values(words: Sequence[str]) -> list[str]:
 
 
 _FLAGS_WITH_SIGNED_VALUES = (
-    *("--shop", "--order", "--expect", "--where"),
-    *("--timezone", "--source-timezone"),
+    "--shop",
+    "--order",
+    "--expect",
+    "--where",
+    "--timezone",
+    "--source-timezone",
 )
 
 
