@@ -8906,7 +8906,8 @@ def _repeats_night(night: _Event, result: _Result) -> bool:
         return True
     if not night.stored or not night.stored.wrote(result.output):
         return False
-    sources = list(map(_Source, night.drops(), night.stored.kept_drops()))
+    names = (entry["name"] for entry in night.stored.manifest["inputs"])
+    sources = list(map(_Source, names, night.stored.kept_drops()))
     try:
         before = _build(sources, night.stored.plan())
     except (LineageError, OSError):
@@ -9374,8 +9375,9 @@ def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Itera
     for night in home.refused(withdrawn):
         cause = (
             f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
-            f"the total lacks it ({_newest_drops(night.inputs())}); "
-            f"`{night.command_to_rerun()}` reads it again"
+            f"its drops are not in the total ({_newest_drops(night.inputs())}). "
+            f"`{night.command_to_rerun()}` reads them again, and a drop's hash in {_WITHDRAWN} "
+            "dismisses it"
         )
         yield _finding("refused_night", "warn", cause)
 
@@ -9487,7 +9489,7 @@ def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Findi
     example = next((one for one in resent if one.dropped), resent[0])
     cause = (
         f"holds most of the orders of {example.old} ({_plural(len(resent), 'such version')}); "
-        f"those that it dropped still count ({plan.size(len(rows), ledger.money(rows))})"
+        f"those that it dropped, if any, still count ({plan.size(len(rows), ledger.money(rows))})"
     )
     is_summed = plan.params["duplicates"] == "sum"
     if is_summed or not has_ids:
@@ -9736,8 +9738,8 @@ class _Catalogue:
         ]
 
     def refused_night_at(self, source: str) -> _Event | None:
-        """The night whose drops were stored in this folder."""
-        nights = (event for event in self.events if event.is_refused and event.run_id in source)
+        """The latest night whose drops were stored in this folder."""
+        nights = (one for one in reversed(self.events) if one.is_refused and one.run_id in source)
         return next(nights, None)
 
     def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:

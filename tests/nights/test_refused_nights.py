@@ -126,6 +126,15 @@ def test_a_night_that_strict_refused_is_kept_and_reruns_as_printed():
     assert total() == (330, [])
 
 
+def test_bytes_that_were_refused_twice_take_the_later_nights_place():
+    refuse(1, BAD)
+    keep(2, {1: 40})
+    refuse(3, BAD)
+    assert rerun(4, SKIP).code == 0
+    amount, _ = total(bad_rows="skip")
+    assert amount == 20 + 300
+
+
 def test_a_night_that_is_mended_in_place_is_no_longer_refused():
     refuse(1, drop({1: "0.001", 2: 10}))
     assert listed("run_id") == []
