@@ -3656,26 +3656,31 @@ def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
 
 # No pattern here is possessive, since Python 3.11.0 to 3.11.4 match those wrongly.
-_YAML_QUOTED = r"""  " (?: [^"\\] | \\. )* "  |  ' (?: [^'] | '' )* ' (?! ' )  """
+_YAML_QUOTED = r"""  " (?: [^"\\] | \\[\s\S] )* "  |  ' (?: [^'] | '' )* ' (?! ' )  """
 _YAML_START = r"(?: [^-?:,\[\]{}\#&*!|>'\"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) )"  # of a plain scalar
-_YAML_KEY = (
-    rf"(?x) ( {_YAML_QUOTED} | {_YAML_START} (?: (?! \s\# ) . )*? ) [ \t]* : (?: [ \t]+ | $ )"
-)
-_YAML_GAP = r"(?: \s | (?<= \s ) \# [^\n]* (?! [^\n] ) )* (?! \s | (?<= \s ) \# )"
-_YAML_ITEM = rf"""(?xs) {_YAML_GAP}
+_YAML_KEY = rf"""
+    ( " (?: [^"\\\n] | \\. )* " | ' (?: [^'\n] | '' )* ' | {_YAML_START} (?: (?! \s\# ) . )*? )
+    [ \t]* : (?: [ \t]+ | $ )"""
+_YAML_SCALAR = rf"""{_YAML_QUOTED}
+    | {_YAML_START} (?: (?! [ \t\n]\# | :[ \t] | :$ ) [\s\S] )* (?<! [ \t\n] )"""
+_YAML_LINE_END = r"(?: [ \t]+ \# .* | [ \t]* $ )"
+_YAML_GAP = r"(?: \s | (?<= \s ) \# .* $ )* (?! \s | (?<= \s ) \# )"
+_YAML_ITEM = rf"""{_YAML_GAP} (?! , )
     (?P<item> {_YAML_QUOTED} | {_YAML_START} (?: (?! \s+ [\#,\]] | :[\s,\]] ) [^,\[\]{{}}] )* )?
-    {_YAML_GAP} (?P<end> [,\]] )"""
+    {_YAML_GAP} (?: , | (?P<last> \] ) )"""
+_YAML_BREAK = r"[ \t]*\n[ \t\n]*"
+_YAML_ESCAPE_OR_BREAK = r"""(?x)
+    \\ (?: x [0-9a-fA-F]{2}
+         | (?: u | U0000 ) (?! [dD][89a-fA-F] ) [0-9a-fA-F]{4}  # not half of a surrogate pair
+         | U (?: 000[1-9a-fA-F] | 0010 ) [0-9a-fA-F]{4}
+         | \n [ \t\n]*
+         | . )
+    | [ \t]* \n [ \t\n]*
+"""
 _YAML_ESCAPES = dict(
     zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True)
 )
-_YAML_BOOLEANS = {
-    **dict.fromkeys(["true", "yes", "on"], True),
-    **dict.fromkeys(["false", "no", "off"], False),
-}
-
-
-class _YamlError(ValueError):
-    lineno: int
+_YAML_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class _Unquoted(str):
@@ -3704,177 +3709,123 @@ def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
 
 
 class _YamlReader:
-    """Each `parent` is the indent of the key or dash that the value belongs to."""
+    """A cursor in the text. Each `parent` is the indent of the key or dash that owns the value."""
 
     def __init__(self, text: str) -> None:
-        self.lines = _unify_line_ends(text).split("\n")
+        self.text = _unify_line_ends(text)
         self.at = 0
 
     def read_document(self) -> Any:
-        self._skip_marker("---")
+        self._take_at(0, f"--- {_YAML_LINE_END}")
         document = self._read_block(parent=-1)
-        self._skip_marker("...")
+        self._take_at(0, rf"\.\.\. {_YAML_LINE_END}")
         if self._next_indent() >= 0:
-            is_marker = self.lines[self.at].startswith("---")
-            raise self._error("a second document" if is_marker else "this indentation")
+            raise self._error("a second document, a line that is no `key: value`, or its indent")
         return document or {}
 
-    def _error(self, what: str) -> _YamlError:
-        error = _YamlError(f"{what} on line {self.at + 1} is outside the YAML that is read")
-        error.lineno = self.at + 1
-        return error
+    def _error(self, what: str) -> ValueError:
+        """json's error is borrowed, because it turns a position into a line."""
+        return json.JSONDecodeError(f"{what} is outside the YAML that is read", self.text, self.at)
+
+    def _take(self, pattern: str, end: int = sys.maxsize) -> re.Match[str] | None:
+        """Move past the pattern, if it comes next."""
+        match = re.compile(f"(?mx){pattern}").match(self.text, self.at, end)
+        if match:
+            self.at = match.end()
+        return match
+
+    def _take_at(self, indent: int, pattern: str) -> re.Match[str] | None:
+        return self._take(pattern) if self._next_indent() == indent else None
 
     def _next_indent(self) -> int:
-        """Move on to the next line that has content. Returns -1 at the end."""
-        while self.at < len(self.lines):
-            line = self.lines[self.at]
-            if line.strip(" \t") and not line.lstrip(" \t").startswith("#"):
-                if re.match(" *[\t\u3000\u00a0]", line):
-                    raise self._error("indentation by a tab or a wide space")
-                return len(line) - len(line.lstrip(" "))
-            self.at += 1
-        return -1
+        """Move past blank lines and comments. Returns -1 at the end."""
+        self._take(r"(?: [ \t]* (?: \# .* )? $ \n? )* [ ]*")
+        if self._take("[\t\u3000\u00a0]"):
+            raise self._error("indentation by a tab or a wide space")
+        line_start = self.text.rfind("\n", 0, self.at) + 1
+        return self.at - line_start if self.at < len(self.text) else -1
 
-    def _looks_at(self, pattern: str, indent: int) -> re.Match[str] | None:
-        is_there = self._next_indent() == indent
-        return re.match(pattern, self.lines[self.at][indent:]) if is_there else None
-
-    def _skip_marker(self, marker: str) -> None:
-        if self._looks_at(rf"{re.escape(marker)}\s*(\s#.*)?$", 0):
-            self.at += 1
+    def _end_within(self, parent: int) -> int:
+        """Where the next line starts that is neither blank nor further in than the parent."""
+        outside = re.compile(rf"\n(?! {{{parent + 1}}})(?=.*\S)").search(self.text, self.at)
+        return outside.end() if outside else len(self.text)
 
     def _read_block(self, parent: int) -> Any:
         indent = self._next_indent()
         if indent <= parent:
             return None
-        if self._looks_at(r"-(\s|$)", indent):
-            return self._read_list(indent)
-        if self._looks_at(_YAML_KEY, indent):
-            return self._read_mapping(indent)
-        return self._read_value(indent, parent)
+        return self._read_list(indent) or self._read_mapping(indent) or self._read_value(parent)
 
     def _read_list(self, indent: int) -> list[Any]:
         items = []
-        while self._looks_at(r"-(\s|$)", indent):
-            self.lines[self.at] = self.lines[self.at].replace("-", " ", 1)
+        while self._take_at(indent, r"- (?! \S )"):
             items.append(self._read_block(indent))
         return items
 
     def _read_mapping(self, indent: int) -> dict[str, Any]:
         mapping = {}
-        while self._next_indent() == indent and not self._looks_at(r"(---|\.\.\.)(\s|$)", 0):
-            match = self._looks_at(_YAML_KEY, indent)
-            if not match:
-                raise self._error("a line that is no `key: value`")
+        while match := self._take_at(indent, _YAML_KEY):
             key = self._scalar(match[1])
             if key in mapping:
                 raise self._error(f"the repeated key {_quote(key)}")
-            start = indent + match.end()
-            if self.lines[self.at][start:].partition("#")[0]:
-                mapping[key] = self._read_value(start, indent)
-                continue
-            self.at += 1
-            is_flush_list = self._looks_at(r"-(\s|$)", indent)
-            mapping[key] = self._read_list(indent) if is_flush_list else self._read_block(indent)
+            if self._take(r"\# .* | $"):  # the value is on the lines below
+                mapping[key] = self._read_list(indent) or self._read_block(indent)
+            else:
+                mapping[key] = self._read_value(indent)
         return mapping
 
-    def _read_value(self, start: int, parent: int) -> Any:
-        text = self.lines[self.at][start:]
-        if text[0] in "|>":
-            return self._read_paragraphs(text, parent)
-        if text[0] not in "\"'[":
-            return self._read_unquoted(text, parent)
-        text = "\n".join([text, *self._lines_within(parent - 1 if text[0] == "[" else parent)])
-        value, end = self._parse_brackets(text) if text[0] == "[" else self._parse_quoted(text)
-        self.at += text.count("\n", 0, end)
-        if not re.match(r"[ \t]*(\n|$)|[ \t]+#", text[end:]):
-            raise self._error("text after a closing quote or bracket")
-        self.at += 1
+    def _read_value(self, parent: int) -> str | list[str]:
+        value: str | list[str]
+        if header := self._take(rf"(?P<style> [|>] ) (?P<ending> [-+]? ) {_YAML_LINE_END}"):
+            return self._read_paragraphs(header, parent)
+        if self._take(r"\["):
+            value = list(self._read_brackets(self._end_within(parent - 1)))
+        elif scalar := self._take(_YAML_SCALAR, self._end_within(parent)):
+            value = self._scalar(scalar[0])
+        else:
+            raise self._error("an anchor, alias or tag, braces, or an unclosed quote")
+        if not self._take(_YAML_LINE_END):
+            raise self._error('an unquoted ": ", a key indented too far, or text after a value')
         return value
 
-    def _lines_within(self, parent: int) -> list[str]:
-        """The lines after this one, as long as they are blank or further in than the parent."""
-        margin = " " * (parent + 1)
-        following = (self.lines[at] for at in range(self.at + 1, len(self.lines)))
-        return list(takewhile(lambda line: line.startswith(margin) or not line.strip(), following))
-
-    def _parse_quoted(self, text: str) -> tuple[str, int]:
-        match = re.match(f"(?xs){_YAML_QUOTED}", text)
-        if not match:
-            raise self._error("an unclosed quote")
-        return self._scalar(match[0]), match.end()
-
-    def _parse_brackets(self, text: str) -> tuple[list[str], int]:
-        items = []
-        position = 1
-        while True:
-            match = re.compile(_YAML_ITEM).match(text, position)
-            if not match or (not match["item"] and match["end"] == ","):
-                raise self._error("a list in brackets that is unclosed, or not of simple values")
+    def _read_brackets(self, end: int) -> Iterator[str]:
+        while match := self._take(_YAML_ITEM, end):
             if match["item"]:
-                items.append(self._scalar(match["item"]))
-            position = match.end()
-            if match["end"] == "]":
-                return items, position
+                yield self._scalar(match["item"])
+            if match["last"]:
+                return
+        raise self._error("a list in brackets that is unclosed, or not of simple values")
 
-    def _read_unquoted(self, text: str, parent: int) -> str:
-        if not re.match(f"(?x){_YAML_START}", text):
-            names = {"&": "an anchor", "*": "an alias", "!": "a tag", "{": "a mapping in braces"}
-            raise self._error(names.get(text[0], f"a value that starts with {text[0]}"))
-        parts = []
-        for line in [text, *self._lines_within(parent)]:
-            part, *comment = re.split(r"(?:^|[ \t])#", line, maxsplit=1)
-            if re.search(r":([ \t]|$)", part):
-                raise self._error(
-                    'a value with an unquoted ": ", or a key that is indented too far,'
-                )
-            parts.append(part)
-            self.at += 1
-            if comment:
-                break
-        return self._scalar("\n".join(parts).strip(" \t\n"))
-
-    def _read_paragraphs(self, header: str, parent: int) -> str:
-        match = re.fullmatch(r"([|>])([-+]?)(?:[ \t]+#.*|[ \t]*)", header)
-        if not match:
-            raise self._error(f"the block header {_quote(header)}")
-        first = next((line for line in self._lines_within(parent) if line.strip()), "")
-        margin = max(len(first) - len(first.lstrip(" ")), parent + 1)
-        lines = self._lines_within(margin - 1)
-        self.at += 1 + len(lines)
-        text = "\n".join(line[margin:] if first else "" for line in lines)
-        if lines and self.at < len(self.lines):
-            text += "\n"
-        body = text.rstrip("\n")
-        ending = {"-": "", "": text[len(body) :][: bool(body)], "+": text[len(body) :]}[match[2]]
-        if match[1] == ">":  # only lines at the margin are folded
+    def _read_paragraphs(self, header: re.Match[str], parent: int) -> str:
+        first = re.compile(r"\n( *).*\S").search(self.text, self.at, self._end_within(parent))
+        margin = len(first[1]) if first else len(self.text)
+        self.at = self._end_within(margin - 1)
+        text = re.sub(f"(?m)^.{{0,{margin}}}", "", self.text[header.end() + 1 : self.at])
+        if header["style"] == ">":  # only lines at the margin are folded
             between = r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])"
-            body = re.sub(between, lambda gap: gap[1] + (gap[2] or " "), body)
-        return body + ending
+            text = re.sub(between, lambda gap: gap[1] + (gap[2] or " "), text)
+        if header["ending"] == "+":
+            return text
+        body = text.rstrip("\n")
+        return text[: len(body) + 1] if body and not header["ending"] else body
 
     def _scalar(self, source: str) -> str:
-        gap = r"[ \t]*\n[ \t\n]*"
         if source[0] == '"':
-            escape = (
-                r"(?x) \\ (?: \n [ \t\n]* | (?: x | u\w\w | U(?: 000\w | 0010 )\w\w ) \w\w | . )"
-            )
-            escape = escape.replace(r"\w", "[0-9a-fA-F]")
-            return re.sub(f"{escape}|{gap}", self._resolve, source[1:-1])
-        text = re.sub(gap, self._resolve, source)
+            return re.sub(_YAML_ESCAPE_OR_BREAK, self._resolve, source[1:-1])
+        text = re.sub(_YAML_BREAK, self._resolve, source)
         return text[1:-1].replace("''", "'") if source[0] == "'" else _Unquoted(text)
 
     def _resolve(self, match: re.Match[str]) -> str:
         """What an escape, or a gap that holds line breaks, stands for."""
         text = match[0]
-        if text[0] != "\\":
-            return "\n" * (text.count("\n") - 1) or " "
-        if text[1] == "\n":
-            return "\n" * (text.count("\n") - 1)
-        if len(text) > 2 and not 0xD800 <= int(text[2:], 16) <= 0xDFFF:
+        if "\n" in text:
+            blank_lines = "\n" * (text.count("\n") - 1)
+            return blank_lines if text[0] == "\\" else blank_lines or " "
+        if len(text) > 2:
             return chr(int(text[2:], 16))
-        if text[1:] not in _YAML_ESCAPES:
+        if text[1] not in _YAML_ESCAPES:
             raise self._error(f"the escape {text}")
-        return _YAML_ESCAPES[text[1:]]
+        return _YAML_ESCAPES[text[1]]
 
 
 # ---- Iceberg tables as contracts -----------------------------------------------------------------
