@@ -132,7 +132,6 @@ from typing import (
     NamedTuple,
     NotRequired,
     ParamSpec,
-    Required,
     TypedDict,
     TypeVar,
     Union,
@@ -3530,42 +3529,42 @@ def _find_contract_file(path: _Path) -> str:
 
 def _load_contract(path: str) -> dict[str, Any]:
     content = _load_document(path, "contract", _contract_parser(path))
-    if not content:
-        raise _cannot_run("bad_contract", "is empty, so it would let every change pass", path)
     may_be_table = "format-version" in content or "manifest_version" in content
+    if not content:
+        raise _bad_contract(path, "is empty, so it would let every change pass")
     try:
         if content.get("format-version", 0) > _NEWEST_ICEBERG_FORMAT:
             cause = f"has a format-version above {_NEWEST_ICEBERG_FORMAT}, which is not supported"
-            raise _cannot_run("bad_contract", cause, path)
+            raise _bad_contract(path, cause)
         if "format-version" in content:
             content = _table_contract(content)
         elif "manifest_version" in content:
             content = content["params"]["contract"]
         faults = _contract_faults(content, may_be_table)
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        faults = [f"holds no readable schema ({type(error).__name__}: {error})"]
+        faults = [f"holds no readable schema ({error!r})"]
     if faults:
-        findings = [_finding("bad_contract", "stop", fault, path) for fault in faults]
-        raise LineageError(_cap_findings(findings), exit_code=2)
+        raise _bad_contract(path, *faults)
     return content
+
+
+def _bad_contract(path: str, *faults: str) -> LineageError:
+    findings = (_finding("bad_contract", "stop", fault, path) for fault in faults)
+    return LineageError(_cap_findings(findings), exit_code=2)
 
 
 def _contract_parser(path: str) -> Callable[[str], Any]:
     """Each leaves fractions and dates as text, which is how params holds them."""
-    parsers = {
-        ".toml": _parse_toml,
-        ".yml": _parse_yaml_contract,
-        ".yaml": _parse_yaml_contract,
-        ".json": _parse_contract_json,
-        ".json.gz": _parse_contract_json,
-    }
-    for suffix, parse in parsers.items():
-        if path.lower().endswith(suffix):
-            return parse
-    if os.path.isfile(path) and _read_start(path, 50).split()[:2] == [b"{", b'"manifest_version":']:
+    name = path.lower()
+    if name.endswith(".toml"):
+        return _parse_toml
+    if name.endswith((".yml", ".yaml")):
+        return _parse_yaml_contract
+    if name.endswith((".json", ".json.gz")):
         return _parse_contract_json
-    cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
-    raise _cannot_run("bad_contract", cause, path)
+    if os.path.isfile(path) and re.match(rb'\s*{\s+"manifest_version":', _read_start(path, 50)):
+        return _parse_contract_json
+    raise _bad_contract(path, "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table")
 
 
 def _parse_toml(text: str) -> Any:
@@ -3608,23 +3607,20 @@ def _field_faults(
         return faults
     kind = _field_type(field)
     is_optional = is_optional or field.get("nullable", False)
-    unsupported = (
-        f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
-    )
-    if not may_be_table and kind not in _FILE_TYPES:
-        return [f"{unsupported} (use {', '.join(_FILE_TYPES)})"]
-    if not is_optional and not _is_supported_type(kind):
-        return [unsupported]
+    is_usable = (is_optional or _is_supported_type(kind)) if may_be_table else kind in _FILE_TYPES
+    if not is_usable:
+        cause = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
+        return [cause if may_be_table else f"{cause} (use {', '.join(_FILE_TYPES)})"]
     parts = field.get("fields", [])
     expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
     if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
         return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
     for index, part in enumerate(parts):
         faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table, is_optional)
-    return faults or [f"{path}.{fault}" for fault in _rule_faults(field)]
+    return faults or [f"{path}.{fault}" for fault in _rule_faults(field, kind)]
 
 
-def _rule_faults(field: _Field) -> Iterator[str]:
+def _rule_faults(field: _Field, kind: str) -> Iterator[str]:
     rules = {}
     for rule in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
         try:
@@ -3633,24 +3629,20 @@ def _rule_faults(field: _Field) -> Iterator[str]:
             yield f"{rule} {_json_text(field.get(rule))} {error}"
     if not field["name"].strip():
         yield "name is blank"
-    yield from _bound_faults(rules, _field_type(field))
-    if "default" in field:
-        caster = _Caster(_Notation())
-        caster.cast(_ABSENT, field, field["name"])
-        yield from (f"default: {breach.column} {breach.cause}" for breach in caster.breaches)
-
-
-def _bound_faults(rules: dict[str, list[Any]], kind: str) -> Iterator[str]:
     if "median" in rules:
         ends = rules["median"]
-        if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends[0] > ends[1]:
+        if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends != sorted(ends):
             yield "median must be [low, high], on a number"
-    if "max_null_rate" in rules and not 0 <= rules["max_null_rate"][0] <= 1:
+    if not all(0 <= rate <= 1 for rate in rules.get("max_null_rate", [])):
         yield "max_null_rate must be from 0 to 1"
     if rules.keys() & {"min", "max"} and kind in ("string", "boolean"):
         yield "min and max need a type with an order"
-    if "min" in rules and "max" in rules and rules["min"] > rules["max"]:
+    if "max" in rules and rules.get("min", []) > rules["max"]:
         yield "min must not be above max"
+    if "default" in field:
+        caster = _Caster(_Notation(), [])
+        caster.cast(_ABSENT, field, field["name"])
+        yield from (f"default: {breach.column} {breach.cause}" for breach in caster.breaches)
 
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
@@ -3849,18 +3841,17 @@ def _newest_table_metadata(table: str) -> str:
             metadata = _peek_at_document(path) or {}
             # A commit that lost a race leaves a second file with the same number.
             ages[path] = (int(match["version"] or -1), str(metadata.get("last-updated-ms")))
-            uuids.add(str(metadata.get("table-uuid") or ""))
+            if uuid := metadata.get("table-uuid"):
+                uuids.add(str(uuid))
     if not ages:
-        cause = "is no Iceberg table: it holds no *.metadata.json file"
-        raise _cannot_run("bad_contract", cause, folder)
-    uuids.discard("")
+        raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
     if len(uuids) > 1:
-        cause = (
+        raise _bad_contract(
+            folder,
             f"holds the metadata of several tables (table-uuid {_quote_list(sorted(uuids))}); "
-            "name the current *.metadata.json file with --contract"
+            "name the current *.metadata.json file with --contract",
         )
-        raise _cannot_run("bad_contract", cause, folder)
-    return max(ages, key=lambda path: ages[path])
+    return max(ages, key=ages.__getitem__)
 
 
 def _table_field_names(contract: _Json | None) -> list[str]:
@@ -3890,12 +3881,13 @@ def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fields_with_ids(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict) and node.keys() >= {"id", "name"}:
-        yield node
-    for child in (
-        node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    ):
-        yield from _fields_with_ids(child)
+    if isinstance(node, dict):
+        if "id" in node and "name" in node:
+            yield node
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _fields_with_ids(child)
 
 
 def _current_schema(metadata: dict[str, Any]) -> Any:
@@ -3910,18 +3902,17 @@ def _table_fields(sources: list[Any], versions: dict[int, list[Any]]) -> Iterato
     taken = {_column_key(source["name"]) for source in sources}
     for source in sources:
         kind = source["type"]
-        type_name = re.sub(
-            "^timestamp$", "timestamp_ntz", kind if isinstance(kind, str) else kind["type"]
-        )
+        type_name = kind if isinstance(kind, str) else kind["type"]
         field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
-        older = {
-            _column_key(old["name"]): old["name"] for old in versions.get(source.get("id"), [])
-        }
-        if older.keys() - taken:
-            field["aliases"] = [older[key] for key in older if key not in taken]
+        if type_name == "timestamp":  # it must have no zone, while a contract file's may
+            field["type"] = "timestamp_ntz"
+        names = [version["name"] for version in versions.get(source.get("id"), [])]
+        older = {_column_key(name): name for name in names if _column_key(name) not in taken}
+        if older:
+            field["aliases"] = list(older.values())
             taken.update(older)
-        if _table_type_parts(kind):
-            field["fields"] = list(_table_fields(_table_type_parts(kind), versions))
+        if parts := _table_type_parts(kind):
+            field["fields"] = list(_table_fields(parts, versions))
         if source.get("write-default") is not None:
             field["default"] = _table_default(source["write-default"], kind)
         yield field
@@ -3947,9 +3938,10 @@ def _table_default(value: Any, kind: Any) -> Any:
     if kind["type"] == "list":
         return [_table_default(item, kind["element"]) for item in value]
     if kind["type"] == "map":
-        keys = [_table_default(key, kind["key"]) for key in value["keys"]]
-        items = [_table_default(item, kind["value"]) for item in value["values"]]
-        return [{"key": key, "value": item} for key, item in zip(keys, items, strict=False)]
+        return [
+            {"key": _table_default(key, kind["key"]), "value": _table_default(item, kind["value"])}
+            for key, item in zip(value["keys"], value["values"], strict=False)
+        ]
     given = [part for part in parts if str(part["id"]) in value]
     return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
 
@@ -4005,10 +3997,13 @@ class _Contract(TypedDict, total=False):
     on_change: dict[_BreachKind, _Reaction]
 
 
-class _FileField(TypedDict, total=False):
+class _NamedField(TypedDict):
+    name: str
+
+
+class _FileField(_NamedField, total=False):
     """A column, as a contract file may describe it."""
 
-    name: Required[str]
     aliases: list[str]
     type: str
     unit: str
@@ -4052,13 +4047,13 @@ def _field_type(field: _Field) -> str:
     return field.get("type", "decimal" if has_numeric_rule else "string")
 
 
-def _rule_values(field: _Json, rule: str) -> list[Any]:
-    """The value or values of a rule, ready to be compared with the field's cells."""
-    kind = _field_type(cast(_Field, field))
+def _rule_values(field: _Field, rule: str) -> list[Any]:
+    """A rule's values, ready to be compared with cells. There are none if the field lacks it."""
+    kind = _field_type(field)
     if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
         kind = "decimal"
-    values = field[rule] if isinstance(field[rule], list) else [field[rule]]
-    return [_cast_scalar(_clean_text(_json_cell(value)), kind, _Notation()) for value in values]
+    texts = map(_json_cell, _as_list(field.get(rule)))
+    return [_cast_scalar(_clean_text(text), kind, _Notation()) for text in texts]
 
 
 # ---- Holding a drop against its contract ---------------------------------------------------------
@@ -4069,7 +4064,10 @@ def _enforce_contract(
 ) -> tuple[bytes, list[Finding]]:
     """The conformed rows, if they were asked for, and the findings. `rows` counts bad rows too."""
     contract = cast(_Contract, plan.params["contract"])
-    breaches = [*_check_column_names(table, rows, plan), *_check_row_count(rows, contract)]
+    breaches = [
+        *_check_column_names(table, rows, contract, plan),
+        *_check_row_count(rows, contract),
+    ]
     columns = {}
     for field in _contract_fields(contract):
         name = field["name"]
@@ -4079,10 +4077,10 @@ def _enforce_contract(
             if field == _amount_field(plan):
                 breaches += _check_shop_medians(table, columns[name], field, plan)
         else:
-            columns[name] = [_Caster(_Notation()).cast(_ABSENT, field, name)] * len(table.lines)
+            columns[name] = [_Caster(_Notation(), []).cast(_ABSENT, field, name)] * len(table.lines)
     if conform:
         breaches = _with_dropped_fields(breaches, table, contract)
-    findings = [_breach_finding(breach, table, plan) for breach in breaches]
+    findings = [_breach_finding(breach, table.file, contract, plan) for breach in breaches]
     if not conform or _stops(findings):
         return b"", findings
     return _format_conformed(columns, len(table.lines)), findings
@@ -4095,16 +4093,20 @@ def _format_conformed(columns: dict[str, list[Any]], rows: int) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Breach]:
+def _check_column_names(
+    table: _Table, rows: int, contract: _Contract, plan: _Plan
+) -> Iterator[_Breach]:
     """The columns that are missing or new. A missing one was renamed if a new one fits it."""
-    contract = cast(_Contract, plan.params["contract"])
-    known = {*chain(*plan.aliases.values()), *map(_column_key, contract.get("known_columns", []))}
-    known.update(_exact_key(name) for names in plan.table_fields.values() for name in names)
+    known = {
+        *chain(*plan.aliases.values()),
+        *map(_column_key, contract.get("known_columns", [])),
+        *map(_exact_key, _table_field_names(contract)),
+    }
     new_names = [name for key, name in table.names.items() if key not in known]
-    for name, field in _required_columns(plan).items():
+    for name, field in _required_columns(contract, plan).items():
         if table.find(name):
             continue
-        new_name = _likely_new_name(table, field, new_names, plan) if field else None
+        new_name = field and _likely_new_name(table, field, new_names, plan)
         if new_name:
             new_names.remove(new_name)
             cause = (
@@ -4118,9 +4120,8 @@ def _check_column_names(table: _Table, rows: int, plan: _Plan) -> Iterator[_Brea
         yield _Breach("add_column", name, "is new", table.count_filled(name))
 
 
-def _required_columns(plan: _Plan) -> dict[str, _Field | None]:
+def _required_columns(contract: _Json, plan: _Plan) -> dict[str, _Field | None]:
     """The columns that the contract or the run needs, with the contract's field for each."""
-    contract = plan.params["contract"] or {}
     fields = {key: field for field in _contract_fields(contract) for key in _field_keys(field)}
     required = {field["name"]: field for field in contract.get("required_columns", [])}
     for name in plan.needed:
@@ -4138,22 +4139,23 @@ def _likely_new_name(table: _Table, field: _Field, new_names: list[str], plan: _
 
 
 def _check_row_count(rows: int, contract: _Contract) -> Iterator[_Breach]:
-    limits: Mapping[Any, int] = contract.get("row_count", {})
-    for rule, is_beyond in (("daily_min", lt), ("daily_max", gt)):
-        if rule in limits and is_beyond(rows, limits[rule]):
-            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limits[rule]:,}"
+    for rule, limit in contract.get("row_count", {}).items():
+        is_beyond = lt if rule == "daily_min" else gt
+        if is_beyond(rows, limit):
+            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limit:,}"
             yield _Breach("row_count", None, cause, rows)
 
 
 class _CastColumn(NamedTuple):
-    table: _Table
-    name: str  # in the table
-    field: _Field
+    name: str  # in the contract
+    lines: Sequence[int]
+    cells: list[str]
     values: list[Any]  # None where the cell is blank, or does not fit
     present: list[Any]  # the values that are not None
 
-    def breach(self, kind: _BreachKind, indexes: list[int], cause: str) -> _Breach:
-        return _Breach(kind, self.field["name"], cause, len(indexes), self.table.lines[indexes[0]])
+    def breach(self, kind: _BreachKind, indexes: Iterable[int], cause: str) -> _Breach:
+        lines = [self.lines[index] for index in indexes]
+        return _Breach(kind, self.name, cause, len(lines), lines[0])
 
 
 def _check_column(
@@ -4162,94 +4164,80 @@ def _check_column(
     """Cast a column, and hold its values against the field's rules."""
     values, breaches = _cast_column(table, name, field, plan)
     present = [value for value in values if value is not None]
-    column = _CastColumn(table, name, field, values, present)
-    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate, _check_median):
-        breaches += check(column)
+    column = _CastColumn(field["name"], table.lines, table.column(name), values, present)
+    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate):
+        breaches += check(column, field)
+    if why := _why_unit_changed(present, field):
+        breaches.append(_Breach("change_unit", field["name"], why, len(present)))
     return values, breaches
 
 
-def _check_range(column: _CastColumn) -> Iterator[_Breach]:
+def _check_range(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
     for rule, extreme, is_beyond in (("min", min, lt), ("max", max, gt)):
-        if rule not in column.field or not column.present:
-            continue
-        (bound,) = _rule_values(column.field, rule)
-        if is_beyond(extreme(column.present), bound):
-            beyond = {value for value in column.present if is_beyond(value, bound)}
-            indexes = list(_indexes_of(beyond, column.values))
-            cause = f"{column.values[indexes[0]]} is beyond the {rule} of {column.field.get(rule)}"
-            yield column.breach("range", indexes, cause)
+        for bound in _rule_values(field, rule):
+            if is_beyond(extreme(column.present, default=bound), bound):
+                beyond = [value for value in column.present if is_beyond(value, bound)]
+                cause = f"{beyond[0]} is beyond the {rule} of {field.get(rule)}"
+                yield column.breach("range", _indexes_of(set(beyond), column.values), cause)
 
 
-def _check_unique(column: _CastColumn) -> Iterator[_Breach]:
-    if not column.field.get("unique") or len(set(column.present)) == len(column.present):
+def _check_unique(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
+    if not field.get("unique") or len(set(column.present)) == len(column.present):
         return
-    first_indexes: dict[Any, int] = {}
-    repeats = []
-    for index, value in enumerate(column.values):
-        if value is not None and first_indexes.setdefault(value, index) != index:
-            repeats.append(index)
+    firsts: dict[Any, int] = {}
+    repeats = [
+        index
+        for index, value in enumerate(column.values)
+        if value is not None and firsts.setdefault(value, index) != index
+    ]
     value = column.values[repeats[0]]
-    first_line = column.table.lines[first_indexes[value]]
-    cause = f"{_quote(str(value))} is also on line {first_line}, and must be unique"
+    cause = (
+        f"{_quote(str(value))} is also on line {column.lines[firsts[value]]}, and must be unique"
+    )
     yield column.breach("unique", repeats, cause)
 
 
-def _check_allowed(column: _CastColumn) -> Iterator[_Breach]:
-    if "allowed" not in column.field:
-        return
-    new_values = set(column.present) - set(_rule_values(column.field, "allowed"))
-    if new_values:
-        new = _quote_list(sorted(map(str, new_values)))
-        allowed = _quote_list(map(str, column.field["allowed"]))
-        indexes = list(_indexes_of(new_values, column.values))
-        yield column.breach(
-            "add_allowed_value", indexes, f"has the new value {new}; allowed: {allowed}"
+def _check_allowed(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
+    if "allowed" in field and (new := set(column.present) - set(_rule_values(field, "allowed"))):
+        cause = (
+            f"has the new value {_quote_list(sorted(map(str, new)))}; "
+            f"allowed: {_quote_list(map(str, field['allowed']))}"
         )
+        yield column.breach("add_allowed_value", _indexes_of(new, column.values), cause)
 
 
-def _check_null_rate(column: _CastColumn) -> Iterator[_Breach]:
-    field = column.field
+def _check_null_rate(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
     rows = len(column.values)
-    if "max_null_rate" not in field or field.get("nullable") is False:
-        return
-    if len(column.present) == rows:
-        return
-    cells = column.table.column(column.name)
-    blanks = [index for index, cell in enumerate(cells) if not cell.strip()]
-    (rate,) = _rule_values(field, "max_null_rate")
-    allowed, among = rate.as_integer_ratio()
-    if len(blanks) * among > allowed * rows:
-        share = len(blanks) / rows
-        cause = f"is empty in {share:.1%} of rows; max_null_rate is {field['max_null_rate']}"
-        yield column.breach("null", blanks, cause)
-
-
-def _check_median(column: _CastColumn) -> Iterator[_Breach]:
-    if "median" in column.field and column.present:
-        cause = _why_unit_changed(column.present, column.field)
-        if cause:
-            yield _Breach("change_unit", column.field["name"], cause, len(column.present))
+    for rate in _rule_values(field, "max_null_rate"):
+        if field.get("nullable", True) and len(column.present) < rows:
+            blanks = list(_indexes_of({""}, map(str.strip, column.cells)))
+            allowed, among = rate.as_integer_ratio()
+            if len(blanks) * among > allowed * rows:
+                cause = f"is empty in {len(blanks) / rows:.1%} of rows; max_null_rate is {rate}"
+                yield column.breach("null", blanks, cause)
 
 
 def _check_shop_medians(
     table: _Table, amounts: list[Any], field: _Field, plan: _Plan
 ) -> Iterator[_Breach]:
     """One shop's change of unit barely moves the drop's median."""
-    present = [amount for amount in amounts if amount is not None]
-    if "median" not in field or not present or _why_unit_changed(present, field):
+    with_amount = [index for index, amount in enumerate(amounts) if amount is not None]
+    if "median" not in field or _why_unit_changed(_look_up_all(with_amount, amounts), field):
         return
     shops = _clean_texts(table.column(plan.roles["shop"]))
-    with_amount = (index for index, amount in enumerate(amounts) if amount is not None)
     for shop, indexes in _group_by(shops.__getitem__, with_amount).items():
         if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
-            cause = _why_unit_changed(_look_up_all(indexes, amounts), field)
-            if cause:
-                cause = f"of the shop {_quote(shop)} {cause}"
-                line = table.lines[indexes[0]]
-                yield _Breach("shop_unit", field["name"], cause, len(indexes), line)
+            why = _why_unit_changed(_look_up_all(indexes, amounts), field)
+            if why:
+                cause = f"of the shop {_quote(shop)} {why}"
+                yield _Breach(
+                    "shop_unit", field["name"], cause, len(indexes), table.lines[indexes[0]]
+                )
 
 
 def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
+    if "median" not in field or not values:
+        return None
     low, high = _rule_values(field, "median")
     below = sum(map(low.__gt__, values))
     above = sum(map(high.__lt__, values))
@@ -4277,18 +4265,16 @@ def _with_dropped_fields(
     """Add each field that the conformed file will lack, in place of a mere note that it is new."""
     defined = [field["name"] for field in _contract_fields(contract)]
     undefined = {name: table.count_filled(name) for name in table.names_other_than(defined)}
+    is_mere_note = _breach_severity("add_column", contract) == "note"
+    kept = []
     for breach in breaches:
-        if breach.kind == "add_column":
+        if breach.kind == "add_column" and breach.rows:
             undefined[str(breach.column)] = breach.rows
-    dropped = {path: rows for path, rows in undefined.items() if rows}
-    if _breach_severity("add_column", contract) == "note":
-        breaches = [
-            breach
-            for breach in breaches
-            if breach.kind != "add_column" or breach.column not in dropped
-        ]
+            if is_mere_note:
+                continue
+        kept.append(breach)
     cause = "is not in the contract, so the conformed file lacks it"
-    return breaches + [_Breach("dropped_field", path, cause, n) for path, n in dropped.items()]
+    return kept + [_Breach("dropped_field", path, cause, n) for path, n in undefined.items() if n]
 
 
 def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
@@ -4296,24 +4282,22 @@ def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
     return "note" if reaction == "pass" else reaction
 
 
-def _breach_finding(breach: _Breach, table: _Table, plan: _Plan) -> Finding:
+def _breach_finding(breach: _Breach, file: str, contract: _Contract, plan: _Plan) -> Finding:
     """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
-    contract = cast(_Contract, plan.params["contract"])
-    affects = _outputs_affected_by(breach.column, plan)
-    what = breach.cause
-    if breach.column:
-        what = f"{breach.column} {breach.cause} ({_plural(breach.rows, 'row')})"
+    kind, column, cause, rows, line = breach
+    affects = _outputs_affected_by(column, plan)
+    owner = contract.get("owner")
     sentences = {
-        breach.kind: what,
-        "Agreed": contract.get("change_policy", {}).get(breach.kind),
+        kind: f"{column} {cause} ({_plural(rows, 'row')})" if column else cause,
+        "Agreed": contract.get("change_policy", {}).get(kind),
         "Affects": ", ".join(affects) or "no output column",
-        "Owner": contract.get("owner"),
+        "Owner": owner,
     }
     message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
-    lacks_needed_column = affects and breach.kind in ("drop_column", "rename_column")
-    severity = "stop" if lacks_needed_column else _breach_severity(breach.kind, contract)
-    finding = _finding(breach.kind, severity, message, table.file, breach.line, breach.column)
-    return finding | {"rows": breach.rows, "affects": affects, "owner": contract.get("owner")}
+    lacks_needed_column = affects and kind in ("drop_column", "rename_column")
+    severity = "stop" if lacks_needed_column else _breach_severity(kind, contract)
+    finding = _finding(kind, severity, message, file, line, column)
+    return finding | {"rows": rows, "affects": affects, "owner": owner}
 
 
 def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
@@ -4333,31 +4317,19 @@ def _amount_field(plan: _Plan) -> _Field | None:
 # ---- Casts, which check a type and conform a value in one step -----------------------------------
 
 _NUMERIC_TYPES = ("int", "long", "float", "double", "decimal")  # as prefixes
-_NESTED_TYPES = ("struct", "list", "map")
-
-
 _FILE_TYPES = ("string", "integer", "decimal", "boolean", "date", "timestamp")
-# Iceberg's timestamp must have no zone, while a contract file's may. So it becomes timestamp_ntz.
-
-
-_TABLE_TYPES = (
-    *_FILE_TYPES,
-    *_NESTED_TYPES,
-    *("int", "long", "float", "double", r"decimal\(\d\d?, ?\d\d?\)"),
-    *("time", "timestamp_ntz", "timestamptz", "uuid"),
-)
+_SUPPORTED_TYPE = r"""(?x)
+    string | boolean | uuid | int | integer | long | float | double
+    | decimal | decimal \( \d\d? , [ ]? \d\d? \)
+    | date | time | timestamp | timestamp_ntz | timestamptz
+    | struct | list | map
+"""
+_INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
 
 
 @cache
 def _is_supported_type(kind: str) -> bool:
-    return bool(re.fullmatch("|".join(_TABLE_TYPES), kind))
-
-
-_INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
-_BOOLEANS = {
-    **dict.fromkeys(["true", "t", "yes", "1"], True),
-    **dict.fromkeys(["false", "f", "no", "0"], False),
-}
+    return bool(re.fullmatch(_SUPPORTED_TYPE, kind))
 
 
 def _cast_column(
@@ -4374,13 +4346,14 @@ def _cast_column(
             return plain, []
 
     def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
-        caster = _Caster(notation)
+        caster = _Caster(notation, [])
         return caster.cast(_cell_value(cell), field, field["name"]), caster.breaches
 
     outcomes = _convert_cached(cast_cell, cells)
     values = [value for value, _ in outcomes]
     by_line = zip(table.lines, outcomes, strict=True)
-    return values, _merge_breaches({line: breaches for line, (_, breaches) in by_line if breaches})
+    found = ((line, breach) for line, (_, breaches) in by_line if breaches for breach in breaches)
+    return values, list(_merge_breaches(found))
 
 
 def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
@@ -4406,24 +4379,22 @@ def _cell_value(cell: str) -> Any:
     return _clean_text(cell) or None
 
 
-def _merge_breaches(by_line: dict[int, list[_Breach]]) -> list[_Breach]:
-    """One breach for each kind and path: the first, with the number of rows that have one."""
-    firsts: dict[tuple[str, str | None], _Breach] = {}
-    rows: Counter[tuple[str, str | None]] = Counter()
-    for line, breaches in by_line.items():
-        rows.update({(breach.kind, breach.column) for breach in breaches if breach.rows})
-        for breach in breaches:
-            if (breach.kind, breach.column) not in firsts:
-                firsts[breach.kind, breach.column] = breach._replace(line=line)
-    return [breach._replace(rows=rows[group]) for group, breach in firsts.items()]
+def _merge_breaches(found: Iterable[tuple[int, _Breach]]) -> Iterator[_Breach]:
+    """One breach for each kind and path: the first, with the number of lines that have one."""
+    groups = defaultdict(list)
+    for line, breach in found:
+        groups[breach.kind, breach.column].append((line, breach))
+    for group in groups.values():
+        first_line, first = group[0]
+        lines = {line for line, breach in group if breach.rows}
+        yield first._replace(line=first_line, rows=len(lines))
 
 
-class _Caster:
+class _Caster(NamedTuple):
     """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
 
-    def __init__(self, notation: _Notation, breaches: list[_Breach] | None = None) -> None:
-        self.notation = notation
-        self.breaches = [] if breaches is None else breaches
+    notation: _Notation
+    breaches: list[_Breach]
 
     def cast(self, value: Any, field: _Field, path: str) -> Any:
         kind = _field_type(field)
@@ -4435,7 +4406,7 @@ class _Caster:
                 self.breaches.append(_Breach("null", path, "is empty, and may not be"))
             return None
         try:
-            if kind in _NESTED_TYPES:
+            if kind in ("struct", "list", "map"):
                 return self._cast_nested(value, kind, field.get("fields", []), path)
             return _cast_scalar(_json_cell(value), kind, self.notation)
         except (ValueError, OverflowError, RecursionError) as error:
@@ -4464,6 +4435,7 @@ class _Caster:
         return entries
 
     def _cast_struct(self, value: dict[str, Any], fields: list[_Field], path: str) -> Any:
+        """An exact name matches first. A field that has none takes a like one that is left over."""
         exact_names = {field["name"] for field in fields}
         rest = {name: item for name, item in value.items() if name not in exact_names}
         struct = {}
@@ -4499,8 +4471,10 @@ def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
     if kind.startswith(("date", "time")):
         return _cast_time(cell, kind, notation.date_format)
     text = _fold(cell)
-    if kind == "boolean" and text in _BOOLEANS:
-        return _BOOLEANS[text]
+    if kind == "boolean" and text in ("true", "t", "yes", "1"):
+        return True
+    if kind == "boolean" and text in ("false", "f", "no", "0"):
+        return False
     if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
         return text
     raise ValueError(f"is not a {kind}")
@@ -4554,17 +4528,17 @@ def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
     moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
     has_zone = moment.tzinfo is not None
     try:
-        iso = (moment.astimezone(UTC) if has_zone else moment).isoformat()
+        iso: str = (moment.astimezone(UTC) if has_zone else moment).isoformat()
     except OverflowError:
         raise ValueError(_OFF_THE_CALENDAR) from None
     if has_zone and kind not in ("timestamp", "timestamptz"):
         raise ValueError("has a time zone, which would be lost")
     if kind == "timestamptz" and not has_zone:
         raise ValueError("has no time zone")
-    day, _, clock = str(iso).partition("T")
+    day, clock = iso.split("T")
     if kind == "date" and clock != "00:00:00":
         raise ValueError("has a time of day, which would be lost")
-    return {"date": day, "time": clock}.get(kind, f"{day}T{clock}")
+    return {"date": day, "time": clock}.get(kind, iso)
 
 
 # ==== 11. Readers =================================================================================
@@ -10569,7 +10543,7 @@ def _shape_errors(value: Any, shape: Any, path: str = "", closed: bool = False) 
         for key, item in value.items():
             yield from _shape_errors(key, parts[0], f"the key {prefix}{key}")
             yield from _shape_errors(item, parts[1], f"{prefix}{key}", closed)
-    elif origin in (Union, UnionType, Required, NotRequired):
+    elif origin in (Union, UnionType, NotRequired):
         yield from min((list(_shape_errors(value, part, path, closed)) for part in parts), key=len)
     elif origin is not Literal:
         wanted = _SHAPE_NAMES.get(origin or shape, "a set of keys and values")
@@ -10580,8 +10554,10 @@ def _shape_errors(value: Any, shape: Any, path: str = "", closed: bool = False) 
 
 def _record_errors(record: dict[str, Any], shape: Any, prefix: str, closed: bool) -> Iterator[str]:
     types = _field_types(shape)
-    for key in sorted(_required_keys(shape) - record.keys()):
-        yield f"{prefix}{key} is missing"
+    for key in sorted(shape.__required_keys__ - record.keys()):
+        # `__required_keys__` overlooks this mark where annotations are postponed.
+        if get_origin(types[key]) is not NotRequired:
+            yield f"{prefix}{key} is missing"
     for key, item in record.items():
         if key in types:
             yield from _shape_errors(item, types[key], prefix + key, closed)
@@ -10592,14 +10568,6 @@ def _record_errors(record: dict[str, Any], shape: Any, prefix: str, closed: bool
 @cache
 def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
-
-
-@cache
-def _required_keys(shape: Any) -> set[str]:
-    """`__required_keys__` overlooks these two marks where annotations are postponed."""
-    marks = {key: get_origin(hint) for key, hint in _field_types(shape).items()}
-    required = {key for key, mark in marks.items() if mark is Required}
-    return required | {key for key in shape.__required_keys__ if marks[key] is not NotRequired}
 
 
 # ==== 22. Dates ===================================================================================
