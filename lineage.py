@@ -4364,7 +4364,8 @@ def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list
     if kind == "integer":
         numbers = _parse_numbers(cells, notation)
         return numbers.values if not numbers.faults and numbers.scale == 0 else None
-    if kind == "decimal" and notation.mark == "." and _are_plain_numbers(cells):
+    plain = rb"-?0{1,15}(\.0{1,15})?"
+    if kind == "decimal" and notation.mark == "." and _all_match(plain, _distinct_shapes(cells)):
         from decimal import Decimal
 
         return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
@@ -4522,19 +4523,15 @@ def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
 
 def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
     """ISO text, in UTC where there is a zone, so that it sorts as time does."""
-    from datetime import UTC
-
     moment = _parse_formatted(cell, date_format) if date_format and kind != "time" else None
     moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
-    has_zone = moment.tzinfo is not None
-    try:
-        iso: str = (moment.astimezone(UTC) if has_zone else moment).isoformat()
-    except OverflowError:
-        raise ValueError(_OFF_THE_CALENDAR) from None
-    if has_zone and kind not in ("timestamp", "timestamptz"):
-        raise ValueError("has a time zone, which would be lost")
-    if kind == "timestamptz" and not has_zone:
+    if moment.tzinfo:
+        if kind not in ("timestamp", "timestamptz"):
+            raise ValueError("has a time zone, which would be lost")
+        moment = _in_zone(moment, "UTC")
+    elif kind == "timestamptz":
         raise ValueError("has no time zone")
+    iso: str = moment.isoformat()
     day, clock = iso.split("T")
     if kind == "date" and clock != "00:00:00":
         raise ValueError("has a time of day, which would be lost")
@@ -10581,47 +10578,42 @@ def _field_types(shape: Any) -> dict[str, Any]:
 
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
 
-_DAY_OR_MONTH_FIRST = r"\d\d?[-/.]\d\d?[-/.]\d\d"
-
 _MOMENT = r"""(?ax)
-    (?P<year> \d{4} )
-    (?: [-/.年년] [ ]? (?P<month> \d\d? ) [-/.月월] [ ]? (?P<day> \d\d? ) [.日일]?
-      | (?P<packed_month> \d\d ) (?P<packed_day> \d\d ) )
+    (?P<year> \d{4} ) (?P<mark> [-/.年년] [ ]? )?  # without a mark it is packed, as in 20260301
+    (?P<month> (?(mark) \d\d? | \d\d ) ) (?(mark) [-/.月월] [ ]? )
+    (?P<day> (?(mark) \d\d? | \d\d ) ) (?(mark) [.日일]? )
     (?: [t ] (?P<hour> \d\d? ) : (?P<minute> \d\d )
         (?: : (?P<second> \d\d ) (?: [.,] (?P<fraction> \d{1,6} ) 0* )? )?
         [ ]? (?P<zone> z | utc | [-+] \d\d (?: :? [0-5]\d )? )? )?
 """
+_ISO_MOMENT = (
+    "{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{zone}"
+)
 
 
-def _parse_moment(folded: str) -> Any:
+def _parse_moment(folded: str, remedy: str = "") -> Any:
     """A datetime, from ISO or year-first text. A ValueError completes "The cell ..."."""
     from datetime import datetime
 
     match = re.fullmatch(_MOMENT, folded)
-    if not match and re.match(_DAY_OR_MONTH_FIRST, folded):
-        raise ValueError(
-            "has the day or the month first, or a short year, which is ambiguous "
-            "(write the whole year first)"
-        )
     if not match:
-        raise ValueError("is not in ISO form or year first, to the microsecond at most")
-    part = match.groupdict(default="")
-    month = part["month"] or part["packed_month"]
-    day = part["day"] or part["packed_day"]
-    clock = f"{part['hour']:0>2}:{part['minute']:0>2}:{part['second']:0>2}.{part['fraction']:0<6}"
-    offset = "+00:00" if part["zone"] in ("z", "utc") else part["zone"]
+        why = "is not in ISO form or year first, to the microsecond at most"
+        if re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", folded):
+            why = (
+                "has the day or the month first, or a short year, which is ambiguous "
+                "(write the whole year first)"
+            )
+        raise ValueError(why + remedy)
+    iso = _ISO_MOMENT.format_map(match.groupdict(default=""))
     try:
-        return datetime.fromisoformat(f"{part['year']}-{month:0>2}-{day:0>2}T{clock}{offset}")
+        return datetime.fromisoformat(iso.replace("utc", "Z").upper())
     except ValueError:
         raise ValueError(_OFF_THE_CALENDAR) from None
 
 
 # ---- Days: each is held as its number, counted from 0001-01-01 -----------------------------------
 
-_MONTHS = (
-    *("january", "february", "march", "april", "may", "june"),
-    *("july", "august", "september", "october", "november", "december"),
-)
+_MONTHS = "january february march april may june july august september october november december"
 _WEEKDAY = r"""(?ix)
     \b (?: mon | tues? | wed(?:nes)? | thu(?:rs)? | fri | sat(?:ur)? | sun ) (?: day )? \b
     | (?<= \( ) [月火水木金土日월화수목금토일]
@@ -10654,12 +10646,14 @@ def _calendar_of(plan: _Plan) -> _Calendar:
 
 def _have_offsets(cells: list[str], calendar: _Calendar) -> set[bool]:
     """Whether the cells that hold a time of day have one. A cell of each shape is enough."""
-    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
     offsets = set()
-    for cell in dict(zip(shapes, cells, strict=False)).values():
-        with suppress(ValueError):
+    for cell in dict(zip(_shapes_of(cells), cells, strict=False)).values():
+        try:
             moment, has_clock = _parse_time(cell, calendar)
-            offsets |= {moment.tzinfo is not None} if has_clock else set()
+        except ValueError:
+            continue
+        if has_clock:
+            offsets.add(moment.tzinfo is not None)
     return offsets
 
 
@@ -10677,18 +10671,18 @@ def _parse_iso_days(cells: list[str], calendar: _Calendar) -> list[int] | None:
     """The fast path: a whole column at once, if all cells are ISO and alike in having a zone."""
     from datetime import datetime
 
-    iso = rb"0000-00-00(?P<clock>[T ]00:00(?::00(?:\.0{1,6})?)?(?P<zone>Z| ?[-+]00:?00)?)?"
-    matches = [re.fullmatch(iso, shape) for shape in _shapes_of(cells)]
-    kinds = {match and (bool(match["clock"]), bool(match["zone"])) for match in matches}
-    kind = kinds.pop() if len(kinds) == 1 else None
-    if calendar.date_format or not kind:
+    if calendar.date_format:
         return None
-    has_clock, has_zone = kind
+    shapes = _distinct_shapes(cells)
+    with_clock = rb"0000-00-00[T ]00:00(:00(\.0{1,6})?)?"
     moments = map(datetime.fromisoformat, cells)
-    if has_clock and not has_zone and calendar.source_zone:
-        source_zone = _load_zone(calendar.source_zone)
-        moments = map(methodcaller("replace", tzinfo=source_zone), moments)
-        has_zone = True
+    has_zone = _all_match(with_clock + rb"(Z| ?[-+]00:?00)", shapes)
+    if _all_match(with_clock, shapes):
+        if calendar.source_zone:
+            moments = map(methodcaller("replace", tzinfo=_load_zone(calendar.source_zone)), moments)
+            has_zone = True
+    elif not has_zone and shapes != {b"0000-00-00"}:
+        return None
     if has_zone and calendar.zone:
         moments = map(datetime.astimezone, moments, repeat(_load_zone(calendar.zone)))
     try:
@@ -10712,39 +10706,49 @@ def _parse_each_day(cells: list[str], calendar: _Calendar) -> _Numbers:
 def _parse_day(cell: str, calendar: _Calendar) -> int:
     """A ValueError completes the sentence "The cell ..."."""
     moment, has_clock = _parse_time(cell, calendar)
-    if has_clock and calendar.source_zone and moment.tzinfo is None:
+    if has_clock and calendar.source_zone and not moment.tzinfo:
         moment = moment.replace(tzinfo=_load_zone(calendar.source_zone))
+    if has_clock and calendar.zone and moment.tzinfo:
+        moment = _in_zone(moment, calendar.zone)
+    return int(moment.toordinal())
+
+
+def _in_zone(moment: Any, zone: str) -> Any:
     try:
-        if has_clock and calendar.zone and moment.tzinfo is not None:
-            moment = moment.astimezone(_load_zone(calendar.zone))
+        return moment.astimezone(_load_zone(zone))
     except OverflowError:
         raise ValueError(_OFF_THE_CALENDAR) from None
-    return int(moment.toordinal())
 
 
 def _parse_time(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
     """A datetime, and whether the cell has a time of day."""
-    from datetime import timedelta
+    from datetime import date, timedelta
 
     if not cell.strip():
         raise ValueError(_IS_BLANK)
-    codes = None if isinstance(cell, _TypedDate) else calendar.date_format
-    text, offset, is_midnight = cell, None, 0
+    codes = "" if isinstance(cell, _TypedDate) else calendar.date_format or ""
+    offset = None
+    ends_the_day = 0
     if not calendar.is_legacy:
-        text, offset = _take_zone_letters(cell, codes or "", calendar)
-        text, is_midnight = re.subn(r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))", "00", text)
+        cell, offset = _take_zone_letters(cell, codes, calendar)
+        cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
     if codes:
-        moment = _parse_formatted(text, re.sub(" ?%[zZ]$", "", codes) if offset else codes)
+        moment = _parse_formatted(cell, re.sub(" ?%[zZ]$", "", codes) if offset else codes)
         if moment is None:
             raise ValueError(f"does not fit --date-format {codes}")
         has_clock = bool(re.search("%[HI]", codes))
-        literal = re.search("[A-Z]+$", re.sub("%.", " ", codes))  # such as Z
-        offset = offset or (literal and _ZONE_LETTERS.get(literal[0]))
+        closing_letters = re.sub("(?s)%.|[^A-Z]", " ", codes).split(" ")[-1]  # such as Z
+        offset = offset or _ZONE_LETTERS.get(closing_letters)
     else:
-        moment, has_clock = _parse_year_first(text, calendar)
-    if offset and moment.tzinfo is None:
+        moment, has_clock = _parse_year_first(cell, calendar)
+    if offset and not moment.tzinfo:
         moment = moment.replace(tzinfo=_load_zone(offset))
-    return moment + timedelta(is_midnight and moment.toordinal() < 3_652_059), has_clock
+    if ends_the_day and moment.date() < date.max:
+        moment += timedelta(days=1)
+    return moment, has_clock
+
+
+_END_OF_DAY = r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))"  # the hour of 24:00
 
 
 # Those that have one common meaning.
@@ -10770,40 +10774,44 @@ _AMBIGUOUS_ZONES = {
 def _take_zone_letters(cell: str, codes: str, calendar: _Calendar) -> tuple[str, str | None]:
     """The text without the letters that follow its time, and their offset."""
     match = re.fullmatch(r"(?s)(.*\d[:時시].*?)\s*\(?(?<![A-Z])([A-Z]{3,4})\)?\s*", cell.upper())
-    letters = match[2] if match and not codes.upper().endswith(match[2]) else ""
-    if letters in _AMBIGUOUS_ZONES and calendar.zone:
+    if not match or codes.upper().endswith(match[2]):
+        return cell, None
+    text, letters = match.groups()
+    if letters in _ZONE_LETTERS:
+        return text, _ZONE_LETTERS[letters]
+    if letters not in _AMBIGUOUS_ZONES:
+        return cell, None
+    if calendar.zone:
         raise ValueError(f"ends in {letters}, which may be the time of {_AMBIGUOUS_ZONES[letters]}")
-    offset = "+00" if letters in _AMBIGUOUS_ZONES else _ZONE_LETTERS.get(letters)  # none moves then
-    return (match[1], offset) if match and offset else (cell, None)
+    return text, "+00"  # without --timezone no time is moved, so any offset will do
 
 
 def _parse_year_first(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
-    """It reads more than a cast may."""
+    """Looser spellings are first rewritten to one that `_parse_moment` reads."""
     text, half_day = _take_half_day(_fold(cell))
-    for pattern, replacement in _DATE_REWRITES[calendar.is_legacy :]:
+    if not calendar.is_legacy:
+        text = re.sub(_WEEKDAY_OR_SPACE_BEFORE_UNIT, "", text)
+    for pattern, replacement in _DATE_REWRITES.items():
         text = re.sub(pattern, replacement, text)
-    try:
-        moment = _parse_moment(text)
-    except ValueError as error:
-        remedy = "" if str(error) == _OFF_THE_CALENDAR else "; --date-format says how to read it"
-        raise ValueError(f"{error}{remedy}") from None
+    moment = _parse_moment(text, remedy="; --date-format says how to read it")
     return _in_half_day(moment, half_day), ":" in text
 
 
-_DATE_REWRITES = (
-    (
-        r" ?\(?[月火水木金土日월화수목금토일](曜日?|요일)\)?|(?<=\d) (?=[年月日년월일])",
-        "",
-    ),  # not in 1.1
-    (r" ?\(.\)", ""),  # the day of the week
-    (r"(?<=[日일])(?=\d)", " "),
-    (r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4"),
-    (r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?", r"\1:\2"),
-    (r"(?<=:\d\d)[.,]\d+", ""),
-    ("gmt", "utc"),
-    (r"utc(?=[-+])", ""),
-    (r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$", r"\1"),  # a bare date has no zone
+_WEEKDAY_OR_SPACE_BEFORE_UNIT = (
+    r" ?\(?[月火水木金土日월화수목금토일](曜日?|요일)\)?|(?<=\d) (?=[年月日년월일])"
 )
+
+
+_DATE_REWRITES = {
+    r" ?\(.\)": "",  # the day of the week
+    r"(?<=[日일])(?=\d)": " ",
+    r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
+    r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?": r"\1:\2",
+    r"(?<=:\d\d)[.,]\d+": "",
+    "gmt": "utc",
+    r"utc(?=[-+])": "",
+    r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$": r"\1",  # a bare date has no zone
+}
 
 
 def _take_half_day(text: str) -> tuple[str, int | None]:
@@ -10811,8 +10819,8 @@ def _take_half_day(text: str) -> tuple[str, int | None]:
     match = re.search(_HALF_DAY, text)
     if not match:
         return text, None
-    rest = f"{text[: match.start()]} {text[match.end() :]}"
-    return " ".join(rest.split()), 0 if match["am"] else 12
+    words = text[: match.start()].split() + text[match.end() :].split()
+    return " ".join(words), 0 if match["am"] else 12
 
 
 def _in_half_day(moment: Any, start: int | None) -> Any:
@@ -10848,16 +10856,19 @@ def _parse_formatted(cell: str, date_format: str) -> Any:
 
 def _month_as_number(word: re.Match[str]) -> str:
     """Fenced in, or 1Nov would run together into 111."""
-    numbers = (f"<{n}>" for n, month in enumerate(_MONTHS, 1) if month.startswith(word[0].lower()))
-    return next(numbers, word[0])
+    for number, month in enumerate(_MONTHS.split(), 1):
+        if month.startswith(word[0].lower()):
+            return f"<{number}>"
+    return word[0]
 
 
 def _is_date_format(date_format: str) -> bool:
+    """Each code must be known and stand once, and together they must name a day."""
     codes = re.findall("%(.?)", date_format.replace("%%", ""))
-    if not set(codes) <= set("aAbBdfHIjmMpSyYzZ") or len(set(codes)) < len(codes):
-        return False
-    has_day = "j" in codes or ("d" in codes and not set(codes).isdisjoint("mbB"))
-    return has_day and not set(codes).isdisjoint("yY")
+    given = set(codes)
+    has_day = "j" in given or ("d" in given and given & set("mbB"))
+    are_known = given <= set("aAbBdfHIjmMpSyYzZ") and len(given) == len(codes)
+    return bool(are_known and has_day and given & set("yY"))
 
 
 @cache
@@ -10896,14 +10907,13 @@ def _days_spanned(text: str) -> tuple[str, str]:
     match = re.fullmatch(r"(?a)(\d{4})(?:-[Qq]([1-4])|-(\d\d?)(?:-(\d\d?))?)?", text.strip())
     if not match:
         raise ValueError(text)
-    year, quarter, month, day = (None if part is None else int(part) for part in match.groups())
-    first_month, last_month = (1, 12) if month is None else (month, month)
-    if quarter:
-        first_month, last_month = 3 * quarter - 2, 3 * quarter
-    _, days_in_month = monthrange(year or 0, last_month)
-    first = date(year or 0, first_month, 1 if day is None else day)
-    last = date(year or 0, last_month, days_in_month if day is None else day)
-    return first.isoformat(), last.isoformat()
+    year, quarter, month, day = match.groups()
+    last_month = 3 * int(quarter) if quarter else int(month or 12)
+    first_month = last_month - 2 if quarter else int(month or 1)
+    _, days_in_month = monthrange(int(year), last_month)
+    first = date(int(year), first_month, int(day or 1))
+    last = date(int(year), last_month, int(day or days_in_month))
+    return str(first), str(last)
 
 
 def _day_number(iso: str) -> int:
@@ -10964,10 +10974,7 @@ _NUMBER = r"""(?x)
     (?: [eE] (?P<exponent> [-+]?[0-9]+ ) )?
     [ ]* (?P<tail> [-)]? )
 """
-_SIGN_BY_LEAD_AND_TAIL = {
-    **dict.fromkeys([("", ""), ("+", "")], 1),
-    **dict.fromkeys([("-", ""), ("▲", ""), ("(", ")"), ("", "-")], -1),
-}
+_SIGNS = {"": 1, "+": 1, "-": -1, "▲": -1, "()": -1}  # by what leads and trails the digits
 # What a message may suggest as a currency sign. Not 万, k or CR, which change the amount.
 _CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
 
@@ -11064,14 +11071,18 @@ def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
     return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
 
 
-def _shapes_of(cells: list[str]) -> set[bytes]:
-    """With 0 for each digit. A line break in a cell makes a shape that fits nothing."""
-    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
-    return set(shapes) if len(shapes) == len(cells) else {b"\n"}
+def _shapes_of(cells: list[str]) -> list[bytes]:
+    """With 0 for each digit. A cell that holds a line break gives two."""
+    return "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
 
 
-def _are_plain_numbers(cells: list[str]) -> bool:
-    return all(re.fullmatch(rb"-?0{1,15}(?:\.0{1,15})?", shape) for shape in _shapes_of(cells))
+def _distinct_shapes(cells: list[str]) -> set[bytes]:
+    shapes = _shapes_of(cells)
+    return set(shapes) if len(shapes) == len(cells) else {b"\n"}  # which fits nothing
+
+
+def _all_match(pattern: bytes, shapes: set[bytes]) -> bool:
+    return all(re.fullmatch(pattern, shape) for shape in shapes)
 
 
 def _parse_digit_lines(lines: bytes) -> list[int]:
@@ -11109,7 +11120,8 @@ def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS)
         raise ValueError(too_long)
     pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
     match = re.fullmatch(_NUMBER, pointed)
-    if not match or (match["lead"], match["tail"]) not in _SIGN_BY_LEAD_AND_TAIL:
+    sign = match and _SIGNS.get(match["lead"] + match["tail"])
+    if not match or not sign:
         raise ValueError(_why_no_number(text, pointed, notation))
 
     whole = match["whole"].replace(match["group"] or " ", "")
@@ -11123,7 +11135,7 @@ def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS)
             f'is ambiguous: if "{notation.mark}" marks thousands, use --decimal-mark '
             f"{notation.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
         )
-    value = int(whole + fraction) * _SIGN_BY_LEAD_AND_TAIL[match["lead"], match["tail"]]
+    value = int(whole + fraction) * sign
     return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
 
 
@@ -11171,21 +11183,17 @@ def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
 
 def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
     """Without a rounding, a number that would lose digits gets the fault."""
-    if scale == numbers.scale:
-        return numbers
     unit = 10 ** abs(scale - numbers.scale)
-    if scale > numbers.scale:
-        return _Numbers([value * unit for value in numbers.values], scale, numbers.faults)
+    if scale >= numbers.scale:
+        return _Numbers(_times(numbers.values, unit), scale, numbers.faults)
     values = []
     faults = dict(numbers.faults)
     for index, value in enumerate(numbers.values):
         whole, rest = divmod(abs(value), unit)
         if rest and not rounding:
             faults[index] = fault
-        elif 2 * rest > unit:
+        elif 2 * rest > unit or (2 * rest == unit and (rounding == "half-up" or whole % 2)):
             whole += 1
-        elif 2 * rest == unit:
-            whole += 1 if rounding == "half-up" else whole % 2
         values.append(-whole if value < 0 else whole)
     return _Numbers(values, scale, faults)
 
@@ -11366,7 +11374,7 @@ def _pack_texts(cells: list[str]) -> _Texts:
 
 
 def _blank_texts(size: int) -> _CodedTexts:
-    return _CodedTexts([""][:size], bytes(size))
+    return _CodedTexts([""] if size else [], bytes(size))
 
 
 def _compact_ints(values: list[int]) -> Sequence[int]:
