@@ -4569,7 +4569,11 @@ class _Nested(str):
 class _Faulty(str):
     """A cell that its format marks as holding no value, and `why`."""
 
-    why: str
+    why = "is an error value"
+
+
+class _UnsavedFormula(_Faulty):
+    why = "is a formula with no saved value (open it in Excel, and save)"
 
 
 _ABSENT = _Absent()
@@ -4590,9 +4594,7 @@ class _Table(NamedTuple):
     footers: Sequence[int] = ()  # the lines of its totals rows
     subtotals: Mapping[int, int] = {}  # by line, how many rows above it a row adds up
     suspects: Mapping[int, str] = {}  # by line, why a row looks like a total; subtotals are too
-    merged: Mapping[
-        str, list[list[int]]
-    ] = {}  # the lines that each merged cell spans, by column key
+    merged: Mapping[str, list[list[int]]] = {}  # by column key, the lines of each merged cell
     counted_lines: set[int] | None = None  # once they are known, where cells are merged
 
     def find(self, name: str) -> list[str]:
@@ -4603,12 +4605,12 @@ class _Table(NamedTuple):
         return keys if self.is_json else keys[:1]
 
     def column(self, name: str) -> list[str]:
-        columns = [self.cells(key) for key in self.find(name)]
-        if not columns:
-            return [_ABSENT] * len(self.lines)
-        if len(columns) == 1:
-            return columns[0]
-        return [_first_present(cells) for cells in zip(*columns, strict=True)]
+        columns = map(self.cells, self.find(name))
+        cells = next(columns, None) or [_ABSENT] * len(self.lines)
+        for others in columns:
+            pairs = zip(cells, others, strict=True)
+            cells = [other if cell is _ABSENT else cell for cell, other in pairs]
+        return cells
 
     def faults_in(self, name: str) -> dict[int, str]:
         cells = self.column(name) if self.is_workbook else []
@@ -4649,10 +4651,6 @@ class _Table(NamedTuple):
             lines=_without_indexes(indexes, self.lines),
             broken={line: why for line, why in self.broken.items() if line not in lines},
         )
-
-
-def _first_present(cells: Iterable[str]) -> str:
-    return next((cell for cell in cells if cell is not _ABSENT), _ABSENT)
 
 
 def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
@@ -4719,23 +4717,23 @@ def _name_columns(header: Sequence[str], plan: _Plan, file: str, line: int) -> d
     header = _clean_texts(list(header))
     exact_keys = _keys_for_table_fields(header, plan)
     names: dict[str, str] = {}
-    numbers: dict[str, int] = {}
     for number, name in enumerate(header, 1):
-        if _column_key(_numbered(name, number)) in plan.aliases:
-            name = _numbered(name, number)
+        numbered = _numbered(name, number)
+        if _column_key(numbered) in plan.aliases:
+            name = numbered
         key = exact_keys.get(name) or _column_key(name)
         if key in names and (key in plan.aliases or name in exact_keys):
-            choices = _quote(_numbered(names[key], numbers[key])), _quote(_numbered(name, number))
+            first = _numbered(names[key], list(names).index(key) + 1)
             cause = (
                 f"the column {_quote(name)} is there twice (also as {_quote(names[key])}); "
-                f"rename one, or name the right one as {' or '.join(choices)} in --column"
+                f"rename one, or name the right one as {_quote(first)} or {_quote(numbered)} "
+                "in --column"
             )
             raise _data_error("duplicate_column", cause, file, line)
         while not name or key in names:
             name = _numbered(name, number)
             key = _column_key(name)
         names[key] = name
-        numbers[key] = number
     return names
 
 
@@ -4770,43 +4768,37 @@ def _check_width(columns: int, file: str, line: int) -> None:
 
 
 class _HeaderFit(NamedTuple):
-    """How much a line looks like the header. The greater of two fits is the better."""
+    """How much a line looks like the header. Of two fits the greater is the better."""
 
     needed_columns: int
-    all_columns: int
+    all_columns: int  # 0 where no needed one is missing, so that the first such line wins
 
 
 def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
     keys = set(map(_column_key, cells)) - {""}
     found = [name for name in plan.needed if keys.intersection(plan.aliases[_column_key(name)])]
-    return _HeaderFit(len(found), len(keys))
+    return _HeaderFit(len(found), 0 if found == plan.needed else len(keys))
 
 
 def _why_missing(table: _Table, name: str, plan: _Plan) -> str:
     """Completes the sentence "The column ..."."""
-    roles = [
-        role for role, column in plan.roles.items() if _column_key(column) == _column_key(name)
-    ]
-    remedy = "".join(
-        f"; --column {role}=NAME names another{_WAYS_TO_DO_WITHOUT.get(role, '')}"
-        for role in roles[:1]
-    )
-    if any("\0" in found for found in table.names):
+    remedy = ""
+    for role, column in plan.roles.items():
+        if _column_key(column) == _column_key(name):
+            way = _WAYS_TO_DO_WITHOUT.get(role, "").format(name)
+            remedy = f"; --column {role}=NAME names another{way}"
+            break
+    if "\0" in "".join(table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
     on_one_line = (" ".join(name.split()) for name in table.names.values())
-    found = _quote_list(on_one_line, most=80) or "no column"
-    return f"is missing{remedy.replace('COLUMN', name)}. Found: {found}"
+    return f"is missing{remedy}. Found: {_quote_list(on_one_line, most=80) or 'no column'}"
 
 
 _WAYS_TO_DO_WITHOUT = {
-    "order_id": ", and --fill 'COLUMN={row}' numbers the rows",
-    "shop": ", and --fill COLUMN=NAME gives all rows one",
+    "order_id": ", and --fill '{}={{row}}' numbers the rows",
+    "shop": ", and --fill {}=NAME gives all rows one",
     "qty": ", and --column qty= reads none",
 }
-
-
-def _has_columns(cells: Iterable[str], names: list[str], plan: _Plan) -> bool:
-    return _header_fit(cells, plan._replace(needed=names)).needed_columns == len(names)
 
 
 # ---- Delimited text: CSV and its kin -------------------------------------------------------------
@@ -4822,23 +4814,23 @@ class _Grid(NamedTuple):
     lines: Sequence[int]
     broken: dict[int, str]
     findings: list[Finding]
-    has_spare_comma: bool = False  # after every row, but not after the header
+    has_spare_separator: bool = False  # after every row, but not after the header
 
 
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
+_Records = dict[int, list[str]]  # the cells of each record, by the line on which it starts
 
 
 def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
     with _csv_cell_limit():
         above: list[str] = []
         if plan.params["no_header"]:
-            text, separator = _with_lettered_header(text, plan)
+            letters, separator = _make_up_header(text, plan)
+            body = f"{letters}\n{text}"
+            header_line = 0
         else:
             above, separator = _find_header(file, text, plan)
-        body = text[sum(map(len, above)) :]
-        header_line = len(above) + (not plan.params["no_header"])
+            body = text.removeprefix("".join(above))
+            header_line = len(above) + 1
         grid = _split_quickly(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
         rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
@@ -4846,19 +4838,12 @@ def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
         grid = grid._replace(header=_strip_guards(grid.header), cells=_strip_guards(grid.cells))
     names = _name_columns(grid.header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
-    table = _Table(
-        file=file,
-        names=names,
-        cells=cache(lambda key: grid.cells[places[key]]),
-        lines=grid.lines,
-        broken=grid.broken,
-        findings=[],
-        aliases=plan.aliases,
-    )
+    cells = cache(lambda key: grid.cells[places[key]])
+    table = _Table(file, names, cells, grid.lines, grid.broken, [], plan.aliases)
     table.findings.extend(_find_rows_above_header(table, enumerate(rows_above, 1), plan))
     table.findings.extend(grid.findings)
     if separator == ",":
-        table.findings.extend(_find_split_amounts(table, grid.has_spare_comma, plan))
+        table.findings.extend(_find_split_amounts(table, grid.has_spare_separator, plan))
     return table
 
 
@@ -4879,10 +4864,9 @@ def _csv_cell_limit() -> Iterator[None]:
 def _strip_guards(cells: list[str]) -> list[str]:
     """Exporters write ="00452" so that a spreadsheet keeps the zeros."""
     guarded = re.compile(r'\s*="([^"]*(?:""[^"]*)*)"\s*').fullmatch
-    matches = (guarded(cell) if '="' in cell else None for cell in cells)
     return [
-        match[1].replace('""', '"') if match else cell
-        for cell, match in zip(cells, matches, strict=True)
+        match[1].replace('""', '"') if '="' in cell and (match := guarded(cell)) else cell
+        for cell in cells
     ]
 
 
@@ -4900,7 +4884,7 @@ def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
         except csv.Error:  # a cell over the limit: if no header turns up, splitting will say so
             fit = _HeaderFit(len(plan.needed), 0)
         else:
-            spare_cells = 1 if cells[-1:] == [""] else 0
+            spare_cells = cells[-1:].count("")
             _check_width(len(cells) - spare_cells, file, start + 1)
             fit = _header_fit(_strip_guards(cells), plan)
             if fit.needed_columns == len(plan.needed):
@@ -4915,6 +4899,22 @@ def _first_lines(text: str, most: int) -> list[str]:
     """With their ends. `str.splitlines` would also split at a form feed or U+2028."""
     line = re.compile(r"(?=[\s\S])[^\r\n]*(?:\r\n?|\n)?")
     return [match[0] for match in islice(line.finditer(text, 0, 8 * _MAX_CELL_CHARS), most)]
+
+
+def _make_up_header(text: str, plan: _Plan) -> tuple[str, str]:
+    """A line of column letters, and the separator that splits the text's lines most evenly."""
+    lines = _first_lines(text, _MAX_HEADER_LINE)
+    fits = {}
+    for separator in "\t;|,":  # a comma is the likeliest to stand inside a cell too
+        records = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        widths = Counter({1: 0})
+        with suppress(csv.Error):  # splitting will report it
+            widths.update(len(cells) for cells in records if cells)
+        ((width, rows),) = widths.most_common(1)
+        letters = _column_letters(min(width, _MAX_COLUMNS + 1))
+        found = _header_fit(letters, plan).needed_columns
+        fits[separator.join(letters), separator] = (found, width > 1, rows)
+    return max(fits, key=fits.__getitem__)
 
 
 def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
@@ -4986,35 +4986,34 @@ def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
     try:
         records = _read_records(file, text, separator, header_line)
     except LineageError:
-        records = _read_bare_tabs(text, header_line) if separator == "\t" else []
+        records = _read_bare_tabs(text, header_line) if separator == "\t" else {}
         if not records:
             raise
-    if separator == "\t" and len({len(record.cells) for record in records}) > 1:
+    if separator == "\t" and not _are_one_width(records):
         records = _read_bare_tabs(text, header_line) or records
     return _arrange_records(file, records, separator, has_quotes='"' in text)
 
 
-def _read_bare_tabs(text: str, first_line: int) -> list[_Record]:
+def _are_one_width(records: _Records) -> bool:
+    return len(set(map(len, records.values()))) == 1
+
+
+def _read_bare_tabs(text: str, first_line: int) -> _Records:
     """Tab-separated text in which a quote is just a character. Nothing, unless all lines fit."""
     lines = _unify_line_ends(text).split("\n")
-    records = [
-        _Record(number, line.split("\t"))
-        for number, line in enumerate(lines, first_line)
-        if line.strip()
-    ]
-    widths = {len(record.cells) for record in records}
-    fits = len(widths) == 1 and '"' not in lines[0] and max(map(len, lines)) <= _MAX_CELL_CHARS
-    return records if fits else []
+    records = {at: line.split("\t") for at, line in enumerate(lines, first_line) if line.strip()}
+    is_bare = '"' not in lines[0] and max(map(len, lines)) <= _MAX_CELL_CHARS
+    return records if is_bare and _are_one_width(records) else {}
 
 
-def _arrange_records(file: str, records: list[_Record], separator: str, has_quotes: bool) -> _Grid:
-    header = records[0].cells if records else []
+def _arrange_records(file: str, records: _Records, separator: str, has_quotes: bool) -> _Grid:
+    header, *rows = records.values() or [[]]
     width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
-    length = _usual_row_length(records[1:], width, len(header))
+    length = _usual_row_length(Counter(map(len, rows)), width, len(header))
     cells = []
     lines = []
     broken = {}
-    for line, row in records[1:]:
+    for line, row in islice(records.items(), 1, None):
         overflows = len(row) > width and "".join(row[width:]).strip()
         if len(row) == length and not overflows:
             cells += row[:width]
@@ -5022,18 +5021,13 @@ def _arrange_records(file: str, records: list[_Record], separator: str, has_quot
         else:
             broken[line] = _explain_row_length(row, width if overflows else length, separator)
     findings = list(_find_rows_in_cells(file, records, separator, width)) if has_quotes else []
-    has_spare_comma = separator == "," and length > len(header)
-    return _Grid(header[:width], cells, lines, broken, findings, has_spare_comma)
+    return _Grid(header[:width], cells, lines, broken, findings, length > len(header))
 
 
-def _usual_row_length(records: list[_Record], width: int, header_length: int) -> int:
+def _usual_row_length(lengths: Counter[int], width: int, header_length: int) -> int:
     """All rows end in a spare separator, or none does: on one alone, it is an unquoted 1,234."""
-    lengths = Counter(len(record.cells) for record in records)
-    length = max(width, header_length, key=lambda candidate: lengths[candidate])
-    if lengths and not lengths[length]:
-        ((commonest, _),) = lengths.most_common(1)
-        return max(width, commonest)
-    return length
+    expected = [length for length in (width, header_length) if length in lengths]
+    return max(width, max(expected or lengths, key=lengths.__getitem__, default=0))
 
 
 def _explain_row_length(row: list[str], expected: int, separator: str) -> str:
@@ -5043,16 +5037,16 @@ def _explain_row_length(row: list[str], expected: int, separator: str) -> str:
     return f"{_quote(separator.join(row))} has {fault}: {len(row)} instead of {expected}"
 
 
-def _read_records(file: str, text: str, separator: str, first_line: int) -> list[_Record]:
+def _read_records(file: str, text: str, separator: str, first_line: int) -> _Records:
     """Every record that is not blank."""
     stream = io.StringIO(_strip_around_quotes(text, separator), newline="")
     reader = csv.reader(stream, delimiter=separator, strict=True)
-    records = []
+    records = {}
     line = first_line
     try:
         for cells in reader:
             if "".join(cells).strip():
-                records.append(_Record(line, cells))
+                records[line] = cells
             line = first_line + reader.line_num
     except csv.Error as error:
         if "limit" in str(error):
@@ -5077,7 +5071,7 @@ def _strip_around_quotes(text: str, separator: str) -> str:
 
 
 def _find_rows_in_cells(
-    file: str, records: list[_Record], separator: str, width: int
+    file: str, records: _Records, separator: str, width: int
 ) -> Iterator[Finding]:
     def holds_a_row(texts: list[str]) -> bool:
         return any(text.count(separator) >= width - 1 for text in texts)
@@ -5085,7 +5079,7 @@ def _find_rows_in_cells(
     cause = (
         "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
     )
-    for line, cells in records:
+    for line, cells in records.items():
         _, *later_lines = _unify_line_ends(separator.join(cells)).split("\n")
         if later_lines and holds_a_row(later_lines) and holds_a_row(cells):
             yield _finding("rows_in_cell", "warn", cause, file, line)
@@ -5152,21 +5146,18 @@ def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
     if text.lstrip().startswith("["):
         cause = "is a JSON array; JSON Lines has one object on each line"
         raise _data_error("not_json_lines", cause, file)
+    text = _unify_line_ends(text).rstrip("\n")
     return _parse_uniform_json(file, text, plan) or _parse_any_json(file, text, plan)
 
 
 def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
     """The fast path: one parse, if each line is a flat object and all have the same keys."""
-    text = _unify_line_ends(text).rstrip("\n")
     rows = text.count("\n") + 1
     is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
     if not is_flat or re.search(r"\\u[dD]", text) or _may_hold_oversized_cell(f"{text}\n"):
         return None
-    decoder = json.JSONDecoder(
-        parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=list
-    )
     try:
-        objects = decoder.decode("[{}]".format(text.replace("\n", ",\n")))
+        objects = _exact_json_decoder(list).decode("[{}]".format(text.replace("\n", ",\n")))
     except ValueError:
         return None
     if set(map(type, objects)) != {list} or len(set(map(len, objects))) != 1:
@@ -5190,10 +5181,8 @@ def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
 
 
 def _role_keys(plan: _Plan) -> set[str]:
-    names = plan.roles.values()
-    return {
-        key for name in names if not plan.computes(name) for key in plan.aliases[_column_key(name)]
-    }
+    names = filterfalse(plan.computes, plan.roles.values())
+    return {key for name in names for key in plan.aliases[_column_key(name)]}
 
 
 def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
@@ -5201,8 +5190,17 @@ def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
     layouts: dict[tuple[str, ...], dict[str, str]] = {}
     names: dict[str, str] = {}
     records = {}
-    objects, broken = _read_json_objects(file, text)
-    for line, record in objects.items():
+    broken = {}
+    for line, source in enumerate(map(str.strip, text.split("\n")), 1):
+        if not source:
+            continue
+        try:
+            record = _parse_json_object(source)
+        except (RecursionError, OverflowError) as error:
+            raise _data_error("limit", str(error), file, line) from None
+        except ValueError as error:
+            broken[line] = f"{_quote(source)} {error}"
+            continue
         layout = tuple(record)
         if layout not in layouts:
             layouts[layout] = _name_columns(layout, plan, file, line)
@@ -5215,9 +5213,7 @@ def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
         else:
             records[line] = by_key
     if not records:
-        bad_rows = [
-            _finding("bad_row", "stop", broken[line], file, line) for line in sorted(broken)
-        ]
+        bad_rows = (_finding("bad_row", "stop", why, file, line) for line, why in broken.items())
         raise LineageError(_cap_findings(bad_rows))
 
     @cache
@@ -5227,30 +5223,13 @@ def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
     return _Table(file, names, cells, list(records), broken, [], plan.aliases, is_json=True)
 
 
-def _read_json_objects(file: str, text: str) -> tuple[dict[int, dict[str, Any]], dict[int, str]]:
-    """By line: the objects, and why each other line that is not blank holds none."""
-    objects = {}
-    broken = {}
-    for line, source in enumerate(map(str.strip, _unify_line_ends(text).split("\n")), 1):
-        if not source:
-            continue
-        try:
-            objects[line] = _parse_json_object(source)
-        except (RecursionError, OverflowError) as error:
-            raise _data_error("limit", str(error), file, line) from None
-        except ValueError as error:
-            broken[line] = f"{_quote(source)} {error}"
-    return objects, broken
-
-
 def _parse_json_object(source: str) -> dict[str, Any]:
     record = _parse_json(source)
     if not isinstance(record, dict):
         raise ValueError("is not a JSON object")
-    if len(source) > _MAX_CELL_CHARS:
-        longest = max((len(_json_cell(value)) for value in record.values()), default=0)
-        if longest > _MAX_CELL_CHARS:
-            raise OverflowError("a cell is over the limit of 1 MiB")
+    is_long = len(source) > _MAX_CELL_CHARS
+    if is_long and any(len(_json_cell(value)) > _MAX_CELL_CHARS for value in record.values()):
+        raise OverflowError("a cell is over the limit of 1 MiB")
     return record
 
 
@@ -5259,7 +5238,7 @@ def _parse_json(text: str) -> Any:
     if _is_nested_too_deep(text):
         raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
     try:
-        value = _exact_json_decoder().decode(text)
+        value = _exact_json_decoder(_unique_keys).decode(text)
         if "\\u" in text:
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError:
@@ -5278,9 +5257,9 @@ def _is_nested_too_deep(text: str) -> bool:
 
 
 @cache
-def _exact_json_decoder() -> json.JSONDecoder:
+def _exact_json_decoder(from_pairs: Callable[[Any], Any]) -> json.JSONDecoder:
     return json.JSONDecoder(
-        parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=_unique_keys
+        parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=from_pairs
     )
 
 
@@ -5354,29 +5333,39 @@ def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
 def _choose_sheet(book: _Workbook, plan: _Plan) -> tuple[_Sheet, list[Finding]]:
     if plan.params["sheet"] is not None:
         return _sheet_named(plan.params["sheet"], book), []
-    visible = [sheet for sheet in book.sheets if sheet.is_visible]
-    headers = {sheet: _find_header_row(book, sheet, plan) for sheet in visible}
-    cells = {sheet: list(row.cells.values()) for sheet, row in headers.items() if row}
-    if not cells:
+    headers = {
+        sheet: row.cells.values()
+        for sheet in book.sheets
+        if sheet.is_visible and (row := _find_header_row(book, sheet, plan))
+    }
+    if not headers:
         raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
-    fitting = [sheet for sheet in cells if _has_columns(cells[sheet], plan.required, plan)]
+    without_fills = plan._replace(needed=plan.required)
+    fitting = [
+        sheet
+        for sheet, header in headers.items()
+        if _header_fit(header, without_fills).needed_columns == len(plan.required)
+    ]
     if len(fitting) > 1:
-        names = _quote_list((sheet.name for sheet in fitting), most=80)
-        cause = f"the sheets {names} all have the needed columns; choose one with --sheet NAME"
+        cause = (
+            f"the sheets {_sheet_names(fitting)} all have the needed columns; "
+            "choose one with --sheet NAME"
+        )
         raise _data_error("several_sheets", cause, book.file)
-    chosen = max(fitting or cells, key=lambda sheet: _header_fit(cells[sheet], plan))
-    others = [sheet.name for sheet in (cells if fitting else book.sheets) if sheet != chosen]
-    cause = f"the sheet {_quote(chosen.name)} is read, and not {_quote_list(others)}; see --sheet"
-    if not fitting:
-        cause += ", which is needed if several have the same columns"
+    chosen = max(fitting or headers, key=lambda sheet: _header_fit(headers[sheet], plan))
+    others = [sheet for sheet in (headers if fitting else book.sheets) if sheet != chosen]
+    cause = f"the sheet {_quote(chosen.name)} is read, and not {_sheet_names(others)}; see --sheet"
     return chosen, [_finding("unread_sheet", "note", cause, book.file)] if others else []
+
+
+def _sheet_names(sheets: list[_Sheet]) -> str:
+    return _quote_list((sheet.name for sheet in sheets), most=80)
 
 
 def _sheet_named(name: str, book: _Workbook) -> _Sheet:
     alike = [sheet for sheet in book.sheets if _fold(sheet.name) == _fold(name)]
     if not alike:
-        names = _quote_list((sheet.name for sheet in book.sheets), most=80)
-        cause = f"has no sheet {_quote(name)}; --sheet takes one of {names}"
+        cause = f"has no sheet {_quote(name)}; --sheet takes one of {_sheet_names(book.sheets)}"
         raise _data_error("missing_sheet", cause, book.file)
     return max(alike, key=lambda sheet: sheet.name == name)
 
@@ -5385,35 +5374,13 @@ def _find_header_row(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _SheetRow |
     first_rows = list(islice(book.rows(sheet), _MAX_HEADER_LINE))
     if first_rows and plan.params["no_header"]:
         width = max(max(row.cells) for row in first_rows) + 1
-        return _SheetRow(0, dict(enumerate(_column_letters(width))), False)
-    complete = (row for row in first_rows if _has_columns(row.cells.values(), plan.needed, plan))
-    closest = max(first_rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
-    return next(complete, closest)
+        return _SheetRow(0, dict(enumerate(_column_letters(width))), is_hidden=False)
+    return max(first_rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
 
 
 def _column_letters(width: int) -> list[str]:
     names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
     return list(map("".join, islice(chain.from_iterable(names), width)))
-
-
-def _with_lettered_header(text: str, plan: _Plan) -> tuple[str, str]:
-    """The text under a header of its own, and the separator that splits its lines most evenly."""
-    lines = _first_lines(text, _MAX_HEADER_LINE)
-    trials = []
-    for separator in "\t;|,":  # a comma is the likeliest to stand inside a cell too
-        widths = Counter({1: 0})
-        with suppress(csv.Error):
-            widths.update(
-                map(
-                    len, filter(None, csv.reader(lines, delimiter=separator, skipinitialspace=True))
-                )
-            )
-        ((width, rows),) = widths.most_common(1)
-        header = _column_letters(min(width, _MAX_COLUMNS + 1))
-        fit = _header_fit(header, plan).needed_columns, width > 1, rows
-        trials.append((fit, f"{separator.join(header)}\n{text}", separator))
-    _, text, separator = max(trials, key=itemgetter(0))
-    return text, separator
 
 
 def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
@@ -5440,7 +5407,8 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
     spreads = plan.version >= "1.2" or plan.params["bad_rows"] == "stop"
     merged = _spread_merged_cells(book.merged if spreads else [], cells, lines)
     if merged:
-        noted["merged_cells"] = sorted(set(chain(*chain(*merged.values()))))
+        spans = chain(*merged.values())
+        noted["merged_cells"] = sorted(set(chain(*spans)))
     footers = [line for line in book.totals_rows(sheet) if line in lines]
     table = _Table(
         book.file,
@@ -5473,13 +5441,15 @@ def _spread_merged_cells(
     references: list[str], cells: dict[str, list[str]], lines: list[int]
 ) -> dict[str, list[list[int]]]:
     """Copy each down its rows. Returns their lines, by the column's key."""
+    keys = dict(zip(_column_letters(len(cells)), cells, strict=True))
     merged = defaultdict(list)
     for letters, first, last in re.findall(r"([A-Z]+)(\d+):[A-Z]+(\d+)", " ".join(references)):
-        start, stop = bisect_left(lines, int(first)), bisect_right(lines, int(last))
-        for key in islice(cells, _column_place(letters), _column_place(letters) + 1):
-            if stop - start > 1 and lines[start] == int(first):
-                cells[key][start:stop] = [cells[key][start]] * (stop - start)
-                merged[key].append(lines[start:stop])
+        start = bisect_left(lines, int(first))
+        spanned = lines[start : bisect_right(lines, int(last))]
+        if letters in keys and len(spanned) > 1 and spanned[0] == int(first):
+            column = cells[keys[letters]]
+            column[start : start + len(spanned)] = [column[start]] * len(spanned)
+            merged[keys[letters]].append(spanned)
     return dict(merged)
 
 
@@ -5523,27 +5493,21 @@ class _Workbook:
         self.archive = archive
         self.parts = {part.filename.lower().replace("\\", "/"): part for part in archive.infolist()}
         self._check_size()
-        (main,) = _targets_of("officeDocument", self._relations(""))
-        relations = self._relations(main)
+        (main,) = self._related("", "officeDocument").values()
+        sheet_parts = self._related(main, "worksheet")
         self.sheets = [
-            _Sheet(
-                sheet["name"], relations[sheet["id"]][1], sheet.get("state", "visible") == "visible"
-            )
-            for sheet in self._attributes(main, "sheet")
-            if relations.get(sheet["id"], [""])[0] == "worksheet"
+            _Sheet(tag["name"], sheet_parts[tag["id"]], tag.get("state", "visible") == "visible")
+            for tag in self._attributes(main, "sheet")
+            if tag["id"] in sheet_parts
         ]
         self.counts_from_1904 = self._is_set(main, "workbookPr", "date1904")
         self.awaits_calculation = self._is_set(main, "calcPr", "fullCalcOnLoad")
         self.strings = {
             str(number): _rich_text(item)
-            for part in _targets_of("sharedStrings", relations)
+            for part in self._related(main, "sharedStrings").values()
             for number, item in enumerate(self._elements(part, "si"))
         }
-        self.date_styles = {
-            style: codes
-            for part in _targets_of("styles", relations)
-            for style, codes in self._read_date_styles(part)
-        }
+        self.date_styles = dict(self._read_date_styles(main))
 
     def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
         """Those that are not blank, as they come out of the archive."""
@@ -5561,7 +5525,7 @@ class _Workbook:
                 yield _SheetRow(line, cells, row.get("hidden") in ("1", "true"))
 
     def totals_rows(self, sheet: _Sheet) -> Iterator[int]:
-        for part in _targets_of("table", self._relations(sheet.part)):
+        for part in self._related(sheet.part, "table").values():
             for table in self._attributes(part, "table"):
                 if int(table.get("totalsRowCount", 0)):
                     yield int(re.sub(r".*\D", "", table["ref"]))
@@ -5592,14 +5556,13 @@ class _Workbook:
         if kind == "s":
             return self.strings[saved.strip()]
         if kind == "n":
-            codes = self.date_styles.get(cell.get("s", "0"))
-            return (
-                _sheet_date(saved, codes, self.counts_from_1904) if codes else _sheet_number(saved)
-            )
+            if codes := self.date_styles.get(cell.get("s", "0")):
+                return _sheet_date(saved, codes, self.counts_from_1904)
+            return _sheet_number(saved)
         if kind == "b":
             return "TRUE" if saved in ("1", "true") else "FALSE"
         if kind == "e":
-            return _faulty(saved, "is an error value")
+            return _Faulty(saved)
         return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
 
     def _check_size(self) -> None:
@@ -5632,33 +5595,29 @@ class _Workbook:
     def _is_set(self, name: str, tag: str, key: str) -> bool:
         return any(found.get(key) in ("1", "true") for found in self._attributes(name, tag))
 
-    def _relations(self, name: str) -> dict[str, tuple[str, str]]:
-        """The type and the part of each thing that a part refers to, by its id."""
+    def _related(self, name: str, kind: str) -> dict[str, str]:
+        """The parts of this kind that a part refers to, by their id."""
         import posixpath
 
         folder, base = posixpath.split(name)
         listing = posixpath.join(folder, "_rels", f"{base}.rels")
+        if listing.lower() not in self.parts:
+            return {}
         return {
-            relation["Id"]: (
-                posixpath.basename(relation["Type"]),
-                posixpath.normpath(posixpath.join(folder, relation["Target"])).lstrip("/"),
-            )
-            for relation in (
-                self._attributes(listing, "Relationship") if listing.lower() in self.parts else []
-            )
+            link["Id"]: posixpath.normpath(posixpath.join(folder, link["Target"])).lstrip("/")
+            for link in self._attributes(listing, "Relationship")
+            if posixpath.basename(link["Type"]) == kind
         }
 
-    def _read_date_styles(self, part: str) -> Iterator[tuple[str, str]]:
+    def _read_date_styles(self, main: str) -> Iterator[tuple[str, str]]:
+        """Each style's number, with its `_date_codes`."""
         formats = dict(_BUILT_IN_FORMATS)
-        for element in self._elements(part, "numFmts", "cellXfs"):
-            for custom in element.iterfind("{*}numFmt"):
-                formats[int(custom.get("numFmtId", 0))] = _date_codes(custom.get("formatCode", ""))
-            for number, style in enumerate(element.iterfind("{*}xf")):
-                yield str(number), formats.get(int(style.get("numFmtId", 0)), "")
-
-
-def _targets_of(kind: str, relations: dict[str, tuple[str, str]]) -> list[str]:
-    return [part for its_kind, part in relations.values() if its_kind == kind]
+        for part in self._related(main, "styles").values():
+            for group in self._elements(part, "numFmts", "cellXfs"):
+                for own in group.iterfind("{*}numFmt"):
+                    formats[int(own.get("numFmtId", 0))] = _date_codes(own.get("formatCode", ""))
+                for number, style in enumerate(group.iterfind("{*}xf")):
+                    yield str(number), formats.get(int(style.get("numFmtId", 0)), "")
 
 
 def _xml_elements(stream: Any) -> Iterator[Any]:
@@ -5719,18 +5678,10 @@ def _unescape_sheet_text(text: str) -> str:
     return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _faulty(text: str, why: str) -> _Faulty:
-    cell = _Faulty(text)
-    cell.why = why
-    return cell
-
-
 def _unsaved_cell(formula: str | None, saved: str | None, kind: str) -> str:
     if formula is None or (kind == "str" and saved == ""):
         return _TypedNumber(saved) if saved else ""
-    if saved:
-        return _Placeholder(saved)
-    return _faulty(f"={formula}", "is a formula with no saved value (open it in Excel, and save)")
+    return _Placeholder(saved) if saved else _UnsavedFormula(f"={formula}")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -5740,7 +5691,8 @@ def _sheet_number(saved: str) -> str:
     if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
         return _TypedNumber(saved)
     number = float(saved) + 0.0  # which turns -0 into 0
-    text = f"{number:.{_SIGNIFICANT_DIGITS + (10**15 < number < 2**53)}g}"
+    digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
+    text = f"{number:.{digits}g}"
     if "e" in text:
         from decimal import Decimal
 
@@ -5765,7 +5717,9 @@ def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
     if not 0 <= days < 2_958_466:  # up to 9999-12-31
         return _sheet_number(saved)
     # The 1900 system has a 29 February 1900, which the calendar has not.
-    epoch = datetime(1904, 1, 1) if counts_from_1904 else datetime(1899, 12, 30 + (days < 60))
+    epoch = datetime(1899, 12, 31 if days < 60 else 30)
+    if counts_from_1904:
+        epoch = datetime(1904, 1, 1)
     moment = epoch + timedelta(milliseconds=round(days * 86_400_000))
     if days < 1 and not {"y", "d"} & set(codes):
         return _TypedDate(moment.time().isoformat())
