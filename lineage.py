@@ -4495,9 +4495,12 @@ def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
     (stored,) = array("f" if kind == "float" else "d", [float(exact)])
     if abs(stored) == float("inf") or (value and not stored):
         raise ValueError("is out of range")
-    digits = max(len(str(abs(value)).rstrip("0")), 1)
-    if notation.is_legacy and type(exact)(f"{stored:.{digits - 1}e}") != exact:
-        raise ValueError("would lose digits")
+    if notation.is_legacy:
+        from decimal import Decimal
+
+        digits = len(str(abs(value)).rstrip("0"))
+        if Decimal(f"{stored:.{digits}g}") != exact:
+            raise ValueError("would lose digits")
     return float(exact)
 
 
@@ -4840,11 +4843,10 @@ def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
     cells = cache(lambda key: grid.cells[places[key]])
     table = _Table(file, names, cells, grid.lines, grid.broken, [], plan.aliases)
-    table.findings.extend(_find_rows_above_header(table, enumerate(rows_above, 1), plan))
-    table.findings.extend(grid.findings)
+    findings = [*_find_rows_above_header(table, enumerate(rows_above, 1), plan), *grid.findings]
     if separator == ",":
-        table.findings.extend(_find_split_amounts(table, grid.has_spare_separator, plan))
-    return table
+        findings += _find_split_amounts(table, grid.has_spare_separator, plan)
+    return table._replace(findings=findings)
 
 
 _CSV_LIMIT_LOCK = threading.Lock()
@@ -5253,7 +5255,7 @@ def _is_nested_too_deep(text: str) -> bool:
         return False
     brackets = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', "", text)
     depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
-    return any(depth > _MAX_DEPTH for depth in depths)
+    return max(depths, default=0) > _MAX_DEPTH
 
 
 @cache
@@ -5422,12 +5424,13 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
         footers=footers,
         merged=merged,
     )
-    table.findings.extend(_find_rows_above_header(table, above, plan))
-    table.findings.extend(_find_doubtful_cells(table, plan))
-    table.findings.extend(
-        table.finding(kind, "note", noted[kind], _SHEET_NOTES[kind]) for kind in noted
-    )
-    return table
+    findings = [
+        *_find_rows_above_header(table, above, plan),
+        *_find_rounded_ids(table, plan),
+        *_find_unworked_formulas(table, plan),
+        *(table.finding(kind, "note", noted[kind], _SHEET_NOTES[kind]) for kind in noted),
+    ]
+    return table._replace(findings=findings)
 
 
 _SHEET_NOTES = {
@@ -5453,36 +5456,35 @@ def _spread_merged_cells(
     return dict(merged)
 
 
-def _find_doubtful_cells(table: _Table, plan: _Plan) -> Iterator[Finding]:
+def _find_rounded_ids(table: _Table, plan: _Plan) -> Iterator[Finding]:
     for name in [plan.roles["order_id"], *plan.params["key"]]:
         long = {
             line: cell
             for line, cell in zip(table.lines, table.column(name), strict=True)
-            if _is_long_number(cell)
+            if type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
         }
-        if long and all(map(_may_be_rounded, long.values())):  # as one id may, by chance
+        if long and all(map(_may_be_rounded, long.values())):
             cause = (
                 f"{name} {min(long.values())} is a number that seems to have lost digits, so "
                 "orders may share it; export the ids as text"
             )
-            is_sure = len(long) > 1 and plan.version >= "1.2"
-            yield table.finding(
-                "scientific_id", "stop" if is_sure else "warn", list(long), cause, name
-            )
-    for name in plan.needed:
-        lines = list(compress(table.lines, map(_Placeholder.__instancecheck__, table.column(name))))
-        if lines:
-            cause = f"{name} is a formula's 0 that may never have been worked out; save it in Excel"
-            yield table.finding("unworked_formula", "warn", lines, cause, name)
-
-
-def _is_long_number(cell: str) -> bool:
-    return type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
+            is_sure = len(long) > 1 and plan.version >= "1.2"  # one id may look so by chance
+            severity: _Severity = "stop" if is_sure else "warn"
+            yield table.finding("scientific_id", severity, list(long), cause, name)
 
 
 def _may_be_rounded(digits: str) -> bool:
     """By Excel, or by a program that held it as a float."""
     return not digits[_SIGNIFICANT_DIGITS:].strip("0") or int(digits) == int(float(digits)) > 2**53
+
+
+def _find_unworked_formulas(table: _Table, plan: _Plan) -> Iterator[Finding]:
+    for name in plan.needed:
+        indexes = _indexes_of({_Placeholder}, map(type, table.column(name)))
+        lines = [table.lines[index] for index in indexes]
+        if lines:
+            cause = f"{name} is a formula's 0 that may never have been worked out; save it in Excel"
+            yield table.finding("unworked_formula", "warn", lines, cause, name)
 
 
 class _Workbook:
@@ -5661,7 +5663,10 @@ def _refuse_doctype(stream: Any) -> None:
 def _column_place(letters: str) -> int:
     if not re.fullmatch("[A-Z]{1,3}", letters):
         raise ValueError(f"a cell is in the column {_quote(letters)}")
-    return sum(26**power * (ord(letter) - 64) for power, letter in enumerate(letters[::-1])) - 1
+    number = 0
+    for letter in letters:
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number - 1
 
 
 def _rich_text(item: Any) -> str:
@@ -10778,8 +10783,9 @@ def _take_half_day(text: str) -> tuple[str, int | None]:
 
 
 def _in_half_day(moment: Any, start: int | None) -> Any:
-    is_settled = start is None or moment.hour > 12
-    return moment if is_settled else moment.replace(hour=moment.hour % 12 + start)
+    if start is None or moment.hour > 12:
+        return moment
+    return moment.replace(hour=moment.hour % 12 + start)
 
 
 def _parse_formatted(cell: str, date_format: str) -> Any:
@@ -10877,6 +10883,7 @@ def _day_number(iso: str) -> int:
 
 
 def _day_texts(days: list[int]) -> list[str]:
+    """A cell that is no date has the number 0, and gets a blank."""
     return _look_up_all(days, {day: _day_text(day) if day else "" for day in set(days)})
 
 
