@@ -4100,7 +4100,7 @@ def _check_column_names(
     known = {
         *chain(*plan.aliases.values()),
         *map(_column_key, contract.get("known_columns", [])),
-        *map(_exact_key, _table_field_names(contract)),
+        *map(_exact_key, chain(*plan.table_fields.values())),
     }
     new_names = [name for key, name in table.names.items() if key not in known]
     for name, field in _required_columns(contract, plan).items():
@@ -11153,8 +11153,10 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
         whole, rest = divmod(abs(value), unit)
         if rest and not rounding:
             faults[index] = fault
-        elif 2 * rest > unit or (2 * rest == unit and (rounding == "half-up" or whole % 2)):
+        elif 2 * rest > unit:
             whole += 1
+        elif 2 * rest == unit:
+            whole += 1 if rounding == "half-up" else whole % 2
         values.append(-whole if value < 0 else whole)
     return _Numbers(values, scale, faults)
 
