@@ -5859,7 +5859,7 @@ def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
         report["theirs_cents"] = _parse_expected(question.expect, result.plan)
     report["delta_cents"] = our_cents - report["theirs_cents"]
     if report["level"] != "order":
-        report["leads"] = _leads_from_totals(ours, _differing_totals(report, ours))
+        report["leads"] = _leads_from_totals(ours, report)
     report["ok"] = not (report["delta_cents"] or report["orders"] or report["shops"])
     return report
 
@@ -5895,41 +5895,39 @@ def _compare_with_files(
 def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None:
     shop = report["shop"]
     journal = list(_check_balanced_journal(theirs))
-    differing, counted_orders = _find_differing_orders(ours, theirs, shop)
     rules = [rule for rule in _ORDER_RULES if not journal or rule is not _refund]
     if report["by"] == "amount":  # with no key, nothing more can be proved
         rules = [_on_one_side]
-    explanations = _explain_orders(differing, rules, shop)
-    orders = list(map(_describe_gap, differing, explanations, repeat(shop)))
+    differing, counted_orders = _find_differing_orders(ours, theirs, shop)
+    _explain_orders(differing, rules)
+    gaps = list(map(_describe_gap, differing))
     report["findings"] += journal
     report["level"] = "order"
-    report["orders"] = sorted(orders, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
-    report["bridge"] = _build_bridge(orders)
+    report["orders"] = sorted(gaps, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
+    report["bridge"] = _build_bridge(gaps)
     report["agreed"] = {
         "orders": counted_orders - len(differing),
-        "amount_cents": report["ours_cents"] - sum(o.ours.cents_in(shop) for o in differing),
+        "amount_cents": report["ours_cents"] - sum(order.ours.asked_cents for order in differing),
     }
     for side in (ours, theirs):
-        cause = f"only_{side.name}"
-        has_cause = (gap["cause"] == cause for gap in orders)
-        numbers = {order.number for order in compress(differing, has_cause)}
-        report["leads"] += _leads_for_cause(side, numbers, cause, shop)
+        report["leads"] += _leads_for_lone_orders(side, differing, shop)
 
 
-def _describe_gap(order: _Order, parts: list[_Part], shop: str | None) -> _OrderGap:
+def _describe_gap(order: _Order) -> _OrderGap:
     half = order.ours if order.ours.rows else order.theirs
+    main, *others = order.parts
     gap = _OrderGap(
         order_id=half.side.labels[half.rows[0]],
-        cause=parts[0].cause,
-        detail=parts[0].detail,
-        delta_cents=order.gap_in(shop),
-        ours=list(map(order.ours.side.row, order.ours.rows)),
-        theirs=list(map(order.theirs.side.row, order.theirs.rows)),
+        cause=main.cause,
+        detail=main.detail,
+        delta_cents=order.asked_gap,
+        ours=order.ours.describe(),
+        theirs=order.theirs.describe(),
     )
-    if len(parts) > 1:
+    if others:
         gap["parts"] = [
             _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
-            for part in parts
+            for part in order.parts
         ]
     return gap
 
@@ -5983,17 +5981,28 @@ class _Side:
             self.keyless.update(compress(count(), map(eq, self.labels, places)))
         self.has_ids = not self.labels or len(self.keyless) < len(self.labels)
         self.is_grouped = False  # whether a key stands for many orders
-        self.numbers: Sequence[int] = ()  # of each row's order, shared with the other side
+        self.numbers: list[int] = []  # of each row's order, shared with the other side
 
-    def row(self, row: int) -> _Row:
-        return self.ledger.row(row) if self.has_shops else self.ledger.row(row) | {"shop": None}
+    def number_orders(
+        self, numbers: dict[str, int], start: int, by_shop: bool, ignores_case: bool = False
+    ) -> None:
+        """A key that `numbers` lacks gets the place of its first row, counted from `start`."""
+        keys = list(map(str.casefold, self.labels)) if ignores_case else self.labels.copy()
+        for row in self.keyless:
+            keys[row] = f"{self.name}{row}\0{self.labels[row]}"
+        scoped = map("{}\0{}".format, self.shops, keys) if by_shop else keys
+        self.numbers = list(map(numbers.setdefault, scoped, count(start)))
 
-    def counted_mask(self, shop: str | None) -> bytes | bytearray:
+    def renumber(self, numbers: dict[int, int]) -> None:
+        if numbers:
+            self.numbers = list(map(numbers.get, self.numbers, self.numbers))
+
+    def counted_mask(self, shop: str | None) -> bytearray:
         """1 for each row that is counted, in this shop or in any."""
         counted = self.ledger.fates.translate(_ONE_IF[_COUNTED])
-        return (
-            counted if shop is None else bytes(map(mul, counted, map(eq, repeat(shop), self.shops)))
-        )
+        if shop is None:
+            return counted
+        return bytearray(map(mul, counted, map(shop.__eq__, self.shops)))
 
     def amounts(self) -> dict[str, int]:
         amounts: Counter[str] = Counter()
@@ -6285,50 +6294,41 @@ def _pattern_for(ids: Collection[str]) -> str:
 
 
 def _match_keys(ours: _Side, theirs: _Side, ignores_case: bool, by_shop: bool) -> list[Finding]:
-    numbers: dict[str, int] = {}  # an order goes by the place of its first row
-
-    def number(side: _Side, start: int) -> array[int]:
-        keys = list(map(str.casefold, side.labels)) if ignores_case else side.labels.copy()
-        for row in side.keyless:
-            keys[row] = f"{side.name}{row}\0{side.labels[row]}"
-        shared = map("{}\0{}".format, side.shops, keys) if by_shop else keys
-        return array("i", list(map(numbers.setdefault, shared, count(start))))
-
-    ours.numbers = number(ours, start=0)
+    numbers: dict[str, int] = {}
+    ours.number_orders(numbers, 0, by_shop, ignores_case)
     our_orders = len(numbers)
-    theirs.numbers = number(theirs, start=len(ours.labels))
-    is_left_over = [True] * (len(ours.labels) + len(theirs.labels))
-    for shared in theirs.numbers:
-        is_left_over[shared] = False
-    only_ours = dict(compress(numbers.items(), map(is_left_over.__getitem__, numbers.values())))
+    theirs.number_orders(numbers, len(ours.labels), by_shop, ignores_case)
+    they_lack = bytearray([True]) * (len(ours.labels) + len(theirs.labels))
+    for number in theirs.numbers:
+        they_lack[number] = False
+    only_ours = {key: number for key, number in numbers.items() if they_lack[number]}
     only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
 
     pairs = _pair_ids_by_spelling(only_ours, only_theirs)
     renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
-    renumbered |= _pair_by_amount(ours, theirs, ours.keyless, theirs.keyless)
-    _renumber(theirs, renumbered)
+    theirs.renumber(renumbered | _pair_by_amount(ours, theirs, ours.keyless, theirs.keyless))
     findings = []
     if pairs:
-        their, our = (_quote(key.rpartition("\0")[2]) for key in pairs[0])
+        their, our = map(_quote_key, pairs[0])
         cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
         findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
     if not only_ours:  # then their rows without an id can be none of ours
         theirs.keyless = set()
     matched = our_orders - len(only_ours)
     if matched < min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless)):
-        our, their = (_quote(min(keys).rpartition("\0")[2]) for keys in (only_ours, only_theirs))
         cause = (
-            f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs like "
-            f"{their}. Without --match, ids may differ only in case, width, a # or zeros at the "
-            "very start, and a closing .0"
+            f"only {_plural(matched, 'order')} matched: our ids are like "
+            f"{_quote_key(min(only_ours))}, and theirs like {_quote_key(min(only_theirs))}. "
+            "Without --match, ids may differ only in case, width, a # or zeros at the very start, "
+            "and a closing .0"
         )
         findings.append(_finding("few_matches", "warn", cause))
     return findings
 
 
-def _renumber(side: _Side, numbers: dict[int, int]) -> None:
-    if numbers:
-        side.numbers = array("i", map(numbers.get, side.numbers, side.numbers))
+def _quote_key(key: str) -> str:
+    _scope, _, order_id = key.rpartition("\0")
+    return _quote(order_id)
 
 
 def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> list[tuple[str, str]]:
@@ -6345,14 +6345,10 @@ def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> lis
 
 
 def _match_amounts(ours: _Side, theirs: _Side) -> list[Finding]:
-    for side, start in ((ours, 0), (theirs, len(ours.labels))):
-        shops = side.shops if theirs.has_shops else repeat("")
-        orders: list[Any] = list(zip(side.labels, shops, strict=False))
-        for row in side.keyless:
-            orders[row] = row
-        side.numbers = list(map(cast(dict[Any, int], {}).setdefault, orders, count(start)))
+    ours.number_orders({}, 0, by_shop=theirs.has_shops)
+    theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
     pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
-    _renumber(theirs, pairs)
+    theirs.renumber(pairs)
     cause = f"{_plural(len(pairs), 'pair')} inferred from equal amounts; no key proves them"
     return [_finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}]
 
@@ -6360,30 +6356,35 @@ def _match_amounts(ours: _Side, theirs: _Side) -> list[Finding]:
 def _pair_by_amount(
     ours: _Side, theirs: _Side, our_rows: Collection[int], their_rows: Collection[int]
 ) -> dict[int, int]:
-    """Our number for each of their orders. In each shop and amount, the nearest dates go first."""
+    """Our number for each of their orders that has the shop and the money of one of ours."""
     if not our_rows or not their_rows:
         return {}
-    days = [_days_of(side.ledger) for side in (ours, theirs)]
-    alike = defaultdict(list)
-    for side, rows, its_days in zip((ours, theirs), (our_rows, their_rows), days, strict=True):
-        counted = side.ledger.counted(sorted(rows))
-        for number, order in _group_by(side.numbers.__getitem__, counted).items():
+    days = {side: _days_of(side.ledger) for side in (ours, theirs)}
+    are_dated = all(days.values())
+    alike: dict[tuple[str, int], _Waiting] = defaultdict(dict)
+    for side, rows in ((ours, our_rows), (theirs, their_rows)):
+        orders = _group_by(side.numbers.__getitem__, side.ledger.counted(sorted(rows)))
+        for number, order in reversed(orders.items()):
             shop = side.shops[order[0]] if theirs.has_shops else ""
-            day = its_days[order[0]] if all(days) else 0
-            alike[shop, side.ledger.money(order)].append((day, side is theirs, number))
-    return dict(pair for orders in alike.values() for pair in _pair_nearest(orders))
+            day = days[side][order[0]] if are_dated else 0
+            alike[shop, side.ledger.money(order)].setdefault((day, side.name), []).append(number)
+    return dict(chain.from_iterable(map(_pair_nearest_days, alike.values())))
 
 
-def _pair_nearest(orders: list[tuple[int, bool, int]]) -> Iterator[tuple[int, int]]:
-    """Each order is its day, whether it is theirs, and its number."""
-    left = _group_by(itemgetter(0, 1), reversed(orders))
-    while neighbours := [(a, b) for a, b in pairwise(sorted(left)) if a[1] != b[1]]:
-        distance = min(b[0] - a[0] for a, b in neighbours)
-        for one, other in ((a, b) for a, b in neighbours if b[0] - a[0] == distance):
-            our, their = (left[other], left[one]) if one[1] else (left[one], left[other])
-            while our and their:
-                yield their.pop()[2], our.pop()[2]
-        left = {place: waiting for place, waiting in left.items() if waiting}
+_Waiting = dict[tuple[int, str], list[int]]  # order numbers by day and side, the first at the end
+
+
+def _pair_nearest_days(waiting: _Waiting) -> Iterator[tuple[int, int]]:
+    """Their number and ours. The nearest two of opposite sides are always neighbours in time."""
+    while neighbours := [
+        (next_day - day, {side: waiting[day, side], next_side: waiting[next_day, next_side]})
+        for (day, side), (next_day, next_side) in pairwise(sorted(filter(waiting.get, waiting)))
+        if side != next_side
+    ]:
+        nearest = min(distance for distance, _ in neighbours)
+        for distance, numbers in neighbours:
+            while distance == nearest and all(numbers.values()):
+                yield numbers[_THEIRS].pop(), numbers[_OURS].pop()
 
 
 def _describe_shop_names(theirs: _Side) -> Iterator[Finding]:
@@ -6443,99 +6444,90 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
 
 
 class _Half:
-    """What one side has of an order, in all shops."""
+    """What one side has of an order.
 
-    def __init__(self, side: _Side, rows: list[int]) -> None:
+    Its cause is sought in all shops, so it is the same whichever shop is asked about.
+    """
+
+    def __init__(self, side: _Side, rows: list[int], shop: str | None) -> None:
         self.side = side
-        self.ledger = side.ledger
+        self.ledger = ledger = side.ledger
         self.rows = rows
-        self.counted = self.ledger.counted(rows)
-        self.cents = self.ledger.money(self.counted)
-        self.sign = 1 if side.name == _OURS else -1  # with which its money enters the gap
+        self.counted = ledger.counted(rows)
+        self.cents = ledger.money(self.counted)
+        self.asked = [row for row in self.counted if shop in (None, side.shops[row])]
+        self.asked_cents = ledger.money(self.asked)
+
+    def describe(self) -> list[_Row]:
+        rows = map(self.ledger.row, self.rows)
+        return [row if self.side.has_shops else row | {"shop": None} for row in rows]
 
     def with_fates(self, *fates: int) -> list[int]:
         return [row for row in self.rows if self.ledger.fates[row] in fates]
 
-    def cents_in(self, shop: str | None) -> int:
-        return self.ledger.money(
-            row for row in self.counted if shop in (None, self.side.shops[row])
-        )
-
     def content(self, row: int) -> tuple[Any, ...]:
-        """Rows of different orders are never the same row twice, even under one key."""
+        """Equal for a row and its copy, but not for rows of two orders that share a key."""
         side, ledger = self.side, self.ledger
-        is_own = side.name == _OURS or (side.is_grouped and side.has_ids)
-        order_id = ledger.id_at(row) if is_own else ""
+        has_own_ids = side.name == _OURS or (side.is_grouped and side.has_ids)
+        order_id = ledger.id_at(row) if has_own_ids else ""
         return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], ledger.key_at(row)
 
-    def part(self, cause: str, cents: int, rows: Iterable[int], detail: str | None = None) -> _Part:
+    def part(self, cause: str, cents: int, rows: list[int], detail: str | None = None) -> _Part:
         """`cents` is how much more this side counts for that reason."""
-        return _Part(cause, self.sign * cents, detail, {(self.sign, row) for row in rows})
+        name = self.side.name
+        return _Part(cause, cents if name == _OURS else -cents, detail, set(product([name], rows)))
 
 
-class _Order(NamedTuple):
-    """Its cause is the same whichever shop is asked about, and only its share of the gap is not."""
+class _Order:
+    def __init__(self, ours: _Half, theirs: _Half) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.halves = ours, theirs
+        self.gap = ours.cents - theirs.cents
+        self.asked_gap = ours.asked_cents - theirs.asked_cents
+        # How far rounding each row can move it. Over a day's many rows, most of that cancels.
+        rows = max(len(ours.counted), len(theirs.counted))
+        self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
+        self.parts: list[_Part] = []  # that explain the gap, the larger first
+        self.spare_parts: list[_Part] = []  # that do not explain it alone
 
-    number: int
-    ours: _Half
-    theirs: _Half
-
-    def gap(self) -> int:
-        return self.ours.cents - self.theirs.cents
-
-    def gap_in(self, shop: str | None) -> int:
-        return self.ours.cents_in(shop) - self.theirs.cents_in(shop)
-
-    def both_ways(self) -> tuple[tuple[_Half, _Half], ...]:
-        return (self.ours, self.theirs), (self.theirs, self.ours)
-
-    def leeway(self) -> int:
-        """How far rounding each row can move it. Over a day's many rows, most of that cancels."""
-        rows = max(len(self.ours.counted), len(self.theirs.counted))
-        return min(rows, round(2 * rows**0.5)) if self.ours.side.is_grouped else rows
-
-    def differs(self, shop: str | None) -> bool:
-        if self.gap_in(shop) or shop is not None or not self.theirs.side.has_shops:
-            return bool(self.gap_in(shop))
-        shops = {half.side.shops[row] for half in (self.ours, self.theirs) for row in half.counted}
-        return any(map(self.gap_in, shops))
+    def consider(self, parts: Iterable[_Part]) -> None:
+        for part in parts:
+            if part.cents == self.gap:
+                self.parts = [part]
+                return
+            if part.cents:
+                self.spare_parts.append(part)
 
 
 def _find_differing_orders(
     ours: _Side, theirs: _Side, shop: str | None
 ) -> tuple[list[_Order], int]:
     """Also returns how many orders either side counts."""
-    suspects, counted_orders = _find_suspects(ours, theirs, shop)
-    our_rows, their_rows = (
-        _group_by(side.numbers.__getitem__, _indexes_of(suspects, side.numbers))
-        for side in (ours, theirs)
-    )
-    orders = (
-        _Order(
-            number, _Half(ours, our_rows.get(number, [])), _Half(theirs, their_rows.get(number, []))
-        )
-        for number in sorted(suspects)
-    )
-    return [order for order in orders if order.differs(shop)], counted_orders
-
-
-def _find_suspects(ours: _Side, theirs: _Side, shop: str | None) -> tuple[set[int], int]:
-    """The orders that have a gap or several shops. No other needs its rows looked at."""
     size = len(ours.labels) + len(theirs.labels)
-    gaps = [0] * size
     first_shops: list[str | None] = [None] * size
-    suspects = set()
+    gaps = [0] * size  # of each order in its first shop, which is nearly always its only one
+    gaps_elsewhere: Counter[tuple[int, str]] = Counter()
     for side, signed in ((ours, ours.ledger.cents), (theirs, map(neg, theirs.ledger.cents))):
-        shops = side.shops if theirs.has_shops else repeat("")
-        rows = zip(side.numbers, shops, signed, strict=False)
+        rows = zip(
+            side.numbers, side.shops if theirs.has_shops else repeat(""), signed, strict=False
+        )
         for number, row_shop, cents in compress(rows, side.counted_mask(shop)):
-            gaps[number] += cents
             if first_shops[number] is None:
                 first_shops[number] = row_shop
-            elif first_shops[number] != row_shop:
-                suspects.add(number)
-    suspects.update(compress(count(), gaps))
-    return suspects, size - first_shops.count(None)
+                gaps[number] = cents
+            elif first_shops[number] == row_shop:
+                gaps[number] += cents
+            else:
+                gaps_elsewhere[number, row_shop] += cents
+    differing = set(compress(count(), gaps))
+    differing.update(number for (number, _), gap in gaps_elsewhere.items() if gap)
+
+    def halves(side: _Side) -> list[_Half]:
+        rows = _group_by(side.numbers.__getitem__, _indexes_of(differing, side.numbers))
+        return [_Half(side, rows.get(number, []), shop) for number in sorted(differing)]
+
+    return list(map(_Order, halves(ours), halves(theirs))), size - first_shops.count(None)
 
 
 # ---- Causes --------------------------------------------------------------------------------------
@@ -6553,56 +6545,40 @@ class _Part(NamedTuple):
     cause: str
     cents: int  # of the gap
     detail: str | None = None
-    rows: Collection[tuple[int, int]] = ()  # that it rests on, each with its side's sign
+    rows: Collection[tuple[str, int]] = ()  # that it rests on, each with its side's name
+
+    def rank(self) -> tuple[int, str, str]:
+        return abs(self.cents), self.cause, str(self.detail)
 
 
 _Rule = Callable[[_Order], Iterator[_Part]]
 
 
-def _explain_orders(
-    orders: list[_Order], rules: list[_Rule], shop: str | None
-) -> list[list[_Part]]:
-    """One part or two for each order, the larger first."""
-    explained: dict[int, list[_Part]] = {}
-    offered: dict[int, list[_Part]] = {}
+def _explain_orders(orders: list[_Order], rules: list[_Rule]) -> None:
+    """Give each order its parts."""
     for order in orders:
-        gap = order.gap()
-        offered[order.number] = []
-        for part in chain.from_iterable(rule(order) for rule in rules):
-            if part.cents == gap:
-                explained[order.number] = [part]
-                break
-            offered[order.number].append(part)
-
-    def unexplained() -> list[_Order]:
-        return [order for order in orders if order.number not in explained]
-
+        order.consider(part for rule in rules for part in rule(order))
     for find_pattern in (_by_column, _by_rate, _by_value):
-        while pattern := find_pattern(unexplained()):
-            for order in unexplained():
-                parts = pattern.get(order.number, [])
-                offered[order.number] += parts
-                for part in (part for part in parts if part.cents == order.gap()):
-                    explained[order.number] = [part]
-    for order in unexplained():
-        pairs = _find_pairs(offered[order.number], order.gap())
-        is_proved = len(pairs) == 1 and order.gap_in(shop) == order.gap()
-        explained[order.number] = pairs[0] if is_proved else [_Part("amount", order.gap())]
-    return [explained[order.number] for order in orders]
+        while pattern := find_pattern([order for order in orders if not order.parts]):
+            for order, part in pattern:
+                order.consider([part])
+    for order in orders:
+        order.parts = order.parts or _find_only_pair(order) or [_Part("amount", order.gap)]
 
 
-def _find_pairs(parts: list[_Part], gap: int) -> list[list[_Part]]:
-    distinct = {part[:3]: part for part in parts if part.cents}.values()
+def _find_only_pair(order: _Order) -> list[_Part]:
+    """The two parts that add up to the gap, if no other two do and it is all in the asked shop."""
+    distinct = {(part.cause, part.cents, part.detail): part for part in order.spare_parts}.values()
     by_cents = _group_by(attrgetter("cents"), distinct)
-    return [
+    pairs = [
         [one, other]
         for one in distinct
-        for other in by_cents.get(gap - one.cents, [])
-        if (abs(one.cents), one.cause, str(one.detail))
-        > (abs(other.cents), other.cause, str(other.detail))
+        for other in by_cents.get(order.gap - one.cents, [])
+        if one.rank() > other.rank()
         if (one.cause, one.detail) != (other.cause, other.detail)
         if set(one.rows).isdisjoint(other.rows)
     ]
+    return pairs[0] if len(pairs) == 1 and order.asked_gap == order.gap else []
 
 
 def _other_shop(order: _Order) -> Iterator[_Part]:
@@ -6611,42 +6587,40 @@ def _other_shop(order: _Order) -> Iterator[_Part]:
 
 def _left_out(order: _Order) -> Iterator[_Part]:
     """Rows that one side has, but does not count."""
-    for half, other in order.both_ways():
-        for part in _left_out_by(half, other):
-            yield (
-                part
-                if half is order.ours
-                else part._replace(cause="their_left_out", detail=part.cause)
-            )
+    yield from _left_out_by(order.ours, order.theirs)
+    for part in _left_out_by(order.theirs, order.ours):
+        yield part._replace(cause="their_left_out", detail=part.cause)
 
 
 def _left_out_by(half: _Half, other: _Half) -> Iterator[_Part]:
     ledger = half.ledger
-    if len(half.counted) == len(half.rows):
+    if half.counted == half.rows:
         return
-
-    def also_excluded(rows: list[int]) -> str | None:
-        is_both = (
-            ledger.fates[r] == _OUT_OF_PERIOD and ledger.is_marked(r, "excluded") for r in rows
-        )
-        return "also excluded" if all(is_both) else None
-
     for fate in _LEFT_OUT_FATES:
         rows = half.with_fates(fate)
-        yield half.part(_FATES[fate], -ledger.money(rows), rows, also_excluded(rows))
-    for change in _changes_by_older_versions(half) if other.rows else ():
-        yield half.part("superseded", -change, half.rows)
+        yield half.part(_FATES[fate], -ledger.money(rows), rows, _also_excluded(ledger, rows))
+    if other.rows:
+        for change in _changes_by_older_versions(half):
+            yield half.part("superseded", -change, half.rows)
     current = half.with_fates(*_LEFT_OUT_FATES)
     if current and not half.counted:  # then that is the cause, whatever the amounts are
         main = max(
             current, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row]))
         )
-        amounts = (other.cents, other.ledger.money(other.with_fates(_COUNTED, *_LEFT_OUT_FATES)))
-        is_same = ledger.money(current) in amounts or ledger.money(half.rows) in amounts
-        detail = also_excluded([main]) if is_same else "the amount differs too"
+        amounts = {other.cents, other.ledger.money(other.with_fates(_COUNTED, *_LEFT_OUT_FATES))}
+        detail = _also_excluded(ledger, [main])
         if ledger.is_marked(main, "unpriced"):
             detail = "the amount cannot be read"
+        elif amounts.isdisjoint(map(ledger.money, [current, half.rows])):
+            detail = "the amount differs too"
         yield half.part(_FATES[ledger.fates[main]], -other.cents, current, detail)
+
+
+def _also_excluded(ledger: _Ledger, rows: list[int]) -> str | None:
+    are_both = all(
+        ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_marked(row, "excluded") for row in rows
+    )
+    return "also excluded" if are_both else None
 
 
 def _changes_by_older_versions(half: _Half) -> Iterator[int]:
@@ -6670,39 +6644,42 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
 
 
 def _on_one_side(order: _Order) -> Iterator[_Part]:
-    for half, other in order.both_ways():
-        if not other.rows:
-            yield _Part(f"only_{half.side.name}", order.gap())
+    if not order.theirs.rows:
+        yield _Part("only_ours", order.gap)
+    if not order.ours.rows:
+        yield _Part("only_theirs", order.gap)
 
 
 def _without_id(order: _Order) -> Iterator[_Part]:
     """Nothing shows that the other side lacks a row that has no id."""
-    for half in (order.ours, order.theirs):
+    for half in order.halves:
         if not half.side.keyless.isdisjoint(half.rows):
-            yield _Part("amount", order.gap(), "it has no id")
+            yield _Part("amount", order.gap, "it has no id")
 
 
 def _repeated(order: _Order) -> Iterator[_Part]:
-    for half in (order.ours, order.theirs):
-        alike = _group_by(half.content, half.counted if len(half.counted) > 1 else []).values()
-        copies = [row for rows in alike for row in rows[1:]]
-        yield half.part("repeated", half.ledger.money(copies), copies)
+    for half in order.halves:
+        if len(half.counted) > 1:
+            copies = [
+                row for rows in _group_by(half.content, half.counted).values() for row in rows[1:]
+            ]
+            yield half.part("repeated", half.ledger.money(copies), copies)
 
 
 def _refund(order: _Order) -> Iterator[_Part]:
-    for half in (order.ours, order.theirs):
+    for half in order.halves:
         refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
         yield half.part("refund", half.ledger.money(refunds), refunds)
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
-    if order.ours.cents == -order.theirs.cents:
-        yield _Part("sign", order.gap())
-    pairs = product(order.both_ways(), _SCALES)
-    if any(half.cents == other.cents * factor for (half, other), factor in pairs):
-        yield _Part("scale", order.gap())
-    if abs(order.gap()) <= order.leeway():
-        yield _Part("rounding", order.gap())
+    ours, theirs = order.ours.cents, order.theirs.cents
+    if ours == -theirs:
+        yield _Part("sign", order.gap)
+    if any(ours == theirs * factor or theirs == ours * factor for factor in _SCALES):
+        yield _Part("scale", order.gap)
+    if abs(order.gap) <= order.leeway:
+        yield _Part("rounding", order.gap)
 
 
 # These judge an order alone, and the first that fits is its cause.
@@ -6716,85 +6693,88 @@ _ORDER_RULES: list[_Rule] = [
     _misread,
 ]
 
-# The next three could fit one order by chance. So each returns only the cause that fits the most
-# of these orders, if that is enough of them, with what it offers to each order by its number.
-_Pattern = dict[int, list[_Part]]
+# The next three could fit one order by chance. So each returns only the offers of the cause that
+# fits the most of these orders, if that is enough of them.
+_Offers = list[tuple[_Order, _Part]]
 
 
-def _best_pattern(offers: Iterable[tuple[_Order, _Part]], fewest: float) -> _Pattern:
-    def fitting(offers: list[tuple[_Order, _Part]]) -> int:
-        return len({order.number for order, part in offers if part.cents == order.gap()})
+def _best_pattern(by_detail: Mapping[str, _Offers], fewest: float) -> _Offers:
+    def fitting(offers: _Offers) -> int:
+        return len({order for order, part in offers if part.cents == order.gap})
 
-    by_cause = _group_by(lambda offer: (offer[1].cause, offer[1].detail), offers)
-    best = max(by_cause.values(), key=fitting, default=[])
-    pattern = defaultdict(list)
-    for order, part in best if fitting(best) >= max(fewest, _MIN_ORDERS_FOR_PATTERN) else ():
-        pattern[order.number].append(part)
-    return pattern
+    best = max(by_detail.values(), key=fitting, default=[])
+    return best if fitting(best) >= max(fewest, _MIN_ORDERS_FOR_PATTERN) else []
 
 
-def _by_column(orders: list[_Order]) -> _Pattern:
-    offers = []
-    for halves in zip(*((order.ours, order.theirs) for order in orders), strict=True):
+def _by_column(orders: list[_Order]) -> _Offers:
+    offers: dict[str, _Offers] = defaultdict(list)
+    for halves in zip(*(order.halves for order in orders), strict=True):
         side = halves[0].side
         rows = [row for half in halves for row in half.counted]
         for name in side.unused_money_columns():
             values = iter(side.as_money(side.ledger.cells_at(name, rows)).values)
             for order, half in zip(orders, halves, strict=True):
                 cents = sum(islice(values, len(half.counted)))
-                offers += [(order, _Part("column", sign * cents, name)) for sign in (1, -1)]
+                offers[name] += [(order, _Part("column", part, name)) for part in (cents, -cents)]
     return _best_pattern(offers, len(orders) / 10)
 
 
-def _by_rate(orders: list[_Order]) -> _Pattern:
+def _by_rate(orders: list[_Order]) -> _Offers:
+    ways = {
+        "ours = theirs": [(order, order.ours.cents, order.theirs.cents) for order in orders],
+        "theirs = ours": [(order, order.theirs.cents, order.ours.cents) for order in orders],
+    }
     rates = []
-    for way, formula in enumerate(["ours = theirs", "theirs = ours"]):
-        pairs = [[half.cents for half in order.both_ways()[way]] for order in orders]
-        large = [(cents, base) for cents, base in pairs if abs(base) >= _MIN_CENTS_FOR_RATE]
-        nearest = Counter((2000 * cents + base) // (2 * base) for cents, base in large)
-        for per_mille, _ in nearest.most_common(3):
-            fits = [
-                (order, base)
-                for order, (cents, base) in zip(orders, pairs, strict=True)
-                if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway()
-            ]
-            if per_mille > 0 and _bear_witness_to_rate(fits):
-                detail = f"{formula} × {_money(per_mille, 3)}"
-                # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
-                oddness = (per_mille % 10 != 0, per_mille < 1000)
-                rates += [
-                    (oddness, (order, _Part("rate", order.gap(), detail))) for order, _ in fits
-                ]
-    return _best_pattern(map(itemgetter(1), sorted(rates, key=itemgetter(0))), len(orders) / 10)
+    for formula, amounts in ways.items():
+        nearest = Counter(
+            (2000 * cents + base) // (2 * base)
+            for _, cents, base in amounts
+            if abs(base) >= _MIN_CENTS_FOR_RATE
+        )
+        rates += [(per_mille, formula) for per_mille, _ in nearest.most_common(3) if per_mille > 0]
+    offers = {}
+    # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
+    for per_mille, formula in sorted(rates, key=lambda rate: (rate[0] % 10 != 0, rate[0] < 1000)):
+        bases = {
+            order: base
+            for order, cents, base in ways[formula]
+            if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway
+        }
+        if _prove_a_rate(bases):
+            detail = f"{formula} × {_money(per_mille, 3)}"
+            offers[detail] = [(order, _Part("rate", order.gap, detail)) for order in bases]
+    return _best_pattern(offers, len(orders) / 10)
 
 
-def _bear_witness_to_rate(fits: list[tuple[_Order, int]]) -> bool:
+def _prove_a_rate(bases: dict[_Order, int]) -> bool:
     """Gaps of a few cents fit some small rate by chance, and so does one flat fee."""
     gaps = {
-        base: abs(order.gap())
-        for order, base in fits
-        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap()) >= 10 * order.leeway()
+        base: abs(order.gap)
+        for order, base in bases.items()
+        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap) >= 10 * order.leeway
     }
     return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
 
 
-def _by_value(orders: list[_Order]) -> _Pattern:
-    offers = [
-        (order, part)
-        for order in orders
-        for half in (order.ours, order.theirs)
-        if len(half.counted) > 1
-        for part in _parts_by_value(half)
-    ]
+def _by_value(orders: list[_Order]) -> _Offers:
+    offers = defaultdict(list)
+    for order in orders:
+        for half in order.halves:
+            for detail, rows in _split_by_each_column(half.ledger, half.counted):
+                offers[detail].append(
+                    (order, half.part("value", half.ledger.money(rows), rows, detail))
+                )
     return _best_pattern(offers, 0)
 
 
-def _parts_by_value(half: _Half) -> Iterator[_Part]:
-    for name in half.ledger.columns:
-        cells = _clean_texts(half.ledger.cells_at(name, half.counted))
-        by_value = _group_by(dict(zip(half.counted, cells, strict=True)).get, half.counted)
-        for value, rows in by_value.items() if len(by_value) > 1 else ():
-            yield half.part("value", half.ledger.money(rows), rows, f"{name}={value}")
+def _split_by_each_column(ledger: _Ledger, rows: list[int]) -> Iterator[tuple[str, list[int]]]:
+    """Such as "kind=postage" and its rows, where these are only some of the rows."""
+    if len(rows) > 1:
+        for name in ledger.columns:
+            cells = dict(zip(rows, _clean_texts(ledger.cells_at(name, rows)), strict=True))
+            for value, some in _group_by(cells.get, rows).items():
+                if some != rows:
+                    yield f"{name}={value}", some
 
 
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
@@ -6808,7 +6788,15 @@ class _Grouping(NamedTuple):
 
     by: str
     column: str | None
-    values: Sequence[str]  # of each row
+    values: Sequence[str | None]  # of each row
+
+    def is_telling(self, value: str | None, fate: int) -> bool:
+        """Whether it says anything that the gap equals the rows of this value and fate."""
+        if self.by == "fate":
+            return fate != _COUNTED
+        if self.by == "column":
+            return fate == _COUNTED
+        return bool(value) or (self.by == "value" and fate != _REJECTED)
 
     def lead(self, value: str | None, shop: str | None, rows: int | None, cents: int) -> _Lead:
         return _Lead(
@@ -6852,109 +6840,81 @@ def _likely_date_column(ledger: _Ledger) -> str | None:
     return None
 
 
-def _leads_for_cause(
-    side: _Side, with_cause: set[int], cause: str, shop: str | None
-) -> list[_Lead]:
-    """The groups nine in ten of whose orders are among these."""
-    if len(with_cause) < _MIN_ORDERS_FOR_PATTERN:
+def _leads_for_lone_orders(side: _Side, orders: list[_Order], shop: str | None) -> list[_Lead]:
+    """The groups nine in ten of whose orders only this side has."""
+    cause = f"only_{side.name}"
+    lone = [order for order in orders if order.parts[0].cause == cause]
+    if len(lone) < _MIN_ORDERS_FOR_PATTERN:
         return []
-    is_counted = side.counted_mask(shop)
-    indexes = [index for index in _indexes_of(with_cause, side.numbers) if is_counted[index]]
+    lone_rows = sorted(row for order in lone for row in order.ours.asked + order.theirs.asked)
+    is_other = side.counted_mask(shop)
+    for row in lone_rows:
+        is_other[row] = False
     leads = []
     for grouping in _groupings(side):
-        groups = _group_by(grouping.values.__getitem__, indexes)
+        groups = _group_by(grouping.values.__getitem__, lone_rows)
         sizes = {
             value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
         }
-        # A first pass over one row in a hundred rules out most groups.
-        counted_rows = chain.from_iterable(
-            compress(
-                zip(grouping.values[::step], side.numbers[::step], strict=True), is_counted[::step]
-            )
-            for step in (97, 1)
-        )
-        for value, others in _nearly_pure_groups(sizes, counted_rows, with_cause).items():
+        left = {value for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN}
+        for step in (97, 1):  # one row in a hundred rules out most groups
+            sample = compress(range(0, len(is_other), step), is_other[::step]) if left else ()
+            pairs = {
+                (grouping.values[row], side.numbers[row])
+                for row in sample
+                if grouping.values[row] in left
+            }
+            others = Counter(value for value, _ in pairs)
+            left = {value for value in left if 9 * others[value] <= sizes[value]}
+        for value in filter(left.__contains__, groups):
             lead = grouping.lead(value, shop, len(groups[value]), side.ledger.money(groups[value]))
             lead["cause"] = cause
-            leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + len(others)})
+            leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + others[value]})
     return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
 
 
-def _nearly_pure_groups(
-    sizes: dict[str, int], rows: Iterable[tuple[str, int]], with_cause: set[int]
-) -> dict[str, set[int]]:
-    """The other orders of each group that has few. `sizes` counts a group's orders of this kind."""
-    others: dict[str, set[int]] = {
-        value: set() for value, size in sizes.items() if size >= _MIN_ORDERS_FOR_PATTERN
-    }
-    for value, number in rows:
-        if value in others and number not in with_cause:
-            others[value].add(number)
-            if 9 * len(others[value]) > sizes[value]:
-                del others[value]
-        if not others:
-            break
-    return others
-
-
-def _differing_totals(report: _Reconciliation, ours: _Side) -> dict[str | None, tuple[int, int]]:
-    """Our total and theirs, for each shop that differs and for the whole."""
-    amounts = ours.amounts()
-    totals: dict[str | None, tuple[int, int]] = {}
-    if report["delta_cents"]:
-        totals[report["shop"]] = report["ours_cents"], report["theirs_cents"]
-    for change in report["shops"]:
-        our_cents = amounts.get(change["shop"], 0)
-        totals[change["shop"]] = our_cents, our_cents - change["delta_cents"]
-    return totals
-
-
-def _leads_from_totals(ours: _Side, totals: dict[str | None, tuple[int, int]]) -> list[_Lead]:
-    if not totals:
+def _leads_from_totals(ours: _Side, report: _Reconciliation) -> list[_Lead]:
+    """For the whole, and then for each shop that differs."""
+    totals: list[_Json] = [report, *report["shops"]]
+    gaps = {total["shop"]: total["delta_cents"] for total in totals if total["delta_cents"]}
+    if not gaps:
         return []
     ledger = ours.ledger
-    gaps = {shop: abs(our_cents - their_cents) for shop, (our_cents, their_cents) in totals.items()}
     fates = _Grouping("fate", None, _look_up_all(ledger.fates, _FATES))
-    leads = []
+    leads: list[_Lead] = []
     for grouping in chain([fates], _groupings(ours), [_Grouping("order", None, ledger.ids())]):
-        leads += _groups_that_equal(gaps, ours, grouping, ledger.cents)
+        leads += _groups_that_equal(gaps, ledger, grouping, ledger.cents)
     for name in ours.unused_money_columns():
-        whole = _Grouping("column", name, [""] * len(ledger.fates))
-        leads += _groups_that_equal(gaps, ours, whole, ours.as_money(ledger.cells(name)).values)
-    for shop, (our_cents, their_cents) in totals.items():
-        rows = ours.counted_mask(shop).count(1)
-        for by, formula in _ratios_between(our_cents, their_cents, rows):
-            leads.append(_Grouping(by, None, []).lead(formula, shop, None, our_cents - their_cents))
-    places = {shop: place for place, shop in enumerate(totals)}
-    return sorted(leads, key=lambda lead: places[lead["shop"]])
+        whole = _Grouping("column", name, [None] * len(ledger.fates))
+        leads += _groups_that_equal(gaps, ledger, whole, ours.as_money(ledger.cells(name)).values)
+    for shop, gap in gaps.items():
+        cents = _money_of(shop, ledger.amounts())
+        for by, formula in _ratios_between(cents, cents - gap, ours.counted_mask(shop).count(1)):
+            leads.append(_Grouping(by, None, []).lead(formula, shop, None, gap))
+    by_shop = _group_by(itemgetter("shop"), leads)
+    return [lead for shop in gaps for lead in by_shop.get(shop, [])]
 
 
 def _groups_that_equal(
-    gaps: dict[str | None, int], side: _Side, grouping: _Grouping, cents: Sequence[int]
-) -> list[_Lead]:
+    gaps: dict[str | None, int], ledger: _Ledger, grouping: _Grouping, cents: Sequence[int]
+) -> Iterator[_Lead]:
     """A group is the rows of one fate with one value, in one shop or in all."""
-    groups = defaultdict(list)
-    rows = zip(side.shops, grouping.values, side.ledger.fates, cents, strict=True)
-    for shop, value, fate, amount in rows:
+    by_scope: dict[str | None, dict[Any, list[int]]] = {shop: defaultdict(list) for shop in gaps}
+    for shop, value, fate, amount in zip(
+        ledger.shops, grouping.values, ledger.fates, cents, strict=True
+    ):
         for scope in (None, shop):
             if scope in gaps:
-                groups[scope, value, fate].append(amount)
+                by_scope[scope][value, fate].append(amount)
     holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
-    leads = []
-    for (scope, value, fate), amounts in groups.items():
-        is_telling = _is_telling(grouping.by, value, fate) and (holds_labels or len(amounts) > 1)
-        if abs(sum(amounts)) == gaps[scope] and is_telling:
-            named = None if grouping.by == "column" else value
-            lead = grouping.lead(named, scope, len(amounts), sum(amounts))
-            leads.append(lead | {"fate": _FATES[fate]})
-    by_scope = _group_by(itemgetter("shop"), leads)
-    return [lead for group in by_scope.values() for lead in group[:_MAX_LEADS]]
-
-
-def _is_telling(by: str, value: str, fate: int) -> bool:
-    if by in ("fate", "column"):
-        return (fate == _COUNTED) == (by == "column")
-    return bool(value) or (by == "value" and fate != _REJECTED)
+    for scope, groups in by_scope.items():
+        leads = [
+            grouping.lead(value, scope, len(amounts), sum(amounts)) | {"fate": _FATES[fate]}
+            for (value, fate), amounts in groups.items()
+            if abs(sum(amounts)) == abs(gaps[scope])
+            if grouping.is_telling(value, fate) and (holds_labels or len(amounts) > 1)
+        ]
+        yield from leads[:_MAX_LEADS]
 
 
 def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tuple[str, str]]:
