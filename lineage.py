@@ -5878,14 +5878,21 @@ def _compare_with_files(
     report: _Reconciliation, ours: _Side, question: _Question, pattern: re.Pattern[str] | None
 ) -> None:
     theirs, findings = _read_their_side(question, ours.plan)
+    _refuse_incomparable(ours, theirs, question)
     report["other"] = _named_hashes(theirs.result.inputs())
     report["other_params"] = theirs.plan.params
-    report["findings"] += [*findings, *_check_comparable(ours, theirs, question)]
-    report["findings"] += _match_sides(ours, theirs, question, pattern)
-    _check_shop_exists(question.shop, {*ours.ledger.all_shops, *theirs.amounts()})
-    report["theirs_cents"] = _money_of(question.shop, theirs.amounts())
+    report["findings"] += [
+        *findings,
+        *_check_periods(ours.plan.params, theirs.plan.params),
+        *_check_keyless_rows(ours, question),
+        *_check_keyless_rows(theirs, question),
+        *_match_sides(ours, theirs, question, pattern),
+    ]
+    their_amounts = theirs.amounts()
+    _check_shop_exists(question.shop, {*ours.ledger.all_shops, *their_amounts})
+    report["theirs_cents"] = _money_of(question.shop, their_amounts)
     if theirs.has_shops:
-        changes = _shop_changes(theirs.amounts(), ours.amounts())
+        changes = _shop_changes(their_amounts, ours.amounts())
         report["shops"] = [change for change in changes if question.shop in (None, change["shop"])]
         report["level"] = "shop"
     if question.by is not None or (ours.has_ids and theirs.has_ids):
@@ -5958,9 +5965,9 @@ def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
 
 # ---- The two sides -------------------------------------------------------------------------------
 
-# What their files are read under, besides our --decimals.
-_BOOKS_DEFAULTS = {"duplicates": "sum", "min_qty": None}
 _NO_SHOP = "(no shop)"
+_STAND_INS = {"order_id": "{row}", "shop": _NO_SHOP}  # the fills for columns that they lack
+_SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
 
 
 class _Side:
@@ -6017,13 +6024,15 @@ class _Side:
 
     def unused_money_columns(self) -> list[str]:
         used = set(map(_column_key, [*self.plan.needed, *self.plan.made]))
-        unused = [name for name in self.ledger.columns if _column_key(name) not in used]
-        starts = {name: self.ledger.first_cells(name, 100) for name in unused}
         return [
             name
-            for name in unused
-            if 2 * len(self.as_money(starts[name]).faults) <= len(starts[name])
+            for name in self.ledger.columns
+            if _column_key(name) not in used and self._holds_money(name)
         ]
+
+    def _holds_money(self, column: str) -> bool:
+        cells = self.ledger.first_cells(column, 100)
+        return 2 * len(self.as_money(cells).faults) <= len(cells)
 
     def as_money(self, cells: list[str]) -> _Numbers:
         params = self.plan.params
@@ -6051,81 +6060,101 @@ def _read_their_files(
     """Like any drops, but that they may lack the id or the shop."""
     options = question.options
     named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
-    missing = {"shop"} if named.get("shop") == "" else set()
-    if missing:
+    waived = []
+    if named.get("shop") == "":
+        waived = ["shop"]
         options = options | {"columns": named | {"shop": _NO_SHOP}}
-    makes_qty = re.search(r"(?im)^\W*qty\W*=", "\n".join(map(str, _as_list(options.get("let")))))
-    needs_qty = makes_qty or options.get("unit_price") or options.get("min_qty") is not None
-    defaults = {"decimals": ours.params["decimals"], "columns": {} if needs_qty else {"qty": ""}}
-    settings = _settle_options(options, _BOOKS_DEFAULTS | defaults)
+    settings = _settle_options(options, _defaults_for_books(options, ours))
     batch = _find_drops(paths, settings)
 
-    result = _build_with_stand_ins(missing, batch.sources, settings.params)
-    columns = settings.params["columns"]
+    result = _build_with_stand_ins(waived, batch.sources, settings.params)
     lacking = [
         role
-        for role in ("order_id", "shop")
-        if columns[role] == role and role in result.plan.required and role not in named
+        for role in _STAND_INS
+        if role == settings.params["columns"][role]
+        and role in result.plan.required
+        and role not in named
         if all(drop.names_in_file.get(role) == [] for drop in result.drops)
     ]
     if lacking:
-        missing.update(lacking)
-        result = _build_with_stand_ins(missing, batch.sources, settings.params)
+        result = _build_with_stand_ins(lacking + waived, batch.sources, settings.params)
     findings = [*batch.findings, *result.findings, *_compare_versions(result, batch.kept)]
     if not settings.params["fill"]:
         findings = [finding for finding in findings if finding["kind"] != "filled"]
     _raise_if_stopped(findings)
-    for role in (role for role in lacking if role == "shop" or question.by is None):
-        cause = (
-            f"their side has no column {_quote(role)}, so "
-            + ("shops are not compared" if role == "shop" else f"orders are not compared{_SEE_BY}")
-            + f". --column {role}=NAME names one"
-            + f". Other columns: {_quote_list(result.ledger.columns, 80) or 'none'}"
-        )
-        findings.append(_finding("not_compared", "note", cause, column=role))
-    return _Side(_THEIRS, result, has_shops="shop" not in missing), findings
+    if "order_id" in lacking and question.by is None:
+        findings.append(_not_compared("order_id", f"orders are not compared{_SEE_BY}", result))
+    if "shop" in lacking:
+        findings.append(_not_compared("shop", "shops are not compared", result))
+    return _Side(_THEIRS, result, has_shops="shop" not in lacking + waived), findings
 
 
-_SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
+def _defaults_for_books(options: _Json, ours: _Plan) -> dict[str, Any]:
+    """All their rows count, in our unit of money, and need a qty only if an option uses it."""
+    makes_qty = re.search(r"(?im)^\W*qty\W*=", "\n".join(map(str, _as_list(options.get("let")))))
+    needs_qty = makes_qty or options.get("unit_price") or options.get("min_qty") is not None
+    return {
+        "duplicates": "sum",
+        "min_qty": None,
+        "decimals": ours.params["decimals"],
+        "columns": {} if needs_qty else {"qty": ""},
+    }
 
 
-def _build_with_stand_ins(roles: set[str], sources: list[_Source], params: _Params) -> _Result:
-    stand_ins = {"order_id": "{row}", "shop": _NO_SHOP}
-    fill = params["fill"] | {params["columns"][role]: stand_ins[role] for role in sorted(roles)}
+def _build_with_stand_ins(roles: list[str], sources: list[_Source], params: _Params) -> _Result:
+    fill = params["fill"] | {params["columns"][role]: _STAND_INS[role] for role in roles}
     return _build(sources, _make_plan(params | {"fill": fill})._replace(keeps="others"), "check")
 
 
-def _check_comparable(ours: _Side, theirs: _Side, question: _Question) -> Iterator[Finding]:
-    our_params = ours.plan.params
-    if our_params["decimals"] != theirs.plan.params["decimals"]:
-        cause = f"the two sides have other --decimals; ours has {our_params['decimals']}"
-        raise _cannot_run("incomparable", cause)
-    by_ids = question.by is None and ours.has_ids and theirs.has_ids
-    if not theirs.has_shops and (
-        question.shop is not None or (by_ids and ours.plan.is_keyed_by_shop())
-    ):
-        flag = "--shop" if question.shop is not None else f"our --key {ours.plan.roles['shop']}"
-        raise _usage_error(f"{flag} needs their shops; name the column with --column shop=NAME")
-    if our_params["period"] and not theirs.plan.params["period"]:
-        period = "..".join(our_params["period"])
+def _not_compared(role: str, consequence: str, theirs: _Result) -> Finding:
+    cause = (
+        f'their side has no column "{role}", so {consequence}. --column {role}=NAME names one. '
+        f"Other columns: {_quote_list(theirs.ledger.columns, 80) or 'none'}"
+    )
+    return _finding("not_compared", "note", cause, column=role)
+
+
+def _refuse_incomparable(ours: _Side, theirs: _Side, question: _Question) -> None:
+    decimals = ours.plan.params["decimals"]
+    if decimals != theirs.plan.params["decimals"]:
+        raise _cannot_run(
+            "incomparable", f"the two sides have other --decimals; ours has {decimals}"
+        )
+    if theirs.has_shops:
+        return
+    need = "needs their shops; name the column with --column shop=NAME"
+    if question.shop is not None:
+        raise _usage_error(f"--shop {need}")
+    if question.by is None and ours.has_ids and theirs.has_ids and ours.plan.is_keyed_by_shop():
+        raise _usage_error(f"our --key {ours.plan.roles['shop']} {need}")
+
+
+def _check_periods(ours: _Params, theirs: _Params) -> Iterator[Finding]:
+    if ours["period"] and not theirs["period"]:
+        period = "..".join(ours["period"])
         cause = (
             f"we count {period}, and their rows of every day count; --period {period} cuts theirs"
         )
         yield _finding("no_period", "note", cause)
-    for side in (ours, theirs):
-        ledger = side.ledger
-        rejected = side.keyless.intersection(_places_of(_REJECTED, ledger.fates))
-        nameless = [row for row in rejected if not ledger.is_marked(row, "totals")]
-        if nameless:
-            cause = (
-                f"rejected rows of {side.name} with no readable id match no order, so one that "
-                "seems to be on the other side only may be among them"
-            )
-            yield ledger.warning("unmatched_rows", nameless, cause, None) | {"severity": "note"}
-        rows = len(ledger.counted(side.keyless))
-        if rows and question.by is None and (side is ours or side.has_ids):
-            cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
-            yield _finding("not_compared", "note", cause)
+
+
+def _check_keyless_rows(side: _Side, question: _Question) -> Iterator[Finding]:
+    ledger = side.ledger
+    rejected = [
+        row
+        for row in side.keyless
+        if ledger.fates[row] == _REJECTED and not ledger.is_marked(row, "totals")
+    ]
+    if rejected:
+        cause = (
+            f"rejected rows of {side.name} with no readable id match no order, so one that "
+            "seems to be on the other side only may be among them"
+        )
+        yield ledger.warning("unmatched_rows", rejected, cause, None) | {"severity": "note"}
+    rows = len(ledger.counted(side.keyless))
+    if rows and question.by is None and (side.name == _OURS or side.has_ids):
+        cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
+        yield _finding("not_compared", "note", cause)
 
 
 def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
@@ -6134,25 +6163,27 @@ def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
         return
     rows = list(filter(ledger.cents.__getitem__, ledger.counted()))
     keys: Sequence[Any] = ledger.ids() if theirs.is_grouped and theirs.has_ids else theirs.numbers
-    sums = ledger.sums_by(keys, rows)
-    balanced = sum(not total["amount_cents"] for total in sums.values())
-    if balanced < 2 or 10 * balanced < 9 * len(sums):
+    entries = _group_by(keys.__getitem__, rows).values()
+    balanced = list(map(ledger.money, entries)).count(0)
+    if balanced < 2 or 10 * balanced < 9 * len(entries):
         return
-
-    def how_well_it_separates(name: str) -> tuple[int, int]:
-        sums = columns[name].values()
-        return sum(abs(total["amount_cents"]) for total in sums), -len(sums)
 
     columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
     columns[ledger.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
-    numbers = theirs.unused_money_columns()
-    column = max(columns, key=lambda name: (how_well_it_separates(name), name not in numbers))
+    of_money = theirs.unused_money_columns()
+
+    def likeness_to_accounts(name: str) -> tuple[int, int, bool]:
+        """Accounts keep debits and credits apart, are few, and are not amounts."""
+        sums = columns[name].values()
+        return sum(abs(total["amount_cents"]) for total in sums), -len(sums), name not in of_money
+
+    column = max(columns, key=likeness_to_accounts)
     accounts = [
         f"{_quote(account)} {ledger.plan.money(total['amount_cents'])}"
         for account, total in islice(columns[column].items(), _MAX_LABELS)
     ]
     cause = (
-        f"their rows net to 0 for {balanced:,} of {_plural(len(sums), 'id')}, as in a whole "
+        f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, as in a whole "
         f"journal. By {column}: {', '.join(accounts)}. --where picks rows"
     )
     yield _finding("balanced_journal", "warn", cause, column=column)
@@ -6168,80 +6199,85 @@ def _match_sides(
 ) -> list[Finding]:
     """Change both sides: their shops get our names, and all orders get shared numbers."""
     by = question.by
+    match_keys = partial(_match_keys, ours, theirs, ignores_case=pattern is not None)
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
     if by is not None and by != "amount":
         _key_by_column(ours, theirs, by)
-    findings = _key_by_pattern(ours, theirs, pattern) if pattern else []
+    findings = list(_key_by_pattern(ours, theirs, pattern)) if pattern else []
     if by == "amount":
-        findings += _match_amounts(ours, theirs)
+        findings.append(_match_amounts(ours, theirs))
     elif by is not None:
-        findings += _match_keys(ours, theirs, pattern is not None, question.shop is not None)
-    elif ours.has_ids and theirs.has_ids:
-        found = _match_keys(ours, theirs, pattern is not None, by_shop=False)
-        if theirs.has_shops:
-            theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
-        if ours.plan.is_keyed_by_shop():
-            found = _match_keys(ours, theirs, pattern is not None, by_shop=True)
+        findings += match_keys(by_shop=question.shop is not None)
+    elif ours.has_ids:
+        found = []
+        if theirs.has_ids:
+            found = match_keys(by_shop=False)
+            if theirs.has_shops:
+                theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
+            if ours.plan.is_keyed_by_shop():  # which had to wait for their shops' names
+                found = match_keys(by_shop=True)
+        if not theirs.has_ids or _has_few_matches(found):
+            found += _find_key(ours, theirs, as_it_is=["--match", ".+"] if pattern else [])
         findings += found
-    has_few_matches = any(finding["kind"] == "few_matches" for finding in findings)
-    if by is None and ours.has_ids and (has_few_matches or not theirs.has_ids):
-        findings += _find_key(ours, theirs, as_it_is=["--match", ".+"] if pattern else [])
     return [*findings, *_describe_shop_names(theirs)]
+
+
+def _has_few_matches(findings: list[Finding]) -> bool:
+    return any(finding["kind"] == "few_matches" for finding in findings)
 
 
 def _key_by_column(ours: _Side, theirs: _Side, by: str) -> None:
     """Their key is their id column, unless they have our column too and name no other ids."""
     ours.is_grouped = theirs.is_grouped = True
-    is_shop = _column_key(by) in ("shop", _column_key(ours.plan.roles["shop"]))
+    roles = ours.plan.roles
+    is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
+    ours.labels = ours.shops if is_shop else _labels_by(by, ours.ledger, "our")
+    ours.keyless = set()
     they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
-    names_other_ids = theirs.plan.roles["order_id"] not in (ours.plan.roles["order_id"], "order_id")
-    uses_their_ids = by != "date" and theirs.has_ids and (names_other_ids or not they_have_it)
-    for side in (ours,) if uses_their_ids else (ours, theirs):
-        whose = "our" if side is ours else "their"
-        side.labels = (
-            side.shops if is_shop and side.has_shops else _labels_by(by, side.ledger, whose)
-        )
-        side.keyless = set()
+    names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
+    if by != "date" and theirs.has_ids and (names_other_ids or not they_have_it):
+        return
+    theirs.labels = (
+        theirs.shops if is_shop and they_have_it else _labels_by(by, theirs.ledger, "their")
+    )
+    theirs.keyless = set()
 
 
-def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> list[Finding]:
+def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Iterator[Finding]:
     """Where one cell names several of our orders, they all get one key, such as "A+B"."""
-    our_ids, their_ids = (_find_ids(side, pattern) for side in (ours, theirs))
+    our_ids, their_ids = _find_ids(ours, pattern), _find_ids(theirs, pattern)
     known = {_fold_id(found): found for ids in our_ids.values() for found in ids}
     joined: dict[str, list[str]] = {}
     for cell, ids in chain(our_ids.items(), their_ids.items()):
         # A date or a sum in a memo may fit the pattern too, but it is none of our orders.
-        orders = [order for order in map(_fold_id, ids if len(ids) > 1 else []) if order in known]
-        if orders:
+        if len(ids) > 1 and (orders := [order for order in map(_fold_id, ids) if order in known]):
             their_ids[cell] = [known[orders[0]]]
             _join_groups(joined, orders)
-    names = {id(group): group for group in joined.values()}
-    keys = {
-        order: name
-        for group in names.values()
-        for name in ["+".join(sorted(map(known.__getitem__, group)))]
-        for order in group
-    }
-    merged = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids).values()
+    keys: dict[str, str] = {}
+    for order, group in joined.items():
+        if order not in keys:
+            keys |= dict.fromkeys(group, "+".join(sorted(_look_up_all(group, known))))
     for side, found in ((ours, our_ids), (theirs, their_ids)):
         labels = {cell: keys.get(_fold_id(ids[0]), ids[0]) for cell, ids in found.items()}
         side.labels = list(map(labels.get, side.labels, side.labels))
-    clashes = [cells for cells in merged if len(cells) > 1]
-    if not clashes:
-        return []
-    cause = (
-        f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared as one "
-        f"order ({_plural(len(clashes), 'such id')})"
-    )
-    return [_finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}]
+
+    by_id = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids)
+    if clashes := [cells for cells in by_id.values() if len(cells) > 1]:
+        cause = (
+            f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared as "
+            f"one order ({_plural(len(clashes), 'such id')})"
+        )
+        yield _finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}
 
 
 def _find_ids(side: _Side, pattern: re.Pattern[str]) -> dict[str, list[str]]:
     """What the pattern finds in each id cell. One with no match stays as it is."""
-    cells = _distinct(_with_values_at(side.keyless, "", side.labels))
-    found = (list(filter(None, map(_text_found, pattern.finditer(cell)))) for cell in cells)
-    return {cell: ids or [cell] for cell, ids in zip(cells, found, strict=True) if cell}
+    return {
+        cell: list(filter(None, map(_text_found, pattern.finditer(cell)))) or [cell]
+        for cell in _distinct(_with_values_at(side.keyless, "", side.labels))
+        if cell
+    }
 
 
 def _join_groups(groups: dict[str, list[str]], members: list[str]) -> None:
@@ -6258,18 +6294,17 @@ def _find_key(ours: _Side, theirs: _Side, as_it_is: list[str]) -> Iterator[Findi
     ids = set(_with_values_at(ours.keyless, "", ours.ledger.ids())) - {""}
     wanted = set(map(_fold_id, ids))
     shape = _pattern_for(ids)
-    columns = {theirs.plan.roles["order_id"]: theirs.ledger.ids()} if theirs.has_ids else {}
-    columns |= {name: theirs.ledger.labels(name) for name in theirs.ledger.columns}
+    columns = {theirs.plan.roles["order_id"]: set(theirs.ledger.ids())} if theirs.has_ids else {}
+    columns |= {name: set(theirs.ledger.labels(name)) for name in theirs.ledger.columns}
     trials = []
     for name, cells in columns.items():
-        arguments = ["--column", f"order_id={name}"]
-        if "" in cells:
-            arguments += ["--fill", f"{name}={{row}}"]
-        inside = re.findall(f"(?i){shape}", "\n".join(set(cells)))
-        for texts, more in ((set(cells), as_it_is), (inside, ["--match", shape])):
-            trials.append((len(wanted.intersection(map(_fold_id, texts))), name, arguments + more))
-    found, column, arguments = max(trials, key=itemgetter(0), default=(0, "", []))
+        inside = re.findall(f"(?i){shape}", "\n".join(cells))
+        for texts, match in ((cells, as_it_is), (inside, ["--match", shape])):
+            trials.append((len(wanted.intersection(map(_fold_id, texts))), name, match))
+    found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
     if found and 2 * found >= min(len(wanted), len(theirs.labels)):
+        fill = ["--fill", f"{column}={{row}}"] if "" in columns[column] else []
+        arguments = ["--column", f"order_id={column}", *fill, *match]
         cause = (
             f"their column {_quote(column)} holds {found:,} of our {_plural(len(wanted), 'id')} "
             f"({found / len(wanted):.0%}); {_quote_command(*arguments)} reads them"
@@ -6344,13 +6379,13 @@ def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> lis
     ]
 
 
-def _match_amounts(ours: _Side, theirs: _Side) -> list[Finding]:
+def _match_amounts(ours: _Side, theirs: _Side) -> Finding:
     ours.number_orders({}, 0, by_shop=theirs.has_shops)
     theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
     pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
     theirs.renumber(pairs)
     cause = f"{_plural(len(pairs), 'pair')} inferred from equal amounts; no key proves them"
-    return [_finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}]
+    return _finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}
 
 
 def _pair_by_amount(
@@ -6415,23 +6450,25 @@ def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
 
 def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
     """A name that only they use stands for our shop that has nine in ten of its orders."""
-    strange = theirs.ledger.all_shops - ours.ledger.all_shops - theirs.our_shop_names.keys()
+    strange = theirs.ledger.all_shops.difference(ours.ledger.all_shops, theirs.our_shop_names)
     if not strange:
         return {}
 
-    def marks(side: _Side) -> Iterable[Any]:  # where shops share ids, the money tells them apart
-        by_shop = ours.plan.is_keyed_by_shop()
-        return zip(side.numbers, side.ledger.cents, strict=True) if by_shop else side.numbers
+    def orders_and_shops(side: _Side) -> Iterator[tuple[Any, str]]:
+        """Where shops share ids, the money tells their orders apart."""
+        priced = zip(side.numbers, side.ledger.cents, strict=True)
+        return zip(
+            priced if ours.plan.is_keyed_by_shop() else side.numbers, side.shops, strict=True
+        )
 
     is_current = map(_SUPERSEDED.__ne__, ours.ledger.fates)
-    our_shops = dict(compress(zip(marks(ours), ours.shops, strict=True), is_current))
-    for shop, mark in zip(theirs.shops, marks(theirs), strict=True):
-        if our_shops.get(mark) == shop:  # they have that order under our name already
-            del our_shops[mark]
+    our_shops = dict(compress(orders_and_shops(ours), is_current))
+    booked = set(orders_and_shops(theirs))
     votes = defaultdict(list)
-    for name, mark in set(zip(theirs.shops, marks(theirs), strict=True)):
-        if name in strange and our_shops.get(mark):
-            votes[name].append(our_shops[mark])
+    for order, name in booked:
+        # An order that they also have under our name says nothing.
+        if name in strange and our_shops.get(order) and (order, our_shops[order]) not in booked:
+            votes[name].append(our_shops[order])
     return {
         name: our_name
         for name, shops in sorted(votes.items())
@@ -6984,16 +7021,16 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
     keeps: _Keeps = "watched" if question.by is None else "all"
     result, findings = _rebuild_as_recorded(stored, question.drops, keeps)
     ledger = result.ledger
+    manifest = stored.manifest
     _check_shop_exists(question.shop, ledger.all_shops)
     rows = _rows_asked_about(ledger, question)
     shops = [totals for name, totals in ledger.totals.items() if question.shop in (None, name)]
-    by_file = _group_by(ledger.files.__getitem__, rows)
     report = _TraceReport(
         ok=True,
         findings=findings,
-        run_id=stored.manifest["run_id"],
-        created_at=stored.manifest["created_at"],
-        code_sha256=stored.manifest["code_sha256"],
+        run_id=manifest["run_id"],
+        created_at=manifest["created_at"],
+        code_sha256=manifest["code_sha256"],
         params=stored.params,
         shop=question.shop,
         totals=_add_up(_Totals, shops),
@@ -7001,19 +7038,24 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         rows=[],
     )
     is_whole = question.shop is None and question.order is None
+    by_file = _group_by(ledger.files.__getitem__, rows)
+    kept_at = manifest["context"].get("kept_at", {})
     for drop in result.drops:
         name = drop.source.name
-        counted = ledger.counted(ledger.spans[name] if is_whole else by_file.get(name, []))
-        sha256 = drop.input["sha256"]
+        its_rows = by_file.get(name, [])
+        counted = ledger.counted(ledger.spans[name] if is_whole else its_rows)
         share = _DropShare(
-            name=name, sha256=sha256, rows=len(counted), amount_cents=ledger.money(counted)
+            name=name,
+            sha256=drop.input["sha256"],
+            rows=len(counted),
+            amount_cents=ledger.money(counted),
         )
         if is_whole:
             share["ledger"] = ledger.by_fate(name)
-        if name in stored.manifest["context"].get("kept_at", {}):
-            share["kept_at"] = stored.manifest["context"]["kept_at"][name]
+        if name in kept_at:
+            share["kept_at"] = kept_at[name]
         report["inputs"].append(share)
-        report["rows"] += _describe_rows(drop, by_file.get(name, []), ledger)
+        report["rows"] += _describe_rows(drop, its_rows, ledger)
     if is_whole:
         report["ledger"] = ledger.by_fate()
     if question.order is not None:
@@ -7029,17 +7071,16 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
 
 def _rows_asked_about(ledger: _Ledger, question: _Question) -> list[int]:
     """An order's or a shop's rows or, for neither, the rejected ones. A report can have all."""
-    rows: Iterable[int] = range(len(ledger.fates))
     if question.order is not None:
-        rows = _indexes_of({question.order} - {""}, ledger.ids())
-    elif question.shop is not None:
-        rows = _indexes_of({question.shop}, ledger.shops)
-    elif not (question.all and question.report):
-        rows = _places_of(_REJECTED, ledger.fates)
-    rows = [row for row in rows if question.shop in (None, ledger.shops[row])]
-    if question.order is not None and not rows:
+        in_any_shop = _indexes_of({question.order} - {""}, ledger.ids())
+        if rows := [row for row in in_any_shop if question.shop in (None, ledger.shops[row])]:
+            return rows
         raise _data_error("unknown_order", f"no row has the order {_quote(question.order)}")
-    return rows
+    if question.shop is not None:
+        return list(_indexes_of({question.shop}, ledger.shops))
+    if question.all and question.report:
+        return list(range(len(ledger.fates)))
+    return _places_of(_REJECTED, ledger.fates)
 
 
 def _describe_rows(drop: _Drop, rows: list[int], ledger: _Ledger) -> list[_Row]:
@@ -7049,9 +7090,10 @@ def _describe_rows(drop: _Drop, rows: list[int], ledger: _Ledger) -> list[_Row]:
     if rows and any(map(plan.computes, plan.addends)):
         table = _reread_table(drop, plan)
         columns = {name: table.column(name) for name in plan.amount.columns}
-        for row in (row for row in described if row["fate"] != "rejected"):
-            at = bisect_left(table.lines, row["line"])
-            row["cells"] = {name: _clean_text(cells[at]) for name, cells in columns.items()}
+        for row in described:
+            if row["fate"] != "rejected":
+                at = bisect_left(table.lines, row["line"])
+                row["cells"] = {name: _clean_text(cells[at]) for name, cells in columns.items()}
     return described
 
 
@@ -7084,12 +7126,8 @@ def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
     columns = ledger.plan.params["columns"]
     if by == "order_id" or _column_key(by) == _column_key(columns["order_id"]):
         return ledger.ids()
-    column = next(
-        filter(
-            ledger.has_column, [columns["date"], by] if by == "date" else [by, columns.get(by, "")]
-        ),
-        None,
-    )
+    names = [columns["date"], by] if by == "date" else [by, columns.get(by, "")]
+    column = next(filter(ledger.has_column, names), None)
     if column is None:
         remedy = "; --column date=NAME names one" if by == "date" else ""
         found = _quote_list(ledger.columns, 80) or "no other"
@@ -7148,22 +7186,24 @@ def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -
     if old_amounts is None or new_amounts is None:
         cause = "an output changed while this command was reading it; try again"
         raise _data_error("output_edited", cause)
-    _check_shop_exists(
-        shop, {*old_amounts, *new_amounts}.union(*(s.ledger.all_shops for s in walk))
-    )
+    rebuilt_shops = (name for stage in walk for name in stage.ledger.all_shops)
+    _check_shop_exists(shop, {*old_amounts, *new_amounts, *rebuilt_shops})
 
     stages = [old_amounts, *(stage.ledger.amounts() for stage in walk), new_amounts]
-    totals = [_money_of(shop, amounts) for amounts in stages]
-    old_code, inputs, params, new_code = (after - before for before, after in pairwise(totals))
+    old_total, before, between, after, new_total = (_money_of(shop, stage) for stage in stages)
     shops = _shop_changes(old_amounts, new_amounts)
     return _Difference(
         ok=True,
         findings=_without_repeats(findings + new_findings),
         shop=shop,
-        old=_compared_run(old, totals[0]),
-        new=_compared_run(new, totals[-1]),
-        delta_cents=totals[-1] - totals[0],
-        causes={"code": old_code + new_code, "inputs": inputs, "params": params},
+        old=_compared_run(old, old_total),
+        new=_compared_run(new, new_total),
+        delta_cents=new_total - old_total,
+        causes={
+            "code": (before - old_total) + (new_total - after),
+            "inputs": between - before,
+            "params": after - between,
+        },
         shops=[change for change in shops if shop in (None, change["shop"])],
         orders=_order_changes(old_run, new_drops, shop),
     )
@@ -7188,14 +7228,12 @@ def _walk_between(
     old: _StoredRun, old_sources: list[_Source], new: _StoredRun, new_sources: list[_Source]
 ) -> list[_Result]:
     """Under today's code: the old run, the new drops under the old options, and the new run."""
-    old_plan = _make_plan(old.params)
-    old_run = _build(old_sources, old_plan)
+    old_run = _build(old_sources, _make_plan(old.params))
     _raise_if_stopped(old_run.findings)
 
-    new_drops = old_run if new_sources == old_sources else _build(new_sources, old_plan)
-    if _stops(new_drops.findings):
-        why = "the new drops cannot be read under the old options"
-        raise _incomparable(old, new, why, _stops(new_drops.findings))
+    new_drops = old_run if new_sources == old_sources else _build(new_sources, old_run.plan)
+    if stops := _stops(new_drops.findings):
+        raise _incomparable(old, new, "the new drops cannot be read under the old options", stops)
 
     new_run = new_drops if new.params == old.params else _build(new_sources, _make_plan(new.params))
     _raise_if_stopped(new_run.findings)
@@ -7214,28 +7252,20 @@ def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_O
     """The orders whose counted money differs in some shop, largest difference first."""
     hashes = _id_hashes_in_changed_drops(before, after)
     old, new = before.ledger, after.ledger
-
-    def suspect_orders(ledger: _Ledger) -> dict[str, list[int]]:
-        all_hashes = chain.from_iterable(rows.id_hashes for rows in ledger.parts)
-        readable = (
-            row for row in _indexes_of(hashes, all_hashes) if ledger.fates[row] != _REJECTED
-        )
-        return _group_by(ledger.id_at, readable)
-
-    def money(ledger: _Ledger, rows: list[int]) -> dict[str, int]:
-        sums = ledger.sums_by(ledger.shops, ledger.counted(rows))
-        return {name: sums[name]["amount_cents"] for name in sums if shop in (None, name)}
-
-    old_orders, new_orders = suspect_orders(old), suspect_orders(new)
+    old_orders, new_orders = _orders_with_hashes(old, hashes), _orders_with_hashes(new, hashes)
     changes = []
-    for order_id in old_orders.keys() | new_orders.keys():
+    for order_id in old_orders | new_orders:
         old_rows = old_orders.get(order_id, [])
         new_rows = new_orders.get(order_id, [])
-        moves = _shop_changes(money(old, old_rows), money(new, new_rows))
-        if moves:
+        moves: Counter[str] = Counter()
+        for row in old.counted(old_rows):
+            moves[old.shops[row]] -= old.cents[row]
+        for row in new.counted(new_rows):
+            moves[new.shops[row]] += new.cents[row]
+        if any(cents for name, cents in moves.items() if shop in (None, name)):
             change = _OrderChange(
                 order_id=order_id,
-                delta_cents=sum(move["delta_cents"] for move in moves),
+                delta_cents=_money_of(shop, moves),
                 before=list(map(old.row, old_rows)),
                 after=list(map(new.row, new_rows)),
             )
@@ -7243,12 +7273,19 @@ def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_O
     return sorted(changes, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
 
 
+def _orders_with_hashes(ledger: _Ledger, hashes: set[int]) -> dict[str, list[int]]:
+    rows = _indexes_of(hashes, chain.from_iterable(part.id_hashes for part in ledger.parts))
+    return _group_by(ledger.id_at, (row for row in rows if ledger.fates[row] != _REJECTED))
+
+
 def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
     """An order that is only in drops that both runs share, in the same order, cannot differ."""
 
-    def identify(drop: _Drop) -> tuple[str | None, str, int]:
+    def identify(drop: _Drop) -> object:
+        if drop.has_merged_cells:  # which may give other rows from the same bytes
+            return id(drop)
         name = drop.source.name if before.plan.fills_with(*_NAMING_WORDS) else ""
-        return drop.source.sha256, name, drop.has_merged_cells and id(drop)
+        return drop.source.sha256, name
 
     old = list(map(identify, before.drops))
     new = list(map(identify, after.drops))
@@ -7273,28 +7310,6 @@ _FACET_SCHEMAS = {
 
 
 def _openlineage_events(stored: _StoredRun, result: _Result) -> list[dict[str, Any]]:
-    manifest = stored.manifest
-    inputs = [
-        _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
-        for entry in result.inputs()
-    ]
-    input_fields = partial(_input_fields, list(zip(inputs, result.drops, strict=True)))
-    outputs = [_output_dataset(stored, result, input_fields)]
-    if "conformed" in manifest:
-        outputs.append(_conformed_dataset(stored, input_fields))
-    event = {
-        "eventTime": manifest["created_at"],
-        "producer": _PRODUCER,
-        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
-        "run": _openlineage_run(stored),
-        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
-        "inputs": inputs,
-        "outputs": outputs,
-    }
-    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
-
-
-def _openlineage_run(stored: _StoredRun) -> dict[str, Any]:
     import uuid
 
     manifest = stored.manifest
@@ -7303,84 +7318,90 @@ def _openlineage_run(stored: _StoredRun) -> dict[str, Any]:
         {"key": key, "value": value if isinstance(value, str) else _json_text(value)}
         for key, value in {**settings, **stored.params}.items()
     ]
-    name = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}"
-    return {
-        "runId": str(uuid.uuid5(uuid.NAMESPACE_URL, name)),
-        "facets": _facet("executionParameters", parameters=parameters),
+    urn = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}"
+    inputs = [
+        _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
+        for entry in result.inputs()
+    ]
+    event = {
+        "eventTime": manifest["created_at"],
+        "producer": _PRODUCER,
+        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
+        "run": {
+            "runId": str(uuid.uuid5(uuid.NAMESPACE_URL, urn)),
+            "facets": _facet("executionParameters", parameters=parameters),
+        },
+        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
+        "inputs": inputs,
+        "outputs": list(_written_datasets(stored, result, [dataset["name"] for dataset in inputs])),
     }
+    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
 
 
-def _output_dataset(
-    stored: _StoredRun, result: _Result, input_fields: Callable[[list[_Edge]], Any]
-) -> dict[str, Any]:
+def _written_datasets(
+    stored: _StoredRun, result: _Result, input_names: list[str]
+) -> Iterator[_Json]:
+    def input_fields(edges: Sequence[_Edge], output: str) -> list[_Json]:
+        """Each drop's columns that feed the output, under the names that the drop gives them."""
+        ways = _group_by(attrgetter("input"), (edge for edge in edges if edge.output == output))
+        return [
+            {
+                "namespace": "file",
+                "name": input_name,
+                "field": name_in_file,
+                "transformations": list(map(_transformation, ways[name])),
+            }
+            for input_name, drop in zip(input_names, result.drops, strict=True)
+            for name in sorted(ways)
+            for name_in_file in drop.names_in_file[name]
+        ]
+
+    def describe(
+        path: str, entry: _Output, schema: list[_Json], edges: Sequence[_Edge], **more: Any
+    ) -> _Json:
+        names = map(itemgetter("name"), schema)
+        fields = {name: {"inputFields": input_fields(edges, name)} for name in names}
+        dataset = _dataset(path, entry, "output")
+        dataset["facets"] |= _facet("schema", fields=schema) | _facet(
+            "columnLineage", fields=fields, **more
+        )
+        return dataset
+
     entry = _describe_output("", result.output, len(result.ledger.totals))
-    dataset = _dataset(stored.output_path, entry, "output")
-    schema = [
+    schema: list[_Json] = [
         {"name": name, "type": "string" if name == "shop" else "integer"}
         for name in _OUTPUT_COLUMNS
     ]
-    edges = _group_by(lambda edge: edge.output, result.plan.edges)
-    fields = {name: {"inputFields": input_fields(edges.get(name, []))} for name in _OUTPUT_COLUMNS}
-    filters = input_fields(edges.get(_EVERY_ROW, []))
-    dataset["facets"] |= _facet("schema", fields=schema)
-    dataset["facets"] |= _facet("columnLineage", fields=fields, dataset=filters)
-    return dataset
+    edges = result.plan.edges
+    yield describe(
+        stored.output_path, entry, schema, edges, dataset=input_fields(edges, _EVERY_ROW)
+    )
+    if "conformed" in stored.manifest:
+        entry = stored.manifest["conformed"]
+        schema = list(map(_schema_field, _contract_fields(stored.params["contract"])))
+        edges = [_Edge(field["name"], field["name"], "TRANSFORMATION") for field in schema]
+        yield describe(stored.path_of(entry["name"]), entry, schema, edges)
 
 
-def _conformed_dataset(
-    stored: _StoredRun, input_fields: Callable[[list[_Edge]], Any]
-) -> dict[str, Any]:
-    entry = stored.manifest["conformed"]
-    dataset = _dataset(stored.path_of(entry["name"]), entry, "output")
-    schema = [_schema_field(field) for field in _contract_fields(stored.params["contract"])]
-    names = [field["name"] for field in schema]
-    fields = {
-        name: {"inputFields": input_fields([_Edge(name, name, "TRANSFORMATION")])} for name in names
-    }
-    dataset["facets"] |= _facet("schema", fields=schema)
-    dataset["facets"] |= _facet("columnLineage", fields=fields)
-    return dataset
+def _transformation(edge: _Edge) -> _Json:
+    is_direct = edge.how in ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
+    return {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
 
 
-def _schema_field(field: _Field) -> dict[str, Any]:
-    parts = [_schema_field(part) for part in field.get("fields", [])]
-    return {
-        "name": field["name"],
-        "type": _field_type(field).removesuffix("_ntz"),
-        **({"fields": parts} if parts else {}),
-    }
-
-
-def _input_fields(
-    inputs: list[tuple[dict[str, Any], _Drop]], edges: list[_Edge]
-) -> list[dict[str, Any]]:
-    """Each drop's columns at the start of these edges, under the names that the drop gives them."""
-    ways = defaultdict(list)
-    for edge in edges:
-        is_direct = edge.how in ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
-        ways[edge.input].append(
-            {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
-        )
-    return [
-        {
-            "namespace": dataset["namespace"],
-            "name": dataset["name"],
-            "field": name_in_file,
-            "transformations": ways[name],
-        }
-        for dataset, drop in inputs
-        for name in sorted(ways)
-        for name_in_file in drop.names_in_file[name]
-    ]
+def _schema_field(field: _Field) -> _Json:
+    described = {"name": field["name"], "type": _field_type(field).removesuffix("_ntz")}
+    parts = list(map(_schema_field, field.get("fields", [])))
+    return {**described, "fields": parts} if parts else described
 
 
 def _dataset(path: str, entry: _Output, side: Literal["input", "output"]) -> dict[str, Any]:
-    statistics = {"rowCount": entry["rows"], "size": entry["bytes"], "fileCount": 1}
     return {
         "namespace": "file",
         "name": _path_to_text(os.path.abspath(path)).replace(os.sep, "/"),
         "facets": _facet("version", datasetVersion=entry["sha256"]),
-        f"{side}Facets": _facet(f"{side}Statistics", **statistics),
+        f"{side}Facets": _facet(
+            f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1
+        ),
     }
 
 
@@ -7406,12 +7427,20 @@ class _Outcome(NamedTuple):
     fates: bytearray
     outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
 
-    def differences(self, other: _Outcome) -> list[str]:
-        return [name for name in _OUTPUT_COLUMNS if self.outputs[name] != other.outputs[name]]
 
-    def crosses_filter(self, other: _Outcome) -> bool:
-        changes = set(zip(self.fates, other.fates, strict=True))
-        return any(change.count(_COUNTED) == 1 and _SUPERSEDED not in change for change in changes)
+class _Trial(NamedTuple):
+    """What came of disturbing one column in one way."""
+
+    experiment: str
+    moved: list[str]  # the output columns
+    crosses_filter: bool
+
+    @staticmethod
+    def between(before: _Outcome, after: _Outcome, experiment: str) -> _Trial:
+        moved = [name for name in _OUTPUT_COLUMNS if before.outputs[name] != after.outputs[name]]
+        changes = set(zip(before.fates, after.fates, strict=True))
+        crosses = any(fates.count(_COUNTED) == 1 and _SUPERSEDED not in fates for fates in changes)
+        return _Trial(experiment, moved, crosses)
 
 
 class _Effect(TypedDict):
@@ -7480,11 +7509,11 @@ class _Bench:
         """None if a row is bad."""
         parts = []
         for file, lines in self.drops.items():
-            cells = partial(self._cells, replaced, lines)
+            table = _Table(
+                file, self.names, partial(self._cells, replaced, lines), lines, {}, [], {}
+            )
             try:
-                parts += _parse_rows(_Table(file, self.names, cells, lines, {}, [], {}), self.plan)[
-                    0
-                ]
+                parts += _parse_rows(table, self.plan)[0]
             except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
                 return None
             if _REJECTED in parts[-1].fates:
@@ -7500,50 +7529,25 @@ class _Bench:
         return replaced.get(name, self.columns[name])[lines.start : lines.stop]
 
 
-def _run_experiments(bench: _Bench) -> tuple[list[_Effect], dict[str, list[str]]]:
+def _run_experiments(bench: _Bench) -> dict[str, list[_Trial]]:
     """Disturb each column in turn, knowing nothing of its role."""
-    first_experiments: dict[tuple[str, str], str] = {}
-    moved: set[tuple[str, str]] = set()
-    for name, experiment, baseline, outcome in _experiments(bench):
-        changed = baseline.differences(outcome)
-        moved.update(product([name], changed))
-        for output in [_EVERY_ROW] if baseline.crosses_filter(outcome) else changed:
-            first_experiments.setdefault((name, output), experiment)
-    evidence = [
-        _Effect(input=name, output=output, experiment=experiment)
-        for (name, output), experiment in sorted(first_experiments.items())
-    ]
-    moves = {
-        name: [out for out in _OUTPUT_COLUMNS if (name, out) in moved]
-        for name in sorted(bench.columns)
-    }
-    return evidence, moves
-
-
-def _experiments(bench: _Bench) -> Iterator[tuple[str, str, _Outcome, _Outcome]]:
+    trials: dict[str, list[_Trial]] = {name: [] for name in sorted(bench.columns)}
     plain = bench.outcome({})
     if not plain or not bench.rows:
-        return
+        return trials
     backgrounds: list[dict[str, list[str]]] = [{}]
     # One shop could never show that a column decides which shops there are.
     if len(plain.outputs["shop"]) == 1 and bench.plan.params["duplicates"] != "sum":
-        shops = bench.plan.term(bench.plan.roles["shop"]).columns
-        backgrounds += [
-            {bench.names[_column_key(name)]: _distinct_cells(bench.rows)} for name in shops
-        ]
+        for name in bench.plan.term(bench.plan.roles["shop"]).columns:
+            backgrounds.append({bench.names[_column_key(name)]: _distinct_cells(bench.rows)})
     names = sorted(bench.columns_read)  # a column that the code never asked for can move nothing
     for background in backgrounds:
         baseline = bench.outcome(background)
         for number, name in enumerate(names, 1):
             _show_progress("probing column", number, len(names))
             if baseline and name not in background:
-                for experiment, outcome in _experiment_on(name, bench, baseline, background):
-                    yield (
-                        name,
-                        experiment + ", with a shop for each row" * bool(background),
-                        baseline,
-                        outcome,
-                    )
+                trials[name] += _experiment_on(name, bench, baseline, background)
+    return trials
 
 
 def _distinct_cells(size: int) -> list[str]:
@@ -7552,19 +7556,21 @@ def _distinct_cells(size: int) -> list[str]:
 
 def _experiment_on(
     name: str, bench: _Bench, baseline: _Outcome, background: dict[str, list[str]]
-) -> Iterator[tuple[str, _Outcome]]:
+) -> Iterator[_Trial]:
     cells = bench.columns[name]
+    setting = ", with a shop for each row" if background else ""
     for experiment, disturbed in _disturbances(cells, baseline, bench.plan):
-        outcome = bench.outcome(background | {name: disturbed}) if disturbed != cells else None
-        if outcome is None:
+        if disturbed == cells or not (outcome := bench.outcome(background | {name: disturbed})):
             continue
-        yield experiment, outcome
-        if baseline.crosses_filter(outcome):
+        trial = _Trial.between(baseline, outcome, experiment + setting)
+        yield trial
+        if trial.crosses_filter:
             rows = zip(baseline.fates, disturbed, cells, strict=True)
             in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
-            outcome = bench.outcome(background | {name: in_counted_rows})
-            if outcome:
-                yield f"{experiment}, in the counted rows", outcome
+            if outcome := bench.outcome(background | {name: in_counted_rows}):
+                yield _Trial.between(
+                    baseline, outcome, f"{experiment}, in the counted rows{setting}"
+                )
 
 
 def _disturbances(
@@ -7587,37 +7593,53 @@ def _disturbances(
 
 
 def _compare_with_declared(bench: _Bench, findings: list[Finding]) -> _ProbeReport:
-    evidence, moves = _run_experiments(bench)
+    trials = _run_experiments(bench)
+    first_experiments = {
+        (name, output): trial.experiment
+        for name in trials
+        for trial in reversed(trials[name])
+        for output in ([_EVERY_ROW] if trial.crosses_filter else trial.moved)
+    }
+    measured = set(first_experiments)
     declared = {(bench.names[_column_key(edge.input)], edge.output) for edge in bench.plan.edges}
-    measured = {(effect["input"], effect["output"]) for effect in evidence}
+    undeclared = sorted(map(list, measured - declared))
+    unconfirmed = sorted(map(list, declared - measured))
     return _ProbeReport(
-        ok=measured <= declared,
-        findings=[*findings, *_find_disagreements(measured, declared)],
+        ok=not undeclared,
+        findings=[*findings, *_find_disagreements(undeclared, unconfirmed)],
         rows=bench.rows,
         total_rows=bench.total_rows,
         measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
         row_filters=_inputs_feeding(measured, _EVERY_ROW),
-        moves=moves,
-        evidence=evidence,
-        unused=sorted(moves.keys() - {name for name, _ in measured}),
-        undeclared=sorted(map(list, measured - declared)),
-        unconfirmed=sorted(map(list, declared - measured)),
+        moves={
+            name: [
+                out for out in _OUTPUT_COLUMNS if any(out in trial.moved for trial in trials[name])
+            ]
+            for name in trials
+        },
+        evidence=[
+            _Effect(input=name, output=output, experiment=experiment)
+            for (name, output), experiment in sorted(first_experiments.items())
+        ],
+        unused=sorted(trials.keys() - {name for name, _ in measured}),
+        undeclared=undeclared,
+        unconfirmed=unconfirmed,
     )
 
 
 def _find_disagreements(
-    measured: set[tuple[str, str]], declared: set[tuple[str, str]]
+    undeclared: list[list[str]], unconfirmed: list[list[str]]
 ) -> Iterator[Finding]:
     def claim(name: str, output: str) -> str:
         effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
         return f"{_quote(name)} {effect}"
 
-    for name, output in sorted(measured - declared):
+    for name, output in undeclared:
         cause = f"{claim(name, output)}, but the code does not declare that"
         yield _finding("undeclared", "stop", cause, column=name)
-    unconfirmed = [claim(name, output) for name, output in sorted(declared - measured)]
     if unconfirmed:
-        cause = f"these rows could not show all that the code declares: {', '.join(unconfirmed)}"
+        claims = ", ".join(starmap(claim, unconfirmed))
+        cause = f"these rows could not show all that the code declares: {claims}"
         yield _finding("unconfirmed", "note", cause)
 
 
@@ -7634,48 +7656,63 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
     """A contract that these drops pass, as TOML, and a note of the rules that they cannot give."""
     plan = result.plan
     fields = {effect["input"]: _draft_field(effect["input"], plan) for effect in probed["evidence"]}
-    amount = fields.get(plan.money_columns[0])
-    labelled = {*plan.params["exclude"], *plan.params["only"]} & fields.keys()
-    labels: dict[str, set[Any]] = {
-        name: set() for name in labelled - {*plan.roles.values(), *plan.addends}
-    }
-    row_counts = []
-    medians = []
-    for table in (_reread_table(drop, plan) for drop in result.drops):
-        row_counts.append(len(table.lines))
-        for name, values in labels.items():
-            values.update(_cast_column(table, name, fields[name], plan)[0])
-        for name, field in fields.items() if plan.params["let"] or plan.params["where"] else ():
-            if _cast_column(table, name, field, plan)[1]:  # a formula has spared such cells
-                field.update({"type": "string", "nullable": True})
-        is_money = amount and amount["type"] == "decimal"
-        amounts = (
-            _cast_column(table, amount["name"], amount, plan)[0] if amount and is_money else []
-        )
-        present = [value for value in amounts if value is not None]
-        medians += [_exact_median(present)] if present else []
-
+    row_counts, medians = _fit_fields_to_drops(fields, result)
     rows = sum(row_counts)
-    for name, values in labels.items():
-        _draft_label_rules(fields[name], values, rows, plan)
+    left_out = _why_no_median(rows, medians)
+
     tables: list[tuple[str, _Json]] = [("[[required_columns]]", field) for field in fields.values()]
     if rows >= _MIN_ROWS_FOR_RULES:
         fewest, most = min(row_counts) // _ROW_COUNT_LEEWAY, max(row_counts) * _ROW_COUNT_LEEWAY
         tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
-    left_out = _why_no_median(rows, medians)
-    if amount and amount["type"] == "decimal" and not left_out:
+    if not left_out and (amount := _drafted_amount(fields, plan)):
         ends = (min(medians) / _MEDIAN_LEEWAY, max(medians) * _MEDIAN_LEEWAY)
         amount["median"] = [f"{float(end):.3g}" for end in ends]
         if any(_has_unusual_shop(_reread_table(drop, plan), amount, plan) for drop in result.drops):
             tables.append(("[on_change]", {"shop_unit": "pass"}))
 
-    notes = [_finding("rule_left_out", "note", f"The draft {left_out}.")] if left_out else []
+    notes = []
     lines = [f"# Drafted from {_plural(rows, 'row')}. Review it, and add an owner."]
-    lines += [f"# {note['message']}" for note in notes]
+    if left_out:
+        notes.append(_finding("rule_left_out", "note", left_out))
+        lines.append(f"# {left_out}")
     lines.append(_toml_line("known_columns", probed["unused"]))
     for heading, content in tables:
-        lines += ["", heading, *(_toml_line(*item) for item in content.items() if item[1] != [])]
-    return "".join(f"{line}\n" for line in lines), notes
+        lines += ["", heading]
+        lines += [_toml_line(key, value) for key, value in content.items() if value != []]
+    return "\n".join(lines) + "\n", notes
+
+
+def _fit_fields_to_drops(fields: dict[str, _Field], result: _Result) -> tuple[list[int], list[Any]]:
+    """Also returns the drops' numbers of rows, and their median amounts."""
+    plan = result.plan
+    filtered = fields.keys() & {*plan.params["exclude"], *plan.params["only"]}
+    labels: dict[str, set[Any]] = {
+        name: set() for name in filtered.difference(plan.roles.values(), plan.addends)
+    }
+    row_counts = []
+    medians = []
+    for drop in result.drops:
+        table = _reread_table(drop, plan)
+        row_counts.append(len(table.lines))
+        for name, values in labels.items():
+            values.update(_cast_column(table, name, fields[name], plan)[0])
+        if plan.params["let"] or plan.params["where"]:  # a formula may spare cells that do not fit
+            for name, field in fields.items():
+                _, breaches = _cast_column(table, name, field, plan)
+                if breaches:
+                    field.update({"type": "string", "nullable": True})
+        if amount := _drafted_amount(fields, plan):
+            amounts, _ = _cast_column(table, amount["name"], amount, plan)
+            if present := [value for value in amounts if value is not None]:
+                medians.append(_exact_median(present))
+    for name, values in labels.items():
+        _draft_label_rules(fields[name], values, sum(row_counts), plan)
+    return row_counts, medians
+
+
+def _drafted_amount(fields: dict[str, _Field], plan: _Plan) -> _Field | None:
+    field = fields.get(plan.money_columns[0])
+    return field if field and field["type"] == "decimal" else None
 
 
 def _draft_field(name: str, plan: _Plan) -> _Field:
@@ -7707,14 +7744,14 @@ def _draft_label_rules(field: _Field, values: set[Any], rows: int, plan: _Plan) 
 def _why_no_median(rows: int, medians: list[Any]) -> str | None:
     if rows < _MIN_ROWS_FOR_RULES:
         return (
-            "has no median, allowed or row_count rule: "
-            f"too few rows ({rows}, where they need {_MIN_ROWS_FOR_RULES})"
+            "The draft has no median, allowed or row_count rule: "
+            f"too few rows ({rows}, where they need {_MIN_ROWS_FOR_RULES})."
         )
     if medians and 0 < _MEDIAN_LEEWAY * max(medians) < 99 * min(medians):
         return None
     return (
-        "has no median, so a change of unit would pass: "
-        "the drops' medians are unknown, not positive, or too far apart"
+        "The draft has no median, so a change of unit would pass: "
+        "the drops' medians are unknown, not positive, or too far apart."
     )
 
 
