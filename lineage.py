@@ -11442,11 +11442,12 @@ _Cell = str | int | None
 _Cells = Sequence[_Cell]
 
 
-class _Text(NamedTuple):
-    lines: Sequence[str]
-    # An answer's first line is the whole of it. A heading is only for a page, and verbatim text is
-    # for another program.
-    style: Literal["paragraph", "answer", "heading", "verbatim"] = "paragraph"
+class _Heading(str):
+    """Only a page shows it."""
+
+
+class _Verbatim(str):
+    """Text for another program."""
 
 
 class _Tabular(NamedTuple):
@@ -11464,13 +11465,15 @@ class _Tabular(NamedTuple):
     def are_numbers(self) -> list[bool]:
         return [label.startswith(">") for label in self.header.split("|")]
 
-    def rows(self, start: int, stop: int | None) -> list[_Cells]:
+    def rows(self, start: int, stop: int) -> list[_Cells]:
         return [
             row for group in self.groups for item in group[start:stop] for row in self.rows_of(item)
         ]
 
-    def count_from(self, start: int) -> int:
-        return sum(len(group[start:]) for group in self.groups)
+    def how_many(self, start: int, stop: int | None = None) -> str:
+        """Such as "3 more orders", or nothing for none."""
+        items = sum(len(group[start:stop]) for group in self.groups)
+        return _plural(items, f"more {self.noun}") if items else ""
 
 
 class _Step(NamedTuple):
@@ -11482,18 +11485,12 @@ class _Step(NamedTuple):
 class _Bridge(NamedTuple):
     """A total, the steps that lead from it to another, and that one."""
 
+    first: _Step
     steps: list[_Step]
-    decimals: int
-
-    def rows(self) -> Iterator[tuple[str, str, str]]:
-        for place, (name, cents, remark) in enumerate(self.steps):
-            if 0 < place < len(self.steps) - 1:
-                yield f"  {name}", _signed_money(cents, self.decimals), remark
-            else:
-                yield name, _money(cents, self.decimals), remark
+    last: _Step
 
 
-_Block = _Text | _Tabular | _Bridge
+_Block = list[str] | _Heading | _Verbatim | _Tabular | _Bridge  # a list holds a paragraph's lines
 
 # Fates, causes and totals as an accountant would call them.
 _PLAIN_WORDS = {
@@ -11540,13 +11537,17 @@ class _Wording:
         self.money = partial(_money, decimals=self.decimals)
         self.signed = partial(_signed_money, decimals=self.decimals)
 
+    def number(self, cents: int) -> str:
+        """Money for a spreadsheet to compute with."""
+        return _TypedNumber(self.money(cents).replace(",", ""))
+
     def term(self, name: str, is_ours: bool = True) -> str:
         name = "unexplained" if name == "amount" else name
         if not self.is_page:
             return name
         values = _distinct(chain(*self.params["exclude"].values()))
         has_other_rules = self.params["only"] or self.params["where"]
-        if name == "excluded" and is_ours and all(values) and values and not has_other_rules:
+        if name == "excluded" and is_ours and values and all(values) and not has_other_rules:
             return f"Left out as {' or '.join(values)}"
         return _PLAIN_WORDS.get(name, name)
 
@@ -11569,9 +11570,6 @@ class _Wording:
             names = {_flag_name(key): f"· {key.replace('_', ' ')}" for key in _OPTIONS}
             words = list(map(names.get, words, words))
         return " ".join(words) or "none"
-
-    def bridge(self, steps: list[_Step]) -> _Bridge:
-        return _Bridge([step._replace(name=self.term(step.name)) for step in steps], self.decimals)
 
     def table(
         self, header: str, records: Sequence[_Json], keys: str, most: int = sys.maxsize
@@ -11604,41 +11602,47 @@ def _digest_blocks(report: _DigestReport, words: _Wording) -> Iterator[_Block]:
         name = file["name"].translate(escapes)
         prefix = "" if name == file["name"] else "\\"
         lines.append(f"{prefix}{file['sha256']}  {name}")
-    yield _Text(lines, "verbatim")
+    yield _Verbatim("\n".join(lines))
 
 
 def _run_blocks(report: _RunReport, words: _Wording) -> Iterator[_Block]:
     manifest = report["manifest"]
     yield _fates_table(manifest["ledger"], words)
-    for finding in report["findings"]:
-        if finding["kind"] == "rejected_money":
-            money = words.money(finding["amount_cents"])
-            yield _Text([f"The rejected rows hold {money} more, which is in no figure above."])
+    yield [
+        f"The rejected rows hold {words.money(finding['amount_cents'])} more, "
+        "which is in no figure above."
+        for finding in report["findings"]
+        if finding["kind"] == "rejected_money"
+    ]
     yield _Tabular("|", [[("run_id", manifest["run_id"]), *report["paths"].items()]])
     counted = words.money(manifest["ledger"]["counted"]["amount_cents"])
     shops = _plural(manifest["output"]["rows"], "shop")
-    yield _Text([f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}."])
+    yield [f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}."]
 
 
 def _fates_table(ledger: dict[str, _Sum], words: _Wording) -> _Tabular:
     sums = ledger | {"all rows read": _add_up(_Sum, ledger.values())}
     records = [
-        {"fate": fate, **sums[fate]} for fate in sums if sums[fate]["rows"] or fate == "counted"
+        {"fate": fate, **total}
+        for fate, total in sums.items()
+        if total["rows"] or fate == "counted"
     ]
     return words.table("fate|>rows|>amount", records, "fate rows amount_cents")
 
 
-def _heading(text: str) -> _Text:
-    return _Text([text], "heading")
-
-
-# What to say of a check that passed, and of one that did not.
-_CHECK_TEXTS = {
-    "manifest": ("the manifest is as it was written", "the manifest was changed"),
-    "code": ("this lineage.py made the run", "another lineage.py made the run"),
-    "inputs": ("the drops hold the recorded bytes", "a drop has changed or is missing"),
-    "output": ("the output holds the recorded bytes", "an output has changed or is missing"),
-    "rebuild": ("summing again gives the recorded output", "summing again gives another output"),
+_CHECK_PASSED = {
+    "manifest": "the manifest is as it was written",
+    "code": "this lineage.py made the run",
+    "inputs": "the drops hold the recorded bytes",
+    "output": "the output holds the recorded bytes",
+    "rebuild": "summing again gives the recorded output",
+}
+_CHECK_FAILED = {
+    "manifest": "the manifest was changed",
+    "code": "another lineage.py made the run",
+    "inputs": "a drop has changed or is missing",
+    "output": "an output has changed or is missing",
+    "rebuild": "summing again gives another output",
 }
 _COMMAND_PURPOSES = {
     "kept_code": "To verify with the run's own code:",
@@ -11650,40 +11654,39 @@ def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
     if ("code_changed", "warn") in map(itemgetter("kind", "severity"), report["findings"]):
         marks["code"] = "ignored"
-    yield _Tabular(
-        "||", [[(mark, name, _CHECK_TEXTS[name][mark != "ok"]) for name, mark in marks.items()]]
-    )
+    checks = [
+        (mark, name, _CHECK_PASSED[name] if mark == "ok" else _CHECK_FAILED[name])
+        for name, mark in marks.items()
+    ]
+    yield _Tabular("||", [checks])
     drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
     yield words.table("drop|status|>today minus record", drops, "name status delta_cents")
     yield words.table("shop|>today minus record", report["shops"], "shop delta_cents")
     for purpose, commands in report["commands"].items():
-        yield _Text([_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)])
+        yield [_COMMAND_PURPOSES[purpose], *map("  {}".format, commands)]
 
     subject = f"run {report['run_id']}"
-    failed = ", ".join(name for name, mark in marks.items() if mark == "FAILED")
-    lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
     if report["ok"]:
         inputs = _plural(len(report["inputs"]), "drop")
         lines = [f"VERIFIED: {subject} rebuilds byte for byte from {inputs}."]
+    else:
+        failed = ", ".join(name for name in marks if marks[name] == "FAILED")
+        lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
     if report["shops"] or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
         lines.append(f"Today's total differs by {words.signed(total)}.")
-    for fate, cents in report["uncounted"].items():
-        lines.append(
-            f"Of the drops' change, rows that are not counted have: {fate} {words.signed(cents)}."
-        )
-    yield _Text(lines)
+    yield lines + [
+        f"Of the drops' change, rows that are not counted have: {fate} {words.signed(cents)}."
+        for fate, cents in report["uncounted"].items()
+    ]
 
 
 def _trace_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
-    def rows_of(row: _Row) -> Iterator[_Cells]:
-        yield _row_cells(row, row["shop"] if "order_id" in report else row["order_id"], words)
-
     yield _trace_summary(report, words)
     if "groups" in report:
         yield from _group_blocks(report["groups"], words)
         return
-    yield _heading("Where the money comes from")
+    yield _Heading("Where the money comes from")
     if "ledger" in report:
         fates = [
             {"name": share["name"], "fate": fate, **total}
@@ -11695,31 +11698,30 @@ def _trace_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
         yield _fates_table(report["ledger"], words)
     else:
         shares = [share for share in report["inputs"] if share["rows"]]
-        header = "drop|sha256|>counted|>amount|" + "first kept" * any(
-            "kept_at" in s for s in shares
-        )
+        kept = "first kept" if any("kept_at" in share for share in shares) else ""
+        header = f"drop|sha256|>counted|>amount|{kept}"
         yield words.table(header, shares, "name sha256 rows amount_cents kept_at")
-    header = f"row|{'shop' if 'order_id' in report else 'order'}|>qty|>amount|fate"
-    yield _Tabular(
-        header, [sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))], rows_of, 10
-    )
+    label, key = ("shop", "shop") if "order_id" in report else ("order", "order_id")
+    rows = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
+    header = f"row|{label}|>qty|>amount|fate"
+    yield _Tabular(header, [rows], lambda row: [_row_cells(row, key, words)], 10)
 
 
-def _trace_summary(report: _TraceReport, words: _Wording) -> _Text:
-    totals, params = report["totals"], report["params"]
+def _trace_summary(report: _TraceReport, words: _Wording) -> list[str]:
+    totals = report["totals"]
     subject = report["shop"] or "All shops"
     source = _plural(totals["orders"], "order")
     if "order_id" in report:
         subject = f"Order {report['order_id']}"
         counted = sum(share["rows"] for share in report["inputs"])
         source = f"{counted:,} of its {_plural(len(report['rows']), 'row')}"
-    money = f"{words.money(totals['amount_cents'])} (amount_cents {totals['amount_cents']})"
-    lines = [
-        f"{subject}: {money} from {source}, qty {totals['qty']:,}",
+    cents = totals["amount_cents"]
+    return [
+        f"{subject}: {words.money(cents)} (amount_cents {cents}) from {source}, "
+        f"qty {totals['qty']:,}",
         f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
-        " ".join(_spell_options(params, always=("duplicates", "min_qty"))),
+        " ".join(_spell_options(words.params, always=("duplicates", "min_qty"))),
     ]
-    return _Text(lines, "answer")
 
 
 def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
@@ -11730,31 +11732,27 @@ def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
             shown[_MAX_VALUES_SHOWN:] = [
                 {"value": _plural(len(rest), "more value"), **_add_up(_Sum, rest)}
             ]
-        yield words.table(
-            f"{column.replace('|', '¦').lstrip('>')}|>rows|>amount",
-            shown,
-            "value rows amount_cents",
-        )
+        label = column.replace("|", "¦").lstrip(">")
+        yield words.table(f"{label}|>rows|>amount", shown, "value rows amount_cents")
 
 
-def _row_cells(row: _Row, label: str | None, words: _Wording) -> _Cells:
-    """The place, the label, qty, amount and fate."""
+def _row_cells(row: _Json, key: str, words: _Wording) -> _Cells:
+    """The place, what the row has under this key, its qty, amount and fate."""
     fate = words.term(row["fate"])
     amount = "" if row["fate"] == "rejected" else words.money(row["amount_cents"])
     if "superseded_by" in row:
         fate = f"superseded by {_place(row['superseded_by'])}"
     if "cells" in row:
-        fate += (
-            f", from {', '.join(f'{name} {_quote(cell)}' for name, cell in row['cells'].items())}"
-        )
-    return _place(row), label, row["qty"], amount, fate
+        cells = (f"{name} {_quote(cell)}" for name, cell in row["cells"].items())
+        fate += f", from {', '.join(cells)}"
+    return _place(row), row[key], row["qty"], amount, fate
 
 
 def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]:
     def rows_of(order: _Json) -> Iterator[_Cells]:
         lead = (order["order_id"], words.signed(order["delta_cents"]))
         for side in ("before", "after"):
-            rows = [_row_cells(row, row["shop"], words) for row in order[side]]
+            rows = [_row_cells(row, "shop", words) for row in order[side]]
             for cells in rows or [("no row", "", "", "", "")]:
                 yield (*lead, side, *cells)
                 lead = ("", "")
@@ -11762,42 +11760,38 @@ def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]
     old, new, causes = report["old"], report["new"], report["causes"]
     subject = report["shop"] or "The total"
     delta = words.signed(report["delta_cents"])
-    yield _Text([f"{subject} differs by {delta}, and the three causes add up to that."], "answer")
+    yield [f"{subject} differs by {delta}, and the three causes add up to that."]
     steps = [
-        _Step("old", old["amount_cents"], f"run {old['run_id']}"),
         _Step("code", causes["code"]),
         _Step("inputs", causes["inputs"], f"{_plural(len(report['orders']), 'order')} changed"),
         _Step("params", causes["params"], _describe_option_changes(old["params"], new["params"])),
-        _Step("new", new["amount_cents"], f"run {new['run_id']}"),
     ]
-    yield words.bridge(steps)
-    yield _Tabular(
-        "order|>change||row|shop|>qty|>amount|fate", [report["orders"]], rows_of, 10, "order"
+    yield _Bridge(
+        _Step("old", old["amount_cents"], f"run {old['run_id']}"),
+        steps,
+        _Step("new", new["amount_cents"], f"run {new['run_id']}"),
     )
+    header = "order|>change||row|shop|>qty|>amount|fate"
+    yield _Tabular(header, [report["orders"]], rows_of, 10, "order")
     yield words.table("shop|>change", report["shops"], "shop delta_cents", 10)
 
 
 def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator[_Block]:
     """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
-    is_noise = any(finding["kind"] == "few_matches" for finding in report["findings"])
-    orders = [] if is_noise else report["orders"]
-    noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
-    steps = sorted(_cause_steps(orders, noun, words), key=lambda step: -abs(step.cents))
-    if not orders and report["delta_cents"]:
-        steps = [_Step("gap", -report["delta_cents"])]
-    compared = (
-        "So few orders could be matched that no causes are shown."
-        if is_noise
-        else _what_was_compared(report, noun, words)
-    )
-    yield _Text([_compare_totals(report, is_noise, words), compared], "answer")
-    yield words.bridge(
-        [_Step("ours", report["ours_cents"]), *steps, _Step("theirs", report["theirs_cents"])]
-    )
-    if is_noise:
+    ours, theirs = _Step("ours", report["ours_cents"]), _Step("theirs", report["theirs_cents"])
+    whole_gap = [_Step("gap", -report["delta_cents"])] if report["delta_cents"] else []
+    answer = _compare_totals(report, words)
+    if _has_few_matches(report["findings"]):
+        yield [answer, "So few orders could be matched that no causes are shown."]
+        yield _Bridge(ours, whole_gap, theirs)
         return
+    orders = report["orders"]
+    noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
+    yield [answer, _what_was_compared(report, noun, words)]
+    steps = sorted(_cause_steps(orders, noun, words), key=lambda step: -abs(step.cents))
+    yield _Bridge(ours, steps or whole_gap, theirs)
     if orders:
-        yield _heading("The largest of each cause")
+        yield _Heading("The largest of each cause")
         groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
         header = f"cause|{noun}|shop|>step|our rows|their rows"
         yield _Tabular(header, groups, partial(_gap_rows, words), 3, noun)
@@ -11805,28 +11799,28 @@ def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator
         shops = [change | {"delta_cents": -change["delta_cents"]} for change in report["shops"]]
         yield words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
     if report["leads"]:
-        yield _heading("Leads")
+        yield _Heading("Leads")
         leads = [f"  {_describe_lead(lead, words)}" for lead in report["leads"]]
-        yield _Text(["Leads are hints, not proof:", *leads])
+        yield ["Leads are hints, not proof:", *leads]
     elif report["level"] != "order" and not report["ok"]:
-        yield _Text(["No lead: no group of our rows has just this money."])
+        yield ["No lead: no group of our rows has just this money."]
 
 
-def _compare_totals(report: _Reconciliation, is_noise: bool, words: _Wording) -> str:
+def _compare_totals(report: _Reconciliation, words: _Wording) -> str:
     subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
     theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
-    delta = report["delta_cents"]
-    if delta:
-        return (
-            f"{subject} is {words.money(abs(delta))} {'above' if delta > 0 else 'below'} {theirs}."
-        )
+    if delta := report["delta_cents"]:
+        direction = "above" if delta > 0 else "below"
+        return f"{subject} is {words.money(abs(delta))} {direction} {theirs}."
     if report["ok"]:
         return f"{subject} agrees with {theirs}."
-    if is_noise:
-        return f"{subject} equals {theirs}."
-    if any(order["delta_cents"] for order in report["orders"]):
-        return f"{subject} equals {theirs}, but only because differences cancel."
-    return f"{subject} equals {theirs}, but it is split otherwise among the shops."
+    if _has_few_matches(report["findings"]):
+        reservation = ""
+    elif any(order["delta_cents"] for order in report["orders"]):
+        reservation = ", but only because differences cancel"
+    else:
+        reservation = ", but it is split otherwise among the shops"
+    return f"{subject} equals {theirs}{reservation}."
 
 
 def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> str:
@@ -11843,24 +11837,29 @@ def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> s
 def _cause_steps(orders: list[_OrderGap], noun: str, words: _Wording) -> Iterator[_Step]:
     """Pluses and minuses stay apart, since together they could hide each other."""
     for (cause, detail), parts in _booked_parts(orders).items():
-        is_term = cause not in ("column", "value")  # whose detail is the user's text
-        remark = f" ({words.term(detail, False) if is_term else detail})" if detail else ""
+        if cause not in ("column", "value"):  # whose detail is the user's text
+            detail = words.term(detail or "", is_ours=False)
+        remark = f" ({detail})" if detail else ""
         amounts = map(itemgetter("amount_cents"), parts)
-        for cents in _group_by((0).__lt__, amounts).values():
-            yield _Step(cause, -sum(cents), _plural(len(cents), noun) + remark)
+        for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
+            yield _Step(cause, -sum(same_sign), _plural(len(same_sign), noun) + remark)
 
 
 def _gap_rows(words: _Wording, order: _Json) -> Iterator[_Cells]:
     def describe(side: str) -> str:
-        places = _describe_places(order[side], partial(words.term, is_ours=side == _OURS), most=4)
-        is_counted = any(row["fate"] == "counted" for row in order[side])
-        return f"{places} = {words.money(_counted_cents(order[side]))}" if is_counted else places
+        rows = order[side]
+        text = _describe_places(rows[:4], partial(words.term, is_ours=side == _OURS)) or "none"
+        if len(rows) > 4:
+            text += f"; {len(rows) - 4:,} more"
+        if any(row["fate"] == "counted" for row in rows):
+            text += f" = {words.money(_counted_cents(rows))}"
+        return text
 
-    shops = [_shops_of(order[side]) for side in (_OURS, _THEIRS)]
-    shop = " / ".join(shops) if order["cause"] == "other_shop" else shops[0] or shops[1]
+    ours, theirs = _shops_of(order[_OURS]), _shops_of(order[_THEIRS])
+    shop = f"{ours} / {theirs}" if order["cause"] == "other_shop" else ours or theirs
     cause = " + ".join(words.term(part["cause"]) for part in order.get("parts", [order]))
-    sides = [describe(side) or "none" for side in (_OURS, _THEIRS)]
-    yield cause, order["order_id"], shop, words.signed(-order["delta_cents"]), *sides
+    step = words.signed(-order["delta_cents"])
+    yield cause, order["order_id"], shop, step, describe(_OURS), describe(_THEIRS)
 
 
 def _shops_of(rows: list[_Row]) -> str:
@@ -11872,15 +11871,13 @@ def _counted_cents(rows: list[_Row]) -> int:
     return sum(row["amount_cents"] for row in rows if row["fate"] == "counted")
 
 
-def _describe_places(rows: list[_Row], term: Callable[[str], str], most: int | None = None) -> str:
+def _describe_places(rows: list[_Row], term: Callable[[str], str]) -> str:
     """Such as "a.csv:3,4; b.csv:9 excluded"."""
     places = []
-    for (file, fate), group in _group_by(itemgetter("file", "fate"), rows[:most]).items():
-        lines = ",".join(str(row["line"]) for row in group)
-        label = "" if fate == "counted" else f" {term(fate)[0].lower()}{term(fate)[1:]}"
-        places.append(f"{file}:{lines}{label}")
-    more = [f"{len(rows) - most:,} more"] if most and len(rows) > most else []
-    return "; ".join(places + more)
+    for (file, fate), group in _group_by(itemgetter("file", "fate"), rows).items():
+        place = f"{file}:{','.join(str(row['line']) for row in group)}"
+        places.append(place if fate == "counted" else f"{place} {term(fate)}")
+    return "; ".join(places)
 
 
 def _describe_lead(lead: _Lead, words: _Wording) -> str:
@@ -11891,77 +11888,76 @@ def _describe_lead(lead: _Lead, words: _Wording) -> str:
         "fate": "all rows of one kind",
     }.get(lead["by"], f"the {lead['by']} {lead['value']}")
     if lead["cause"]:
-        share = "all" if lead["orders"] == lead["of_orders"] else f"{lead['orders']:,} of the"
         label = _PLAIN_WORDS[lead["cause"]].lower()
-        return f"{share} {lead['of_orders']:,} orders with {group} are {label} ({money})"
+        return (
+            f"{lead['orders']:,} of the {lead['of_orders']:,} orders with {group} "
+            f"are {label} ({money})"
+        )
     scope = "the whole" if lead["shop"] is None else lead["shop"]
     if lead["rows"] is None:
         return f"{scope}: {lead['value']}"
-    rows = f"{words.term(lead['fate'])}: {_plural(lead['rows'], 'row')}"
-    return f"{scope}: the gap equals {group} ({rows}, {money})"
+    rows = _plural(lead["rows"], "row")
+    return f"{scope}: the gap equals {group} ({words.term(lead['fate'])}: {rows}, {money})"
 
 
 def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
-    marks = {(name, output): "f" for name in report["row_filters"] for output in _OUTPUT_COLUMNS}
+    marks = dict.fromkeys(product(report["row_filters"], _OUTPUT_COLUMNS), "f")
     marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
-    for mark, pairs in (("?", report["unconfirmed"]), ("UNDECLARED", report["undeclared"])):
-        for name, output in pairs:
-            marks[name, output] = mark
+    for name, output in report["unconfirmed"]:
+        marks[name, output] = "?"
+    for name, output in report["undeclared"]:
+        marks[name, output] = "UNDECLARED"
     matrix = [
         (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, _EVERY_ROW)))
         for name in sorted({name for name, _ in marks})
     ]
     yield _Tabular("input|>shop|>orders|>qty|>amount_cents|>row filter", [matrix])
-    legend = {
-        "x": "disturbing the input moved it",
-        "f": "the input moves it by deciding which rows count",
-        "?": "declared, but these rows could not show it",
-    }
-    lines = [f"{mark}: {meaning}" for mark, meaning in legend.items() if mark in marks.values()]
-    yield _Text([*lines, f"unused: {', '.join(report['unused']) or 'none'}"])
-
-    is_whole = report["rows"] == report["total_rows"]
-    scope = "all" if is_whole else f"a sample of {report['rows']:,} of"
+    yield [
+        "x: disturbing the input moved it",
+        "f: the input moves it by deciding which rows count",
+        "?: declared, but these rows could not show it",
+        f"unused: {', '.join(report['unused']) or 'none'}",
+    ]
+    scope = (
+        "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
+    )
     verdict = (
         "AS DECLARED: nothing moves but what"
         if report["ok"]
         else "NOT AS DECLARED: more moves than"
     )
-    yield _Text(
-        [f"{verdict} the code declares, on {scope} {_plural(report['total_rows'], 'row')}."]
-    )
+    yield [f"{verdict} the code declares, on {scope} {_plural(report['total_rows'], 'row')}."]
 
 
 def _history_blocks(report: _HistoryReport, words: _Wording) -> Iterator[_Block]:
+    if report["shop"] is not None:
+        yield [f"The totals are those of {report['shop']}."]
     header = "kept at (UTC)|run_id|>total|changed|read"
-    rows = list(map(_listed_run_cells, report["runs"]))
-    yield _Text([f"The totals are those of {report['shop']}."] * (report["shop"] is not None))
-    yield _Tabular(header, [rows]) if rows else _Text(["No kept run matches."])
+    runs = report["runs"]
+    yield _Tabular(header, [runs], _listed_run_rows) if runs else ["No kept run matches."]
     for night in report["refused"]:
-        what = f"Refused on {night['kept_at']} ({', '.join(night['kinds'])})"
-        how = "To run it again, with any flags that it needs:"
-        yield _Text([f"{what}: {_newest_drops(night['inputs'])}", how, f"  {night['command']}"])
+        kinds = ", ".join(night["kinds"])
+        yield [
+            f"Refused on {night['kept_at']} ({kinds}): {_newest_drops(night['inputs'])}",
+            "To run it again, with any flags that it needs:",
+            f"  {night['command']}",
+        ]
 
 
-def _listed_run_cells(run: _ListedRun) -> _Cells:
+def _listed_run_rows(run: _ListedRun) -> Iterator[_Cells]:
     money = "gone" if run["output"] is None else "damaged"
     if run["amount_cents"] is not None:
         money = _money(run["amount_cents"], run["decimals"] or 0)
     when = run["kept_at"][:19].replace("T", " ")
-    return (
-        when,
-        run["run_id"],
-        money,
-        ", ".join(run["changed"]) or "-",
-        _newest_drops(run["inputs"]),
-    )
+    yield when, run["run_id"], money, ", ".join(run["changed"]) or "-", _newest_drops(run["inputs"])
 
 
 def _history_verdict_blocks(report: _HistoryVerdict, words: _Wording) -> Iterator[_Block]:
-    failed = [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]
     runs = _plural(len(report["runs"]), "kept run")
-    verdict = f"NOT VERIFIED: {len(failed):,} of {runs} failed."
-    yield _Text([*failed, verdict if failed else f"VERIFIED: all of {runs} rebuild byte for byte."])
+    if failed := [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]:
+        yield [*failed, f"NOT VERIFIED: {len(failed):,} of {runs} failed."]
+    else:
+        yield [f"VERIFIED: all of {runs} rebuild byte for byte."]
 
 
 # A report gets the layout of the first of these keys that it has.
@@ -11969,15 +11965,13 @@ _LAYOUTS: dict[str, Callable[[Any, _Wording], Iterable[_Block]]] = {
     "files": _digest_blocks,
     "manifest": _run_blocks,
     "checks": _verdict_blocks,
-    "events": lambda report, _: [
-        _Text(list(map(_json_for_terminal, report["events"])), "verbatim")
-    ],
+    "events": lambda report, _: [_Verbatim("\n".join(map(_json_for_terminal, report["events"])))],
     "causes": _difference_blocks,
     "bridge": _reconciliation_blocks,
     "totals": _trace_blocks,
     "refused": _history_blocks,
     "runs": _history_verdict_blocks,
-    "contract": lambda report, _: [_Text([report["contract"].rstrip("\n")], "verbatim")],
+    "contract": lambda report, _: [_Verbatim(report["contract"].rstrip("\n"))],
     "measured": _probe_blocks,
     "findings": lambda report, _: [],
 }
@@ -11995,30 +11989,40 @@ _CONTROLS = (
 
 
 def _render_text(report: _Json, shows_all: bool) -> str:
-    blocks = _blocks_of(report, _Wording(report, shows_all=shows_all))
-    texts = ["\n".join(_text_lines(block, shows_all)) for block in blocks]
+    words = _Wording(report, shows_all=shows_all)
+    texts = ["\n".join(_text_lines(block, words)) for block in _blocks_of(report, words)]
     return "\n".join(f"{text}\n" for text in texts if text)
 
 
-def _text_lines(block: _Block, shows_all: bool) -> Sequence[str]:
-    if isinstance(block, _Text):
-        special = {"verbatim": block.lines, "heading": []}
-        return special.get(block.style, list(map(_escape_controls, block.lines)))
-    table = _Tabular("|>|", [list(block.rows())]) if isinstance(block, _Bridge) else block
-    most = sys.maxsize if shows_all else table.most
-    rows = table.rows(0, most)
-    texts = [
-        list(map(_cell_text, row))
-        for row in [table.labels()] * bool(rows and any(table.labels())) + rows
+def _text_lines(block: _Block, words: _Wording) -> Iterable[str]:
+    if isinstance(block, _Heading):
+        return []
+    if isinstance(block, _Verbatim):
+        return [block]
+    if isinstance(block, list):
+        return map(_escape_controls, block)
+    if isinstance(block, _Tabular):
+        return _table_lines(block, sys.maxsize if words.shows_all else block.most)
+    first, last = [
+        (name, words.money(cents), remark) for name, cents, remark in (block.first, block.last)
     ]
+    steps = [
+        (f"  {words.term(name)}", words.signed(cents), remark)
+        for name, cents, remark in block.steps
+    ]
+    return _table_lines(_Tabular("|>|", [[first, *steps, last]]), sys.maxsize)
+
+
+def _table_lines(table: _Tabular, most: int) -> Iterator[str]:
+    rows = table.rows(0, most)
+    if rows and any(table.labels()):
+        rows.insert(0, table.labels())
+    texts = [list(map(_cell_text, row)) for row in rows]
     widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
-    lines = ["  ".join(map(_pad, row, widths, table.are_numbers())).rstrip() for row in texts]
-    rest = table.count_from(most)
-    return (
-        [*lines, f"... and {_plural(rest, f'more {table.noun}')}; --all lists them"]
-        if rest
-        else lines
-    )
+    for row in texts:
+        yield "  ".join(map(_pad, row, widths, table.are_numbers())).rstrip()
+    if more := table.how_many(most):
+        yield f"... and {more}; --all lists them"
 
 
 def _pad(text: str, width: int, is_number: bool) -> str:
@@ -12108,16 +12112,18 @@ def _render_page(answer: _Json, command: str) -> str:
     words = _Wording(answer, is_page=True)
     footer = list(_provenance_blocks(answer, words))
     if not words.is_for_accountant:
-        footer += [_heading("To repeat this"), _Tabular("|", [[("command", command)]])]
-    blocks: list[Any] = list(_blocks_of(answer, words))
+        footer += [_Heading("To repeat this"), _Tabular("|", [[("command", command)]])]
+    (title, *subtitle), *main = cast(Any, _blocks_of(answer, words))  # it opens with a paragraph
+    part = partial(_page_part, words=words)
     lines = [
-        f'<meta name="command" content="{_html(command)}">',
-        f"<title>{_html(blocks[0].lines[0])}</title>",
-        *("<main>", *map(_page_part, blocks), "</main>"),
-        *("<footer>", *map(_page_part, footer), "</footer>"),
-        "</html>\n",
+        f'{_PAGE_START}{_PAGE_HEAD}<meta name="command" content="{_html(command)}">',
+        f"<title>{_html(title)}</title>\n<main>\n<h1>{_html(title)}</h1>",
+        *map(part, [subtitle, *main]),
+        "</main>\n<footer>",
+        *map(part, footer),
+        "</footer>\n</html>\n",
     ]
-    return _PAGE_START + _PAGE_HEAD + "\n".join(lines)
+    return "\n".join(lines)
 
 
 def _html(cell: _Cell) -> str:
@@ -12126,22 +12132,19 @@ def _html(cell: _Cell) -> str:
     return escape(_cell_text(cell))
 
 
-def _page_part(block: _Block) -> str:
-    if isinstance(block, _Text):
-        tags = chain([{"answer": "h1", "heading": "h2"}.get(block.style, "p")], repeat("p"))
-        return "\n".join(map("<{0}>{1}</{0}>".format, tags, map(_html, block.lines)))
+def _page_part(block: _Block, words: _Wording) -> str:
+    if isinstance(block, str):
+        return f"<h2>{_html(block)}</h2>"
+    if isinstance(block, list):
+        return "\n".join(f"<p>{_html(line)}</p>" for line in block)
     if isinstance(block, _Bridge):
-        return _waterfall(block)
+        return _waterfall(block, words)
     html = _page_table(block, 0, block.most)
-    omitted = block.count_from(max(block.most, _MAX_ITEMS_IN_PAGE))
-    folded = block.count_from(block.most) - omitted
-    if folded:
+    if folded := block.how_many(block.most, _MAX_ITEMS_IN_PAGE):
         table = _page_table(block, block.most, _MAX_ITEMS_IN_PAGE)
-        more = _plural(folded, f"more {block.noun}")
-        html += f"\n<details><summary>{more}</summary>{table}</details>"
-    if omitted:
-        more = _plural(omitted, f"more {block.noun}")
-        html += f'\n<p class="rest">Not on this page: {more}. A .csv report lists them all.</p>'
+        html += f"\n<details><summary>{folded}</summary>{table}</details>"
+    if omitted := block.how_many(max(block.most, _MAX_ITEMS_IN_PAGE)):
+        html += f'\n<p class="rest">Not on this page: {omitted}. A .csv report lists them all.</p>'
     return html
 
 
@@ -12149,12 +12152,12 @@ def _page_table(table: _Tabular, start: int, stop: int) -> str:
     styles = ["number" if is_number else "text" for is_number in table.are_numbers()]
     labels = list(map(_html, table.labels()))
     head = "".join(map('<th class="{}">{}</th>'.format, styles, labels)) if any(labels) else ""
-    rows = [
-        f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>"
+    body = "".join(
+        f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>\n"
         for row in table.rows(start, stop)
-    ]
-    opening = f'<table class="{"wide" * (len(styles) > 4)}"><thead><tr>{head}</tr></thead>'
-    return "\n".join([opening, *rows, "</table>"]) if rows else ""
+    )
+    size = "wide" if len(styles) > 4 else ""
+    return f'<table class="{size}"><thead><tr>{head}</tr></thead>\n{body}</table>' if body else ""
 
 
 def _page_cell(cell: _Cell, style: str, label: str) -> str:
@@ -12176,34 +12179,36 @@ _WATERFALL_ROW = """<g transform="translate(0 {top})">
 _ROW_PIXELS = 64  # a line of text, a remark and a bar
 
 
-def _waterfall(bridge: _Bridge) -> str:
+def _waterfall(bridge: _Bridge, words: _Wording) -> str:
     """Positions are percentages and the text keeps its size, so that it fits any width."""
-    levels = list(accumulate(step.cents for step in bridge.steps[:-1]))
-    spread = max(levels) - min(levels) or abs(levels[0]) or 1
+    first, steps, last = bridge
+    levels = list(accumulate(step.cents for step in [first, *steps]))
+    spread = max(levels) - min(levels) or abs(first.cents) or 1
     base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
     low = min(base, *levels)
     span = max(base, *levels) - low or 1
-    spans = [(base, levels[0]), *pairwise(levels), (base, levels[-1])]
+    bars = zip([first, *steps, last], pairwise([base, *levels, base]), strict=True)
+    cut = f'<rect class="cut" x="{3 if base > 0 else 97}%" y="36" width="4" height="14"/>'
     rows = []
-    for place, (step, (_, amount, _)) in enumerate(zip(bridge.steps, bridge.rows(), strict=True)):
-        start, end = (100 * (level - low) / span for level in spans[place])
-        is_total = place in (0, len(spans) - 1)
-        width = max(abs(end - start), 0.5 if step.cents else 0)
-        cut = f'<rect class="cut" x="{abs(start - 3):.2f}%" y="36" width="4" height="14"/>'
+    for place, (step, ends) in enumerate(bars):
+        left, right = sorted(100 * (level - low) / span for level in ends)
+        width = max(right - left, 0.5 if step.cents else 0)
+        is_total = step is first or step is last
+        amount = words.money(step.cents) if is_total else words.signed(step.cents)
         row = _WATERFALL_ROW.format(
             top=place * _ROW_PIXELS,
             baseline=15 if step.remark else 30,
             weight=700 if is_total else 400,
-            name=_html(step.name),
+            name=_html(words.term(step.name)),
             remark=_html(re.sub("(?s)(?<=^.{55}).{2,}", "…", step.remark)),
             kind="total" if is_total else {"+": "up", "-": "down"}.get(amount[0], "total"),
             amount=amount,
-            left=min(start, end, 100 - width),
+            left=min(left, 100 - width),
             width=width,
             cut=cut if is_total and base else "",
         )
         rows.append(row)
-    axis = f"The bars are cut: the axis starts at {_money(base, bridge.decimals)}." if base else ""
+    axis = f"The bars are cut: the axis starts at {words.money(base)}." if base else ""
     height = len(rows) * _ROW_PIXELS
     svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
     return "\n".join(["<figure>", svg, *rows, f"</svg><figcaption>{axis}</figcaption></figure>"])
@@ -12238,18 +12243,16 @@ def _write_report(path: str, answer: _Json, command: str) -> None:
 
 def _repeat_command(output: str, question: _Question) -> str:
     given = question._replace(report=None, options=dict(sorted(question.options.items()))).given()
-    words = [
-        word
-        for key, value in given.items()
-        for word in _spell(key, value if value not in ([], {}) else None)
-    ]
-    return _quote_command("python", "lineage.py", "trace", output, *words)[1:-1]
+    words = ["python", "lineage.py", "trace", output]
+    for key, value in given.items():
+        words += _spell(key, None if value in ([], {}) else value)
+    return _quote_command(*words)[1:-1]
 
 
 def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
     if answer["findings"]:
-        yield _heading("Notes")
-        yield _Text(list(words.notes(answer["findings"])))
+        yield _Heading("Notes")
+        yield list(words.notes(answer["findings"]))
     sides = {"Our run": answer}
     if "causes" in answer:
         sides = {"The old run": answer["old"], "The new run": answer["new"]}
@@ -12259,59 +12262,72 @@ def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
         rows = [("run_id", side["run_id"])] if "run_id" in side else []
         rows.append(("options", words.options(side["params"])))
         rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
-        yield _heading(title)
+        yield _Heading(title)
         yield _Tabular("|", [rows], most=10, noun="file")
 
 
-def _sheet_rows(answer: _Json) -> Iterator[Sequence[object]]:
+def _sheet_rows(answer: _Json) -> Iterator[_Cells]:
     """No column is named order_id, so that the report can never be taken for a drop."""
     words = _Wording(answer)
-
-    def money(cents: int) -> str:
-        return _TypedNumber(words.money(cents).replace(",", ""))
-
-    sides = ("after", "before") if "causes" in answer else (_OURS, _THEIRS)
     if "groups" in answer:
         yield "column", "value", "rows", "amount"
         for group in answer["groups"]:
-            yield group["column"], group["value"], group["rows"], money(group["amount_cents"])
+            yield (
+                group["column"],
+                group["value"],
+                group["rows"],
+                words.number(group["amount_cents"]),
+            )
     elif "rows" in answer:
         yield "file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"
         for row in answer["rows"]:
+            cells = itemgetter("file", "line", "order_id", "shop", "fate")(row)
             winner = _if_given(_place, row.get("superseded_by"))
-            amount = None if row["qty"] is None else money(row["amount_cents"])
-            yield (
-                *itemgetter("file", "line", "order_id", "shop", "fate")(row),
-                winner,
-                row["qty"],
-                amount,
-            )
-    elif answer.get("level", "order") == "order":
-        columns_of_sides = [f"{side}{part}" for side in sides for part in ("", "_shop", "_rows")]
-        yield "order", "cause", "detail", "_minus_".join(sides), *columns_of_sides
-        for order in answer["orders"]:
-            parts = [
-                " ".join(filter(None, [part["cause"], part["detail"], money(part["amount_cents"])]))
-                for part in order.get("parts", [])
-            ]
-            cells = [order["order_id"], words.term(order.get("cause", "inputs"))]
-            cells += [" and ".join(parts) or order.get("detail"), money(order["delta_cents"])]
-            for rows in map(order.get, sides):
-                cells += [money(_counted_cents(rows)), _shops_of(rows), _describe_places(rows, str)]
-            yield cells
+            amount = None if row["qty"] is None else words.number(row["amount_cents"])
+            yield *cells, winner, row["qty"], amount
+    elif "causes" in answer:
+        yield from _sheet_of_orders(answer["orders"], ["after", "before"], words)
+    elif answer["level"] == "order":
+        yield from _sheet_of_orders(answer["orders"], [_OURS, _THEIRS], words)
     else:
-        yield "shop", "_minus_".join(sides)
-        for change in answer["shops"] or [answer] * bool(answer["delta_cents"]):
-            yield change["shop"], money(change["delta_cents"])
+        yield "shop", "ours_minus_theirs"
+        for change in answer["shops"] or [answer]:
+            if change["delta_cents"]:
+                yield change["shop"], words.number(change["delta_cents"])
 
 
-def _sheet_cell(cell: object) -> str:
+def _sheet_of_orders(orders: list[_Json], sides: list[str], words: _Wording) -> Iterator[_Cells]:
+    columns_of_sides = [side + part for side in sides for part in ("", "_shop", "_rows")]
+    yield "order", "cause", "detail", "_minus_".join(sides), *columns_of_sides
+    for order in orders:
+        parts = " and ".join(
+            " ".join(
+                filter(None, [part["cause"], part["detail"], words.number(part["amount_cents"])])
+            )
+            for part in order.get("parts", [])
+        )
+        cause = words.term(order.get("cause", "inputs"))
+        cells = [
+            order["order_id"],
+            cause,
+            parts or order.get("detail"),
+            words.number(order["delta_cents"]),
+        ]
+        for rows in _look_up_all(sides, order):
+            cells += [
+                words.number(_counted_cents(rows)),
+                _shops_of(rows),
+                _describe_places(rows, str),
+            ]
+        yield cells
+
+
+def _sheet_cell(cell: _Cell) -> str:
     """In mid-line, quotes do not help where a spreadsheet splits at ; so a sign there gets a '."""
-    if cell is None or isinstance(cell, int | _TypedNumber):
-        return "" if cell is None else str(cell)
-    return _spreadsheet_cell(
-        re.sub(rf"[;\t\r\n][\s\"]*(?={_formula_sign()})", r"\g<0>'", str(cell))
-    )
+    if isinstance(cell, int | _TypedNumber):
+        return str(cell)
+    guarded = re.sub(rf"[;\t\r\n][\s\"]*(?={_formula_sign()})", r"\g<0>'", cell or "")
+    return _spreadsheet_cell(guarded)
 
 
 # ==== 27. Command line ============================================================================
