@@ -6893,17 +6893,17 @@ def _leads_for_lone_orders(side: _Side, orders: list[_Order], shop: str | None) 
         sizes = {
             value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
         }
-        left = {value for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN}
+        likely = {value for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN}
         for step in (97, 1):  # one row in a hundred rules out most groups
-            sample = compress(range(0, len(is_other), step), is_other[::step]) if left else ()
-            pairs = {
+            sample = compress(range(0, len(is_other), step), is_other[::step]) if likely else ()
+            other_orders = {
                 (grouping.values[row], side.numbers[row])
                 for row in sample
-                if grouping.values[row] in left
+                if grouping.values[row] in likely
             }
-            others = Counter(value for value, _ in pairs)
-            left = {value for value in left if 9 * others[value] <= sizes[value]}
-        for value in filter(left.__contains__, groups):
+            others = Counter(value for value, _ in other_orders)
+            likely = {value for value in likely if 9 * others[value] <= sizes[value]}
+        for value in filter(likely.__contains__, groups):
             lead = grouping.lead(value, shop, len(groups[value]), side.ledger.money(groups[value]))
             lead["cause"] = cause
             leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + others[value]})
@@ -7362,9 +7362,8 @@ def _written_datasets(
         names = map(itemgetter("name"), schema)
         fields = {name: {"inputFields": input_fields(edges, name)} for name in names}
         dataset = _dataset(path, entry, "output")
-        dataset["facets"] |= _facet("schema", fields=schema) | _facet(
-            "columnLineage", fields=fields, **more
-        )
+        dataset["facets"] |= _facet("schema", fields=schema)
+        dataset["facets"] |= _facet("columnLineage", fields=fields, **more)
         return dataset
 
     entry = _describe_output("", result.output, len(result.ledger.totals))
