@@ -93,7 +93,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial, reduce, wraps
+from functools import cache, cached_property, lru_cache, partial, reduce, wraps
 from itertools import (
     accumulate,
     chain,
@@ -2004,8 +2004,6 @@ class _Ledger:
         spans = starmap(range, pairwise([0, *stops.values()]))
         self.spans = dict(zip(stops, spans, strict=True))  # the rows of each drop
 
-        self.shops = self.join(lambda rows: rows.shops.unpack())
-        self.files = self.join(lambda rows: [rows.file] * len(rows.lines))
         self.qtys = _join_ints([rows.qtys for rows in parts])
         self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
         self.fates = bytearray().join(rows.fates for rows in parts)
@@ -2030,6 +2028,14 @@ class _Ledger:
         self.copies = {name: array("I") for name in self.addends}
         _settle(self, index or _IdIndex.of(parts))
 
+    @cached_property
+    def shops(self) -> list[str]:
+        return self.join(lambda rows: rows.shops.unpack())
+
+    @cached_property
+    def files(self) -> list[str]:
+        return self.join(lambda rows: [rows.file] * len(rows.lines))
+
     def join(self, column_of: Callable[[_Rows], Iterable[_T]]) -> list[_T]:
         column: list[_T] = []
         for rows in self.parts:
@@ -2043,6 +2049,13 @@ class _Ledger:
     def id_at(self, row: int) -> str:
         rows, at = self.locate(row)
         return rows.ids.at(at)
+
+    def shop_at(self, row: int) -> str:
+        rows, at = self.locate(row)
+        return rows.shops.at(at)
+
+    def file_at(self, row: int) -> str:
+        return self.parts[bisect_right(self.starts, row) - 1].file
 
     def key_at(self, row: int) -> str:
         rows, at = self.locate(row)
@@ -2187,17 +2200,15 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
     for duplicates in by_key:
         if len(duplicates) > 1:
             _settle_duplicates(ledger, duplicates)
-    shops = set()
-    for row in rows:
-        if ledger.fates[row] == _COUNTED:
-            shop = ledger.shops[row]
-            if shop in shops:  # an order counts once in each
-                ledger.totals[shop]["orders"] -= 1
-            shops.add(shop)
+    counted = ledger.counted(rows)
+    if len(counted) > 1:  # an order counts once in each shop
+        shops = list(map(ledger.shop_at, counted))
+        for shop in set(shops):
+            ledger.totals[shop]["orders"] -= shops.count(shop) - 1
 
 
 def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
-    files = [ledger.files[row] for row in rows]
+    files = [ledger.file_at(row) for row in rows]
     last_drop = files.index(files[-1])
     cents = [ledger.cents[row] if ledger.fates[row] == _COUNTED else 0 for row in rows]
     ledger.totals_by_way["last"] -= sum(cents[:-1])
@@ -2220,14 +2231,17 @@ def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
 
 def _supersede_rows(ledger: _Ledger, losers: list[int], winner: int) -> None:
     for row in losers:
-        for column in (ledger.cents, ledger.shops, ledger.qtys, ledger.fates):
-            if column[row] != column[winner]:
-                ledger.clashes[_CORRECTED].append(row)
-                break
-        else:
-            if ledger.fates[row] == _COUNTED and ledger.files[row] == ledger.files[winner]:
-                ledger.clashes[_EQUAL_ROW].append(row)
+        if ledger.cents[row] != ledger.cents[winner] or _shop_qty_and_fate(
+            ledger, row
+        ) != _shop_qty_and_fate(ledger, winner):
+            ledger.clashes[_CORRECTED].append(row)
+        elif ledger.fates[row] == _COUNTED and ledger.file_at(row) == ledger.file_at(winner):
+            ledger.clashes[_EQUAL_ROW].append(row)
         _supersede(ledger, row, winner)
+
+
+def _shop_qty_and_fate(ledger: _Ledger, row: int) -> tuple[str, int, int]:
+    return ledger.shop_at(row), ledger.qtys[row], ledger.fates[row]
 
 
 def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) -> None:
@@ -2236,7 +2250,7 @@ def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) ->
     def sums(rows: list[int]) -> tuple[int, int]:
         return ledger.money(rows), ledger.money(ledger.counted(rows))
 
-    for in_one_drop in _group_by(ledger.files.__getitem__, losers).values():
+    for in_one_drop in _group_by(ledger.file_at, losers).values():
         if sums(in_one_drop) != sums(winners):
             ledger.clashes[_OTHER_SUM].extend(in_one_drop)
     for row in losers:
@@ -2246,11 +2260,11 @@ def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) ->
 def _supersede(ledger: _Ledger, row: int, winner: int) -> None:
     cents = ledger.cents[row]
     fate = ledger.fates[row]
-    by_fate = ledger.cents_by_fate[ledger.files[row]]
+    by_fate = ledger.cents_by_fate[ledger.file_at(row)]
     by_fate[fate] -= cents
     by_fate[_SUPERSEDED] += cents
     if fate == _COUNTED:
-        _book(ledger.totals[ledger.shops[row]], -1, -ledger.qtys[row], -cents)
+        _book(ledger.totals[ledger.shop_at(row)], -1, -ledger.qtys[row], -cents)
     ledger.fates[row] = _SUPERSEDED
     ledger.rivals[row] = winner
 
@@ -2276,7 +2290,7 @@ def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
     winners = sorted(map(max if latest_wins else min, rows_by_id), reverse=latest_wins)
     for rival, *others in _group_by(lambda row: ledger.id_at(row).lstrip("0"), winners).values():
         for row in others:
-            is_elsewhere = ledger.files[row] != ledger.files[rival]
+            is_elsewhere = ledger.file_at(row) != ledger.file_at(rival)
             if is_elsewhere and ledger.key_at(row) == ledger.key_at(rival):
                 _note_clash(ledger, _LOST_ZEROS, row, rival)
 
@@ -2308,7 +2322,10 @@ class _IdIndex:
     def add(self, rows: _Rows, expected: int) -> None:
         """A poor guess at the number of all rows costs time, and changes no answer."""
         start = len(self.hashes)
-        self.hashes += rows.id_hashes
+        # Python computes in half the time with 30 bits, which saves a tenth of a quarter's run.
+        codes = bytearray(rows.id_hashes)
+        codes[3::4] = codes[3::4].translate(bytes(range(64)) * 4)
+        self.hashes.frombytes(codes)
         self.earlier += array("I", [0]) * len(rows.lines)
         if 2 * len(self.hashes) > len(self.slots):
             room = max(len(self.hashes), min(expected, _MAX_EXPECTED_ROWS))
@@ -4945,7 +4962,8 @@ def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
     header = cells[:width]
     del cells[:width], cells[-1]
     has_spare_separator = not header[-1].strip()
-    if has_spare_separator or re.search(rf'\n(?:[^\S\n]|["{separator}])+\n', text):  # a blank row
+    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
+    if has_spare_separator or not has_full_column:  # then a row may be blank
         return None
     return _Grid(header, cells, lines, broken, [])
 
@@ -5111,7 +5129,10 @@ def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> It
     for key, next_key in pairwise(table.names):
         if key not in money or (next_key in used and not has_spare_comma):
             continue
-        heads, tails = table.cells(key), table.cells(next_key)
+        heads = table.cells(key)
+        if "".join(heads).count(".") == len(heads):  # each has its decimals
+            continue
+        tails = table.cells(next_key)
         split = _find_cut_numbers(heads, tails, has_spare_comma)
         if split:
             cause = f'"{heads[split[0]]},{tails[split[0]]}" looks like one amount, cut at its comma'
@@ -5128,8 +5149,6 @@ def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool)
     is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
     is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
     is_number = re.compile(r"[-+]?[\d.]+").fullmatch
-    if "".join(heads).count(".") == len(heads):  # each has its decimals
-        return []
     if not re.search(r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])):
         return []  # which spares most other drops the loop
     cut = []
@@ -6625,6 +6644,9 @@ def _other_shop(order: _Order) -> Iterator[_Part]:
 def _left_out(order: _Order) -> Iterator[_Part]:
     """Rows that one side has, but does not count."""
     yield from _left_out_by(order.ours, order.theirs)
+    params = order.theirs.side.plan.params
+    if not order.ours.rows and (params["where"] or params["only"]):
+        return  # the other account of a journal's entry cancels it, and yet explains nothing
     for part in _left_out_by(order.theirs, order.ours):
         yield part._replace(cause="their_left_out", detail=part.cause)
 
@@ -11312,8 +11334,9 @@ class _CodedTexts(NamedTuple):
 
     @staticmethod
     def of(cells: list[str]) -> _CodedTexts:
-        codes = dict(zip(set(cells), count()))
-        return _CodedTexts(list(codes), _compact_ints(_look_up_all(cells, codes)))
+        code_of: dict[str, int] = defaultdict(count().__next__)
+        codes = _compact_ints(_look_up_all(cells, code_of))
+        return _CodedTexts(list(code_of), codes)
 
     def at(self, index: int) -> str:
         return self.values[self.codes[index]]
@@ -11799,7 +11822,7 @@ def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator
         yield words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
     if report["leads"]:
         yield _Heading("Leads")
-        leads = [f"  {_describe_lead(lead, words)}" for lead in report["leads"]]
+        leads = [f"  {_describe_lead(lead, noun, words)}" for lead in report["leads"]]
         yield ["Leads are hints, not proof:", *leads]
     elif report["level"] != "order" and not report["ok"]:
         yield ["No lead: no group of our rows has just this money."]
@@ -11879,7 +11902,7 @@ def _describe_places(rows: list[_Row], term: Callable[[str], str]) -> str:
     return "; ".join(places)
 
 
-def _describe_lead(lead: _Lead, words: _Wording) -> str:
+def _describe_lead(lead: _Lead, noun: str, words: _Wording) -> str:
     money = words.money(lead["amount_cents"])
     group = {
         "value": f"{lead['column']}={lead['value']}",
@@ -11889,7 +11912,7 @@ def _describe_lead(lead: _Lead, words: _Wording) -> str:
     if lead["cause"]:
         label = _PLAIN_WORDS[lead["cause"]].lower()
         return (
-            f"{lead['orders']:,} of the {lead['of_orders']:,} orders with {group} "
+            f"{lead['orders']:,} of the {lead['of_orders']:,} {noun}s with {group} "
             f"are {label} ({money})"
         )
     scope = "the whole" if lead["shop"] is None else lead["shop"]

@@ -212,3 +212,10 @@ def test_free_orders_are_no_journal():
     rows = [f"{n},a,0" for n in range(12)]
     ours(rows)
     assert "balanced_journal" not in kinds(reconcile(rows))
+
+
+def test_the_other_account_of_an_entry_is_no_cause_of_an_order_that_we_lack():
+    ours(["1,a,10"])
+    rows = ["1,a,10,Sales", "1,a,-10,Bank", "2,a,45,Sales", "2,a,-45,Bank"]
+    report = reconcile(rows, f"{PLAIN},account", where='account == "Sales"')
+    assert entries(report) == {"2": ("only_theirs", -4500)}
