@@ -9139,7 +9139,7 @@ def _order_named_kept_drops(paths: list[str]) -> _KeptDrops:
             raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
     if len(folders) <= 1:  # its own order and names still hold
         drops = [
-            _KeptDrop(sha256, "", named[0], 0, path, os.path.dirname(path))
+            _KeptDrop(sha256, _own_name(path), named[0], 0, path, os.path.dirname(path))
             for path, sha256 in hashes.items()
         ]
         return _KeptDrops(_checked(drops), [])
@@ -9364,9 +9364,11 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
 
 
 def _compare_versions(result: _Result, kept: _KeptDrops) -> Iterator[Finding]:
-    if kept.nights and not _stops(result.findings):
-        drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
-        yield from _find_resent(result.ledger, drops)
+    if _stops(result.findings):
+        return
+    drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
+    yield from _find_resent(result.ledger, drops)
+    if kept.nights:
         yield from _find_doubtful_winners(result.ledger, drops, kept.nights)
         yield from _find_other_readings(result, kept.nights)
 

@@ -166,7 +166,9 @@ def test_a_kept_sum_stands_alone():
 def test_the_drops_of_a_kept_sum_keep_their_order():
     versions(*range(1, 13))
     quarter = keep(20, paths="kept")
-    assert hashes(total(named(f"{run_id(quarter)}/drops/*/drops"))) == hashes(quarter)
+    again = total(named(f"{run_id(quarter)}/drops/*/drops"))
+    assert hashes(again) == hashes(quarter)
+    assert only(again, "resent")["severity"] == "warn"
 
 
 def test_an_output_inside_the_folder_is_no_drop():
