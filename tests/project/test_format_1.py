@@ -2,8 +2,9 @@
 
 Made by 1.0: `contract` under a TOML contract and kept, `table` under an Iceberg table, and
 `options` with the remaining options. Made by 1.1: `export` and `workbook` with the options that it
-added, and `nights`, a kept folder with its log and the sum of it. The kept runs lack their
-lineage.py, which these tests would not execute.
+added, and `nights`, a kept folder with its log and the sum of it. Made by 1.2: `formulas` with
+--let and --where, and `refusals`, a kept folder with a refused night and a withdrawn drop, and its
+sum. The kept runs lack their lineage.py, which these tests would not execute.
 """
 
 import json
@@ -12,7 +13,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, kinds, rewrite, totals, write
+from helpers import FIXTURES, HEADER, cli, kinds, rewrite, totals, typed, write
 
 import lineage
 
@@ -31,6 +32,10 @@ SHOPS = {
     "workbook": {"tokyo": (2, 2 + 1, 1200 + 3400)},
     # The second night corrects order 1 from 10.00 to 12.00.
     "nights": {"Harbor": (2, 1 + 2, 1200 + 4000), "서울상회": (2, 1 + 1, 2000 + 8000)},
+    # Postage counts once, a refund is negative, and 0.335 is rounded before it is multiplied.
+    "formulas": {"Harbor": (1, 3, 2 * 1000 + 300 + 450), "서울상회": (2, 31, -800 + 30 * 34)},
+    # The second night was refused, and the third is withdrawn.
+    "refusals": {"Harbor": (1, 1, 1000), "서울상회": (2, 2, 2000 + 8000)},
 }
 
 
@@ -91,7 +96,7 @@ def test_a_stored_contract_means_what_it_meant(name, contract):
         assert report["manifest"][key] == stored[key]
 
 
-@pytest.mark.parametrize("name", ["export", "workbook"])
+@pytest.mark.parametrize("name", ["export", "workbook", "formulas"])
 def test_stored_options_make_the_same_output_again(name):
     enter(name)
     lineage.run("drops", like="shops.csv", out="again.csv")
@@ -133,3 +138,14 @@ def test_a_stored_folder_takes_another_night():
     report = lineage.run("kept")
     assert totals() == SHOPS["nights"] | {"Harbor": (2, 1 + 2, 1200 + 4100)}
     assert "mixed_sources" not in kinds(report)
+
+
+def test_a_stored_refusal_and_withdrawal_still_hold_and_the_night_can_be_run_again():
+    enter("refusals")
+    assert {"refused_night", "withdrawn"} <= set(kinds(lineage.run("kept")))
+    assert totals() == SHOPS["refusals"]
+    (night,) = lineage.trace("kept")["refused"]
+    assert (night["kept_at"][:10], night["kinds"]) == ("2026-03-02", ["bad_row"])
+    assert typed(night["command"] + " --bad-rows skip").code == 0
+    assert "refused_night" not in kinds(lineage.run("kept", bad_rows="skip"))
+    assert totals() == SHOPS["refusals"] | {"Harbor": (2, 1 + 2, 1000 + 4000)}
