@@ -767,14 +767,16 @@ def _are_fills(fills: dict[str, str]) -> bool:
 
 # What --allow takes.
 _WARNING_KINDS = """
-    add_allowed_value add_column bad_row came_back change_type change_unit double_negative
-    drop_column dropped_field duplicate_drop input_changed input_gone kept_damaged mixed_currency
+    add_allowed_value add_column bad_row balanced_journal came_back change_type change_unit
+    code_changed double_negative drop_column dropped_field duplicate_drop few_matches input_changed
+    input_gone input_missing input_modified input_renamed kept_damaged merged_ids mixed_currency
     mixed_sources no_drops no_match nothing_counted nothing_new null options_differ
-    output_among_drops output_in_kept_run partly_excluded range read_otherwise refused_night
-    rejected_money rename_column repeated_id repeated_option repeated_row repeated_total resent
-    return_left_out row_above_header row_count rows_in_cell run_gone scientific_id shop_unit
-    similar_ids similar_shops split_amount timezone_unused totals_row unique unit unit_decimals
-    unknown_sequence unread_file unread_folder unusual_night unworked_formula
+    output_among_drops output_in_kept_run output_renamed partly_excluded range read_otherwise
+    refused_night rejected_money rename_column repeated_id repeated_option repeated_row
+    repeated_total resent return_left_out row_above_header row_count rows_in_cell run_gone
+    scientific_id shop_spelling shop_unit similar_ids similar_shops split_amount timezone_unused
+    totals_row unique unit unit_decimals unknown_sequence unread_file unread_folder unusual_night
+    unworked_formula
 """.split()  # noqa: SIM905
 
 _DATE_OPTIONS = {
@@ -1212,6 +1214,7 @@ def _parse_lets(params: _Params) -> dict[str, _Term]:
         filled = _same_column(name, params["fill"])
         if filled and term.kind != "number":
             term = _Term(_filled_result, "cell", term, value=filled)
+            term.needs_orders |= params["fill"][filled] == "{order}"
         made[_same_column(name, made) or name] = term
     return made
 
@@ -1291,7 +1294,7 @@ def _declare_lineage(plan: _Plan) -> Iterator[_Edge]:
         claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
     for term, output, how in claims:
         yield from (_Edge(column, output, how) for column in term.columns)
-        if term.uses_first:
+        if term.needs_orders:
             yield from (_Edge(name, output, "WINDOW") for one in identity for name in one.columns)
 
 
@@ -2954,6 +2957,7 @@ class _Term:
         self.depth: int = 1 + max((part.depth for part in parts), default=0)
         self.leaves: list[_Term] = _gathered(parts, "leaves") or [self]
         self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
+        self.needs_orders: bool = compute is _first or any(part.needs_orders for part in parts)
         self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
         # The columns whose figures reach the result, and those of them that multiply each other.
         reaching = self._reaching_parts()
@@ -3290,10 +3294,15 @@ def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterabl
 
 
 def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    def names(role: str) -> list[str]:
+        if plan.term(plan.roles[role]).needs_orders:
+            raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
+        return calculator.name(plan.roles[role]).values
+
     calculator = _Calculator(table, plan)
-    orders = calculator.name(plan.roles["order_id"]).values
+    orders: list[Any] = names("order_id")
     if plan.is_keyed_by_shop() and plan.fill_of(plan.roles["shop"]) != "{order}":
-        shops = calculator.name(plan.roles["shop"]).values
+        shops = names("shop")
         orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
     firsts = {"": ""}  # rows with no id are not one order
     return map(firsts.setdefault, orders, cells)
@@ -6531,7 +6540,7 @@ class _Half:
     def part(self, cause: str, cents: int, rows: list[int], detail: str | None = None) -> _Part:
         """`cents` is how much more this side counts for that reason."""
         name = self.side.name
-        return _Part(cause, cents if name == _OURS else -cents, detail, set(product([name], rows)))
+        return _Part(cause, cents if name == _OURS else -cents, detail, name, rows)
 
 
 class _Order:
@@ -6601,7 +6610,8 @@ class _Part(NamedTuple):
     cause: str
     cents: int  # of the gap
     detail: str | None = None
-    rows: Collection[tuple[str, int]] = ()  # that it rests on, each with its side's name
+    side: str = ""
+    rows: Sequence[int] = ()  # of that side, that it rests on
 
     def rank(self) -> tuple[int, str, str]:
         return abs(self.cents), self.cause, str(self.detail)
@@ -6632,7 +6642,7 @@ def _find_only_pair(order: _Order) -> list[_Part]:
         for other in by_cents.get(order.gap - one.cents, [])
         if one.rank() > other.rank()
         if (one.cause, one.detail) != (other.cause, other.detail)
-        if set(one.rows).isdisjoint(other.rows)
+        if one.side != other.side or set(one.rows).isdisjoint(other.rows)
     ]
     return pairs[0] if len(pairs) == 1 and order.asked_gap == order.gap else []
 
@@ -11888,7 +11898,8 @@ def _gap_rows(words: _Wording, order: _Json) -> Iterator[_Cells]:
 
 def _shops_of(rows: list[_Row]) -> str:
     current = (row["shop"] for row in rows if row["fate"] != "superseded")
-    return ", ".join(_distinct(filter(None, current)))
+    shops = _distinct(filter(None, current))
+    return ", ".join(shops) if len(shops) <= 4 else _plural(len(shops), "shop")
 
 
 def _counted_cents(rows: list[_Row]) -> int:

@@ -178,3 +178,23 @@ def test_their_file_may_have_no_header():
     books = write("books.csv", "1,500\n2,700\n")
     outcome = cli("trace", "shops.csv", "--reconcile", books, *flags, "--json")
     assert (outcome.code, outcome.json["theirs_cents"]) == (0, totals()["a"][2])
+
+
+MEMOS = "order_id,shop,qty,amount,memo\n1,s,1,5,at north\n1,s,1,7,\n2,s,1,11,at south\n"
+SIDE = [*lets(r"side = find('at (\w+)', memo)"), "--fill", "side={order}", "--duplicates", "sum"]
+
+
+def test_the_id_feeds_a_made_column_that_is_filled_by_order():
+    manifest = run(MEMOS, *SIDE, "--let", "shop = side").json["manifest"]
+    assert {shop: total[2] for shop, total in totals().items()} == {"north": 1200, "south": 1100}
+    assert manifest["column_lineage"]["shop"] == ["memo", "order_id"]
+    assert cli("probe", "shops.csv", "--json").json["undeclared"] == []
+
+
+@pytest.mark.parametrize(
+    "flags", [lets("order_id = side"), [*lets("shop = side"), "--key", "shop"]]
+)
+def test_what_tells_orders_apart_cannot_be_filled_by_order(flags):
+    outcome = cli("run", write("a.csv", MEMOS), *SIDE, *flags)
+    assert (outcome.code, "that is made from it" in outcome.err) == (2, True)
+    assert not Path("shops.csv").exists()

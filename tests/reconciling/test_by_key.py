@@ -1,6 +1,7 @@
 """--reconcile with --by: books that hold a sum for each day or payout, or no key at all."""
 
 import random
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -194,3 +195,25 @@ def test_what_is_left_is_the_difference_of_two_multisets(seed):
     expected = [("only_ours", cents) for cents in (Counter(mine) - Counter(theirs)).elements()]
     expected += [("only_theirs", -cents) for cents in (Counter(theirs) - Counter(mine)).elements()]
     assert sorted(gaps(reconcile(rows, DAILY, by="amount"))) == sorted(expected)
+
+
+def test_a_day_with_many_corrections_takes_memory_in_step_with_its_rows():
+    def peak(rows):
+        sold = [f"{n},a,{n + 1},2026-03-01" for n in range(rows)]
+        corrected = [f"{n},a,{2 * n + 2},2026-03-01" for n in range(rows)]
+        ours(sold, corrected, header=DATED)
+        tracemalloc.start()
+        try:
+            reconcile("2026-03-01,0.37", DAILY, by="date")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(600) < 6 * peak(150)  # four times the rows; each with each would be sixteen
+
+
+@pytest.mark.parametrize(("shops", "shown"), [(2, "s0, s1 "), (30, " 30 shops ")])
+def test_a_day_names_few_shops_and_counts_many(shops, shown):
+    ours([f"{n},s{n},10,2026-03-01" for n in range(shops)], header=DATED)
+    table("ledger.csv", DAILY, "2026-03-01,0.37")
+    assert shown in again("--by", "date").out
