@@ -368,6 +368,10 @@ class _Plan(NamedTuple):
     def term(self, column: str) -> _Term:
         return _term_for(self.made, column)
 
+    def keys_of(self, column: str) -> list[str]:
+        key = _column_key(column)
+        return self.aliases.get(key, [key])
+
     def computes(self, column: str) -> bool:
         return bool(_same_column(column, self.made))
 
@@ -388,6 +392,11 @@ class _Plan(NamedTuple):
 
     def is_keyed_by_shop(self) -> bool:
         return _column_key(self.roles["shop"]) in map(_column_key, self.params["key"])
+
+    def roles_of_an_order(self) -> list[str]:
+        """Those by which the fill {order} tells one order from another."""
+        has_own_shop = self.is_keyed_by_shop() and self.fill_of(self.roles["shop"]) != "{order}"
+        return ["order_id", "shop"] if has_own_shop else ["order_id"]
 
 
 class _Strictness(NamedTuple):
@@ -1186,7 +1195,7 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
     terms = [*map(term, roles.values()), amount, *deciding, *copied, *made.values()]
     needed = _gathered(terms, "columns")
     table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
-    return _Plan(
+    plan = _Plan(
         params=params,
         roles=roles,
         made=made,
@@ -1199,6 +1208,8 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
         table_fields=table_fields,
         version=version,
     )
+    _check_fill_by_order(plan)
+    return plan
 
 
 def _parse_lets(params: _Params) -> dict[str, _Term]:
@@ -1260,6 +1271,12 @@ def _check_first(params: _Params, amount: _Term, others: list[_Term]) -> None:
     is_misplaced = any(term.uses_first for term in others)
     if is_misplaced or (amount.uses_first and params["duplicates"] in ("last", "first")):
         raise _usage_error("first() may feed only the amount, under --duplicates sum or last-drop")
+
+
+def _check_fill_by_order(plan: _Plan) -> None:
+    for role in plan.roles_of_an_order():
+        if plan.term(plan.roles[role]).needs_orders:
+            raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
 
 
 def _column_aliases(
@@ -2103,7 +2120,7 @@ class _Ledger:
         return self.cells_at(name, range(len(self.fates))[:most])
 
     def has_column(self, name: str) -> bool:
-        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        keys = self.plan.keys_of(name)
         return any(_column_key(own) in keys for own in self.columns)
 
     def is_marked(self, row: int, mark: Literal["excluded", "unpriced", "totals"]) -> bool:
@@ -2123,7 +2140,7 @@ class _Ledger:
         return set(map(_fold, {cell for cells in with_cells for cell in cells.distinct()}))
 
     def _cells_in(self, rows: _Rows, name: str) -> _Texts:
-        keys = self.plan.aliases.get(_column_key(name), [_column_key(name)])
+        keys = self.plan.keys_of(name)
         found = (cells for own, cells in rows.cells.items() if _column_key(own) in keys)
         return rows.cells.get(name) or next(found, _blank_texts(len(rows.lines)))
 
@@ -3294,15 +3311,10 @@ def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterabl
 
 
 def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    def names(role: str) -> list[str]:
-        if plan.term(plan.roles[role]).needs_orders:
-            raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
-        return calculator.name(plan.roles[role]).values
-
     calculator = _Calculator(table, plan)
-    orders: list[Any] = names("order_id")
-    if plan.is_keyed_by_shop() and plan.fill_of(plan.roles["shop"]) != "{order}":
-        shops = names("shop")
+    orders = calculator.name(plan.roles["order_id"]).values
+    if "shop" in plan.roles_of_an_order():
+        shops = calculator.name(plan.roles["shop"]).values
         orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
     firsts = {"": ""}  # rows with no id are not one order
     return map(firsts.setdefault, orders, cells)
@@ -7070,7 +7082,7 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         rows=[],
     )
     is_whole = question.shop is None and question.order is None
-    by_file = _group_by(ledger.files.__getitem__, rows)
+    by_file = _group_by(ledger.file_at, rows)
     kept_at = manifest["context"].get("kept_at", {})
     for drop in result.drops:
         name = drop.source.name
@@ -9461,7 +9473,7 @@ def _find_doubtful_winners(
     returned = []
     contested = []
     for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
-        earlier, later = (drops.get(ledger.files[at]) for at in sorted([row, ledger.rivals[row]]))
+        earlier, later = (drops.get(ledger.file_at(at)) for at in sorted([row, ledger.rivals[row]]))
         if earlier and later and earlier is not later and earlier.name == later.name:
             contested.append(row)
             if earlier.place > later.place:

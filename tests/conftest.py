@@ -4,8 +4,10 @@ import py_compile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPT
+from helpers import HEADER, ROOT, SCRIPT, write
 from internals import reuse_parsers
+
+import lineage
 
 FOLDER_NUMBERS = itertools.count()
 
@@ -30,6 +32,12 @@ def scratch(workspace, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def one_run(scratch):
+    write("drops/a.csv", HEADER + "1,a,2,1200.50\n2,b,3,7.00\n3,b,0,9.00\n")
+    lineage.run("drops")
 
 
 @pytest.fixture

@@ -7,18 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import (
-    HEADER,
     totals,
     write,
 )
 
 import lineage
 
-
-@pytest.fixture(autouse=True)
-def one_run(scratch):
-    write("drops/a.csv", HEADER + "1,a,2,1200.50\n2,b,3,7.00\n3,b,0,9.00\n")
-    lineage.run("drops")
+pytestmark = pytest.mark.usefixtures("one_run")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from helpers import (
-    HEADER,
     cli,
     rewrite,
     tattling_script,
@@ -16,11 +15,7 @@ from helpers import (
 
 import lineage
 
-
-@pytest.fixture(autouse=True)
-def one_run(scratch):
-    write("drops/a.csv", HEADER + "1,a,2,1200.50\n2,b,3,7.00\n3,b,0,9.00\n")
-    lineage.run("drops")
+pytestmark = pytest.mark.usefixtures("one_run")
 
 
 @pytest.mark.parametrize("name", ["record.json", "record", "record.csv", "x.manifest.json"])
