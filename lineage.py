@@ -2020,33 +2020,48 @@ class _Ledger:
         self.parts = parts
         self.parts_by_file = _group_by(attrgetter("file"), parts)
         self.starts = list(accumulate((len(rows.lines) for rows in parts), initial=0))
-        stops = {rows.file: stop for rows, stop in zip(parts, self.starts[1:], strict=True)}
-        spans = starmap(range, pairwise([0, *stops.values()]))
-        self.spans = dict(zip(stops, spans, strict=True))  # the rows of each drop
-
+        self.all_shops = {shop for rows in parts for shop in rows.shops.values if shop}
         self.qtys = _join_ints([rows.qtys for rows in parts])
         self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
-        self.fates = bytearray().join(rows.fates for rows in parts)
-        self.all_shops = {shop for rows in parts for shop in rows.shops.values if shop}
-        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
-        self.columns: list[str] = [names[0] for names in spellings.values()]
-        self.addends = {plan.roles["amount"]: self.cents}  # the parts of each row's money
-        for name in plan.addends if len(plan.addends) > 1 else ():
-            self.addends[name] = _join_ints([rows.addends.get(name, rows.cents) for rows in parts])
 
         # These start as if each row were an order of its own, and `_settle` corrects them.
+        self.fates = bytearray().join(rows.fates for rows in parts)
         self.totals = _sum_by_shop(parts)
         self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
         self.cents_by_fate = {
             file: list(map(sum, zip(*(rows.cents_by_fate for rows in own), strict=True)))
             for file, own in self.parts_by_file.items()
         }
+
+        # What it notices on the way, for the warnings.
         self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
         self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
         # By addend: whether orders have it the same on every row, and the later rows of those.
         self.copying_orders: dict[str, Counter[bool]] = defaultdict(Counter)
         self.copies = {name: array("I") for name in self.addends}
         _settle(self, index or _IdIndex.of(parts))
+
+    @cached_property
+    def spans(self) -> dict[str, range]:
+        """The rows of each drop."""
+        stops = {rows.file: stop for rows, stop in zip(self.parts, self.starts[1:], strict=True)}
+        return dict(zip(stops, starmap(range, pairwise([0, *stops.values()])), strict=True))
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those whose cells are kept, each in its first spelling."""
+        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
+        return [names[0] for names in spellings.values()]
+
+    @cached_property
+    def addends(self) -> dict[str, Sequence[int]]:
+        """The parts of each row's money, by their columns."""
+        if len(self.plan.addends) == 1:
+            return {self.plan.roles["amount"]: self.cents}
+        return {
+            name: _join_ints([rows.addends.get(name, rows.cents) for rows in self.parts])
+            for name in self.plan.addends
+        }
 
     @cached_property
     def shops(self) -> list[str]:
@@ -2073,9 +2088,6 @@ class _Ledger:
     def shop_at(self, row: int) -> str:
         rows, at = self.locate(row)
         return rows.shops.at(at)
-
-    def file_at(self, row: int) -> str:
-        return self.parts[bisect_right(self.starts, row) - 1].file
 
     def key_at(self, row: int) -> str:
         rows, at = self.locate(row)
@@ -2228,51 +2240,56 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
 
 
 def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
-    files = [ledger.file_at(row) for row in rows]
-    last_drop = files.index(files[-1])
-    cents = [ledger.cents[row] if ledger.fates[row] == _COUNTED else 0 for row in rows]
-    ledger.totals_by_way["last"] -= sum(cents[:-1])
-    ledger.totals_by_way["first"] -= sum(cents[1:])
-    ledger.totals_by_way["last-drop"] -= sum(cents[:last_drop])
+    files = ledger.files
+    first, last = rows[0], rows[-1]
+    for row in rows:
+        if ledger.fates[row] == _COUNTED:
+            cents = ledger.cents[row]
+            if row != last:
+                ledger.totals_by_way["last"] -= cents
+            if row != first:
+                ledger.totals_by_way["first"] -= cents
+            if files[row] != files[last]:
+                ledger.totals_by_way["last-drop"] -= cents
 
     way = ledger.plan.params["duplicates"]
-    if way == "sum":
-        for row in rows[files.count(files[0]) :]:
-            _note_clash(ledger, _OVERLAP, row, rows[0])
-        _note_copies(ledger, rows)
+    if way == "last":
+        _supersede_rows(ledger, rows[:-1], last)
+    elif way == "first":
+        _supersede_rows(ledger, rows[1:], first)
     elif way == "last-drop":
-        _supersede_orders(ledger, rows[:last_drop], rows[last_drop:])
-        _note_copies(ledger, rows[last_drop:])
-    elif way == "last":
-        _supersede_rows(ledger, rows[:-1], rows[-1])
+        *earlier, latest = _group_by(files.__getitem__, rows).values()
+        for in_one_drop in earlier:
+            _supersede_order(ledger, in_one_drop, latest)
+        _note_copies(ledger, latest)
     else:
-        _supersede_rows(ledger, rows[1:], rows[0])
+        for row in rows:
+            if files[row] != files[first]:
+                _note_clash(ledger, _OVERLAP, row, first)
+        _note_copies(ledger, rows)
 
 
 def _supersede_rows(ledger: _Ledger, losers: list[int], winner: int) -> None:
+    def shop_qty_and_fate(row: int) -> tuple[str, int, int]:
+        return ledger.shop_at(row), ledger.qtys[row], ledger.fates[row]
+
     for row in losers:
-        if ledger.cents[row] != ledger.cents[winner] or _shop_qty_and_fate(
-            ledger, row
-        ) != _shop_qty_and_fate(ledger, winner):
+        has_same_money = ledger.cents[row] == ledger.cents[winner]
+        if not has_same_money or shop_qty_and_fate(row) != shop_qty_and_fate(winner):
             ledger.clashes[_CORRECTED].append(row)
-        elif ledger.fates[row] == _COUNTED and ledger.file_at(row) == ledger.file_at(winner):
+        elif ledger.fates[row] == _COUNTED and ledger.files[row] == ledger.files[winner]:
             ledger.clashes[_EQUAL_ROW].append(row)
         _supersede(ledger, row, winner)
 
 
-def _shop_qty_and_fate(ledger: _Ledger, row: int) -> tuple[str, int, int]:
-    return ledger.shop_at(row), ledger.qtys[row], ledger.fates[row]
-
-
-def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) -> None:
+def _supersede_order(ledger: _Ledger, losers: list[int], winners: list[int]) -> None:
     """All of an order's rows in one drop stand or fall together."""
 
     def sums(rows: list[int]) -> tuple[int, int]:
         return ledger.money(rows), ledger.money(ledger.counted(rows))
 
-    for in_one_drop in _group_by(ledger.file_at, losers).values():
-        if sums(in_one_drop) != sums(winners):
-            ledger.clashes[_OTHER_SUM].extend(in_one_drop)
+    if sums(losers) != sums(winners):
+        ledger.clashes[_OTHER_SUM].extend(losers)
     for row in losers:
         _supersede(ledger, row, winners[-1])
 
@@ -2280,7 +2297,7 @@ def _supersede_orders(ledger: _Ledger, losers: list[int], winners: list[int]) ->
 def _supersede(ledger: _Ledger, row: int, winner: int) -> None:
     cents = ledger.cents[row]
     fate = ledger.fates[row]
-    by_fate = ledger.cents_by_fate[ledger.file_at(row)]
+    by_fate = ledger.cents_by_fate[ledger.files[row]]
     by_fate[fate] -= cents
     by_fate[_SUPERSEDED] += cents
     if fate == _COUNTED:
@@ -2310,7 +2327,7 @@ def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
     winners = sorted(map(max if latest_wins else min, rows_by_id), reverse=latest_wins)
     for rival, *others in _group_by(lambda row: ledger.id_at(row).lstrip("0"), winners).values():
         for row in others:
-            is_elsewhere = ledger.file_at(row) != ledger.file_at(rival)
+            is_elsewhere = ledger.files[row] != ledger.files[rival]
             if is_elsewhere and ledger.key_at(row) == ledger.key_at(rival):
                 _note_clash(ledger, _LOST_ZEROS, row, rival)
 
@@ -2371,6 +2388,7 @@ class _IdIndex:
 
     def rows_with_one_hash(self) -> Iterator[list[int]]:
         """In groups of two or more, counted from 0. It can be asked only once."""
+        del self.slots, self.hashes  # which makes room for the ledger's columns
         for row in reversed(self.repeats):
             group = [row - 1]
             while self.earlier[row]:
@@ -7082,7 +7100,7 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         rows=[],
     )
     is_whole = question.shop is None and question.order is None
-    by_file = _group_by(ledger.file_at, rows)
+    by_file = _group_by(ledger.files.__getitem__, rows)
     kept_at = manifest["context"].get("kept_at", {})
     for drop in result.drops:
         name = drop.source.name
@@ -9473,7 +9491,7 @@ def _find_doubtful_winners(
     returned = []
     contested = []
     for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
-        earlier, later = (drops.get(ledger.file_at(at)) for at in sorted([row, ledger.rivals[row]]))
+        earlier, later = (drops.get(ledger.files[at]) for at in sorted([row, ledger.rivals[row]]))
         if earlier and later and earlier is not later and earlier.name == later.name:
             contested.append(row)
             if earlier.place > later.place:
@@ -12467,6 +12485,7 @@ _REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
 
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
+    gc.freeze()  # also at exit, where it would go through the whole module once more
     words = _protect_values(sys.argv[1:] if argv is None else argv)
     is_quiet = "--quiet" in words
     try:
