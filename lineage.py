@@ -104,6 +104,7 @@ from itertools import (
     filterfalse,
     islice,
     pairwise,
+    permutations,
     product,
     repeat,
     starmap,
@@ -374,6 +375,14 @@ class _Plan(NamedTuple):
 
     def computes(self, column: str) -> bool:
         return bool(_same_column(column, self.made))
+
+    def factors_of(self, column: str, term: _Term) -> set[str]:
+        """The columns that make this one a price or a rate. Only a qty makes the amount one."""
+        factors = {other for own, other in term.products if own == column}
+        is_money = _same_column(column, [self.roles["amount"]]) and factors.isdisjoint(
+            self.qty.summed
+        )
+        return set() if is_money or column in term.summands else factors
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -778,8 +787,8 @@ def _are_fills(fills: dict[str, str]) -> bool:
 _WARNING_KINDS = """
     add_allowed_value add_column bad_row balanced_journal came_back change_type change_unit
     code_changed double_negative drop_column dropped_field duplicate_drop few_matches input_changed
-    input_gone input_missing input_modified input_renamed kept_damaged merged_ids mixed_currency
-    mixed_sources no_drops no_match nothing_counted nothing_new null options_differ
+    input_gone input_missing input_modified input_renamed kept_damaged merged_cells merged_ids
+    mixed_currency mixed_sources no_drops no_match nothing_counted nothing_new null options_differ
     output_among_drops output_in_kept_run output_renamed partly_excluded range read_otherwise
     refused_night rejected_money rename_column repeated_id repeated_option repeated_row
     repeated_total resent return_left_out row_above_header row_count rows_in_cell run_gone
@@ -1183,6 +1192,8 @@ def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
     roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
 
     made = _parse_lets(params)
+    if "date" in roles and _same_column("date", made) and not _same_column(roles["date"], made):
+        raise _usage_error(f"--let makes date, but --period reads {roles['date']}; make that one")
     term = partial(_term_for, made)
     qty = _Term(_whole_number, "number", term(roles["qty"])) if "qty" in roles else _number_term(1)
     addends = _make_addends(params, term, qty)
@@ -1768,7 +1779,10 @@ def _ways_to_count(ledger: _Ledger) -> str:
 
 def _two_totals(ledger: _Ledger, other_way: str, change: int) -> str:
     total, other = map(ledger.plan.money, [ledger.total(), ledger.total() + change])
-    return f"; the total is {total}, and {other_way} it would be {other}"
+    is_exact = len(ledger.addends) == 1 or not ledger.plan.params["round"]  # parts round otherwise
+    return (
+        f"; the total is {total}, and {other_way} it would be {'' if is_exact else 'about '}{other}"
+    )
 
 
 def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
@@ -1791,9 +1805,10 @@ def _check_repeated_totals(ledger: _Ledger) -> Iterator[Finding]:
                 f"{column} is the same on every row in {copying[True]:,} of the "
                 f"{copying.total():,} orders that have it and several rows, and counts on each"
             )
-            excess = sum(_look_up_all(rows, ledger.addends[column]))
+            added = ledger.addends[column]
+            excess = sum(_look_up_all(rows, added))
             remark = _two_totals(ledger, f"with {column} taken once an order", -excess)
-            yield ledger.warning("repeated_total", rows, cause, column, remark)
+            yield ledger.warning("repeated_total", rows, cause, column, remark, added)
 
 
 def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
@@ -1804,7 +1819,7 @@ def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
             cause = f"{column} has negative values and no positive one, so subtracting it adds"
             change = -2 * sum(_look_up_all(rows, added))
             remark = _two_totals(ledger, f"under --add {column}", change)
-            yield ledger.warning("double_negative", rows, cause, column, remark)
+            yield ledger.warning("double_negative", rows, cause, column, remark, added)
 
 
 def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
@@ -2183,11 +2198,17 @@ class _Ledger:
         }
 
     def warning(
-        self, kind: str, rows: Sequence[int], cause: str, column: str | None, remark: str = ""
+        self,
+        kind: str,
+        rows: Sequence[int],
+        cause: str,
+        column: str | None,
+        remark: str = "",
+        addend: Sequence[int] = (),
     ) -> Finding:
-        """The one way from rows to a finding."""
+        """The one way from rows to a finding. It gives their money, or this part of it."""
         first = self.row(min(rows))
-        cents = self.money(rows)
+        cents = sum(map((addend or self.cents).__getitem__, rows))
         cause = f"{cause} ({self.plan.size(len(rows), cents)}){remark}"
         finding = _finding(kind, "warn", cause, first["file"], first["line"], column)
         return _with_size(finding, len(rows), cents)
@@ -2234,9 +2255,12 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
             _settle_duplicates(ledger, duplicates)
     counted = ledger.counted(rows)
     if len(counted) > 1:  # an order counts once in each shop
-        shops = list(map(ledger.shop_at, counted))
-        for shop in set(shops):
-            ledger.totals[shop]["orders"] -= shops.count(shop) - 1
+        by_shop = _group_by(ledger.shop_at, counted)
+        for shop, in_shop in by_shop.items():
+            ledger.totals[shop]["orders"] -= len(in_shop) - 1
+        for order in by_shop.values() if ledger.plan.params["key"] else [counted]:
+            if len(order) > 1 and ledger.plan.allows_line_items():
+                _note_copies(ledger, order)
 
 
 def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
@@ -2261,12 +2285,10 @@ def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
         *earlier, latest = _group_by(files.__getitem__, rows).values()
         for in_one_drop in earlier:
             _supersede_order(ledger, in_one_drop, latest)
-        _note_copies(ledger, latest)
     else:
         for row in rows:
             if files[row] != files[first]:
                 _note_clash(ledger, _OVERLAP, row, first)
-        _note_copies(ledger, rows)
 
 
 def _supersede_rows(ledger: _Ledger, losers: list[int], winner: int) -> None:
@@ -2311,12 +2333,11 @@ def _note_clash(ledger: _Ledger, clash: tuple[str, str], row: int, rival: int) -
     ledger.rivals[row] = rival
 
 
-def _note_copies(ledger: _Ledger, order: list[int]) -> None:
+def _note_copies(ledger: _Ledger, rows: list[int]) -> None:
     """An order that has 0 throughout, as with free shipping, shows nothing either way."""
-    rows = ledger.counted(order)
     for name, cents in ledger.addends.items():
         figures = set(_look_up_all(rows, cents))
-        if len(rows) > 1 and figures != {0}:
+        if figures != {0}:
             ledger.copying_orders[name][len(figures) == 1] += 1
             ledger.copies[name].extend(rows[1:] if len(figures) == 1 else ())
 
@@ -2524,11 +2545,12 @@ class _Sieve:
                     self.faults[index].append(fault)
                     self.fates[index] = _REJECTED
 
-    def mark_first_rows(self, orders: list[Any]) -> list[bool]:
+    def mark_first_rows(self, *identity: list[str]) -> list[bool]:
         """Whether each is its order's first row that counts or, if none does, its very first.
 
         So an order that is left out whole has its whole money under its fate.
         """
+        orders = list(zip(*identity, strict=True))
         firsts: dict[Any, int] = {}
         for index in [*_places_of(_COUNTED, self.fates), *range(len(orders))]:
             firsts.setdefault(orders[index], index)
@@ -2543,11 +2565,16 @@ def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
     key_texts = [_clean_texts(key.values) for key in keys]
     sieve.reject_faulty(ids, shop_cells, calculator.read(plan.qty, "number"), *keys, *sieve.tests)
 
+    qtys = _with_merged_cells_once(calculator, plan.qty).read(plan.qty, "number").values
+
     # The money comes last, since first() depends on which rows count.
-    summer = _Calculator(_with_merged_cells_once(table, plan), plan) if table.merged else calculator
+    summer = _with_merged_cells_once(calculator, plan.amount)
     if plan.amount.uses_first:
-        summer.first_rows = sieve.mark_first_rows(list(zip(ids.values, *key_texts, strict=True)))
-    qtys = summer.read(plan.qty, "number").values
+        sieve.reject_faulty(_money_in_any_place(table, plan))
+        # A --key may tell apart the orders of two shops, or only the items of one order.
+        by_key = sieve.mark_first_rows(ids.values, *key_texts)
+        by_shop = sieve.mark_first_rows(ids.values, shops.unpack()) if keys else by_key
+        summer.first_rows = list(map(mul, by_key, by_shop))
     money = summer.minor_units(plan.amount, plan.params["round"])
     sieve.reject_faulty(money)
     bad_subtotals = (index for index in sieve.faults if table.lines[index] in table.subtotals)
@@ -2584,35 +2611,31 @@ def _read_shops(calculator: _Calculator) -> tuple[_CodedTexts, _Computed]:
     return shops, calculator.name(column) if "" in shops.values else cells
 
 
-def _with_merged_cells_once(table: _Table, plan: _Plan) -> _Table:
+def _money_in_any_place(table: _Table, plan: _Plan) -> _Computed:
+    """It has the faults that a row has whether or not it is its order's first."""
+    as_first = _Calculator(table, plan).read(plan.amount, "amount")
+    if not as_first.faults:
+        return as_first
+    as_later = _Calculator(table, plan, is_first=False).read(plan.amount, "amount")
+    faults = {at: fault for at, fault in as_later.faults.items() if at in as_first.faults}
+    return as_later._replace(faults=faults)
+
+
+def _with_merged_cells_once(calculator: _Calculator, term: _Term) -> _Calculator:
     """A merged cell holds for each of its rows, but its money or qty stays in one that counts.
 
     A price or a rate, which multiplies a cell that each row has for itself, stays in all.
     """
-
-    def merged_lines(name: str) -> list[list[int]]:
-        return [lines for key in table.find(name) for lines in table.merged.get(key, [])]
-
-    counted = table.counted_lines
-    if counted is None:
-        return table
-    factors = plan.amount.factors
-    spans_of_factors = [
-        {line: lines for lines in merged_lines(name) for line in lines} for name in factors
-    ]
-    for name in _distinct(plan.amount.summed + plan.qty.summed):
-        cells = list(table.column(name))
-        is_price = name in factors and name not in plan.qty.summed
-        for lines in merged_lines(name):
-            first, last = lines[0], lines[-1]
-            if is_price and any(last not in spans.get(first, ()) for spans in spans_of_factors):
-                continue
-            indexes = range(bisect_left(table.lines, first), bisect_right(table.lines, last))
-            counted_first = sorted(indexes, key=lambda index: table.lines[index] not in counted)
-            for index in counted_first[1:]:
-                cells[index] = "0"
-        table = table.with_column(name, cells)
-    return table
+    table, plan = calculator.table, calculator.plan
+    if table.counted_lines is None:
+        return calculator
+    for name in term.summed:
+        spans = table.merged_in(name)
+        for factor in plan.factors_of(name, term):
+            its_spans = {line: lines for lines in table.merged_in(factor) for line in lines}
+            spans = [lines for lines in spans if lines[-1] in its_spans.get(lines[0], ())]
+        table = table.with_column(name, table.column_once(name, spans))
+    return _Calculator(table, plan)
 
 
 def _sum_rows(
@@ -2814,7 +2837,7 @@ def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dic
         error = abs(sum(above) - own) * 1000 * 10 ** plan.params["decimals"]
         if len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
             footers.setdefault(line, _is_sum_of(len(above)))
-        elif own and (footers or (len(above) > 1 and abs(own) > max(map(abs, above)))):
+        elif own and (footers or _exceeds_all(own, above)):
             figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
             suspects[line] = f"may be a totals row: it says {figures}"
     if plan.version < "1.2" and footers and table.lines[-1] not in footers:
@@ -2822,17 +2845,31 @@ def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dic
     return footers, suspects
 
 
+def _exceeds_all(own: int, above: list[int]) -> bool:
+    """Or, as a total of refunds does, falls below them all."""
+    return len(above) > 1 and (own > max(above) if own > 0 else -own > max(map(abs, above)))
+
+
 def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
-    """The last rows, as long as they have a blank id or shop."""
-    if not table.lines or max(table.broken, default=0) > table.lines[-1]:
+    """The last rows, as long as they have a blank id or shop before the fills."""
+    if not table.lines:
         return []
+    end = table._replace(
+        lines=table.lines[-_MAX_FOOTERS:], cells=lambda key: table.cells(key)[-_MAX_FOOTERS:]
+    )
     names = [plan.roles["order_id"], plan.roles["shop"]]
-    columns = [table.column(name) for name in names if table.find(name)]
+    columns = [end.column(name) for name in names if table.find(name)]
     if len(columns) < len(names):  # then any column will do that all the rows above fill
-        others = map(table.column, table.names_other_than(plan.money_columns))
-        columns += filter(_is_blank_only_at_end, others)
-    upwards = reversed(range(len(table.lines))[-_MAX_FOOTERS:])
-    return sorted(takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards))
+        others = table.names_other_than(plan.money_columns)
+        columns += [
+            end.column(name) for name in others if _is_blank_only_at_end(table.column(name))
+        ]
+    for term in map(plan.term, filter(plan.computes, names)):
+        unfilled = term.parts[0] if term.compute is _filled_result else term
+        columns.append(_Calculator(end, plan).read(unfilled, "text").values)
+    upwards = range(-1, -1 - len(end.lines), -1)
+    closing = takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards)
+    return sorted(len(table.lines) + at for at in closing)
 
 
 def _is_blank_only_at_end(cells: list[str]) -> bool:
@@ -2855,7 +2892,7 @@ def _amounts_up_to(
 
     They come from the first money column in which that row has something other than 0.
     """
-    columns = list(map(table.column, plan.money_columns))
+    columns = [table.column_once(name, table.merged_in(name)) for name in plan.money_columns]
     cells = next((cells for cells in columns if re.search("[1-9１-９]", cells[index])), columns[0])
     values, scale, faults = _parse_numbers(cells[: index + 1], _money_notation(plan))
     is_order = (
@@ -2898,7 +2935,8 @@ def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tup
     A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts at
     the top again.
     """
-    cells = table.column(plan.money_columns[0])[:rows]
+    name = plan.money_columns[0]
+    cells = table.column_once(name, table.merged_in(name))[:rows]
     amounts = _parse_numbers(cells, _money_notation(plan)).values
     items: list[int] = []
     net = gross = 0
@@ -2994,11 +3032,27 @@ class _Term:
         self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
         self.needs_orders: bool = compute is _first or any(part.needs_orders for part in parts)
         self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
-        # The columns whose figures reach the result, and those of them that multiply each other.
-        reaching = self._reaching_parts()
-        self.summed: list[str] = _gathered(reaching, "summed") if parts else self.columns
-        is_product = value is mul and all(part.summed for part in parts)
-        self.factors: list[str] = self.summed if is_product else _gathered(reaching, "factors")
+        # The columns whose figures reach the result.
+        self.summed: list[str] = (
+            _gathered(self._reaching_parts(), "summed") if parts else self.columns
+        )
+
+    @cached_property
+    def products(self) -> list[tuple[str, str]]:
+        """Each pair of columns that multiply each other, in both orders."""
+        sides = permutations(self.parts) if self.value is mul else ()
+        own = (pair for one, other in sides for pair in product(one.summed, other.summed))
+        return _distinct([*own, *_gathered(self._reaching_parts(), "products")])
+
+    @cached_property
+    def summands(self) -> list[str]:
+        """The columns that also count by themselves, as a does in a * (1 + b). "" is a figure."""
+        if self.value is mul:
+            sides = permutations(self.parts)
+            return _gathered((one for one, other in sides if "" in other.summands), "summands")
+        if self._reaching_parts() or self.value == (0, 0):
+            return _gathered(self._reaching_parts(), "summands")
+        return self.summed or [""]
 
     def _reaching_parts(self) -> Sequence[_Term]:
         """A test or a divisor only steers the result."""
@@ -3010,10 +3064,6 @@ class _Term:
 
     def is_quoted(self) -> bool:
         return self.kind == "text" and not self.parts
-
-
-def _gathered(terms: Iterable[_Term], attribute: str) -> list[Any]:
-    return _distinct(chain(*map(attrgetter(attribute), terms)))
 
 
 class _Fault(NamedTuple):
@@ -3055,10 +3105,10 @@ class _Computed(NamedTuple):
 class _Calculator:
     """Computes terms on one table, and each only once."""
 
-    def __init__(self, table: _Table, plan: _Plan) -> None:
+    def __init__(self, table: _Table, plan: _Plan, is_first: bool = True) -> None:
         self.table = table
         self.plan = plan
-        self.first_rows = [True] * len(table.lines)
+        self.first_rows = [is_first] * len(table.lines)
         self.known: dict[tuple[_Term, _Reading], _Computed] = {}
 
     def read(self, term: _Term, reading: _Reading) -> _Computed:
@@ -3106,8 +3156,11 @@ class _Calculator:
         else:
             numbers = texts.taking(_parse_numbers(cells, money._replace(is_wary=False)), term)
         faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
-        if reading == "test":  # text that is no number is true
-            return _Computed(_with_values_at(faults, 1, numbers.values), texts.faults)
+        if (
+            reading == "test"
+        ):  # text that is no number is true, unless it is a sheet's or JSON's false
+            true = [at for at in faults if _fold(cells[at]) != "false"]
+            return _Computed(_with_values_at(true, 1, numbers.values), texts.faults)
         return numbers._replace(faults=faults)
 
 
@@ -3351,11 +3404,6 @@ _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 
 
 # ---- Making terms --------------------------------------------------------------------------------
-
-
-def _same_column(name: str, names: Iterable[str]) -> str | None:
-    """The first of the names that is this one, however it is spelled."""
-    return next((other for other in names if _column_key(other) == _column_key(name)), None)
 
 
 @cache
@@ -4671,6 +4719,18 @@ class _Table(NamedTuple):
             cells = [other if cell is _ABSENT else cell for cell, other in pairs]
         return cells
 
+    def merged_in(self, name: str) -> list[list[int]]:
+        return [lines for key in self.find(name) for lines in self.merged.get(key, [])]
+
+    def column_once(self, name: str, spans: list[list[int]]) -> list[str]:
+        """Each of these merged cells is 0 but in one row, which is a counted one if it can be."""
+        counted = self.counted_lines or ()
+        copies = []
+        for lines in spans:
+            indexes = range(bisect_left(self.lines, lines[0]), bisect_right(self.lines, lines[-1]))
+            copies += sorted(indexes, key=lambda index: self.lines[index] not in counted)[1:]
+        return _with_values_at(copies, "0", self.column(name))
+
     def faults_in(self, name: str) -> dict[int, str]:
         cells = self.column(name) if self.is_workbook else []
         return {index: cell.why for index, cell in enumerate(cells) if isinstance(cell, _Faulty)}
@@ -5486,6 +5546,7 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
         *_find_rows_above_header(table, above, plan),
         *_find_rounded_ids(table, plan),
         *_find_unworked_formulas(table, plan),
+        *_find_merged_factors(table, plan),
         *(table.finding(kind, "note", noted[kind], _SHEET_NOTES[kind]) for kind in noted),
     ]
     return table._replace(findings=findings)
@@ -5494,7 +5555,7 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
 _SHEET_NOTES = {
     "hidden_rows": "hidden or filtered rows are read like the others",
     "unheaded_cells": "cells to the right of the header's last are not read",
-    "merged_cells": "a merged cell holds for each of its rows, and money or qty in it counts once",
+    "merged_cells": "a merged cell holds for each of its rows; a sum counts once, a price on each",
 }
 
 
@@ -5514,8 +5575,24 @@ def _spread_merged_cells(
     return dict(merged)
 
 
+def _find_merged_factors(table: _Table, plan: _Plan) -> Iterator[Finding]:
+    """Where neither factor is the qty or the amount, nothing says which of them is the money."""
+    known = [*plan.qty.summed, plan.roles["amount"]]
+    for name in plan.amount.summed:
+        lines = list(chain(*table.merged_in(name)))
+        factors = plan.factors_of(name, plan.amount) if lines else set()
+        unmerged = sorted(
+            other for other in factors if table.merged_in(other) != table.merged_in(name)
+        )
+        if unmerged and not any(_same_column(other, known) for other in [name, *factors]):
+            cause = (
+                f"{name} is merged and multiplies {unmerged[0]}, so it counts on each of its rows"
+            )
+            yield table.finding("merged_cells", "warn", lines, cause, name)
+
+
 def _find_rounded_ids(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    for name in [plan.roles["order_id"], *plan.params["key"]]:
+    for name in _gathered(map(plan.term, [plan.roles["order_id"], *plan.params["key"]]), "summed"):
         long = {
             line: cell
             for line, cell in zip(table.lines, table.column(name), strict=True)
@@ -6230,10 +6307,11 @@ def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
     columns[ledger.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
     of_money = theirs.unused_money_columns()
 
-    def likeness_to_accounts(name: str) -> tuple[int, int, bool]:
-        """Accounts keep debits and credits apart, are few, and are not amounts."""
-        sums = columns[name].values()
-        return sum(abs(total["amount_cents"]) for total in sums), -len(sums), name not in of_money
+    def likeness_to_accounts(name: str) -> tuple[bool, int, int, bool]:
+        """Accounts are so named, keep debits and credits apart, are few, and are not amounts."""
+        sums = [abs(total["amount_cents"]) for total in columns[name].values()]
+        is_named = any(sums) and bool(re.search("account|konto|科目|계정", _fold(name)))
+        return is_named, sum(sums), -len(sums), name not in of_money
 
     column = max(columns, key=likeness_to_accounts)
     accounts = [
@@ -6257,28 +6335,35 @@ def _match_sides(
 ) -> list[Finding]:
     """Change both sides: their shops get our names, and all orders get shared numbers."""
     by = question.by
-    match_keys = partial(_match_keys, ours, theirs, ignores_case=pattern is not None)
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
     if by is not None and by != "amount":
         _key_by_column(ours, theirs, by)
+    our_keys = ours.labels
     findings = list(_key_by_pattern(ours, theirs, pattern)) if pattern else []
+
     if by == "amount":
         findings.append(_match_amounts(ours, theirs))
     elif by is not None:
-        findings += match_keys(by_shop=question.shop is not None)
-    elif ours.has_ids:
-        found = []
-        if theirs.has_ids:
-            found = match_keys(by_shop=False)
-            if theirs.has_shops:
-                theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
-            if ours.plan.is_keyed_by_shop():  # which had to wait for their shops' names
-                found = match_keys(by_shop=True)
-        if not theirs.has_ids or _has_few_matches(found):
-            found += _find_key(ours, theirs, as_it_is=["--match", ".+"] if pattern else [])
-        findings += found
+        findings += _match_keys(ours, theirs, bool(pattern), by_shop=question.shop is not None)
+    elif ours.has_ids and theirs.has_ids:
+        findings += _match_ids(ours, theirs, bool(pattern))
+
+    lacks_key = _has_few_matches(findings) or (by is None and not theirs.has_ids)
+    if lacks_key and by != "date":
+        wanted = set(_with_values_at(ours.keyless, "", our_keys)) - {""}
+        findings += _find_key(wanted, theirs, as_it_is=["--match", ".+"] if pattern else [])
     return [*findings, *_describe_shop_names(theirs)]
+
+
+def _match_ids(ours: _Side, theirs: _Side, ignores_case: bool) -> list[Finding]:
+    """The ids show which of their shops are ours. Only then can shops tell equal ids apart."""
+    findings = _match_keys(ours, theirs, ignores_case, by_shop=False)
+    if theirs.has_shops:
+        theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
+    if ours.plan.is_keyed_by_shop():
+        return _match_keys(ours, theirs, ignores_case, by_shop=True)
+    return findings
 
 
 def _has_few_matches(findings: list[Finding]) -> bool:
@@ -6306,22 +6391,20 @@ def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Ite
     """Where one cell names several of our orders, they all get one key, such as "A+B"."""
     our_ids, their_ids = _find_ids(ours, pattern), _find_ids(theirs, pattern)
     known = {_fold_id(found): found for ids in our_ids.values() for found in ids}
-    joined: dict[str, list[str]] = {}
-    for cell, ids in chain(our_ids.items(), their_ids.items()):
-        # A date or a sum in a memo may fit the pattern too, but it is none of our orders.
-        if len(ids) > 1 and (orders := [order for order in map(_fold_id, ids) if order in known]):
-            their_ids[cell] = [known[orders[0]]]
-            _join_groups(joined, orders)
-    keys: dict[str, str] = {}
-    for order, group in joined.items():
-        if order not in keys:
-            keys |= dict.fromkeys(group, "+".join(sorted(_look_up_all(group, known))))
+    joins = _find_joins(ours, our_ids, known) | _find_joins(theirs, their_ids, known)
+    their_ids |= {cell: [known[orders[0]]] for cell, orders in joins.items()}
+    keys = _keys_of_groups(joins.values(), known)
     for side, found in ((ours, our_ids), (theirs, their_ids)):
         labels = {cell: keys.get(_fold_id(ids[0]), ids[0]) for cell, ids in found.items()}
         side.labels = list(map(labels.get, side.labels, side.labels))
 
     by_id = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids)
-    if clashes := [cells for cells in by_id.values() if len(cells) > 1]:
+    clashes = [cells for cells in by_id.values() if len(cells) > 1]
+    # A year or a count in every memo may also be an id of ours, and then it links them all.
+    joined = {frozenset(orders) for orders in joins.values() if len(orders) > 1}
+    links = [order for order, times in Counter(chain(*joined)).items() if times > 2]
+    clashes += [key.split("+") for key in sorted(set(_look_up_all(links, keys)))]
+    if clashes:
         cause = (
             f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared as "
             f"one order ({_plural(len(clashes), 'such id')})"
@@ -6330,33 +6413,59 @@ def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Ite
 
 
 def _find_ids(side: _Side, pattern: re.Pattern[str]) -> dict[str, list[str]]:
-    """What the pattern finds in each id cell. One with no match stays as it is."""
-    return {
-        cell: list(filter(None, map(_text_found, pattern.finditer(cell)))) or [cell]
-        for cell in _distinct(_with_values_at(side.keyless, "", side.labels))
-        if cell
-    }
+    """What the pattern finds in each id cell, at any width. One with no match stays as it is."""
+
+    def find(text: str) -> list[str]:
+        return list(filter(None, map(_text_found, pattern.finditer(text))))
+
+    cells = filter(None, _distinct(_with_values_at(side.keyless, "", side.labels)))
+    return {cell: find(cell) or find(cell.translate(_TO_NARROW)) or [cell] for cell in cells}
 
 
-def _join_groups(groups: dict[str, list[str]], members: list[str]) -> None:
-    """Each member's entry is the one list of its whole group."""
-    largest = max((groups.setdefault(member, [member]) for member in members), key=len)
-    for member in members:
-        if groups[member] is not largest:
-            largest += groups[member]
-            groups.update(dict.fromkeys(groups[member], largest))
+def _find_joins(
+    side: _Side, found: dict[str, list[str]], known: Collection[str]
+) -> dict[str, list[str]]:
+    """Our orders in each cell that has several ids. A date in a memo may be one, but is no order.
+
+    A row that is left out joins none that this side counts, or it would hide their differences.
+    """
+    several = {cell: _distinct(map(_fold_id, ids)) for cell, ids in found.items() if len(ids) > 1}
+    counted = set(compress(side.labels, side.counted_mask(None))) if several else set()
+    booked = {_fold_id(order) for cell in counted for order in found.get(cell, [])}
+    joins = {}
+    for cell, ids in several.items():
+        orders = [order for order in ids if order in known]
+        free = [order for order in orders if cell in counted or order not in booked]
+        if orders:
+            joins[cell] = free or orders[:1]
+    return joins
 
 
-def _find_key(ours: _Side, theirs: _Side, as_it_is: list[str]) -> Iterator[Finding]:
+def _keys_of_groups(joins: Iterable[list[str]], known: dict[str, str]) -> dict[str, str]:
+    groups: dict[str, list[str]] = {}  # each member's entry is the one list of its whole group
+    for members in joins:
+        largest = max((groups.setdefault(member, [member]) for member in members), key=len)
+        for member in members:
+            if groups[member] is not largest:
+                largest += groups[member]
+                groups.update(dict.fromkeys(groups[member], largest))
+    keys: dict[str, str] = {}
+    for order, group in groups.items():
+        if order not in keys:
+            keys |= dict.fromkeys(group, "+".join(sorted(_look_up_all(group, known))))
+    return keys
+
+
+def _find_key(ids: set[str], theirs: _Side, as_it_is: list[str]) -> Iterator[Finding]:
     """Try each of their columns, as it is and through a pattern of the shape of our ids."""
-    ids = set(_with_values_at(ours.keyless, "", ours.ledger.ids())) - {""}
     wanted = set(map(_fold_id, ids))
     shape = _pattern_for(ids)
     columns = {theirs.plan.roles["order_id"]: set(theirs.ledger.ids())} if theirs.has_ids else {}
     columns |= {name: set(theirs.ledger.labels(name)) for name in theirs.ledger.columns}
     trials = []
     for name, cells in columns.items():
-        inside = re.findall(f"(?i){shape}", "\n".join(cells))
+        text = "\n".join(cells)
+        inside = re.findall(f"(?i){shape}", f"{text}\n{text.translate(_TO_NARROW)}")
         for texts, match in ((cells, as_it_is), (inside, ["--match", shape])):
             trials.append((len(wanted.intersection(map(_fold_id, texts))), name, match))
     found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
@@ -6443,6 +6552,9 @@ def _match_amounts(ours: _Side, theirs: _Side) -> Finding:
     pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
     theirs.renumber(pairs)
     cause = f"{_plural(len(pairs), 'pair')} inferred from equal amounts; no key proves them"
+    for side in (ours, theirs):
+        if not _likely_date_column(side.ledger):
+            cause += f". No dates were read in {side.name}, so equal amounts pair in their order"
     return _finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}
 
 
@@ -6768,7 +6880,16 @@ def _repeated(order: _Order) -> Iterator[_Part]:
 def _refund(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
         refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
-        yield half.part("refund", half.ledger.money(refunds), refunds)
+        if not all(_is_called_a_deduction(half.ledger, row) for row in refunds):
+            yield half.part("refund", half.ledger.money(refunds), refunds)
+
+
+_DEDUCTION = r"\b(fee|commission|discount|coupon)s?\b|手数料|値引|割引|クーポン|수수료|할인|쿠폰"
+
+
+def _is_called_a_deduction(ledger: _Ledger, row: int) -> bool:
+    cells = (cell for name in ledger.columns for cell in ledger.cells_at(name, [row]))
+    return bool(re.search(_DEDUCTION, _fold(" ".join(cells)).replace("_", " ")))
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
@@ -7203,7 +7324,10 @@ def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
     for row in ledger.counted(days.faults):
         place = ledger.row(row)
         cause = f"--by date: {column} {_quote(cells[row])} {days.faults[row]}"
-        raise _cannot_run("usage", cause, place["file"], place["line"])
+        if whose != "their":
+            cause += ". An output is read under its recorded options, so others take a new run"
+        if whose != "the" or cells[row].strip():  # a blank is a group, but can match no day
+            raise _cannot_run("usage", cause, place["file"], place["line"])
     return _day_texts(days.values)
 
 
@@ -8788,7 +8912,8 @@ _WEEK = 7
 def _judge_night(
     home: _Catalogue, manifest: _Manifest, result: _Result, source: str
 ) -> Iterator[Finding]:
-    yield from _check_rerun(home.refused_night_at(source), result)
+    for refused in home.refused_nights_at(source)[-1:]:
+        yield from _check_rerun(refused, result)
     if _is_from_kept(result):
         return
     events = [event for event in home.events if event.source == source and not event.is_from_kept()]
@@ -8814,17 +8939,16 @@ def _judge_night(
             _unusual_rows(tonight, usual),
             _unusual_means(tonight, usual, result.plan),
             _absent_shops(tonight, usual),
-            _missed_days(today, usual, events),
+            _missed_days(manifest["created_at"], usual, events),
         )
         yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
 
 
-def _check_rerun(refused: _Event | None, result: _Result) -> Iterator[Finding]:
+def _check_rerun(refused: _Event, result: _Result) -> Iterator[Finding]:
     """A refused night's drops are evidence too."""
-    if refused and refused.files:
-        for drop in result.drops:
-            if drop.source.sha256 not in refused.files.values():
-                yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
+    for drop in result.drops:
+        if refused.files and drop.source.sha256 not in refused.files.values():
+            yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
 
 
 def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Finding]:
@@ -8918,12 +9042,25 @@ def _unusual_rows(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
     middle = median(map(as_of_today, list(logs)[-_RECENT_NIGHTS:]))
     changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
     noise = median(changes) if len(changes) >= _WEEK else 0.15
-    leeway = max(0.36 + noise / 2, 2 * noise, 2 * exp(-middle / 2))  # few rows vary more
+    # A few rows vary more, by the square root of their number, unless this feed's never have.
+    scatter = median(abs(new - old) * exp(new / 2) for old, new in pairwise([0, *logs.values()]))
+    by_chance = min(max(2, 5 * scatter), 3.3) * exp(-middle / 2)
+    leeway = max(0.36 + noise / 2, 3.5 * noise - 0.15, by_chance)
     low = int(exp(middle - leeway))
     high = int(exp(middle + leeway + 0.2))
     rows = sum(tonight.rows.values())
-    if peers and not low <= rows <= high:
+    if peers and not low <= rows <= high and not _grows_as_before(rows, usual):
         yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,} to {high:,}"
+
+
+def _grows_as_before(rows: int, usual: list[_Figures]) -> bool:
+    """As a file does that holds every order so far, or the month's."""
+    from statistics import median
+
+    counts = [sum(night.rows.values()) for night in usual]
+    gains = [new - old for old, new in pairwise(counts) if new > old]
+    is_growing = len(gains) >= 0.9 * (len(counts) - 1) > 0
+    return is_growing and 0 < rows - counts[-1] <= 3 * median(gains)
 
 
 def _unusual_means(tonight: _Figures, usual: list[_Figures], plan: _Plan) -> Iterator[str]:
@@ -8934,7 +9071,7 @@ def _unusual_means(tonight: _Figures, usual: list[_Figures], plan: _Plan) -> Ite
         mean = tonight.per_order(shop)
         orders = _money_of(shop, tonight.orders)
         if len(means) > _WEEK // 2 and orders >= (1 if mean > 0 else 10):  # few may be refunds
-            factor = 5 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
+            factor = 3 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
             low, high = median(means) / factor, median(means) * factor
             if not low <= mean <= high:
                 figure, least, most = (plan.money(round(cents)) for cents in (mean, low, high))
@@ -8955,11 +9092,14 @@ def _absent_shops(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
             yield f"no order in {_quote(shop)} tonight; usual: {fewest:,} to {max(counts):,}"
 
 
-def _missed_days(today: int, usual: list[_Figures], events: list[_Event]) -> Iterator[str]:
-    weekdays = {night.day % _WEEK for night in usual}
-    last = max((event.day for event in events if event.day <= today), default=today)
-    gap = range(last + 1, today)
-    if any(day % _WEEK in weekdays for day in gap):
+def _missed_days(now: str, usual: list[_Figures], events: list[_Event]) -> Iterator[str]:
+    """By the time that has passed, since a run near midnight may fall on either day."""
+    from datetime import datetime, timedelta
+
+    last = max((event.kept_at for event in events if event.kept_at <= now), default=now)
+    days = round((datetime.fromisoformat(now) - datetime.fromisoformat(last)) / timedelta(days=1))
+    gap = range(_day_number(last) + 1, _day_number(now))[: max(days - 1, 0)]
+    if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
         yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
 
 
@@ -9153,7 +9293,7 @@ def _gather_kept_drops(path: str, settings: _Settings) -> _KeptDrops:
         *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
         *_check_every_day_ran(nights),
         *_check_refused_nights(home, withdrawn),
-        *(_note_withdrawn(entry, nights) for entry in withdrawn.values()),
+        *_note_withdrawn(withdrawn.values(), nights),
         *_note_unmatched(sorted({drop.name for drop in drops} - {drop.name for drop in picked})),
     ]
     ordered = _in_run_order(picked, nights)
@@ -9278,13 +9418,15 @@ def _read_withdrawn(home: _Catalogue) -> dict[str, dict[str, str]]:
     return withdrawn
 
 
-def _note_withdrawn(drop: dict[str, str], nights: list[_Event]) -> Finding:
-    cause = f"{drop['sha256'][:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
-    reading = _last_readings(nights).get(drop["sha256"])
-    if reading is None:
-        return _finding("withdrawn", "note", cause, drop["name"])
-    entry = reading.input | {"name": drop["name"]}
-    return _drop_finding("withdrawn", "note", f"{cause}; it held", entry, reading.params)
+def _note_withdrawn(drops: Iterable[dict[str, str]], nights: list[_Event]) -> Iterator[Finding]:
+    readings = _last_readings(nights)
+    for drop in drops:
+        cause = f"{drop['sha256'][:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
+        if reading := readings.get(drop["sha256"]):
+            entry = reading.input | {"name": drop["name"]}
+            yield _drop_finding("withdrawn", "note", f"{cause}; it held", entry, reading.params)
+        else:
+            yield _finding("withdrawn", "note", cause, drop["name"])
 
 
 class _NightsInput(NamedTuple):
@@ -9311,27 +9453,32 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
 
 
 def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Iterator[Finding]:
+    settled = home.hashes_that_ran().union(withdrawn)
     for night in home.refused(withdrawn):
+        lacking = [entry for entry in night.inputs() if entry["sha256"] not in settled]
         cause = (
             f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
-            f"its drops are not in the total ({_newest_drops(night.inputs())}). "
-            f"`{night.command_to_rerun()}` reads them again, and a drop's hash in {_WITHDRAWN} "
-            "dismisses it"
+            f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(withdrawn)}` "
+            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop"
         )
         yield _finding("refused_night", "warn", cause)
 
 
 def _check_options_of_newest(newest: _StoredRun, params: _Params) -> Iterator[Finding]:
-    given: _Json = params
-    ignored = {"period": given["period"]}
-    if not (newest.params["period"] and params["period"]):  # then at most one of them reads dates
-        ignored |= {key: given[key] for key in _DATE_OPTIONS}
-        ignored["columns"] = newest.params["columns"] | {"date": params["columns"]["date"]}
-    changes = _describe_option_changes({**newest.params, **ignored}, params)
+    changes = _describe_option_changes(_with_period_of(params, newest.params), params)
     if changes:
         flag = _quote_command("--like", newest.path_of("."))
         cause = f"the options differ from the newest kept run's ({changes}), which {flag} has"
         yield _finding("options_differ", "warn", cause)
+
+
+def _with_period_of(today: _Json, night: _Json) -> Any:
+    """A night's params. Unless both have a period, at most one reads dates, and today's count."""
+    params = {**night, "period": today["period"]}
+    if not (night["period"] and today["period"]):
+        params |= {key: today[key] for key in _DATE_OPTIONS}
+        params["columns"] = night["columns"] | {"date": today["columns"]["date"]}
+    return params
 
 
 def _check_twins(runs: list[_StoredRun], params: _Params) -> Iterator[Finding]:
@@ -9442,6 +9589,10 @@ def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Findi
     cause += f". A line in {_WITHDRAWN} takes the earlier version out: {lines}"
     finding = _finding("resent", "stop" if is_summed and has_ids else "warn", cause, example.new)
     yield _with_size(finding, len(rows), ledger.money(rows))
+    for old, new, dropped in resent:
+        if dropped and ledger.spans[old].start > ledger.spans[new].start:
+            cause = f"this version came back after {new} had dropped orders of it, and they count"
+            yield ledger.warning("came_back", dropped, cause, None)
 
 
 def _find_resendings(
@@ -9464,7 +9615,8 @@ def _find_resendings(
     samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
     sampled = set(chain(*samples.values()))
     present = {file: sampled.intersection(marks(file)) for file in drops}
-    for versions in _group_by(lambda file: drops[file].name, drops).values():
+    as_first_kept = sorted(drops, key=lambda file: drops[file].place)  # one may have come back
+    for versions in _group_by(lambda file: drops[file].name, as_first_kept).values():
         for place, old in enumerate(versions, 1):
             for new in versions[place:]:
                 if 3 * len(samples[old] & present[new]) <= len(samples[old]):
@@ -9505,26 +9657,49 @@ def _find_doubtful_winners(
 
 
 def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[Finding]:
+    """The drops of nights with other options are read once more, under those."""
+    today = result.plan.params
     readings = _last_readings(nights)
-    params = result.plan.params
-    by_decimals = defaultdict(list)  # cents of two sizes cannot be added
-    for entry in result.inputs():
-        then = readings.get(entry["sha256"])
-        if then and then.params != params and then.input["amount_cents"] != entry["amount_cents"]:
-            by_decimals[then.params["decimals"]].append((then, entry))
-    for decimals, pairs in by_decimals.items():
-        thens, entries = zip(*pairs, strict=True)
-        before = sum(then.input["amount_cents"] for then in thens)
-        now = _add_up(_Sum, entries)
-        cents = now["amount_cents"]
+    then_of = {sha256: _with_period_of(today, one.params) for sha256, one in readings.items()}
+    drops = [drop for drop in result.drops if drop.input["sha256"] in readings]
+    for group in _group_by(lambda drop: repr(then_of[drop.input["sha256"]]), drops).values():
+        then = then_of[group[0].input["sha256"]]
+        changed = list(_read_otherwise(group, then, today))
+        if not changed:
+            continue
+        olds, news = zip(*changed, strict=True)
+        before, now = (sum(_shop_amounts(side).values()) for side in (olds, news))
+        where = ", in other shops" if before == now else ""
+        days = _distinct(readings[drop.input["sha256"]].kept_at[:10] for drop in news)
         cause = (
-            f"the drops of {_quote_list(_distinct(then.kept_at[:10] for then in thens), 20)} "
-            f"held {_money(before, decimals)} as their nights read them (amount_cents {before}), "
-            f"and hold {result.plan.money(cents)} now (amount_cents {cents}): "
-            f"{_describe_option_changes(thens[0].params, params)}"
+            f"the drops of {_quote_list(days, 20)} held {_money(before, then['decimals'])} as "
+            f"their nights read and filtered them (amount_cents {before}), and hold "
+            f"{result.plan.money(now)} now (amount_cents {now}){where}: "
+            f"{_describe_option_changes(then, today)}"
         )
-        finding = _finding("read_otherwise", "warn", cause, entries[0]["name"])
-        yield _with_size(finding, now["rows"], cents - before)
+        finding = _finding("read_otherwise", "warn", cause, news[0].source.name)
+        yield _with_size(finding, sum(drop.input["rows"] for drop in news), now - before)
+
+
+def _read_otherwise(
+    drops: list[_Drop], then: _Params, today: _Params
+) -> Iterator[tuple[_Drop, _Drop]]:
+    """Each drop whose money differs, as read then and today."""
+    if then | {"duplicates": today["duplicates"], "bom": today["bom"]} == today:
+        return
+    try:
+        olds, _ = _read_drops([drop.source for drop in drops], _make_plan(then), "sum", None)
+    except LineageError:  # its options do not go with today's period
+        return
+    for old, new in zip(olds, drops, strict=True):
+        if not _stops(old.findings) and _shop_amounts([old]) != _shop_amounts([new]):
+            yield old, new
+
+
+def _shop_amounts(drops: Iterable[_Drop]) -> Counter[str]:
+    """Of the rows that pass the filters, before any is superseded."""
+    totals = _sum_by_shop([rows for drop in drops for rows in drop.parts])
+    return Counter({shop: sums["amount_cents"] for shop, sums in totals.items()})
 
 
 # ==== 18. The catalogue ===========================================================================
@@ -9600,10 +9775,13 @@ class _Event:
             return True
         return any(_own_name(name) != name for name in self.drops())
 
-    def command_to_rerun(self) -> str:
-        drops = os.path.join(self.folder, "drops")
+    def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
+        folder = os.path.join(self.folder, "drops")
+        names = [name for name, sha256 in self.drops().items() if sha256 not in withdrawn]
+        drops = [_resolve_name(folder, name) for name in names]
         flags = ["--keep", self.home.path, "--out", f"night-{self.kept_at[:10]}.csv"]
-        return _shell_command("run", drops, *flags, *self.line.get("arguments", []))
+        paths = [folder] if len(names) == len(self.drops()) else drops
+        return _shell_command("run", *paths, *flags, *self.line.get("arguments", []))
 
 
 class _Catalogue:
@@ -9629,15 +9807,16 @@ class _Catalogue:
         files = {**self.latest_files.get(line["source"], {}), **line.get("changes", {})}
         present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
         self.latest_files[line["source"]] = present
-        event = _Event(self, line, present)
-        night = self.refused_night_at(event.source) if event.is_rerun else None
-        place = len(self.events)
-        if night:  # a rerun takes its night's place, after any earlier reruns
+        nights = self.refused_nights_at(line["source"])
+        if not nights:
+            self.events.append(_Event(self, line, present))
+        for night in nights:  # a rerun takes its night's place, after any earlier reruns
+            event = _Event(self, line, present)
             event.source, event.kept_at, event.day = night.source, night.kept_at, night.day
             place = self.events.index(night) + 1
-        while place < len(self.events) and self.events[place].is_rerun:
-            place += 1
-        self.events.insert(place, event)
+            while place < len(self.events) and self.events[place].is_rerun:
+                place += 1
+            self.events.insert(place, event)
 
     def _add_unlogged(self) -> None:
         """The log lacks such a run, or knows only that it was kept again on a later day."""
@@ -9665,23 +9844,26 @@ class _Catalogue:
     def runs(self) -> list[_Event]:
         return [event for event in self.events if not event.is_refused]
 
+    def hashes_that_ran(self) -> set[str]:
+        return {sha256 for event in self.runs() for sha256 in event.drops().values()}
+
     def refused(self, withdrawn: Collection[str] = ()) -> list[_Event]:
         """The refused nights that a sum of the kept runs would lack.
 
         So not one whose drops were all kept before, as when --strict refuses `nothing_new`, nor one
         whose drops have been run or withdrawn since.
         """
-        settled = set(withdrawn).union(*(event.drops().values() for event in self.runs()))
+        settled = self.hashes_that_ran().union(withdrawn)
         return [
             event
             for event in self.events
             if event.is_refused and not settled.issuperset(event.drops().values())
         ]
 
-    def refused_night_at(self, source: str) -> _Event | None:
-        """The latest night whose drops were stored in this folder."""
-        nights = (one for one in reversed(self.events) if one.is_refused and one.run_id in source)
-        return next(nights, None)
+    def refused_nights_at(self, source: str) -> list[_Event]:
+        """Those whose drops were stored in this folder. Equal drops share one."""
+        events = self.events if source.startswith(_REFUSED) else []
+        return [event for event in events if event.is_refused and event.run_id in source]
 
     def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:
         """Where the newest kept run that has them should hold the bytes with these hashes."""
@@ -11267,6 +11449,11 @@ def _column_key(name: str) -> str:
     return f"_{letters}" if folded.startswith("_") else letters
 
 
+def _same_column(name: str, names: Iterable[str]) -> str | None:
+    """The first of the names that is this one, however it is spelled."""
+    return next((other for other in names if _column_key(other) == _column_key(name)), None)
+
+
 def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
     """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
     from difflib import SequenceMatcher
@@ -11474,6 +11661,10 @@ def _convert_cached(convert: Callable[[Any], _T], cells: Iterable[Any]) -> list[
 
 def _distinct(items: Iterable[_T]) -> list[_T]:
     return list(dict.fromkeys(items))
+
+
+def _gathered(items: Iterable[Any], attribute: str) -> list[Any]:
+    return _distinct(chain(*map(attrgetter(attribute), items)))
 
 
 def _if_given(convert: Callable[[Any], _T], value: object) -> _T | None:

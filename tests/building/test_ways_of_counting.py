@@ -124,3 +124,22 @@ def test_no_message_recommends_a_way_of_counting(text, flags):
     for finding in outcome.json["findings"]:
         assert not ADVICE.search(finding["message"])
         assert finding["kind"] != "next_try" or not re.search(f"--({COUNTING})", finding["message"])
+
+
+@pytest.mark.parametrize("rule", ["sum", "last-drop"])
+def test_a_key_for_the_items_does_not_hide_a_repeated_total(rule):
+    rows = "".join(f"{n},a,1,30,{sku}\n" for n in range(3) for sku in "xy")
+    outcome = run(f"order_id,shop,qty,amount,sku\n{rows}", "--duplicates", rule, "--key", "sku")
+    assert "90.00" in only(outcome.json, "repeated_total")["message"]
+
+
+def test_a_warning_on_a_column_gives_that_columns_money():
+    rows = "".join(f"{n},a,1,{amount},-5\n" for n in range(3) for amount in (10, 20))
+    outcome = run(FEES + rows, *SUM, "--subtract", "fee")
+    assert only(outcome.json, "repeated_total")["amount_cents"] == 3 * 500
+    assert only(outcome.json, "double_negative")["amount_cents"] == 6 * 500
+
+
+def test_a_total_that_depends_on_how_parts_round_is_not_given_as_exact():
+    outcome = run(FEES + "1,a,1,10.00,-0.305\n", "--subtract", "fee", "--round", "half-up")
+    assert "would be about 9." in only(outcome.json, "double_negative")["message"]

@@ -224,3 +224,46 @@ def test_workers_and_pieces_change_nothing(once, has_header, jobs, monkeypatch):
     set_sizes(monkeypatch, large_drop=100, piece=200)
     outcome = cli("run", "d", *flags, "--json")
     assert ledger(outcome)["counted"] == (2 * len(numbers), 2 * 100 * (sum(numbers) + postage))
+
+
+@pytest.mark.parametrize(
+    ("rows", "key", "units"),
+    [
+        ("7,a,1,1,100,pen,\n7,a,1,2,100,ink,\n", "kind", 100 + 1 + 2),
+        ("7,a,1,1,100,east,\n7,b,1,2,100,west,\n", "kind", 101 + 102),
+        ("7,a,1,1,100,,\n7,b,1,2,100,,\n", "shop", 101 + 102),
+        ("7,a,1,1,100,pen,\n7,b,1,2,100,pen,\n", "kind", 100 + 1 + 2),
+    ],
+    ids=["items", "stores", "shops", "one order in two shops"],
+)
+def test_a_key_makes_another_first_only_in_another_shop(rows, key, units):
+    outcome = run(POSTED + rows, "--duplicates", "sum", "--key", key, *ONCE)
+    assert counted(outcome) == 100 * units
+    assert cli("probe", "shops.csv", "--json").json["undeclared"] == []
+
+
+def test_a_row_whose_own_amount_is_bad_does_not_take_its_orders_figure_away():
+    text = POSTED + "7,a,1,n/a,100,,\n7,a,1,2,100,,\n"
+    assert counted(run(text, "--duplicates", "sum", *ONCE, "--bad-rows", "skip")) == 10200
+
+
+def test_a_cell_that_only_the_other_rows_need_may_be_bad_in_the_first():
+    text = POSTED + "7,a,1,n/a,100,,\n7,a,1,2,n/a,,\n"
+    formula = lets("amount = post if first() else amount")
+    assert counted(run(text, "--duplicates", "sum", *formula)) == 10200
+
+
+def test_a_made_date_that_the_period_would_not_read_is_refused():
+    text = "order_id,shop,qty,amount,order_date,paid\n1,a,1,10,2026-02-28,2026-03-01\n"
+    outcome = run(text, "--period", "2026-03", "--let", "date = paid")
+    assert (outcome.code, "order_date" in outcome.err) == (2, True)
+    assert counted(run(text, "--period", "2026-03", "--let", "order_date = paid")) == 1000
+
+
+def test_the_false_of_json_and_of_a_sheet_is_false():
+    flags = [True, False, None, "FALSE", "no"]
+    rows = [[str(n), "a", 1, 2**n, flag] for n, flag in enumerate(flags)]
+    names = ["order_id", "shop", "qty", "amount", "refunded"]
+    lines = "".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows)
+    for drop in (write("a.jsonl", lines), write_workbook("a.xlsx", {"s": [names, *rows]})):
+        assert counted(cli("run", drop, "--where", "not refunded", "--json")) == 100 * (2 + 4 + 8)

@@ -230,3 +230,39 @@ def test_a_night_that_strict_refused_is_not_listed_if_its_drops_were_all_kept_be
     keep(1, {1: 10})
     assert {"nothing_new", "strict"} <= set(kinds(refuse(2, drop({1: 10}), "--strict").json))
     assert (refused(), total()) == ([], (10, []))
+
+
+def short_hash(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def refusal():
+    return only(lineage.run("kept", out="all.csv"), "refused_night")["message"]
+
+
+def test_the_warning_names_no_drop_that_is_in_the_total():
+    keep(1, {9: 10}, "1.csv")
+    refuse(2, BAD, name="2.csv")
+    assert short_hash(BAD) in refusal()
+    assert short_hash(drop({9: 10})) not in refusal()
+
+
+def test_the_good_drop_of_a_night_runs_once_its_broken_one_is_withdrawn():
+    keep(1, {9: 10}, "a.csv")
+    write("drops/a.csv", drop({8: 40}))
+    refuse(2, "<html>502</html>", name="b.csv")
+    write("kept/.withdrawn", short_hash("<html>502</html>"))
+    with at(5):
+        assert typed(refusal().split("`")[1]).code == 0
+    assert total() == (10 + 40, [])
+
+
+def test_a_rerun_takes_the_place_of_each_night_that_had_its_bytes():
+    keep(1, {1: 10})
+    refuse(2, drop({1: "€20"}))
+    keep(3, {1: 30})
+    refuse(4, drop({1: "€20"}))
+    assert rerun(9, " --currency-sign €").code == 0
+    assert listed("kept_at") == [moment(night).isoformat() for night in (1, 2, 3, 4)]
+    units, warned = total(currency_sign="€")
+    assert (units, "came_back" in warned) == (20, True)

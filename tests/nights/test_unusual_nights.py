@@ -202,3 +202,23 @@ def test_deleted_and_edited_runs_are_passed_over(steady):
 
 def test_a_refund_that_is_a_small_shops_only_row_is_ordinary(steady):
     assert unusual(15, [("a", 2000)] * 120 + [("b", -500)]) == []
+
+
+def test_a_small_feed_may_vary_as_chance_has_it():
+    counts = [10, 6, 13, 8, 12, 7, 11, 4, 15]
+    assert not any(unusual(night, STEADY[:1] * rows) for night, rows in enumerate(counts, 1))
+
+
+def test_a_file_that_holds_every_order_so_far_grows_as_usual():
+    assert not any(unusual(night, STEADY[:30] * night) for night in range(1, 11))
+    assert unusual(11, STEADY[:30])
+
+
+def test_seven_times_the_money_is_unusual(steady):
+    assert unusual(15, [(shop, 7 * cents) for shop, cents in STEADY])
+
+
+def test_a_run_that_slips_past_midnight_misses_no_day(steady):
+    assert unusual(15, hour=23) == []
+    assert unusual(17, hour=0) == []
+    assert unusual(19, hour=0)

@@ -343,3 +343,54 @@ def test_read_otherwise_adds_no_cents_of_two_sizes():
     keep(2, {2: 34}, decimals=3)
     first, second = (f["message"] for f in summed()["findings"] if f["kind"] == "read_otherwise")
     assert "held 1,200 " in first and "held 34.000 " in second
+
+
+@pytest.mark.parametrize(
+    ("stale", "correction", "total"),
+    [(WRONG, RIGHT, 10), ({1: 10, 2: 20, 3: 500}, {1: 10, 2: 20}, 30)],
+    ids=["amount", "dropped order"],
+)
+def test_after_a_version_came_back_the_line_withdraws_that_one(stale, correction, total):
+    keep_each(stale, correction, stale)
+    report = summed()
+    assert "came_back" in warnings(report)
+    (line,) = re.findall("`(.*?)`", only(report, "resent")["message"])
+    write(WITHDRAWN, line)
+    assert (warnings(summed()), money()) == ([], {"a": total})
+
+
+STATED = "order_id,shop,qty,amount,state\n"
+RETURNED = STATED + "1,a,1,10,返品\n2,a,1,5,ok\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "then", "today", "sums"),
+    [
+        (RETURNED, {"exclude": {"state": ["返品"]}}, {"exclude": {"state": ["void"]}}, (5, 15)),
+        (RETURNED, {"where": "state == 'ok'"}, {}, (5, 15)),
+        (
+            RETURNED,
+            {"exclude": {"state": ["返品"]}},
+            {"exclude": {"state": ["返品"]}, "encoding": "cp932"},
+            (5, 15),
+        ),
+        (STATED + "1,東京,1,10,ok\n", {}, {"encoding": "cp932"}, (10, 10)),
+        (
+            "order_id,shop,qty,amount,order_date\n1,a,1,10,03/04/2026\n",
+            {"period": "2026-03", "date_format": "%m/%d/%Y"},
+            {"period": "2026-03", "date_format": "%d/%m/%Y"},
+            (10, 0),
+        ),
+    ],
+    ids=["exclude", "where", "encoding", "shop", "date format"],
+)
+def test_read_otherwise_for_options_that_change_what_counts(text, then, today, sums):
+    keep(1, text, **then)
+    message = only(summed(**today), "read_otherwise")["message"]
+    assert re.findall(r"amount_cents (\d+)", message) == [str(100 * units) for units in sums]
+
+
+def test_a_period_and_a_rule_for_duplicates_read_no_drop_otherwise():
+    keep(1, "order_id,shop,qty,amount,order_date\n1,a,1,10,1/4/2026\n1,a,1,7,1/5/2026\n")
+    report = summed(period="2026-04", date_format="%d/%m/%Y", duplicates="sum")
+    assert (money(), "read_otherwise" in kinds(report)) == ({"a": 10}, False)

@@ -103,3 +103,20 @@ def test_footers_of_a_drop_in_pieces(monkeypatch):
 def test_a_total_in_a_file_without_shops_is_warned_of(flags):
     outcome = run("order_id,qty,amount\n1,1,1\n2,1,2\n3,1,4\nTotal,3,7\n", *flags)
     assert [(found["severity"], found["line"]) for found in footers(outcome)] == [("warn", 5)]
+
+
+def test_a_trailer_line_does_not_hide_the_total_above_it():
+    outcome = run(ORDERS + "Total,,4,59.50\nPrinted today\n", *FILLS, "--bad-rows", "skip")
+    assert ledger(outcome) == {"counted": (3, 5950), "rejected": (2, 0)}
+
+
+@pytest.mark.parametrize("fill", [[], ["--fill", "order_id={row}"]], ids=len)
+def test_a_total_shows_by_the_blank_id_that_a_formula_makes(fill):
+    text = "memo,shop,qty,amount\n#1,a,1,10\n#2,a,1,20\n#3,a,1,40\n合計,a,3,70\n"
+    outcome = run(text, "--let", r'order_id = find("#(\d+)", memo)', *fill)
+    assert ledger(outcome) == {"counted": (3, 7000), "rejected": (1, 0)}
+
+
+def test_a_large_refund_does_not_hide_a_closing_row_that_exceeds_the_others():
+    outcome = run(HEADER + "1,a,1,10\n2,a,1,-500\n3,a,1,40\nTotal,,3,50\n", *FILLS)
+    assert warnings(outcome) == ["totals_row"]

@@ -3,7 +3,7 @@
 from datetime import date
 
 import pytest
-from answers import counted, ledger
+from answers import counted, ledger, warnings
 from helpers import cli, kinds, only, sized, totals
 from workbooks import Raw, Table, write_workbook
 
@@ -134,3 +134,45 @@ def test_ids_of_sixteen_digits_that_the_file_holds_are_read(form):
 def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
     outcome = run([[Raw(f"<v>{stored}</v>"), "a", 1, amount] for amount in (5, 6)])
     assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "order_id")
+
+
+@pytest.mark.parametrize(
+    ("formula", "cents"),
+    [("amount * (1 + item)", 11000), ("amount - amount * item", 9000), ("amount * item", 1000)],
+)
+def test_merged_money_counts_once_under_a_rate_that_each_row_has(formula, cents):
+    rows = [["1", "a", 1, 100, 0.1], ["1", "a", 1, None, 0.1]]
+    flags = ["--duplicates", "sum", "--strict", "--let", f"amount = {formula}"]
+    assert counted(run(rows, *flags, merged=["D2:D3"])) == cents
+
+
+def test_a_merged_fee_counts_once_under_a_merged_rate():
+    rows = [["1", "a", 1, 100, 10, 2], ["1", "a", 1, 50]]
+    flags = ["--duplicates", "sum", "--let", "amount = (amount + item) * order_date"]
+    assert counted(run(rows, *flags, merged=["E2:E3", "F2:F3"])) == 100 * (100 + 50 + 10) * 2
+
+
+def test_a_merged_factor_that_may_be_the_money_is_warned_of():
+    rows = [["1", "a", 1, None, 100, 2], ["2", "a", 1, None, None, 3]]
+    outcome = run(rows, "--let", "amount = item * order_date", merged=["E2:E3"])
+    assert (counted(outcome), warnings(outcome)) == (20000 + 30000, ["merged_cells"])
+
+
+def test_a_merged_qty_counts_once_and_multiplies_each_rows_price():
+    rows = [["1", "a", 2, 100], [None, None, None, 50]]
+    run(rows, "--duplicates", "sum", "--unit-price", merged=["A2:A3", "B2:B3", "C2:C3"])
+    assert totals() == {"a": (1, 2, 2 * 10000 + 2 * 5000)}
+
+
+@pytest.mark.parametrize(("closing", "cents"), [(70, 7000), (80, 15000)])
+def test_a_footer_adds_up_merged_money_once(closing, cents):
+    rows = [["1", "a", 1, 10], ["1", "a", 1], ["2", "a", 1, 20], ["3", "a", 1, 40]]
+    flags = ["--duplicates", "sum", "--fill", "shop=a"]
+    assert counted(run([*rows, ["4", None, 1, closing]], *flags, merged=["D2:D3"])) == cents
+
+
+@pytest.mark.parametrize("formula", ["item", "join(shop, item)"])
+def test_a_formula_does_not_hide_that_ids_have_lost_digits(formula):
+    rows = [[n, "a", 1, 5, Raw("<v>4.10020003000401E+15</v>")] for n in "12"]
+    outcome = run(rows, "--let", f"order_id = {formula}")
+    assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "item")

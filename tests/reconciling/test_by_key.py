@@ -217,3 +217,10 @@ def test_a_day_names_few_shops_and_counts_many(shops, shown):
     ours([f"{n},s{n},10,2026-03-01" for n in range(shops)], header=DATED)
     table("ledger.csv", DAILY, "2026-03-01,0.37")
     assert shown in again("--by", "date").out
+
+
+@pytest.mark.parametrize(("day", "is_read"), [("2026-03-20", True), ("20.03.2026", False)])
+def test_pairs_by_amount_say_when_no_date_chose_them(day, is_read):
+    ours("1,a,10,2026-03-01 2,a,10,2026-03-20", header=DATED)
+    report = reconcile([f"{day},10"], DAILY, by="amount")
+    assert ("No dates" in only(report, "pairs_inferred")["message"]) != is_read

@@ -219,3 +219,20 @@ def test_the_other_account_of_an_entry_is_no_cause_of_an_order_that_we_lack():
     rows = ["1,a,10,Sales", "1,a,-10,Bank", "2,a,45,Sales", "2,a,-45,Bank"]
     report = reconcile(rows, f"{PLAIN},account", where='account == "Sales"')
     assert entries(report) == {"2": ("only_theirs", -4500)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("手数料", "value"), ("stripe_fee", "value"), ("할인", "value"), ("coffee", "refund")],
+)
+def test_a_row_that_is_called_a_fee_is_no_refund(kind, cause):
+    ours(GOODS, header=KINDS)
+    report = reconcile([*GOODS, *(f"{n},a,-{n}.75,{kind}" for n in range(1, 5))], KINDS)
+    assert set(causes(report).values()) == {cause}
+
+
+def test_a_journals_accounts_are_listed_and_not_its_two_sides():
+    ours("1,a,10 2,a,10 3,a,10")
+    entry = ["10,D,Bank", "-9,C,Sales", "-1,C,VAT"]
+    report = reconcile([f"{n},a,{line}" for n in "123" for line in entry], f"{PLAIN},dc,勘定科目")
+    assert '"Sales" -27.00' in only(report, "balanced_journal")["message"]

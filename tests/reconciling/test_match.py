@@ -219,3 +219,47 @@ def test_few_matches_hide_causes_from_people_but_not_from_programs():
 def test_few_matches_do_not_claim_that_differences_cancel():
     books(IDS["prefix"], "Paid {}")  # every order is in their file, to the cent
     assert "cancel" not in again().out
+
+
+@pytest.mark.parametrize(
+    "options", [{"where": 'account == "Sales"'}, {"only": {"account": ["Sales"]}}]
+)
+def test_a_row_that_is_left_out_joins_no_orders_that_are_compared(options):
+    ours("SO-1,a,10 SO-2,a,5")
+    rows = ["SO-1,5,Sales", "SO-2,10,Sales", "Payout SO-1 SO-2,15,Bank"]
+    report = reconcile(rows, f"{MEMO},account", match=SO, **options)
+    assert {name: gap for name, (_, gap) in entries(report).items()} == {"SO-1": 500, "SO-2": -500}
+
+
+def test_a_transfer_of_the_next_month_explains_both_its_orders():
+    ours("SO-1,a,10 SO-2,a,5")
+    report = reconcile(
+        ["SO-1 SO-2,15,2026-04-01"], f"{MEMO},order_date", match=SO, period="2026-03"
+    )
+    assert gaps(report) == [("their_left_out", 1500)]
+
+
+def test_a_year_that_is_also_an_id_does_not_join_all_orders_in_silence():
+    ids = range(2023, 2027)
+    ours([f"{n},a,10" for n in ids])
+    report = reconcile([f"Order {n} paid 2026-03-01,10" for n in ids], MEMO, match=r"\d{4}")
+    assert only(report, "merged_ids")["rows"] == 4
+
+
+def test_ids_in_full_width_memos_are_found():
+    ours(FOUR)
+    rows = [
+        f"J{n}x,振込 ＳＯ－{digit} ヤマダ,{n}"
+        for digit, n in zip("１２３４", (10, 23, 47, 95), strict=True)
+    ]
+    note = only(reconcile(rows, "order_id,memo,amount"), "key_found")
+    assert again(*note["arguments"], "--json").json["agreed"] == {
+        "orders": 4,
+        "amount_cents": 17500,
+    }
+
+
+def test_the_key_of_a_group_is_found_too():
+    ours([f"{n},a,10,P{n // 2}" for n in range(8)], header=f"{PLAIN},payout")
+    report = reconcile([f"J{n}x,P{n},20" for n in range(4)], "order_id,memo,amount", by="payout")
+    assert again("--by", "payout", *only(report, "key_found")["arguments"]).code == 0

@@ -112,3 +112,18 @@ def test_groups_of_random_drops(seed):
         if qty:
             sums[k] += 100 * amount
     assert {value: cents for value, _, cents in groups("k")} == dict(sums)
+
+
+def test_rows_without_a_date_are_a_group():
+    run("order_id,shop,qty,amount,order_date\n1,a,1,10,2026-07-01\n2,a,1,7,\n")
+    groups = lineage.trace("shops.csv", by="date")["groups"]
+    assert [(one["value"], one["amount_cents"]) for one in groups] == [
+        ("2026-07-01", 1000),
+        ("", 700),
+    ]
+
+
+def test_a_date_that_the_run_could_not_read_takes_a_new_run():
+    run("order_id,shop,qty,amount,order_date\n1,a,1,10,03/01/2026\n")
+    outcome = cli("trace", "shops.csv", "--by", "date")
+    assert (outcome.code, "new run" in outcome.err) == (2, True)
