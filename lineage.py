@@ -601,7 +601,11 @@ def verify(
     path = _as_path(output)
     if drops is None and _classify(path) == "home":
         return _verify_history(path, partial(_verify_run, drops=None, ignore_code=True))
-    return _verify_run(_load_run(path), drops, ignore_code)
+    stored = _load_run(path)
+    verdict = _verify_run(stored, drops, ignore_code)
+    if not verdict["checks"]["code"]:
+        _offer_kept_code(stored, verdict)
+    return verdict
 
 
 def _verify_run(stored: _StoredRun, drops: _Path | None, ignore_code: bool) -> _Verdict:
@@ -1062,9 +1066,9 @@ def _make_params(options: _Json) -> _Params:
     params: Any = {}
     for key, option in _OPTIONS.items():
         value = _accept(key, options.get(key, option.default))
-        is_default = value is option.default
+        is_default = type(value) is type(option.default) and value == option.default
         fits = is_default or _has_shape(value, _field_types(_Params)[key])
-        if fits and (value is None or option.is_valid(value)):
+        if is_default or (fits and (value is None or option.is_valid(value))):
             params[key] = _if_given(option.tidy, value)
         else:
             faults.append(_why_refused(key, value))
@@ -8312,9 +8316,6 @@ def _verdict(
         findings.append(_finding("input_new", "note", "is not part of this run", name))
 
     commands: dict[str, list[str]] = {}
-    if not passed["code"]:
-        commands, damage = _kept_code_commands(stored)
-        findings += damage
     if not passed["inputs"] and evidence.is_complete() and todays:
         paths = [folder] if stored.globs() or in_folder == todays else todays
         today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
@@ -8340,16 +8341,17 @@ def _verdict(
     )
 
 
-def _kept_code_commands(stored: _StoredRun) -> tuple[dict[str, list[str]], list[Finding]]:
+def _offer_kept_code(stored: _StoredRun, verdict: _Verdict) -> None:
     """How to verify with the run's own code. That is the user's decision: we never run it."""
     folder = stored.kept_folder()
     kept = _load_kept_run(folder) if folder else stored
     script = kept.path_of("lineage.py") if kept else str(folder)
     if kept and _hash_at(script) == stored.manifest["code_sha256"]:
-        return {"kept_code": [_shell_command("verify", kept.output_path, script=script)]}, []
-    if folder or _is_kept_run(stored.path_of(".")):
-        return {}, [_kept_damaged(script, "warn", "do not run it")]
-    return {}, []
+        verdict["commands"]["kept_code"] = [
+            _shell_command("verify", kept.output_path, script=script)
+        ]
+    elif folder or _is_kept_run(stored.path_of(".")):
+        verdict["findings"].append(_kept_damaged(script, "warn", "do not run it"))
 
 
 # ==== 16. Folders =================================================================================
@@ -9165,12 +9167,14 @@ def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
     calendar = _Calendar(zone=params["timezone"] or "UTC")
     _load_zone(calendar.zone)
     starts = _if_given(_hashes_meant_by, question.reads)
-    first, last = params["period"] or ("0", "9999-99")
+    period = params["period"]
 
     def is_picked(event: _Event) -> bool:
         if starts and not any(sha256.startswith(starts) for sha256 in event.drops().values()):
             return False
-        return bool(event.day) and first <= _day_text(_parse_day(event.kept_at, calendar)) <= last
+        if not event.day or not period:
+            return bool(event.day)
+        return period[0] <= _day_text(_parse_day(event.kept_at, calendar)) <= period[1]
 
     return is_picked
 
@@ -9230,9 +9234,13 @@ def _verify_history(path: str, verify_run: Callable[[_StoredRun], _Report]) -> _
     present = {event.run_id: event for event in events if os.path.lexists(event.folder)}
     findings = _find_lost_runs(events, "stop")
     runs = []
+    sound_scripts: dict[str, str] = {}
     for number, (run_id, event) in enumerate(present.items(), 1):
         _show_progress("verifying run", number, len(present))
-        faults = _check_kept_run(event.stored, verify_run) if event.stored else []
+        faults = []
+        if event.stored:
+            faults += _check_kept_run(event.stored, verify_run)
+            faults += _check_kept_code(event.stored, sound_scripts)
         runs.append({"run_id": run_id, "ok": bool(event.stored) and not _stops(faults)})
         findings += [fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults]
     return _HistoryVerdict(ok=not _stops(findings), findings=findings, runs=runs)
@@ -9246,13 +9254,18 @@ def _check_kept_run(
             findings = verify_run(stored)["findings"]
     except LineageError as error:
         findings = error.findings
-    findings = [
-        found for found in findings if found["kind"] not in ("code_changed", "kept_damaged")
-    ]
+    return [found for found in findings if found["kind"] != "code_changed"]
+
+
+def _check_kept_code(stored: _StoredRun, sound: dict[str, str]) -> Iterator[Finding]:
+    """Most runs link to one file, so `sound` holds a path for each hash that has been seen."""
     script = stored.path_of("lineage.py")
-    if _hash_at(script) != stored.manifest["code_sha256"]:
-        findings.append(_kept_damaged(script, "stop", "do not run it"))
-    return findings
+    sha256 = stored.manifest["code_sha256"]
+    is_linked = sha256 in sound and _is_same_path(script, sound[sha256])
+    if is_linked or _hash_at(script) == sha256:
+        sound[sha256] = script
+    else:
+        yield _kept_damaged(script, "stop", "do not run it")
 
 
 # ---- Summing every drop that was kept ------------------------------------------------------------
@@ -10013,7 +10026,8 @@ class _StoredRun(NamedTuple):
     def read_output(self) -> bytes | None:
         """None unless it still holds the recorded bytes."""
         path = self.output_path
-        data = _read_start(path, _MAX_DOCUMENT_BYTES) if os.path.isfile(path) else b""
+        size = min(os.path.getsize(path), _MAX_DOCUMENT_BYTES) if os.path.isfile(path) else 0
+        data = _read_start(path, size) if size else b""
         return data if self.wrote(data) else None
 
     def read_amounts(self) -> dict[str, int] | None:
@@ -10725,29 +10739,32 @@ def _has_shape(value: Any, shape: Any) -> bool:
     return not any(_shape_errors(value, shape))
 
 
-def _shape_errors(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterator[str]:
+def _shape_errors(value: Any, shape: Any, path: str = "", closed: bool = False) -> Iterable[str]:
     """`closed` also refuses the keys that a TypedDict lacks."""
     if shape is Any or type(value) is shape:
-        return
+        return ()
+    if isinstance(value, dict) and is_typeddict(shape):
+        return _record_errors(value, shape, f"{path}." if path else "", closed)
     origin = get_origin(shape)
     parts = get_args(shape)
-    prefix = f"{path}." if path else ""
-    if is_typeddict(shape) and isinstance(value, dict):
-        yield from _record_errors(value, shape, prefix, closed)
-    elif origin is list and isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _shape_errors(item, parts[0], f"{path}[{index}]", closed)
-    elif origin in (dict, Mapping) and isinstance(value, dict):
-        for key, item in value.items():
-            yield from _shape_errors(key, parts[0], f"the key {prefix}{key}")
-            yield from _shape_errors(item, parts[1], f"{prefix}{key}", closed)
-    elif origin in (Union, UnionType, NotRequired):
-        yield from min((list(_shape_errors(value, part, path, closed)) for part in parts), key=len)
-    elif origin is not Literal:
-        wanted = _SHAPE_NAMES.get(origin or shape, "a set of keys and values")
-        yield f"{path or 'the whole'} must be {wanted}"
-    elif value not in parts:
-        yield f"{path} must be one of {', '.join(parts)}"
+    if origin in (Union, UnionType, NotRequired):
+        return min((list(_shape_errors(value, part, path, closed)) for part in parts), key=len)
+    if origin is Literal:
+        return () if value in parts else [f"{path} must be one of {', '.join(parts)}"]
+    if origin and isinstance(value, origin):
+        return _item_errors(value, parts, path, closed)
+    wanted = _SHAPE_NAMES.get(origin or shape, "a set of keys and values")
+    return [f"{path or 'the whole'} must be {wanted}"]
+
+
+def _item_errors(items: Any, shapes: Sequence[Any], path: str, closed: bool) -> Iterator[str]:
+    if isinstance(items, list):
+        for index, item in enumerate(items):
+            yield from _shape_errors(item, shapes[0], f"{path}[{index}]", closed)
+    else:
+        for key, item in items.items():
+            yield from _shape_errors(key, shapes[0], f"the key {path}.{key}")
+            yield from _shape_errors(item, shapes[1], f"{path}.{key}", closed)
 
 
 def _record_errors(record: dict[str, Any], shape: Any, prefix: str, closed: bool) -> Iterator[str]:

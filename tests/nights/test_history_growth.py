@@ -8,8 +8,8 @@ from collections import Counter
 from unittest import mock
 
 import pytest
-from helpers import RUSHING_CLOCK, driver, on_a_terminal, spawn
-from nights import keep
+from helpers import RUSHING_CLOCK, driver, on_a_terminal, spawn, write
+from nights import folder, keep
 
 import lineage
 
@@ -75,3 +75,15 @@ def test_verify_shows_progress_on_a_terminal_only():
     script = driver(RUSHING_CLOCK)
     assert spawn("verify", "kept", script=script).err == ""
     assert b"run 2 of 3" in on_a_terminal("verify", "kept", script=script)
+
+
+def test_code_that_runs_share_is_hashed_once_and_a_damaged_copy_is_still_found():
+    first, second, third = (folder(keep(night, {night: 1})) / "lineage.py" for night in (1, 2, 3))
+    with mock.patch.object(builtins, "open", wraps=open) as spy:
+        assert lineage.verify("kept")["ok"]
+    assert [call.args[0] for call in spy.call_args_list if "lineage.py" in call.args[0]] == [
+        str(first)
+    ]
+    second.unlink()
+    write(second, third.read_bytes() + b"#")
+    assert [run["ok"] for run in lineage.verify("kept")["runs"]] == [True, False, True]
