@@ -376,13 +376,10 @@ class _Plan(NamedTuple):
     def computes(self, column: str) -> bool:
         return bool(_same_column(column, self.made))
 
-    def factors_of(self, column: str, term: _Term) -> set[str]:
-        """The columns that make this one a price or a rate. Only a qty makes the amount one."""
-        factors = {other for own, other in term.products if own == column}
-        is_money = _same_column(column, [self.roles["amount"]]) and factors.isdisjoint(
-            self.qty.summed
-        )
-        return set() if is_money or column in term.summands else factors
+    def is_a_sum(self, column: str) -> bool:
+        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
+        has_qty = self.amount.factors_of(column).intersection(self.qty.summed)
+        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -2027,6 +2024,10 @@ def _find_empty_days(ledger: _Ledger, created_at: str) -> Iterator[Finding]:
 _CORRECTED = ("repeated_id", "is superseded by a different row, {}")
 _OTHER_SUM = ("repeated_id", "is superseded by rows with another sum, at {}")
 _OVERLAP = ("repeated_id", "is also in another drop, at {}, and both count")
+
+
+_OTHER_FIRST = ("repeated_id", "goes on at {}, and first() knows only the rows of one drop")
+
 _EQUAL_ROW = ("repeated_row", "is superseded by an equal row in the same drop, {}")
 _LOST_ZEROS = ("similar_ids", "differs only in leading zeros from the id at {}, and stays apart")
 
@@ -2265,6 +2266,8 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
         for order in by_shop.values() if ledger.plan.params["key"] else [counted]:
             if len(order) > 1 and ledger.plan.allows_line_items():
                 _note_copies(ledger, order)
+    if len(by_key) > 1 and ledger.plan.amount.uses_first:
+        _note_other_firsts(ledger, rows)
 
 
 def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
@@ -2344,6 +2347,14 @@ def _note_copies(ledger: _Ledger, rows: list[int]) -> None:
         if figures != {0}:
             ledger.copying_orders[name][len(figures) == 1] += 1
             ledger.copies[name].extend(rows[1:] if len(figures) == 1 else ())
+
+
+def _note_other_firsts(ledger: _Ledger, rows: list[int]) -> None:
+    """Under a --key, a later drop may add to an order, or correct only a part of it."""
+    for *earlier, last in _group_by(ledger.shop_at, rows).values():
+        for row in ledger.counted(earlier):
+            if ledger.files[row] != ledger.files[last]:
+                _note_clash(ledger, _OTHER_FIRST, row, last)
 
 
 def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
@@ -2634,10 +2645,7 @@ def _with_merged_cells_once(calculator: _Calculator, term: _Term) -> _Calculator
     if table.counted_lines is None:
         return calculator
     for name in term.summed:
-        spans = table.merged_in(name)
-        for factor in plan.factors_of(name, term):
-            its_spans = {line: lines for lines in table.merged_in(factor) for line in lines}
-            spans = [lines for lines in spans if lines[-1] in its_spans.get(lines[0], ())]
+        spans = table.merged_alike(name, () if plan.is_a_sum(name) else term.factors_of(name))
         table = table.with_column(name, table.column_once(name, spans))
     return _Calculator(table, plan)
 
@@ -2831,19 +2839,26 @@ def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dic
     """Those that are the sum of the orders above, and those that only may be: by line, why."""
     marked = dict.fromkeys(table.footers, "is the totals row of the sheet's table")
     footers = marked.copy()
-    suspects = {}
+    suspects: dict[int, str] = {}
+    calculator = _Calculator(table, plan)
     for index in _find_closing_rows(table, plan):
         line = table.lines[index]
-        own, above, scale = _amounts_up_to(table, index, footers, plan)
-        if own is None:
-            continue
-        # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
-        error = abs(sum(above) - own) * 1000 * 10 ** plan.params["decimals"]
-        if len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
-            footers.setdefault(line, _is_sum_of(len(above)))
-        elif own and (footers or _exceeds_all(own, above)):
-            figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
-            suspects[line] = f"may be a totals row: it says {figures}"
+        for values, scale, faults in _amounts_a_total_may_sum(calculator, index):
+            own = values[index]
+            is_order = (
+                table.lines[at] not in footers and faults.get(at, _IS_BLANK) == _IS_BLANK
+                for at in range(index)
+            )
+            above = list(compress(values, is_order))
+            # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
+            error = abs(sum(above) - own) * 1000 * 10 ** plan.params["decimals"]
+            if len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
+                footers.setdefault(line, _is_sum_of(len(above)))
+                suspects.pop(line, None)
+                break
+            if own and (footers or _exceeds_all(own, above)):
+                figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
+                suspects.setdefault(line, f"may be a totals row: it says {figures}")
     if plan.version < "1.2" and footers and table.lines[-1] not in footers:
         return marked, suspects  # it judged only the last row
     return footers, suspects
@@ -2889,21 +2904,18 @@ def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
     return are_supplied and bool(plan.params["fill"])
 
 
-def _amounts_up_to(
-    table: _Table, index: int, footers: Collection[int], plan: _Plan
-) -> tuple[int | None, list[int], int]:
-    """A row's amount, the amounts of the orders above it, and their scale.
-
-    They come from the first money column in which that row has something other than 0.
-    """
+def _amounts_a_total_may_sum(calculator: _Calculator, index: int) -> Iterator[_Numbers]:
+    """The first money column in which this row has more than 0, and then what is computed."""
+    table, plan = calculator.table, calculator.plan
     columns = [table.column_once(name, table.merged_in(name)) for name in plan.money_columns]
     cells = next((cells for cells in columns if re.search("[1-9１-９]", cells[index])), columns[0])
-    values, scale, faults = _parse_numbers(cells[: index + 1], _money_notation(plan))
-    is_order = (
-        table.lines[at] not in footers and faults.get(at, _IS_BLANK) == _IS_BLANK
-        for at in range(index)
-    )
-    return None if index in faults else values[-1], list(compress(values, is_order)), scale
+    written = _parse_numbers(cells[: index + 1], _money_notation(plan))
+    if index not in written.faults:
+        yield written
+    if plan.amount.parts and not table.merged:
+        money = calculator.minor_units(plan.amount, "half-up")
+        if money.values[index] and index not in money.faults:
+            yield _Numbers(money.values, money.scale, dict.fromkeys(money.faults, ""))
 
 
 _ROWS_SAMPLED_FOR_SUBTOTALS = 200
@@ -3057,6 +3069,11 @@ class _Term:
         if self._reaching_parts() or self.value == (0, 0):
             return _gathered(self._reaching_parts(), "summands")
         return self.summed or [""]
+
+    def factors_of(self, column: str) -> set[str]:
+        """The columns without which it counts for nothing, as a price does without a qty."""
+        factors = {other for own, other in self.products if own == column}
+        return set() if column in self.summands else factors
 
     def _reaching_parts(self) -> Sequence[_Term]:
         """A test or a divisor only steers the result."""
@@ -4726,6 +4743,14 @@ class _Table(NamedTuple):
     def merged_in(self, name: str) -> list[list[int]]:
         return [lines for key in self.find(name) for lines in self.merged.get(key, [])]
 
+    def merged_alike(self, name: str, others: Iterable[str]) -> list[list[int]]:
+        """Its merged cells over whose rows each of the others is one cell too."""
+        spans = self.merged_in(name)
+        for other in others:
+            theirs = {line: lines for lines in self.merged_in(other) for line in lines}
+            spans = [lines for lines in spans if lines[-1] in theirs.get(lines[0], ())]
+        return spans
+
     def column_once(self, name: str, spans: list[list[int]]) -> list[str]:
         """Each of these merged cells is 0 but in one row, which is a counted one if it can be."""
         counted = self.counted_lines or ()
@@ -5580,19 +5605,15 @@ def _spread_merged_cells(
 
 
 def _find_merged_factors(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    """Where neither factor is the qty or the amount, nothing says which of them is the money."""
+    """What multiplies a qty is a price, and the amount a rate. Of another factor, nothing tells."""
     known = [*plan.qty.summed, plan.roles["amount"]]
-    for name in plan.amount.summed:
-        lines = list(chain(*table.merged_in(name)))
-        factors = plan.factors_of(name, plan.amount) if lines else set()
-        unmerged = sorted(
-            other for other in factors if table.merged_in(other) != table.merged_in(name)
-        )
-        if unmerged and not any(_same_column(other, known) for other in [name, *factors]):
-            cause = (
-                f"{name} is merged and multiplies {unmerged[0]}, so it counts on each of its rows"
-            )
-            yield table.finding("merged_cells", "warn", lines, cause, name)
+    for name in plan.amount.summed if table.merged else ():
+        factors = plan.amount.factors_of(name)
+        lines = set(chain(*table.merged_in(name))).difference(*table.merged_alike(name, factors))
+        if lines and not any(_same_column(other, known) for other in factors):
+            way = "a sum, which counts once" if plan.is_a_sum(name) else "a price for each row"
+            cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
+            yield table.finding("merged_cells", "warn", sorted(lines), cause, name)
 
 
 def _find_rounded_ids(table: _Table, plan: _Plan) -> Iterator[Finding]:
@@ -6399,7 +6420,7 @@ def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Ite
     their_ids |= {cell: [known[orders[0]]] for cell, orders in joins.items()}
     keys = _keys_of_groups(joins.values(), known)
     for side, found in ((ours, our_ids), (theirs, their_ids)):
-        labels = {cell: keys.get(_fold_id(ids[0]), ids[0]) for cell, ids in found.items()}
+        labels = {cell: keys.get(_fold_id(ids[0]), "+".join(ids)) for cell, ids in found.items()}
         side.labels = list(map(labels.get, side.labels, side.labels))
 
     by_id = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids)
@@ -6493,6 +6514,8 @@ def _pattern_for(ids: Collection[str]) -> str:
     run = f"{varying}{{{min(lengths)},{max(lengths)}}}"
     longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
     choices = "|".join(run.join(map(re.escape, shape)) for shape in longest_first)
+    if choices == run:  # a bare number, which must not be a part of a date or a time
+        return f"(?<!{varying})(?<!\\d[-/.:年月]){run}(?!{varying}|[-/.:年月]\\d|日)"
     return f"(?<!{varying})(?:{choices})(?!{varying})"
 
 
@@ -6888,12 +6911,16 @@ def _refund(order: _Order) -> Iterator[_Part]:
             yield half.part("refund", half.ledger.money(refunds), refunds)
 
 
-_DEDUCTION = r"\b(fee|commission|discount|coupon)s?\b|手数料|値引|割引|クーポン|수수료|할인|쿠폰"
+_DEDUCTION = r"""(?x)
+    ^ (?! .* (?: refund | return | 返金 | 返品 | 取消 | 환불 | 반품 | 취소 ) )
+    .* (?: (?<! f ) fees? \b | commission | discount | coupon | withh[eo]ld
+         | 手数料 | 値引 | 割引 | クーポン | 源泉 | 수수료 | 할인 | 쿠폰 )
+"""
 
 
 def _is_called_a_deduction(ledger: _Ledger, row: int) -> bool:
     cells = (cell for name in ledger.columns for cell in ledger.cells_at(name, [row]))
-    return bool(re.search(_DEDUCTION, _fold(" ".join(cells)).replace("_", " ")))
+    return bool(re.match(_DEDUCTION, _fold(" ".join(cells)).replace("_", " ")))
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
@@ -9594,12 +9621,18 @@ def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Findi
     )
     is_summed = plan.params["duplicates"] == "sum"
     if is_summed or not has_ids:
-        cause += f", and the others count twice{_ways_to_count(ledger)}"
+        cause += f", and the others count in both{_ways_to_count(ledger)}"
+    replaced = {one.old for one in resent[:20]}
+    rest = _Ledger(plan, [part for part in ledger.parts if part.file not in replaced])
     lines = ", ".join(
         f"`{drops[one.old].sha256[:12]} replaced by {drops[one.new].sha256[:12]}`"
         for one in resent[:20]
     )
-    cause += f". A line in {_WITHDRAWN} takes the earlier version out: {lines}"
+    cause += (
+        f". Nothing shows whether it replaces that one or adds to it. The total is "
+        f"{plan.money(ledger.total())}, and with these lines in {_WITHDRAWN} it would be "
+        f"{plan.money(rest.total())}: {lines}"
+    )
     finding = _finding("resent", "stop" if is_summed and has_ids else "warn", cause, example.new)
     yield _with_size(finding, len(rows), ledger.money(rows))
     for old, new, dropped in resent:

@@ -267,3 +267,12 @@ def test_the_false_of_json_and_of_a_sheet_is_false():
     lines = "".join(json.dumps(dict(zip(names, row, strict=True))) + "\n" for row in rows)
     for drop in (write("a.jsonl", lines), write_workbook("a.xlsx", {"s": [names, *rows]})):
         assert counted(cli("run", drop, "--where", "not refunded", "--json")) == 100 * (2 + 4 + 8)
+
+
+@pytest.mark.parametrize(
+    "later", ["7,a,1,4,100,pad,", "7,a,0,1,100,pen,"], ids=["added", "cancelled"]
+)
+def test_an_order_that_goes_on_in_a_later_drop_has_no_one_first_row(later):
+    write("d/1.csv", POSTED + "7,a,1,1,100,pen,\n7,a,1,2,100,ink,\n")
+    outcome = run(f"{POSTED}{later}\n", "--duplicates", "last-drop", "--key", "kind", *ONCE)
+    assert ("repeated_id" in warnings(outcome), "first()" in outcome.err) == (True, True)

@@ -394,3 +394,14 @@ def test_a_period_and_a_rule_for_duplicates_read_no_drop_otherwise():
     keep(1, "order_id,shop,qty,amount,order_date\n1,a,1,10,1/4/2026\n1,a,1,7,1/5/2026\n")
     report = summed(period="2026-04", date_format="%d/%m/%Y", duplicates="sum")
     assert (money(), "read_otherwise" in kinds(report)) == ({"a": 10}, False)
+
+
+@pytest.mark.parametrize("duplicates", ["last", "first"])
+def test_resent_gives_the_total_that_its_lines_lead_to(duplicates):
+    keep_each({1: 1, 2: 20, 3: 300}, {2: 25, 3: 300, 4: 4000})
+    message = only(summed(duplicates=duplicates), "resent")["message"]
+    assert f"is {4326 if duplicates == 'last' else 4321:,}.00" in message
+    assert "would be 4,325.00" in message
+    write(WITHDRAWN, "\n".join(re.findall("`(.*?)`", message)))
+    summed(duplicates=duplicates)
+    assert money() == {"a": 25 + 300 + 4000}

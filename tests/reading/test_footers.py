@@ -120,3 +120,24 @@ def test_a_total_shows_by_the_blank_id_that_a_formula_makes(fill):
 def test_a_large_refund_does_not_hide_a_closing_row_that_exceeds_the_others():
     outcome = run(HEADER + "1,a,1,10\n2,a,1,-500\n3,a,1,40\nTotal,,3,50\n", *FILLS)
     assert warnings(outcome) == ["totals_row"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "cents"),
+    [
+        (
+            ["USD 10,", "USD 20,", "USD 30,", "USD 60,"],
+            ["--let", r'amount = find("\d+", amount)'],
+            6000,
+        ),
+        (["100,", "70,", "30,R", "140,"], ["--let", "amount = -amount if x else amount"], 14000),
+        (["100,3", "50,2", "30,1", "174,"], ["--subtract", "x"], 17400),
+    ],
+    ids=["text", "refund", "fee"],
+)
+def test_a_total_may_sum_what_is_computed(rows, flags, cents):
+    lines = (
+        f"{n},{shop},1,{row}\n" for n, shop, row in zip("123T", [*"aaa", ""], rows, strict=True)
+    )
+    outcome = run("order_id,shop,qty,amount,x\n" + "".join(lines), "--fill", "shop=a", *flags)
+    assert ledger(outcome) == {"counted": (3, cents), "rejected": (1, 0)}

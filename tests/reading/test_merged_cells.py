@@ -138,7 +138,7 @@ def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
 
 @pytest.mark.parametrize(
     ("formula", "cents"),
-    [("amount * (1 + item)", 11000), ("amount - amount * item", 9000), ("amount * item", 1000)],
+    [("amount * (1 + item)", 11000), ("amount - amount * item", 9000)],
 )
 def test_merged_money_counts_once_under_a_rate_that_each_row_has(formula, cents):
     rows = [["1", "a", 1, 100, 0.1], ["1", "a", 1, None, 0.1]]
@@ -152,10 +152,21 @@ def test_a_merged_fee_counts_once_under_a_merged_rate():
     assert counted(run(rows, *flags, merged=["E2:E3", "F2:F3"])) == 100 * (100 + 50 + 10) * 2
 
 
-def test_a_merged_factor_that_may_be_the_money_is_warned_of():
-    rows = [["1", "a", 1, None, 100, 2], ["2", "a", 1, None, None, 3]]
-    outcome = run(rows, "--let", "amount = item * order_date", merged=["E2:E3"])
-    assert (counted(outcome), warnings(outcome)) == (20000 + 30000, ["merged_cells"])
+@pytest.mark.parametrize(
+    ("column", "cents", "way"), [("item", 20000 + 30000, "price"), ("amount", 20000, "once")]
+)
+def test_a_merged_factor_that_may_be_a_sum_or_a_price_is_warned_of(column, cents, way):
+    rows = [["1", "a", 1, 100, 100, 2], ["2", "a", 1, None, None, 3]]
+    outcome = run(rows, "--let", f"amount = {column} * order_date", merged=["D2:D3", "E2:E3"])
+    assert (counted(outcome), warnings(outcome)) == (cents, ["merged_cells"])
+    assert way in outcome.err.partition("warning:")[2].splitlines()[0]
+
+
+def test_a_merged_sum_inside_a_wider_merged_rate_is_not_in_doubt():
+    rows = [["1", "a", 1, None, 10, 2], ["2", "a", 1], ["3", "a", 1, None, 5]]
+    outcome = run(rows, "--let", "amount = item * order_date", merged=["E2:E3", "F2:F4"])
+    assert counted(outcome) == 2000 + 1000
+    assert "item is merged" not in outcome.err
 
 
 def test_a_merged_qty_counts_once_and_multiplies_each_rows_price():

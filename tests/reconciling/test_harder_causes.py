@@ -223,7 +223,14 @@ def test_the_other_account_of_an_entry_is_no_cause_of_an_order_that_we_lack():
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [("手数料", "value"), ("stripe_fee", "value"), ("할인", "value"), ("coffee", "refund")],
+    [
+        ("手数料", "value"),
+        ("stripe_fee", "value"),
+        ("할인", "value"),
+        ("coffee", "refund"),
+        ("ProcessingFee", "value"),
+        ("refund less fee", "refund"),
+    ],
 )
 def test_a_row_that_is_called_a_fee_is_no_refund(kind, cause):
     ours(GOODS, header=KINDS)

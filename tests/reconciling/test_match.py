@@ -263,3 +263,21 @@ def test_the_key_of_a_group_is_found_too():
     ours([f"{n},a,10,P{n // 2}" for n in range(8)], header=f"{PLAIN},payout")
     report = reconcile([f"J{n}x,P{n},20" for n in range(4)], "order_id,memo,amount", by="payout")
     assert again("--by", "payout", *only(report, "key_found")["arguments"]).code == 0
+
+
+@pytest.mark.parametrize(
+    "memo", ["2026-03-01 order {}", "order {} of 1/3/2026", "2026年3月1日 注文{}"]
+)
+def test_the_pattern_of_key_found_takes_no_part_of_a_date_for_an_id(memo):
+    ours([f"{n},a,10" for n in range(2024, 2029)])
+    amounts = dict.fromkeys(range(2024, 2029), 10) | {2029: 500, 2030: -500}
+    rows = [f"J{n}x,{memo.format(n)},{units}" for n, units in amounts.items()]
+    note = only(reconcile(rows, "order_id,memo,amount"), "key_found")
+    found = entries(again(*note["arguments"], "--json").json)
+    assert found == {"2029": ("only_theirs", -50000), "2030": ("only_theirs", 50000)}
+
+
+def test_cells_that_share_only_a_year_and_name_none_of_ours_stay_apart():
+    ours("1001,a,10")
+    rows = ["2026 order 1001,10", "2026 order 1006,500", "2026 order 1007,-500"]
+    assert len(reconcile(rows, MEMO, match=r"\d{4}")["orders"]) == 2
