@@ -1839,7 +1839,7 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
         suspects = _indexes_of(part.totals, part.lines) if part.totals else ()
         causes = {span[at]: part.totals[part.lines[at]] for at in suspects}
         last = next((row for row in reversed(span) if ledger.fates[row] != _REJECTED), span.start)
-        above = last - span.start
+        above = last - span.start - ledger.fates.count(_REJECTED, span.start, last)
         if above >= _MIN_ROWS_IN_TOTAL and _is_sum_of_the_rest(ledger, last, file):
             causes.setdefault(last, f"is the sum of the {above:,} above it")
         rows = ledger.counted(causes)
@@ -1850,13 +1850,14 @@ def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
 
 
 def _is_sum_of_the_rest(ledger: _Ledger, row: int, file: str) -> bool:
-    """In the rows' money, or in one of its parts."""
+    """In the rows' money, or in the only part of it that this row has."""
     span = ledger.spans[file]
     if ledger.is_marked(span[-1], "totals"):  # then the drop has another total
         return False
     if sum(ledger.cents_by_fate[file]) == 2 * ledger.cents[row] != 0:
         return True
-    addends = (cents for cents in ledger.addends.values() if cents is not ledger.cents)
+    parts = ledger.addends.values() if len(ledger.addends) > 1 else []
+    addends = (cents for cents in parts if cents[row] == ledger.cents[row])
     return any(sum(cents[span.start : span.stop]) == 2 * cents[row] != 0 for cents in addends)
 
 
@@ -2826,6 +2827,8 @@ def _without_footers(table: _Table, plan: _Plan) -> _Table:
     subtotals = _find_subtotals(table, plan)
     for line, rows in subtotals.items():
         suspects[line] = _is_sum_of(rows)
+    if table.lines and re.search(_TOTAL_LABEL, _fold(table.column(plan.roles["order_id"])[-1])):
+        suspects.setdefault(table.lines[-1], "has the label of a total for an id")
     return table._replace(
         footers=list(footers), subtotals=subtotals, suspects=suspects, findings=findings
     )
@@ -2856,17 +2859,21 @@ def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dic
                 footers.setdefault(line, _is_sum_of(len(above)))
                 suspects.pop(line, None)
                 break
-            if own and (footers or _exceeds_all(own, above)):
+            if own and (footers or _may_be_a_total(own, above)):
                 figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
                 suspects.setdefault(line, f"may be a totals row: it says {figures}")
     if plan.version < "1.2" and footers and table.lines[-1] not in footers:
-        return marked, suspects  # it judged only the last row
+        # It judged only the last row, which was surely wrong only of one that has a label.
+        sure = (line for line in footers if _has_total_label(table, bisect_left(table.lines, line)))
+        return {line: footers[line] for line in [*marked, *sure]}, suspects
     return footers, suspects
 
 
-def _exceeds_all(own: int, above: list[int]) -> bool:
-    """Or, as a total of refunds does, falls below them all."""
-    return len(above) > 1 and (own > max(above) if own > 0 else -own > max(map(abs, above)))
+def _may_be_a_total(own: int, above: list[int]) -> bool:
+    """It is the sum of too few rows to be sure, or lies beyond them all."""
+    if len(above) < 2:
+        return False
+    return own == sum(above) or own > max(above) or -own > max(map(abs, above))
 
 
 def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
@@ -2887,7 +2894,9 @@ def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
         unfilled = term.parts[0] if term.compute is _filled_result else term
         columns.append(_Calculator(end, plan).read(unfilled, "text").values)
     upwards = range(-1, -1 - len(end.lines), -1)
-    closing = takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards)
+    closing = list(takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards))
+    if len(closing) == len(end.lines):  # a blank is usual here, and sets only the last row apart
+        del closing[1:]
     return sorted(len(table.lines) + at for at in closing)
 
 
@@ -5552,9 +5561,9 @@ def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
                 noted["hidden_rows"].append(row.line)
             for place, column in enumerate(cells.values()):
                 column.append(row.cells.get(place, ""))
-    # Version 1.1 took the later rows of a merged cell for blank, and may have skipped them.
-    spreads = plan.version >= "1.2" or plan.params["bad_rows"] == "stop"
-    merged = _spread_merged_cells(book.merged if spreads else [], cells, lines)
+    keys = dict(zip(_column_letters(len(names)), names, strict=True))
+    keys = {letters: key for letters, key in keys.items() if _is_spread(names[key], plan)}
+    merged = _spread_merged_cells(book.merged, keys, cells, lines)
     if merged:
         spans = chain(*merged.values())
         noted["merged_cells"] = sorted(set(chain(*spans)))
@@ -5588,11 +5597,16 @@ _SHEET_NOTES = {
 }
 
 
+def _is_spread(column: str, plan: _Plan) -> bool:
+    """Version 1.1 took the later rows of a merged cell for blank, to be filled or skipped."""
+    was_blank = plan.fill_of(column) or plan.params["bad_rows"] == "skip"
+    return plan.version >= "1.2" or not was_blank
+
+
 def _spread_merged_cells(
-    references: list[str], cells: dict[str, list[str]], lines: list[int]
+    references: list[str], keys: dict[str, str], cells: dict[str, list[str]], lines: list[int]
 ) -> dict[str, list[list[int]]]:
-    """Copy each down its rows. Returns their lines, by the column's key."""
-    keys = dict(zip(_column_letters(len(cells)), cells, strict=True))
+    """Copy each down its rows, in the columns with these letters. Returns their lines, by key."""
     merged = defaultdict(list)
     for letters, first, last in re.findall(r"([A-Z]+)(\d+):[A-Z]+(\d+)", " ".join(references)):
         start = bisect_left(lines, int(first))
@@ -6494,7 +6508,8 @@ def _find_key(ids: set[str], theirs: _Side, as_it_is: list[str]) -> Iterator[Fin
         for texts, match in ((cells, as_it_is), (inside, ["--match", shape])):
             trials.append((len(wanted.intersection(map(_fold_id, texts))), name, match))
     found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
-    if found and 2 * found >= min(len(wanted), len(theirs.labels)):
+    is_in_use = column == theirs.plan.roles["order_id"] and not match
+    if found and 2 * found >= min(len(wanted), len(theirs.labels)) and not is_in_use:
         fill = ["--fill", f"{column}={{row}}"] if "" in columns[column] else []
         arguments = ["--column", f"order_id={column}", *fill, *match]
         cause = (
@@ -6693,7 +6708,8 @@ class _Half:
         self.asked_cents = ledger.money(self.asked)
 
     def describe(self) -> list[_Row]:
-        rows = map(self.ledger.row, self.rows)
+        rejected_last = sorted(self.rows, key=lambda row: self.ledger.fates[row] == _REJECTED)
+        rows = map(self.ledger.row, rejected_last)
         return [row if self.side.has_shops else row | {"shop": None} for row in rows]
 
     def with_fates(self, *fates: int) -> list[int]:
@@ -9590,29 +9606,40 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
 # ---- Versions of one name, once they are read ----------------------------------------------------
 
 
-def _compare_versions(result: _Result, kept: _KeptDrops) -> Iterator[Finding]:
+def _compare_versions(result: _Result, kept: _KeptDrops) -> list[Finding]:
     if _stops(result.findings):
-        return
+        return []
+    ledger = result.ledger
     drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
-    yield from _find_resent(result.ledger, drops)
+    resent = list(_find_resendings(ledger, drops))
+    findings = [_describe_resent(resent, ledger, drops)] if resent else []
     if kept.nights:
-        yield from _find_doubtful_winners(result.ledger, drops, kept.nights)
-        yield from _find_other_readings(result, kept.nights)
+        findings += _find_doubtful_winners(ledger, drops, kept.nights, resent)
+        findings += _find_other_readings(result, kept.nights)
+    return findings
 
 
 class _Resending(NamedTuple):
     old: str
     new: str  # the first later version with most of its orders
     dropped: list[int]  # the rows of the others, which still count
+    came_back: bool  # the new one was kept before the old one too
 
 
-def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Finding]:
+def _describe_resent(
+    resent: list[_Resending], ledger: _Ledger, drops: dict[str, _KeptDrop]
+) -> Finding:
     """Kept versions of one name are taken for different nights. But one may replace the other."""
     plan = ledger.plan
-    has_ids = not plan.fills_with("{row}")
-    resent = list(_find_resendings(ledger, drops, has_ids))
-    if not resent:
-        return
+
+    def total_and_lines(successors: dict[str, str]) -> str:
+        rest = _Ledger(plan, [part for part in ledger.parts if part.file not in successors])
+        lines = (
+            f"`{drops[old].sha256[:12]} replaced by {drops[new].sha256[:12]}`"
+            for old, new in successors.items()
+        )
+        return f"{plan.money(rest.total())} with {', '.join(lines)}"
+
     rows = [row for one in resent for row in one.dropped]
     example = next((one for one in resent if one.dropped), resent[0])
     cause = (
@@ -9620,30 +9647,23 @@ def _find_resent(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[Findi
         f"those that it dropped, if any, still count ({plan.size(len(rows), ledger.money(rows))})"
     )
     is_summed = plan.params["duplicates"] == "sum"
+    has_ids = not plan.fills_with("{row}")
     if is_summed or not has_ids:
         cause += f", and the others count in both{_ways_to_count(ledger)}"
-    replaced = {one.old for one in resent[:20]}
-    rest = _Ledger(plan, [part for part in ledger.parts if part.file not in replaced])
-    lines = ", ".join(
-        f"`{drops[one.old].sha256[:12]} replaced by {drops[one.new].sha256[:12]}`"
-        for one in resent[:20]
-    )
     cause += (
-        f". Nothing shows whether it replaces that one or adds to it. The total is "
-        f"{plan.money(ledger.total())}, and with these lines in {_WITHDRAWN} it would be "
-        f"{plan.money(rest.total())}: {lines}"
+        ". Nothing shows whether it replaces that one or adds to it. "
+        f"The total is {plan.money(ledger.total())}, and under lines in {_WITHDRAWN} it would be "
+        f"{total_and_lines({one.old: one.new for one in resent[:20]})}"
     )
+    if returned := {one.new: one.old for one in resent if one.came_back}:
+        cause += f"; or, without what came back, {total_and_lines(returned)}"
     finding = _finding("resent", "stop" if is_summed and has_ids else "warn", cause, example.new)
-    yield _with_size(finding, len(rows), ledger.money(rows))
-    for old, new, dropped in resent:
-        if dropped and ledger.spans[old].start > ledger.spans[new].start:
-            cause = f"this version came back after {new} had dropped orders of it, and they count"
-            yield ledger.warning("came_back", dropped, cause, None)
+    return _with_size(finding, len(rows), ledger.money(rows))
 
 
-def _find_resendings(
-    ledger: _Ledger, drops: dict[str, _KeptDrop], has_ids: bool
-) -> Iterator[_Resending]:
+def _find_resendings(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[_Resending]:
+    has_ids = not ledger.plan.fills_with("{row}")
+
     def orders_in(rows: _Rows) -> Iterable[Any]:
         if not has_ids:
             return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
@@ -9661,8 +9681,7 @@ def _find_resendings(
     samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
     sampled = set(chain(*samples.values()))
     present = {file: sampled.intersection(marks(file)) for file in drops}
-    as_first_kept = sorted(drops, key=lambda file: drops[file].place)  # one may have come back
-    for versions in _group_by(lambda file: drops[file].name, as_first_kept).values():
+    for versions in _group_by(lambda file: drops[file].name, drops).values():
         for place, old in enumerate(versions, 1):
             for new in versions[place:]:
                 if 3 * len(samples[old] & present[new]) <= len(samples[old]):
@@ -9671,12 +9690,13 @@ def _find_resendings(
                 dropped = set(orders).difference(column(orders_in, new))
                 if 2 * len(dropped) < len(set(orders)):
                     rows = compress(ledger.spans[old], map(dropped.__contains__, orders))
-                    yield _Resending(old, new, ledger.counted(rows))
+                    came_back = drops[new].place < drops[old].place
+                    yield _Resending(old, new, ledger.counted(rows), came_back)
                     break
 
 
 def _find_doubtful_winners(
-    ledger: _Ledger, drops: dict[str, _KeptDrop], nights: Sequence[_Event]
+    ledger: _Ledger, drops: dict[str, _KeptDrop], nights: Sequence[_Event], resent: list[_Resending]
 ) -> Iterator[Finding]:
     """Where versions of one name disagree, their order decides the total."""
 
@@ -9697,6 +9717,9 @@ def _find_doubtful_winners(
     if returned:
         cause = "a version came back after a later one had corrected it, and now"
         yield warning("came_back", returned, cause)
+    elif one := next(filter(attrgetter("came_back"), resent), None):
+        cause = f"this version came back after {one.old} had replaced it"
+        yield ledger.warning("came_back", ledger.spans[one.new], cause, None)
     if contested and not all(night.home.is_log_whole for night in nights):
         cause = "the log is gone or torn, so the order of the versions is not certain, and"
         yield warning("unknown_sequence", contested, cause)
@@ -9876,7 +9899,8 @@ class _Catalogue:
             if not first or "" < kept_at[:10] < first.kept_at[:10]:
                 event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
                 self._insert_by_time(event)
-                self.is_log_whole &= event.is_from_kept()
+                had_no_log = stored is not None and stored.version() == "1.0"
+                self.is_log_whole &= had_no_log or event.is_from_kept()
         for path in _files_below(os.path.join(self.path, _REFUSED)):
             line = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
             if line and line["run_id"] not in firsts and "refused" in line:

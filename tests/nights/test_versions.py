@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, kinds, only, sized, snapshot, write
+from helpers import FIXTURES, HEADER, cli, kinds, only, rewrite, sized, snapshot, write
 from nights import LOG, drop, folder, keep, listed, moment, money, warnings
 
 import lineage
@@ -350,13 +350,31 @@ def test_read_otherwise_adds_no_cents_of_two_sizes():
     [(WRONG, RIGHT, 10), ({1: 10, 2: 20, 3: 500}, {1: 10, 2: 20}, 30)],
     ids=["amount", "dropped order"],
 )
-def test_after_a_version_came_back_the_line_withdraws_that_one(stale, correction, total):
+def test_after_a_version_came_back_each_version_has_a_line_and_a_total(stale, correction, total):
     keep_each(stale, correction, stale)
     report = summed()
     assert "came_back" in warnings(report)
-    (line,) = re.findall("`(.*?)`", only(report, "resent")["message"])
-    write(WITHDRAWN, line)
-    assert (warnings(summed()), money()) == ([], {"a": total})
+    offers = re.findall(r"([\d.]+) with `(.*?)`", only(report, "resent")["message"])
+    assert [float(figure) for figure, _ in offers] == [sum(stale.values()), total]
+    for figure, line in offers:
+        write(WITHDRAWN, line)
+        assert (warnings(summed()), money()) == ([], {"a": float(figure)})
+
+
+def test_resent_gives_what_a_version_that_came_back_has_dropped():
+    short = {1: 10, 2: 10, 3: 10}
+    keep_each(short, short | {4: 99}, short)
+    report = summed()
+    assert (size(only(report, "resent")), "came_back" in kinds(report)) == ((1, 9900), True)
+
+
+def test_the_runs_of_a_version_that_wrote_no_log_are_in_no_doubtful_order():
+    shutil.copytree(FIXTURES / "format-1/contract", ".", dirs_exist_ok=True)
+    (old,) = Path("kept").iterdir()
+    rewrite("drops/day-9.csv", "45.25", "46.25")
+    keep(4000, like=old, out="night.csv")
+    warned = warnings(summed(like=old))
+    assert ("repeated_id" in warned, "unknown_sequence" in warned) == (True, False)
 
 
 STATED = "order_id,shop,qty,amount,state\n"

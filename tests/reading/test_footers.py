@@ -141,3 +141,28 @@ def test_a_total_may_sum_what_is_computed(rows, flags, cents):
     )
     outcome = run("order_id,shop,qty,amount,x\n" + "".join(lines), "--fill", "shop=a", *flags)
     assert ledger(outcome) == {"counted": (3, cents), "rejected": (1, 0)}
+
+
+def test_a_last_row_with_a_totals_label_for_an_id_is_warned_of():
+    assert warnings(run(HEADER + "0,b,1,50\n" + ORDERS[len(HEADER) :] + "Total,a,4,59.50\n")) == [
+        "totals_row"
+    ]
+
+
+def test_a_filled_sum_of_two_rows_is_warned_of_though_one_is_larger():
+    assert warnings(run(HEADER + "1,a,1,50\n2,a,1,-10\n,,2,40\n", *FILLS)) == ["totals_row"]
+
+
+def test_a_fee_that_equals_the_fees_above_is_no_total():
+    text = "order_id,shop,qty,amount,fee\n1,a,1,12,0\n2,a,1,25,0\n3,b,1,7,1\n4,b,1,9,1\n"
+    assert warnings(run(text, "--subtract", "fee")) == []
+
+
+def test_a_skipped_row_is_not_one_of_the_three_that_a_total_needs():
+    outcome = run(HEADER + "1,a,1,10\n2,a,1,10\n3,b,x,7\n4,b,1,20\n", "--bad-rows", "skip")
+    assert "totals_row" not in warnings(outcome)
+
+
+def test_where_no_row_has_an_id_only_the_last_can_close_the_file():
+    text = HEADER + "".join(f",a,1,{units}\n" for units in (10, 20, 30, 60, 5))
+    assert counted(run(text, "--fill", "order_id={row}")) == 12500

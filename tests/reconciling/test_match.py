@@ -281,3 +281,9 @@ def test_cells_that_share_only_a_year_and_name_none_of_ours_stay_apart():
     ours("1001,a,10")
     rows = ["2026 order 1001,10", "2026 order 1006,500", "2026 order 1007,-500"]
     assert len(reconcile(rows, MEMO, match=r"\d{4}")["orders"]) == 2
+
+
+def test_the_column_that_is_in_use_is_not_offered_as_the_key():
+    ours("1,a,10 2,a,20 3,a,30", key=["shop"])
+    found = kinds(reconcile("1,x,10 2,y,20 3,z,30"))
+    assert ("few_matches" in found, "key_found" in found) == (True, False)

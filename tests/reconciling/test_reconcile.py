@@ -322,3 +322,12 @@ def test_a_name_beside_ours_may_be_a_wrong_shop(renamed, severity):
     lineage.run("ours.txt")
     report = lineage.trace("shops.csv", reconcile="theirs.txt")
     assert only(report, "shop_spelling")["severity"] == severity
+
+
+def test_an_orders_rejected_rows_are_listed_last():
+    ours("1,a,x 1,a,10", bad_rows="skip")
+    (order,) = reconcile("1,a,12")["orders"]
+    assert [(row["line"], row["fate"]) for row in order["ours"]] == [
+        (3, "counted"),
+        (2, "rejected"),
+    ]

@@ -22,6 +22,7 @@ def enter(name):
         ("end-of-day-skipped", 700, 700 + 500),
         ("long-id", 300 + 900, 300 + 900),
         ("merged-cells-skipped", 9000 + 700, 9000 + 700),
+        ("merged-id-filled", 1000 + 2000, 2000),  # one id now, whose last row wins
         ("footers-skipped", 5950, 5950),
         ("repeated-total", 8 * 500, 8 * 500),
     ],
@@ -42,6 +43,7 @@ def test_a_result_that_was_not_wrong_is_rebuilt_in_the_old_way(name, then, now):
         ("footers-filled", "178.50", "59.50"),  # two totals rows were counted
         ("literal-z", "12.00", "7.00"),  # 5.00 was paid in August at +09:00
         ("merged-filter", "3.00", "0.00"),  # the excluded value spans both rows
+        ("total-above-trailer", "140.00", "70.00"),
         ("table-total", "24.00", "12.00"),
     ],
 )
