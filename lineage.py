@@ -419,19 +419,19 @@ class _Strictness(NamedTuple):
             for finding in findings
         ]
 
-    def refuses(self, findings: list[Finding]) -> bool:
-        severities = {finding["severity"] for finding in self.soften(findings)}
-        return "stop" in severities or (self.is_strict and "warn" in severities)
+    def refusing_kinds(self, findings: list[Finding]) -> list[str]:
+        """Those of the errors or, failing that, of the warnings that --strict refuses."""
+        warnings = [found for found in self.soften(findings) if found["severity"] == "warn"]
+        refusing = _stops(findings) or (warnings if self.is_strict else [])
+        return sorted({finding["kind"] for finding in refusing})
 
     def judge(self, findings: list[Finding]) -> list[Finding]:
-        if not self.refuses(findings):
-            return self.soften(findings)
-        kinds = {found["kind"] for found in self.soften(findings) if found["severity"] == "warn"}
-        cause = (
-            f"--strict refuses the run for {', '.join(sorted(kinds))}; the output stays as it was"
-        )
-        refusal = [] if _stops(findings) else [_finding("strict", "stop", cause)]
-        raise LineageError(self.soften(findings) + refusal)
+        findings = self.soften(findings)
+        _raise_if_stopped(findings)
+        if kinds := self.refusing_kinds(findings):
+            cause = f"--strict refuses the run for {', '.join(kinds)}; the output stays as it was"
+            raise LineageError([*findings, _finding("strict", "stop", cause)])
+        return findings
 
 
 def _finding(
@@ -8721,9 +8721,9 @@ def _save_run(
             findings += _check_surroundings(result, batch, files, manifest["created_at"])
             if home:
                 findings += _judge_night(home, manifest, result, source)
-        if home and rules.refuses(findings):
+        if home and (kinds := rules.refusing_kinds(findings)):
             arguments = _arguments_of(batch, files, result)
-            _keep_refused(home, result, source, rules.soften(findings), arguments)
+            _keep_refused(home, result, source, kinds, arguments)
         elif home:
             findings += _keep_night(home, manifest, result, source)
             kept = os.path.join(home.path, manifest["run_id"])
@@ -8853,7 +8853,7 @@ def _keep_night(
 
 
 def _keep_refused(
-    home: _Catalogue, result: _Result, source: str, findings: list[Finding], arguments: list[str]
+    home: _Catalogue, result: _Result, source: str, kinds: list[str], arguments: list[str]
 ) -> None:
     """Tomorrow's file will overwrite tonight's."""
     if _is_from_kept(result) or source.startswith(_REFUSED):
@@ -8864,8 +8864,6 @@ def _keep_refused(
         if os.path.isfile(drop.path) and os.path.getsize(drop.path) <= _MAX_DROP_BYTES
     }
     name = _sha256(json.dumps(hashes).encode())[:16]
-    refusing = _stops(findings) or [found for found in findings if found["severity"] == "warn"]
-    kinds = sorted({finding["kind"] for finding in refusing})
     line = _LogLine(kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments)
     folder = os.path.join(home.path, _REFUSED, name)
     if not os.path.lexists(folder):
