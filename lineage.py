@@ -166,8 +166,7 @@ _Severity = Literal["stop", "warn", "note"]
 _FATES = ("counted", "superseded", "out_of_period", "excluded", "below_min_qty", "rejected")
 _COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = range(len(_FATES))
 
-# For `bytes.translate`, by fate.
-_ONE_IF = [bytes(fate) + b"\1" + bytes(255 - fate) for fate in range(len(_FATES))]
+_ONE_IF_COUNTED = b"\1" + bytes(255)  # for `bytes.translate` on fates
 
 _VERSION, _, _ = __version__.rpartition(".")
 _Duplicates = Literal["last", "first", "sum", "last-drop"]
@@ -2179,7 +2178,7 @@ class _Ledger:
 
     def counted(self, rows: Iterable[int] | None = None) -> list[int]:
         if rows is None:
-            return list(compress(count(), self.fates.translate(_ONE_IF[_COUNTED])))
+            return list(compress(count(), self.fates.translate(_ONE_IF_COUNTED)))
         return [row for row in rows if self.fates[row] == _COUNTED]
 
     def money(self, rows: Iterable[int]) -> int:
@@ -6180,7 +6179,7 @@ class _Side:
 
     def counted_mask(self, shop: str | None) -> bytearray:
         """1 for each row that is counted, in this shop or in any."""
-        counted = self.ledger.fates.translate(_ONE_IF[_COUNTED])
+        counted = self.ledger.fates.translate(_ONE_IF_COUNTED)
         if shop is None:
             return counted
         return bytearray(map(mul, counted, map(shop.__eq__, self.shops)))
