@@ -4485,7 +4485,7 @@ def _cast_column(
     outcomes = _convert_cached(cast_cell, cells)
     values = [value for value, _ in outcomes]
     by_line = zip(table.lines, outcomes, strict=True)
-    found = ((line, breach) for line, (_, breaches) in by_line if breaches for breach in breaches)
+    found = (breach._replace(line=line) for line, (_, breaches) in by_line for breach in breaches)
     return values, list(_merge_breaches(found))
 
 
@@ -4513,15 +4513,11 @@ def _cell_value(cell: str) -> Any:
     return _clean_text(cell) or None
 
 
-def _merge_breaches(found: Iterable[tuple[int, _Breach]]) -> Iterator[_Breach]:
+def _merge_breaches(breaches: Iterable[_Breach]) -> Iterator[_Breach]:
     """One breach for each kind and path: the first, with the number of lines that have one."""
-    groups = defaultdict(list)
-    for line, breach in found:
-        groups[breach.kind, breach.column].append((line, breach))
-    for group in groups.values():
-        first_line, first = group[0]
-        lines = {line for line, breach in group if breach.rows}
-        yield first._replace(line=first_line, rows=len(lines))
+    for alike in _group_by(attrgetter("kind", "column"), breaches).values():
+        lines = {breach.line for breach in alike if breach.rows}
+        yield alike[0]._replace(rows=len(lines))
 
 
 class _Caster(NamedTuple):
