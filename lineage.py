@@ -4436,13 +4436,13 @@ def _breach_finding(breach: _Breach, file: str, contract: _Contract, plan: _Plan
 def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
     if not column:
         return sorted(_OUTPUT_COLUMNS)
-    keys = plan.aliases.get(_column_key(column), [])
+    keys = plan.keys_of(column)
     outputs = {edge.output for edge in plan.edges if _column_key(edge.input) in keys}
     return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
 
 
 def _amount_field(plan: _Plan) -> _Field | None:
-    keys = plan.aliases.get(_column_key(plan.money_columns[0]), [])
+    keys = plan.keys_of(plan.money_columns[0])
     fields = _contract_fields(plan.params["contract"])
     return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
@@ -4928,7 +4928,7 @@ class _HeaderFit(NamedTuple):
 
 def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
     keys = set(map(_column_key, cells)) - {""}
-    found = [name for name in plan.needed if keys.intersection(plan.aliases[_column_key(name)])]
+    found = [name for name in plan.needed if keys.intersection(plan.keys_of(name))]
     return _HeaderFit(len(found), 0 if found == plan.needed else len(keys))
 
 
@@ -5335,7 +5335,7 @@ def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
 
 def _role_keys(plan: _Plan) -> set[str]:
     names = filterfalse(plan.computes, plan.roles.values())
-    return {key for name in names for key in plan.aliases[_column_key(name)]}
+    return {key for name in names for key in plan.keys_of(name)}
 
 
 def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
@@ -7944,7 +7944,7 @@ def _drafted_amount(fields: dict[str, _Field], plan: _Plan) -> _Field | None:
 
 def _draft_field(name: str, plan: _Plan) -> _Field:
     types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.money_columns, "decimal")
-    keys = plan.aliases.get(_column_key(name), [])
+    keys = plan.keys_of(name)
     blank_is_zero = name in plan.addends and len(plan.addends) > 1
     return _Field(
         name=name,
