@@ -2091,9 +2091,10 @@ class _Ledger:
     def files(self) -> list[str]:
         return self.join(lambda rows: [rows.file] * len(rows.lines))
 
-    def join(self, column_of: Callable[[_Rows], Iterable[_T]]) -> list[_T]:
+    def join(self, column_of: Callable[[_Rows], Iterable[_T]], file: str | None = None) -> list[_T]:
+        """A column of one drop, or of all."""
         column: list[_T] = []
-        for rows in self.parts:
+        for rows in self.parts if file is None else self.parts_by_file[file]:
             column += column_of(rows)
         return column
 
@@ -9666,11 +9667,8 @@ def _find_resendings(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[_
             else rows.ids.unpack()
         )
 
-    def column(of: Callable[[_Rows], Iterable[Any]], file: str) -> list[Any]:
-        return list(chain(*map(of, ledger.parts_by_file[file])))
-
     # A sample of each version spares most pairs the comparison.
-    marks = partial(column, attrgetter("id_hashes") if has_ids else orders_in)
+    marks = partial(ledger.join, attrgetter("id_hashes") if has_ids else orders_in)
     samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
     sampled = set(chain(*samples.values()))
     present = {file: sampled.intersection(marks(file)) for file in drops}
@@ -9679,8 +9677,8 @@ def _find_resendings(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[_
             for new in versions[place:]:
                 if 3 * len(samples[old] & present[new]) <= len(samples[old]):
                     continue
-                orders = column(orders_in, old)
-                dropped = set(orders).difference(column(orders_in, new))
+                orders = ledger.join(orders_in, old)
+                dropped = set(orders).difference(ledger.join(orders_in, new))
                 if 2 * len(dropped) < len(set(orders)):
                     rows = compress(ledger.spans[old], map(dropped.__contains__, orders))
                     came_back = drops[new].place < drops[old].place
