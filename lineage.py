@@ -9503,9 +9503,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
 
 
 def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Iterator[Finding]:
-    settled = home.hashes_that_ran().union(withdrawn)
-    for night in home.refused(withdrawn):
-        lacking = [entry for entry in night.inputs() if entry["sha256"] not in settled]
+    for night, lacking in home.refused(withdrawn).items():
         cause = (
             f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
             f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(withdrawn)}` "
@@ -9905,21 +9903,20 @@ class _Catalogue:
     def runs(self) -> list[_Event]:
         return [event for event in self.events if not event.is_refused]
 
-    def hashes_that_ran(self) -> set[str]:
-        return {sha256 for event in self.runs() for sha256 in event.drops().values()}
-
-    def refused(self, withdrawn: Collection[str] = ()) -> list[_Event]:
-        """The refused nights that a sum of the kept runs would lack.
+    def refused(self, withdrawn: Collection[str] = ()) -> dict[_Event, list[_NamedHash]]:
+        """The refused nights that a sum of the kept runs would lack, each with the drops it lacks.
 
         So not one whose drops were all kept before, as when --strict refuses `nothing_new`, nor one
         whose drops have been run or withdrawn since.
         """
-        settled = self.hashes_that_ran().union(withdrawn)
-        return [
-            event
+        ran = {sha256 for event in self.runs() for sha256 in event.drops().values()}
+        settled = ran.union(withdrawn)
+        return {
+            event: lacking
             for event in self.events
-            if event.is_refused and not settled.issuperset(event.drops().values())
-        ]
+            if event.is_refused
+            if (lacking := [drop for drop in event.inputs() if drop["sha256"] not in settled])
+        }
 
     def refused_nights_at(self, source: str) -> list[_Event]:
         """Those whose drops were stored in this folder. Equal drops share one."""
