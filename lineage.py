@@ -7212,13 +7212,9 @@ def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tup
 _MAX_VALUES_SHOWN = 20
 
 
-class _DropShare(TypedDict):
+class _DropShare(_NamedHash, _Sum):
     """What one drop adds to the traced number."""
 
-    name: str
-    sha256: str
-    rows: int
-    amount_cents: int
     ledger: NotRequired[dict[str, _Sum]]
     kept_at: NotRequired[str]  # when it was first kept, if it was read from a kept run
 
