@@ -6062,8 +6062,7 @@ def _compare_with_files(
     _check_shop_exists(question.shop, {*ours.ledger.all_shops, *their_amounts})
     report["theirs_cents"] = _money_of(question.shop, their_amounts)
     if theirs.has_shops:
-        changes = _shop_changes(their_amounts, ours.amounts())
-        report["shops"] = [change for change in changes if question.shop in (None, change["shop"])]
+        report["shops"] = _shop_changes(their_amounts, ours.amounts(), question.shop)
         report["level"] = "shop"
     if question.by is not None or (ours.has_ids and theirs.has_ids):
         _compare_orders(report, ours, theirs)
@@ -7416,7 +7415,6 @@ def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -
 
     stages = [old_amounts, *(stage.ledger.amounts() for stage in walk), new_amounts]
     old_total, before, between, after, new_total = (_money_of(shop, stage) for stage in stages)
-    shops = _shop_changes(old_amounts, new_amounts)
     return _Difference(
         ok=True,
         findings=_without_repeats(findings + new_findings),
@@ -7429,7 +7427,7 @@ def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -
             "inputs": between - before,
             "params": after - between,
         },
-        shops=[change for change in shops if shop in (None, change["shop"])],
+        shops=_shop_changes(old_amounts, new_amounts, shop),
         orders=_order_changes(old_run, new_drops, shop),
     )
 
@@ -8157,9 +8155,12 @@ def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | 
     return rebuilt.ledger.amounts() if stored.wrote(rebuilt.output) else stored.read_amounts()
 
 
-def _shop_changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[_ShopChange]:
+def _shop_changes(
+    before: Mapping[str, int], after: Mapping[str, int], only: str | None = None
+) -> list[_ShopChange]:
     """The shops whose money differs, largest difference first."""
-    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in sorted({*before, *after})}
+    shops = sorted({*before, *after}) if only is None else [only]
+    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in shops}
     changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
     return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
 
