@@ -6079,7 +6079,7 @@ def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None
     gaps = list(map(_describe_gap, differing))
     report["findings"] += journal
     report["level"] = "order"
-    report["orders"] = sorted(gaps, key=lambda gap: (-abs(gap["delta_cents"]), gap["order_id"]))
+    report["orders"] = _largest_first(gaps, then_by="order_id")
     report["bridge"] = _build_bridge(gaps)
     report["agreed"] = {
         "orders": counted_orders - len(differing),
@@ -6129,7 +6129,7 @@ def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
         )
         for (cause, detail), parts in _booked_parts(orders).items()
     ]
-    return sorted(steps, key=lambda step: (-abs(step["delta_cents"]), step["cause"]))
+    return _largest_first(steps, then_by="cause")
 
 
 # ---- The two sides -------------------------------------------------------------------------------
@@ -7493,7 +7493,7 @@ def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_O
                 after=list(map(new.row, new_rows)),
             )
             changes.append(change)
-    return sorted(changes, key=lambda order: (-abs(order["delta_cents"]), order["order_id"]))
+    return _largest_first(changes, then_by="order_id")
 
 
 def _orders_with_hashes(ledger: _Ledger, hashes: set[int]) -> dict[str, list[int]]:
@@ -8159,10 +8159,17 @@ def _shop_changes(
     before: Mapping[str, int], after: Mapping[str, int], only: str | None = None
 ) -> list[_ShopChange]:
     """The shops whose money differs, largest difference first."""
-    shops = sorted({*before, *after}) if only is None else [only]
+    shops = {*before, *after} if only is None else [only]
     deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in shops}
     changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
-    return sorted(changes, key=lambda change: -abs(change["delta_cents"]))
+    return _largest_first(changes, then_by="shop")
+
+
+_Change = TypeVar("_Change", bound=_Json)
+
+
+def _largest_first(changes: list[_Change], then_by: str) -> list[_Change]:
+    return sorted(changes, key=lambda change: (-abs(change["delta_cents"]), change[then_by]))
 
 
 # ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
