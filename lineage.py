@@ -3972,7 +3972,7 @@ def _newest_table_metadata(table: str) -> str:
         match = re.fullmatch(_METADATA_NAME, name)
         if match:
             path = os.path.join(folder, name)
-            metadata = _peek_at_document(path) or {}
+            metadata = _peek_at_document(path)
             # A commit that lost a race leaves a second file with the same number.
             ages[path] = (int(match["version"] or -1), str(metadata.get("last-updated-ms")))
             if uuid := metadata.get("table-uuid"):
@@ -8072,7 +8072,7 @@ def _recorded_sources(
 
 
 def _rebuild_as_recorded(
-    stored: _StoredRun, drops: _Path | None, keeps: _Keeps = "watched"
+    stored: _StoredRun, drops: _Path | None, keeps: _Keeps
 ) -> tuple[_Result, list[Finding]]:
     """The result behind a stored output. Raises unless it gives that very output."""
     sources, findings = _recorded_sources(stored, drops)
@@ -10536,11 +10536,12 @@ def _load_document(
     return content
 
 
-def _peek_at_document(path: str) -> dict[str, Any] | None:
+def _peek_at_document(path: str) -> dict[str, Any]:
+    """Empty if it cannot be read."""
     try:
         return _load_document(path, "manifest")
     except (LineageError, OSError):
-        return None
+        return {}
 
 
 # ---- Paths ---------------------------------------------------------------------------------------
