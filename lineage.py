@@ -7351,7 +7351,7 @@ def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
     column = next(filter(ledger.has_column, names), None)
     if column is None:
         remedy = "; --column date=NAME names one" if by == "date" else ""
-        found = _quote_list(ledger.columns, 80) or "no other"
+        found = _quote_list(_distinct([*ledger.plan.required, *ledger.columns]), 80)
         raise _usage_error(
             f"--by {by}: {whose} drops have no such column{remedy}. They have {found}"
         )
@@ -8712,21 +8712,14 @@ def _save_run(
     recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
 
     with _locked(folders + _as_list(files.kept)):
-        home = None if files.kept is None else _Catalogue(files.kept, is_thorough=False)
-        source = _relative_name(batch.folder, files.kept or "")
         context = _describe_context(batch, files, result)
         manifest = _describe_run(result, list(map(recorded_name, contents)), _now(), context)
         if not errors:
             _check_replaceable(files, result.plan)  # again, now that no other run can change them
             findings += _check_surroundings(result, batch, files, manifest["created_at"])
-            if home:
-                findings += _judge_night(home, manifest, result, source)
-        if home and (kinds := rules.refusing_kinds(findings)):
-            arguments = _arguments_of(batch, files, result)
-            _keep_refused(home, result, source, kinds, arguments)
-        elif home:
-            findings += _keep_night(home, manifest, result, source)
-            kept = os.path.join(home.path, manifest["run_id"])
+        if files.kept is not None:
+            findings = _enter_night(result, batch, files, manifest, findings, rules)
+            kept = os.path.join(files.kept, manifest["run_id"])
             files = files._replace(kept=kept)
             context["kept"] = recorded_name(kept)
         findings = rules.judge(findings)
@@ -8735,6 +8728,25 @@ def _save_run(
 
     paths = {role: _path_to_text(path) for role, path in files.by_role().items()}
     return _RunReport(ok=True, findings=findings, manifest=manifest, paths=paths)
+
+
+def _enter_night(
+    result: _Result,
+    batch: _Batch,
+    files: _RunFiles,
+    manifest: _Manifest,
+    findings: list[Finding],
+    rules: _Strictness,
+) -> list[Finding]:
+    """Judge it beside the nights before, and keep it, perhaps as refused. Gives all findings."""
+    home = _Catalogue(str(files.kept), is_thorough=False)
+    source = _relative_name(batch.folder, home.path)
+    if not _stops(findings):
+        findings = [*findings, *_judge_night(home, manifest, result, source)]
+    if kinds := rules.refusing_kinds(findings):
+        _keep_refused(home, result, source, kinds, _arguments_of(batch, files, result))
+        return findings
+    return findings + _keep_night(home, manifest, result, source)
 
 
 def _arguments_of(batch: _Batch, files: _RunFiles, result: _Result) -> list[str]:
@@ -12505,16 +12517,11 @@ _ROW_PIXELS = 64  # a line of text, a remark and a bar
 def _waterfall(bridge: _Bridge, words: _Wording) -> str:
     """Positions are percentages and the text keeps its size, so that it fits any width."""
     first, steps, last = bridge
-    levels = list(accumulate(step.cents for step in [first, *steps]))
-    spread = max(levels) - min(levels) or abs(first.cents) or 1
-    base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
-    low = min(base, *levels)
-    span = max(base, *levels) - low or 1
-    bars = zip([first, *steps, last], pairwise([base, *levels, base]), strict=True)
+    base, edges = _place_bars([step.cents for step in [first, *steps]])
+    bars = zip([first, *steps, last], map(sorted, pairwise(edges)), strict=True)
     cut = f'<rect class="cut" x="{3 if base > 0 else 97}%" y="36" width="4" height="14"/>'
     rows = []
-    for place, (step, ends) in enumerate(bars):
-        left, right = sorted(100 * (level - low) / span for level in ends)
+    for place, (step, (left, right)) in enumerate(bars):
         width = max(right - left, 0.5 if step.cents else 0)
         is_total = step is first or step is last
         amount = words.money(step.cents) if is_total else words.signed(step.cents)
@@ -12535,6 +12542,16 @@ def _waterfall(bridge: _Bridge, words: _Wording) -> str:
     height = len(rows) * _ROW_PIXELS
     svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
     return "\n".join(["<figure>", svg, *rows, f"</svg><figcaption>{axis}</figcaption></figure>"])
+
+
+def _place_bars(amounts: list[int]) -> tuple[int, list[float]]:
+    """Where the axis starts, and the way from there through each level and back, in percent."""
+    levels = list(accumulate(amounts))
+    spread = max(levels) - min(levels) or abs(levels[0]) or 1
+    base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
+    low = min(base, *levels)
+    span = max(base, *levels) - low or 1
+    return base, [100 * (level - low) / span for level in [base, *levels, base]]
 
 
 def _axis_start(lowest: int, spread: int) -> int:
@@ -12802,14 +12819,20 @@ def _parse_words(key: str, words: Any) -> Any:
         return int(last) if re.fullmatch("[-+]?[0-9]{1,30}", last) else last
     if key in _OPTIONS and words == [last] and last.strip() == "none":
         return flag.default
-    if flag.form not in ("pairs", "lists"):
-        return words if flag.form in _REPEATABLE_FORMS else last
+    if flag.form in ("pairs", "lists"):
+        return _parse_pairs(key, words)
+    return words if flag.form in _REPEATABLE_FORMS else last
+
+
+def _parse_pairs(key: str, words: list[str]) -> dict[str, Any]:
+    """Each name has a list of its values, or else its last, however the name is spelled."""
+    flag = _FLAGS[key]
     if not all("=" in word for word in words):
         raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
     pairs = [word.split("=", 1) for word in words]
-    if flag.form == "pairs":
-        return dict(pairs)
-    return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
+    if flag.form == "lists":
+        return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
+    return dict({_column_key(pair[0]): pair for pair in pairs}.values())
 
 
 def _find_overruled_words(arguments: dict[str, Any]) -> Iterator[Finding]:

@@ -197,3 +197,9 @@ def test_contracts_and_conformed_rows_see_filled_cells():
     report = run("1,1,5", header="order_id,qty,amount", **options)
     assert "add_allowed_value" not in kinds(report)
     assert json.loads(Path("rows.jsonl").read_bytes())["shop"] == "x"
+
+
+def test_the_last_fill_of_a_column_wins_however_it_is_spelled():
+    fills = ["--fill", "shop=a", "--fill", "Shop=b", "--fill", "shop=c"]
+    cli("run", write("a.csv", HEADER + "1,,1,5\n"), *fills)
+    assert totals() == {"c": (1, 1, 500)}

@@ -224,3 +224,9 @@ def test_pairs_by_amount_say_when_no_date_chose_them(day, is_read):
     ours("1,a,10,2026-03-01 2,a,10,2026-03-20", header=DATED)
     report = reconcile([f"{day},10"], DAILY, by="amount")
     assert ("No dates" in only(report, "pairs_inferred")["message"]) != is_read
+
+
+def test_a_missing_key_column_is_reported_with_all_that_they_have():
+    ours("1,a,10,2026-03-01", header=DATED)
+    table("ledger.csv", "order_id,amount,memo", "1,10,x")
+    assert '"order_id", "amount", "memo"' in again("--by", "date").err
