@@ -2026,7 +2026,7 @@ _OTHER_SUM = ("repeated_id", "is superseded by rows with another sum, at {}")
 _OVERLAP = ("repeated_id", "is also in another drop, at {}, and both count")
 
 
-_OTHER_FIRST = ("repeated_id", "goes on at {}, and first() knows only the rows of one drop")
+_OTHER_FIRST = ("repeated_id", "has another --key at {}, but first() is true once in each drop")
 
 _EQUAL_ROW = ("repeated_row", "is superseded by an equal row in the same drop, {}")
 _LOST_ZEROS = ("similar_ids", "differs only in leading zeros from the id at {}, and stays apart")
@@ -2261,12 +2261,10 @@ def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
             _settle_duplicates(ledger, duplicates)
     counted = ledger.counted(rows)
     if len(counted) > 1:  # an order counts once in each shop
-        by_shop = _group_by(ledger.shop_at, counted)
-        for shop, in_shop in by_shop.items():
-            ledger.totals[shop]["orders"] -= len(in_shop) - 1
-        for order in by_shop.values() if ledger.plan.params["key"] else [counted]:
-            if len(order) > 1 and ledger.plan.allows_line_items():
-                _note_copies(ledger, order)
+        for shop, times in Counter(map(ledger.shop_at, counted)).items():
+            ledger.totals[shop]["orders"] -= times - 1
+        if ledger.plan.allows_line_items():
+            _note_copies(ledger, counted)
     if len(by_key) > 1 and ledger.plan.amount.uses_first:
         _note_other_firsts(ledger, rows)
 
@@ -2343,18 +2341,23 @@ def _note_clash(ledger: _Ledger, clash: tuple[str, str], row: int, rival: int) -
 
 def _note_copies(ledger: _Ledger, rows: list[int]) -> None:
     """An order that has 0 throughout, as with free shipping, shows nothing either way."""
-    for name, cents in ledger.addends.items():
-        figures = set(_look_up_all(rows, cents))
-        if figures != {0}:
+    orders = [rows]
+    if ledger.plan.params["key"]:  # then another shop or drop may use the id for another order
+        orders = list(
+            _group_by(lambda row: (ledger.shop_at(row), ledger.files[row]), rows).values()
+        )
+    for order, (name, cents) in product(orders, ledger.addends.items()):
+        figures = set(_look_up_all(order, cents))
+        if len(order) > 1 and figures != {0}:
             ledger.copying_orders[name][len(figures) == 1] += 1
-            ledger.copies[name].extend(rows[1:] if len(figures) == 1 else ())
+            ledger.copies[name].extend(order[1:] if len(figures) == 1 else ())
 
 
 def _note_other_firsts(ledger: _Ledger, rows: list[int]) -> None:
-    """Under a --key, a later drop may add to an order, or correct only a part of it."""
+    """A --key may tell apart the items of one order, or two orders that share an id."""
     for *earlier, last in _group_by(ledger.shop_at, rows).values():
         for row in ledger.counted(earlier):
-            if ledger.files[row] != ledger.files[last]:
+            if ledger.key_at(row) != ledger.key_at(last):
                 _note_clash(ledger, _OTHER_FIRST, row, last)
 
 
@@ -2561,12 +2564,11 @@ class _Sieve:
                     self.faults[index].append(fault)
                     self.fates[index] = _REJECTED
 
-    def mark_first_rows(self, *identity: list[str]) -> list[bool]:
+    def mark_first_rows(self, orders: Sequence[Any]) -> list[bool]:
         """Whether each is its order's first row that counts or, if none does, its very first.
 
         So an order that is left out whole has its whole money under its fate.
         """
-        orders = list(zip(*identity, strict=True))
         firsts: dict[Any, int] = {}
         for index in [*_places_of(_COUNTED, self.fates), *range(len(orders))]:
             firsts.setdefault(orders[index], index)
@@ -2587,10 +2589,9 @@ def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
     summer = _with_merged_cells_once(calculator, plan.amount)
     if plan.amount.uses_first:
         sieve.reject_faulty(_money_in_any_place(table, plan))
-        # A --key may tell apart the orders of two shops, or only the items of one order.
-        by_key = sieve.mark_first_rows(ids.values, *key_texts)
-        by_shop = sieve.mark_first_rows(ids.values, shops.unpack()) if keys else by_key
-        summer.first_rows = list(map(mul, by_key, by_shop))
+        # Under a --key, an order is what the output counts as one: an id in a shop.
+        orders = list(zip(ids.values, shops.unpack(), strict=True)) if keys else ids.values
+        summer.first_rows = sieve.mark_first_rows(orders)
     money = summer.minor_units(plan.amount, plan.params["round"])
     sieve.reject_faulty(money)
     bad_subtotals = (index for index in sieve.faults if table.lines[index] in table.subtotals)
@@ -2827,7 +2828,8 @@ def _without_footers(table: _Table, plan: _Plan) -> _Table:
     subtotals = _find_subtotals(table, plan)
     for line, rows in subtotals.items():
         suspects[line] = _is_sum_of(rows)
-    if table.lines and re.search(_TOTAL_LABEL, _fold(table.column(plan.roles["order_id"])[-1])):
+    last_id = _fold("".join(table.column(plan.roles["order_id"])[-1:]))
+    if re.search(_TOTAL_LABEL, last_id) and not re.search(r"\d", last_id):
         suspects.setdefault(table.lines[-1], "has the label of a total for an id")
     return table._replace(
         footers=list(footers), subtotals=subtotals, suspects=suspects, findings=findings
@@ -2862,8 +2864,8 @@ def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dic
             if own and (footers or _may_be_a_total(own, above)):
                 figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
                 suspects.setdefault(line, f"may be a totals row: it says {figures}")
-    if plan.version < "1.2" and footers and table.lines[-1] not in footers:
-        # It judged only the last row, which was surely wrong only of one that has a label.
+    if plan.version < "1.2" and footers and max([table.lines[-1], *table.broken]) not in footers:
+        # It took only the last line for a total. To count another was wrong if that has a label.
         sure = (line for line in footers if _has_total_label(table, bisect_left(table.lines, line)))
         return {line: footers[line] for line in [*marked, *sure]}, suspects
     return footers, suspects
@@ -2873,7 +2875,7 @@ def _may_be_a_total(own: int, above: list[int]) -> bool:
     """It is the sum of too few rows to be sure, or lies beyond them all."""
     if len(above) < 2:
         return False
-    return own == sum(above) or own > max(above) or -own > max(map(abs, above))
+    return own == sum(above) or own > max(0, *above) or -own > max(map(abs, above))
 
 
 def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
@@ -2894,9 +2896,7 @@ def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
         unfilled = term.parts[0] if term.compute is _filled_result else term
         columns.append(_Calculator(end, plan).read(unfilled, "text").values)
     upwards = range(-1, -1 - len(end.lines), -1)
-    closing = list(takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards))
-    if len(closing) == len(end.lines):  # a blank is usual here, and sets only the last row apart
-        del closing[1:]
+    closing = takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards)
     return sorted(len(table.lines) + at for at in closing)
 
 
@@ -2914,14 +2914,14 @@ def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
 
 
 def _amounts_a_total_may_sum(calculator: _Calculator, index: int) -> Iterator[_Numbers]:
-    """The first money column in which this row has more than 0, and then what is computed."""
+    """The first money column in which this row has more than 0. With a label, also the net."""
     table, plan = calculator.table, calculator.plan
     columns = [table.column_once(name, table.merged_in(name)) for name in plan.money_columns]
     cells = next((cells for cells in columns if re.search("[1-9１-９]", cells[index])), columns[0])
     written = _parse_numbers(cells[: index + 1], _money_notation(plan))
     if index not in written.faults:
         yield written
-    if plan.amount.parts and not table.merged:
+    if plan.amount.parts and not table.merged and _has_total_label(table, index):
         money = calculator.minor_units(plan.amount, "half-up")
         if money.values[index] and index not in money.faults:
             yield _Numbers(money.values, money.scale, dict.fromkeys(money.faults, ""))
@@ -3069,20 +3069,8 @@ class _Term:
         own = (pair for one, other in sides for pair in product(one.summed, other.summed))
         return _distinct([*own, *_gathered(self._reaching_parts(), "products")])
 
-    @cached_property
-    def summands(self) -> list[str]:
-        """The columns that also count by themselves, as a does in a * (1 + b). "" is a figure."""
-        if self.value is mul:
-            sides = permutations(self.parts)
-            return _gathered((one for one, other in sides if "" in other.summands), "summands")
-        if self._reaching_parts() or self.value == (0, 0):
-            return _gathered(self._reaching_parts(), "summands")
-        return self.summed or [""]
-
     def factors_of(self, column: str) -> set[str]:
-        """The columns without which it counts for nothing, as a price does without a qty."""
-        factors = {other for own, other in self.products if own == column}
-        return set() if column in self.summands else factors
+        return {other for own, other in self.products if own == column}
 
     def _reaching_parts(self) -> Sequence[_Term]:
         """A test or a divisor only steers the result."""
@@ -3186,9 +3174,7 @@ class _Calculator:
         else:
             numbers = texts.taking(_parse_numbers(cells, money._replace(is_wary=False)), term)
         faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
-        if (
-            reading == "test"
-        ):  # text that is no number is true, unless it is a sheet's or JSON's false
+        if reading == "test":  # text that is no number is true, but for a sheet's or JSON's false
             true = [at for at in faults if _fold(cells[at]) != "false"]
             return _Computed(_with_values_at(true, 1, numbers.values), texts.faults)
         return numbers._replace(faults=faults)
@@ -6429,14 +6415,18 @@ def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Ite
     their_ids |= {cell: [known[orders[0]]] for cell, orders in joins.items()}
     keys = _keys_of_groups(joins.values(), known)
     for side, found in ((ours, our_ids), (theirs, their_ids)):
-        labels = {cell: keys.get(_fold_id(ids[0]), "+".join(ids)) for cell, ids in found.items()}
+        labels = {
+            cell: keys.get(_fold_id(ids[0]), "+".join(_distinct(ids)))
+            for cell, ids in found.items()
+        }
         side.labels = list(map(labels.get, side.labels, side.labels))
 
     by_id = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids)
     clashes = [cells for cells in by_id.values() if len(cells) > 1]
     # A year or a count in every memo may also be an id of ours, and then it links them all.
     joined = {frozenset(orders) for orders in joins.values() if len(orders) > 1}
-    links = [order for order, times in Counter(chain(*joined)).items() if times > 2]
+    times = Counter(chain(*joined))
+    links = [order for order in times if times[order] > 2]  # two transfers may well share one
     clashes += [key.split("+") for key in sorted(set(_look_up_all(links, keys)))]
     if clashes:
         cause = (
@@ -6461,16 +6451,22 @@ def _find_joins(
 ) -> dict[str, list[str]]:
     """Our orders in each cell that has several ids. A date in a memo may be one, but is no order.
 
-    A row that is left out joins none that this side counts, or it would hide their differences.
+    An excluded row, as of another account, joins no orders that this side counts: it would hide
+    their differences. If it names only such orders, it goes with the first.
     """
+    ledger = side.ledger
     several = {cell: _distinct(map(_fold_id, ids)) for cell, ids in found.items() if len(ids) > 1}
-    counted = set(compress(side.labels, side.counted_mask(None))) if several else set()
+    included = {
+        side.labels[row]
+        for row in _indexes_of(several, side.labels)
+        if ledger.fates[row] != _EXCLUDED and not ledger.is_marked(row, "excluded")
+    }
+    counted = compress(side.labels, side.counted_mask(None)) if several.keys() - included else ()
     booked = {_fold_id(order) for cell in counted for order in found.get(cell, [])}
     joins = {}
     for cell, ids in several.items():
-        orders = [order for order in ids if order in known]
-        free = [order for order in orders if cell in counted or order not in booked]
-        if orders:
+        if orders := [order for order in ids if order in known]:
+            free = [order for order in orders if cell in included or order not in booked]
             joins[cell] = free or orders[:1]
     return joins
 
@@ -6525,7 +6521,8 @@ def _pattern_for(ids: Collection[str]) -> str:
     longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
     choices = "|".join(run.join(map(re.escape, shape)) for shape in longest_first)
     if choices == run:  # a bare number, which must not be a part of a date or a time
-        return f"(?<!{varying})(?<!\\d[-/.:年月]){run}(?!{varying}|[-/.:年月]\\d|日)"
+        before, after = r"(?<!\b\d[-/.:])(?<!\b\d\d[-/.:])", r"[-/.:]\d\d?(?!\d)|[年月日년월일]"
+        return f"(?<!{varying}){before}{run}(?!{varying}|{after})"
     return f"(?<!{varying})(?:{choices})(?!{varying})"
 
 
@@ -6918,7 +6915,7 @@ def _repeated(order: _Order) -> Iterator[_Part]:
 def _refund(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
         refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
-        if not all(_is_called_a_deduction(half.ledger, row) for row in refunds):
+        if refunds and not _are_called_deductions(half, refunds):
             yield half.part("refund", half.ledger.money(refunds), refunds)
 
 
@@ -6929,9 +6926,13 @@ _DEDUCTION = r"""(?x)
 """
 
 
-def _is_called_a_deduction(ledger: _Ledger, row: int) -> bool:
-    cells = (cell for name in ledger.columns for cell in ledger.cells_at(name, [row]))
-    return bool(re.match(_DEDUCTION, _fold(" ".join(cells)).replace("_", " ")))
+def _are_called_deductions(half: _Half, rows: list[int]) -> bool:
+    """In cells that not all rows of the order share, as they do a customer's name."""
+    words = dict.fromkeys(half.counted, "")
+    for detail, some in _split_by_each_column(half.ledger, half.counted):
+        for row in some:
+            words[row] += f" {detail.partition('=')[2]}"
+    return all(re.match(_DEDUCTION, _fold(words[row]).replace("_", " ")) for row in rows)
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
@@ -9098,7 +9099,9 @@ def _unusual_rows(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
     changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
     noise = median(changes) if len(changes) >= _WEEK else 0.15
     # A few rows vary more, by the square root of their number, unless this feed's never have.
-    scatter = median(abs(new - old) * exp(new / 2) for old, new in pairwise([0, *logs.values()]))
+    # The factors were fitted on simulated feeds, for about one false night in 120.
+    jumps = [abs(new - old) * exp(new / 2) for old, new in pairwise(logs.values())]
+    scatter = median(jumps or [0])
     by_chance = min(max(2, 5 * scatter), 3.3) * exp(-middle / 2)
     leeway = max(0.36 + noise / 2, 3.5 * noise - 0.15, by_chance)
     low = int(exp(middle - leeway))
@@ -9148,12 +9151,12 @@ def _absent_shops(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
 
 
 def _missed_days(now: str, usual: list[_Figures], events: list[_Event]) -> Iterator[str]:
-    """By the time that has passed, since a run near midnight may fall on either day."""
+    """A run may be two hours late, and so fall on the other side of midnight."""
     from datetime import datetime, timedelta
 
     last = max((event.kept_at for event in events if event.kept_at <= now), default=now)
-    days = round((datetime.fromisoformat(now) - datetime.fromisoformat(last)) / timedelta(days=1))
-    gap = range(_day_number(last) + 1, _day_number(now))[: max(days - 1, 0)]
+    passed = datetime.fromisoformat(now) - datetime.fromisoformat(last) - timedelta(hours=2)
+    gap = range(_day_number(last) + 1, _day_number(now))[: max(passed.days, 0)]
     if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
         yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
 
@@ -9731,20 +9734,21 @@ def _find_doubtful_winners(
 
 
 def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[Finding]:
-    """The drops of nights with other options are read once more, under those."""
-    today = result.plan.params
     readings = _last_readings(nights)
-    then_of = {sha256: _with_period_of(today, one.params) for sha256, one in readings.items()}
-    drops = [drop for drop in result.drops if drop.input["sha256"] in readings]
-    for group in _group_by(lambda drop: repr(then_of[drop.input["sha256"]]), drops).values():
-        then = then_of[group[0].input["sha256"]]
-        changed = list(_read_otherwise(group, then, today))
+    sources = [drop.source for drop in result.drops if drop.source.sha256 in readings]
+    reading_of = {source.name: readings[str(source.sha256)] for source in sources}
+    for group in _group_by(lambda source: repr(reading_of[source.name].params), sources).values():
+        night = reading_of[group[0].name].params
+        # A period is compared only if both have one, and then it is today's.
+        today = result.plan.params | {"period": night["period"] and result.plan.params["period"]}
+        then = _with_period_of(today, night)
+        changed = list(_read_both_ways(group, then, today))
         if not changed:
             continue
         olds, news = zip(*changed, strict=True)
-        before, now = (sum(_shop_amounts(side).values()) for side in (olds, news))
+        before, now = (_shop_amounts(side).total() for side in (olds, news))
         where = ", in other shops" if before == now else ""
-        days = _distinct(readings[drop.input["sha256"]].kept_at[:10] for drop in news)
+        days = _distinct(reading_of[drop.source.name].kept_at[:10] for drop in news)
         cause = (
             f"the drops of {_quote_list(days, 20)} held {_money(before, then['decimals'])} as "
             f"their nights read and filtered them (amount_cents {before}), and hold "
@@ -9755,17 +9759,17 @@ def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[
         yield _with_size(finding, sum(drop.input["rows"] for drop in news), now - before)
 
 
-def _read_otherwise(
-    drops: list[_Drop], then: _Params, today: _Params
+def _read_both_ways(
+    sources: list[_Source], then: _Params, today: _Params
 ) -> Iterator[tuple[_Drop, _Drop]]:
     """Each drop whose money differs, as read then and today."""
     if then | {"duplicates": today["duplicates"], "bom": today["bom"]} == today:
         return
     try:
-        olds, _ = _read_drops([drop.source for drop in drops], _make_plan(then), "sum", None)
-    except LineageError:  # its options do not go with today's period
+        olds, news = (_build(sources, _make_plan(params)).drops for params in (then, today))
+    except LineageError:  # such as for a time zone that this machine lacks
         return
-    for old, new in zip(olds, drops, strict=True):
+    for old, new in zip(olds, news, strict=True):
         if not _stops(old.findings) and _shop_amounts([old]) != _shop_amounts([new]):
             yield old, new
 
@@ -9850,12 +9854,14 @@ class _Event:
         return any(_own_name(name) != name for name in self.drops())
 
     def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
-        folder = os.path.join(self.folder, "drops")
-        names = [name for name, sha256 in self.drops().items() if sha256 not in withdrawn]
-        drops = [_resolve_name(folder, name) for name in names]
+        from glob import escape
+
+        arguments = self.line.get("arguments", [])
+        globs = [escape(name) for name, sha256 in self.drops().items() if sha256 not in withdrawn]
+        if len(globs) < len(self.drops()):
+            arguments = [*takewhile("--glob".__ne__, arguments), *_spell("glob", globs)]
         flags = ["--keep", self.home.path, "--out", f"night-{self.kept_at[:10]}.csv"]
-        paths = [folder] if len(names) == len(self.drops()) else drops
-        return _shell_command("run", *paths, *flags, *self.line.get("arguments", []))
+        return _shell_command("run", os.path.join(self.folder, "drops"), *flags, *arguments)
 
 
 class _Catalogue:

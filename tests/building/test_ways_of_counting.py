@@ -143,3 +143,12 @@ def test_a_warning_on_a_column_gives_that_columns_money():
 def test_a_total_that_depends_on_how_parts_round_is_not_given_as_exact():
     outcome = run(FEES + "1,a,1,10.00,-0.305\n", "--subtract", "fee", "--round", "half-up")
     assert "would be about 9." in only(outcome.json, "double_negative")["message"]
+
+
+def test_ids_that_start_again_in_each_drop_repeat_no_total():
+    for month in (1, 2):
+        rows = "".join(f"S{n},a,1,{10 * n},{month}\n" for n in (1, 2, 3))
+        outcome = run(
+            f"order_id,shop,qty,amount,m\n{rows}", *SUM, "--key", "m", name=f"{month}.csv"
+        )
+    assert (counted(outcome), warnings(outcome)) == (12000, [])

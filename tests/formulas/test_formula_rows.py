@@ -232,13 +232,14 @@ def test_workers_and_pieces_change_nothing(once, has_header, jobs, monkeypatch):
         ("7,a,1,1,100,pen,\n7,a,1,2,100,ink,\n", "kind", 100 + 1 + 2),
         ("7,a,1,1,100,east,\n7,b,1,2,100,west,\n", "kind", 101 + 102),
         ("7,a,1,1,100,,\n7,b,1,2,100,,\n", "shop", 101 + 102),
-        ("7,a,1,1,100,pen,\n7,b,1,2,100,pen,\n", "kind", 100 + 1 + 2),
+        ("7,a,1,1,100,pen,\n7,b,1,2,100,pen,\n7,b,1,4,100,ink,\n", "kind", 101 + 102 + 4),
     ],
-    ids=["items", "stores", "shops", "one order in two shops"],
+    ids=["items", "stores", "shops", "items in two shops"],
 )
 def test_a_key_makes_another_first_only_in_another_shop(rows, key, units):
     outcome = run(POSTED + rows, "--duplicates", "sum", "--key", key, *ONCE)
     assert counted(outcome) == 100 * units
+    assert ("first()" in outcome.err) == ("ink" in rows)  # the key may mean two orders
     assert cli("probe", "shops.csv", "--json").json["undeclared"] == []
 
 

@@ -266,3 +266,13 @@ def test_a_rerun_takes_the_place_of_each_night_that_had_its_bytes():
     assert listed("kept_at") == [moment(night).isoformat() for night in (1, 2, 3, 4)]
     units, warned = total(currency_sign="€")
     assert (units, "came_back" in warned) == (20, True)
+
+
+def test_the_drops_that_are_not_withdrawn_run_under_their_own_names():
+    write("drops/east/a[1].csv", HEADER + "8,,1,40\n")
+    refuse(1, BAD, "--glob", "*/*.csv", "--fill", "shop={folder}", name="west/b.csv")
+    keep(2, {9: 10}, "west/b.csv", paths="other", glob="*/*.csv")
+    write("kept/.withdrawn", short_hash(BAD))
+    with at(5):
+        assert typed(refusal().split("`")[1]).code == 0
+    assert money("night-2026-01-01.csv") == {"east": 40}

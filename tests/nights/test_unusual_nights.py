@@ -222,3 +222,8 @@ def test_a_run_that_slips_past_midnight_misses_no_day(steady):
     assert unusual(15, hour=23) == []
     assert unusual(17, hour=0) == []
     assert unusual(19, hour=0)
+
+
+def test_a_run_in_the_afternoon_does_not_hide_the_missed_night_after_it(steady):
+    assert unusual(14, hour=15) == []
+    assert unusual(16)

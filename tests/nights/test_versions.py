@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import FIXTURES, HEADER, cli, kinds, only, rewrite, sized, snapshot, write
 from nights import LOG, drop, folder, keep, listed, moment, money, warnings
+from workbooks import write_workbook
 
 import lineage
 
@@ -423,3 +424,19 @@ def test_resent_gives_the_total_that_its_lines_lead_to(duplicates):
     write(WITHDRAWN, "\n".join(re.findall("`(.*?)`", message)))
     summed(duplicates=duplicates)
     assert money() == {"a": 25 + 300 + 4000}
+
+
+def test_read_otherwise_though_its_night_could_not_have_read_todays_period():
+    keep(
+        1, "order_id,shop,qty,amount,net,paid\n1,a,1,1000,9,2026-03-01\n", columns={"amount": "net"}
+    )
+    report = summed(period="2026-03", let="order_date = paid")
+    assert size(only(report, "read_otherwise")) == (1, 100000 - 900)
+
+
+def test_merged_money_is_not_read_otherwise():
+    rows = [["order_id", "shop", "qty", "amount"], ["1", "a", 1, 90], ["2", "a", 1]]
+    Path("drops").mkdir()
+    write_workbook("drops/a.xlsx", {"s": rows}, merged=["D2:D3"])
+    keep(1, glob="*.xlsx")
+    assert "read_otherwise" not in kinds(summed(bad_rows="skip"))

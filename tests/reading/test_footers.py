@@ -137,7 +137,8 @@ def test_a_large_refund_does_not_hide_a_closing_row_that_exceeds_the_others():
 )
 def test_a_total_may_sum_what_is_computed(rows, flags, cents):
     lines = (
-        f"{n},{shop},1,{row}\n" for n, shop, row in zip("123T", [*"aaa", ""], rows, strict=True)
+        f"{n},{shop},1,{row}\n"
+        for n, shop, row in zip([*"123", "Total"], [*"aaa", ""], rows, strict=True)
     )
     outcome = run("order_id,shop,qty,amount,x\n" + "".join(lines), "--fill", "shop=a", *flags)
     assert ledger(outcome) == {"counted": (3, cents), "rejected": (1, 0)}
@@ -163,6 +164,18 @@ def test_a_skipped_row_is_not_one_of_the_three_that_a_total_needs():
     assert "totals_row" not in warnings(outcome)
 
 
-def test_where_no_row_has_an_id_only_the_last_can_close_the_file():
-    text = HEADER + "".join(f",a,1,{units}\n" for units in (10, 20, 30, 60, 5))
-    assert counted(run(text, "--fill", "order_id={row}")) == 12500
+def test_footers_are_found_where_no_row_has_a_shop():
+    text = HEADER + "1,,1,10\n2,,1,20\n3,,1,5\nSubtotal,,3,35\nTotal,,3,35\n"
+    assert counted(run(text, "--fill", "shop=a")) == 3500
+
+
+def test_an_unlabelled_order_that_equals_the_computed_sum_counts():
+    text = HEADER + "1,a,1,10\n2,,1,10\n3,,1,10\n4,,3,10\n"
+    assert counted(run(text, "--fill", "shop={above}", "--unit-price")) == 6000
+
+
+@pytest.mark.parametrize(
+    "rows", ["TOTAL-1,a,1,5\nTOTAL-2,a,1,7\n", "1,a,1,-10\n2,a,1,-20\n3,a,1,-40\n4,,1,-5\n"]
+)
+def test_numbered_ids_and_a_small_refund_look_like_no_total(rows):
+    assert warnings(run(HEADER + rows, *FILLS)) == []

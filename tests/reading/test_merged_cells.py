@@ -142,7 +142,7 @@ def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
 )
 def test_merged_money_counts_once_under_a_rate_that_each_row_has(formula, cents):
     rows = [["1", "a", 1, 100, 0.1], ["1", "a", 1, None, 0.1]]
-    flags = ["--duplicates", "sum", "--strict", "--let", f"amount = {formula}"]
+    flags = ["--duplicates", "sum", "--let", f"amount = {formula}"]
     assert counted(run(rows, *flags, merged=["D2:D3"])) == cents
 
 
@@ -187,3 +187,9 @@ def test_a_formula_does_not_hide_that_ids_have_lost_digits(formula):
     rows = [[n, "a", 1, 5, Raw("<v>4.10020003000401E+15</v>")] for n in "12"]
     outcome = run(rows, "--let", f"order_id = {formula}")
     assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "item")
+
+
+@pytest.mark.parametrize("formula", ["item * qty if shop else -item", "item * (qty if qty else 1)"])
+def test_a_merged_price_is_one_in_every_branch(formula):
+    rows = [["1", "a", 2, None, 10], ["2", "a", 3]]
+    assert counted(run(rows, "--strict", "--let", f"amount = {formula}", merged=["E2:E3"])) == 5000

@@ -243,3 +243,9 @@ def test_a_journals_accounts_are_listed_and_not_its_two_sides():
     entry = ["10,D,Bank", "-9,C,Sales", "-1,C,VAT"]
     report = reconcile([f"{n},a,{line}" for n in "123" for line in entry], f"{PLAIN},dc,勘定科目")
     assert '"Sales" -27.00' in only(report, "balanced_journal")["message"]
+
+
+def test_a_customers_name_makes_no_refund_a_discount():
+    ours(["1,a,50,Discount Tyres"], header=KINDS)
+    report = reconcile(["1,a,50,Discount Tyres", "1,a,-20,Discount Tyres"], KINDS)
+    assert gaps(report) == [("refund", 2000)]

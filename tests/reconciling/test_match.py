@@ -287,3 +287,27 @@ def test_the_column_that_is_in_use_is_not_offered_as_the_key():
     ours("1,a,10 2,a,20 3,a,30", key=["shop"])
     found = kinds(reconcile("1,x,10 2,y,20 3,z,30"))
     assert ("few_matches" in found, "key_found" in found) == (True, False)
+
+
+def test_a_memo_may_name_twice_an_order_that_we_lack():
+    ours("1001,a,10")
+    rows = ["1001,10", "Order 1009,50", "Refund 1009 (order 1009),-50"]
+    assert reconcile(rows, MEMO, match=r"\d{4}")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [([], [("their_left_out", 1200)]), (["account == 'Sales'"], [("amount", 600)] * 2)],
+)
+def test_a_balance_of_the_next_month_joins_unless_it_is_excluded_too(where, expected):
+    ours("SO-1,a,10 SO-2,a,11")
+    rows = ["SO-1,4,2026-03-01,Sales", "SO-2,5,2026-03-01,Sales", "SO-1 SO-2,12,2026-04-01,Bank"]
+    header = f"{MEMO},order_date,account"
+    assert gaps(reconcile(rows, header, match=SO, period="2026-03", where=where)) == expected
+
+
+def test_a_number_after_a_year_and_a_slash_is_found():
+    ours([f"{n},a,10" for n in range(1001, 1005)])
+    rows = [f"J{n}x,INV 2026/{n},10" for n in range(1001, 1005)]
+    note = only(reconcile(rows, "order_id,memo,amount"), "key_found")
+    assert again(*note["arguments"]).code == 0
