@@ -2656,19 +2656,18 @@ def _sum_rows(
     shops: _CodedTexts, qtys: list[int], cents: list[int], fates: bytearray
 ) -> tuple[list[tuple[str, int, int, int]], list[int]]:
     """By shop and by fate. Workers do this, to spare the one process that holds the ledger."""
-    rows = [0] * len(shops.values)
-    qty_sums = rows.copy()
-    cent_sums = rows.copy()
+    qty_sums = [0] * len(shops.values)
+    amounts: list[list[int]] = [[] for _ in shops.values]
     by_fate = [0] * len(_FATES)
     for code, qty, amount, fate in zip(shops.codes, qtys, cents, fates, strict=True):
         if fate:
             by_fate[fate] += amount
         else:
-            rows[code] += 1
             qty_sums[code] += qty
-            cent_sums[code] += amount
+            amounts[code].append(amount)
+    cent_sums = list(map(sum, amounts))
     by_fate[_COUNTED], by_fate[_REJECTED] = sum(cent_sums), 0
-    return list(zip(shops.values, rows, qty_sums, cent_sums, strict=True)), by_fate
+    return list(zip(shops.values, map(len, amounts), qty_sums, cent_sums, strict=True)), by_fate
 
 
 def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
@@ -2727,14 +2726,18 @@ def _with_days(rows: _Rows, calculator: _Calculator) -> _Rows:
         return rows
     column = plan.roles["date"]
     rows = rows._replace(days=set(calculator.read(plan.term(column), "day").values))
-    if plan.params["timezone"] and not plan.params["source_timezone"]:
-        cells = calculator.texts(column).values
-        return rows._replace(offsets=_have_offsets(cells, _calendar_of(plan)))
-    return rows
+    if not plan.params["timezone"] or plan.params["source_timezone"]:
+        return rows
+    cells = calculator.texts(column).values
+    offsets = _have_offsets(cells[:1], _calendar_of(plan))  # one offset shows that the zone is used
+    if not any(offsets):
+        offsets = _have_offsets(cells, _calendar_of(plan))
+    return rows._replace(offsets=offsets)
 
 
 _MAX_SHORT_ID = 18
-_LINES_AS_DIGITS = bytes(10 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
+# A line break becomes a comma, and any other byte a digit.
+_LINES_AS_DIGITS = bytes(44 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
 
 
 def _hash_ids(ids: list[str]) -> array[int]:
@@ -2754,12 +2757,12 @@ def _pack_hashes(hashes: Iterable[int], size: int) -> array[int]:
 
 def _hash_short_ids(stems: list[str]) -> array[int] | None:
     lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
-    if not lines or not lines.isascii() or "\n10" in lines or lines.count("\n") != len(stems):
+    if not lines or not lines.isascii() or "\n10" in lines:
         return None
     try:
-        numbers = _parse_digit_lines(lines[1:].encode().translate(_LINES_AS_DIGITS))
+        numbers = _parse_integers(lines[1:].encode().translate(_LINES_AS_DIGITS))
         return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
-    except (struct.error, ValueError):  # a long id after all
+    except (struct.error, ValueError):  # an id is long after all, or has a line break
         return None
 
 
@@ -10933,7 +10936,7 @@ def _calendar_of(plan: _Plan) -> _Calendar:
 def _have_offsets(cells: list[str], calendar: _Calendar) -> set[bool]:
     """Whether the cells that hold a time of day have one. A cell of each shape is enough."""
     offsets = set()
-    for cell in dict(zip(_shapes_of(cells), cells, strict=False)).values():
+    for cell in {cell.encode().translate(_DIGITS_TO_ZERO): cell for cell in cells}.values():
         try:
             moment, has_clock = _parse_time(cell, calendar)
         except ValueError:
@@ -11252,7 +11255,7 @@ _TO_NARROW = {
 }
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-
+_LINES_TO_COMMAS = bytes.maketrans(b"\n", b",")
 _NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
 
 _NUMBER = r"""(?x)
@@ -11322,15 +11325,15 @@ def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
     if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
         return None
     forms = {shape: form for shape in distinct if (form := _read_shape(shape, notation))}
-    digits = lines.translate(None, _NO_DIGITS)
+    digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
     odd = list(_indexes_of(distinct - forms.keys(), shapes)) if len(forms) < len(distinct) else []
-    if any(form.is_grouped for form in forms.values()) and b"\n0" in b"\n" + digits:
-        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b"\n")))  # 0,123 is no group
+    if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
+        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b",")))  # 0,123 is no group
     others = _parse_each_number(_look_up_all(odd, cells), notation)
 
     scale = max([others.scale, *(form.scale for form in forms.values())])
     factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
-    values = _parse_digit_lines(b"0" + digits.replace(b"\n", b"\n0") if odd else digits)
+    values = _parse_integers(b"0" + digits.replace(b",", b",0") if odd else digits)
     if set(factors.values()) - {1}:
         values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
     for index, value in zip(odd, others.values, strict=True):
@@ -11359,13 +11362,9 @@ def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
     return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
 
 
-def _shapes_of(cells: list[str]) -> list[bytes]:
-    """With 0 for each digit. A cell that holds a line break gives two."""
-    return "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
-
-
 def _distinct_shapes(cells: list[str]) -> set[bytes]:
-    shapes = _shapes_of(cells)
+    """With 0 for each digit. A cell that holds a line break would give two."""
+    shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
     return set(shapes) if len(shapes) == len(cells) else {b"\n"}  # which fits nothing
 
 
@@ -11373,12 +11372,12 @@ def _all_match(pattern: bytes, shapes: set[bytes]) -> bool:
     return all(re.fullmatch(pattern, shape) for shape in shapes)
 
 
-def _parse_digit_lines(lines: bytes) -> list[int]:
-    """json reads them in half the time that int takes, but refuses a leading zero."""
+def _parse_integers(digits: bytes) -> list[int]:
+    """Such as 12,5. json reads them in half the time that int takes, but refuses a leading zero."""
     try:
-        return cast(list[int], json.loads(b"[%b]" % lines.replace(b"\n", b",")))
+        return cast(list[int], json.loads(b"[%b]" % digits))
     except ValueError:
-        return list(map(int, lines.split()))
+        return list(map(int, digits.split(b",")))
 
 
 def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:

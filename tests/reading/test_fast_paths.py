@@ -67,6 +67,8 @@ def test_an_id_has_one_hash_whatever_stands_beside_it():
         "x" * 30 + "#",
         "注#",
         "a\n#",
+        "#\n\n#",
+        "#\n",
     ]
     for _ in range(400):
         chosen = rng.sample(shapes, rng.randint(1, 2))
