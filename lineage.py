@@ -9944,9 +9944,10 @@ class _Catalogue:
         }
 
     def refused_nights_at(self, source: str) -> list[_Event]:
-        """Those whose drops were stored in this folder. Equal drops share one."""
+        """Those whose drops were stored in this folder, each by its last try."""
         events = self.events if source.startswith(_REFUSED) else []
-        return [event for event in events if event.is_refused and event.run_id in source]
+        tries = (event for event in events if event.is_refused and event.run_id in source)
+        return list({event.day: event for event in tries}.values())
 
     def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:
         """Where the newest kept run that has them should hold the bytes with these hashes."""

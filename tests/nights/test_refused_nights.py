@@ -160,6 +160,14 @@ def test_retries_store_the_bytes_once():
     assert refused() == []
 
 
+def test_a_rerun_is_listed_once_for_each_night_however_often_it_was_tried():
+    for night in (1, 1, 1, 2):
+        refuse(night, BAD)
+    assert rerun(3, SKIP).code == 0
+    assert listed("kept_at") == [moment(1).isoformat(), moment(2).isoformat()]
+    assert total(bad_rows="skip")[0] == 20 + 300
+
+
 def test_trace_finds_the_refused_night_that_had_a_file():
     keep(1, {1: 10})
     refuse(2, BAD)
