@@ -93,7 +93,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, cached_property, lru_cache, partial, reduce, wraps
+from functools import cache, cached_property, lru_cache, partial, wraps
 from itertools import (
     accumulate,
     chain,
@@ -143,7 +143,7 @@ from typing import (
     is_typeddict,
 )
 
-__version__ = "1.2.0"
+__version__ = "2.0.0"
 __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify"]
 
 
@@ -154,7 +154,8 @@ __all__ = ["Finding", "LineageError", "digest", "probe", "run", "trace", "verify
 #     {"kind": "bad_row", "severity": "stop", "message": 'a.csv:3: amount "n/a" is not a number'}
 #
 # Scripts rely on a finding's kind and keys, never on its words. Its message stands alone: it gives
-# the place and what was seen, with figures, and never recommends a way of counting money.
+# the place and what was seen, with figures, and never recommends a way of counting money. A stop
+# that has `answers` is a question.
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
@@ -168,10 +169,9 @@ _COUNTED, _SUPERSEDED, _OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED = ra
 
 _ONE_IF_COUNTED = b"\1" + bytes(255)  # for `bytes.translate` on fates
 
-_VERSION, _, _ = __version__.rpartition(".")
 _Duplicates = Literal["last", "first", "sum", "last-drop"]
-# Which cells the rows keep: those that warnings need, all that are not summed, or all.
-_Keeps = Literal["watched", "others", "all"]
+# The columns whose cells the rows keep: none, all that are not summed, or all.
+_Keeps = Literal["none", "others", "all"]
 
 _OUTPUT_COLUMNS = ("shop", "orders", "qty", "amount_cents")
 _ROLES = ("order_id", "shop", "qty", "amount")
@@ -199,6 +199,12 @@ class _BasicFinding(TypedDict):
     column: str | None
 
 
+class _Answer(TypedDict):
+    meaning: str
+    arguments: list[str]  # to add at the end of the command
+    amount_cents: int  # the total with only those added
+
+
 class Finding(_BasicFinding, total=False):
     """Something that a command noticed. The message stands alone: it repeats the file and line."""
 
@@ -207,6 +213,8 @@ class Finding(_BasicFinding, total=False):
     affects: list[str]
     owner: str | None
     arguments: list[str]
+    answers: list[_Answer]  # of a question
+    decimals: int  # of the answers' money, unless their arguments set it
 
 
 class LineageError(Exception):
@@ -282,6 +290,7 @@ class _Params(TypedDict):
     exclude: dict[str, list[str]]
     only: dict[str, list[str]]
     key: list[str]
+    in_order: bool
     unit_price: bool
     add: list[str]
     subtract: list[str]
@@ -298,15 +307,7 @@ class _Params(TypedDict):
     bom: bool
     bad_rows: Literal["stop", "skip"]
     contract: dict[str, Any] | None
-
-
-class _Settings(NamedTuple):
-    """All that a caller's options come to."""
-
-    params: _Params
-    contract_file: str | None
-    globs: list[str]
-    findings: list[Finding]
+    sources: list[dict[str, Any]]
 
 
 class _Source(NamedTuple):
@@ -316,92 +317,6 @@ class _Source(NamedTuple):
     path: str
     sha256: str | None = None  # what the bytes must hash to, where that is known
     is_archived: bool = False  # the file is a .gz that was made of the drop since
-
-
-class _Filter(NamedTuple):
-    """A reason to leave rows out."""
-
-    leaves_out: _Term
-    fate: int
-    spares: bool = False  # whether such a row may be unreadable
-
-
-class _Edge(NamedTuple):
-    """A claim that an input column feeds an output column."""
-
-    input: str
-    output: str
-    how: str  # in OpenLineage's words
-
-
-class _Plan(NamedTuple):
-    params: _Params
-    roles: dict[str, str]  # the column of each role that is in use
-    made: dict[str, _Term]  # the columns that --let makes
-    qty: _Term
-    amount: _Term  # a row's money
-    addends: dict[str, _Term]  # its parts, by their columns
-    filters: list[_Filter]
-    needed: list[str]  # every column of the file that the run reads
-    aliases: dict[str, list[str]]  # for a column's key, the keys that it may go by, best first
-    table_fields: dict[str, list[str]]  # the names in an Iceberg table, by their key
-    # A stored run is rebuilt as its version read drops. 1.0 knew fewer guards against spreadsheets,
-    # and 1.0 and 1.1 refused some numbers and dates that are read today.
-    version: str
-    keeps: _Keeps = "watched"
-
-    @property
-    def money_columns(self) -> list[str]:
-        """The file's own that hold a row's money."""
-        columns = [name for name in self.amount.summed if name not in self.qty.summed]
-        return columns or [self.roles["amount"]]
-
-    @property
-    def required(self) -> list[str]:
-        """The needed columns that no fill supplies."""
-        return [name for name in self.needed if self.fill_of(name) in (None, *_COPYING_WORDS)]
-
-    @property
-    def edges(self) -> list[_Edge]:
-        return _distinct(_declare_lineage(self))
-
-    def term(self, column: str) -> _Term:
-        return _term_for(self.made, column)
-
-    def keys_of(self, column: str) -> list[str]:
-        key = _column_key(column)
-        return self.aliases.get(key, [key])
-
-    def computes(self, column: str) -> bool:
-        return bool(_same_column(column, self.made))
-
-    def is_a_sum(self, column: str) -> bool:
-        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
-        has_qty = self.amount.factors_of(column).intersection(self.qty.summed)
-        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
-
-    def money(self, cents: int) -> str:
-        return _money(cents, self.params["decimals"])
-
-    def size(self, rows: int, cents: int) -> str:
-        return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
-
-    def allows_line_items(self) -> bool:
-        return self.params["duplicates"] in ("sum", "last-drop")
-
-    def fill_of(self, column: str) -> str | None:
-        return _if_given(self.params["fill"].get, _same_column(column, self.params["fill"]))
-
-    def fills_with(self, *words: str) -> bool:
-        return any(value in words for value in self.params["fill"].values())
-
-    def is_keyed_by_shop(self) -> bool:
-        return _column_key(self.roles["shop"]) in map(_column_key, self.params["key"])
-
-    def roles_of_an_order(self) -> list[str]:
-        """Those by which the fill {order} tells one order from another."""
-        has_own_shop = self.is_keyed_by_shop() and self.fill_of(self.roles["shop"]) != "{order}"
-        return ["order_id", "shop"] if has_own_shop else ["order_id"]
 
 
 class _Strictness(NamedTuple):
@@ -418,16 +333,11 @@ class _Strictness(NamedTuple):
             for finding in findings
         ]
 
-    def refusing_kinds(self, findings: list[Finding]) -> list[str]:
-        """Those of the errors or, failing that, of the warnings that --strict refuses."""
-        warnings = [found for found in self.soften(findings) if found["severity"] == "warn"]
-        refusing = _stops(findings) or (warnings if self.is_strict else [])
-        return sorted({finding["kind"] for finding in refusing})
-
     def judge(self, findings: list[Finding]) -> list[Finding]:
         findings = self.soften(findings)
         _raise_if_stopped(findings)
-        if kinds := self.refusing_kinds(findings):
+        kinds = sorted({finding["kind"] for finding in findings if finding["severity"] == "warn"})
+        if kinds and self.is_strict:
             cause = f"--strict refuses the run for {', '.join(kinds)}; the output stays as it was"
             raise LineageError([*findings, _finding("strict", "stop", cause)])
         return findings
@@ -523,17 +433,23 @@ def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @wraps(command)
     def guarded(*positional: _P.args, **keywords: _P.kwargs) -> _T:
-        try:
+        with _system_errors_as_findings():
             _check_keywords(keywords)
             return command(*positional, **keywords)
-        except OSError as error:
-            file = None if error.filename is None else _path_to_text(error.filename)
-            raise _cannot_run("system_error", error.strerror or str(error), file) from error
-        except MemoryError:
-            cause = "out of memory; split the largest drop, or run fewer drops at a time"
-            raise _cannot_run("limit", cause) from None
 
     return guarded
+
+
+@contextmanager
+def _system_errors_as_findings() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        file = None if error.filename is None else _path_to_text(error.filename)
+        raise _cannot_run("system_error", error.strerror or str(error), file) from error
+    except MemoryError:
+        cause = "out of memory; split the largest drop, or run fewer drops at a time"
+        raise _cannot_run("limit", cause) from None
 
 
 # ==== 2. The five commands ========================================================================
@@ -550,16 +466,17 @@ def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
 @_public
 def digest(paths: _Path | Iterable[_Path]) -> _DigestReport:
     """Hash files. A folder stands for its drops, in run order, and "-" for standard input."""
-    listing = _list_drops(_as_paths(paths), is_digest=True)
+    listing = _Listing(_as_paths(paths), is_digest=True)
+    listing.check_not_empty()
     files = [_hash_stdin() if path == _STDIN else _hash_file(path) for path in listing.paths]
-    return _DigestReport(ok=True, findings=listing.findings, files=files)
+    return _DigestReport(ok=True, findings=listing.findings + listing.note_unread(), files=files)
 
 
 @_public
 def run(
     paths: _Path | Iterable[_Path],
     *,
-    out: _Path = "shops.csv",
+    out: _Path | None = None,
     conformed: _Path | None = None,
     keep: _Path | None = None,
     jobs: int | None = None,
@@ -570,20 +487,19 @@ def run(
 ) -> _RunReport:
     """Sum the drops by shop, and write the output beside its manifest.
 
-    A folder of kept runs stands for every drop that was kept there. `options` are `like`, `glob`
-    and the keys of `params`. `quiet` changes only what the command line prints.
+    If they can be summed in several ways and no option says which, it raises its questions.
+    A folder of kept runs stands for every drop that was kept there. `options` are the keys of
+    `params`, and `like`, `glob` and `options`. `quiet` changes only what the command line prints.
     """
-    settings = _settle_options(options)
-    if conformed is not None and settings.params["contract"] is None:
-        raise _usage_error("--conformed needs a --contract to conform to")
-    plan = _make_plan(settings.params)
-    files = _RunFiles.of(out, conformed, settings.contract_file, keep)
-    _check_replaceable(files, plan)
-
-    batch = _find_drops(_as_paths(paths), settings, own_files=files.by_role().values())
-    result = _build(batch.sources, plan, "check" if conformed is None else "conform", jobs)
-    findings = [*batch.findings, *result.findings, *_compare_versions(result, batch.kept)]
-    return _save_run(result, batch, files, findings, _Strictness(strict, _as_list(allow)))
+    flags = {"out": out, "conformed": conformed, "keep": keep, "jobs": jobs, "strict": strict}
+    attempt = _Attempt(_as_paths(paths), flags, options | {"allow": allow})
+    with attempt.keeping_drops_if_refused():
+        batch = attempt.find_drops()
+        jobs = attempt.flags.get("jobs")
+        task = _Task(checks=True, conforms="conformed" in attempt.flags, seeks_clues=True)
+        result = _build(batch.sources, batch.plan, task, jobs)
+        questions = _Inquiry(result, batch, jobs).findings()
+        return attempt.save(batch, result, [*batch.findings, *result.findings, *questions])
 
 
 @_public
@@ -599,17 +515,19 @@ def verify(
         return _verify_history(path, partial(_verify_run, drops=None, ignore_code=True))
     stored = _load_run(path)
     verdict = _verify_run(stored, drops, ignore_code)
-    if not verdict["checks"]["code"]:
+    if not verdict["checks"]["code"] and not list(_check_run_id(stored)):
         _offer_kept_code(stored, verdict)
     return verdict
 
 
 def _verify_run(stored: _StoredRun, drops: _Path | None, ignore_code: bool) -> _Verdict:
     evidence = _gather_evidence(stored, drops)
+    if list(_check_run_id(stored)):  # then nobody vouches for its patterns, so they are not run
+        return _verdict_without_rebuild(stored, evidence, ignore_code)
     rebuilt = _rebuild(stored, evidence)
     drift = _measure_drift(stored, evidence, rebuilt)
     checks = {
-        "manifest": _check_manifest(stored, evidence, rebuilt),
+        "manifest": _check_figures(stored, evidence, rebuilt),
         "code": _check_code(stored, "warn" if ignore_code else "stop"),
         "inputs": _check_inputs(stored, evidence, "stop", drift.by_drop),
         "output": _check_outputs(stored, rebuilt),
@@ -642,7 +560,7 @@ def trace(
     differ, `ok` is false.
     """
     path = _as_path(output)
-    question = _Question(
+    query = _Query(
         shop=_if_given(_clean_text, shop),
         order=_if_given(_clean_text, order),
         by=_if_given(_clean_text, by),
@@ -658,21 +576,21 @@ def trace(
         options=options,
     )
     if _classify(path) == "home":
-        _check_question(question, about_history=True)
-        return _list_history(path, question)
+        _check_query(query, about_history=True)
+        return _list_history(path, query)
 
-    _check_question(question, about_history=False)
+    _check_query(query, about_history=False)
     stored = _load_run(path)
     answer: _TraceReport | _Difference | _Reconciliation
-    if question.against is not None:
-        answer = _explain_difference(_load_run(question.against), stored, question)
-    elif question.reconcile is not None or question.expect is not None:
-        answer = _reconcile(stored, question)
+    if query.against is not None:
+        answer = _explain_difference(_load_run(query.against), stored, query)
+    elif query.reconcile is not None or query.expect is not None:
+        answer = _reconcile(stored, query)
     else:
-        answer = _trace_rows(stored, question)
-    if question.report is not None:
-        _write_report(question.report, answer, _repeat_command(path, question))
-        answer["findings"] += _check_place(question.report, [stored.source_folder()], "--report")
+        answer = _trace_rows(stored, query)
+    if query.report is not None:
+        _write_report(query.report, answer, _repeat_command(path, query))
+        answer["findings"] += _check_place(query.report, [stored.source_folder()], "--report")
     return answer
 
 
@@ -702,17 +620,17 @@ def probe(
 
 # ==== 3. Options ==================================================================================
 #
-# A flag can come from a command line, from a program, from --like or from a manifest. In come
-# values in any of these spellings. Out go the params, and the plan that is made from them.
+# An option can come from a command line, from a program, from --like or from a manifest. In come
+# values in any of these spellings. Out go the params, and what the user has said in so many words.
 #
-#     --exclude status=void   ->   {"exclude": {"status": ["void"]}}   ->   a filter on status
+#     --exclude status=void   ->   {"exclude": {"status": ["void"]}}, and "exclude" was given
 #
 # The hard part is that params are hashed into the run_id and kept for years. So each has one tidy
 # form, and its default, which is also what a manifest without it means, is the oldest behaviour.
 
 
 # The column of each role, unless --column names another. The date is needed only for a period, and
-# the currency is read only to warn of a mix.
+# the currency is read only to notice a mix.
 _DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"date": "order_date", "currency": "currency"}
 
 
@@ -782,20 +700,6 @@ def _are_fills(fills: dict[str, str]) -> bool:
     with_braces = {value.strip() for value in fills.values() if re.search(r"\{\w+\}", value)}
     return _are_named(fills) and with_braces <= _FILL_WORDS.keys()
 
-
-# What --allow takes.
-_WARNING_KINDS = """
-    add_allowed_value add_column bad_row balanced_journal came_back change_type change_unit
-    code_changed double_negative drop_column dropped_field duplicate_drop few_matches input_changed
-    input_gone input_missing input_modified input_renamed kept_damaged merged_cells merged_ids
-    mixed_currency mixed_sources no_drops no_match nothing_counted nothing_new null options_differ
-    output_among_drops output_in_kept_run output_renamed partly_excluded range read_otherwise
-    refused_night rejected_money rename_column repeated_id repeated_option repeated_row
-    repeated_total resent return_left_out row_above_header row_count rows_in_cell run_gone
-    scientific_id shop_spelling shop_unit similar_ids similar_shops split_amount timezone_unused
-    totals_row unique unit unit_decimals unknown_sequence unread_file unread_folder unusual_night
-    unworked_formula
-""".split()  # noqa: SIM905
 
 _DATE_OPTIONS = {
     "date_format": _Flag(
@@ -869,6 +773,7 @@ _OPTION_GROUPS = {
         "exclude": _cell_match("leave out such rows, in any letter case or width"),
         "only": _cell_match("leave out the rows that lack one of these values in each such column"),
         "key": _column_list("rows are duplicates only if this column matches too"),
+        "in_order": _switch("the paths count in the order given, oldest first, and not by name"),
     },
     "money": {
         "unit_price": _switch("amount is the price of one unit, so multiply it by qty"),
@@ -907,9 +812,10 @@ _OPTION_GROUPS = {
             "COLUMN=VALUE",
             "the value of a blank cell or an absent column: text; {row}, the file and line; "
             "{file}, the drop's name without its suffix; {folder}, its folder; {above}, the "
-            "nearest value above; or {order}, the value in the order's first row in this drop",
+            "nearest value above; {order}, the value in the order's first row in this drop; or "
+            "{cells}, an id made of the row's cells and its rank among equal rows of its drop",
             {},
-            "a column, and text or one of {row}, {file}, {folder}, {above} and {order}",
+            "a column, and text or one of {row}, {file}, {folder}, {above}, {order} and {cells}",
             _are_fills,
             _tidy_fills,
         ),
@@ -930,6 +836,12 @@ _OPTION_GROUPS = {
     },
 }
 _OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
+# This one has no flag. Each entry has the patterns of some `files`, and options for just those.
+_OPTIONS["sources"] = _Flag(
+    "tables", "", "", [], "a list", tidy=lambda sources: [_tidy_source(one) for one in sources]
+)
+# The options that hold for a whole run. A source may have any other.
+_RUN_WIDE = ("duplicates", "key", "in_order", "period", "timezone", "bom", "sources")
 
 # A command has those that are keywords of its function. None of them changes a result.
 _COMMAND_FLAGS = {
@@ -952,14 +864,14 @@ _COMMAND_FLAGS = {
     "allow": _Flag(
         "texts",
         "KIND",
-        "report warnings of this kind as notes; an error stays one",
-        rule=f"a kind of warning ({', '.join(_WARNING_KINDS)})",
-        is_valid=set(_WARNING_KINDS).issuperset,
+        "settle questions of this kind by the default reading, and report its warnings as notes; "
+        "a question shows a narrower form, KIND:WHAT",
     ),
+    "no_unit_price": _switch("amount is the money of the whole row, though it is called a price"),
     "quiet": _switch("print only warnings and errors"),
     "drops": _Flag("path", "DIR", "the folder where the run's drops are now"),
     "ignore_code": _switch(
-        "accept another lineage.py, as after an upgrade, if it gives the same bytes"
+        "accept another lineage.py, as after an upgrade, if it gives the same figures"
     ),
     "shop": _Flag("text", "NAME", "this shop and its rows; it narrows the other questions too"),
     "order": _Flag("text", "ID", "this order's rows, and what became of each"),
@@ -1014,14 +926,22 @@ _COMMAND_FLAGS = {
         rule="patterns inside the folder, such as '*.xlsx'",
         is_valid=lambda globs: not any(re.search(r"^/|^$|(^|/)\.\.(/|$)", glob) for glob in globs),
     ),
+    "options": _Flag(
+        "path",
+        "FILE",
+        "a TOML file whose keys are run's flags, and whose [[source]] tables give some drops "
+        "options of their own; a flag outranks it, as it does --like",
+    ),
     "like": _Flag(
         "path",
         "OUTPUT",
-        "start from that run's options; --column and --fill replace one role or column (--fill "
-        "COLUMN= clears it), other flags their whole option, which the value none clears",
+        "start from that run's options and answers; --column and --fill replace one role or "
+        "column (--fill COLUMN= clears it), other flags their whole option, which none clears",
     ),
 }
 _FLAGS = _COMMAND_FLAGS | _OPTIONS
+_READING_FLAGS = ("glob", "like", "options", "no_unit_price")  # wherever the params are flags
+_REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
 
 
 # ---- Checking and tidying values -----------------------------------------------------------------
@@ -1033,7 +953,7 @@ def _check_keywords(keywords: _Json) -> None:
     """Those that are no params. `trace` itself reads `reconcile` and `expect`."""
     for key, value in keywords.items():
         flag = _COMMAND_FLAGS.get(key)
-        if not flag or key in ("reconcile", "expect") or (value is None and not flag.default):
+        if not flag or key in ("reconcile", "expect") or (value is None and key != "rows"):
             continue
         value = _as_path(value, key) if flag.form == "path" else _accept(key, value)
         if not _has_shape(value, _SHAPES_OF_FORMS.get(flag.form, str)) or not flag.is_valid(value):
@@ -1061,17 +981,39 @@ def _make_params(options: _Json) -> _Params:
     faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
     params: Any = {}
     for key, option in _OPTIONS.items():
-        value = _accept(key, options.get(key, option.default))
-        is_default = type(value) is type(option.default) and value == option.default
-        fits = is_default or _has_shape(value, _field_types(_Params)[key])
-        if is_default or (fits and (value is None or option.is_valid(value))):
-            params[key] = _if_given(option.tidy, value)
-        else:
-            faults.append(_why_refused(key, value))
+        try:
+            params[key] = _tidy_option(key, options.get(key, option.default))
+        except ValueError as error:
+            faults.append(str(error))
     faults = faults or list(_find_conflicts(params))
     if faults:
         raise _usage_error("; ".join(faults))
     return cast(_Params, params)
+
+
+def _tidy_option(key: str, value: Any) -> Any:
+    """A ValueError says why it is refused."""
+    option = _OPTIONS[key]
+    value = _accept(key, value)
+    is_default = type(value) is type(option.default) and value == option.default
+    fits = is_default or _has_shape(value, _field_types(_Params)[key])
+    if not is_default and not (fits and (value is None or option.is_valid(value))):
+        raise ValueError(_why_refused(key, value))
+    return None if value is None else option.tidy(value)
+
+
+def _tidy_source(source: dict[str, Any]) -> dict[str, Any]:
+    """Its columns and fills stay as they are given, since they amend the run's."""
+    files = _as_list(source.get("files"))
+    if not files or not _has_shape(files, list[str]) or not _FLAGS["glob"].is_valid(files):
+        raise ValueError("a source needs files, a pattern of names such as 'market-*.txt'")
+    tidy: dict[str, Any] = {"files": files}
+    for key in sorted(source.keys() - {"files"}):
+        if key not in _OPTIONS or key in _RUN_WIDE:
+            raise ValueError(f"a source cannot have the option {key}")
+        value = _tidy_option(key, source[key])
+        tidy[key] = source[key] if _OPTIONS[key].form == "pairs" else value
+    return tidy
 
 
 def _find_conflicts(params: _Params) -> Iterator[str]:
@@ -1093,6 +1035,10 @@ def _find_conflicts(params: _Params) -> Iterator[str]:
 
 def _spell(key: str, value: Any) -> list[str]:
     name = _flag_name(key)
+    if key == "unit_price" and value is False:
+        return ["--no-unit-price"]
+    if key == "sources":
+        return []
     if isinstance(value, bool) or (key == "contract" and isinstance(value, dict)):
         return [name] if value else []  # a contract is recorded by its content, not by its path
     if isinstance(value, dict):
@@ -1123,14 +1069,294 @@ def _describe_option_changes(old: _Json, new: _Json) -> str:
             before, after = (
                 " ".join(_spell_option(side, key)) or f"no {_flag_name(key)}" for side in (old, new)
             )
-            changes.append(f"another {before}" if before == after else f"{before} -> {after}")
+            if key == "sources":
+                changes.append("other options for some sources")
+            else:
+                changes.append(f"another {before}" if before == after else f"{before} -> {after}")
     return ", ".join(changes)
+
+
+# ---- Reading values as a command line has them ---------------------------------------------------
+
+
+def _parse_words(key: str, words: Any) -> Any:
+    """The value of a flag that was given once for each of these words."""
+    flag = _FLAGS[key]
+    if flag.form == "switch":
+        return words
+    if not flag.form.startswith("path"):
+        words = list(map(_decode_argument, words))
+    if key in ("period", "by") and len(set(words)) > 1:
+        remedy = (
+            f"; a span is written A..B, as in {words[0]}..{words[-1]}" if key == "period" else ""
+        )
+        raise _usage_error(f"{_flag_name(key)} can be given only once{remedy}")
+    if flag.form in ("texts", "lists") and "none" in words[:-1]:  # an answer has come after it
+        words = words[words.index("none") + 1 :]
+    last = words[-1]
+    if key == "min_qty" and last.lower() == "none":
+        return None
+    if flag.form == "integer":
+        return int(last) if re.fullmatch("[-+]?[0-9]{1,30}", last) else last
+    if key in _OPTIONS and words == [last] and last.strip() == "none":
+        return flag.default
+    if flag.form in ("pairs", "lists"):
+        return _parse_pairs(key, words)
+    return words if flag.form in _REPEATABLE_FORMS else last
+
+
+def _parse_pairs(key: str, words: list[str]) -> dict[str, Any]:
+    """Each name has a list of its values, or else its last, however the name is spelled."""
+    flag = _FLAGS[key]
+    if not all("=" in word for word in words):
+        raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
+    pairs = [word.split("=", 1) for word in words]
+    if flag.form == "lists":
+        return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
+    return dict({_column_key(pair[0]): pair for pair in pairs}.values())
+
+
+class _OptionsFile:
+    """A TOML file whose keys are flags of run. Its values are read as their words are."""
+
+    OF_THE_COMMAND = ("out", "conformed", "keep", "jobs", "strict", "quiet")
+
+    def __init__(self, path: _Path) -> None:
+        self.path = _as_path(path, "options")
+        self.content = _load_document(self.path, "options", _parse_toml)
+
+    def command_flags(self) -> dict[str, Any]:
+        """Those that only run has."""
+        table = {key: value for key, value in self.content.items() if key in self.OF_THE_COMMAND}
+        return self._keywords(table, self.OF_THE_COMMAND, "")
+
+    def options(self) -> dict[str, Any]:
+        """All others."""
+        table = dict(self.content)
+        sources = table.pop("source", [])
+        if not _has_shape(sources, list[dict[str, Any]]):
+            raise self._error("source takes tables, each under a line [[source]]")
+        known = [*_OPTIONS, "glob", "like", "allow", "no_unit_price", *self.OF_THE_COMMAND]
+        keywords = self._keywords(table, known, "")
+        if sources:
+            keywords["sources"] = [self._source(source) for source in sources]
+        return {key: value for key, value in keywords.items() if key not in self.OF_THE_COMMAND}
+
+    def _source(self, table: dict[str, Any]) -> dict[str, Any]:
+        known = [key for key in [*_OPTIONS, "no_unit_price"] if key not in _RUN_WIDE]
+        others = {key: value for key, value in table.items() if key != "files"}
+        keywords = self._keywords(others, known, " of a [[source]], besides files")
+        try:
+            _tidy_source({"files": table.get("files")})
+        except ValueError as error:
+            raise self._error(str(error)) from None
+        return {"files": table["files"], **keywords}
+
+    def _keywords(self, table: _Json, known: Collection[str], where: str) -> dict[str, Any]:
+        keys = {_flag_name(key).removeprefix("--"): key for key in known if key != "sources"}
+        keywords = {}
+        for name, value in table.items():
+            key = keys.get(name.replace("_", "-"))
+            if key is None:
+                raise self._error(f"{_quote(name)} is not among the keys{where}: {', '.join(keys)}")
+            try:
+                keywords[key] = self._value(key, value)
+            except (LineageError, ValueError) as error:
+                raise self._error(f"{name}: {error}") from None
+        return keywords
+
+    def _value(self, key: str, value: Any) -> Any:
+        flag = _FLAGS[key]
+        items = value if isinstance(value, list) and flag.form in _REPEATABLE_FORMS else [value]
+        types = (bool,) if flag.form == "switch" else (str, int)
+        if any(type(item) not in types for item in items):
+            raise ValueError(_why_refused(key, _json_text(value)))
+        if flag.form != "switch":
+            value = _parse_words(key, [str(item) for item in items] or ["none"])
+        if flag.form == "path" and value is not None:
+            return os.path.join(os.path.dirname(self.path), value)
+        _check_keywords({key: value})
+        if key in _OPTIONS:
+            _tidy_option(key, value)
+        return value
+
+    def _error(self, cause: str) -> LineageError:
+        return _cannot_run("bad_options", cause, _path_to_text(self.path))
+
+
+# ---- What a caller asked for ---------------------------------------------------------------------
+
+
+class _Options:
+    """One layer of options, on top of others: flags on top of --like, or a source's on a run's.
+
+    `own` has keys of the params, and "glob" and "allow". An option is `given` if someone has named
+    it, even at its default value, for that answers a question.
+    """
+
+    def __init__(
+        self, own: _Json, beneath: _Options | None = None, given: Iterable[str] | None = None
+    ) -> None:
+        self.own = own
+        self.beneath = beneath
+        self.given = set(own if given is None else given) - {"glob", "allow", "sources"}
+        self.values: dict[str, Any] = {}
+        self.contract_file: str | None = None
+        self.notes: list[Finding] = []
+        if beneath:
+            self.given |= beneath.given
+            self.values |= beneath.values
+            self.contract_file = beneath.contract_file
+        for key, value in own.items():
+            self._set(key, value)
+
+    def _set(self, key: str, value: Any) -> None:
+        inherited = self.values.get(key)
+        if key in ("columns", "fill") and value and _has_shape(value, dict[str, str]):
+            value = _without_columns(inherited or {}, value) | value
+        elif key == "let" and inherited:
+            value = _with_inherited_formulas_once(_as_list(value), inherited)
+        self.values[key] = value
+        if key in _OPTIONS and "sources" not in self.own and self.values.get("sources"):
+            self.values["sources"] = [self._overrule(one, key) for one in self.values["sources"]]
+
+    def _overrule(self, source: _Json, key: str) -> dict[str, Any]:
+        """A source from beneath, without what this layer says."""
+        rest = {name: value for name, value in source.items() if name != key}
+        if key in source and self.own[key] and _has_shape(self.own[key], dict[str, str]):
+            pairs = _without_columns(source[key], self.own[key])
+            rest |= {key: pairs} if pairs and _FLAGS[key].form == "pairs" else {}
+        return rest
+
+    @cached_property
+    def params(self) -> _Params:
+        values = self.values.items()
+        return _make_params({key: value for key, value in values if key not in ("glob", "allow")})
+
+    @property
+    def globs(self) -> list[str]:
+        globs = _as_list(self.values.get("glob"))
+        return [glob.replace(os.sep, "/") for glob in globs if glob != "none"]
+
+    @property
+    def allowed(self) -> list[str]:
+        return _distinct(word for word in _as_list(self.values.get("allow")) if word != "none")
+
+    @cached_property
+    def sources(self) -> list[dict[str, Any]]:
+        if not self.values.get("sources"):
+            return []
+        return _make_params({"sources": self.values["sources"]})["sources"]
+
+    @property
+    def source_patterns(self) -> list[str]:
+        """Those by which the sources pick files. A sum of kept runs names only what it has read."""
+        return [glob for one in self.sources for glob in one["files"] if _own_name(glob) == glob]
+
+    def source_of(self, name: str) -> dict[str, Any]:
+        """The options of the first source that a drop belongs to."""
+        sources = self.sources
+        place = _Sources(sources).find(name)
+        return (
+            {}
+            if place is None
+            else {key: value for key, value in sources[place].items() if key != "files"}
+        )
+
+    def for_drop(self, name: str) -> _Options:
+        return _Options(self.source_of(name) | {"sources": []}, self)
+
+    def words(self) -> list[str]:
+        """The flags that say the same, but for a contract and sources, which take a file."""
+        words = _spell_options(self.params, always=self.given)
+        return words + _spell("glob", self.globs) + _spell("allow", self.allowed)
+
+    def with_answer(self, additions: _Json, params: _Json) -> tuple[list[str], _Options]:
+        """The words that add these options at the end of the command, and what that comes to.
+
+        A flag replaces a list that lies beneath it, as in `params`, so the words repeat it.
+        """
+        current = {**params, "glob": self.globs, "allow": self.allowed}
+        own = dict(self.own)
+        words = []
+        for key, addition in additions.items():
+            form = _FLAGS[key].form
+            spelt = own[key] = addition
+            if form == "pairs":
+                own[key] = _without_columns(self.own.get(key, {}), addition) | addition
+            elif form in ("texts", "lists"):
+                own[key] = _extended(current[key], addition)
+                if key not in self.own:
+                    spelt = own[key]
+            words += _spell(key, spelt)
+        answered = _Options(own, self.beneath)
+        answered.contract_file, answered.notes = self.contract_file, self.notes
+        return words, answered
+
+
+class _Sources:
+    """Finds the first source whose `files` fit a drop's name."""
+
+    def __init__(self, sources: Sequence[_Json]) -> None:
+        self.patterns = [(glob, at) for at, one in enumerate(sources) for glob in one["files"]]
+        self.found: dict[str, int | None] = {}
+        # A sum of kept runs names each drop, so plain names are looked up and not tried in turn.
+        self.names = {glob: at for glob, at in reversed(self.patterns) if "/drops/" in glob}
+        self.globs = [
+            (glob, at)
+            for glob, at in self.patterns
+            if glob not in self.names or re.search(r"[*?[]", glob)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def find(self, name: str) -> int | None:
+        if name not in self.found:
+            forms = _distinct([name, _own_name(name), name.rpartition("/")[2]])
+            fitting = (
+                at for glob, at in self.globs if any(_matches_glob(one, glob) for one in forms)
+            )
+            self.found[name] = self.names.get(name, next(fitting, None))
+        return self.found[name]
+
+
+def _allows(allowed: Collection[str], kind: str, scope: str | None = None) -> bool:
+    """Whether the words of --allow name the kind, or this narrow form of it."""
+    if kind in allowed or scope is None:
+        return kind in allowed
+    narrow = _fold(f"{kind}:{scope}")
+    is_hash = re.fullmatch("[0-9a-f]{12}", scope)  # which may be given in full
+    return any(
+        word == narrow or (is_hash and word.startswith(narrow)) for word in map(_fold, allowed)
+    )
+
+
+def _without_columns(pairs: Mapping[str, str], columns: Iterable[str]) -> dict[str, str]:
+    keys = {_column_key(column) for column in columns}
+    return {name: text for name, text in pairs.items() if _column_key(name) not in keys}
+
+
+def _extended(values: Any, more: Any) -> Any:
+    """A list with more items, or lists by column with more values."""
+    if isinstance(values, list):
+        return values + more
+    return {name: values.get(name, []) + more.get(name, []) for name in values | more}
+
+
+def _with_inherited_formulas_once(formulas: list[Any], inherited: list[str]) -> list[Any]:
+    """Each answer repeats the inherited formulas, and two answers must not turn a sign twice."""
+    kept: list[Any] = []
+    for formula in formulas:
+        if formula not in inherited or kept.count(formula) < inherited.count(formula):
+            kept.append(formula)
+    return kept
 
 
 # ---- What trace is asked -------------------------------------------------------------------------
 
 
-class _Question(NamedTuple):
+class _Query(NamedTuple):
     """None, or False for a switch, stands for what was not given."""
 
     shop: str | None
@@ -1156,17 +1382,17 @@ class _Question(NamedTuple):
 _NARROWING_FLAGS = ("shop", "report")
 _HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
 # Each question, and what else it takes. The first that is asked decides.
-_QUESTIONS = {
-    "reconcile": (*_NARROWING_FLAGS, "by", "match", "glob", "like", *_OPTIONS),
+_QUERIES = {
+    "reconcile": (*_NARROWING_FLAGS, "by", "match", *_READING_FLAGS, *_OPTIONS),
     "openlineage": (),
     **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
 }
 
 
-def _check_question(question: _Question, about_history: bool) -> None:
-    given = question.given()
-    asked = next(filter(given.__contains__, _QUESTIONS), None)
-    takes = _QUESTIONS[asked] if asked else _NARROWING_FLAGS
+def _check_query(query: _Query, about_history: bool) -> None:
+    given = query.given()
+    asked = next(filter(given.__contains__, _QUERIES), None)
+    takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
     allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
     for key in given:
         if key in allowed or key == "all":
@@ -1175,161 +1401,318 @@ def _check_question(question: _Question, about_history: bool) -> None:
             why = "takes one run; name it as DIR/<run_id>, or by its start"
         elif key == "reads":
             why = "picks runs, so it takes a folder of kept runs"
-        elif asked and key in (*_QUESTIONS, *_NARROWING_FLAGS):
+        elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
             why = f"does not go with {_flag_name(asked)}; ask one question at a time"
         else:
             why = "goes with --reconcile; an output is traced under its recorded options"
         raise _usage_error(f"{_flag_name(key)} {why}")
 
 
-# ---- The plan ------------------------------------------------------------------------------------
+# ==== 4. The plan =================================================================================
+#
+# The params say in short flags what to do with a row. In come the params. Out goes a plan, in
+# which a row's id, shop, qty and money, and each filter, are formulas over the file's columns.
+#
+#     --unit-price --subtract fee   ->   money = amount * qty - fee
+#
+# So a flag and a --let are computed by the same code, and the column lineage is simply the columns
+# that the formulas name. A plan belongs to a drop: each source of a run has one of its own.
 
 
-def _make_plan(params: _Params, version: str = _VERSION) -> _Plan:
-    for zone in filter(None, [params["timezone"], params["source_timezone"]]):
-        _load_zone(zone)
-    in_use = [*_ROLES, "date"] if params["period"] else _ROLES
-    roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+class _Filter(NamedTuple):
+    """A reason to leave rows out."""
 
-    made = _parse_lets(params)
-    if "date" in roles and _same_column("date", made) and not _same_column(roles["date"], made):
-        raise _usage_error(f"--let makes date, but --period reads {roles['date']}; make that one")
-    term = partial(_term_for, made)
-    qty = _Term(_whole_number, "number", term(roles["qty"])) if "qty" in roles else _number_term(1)
-    addends = _make_addends(params, term, qty)
-    amount = reduce(partial(_operation, add), addends.values())
-    filters = list(_make_filters(params, term, qty))
-    deciding = [*(row_filter.leaves_out for row_filter in filters), *map(term, params["key"])]
-    _check_first(params, amount, [term(roles["order_id"]), term(roles["shop"]), qty, *deciding])
-
-    copied = [term(column) for column, value in params["fill"].items() if value in _COPYING_WORDS]
-    terms = [*map(term, roles.values()), amount, *deciding, *copied, *made.values()]
-    needed = _gathered(terms, "columns")
-    table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
-    plan = _Plan(
-        params=params,
-        roles=roles,
-        made=made,
-        qty=qty,
-        amount=amount,
-        addends=addends,
-        filters=filters,
-        needed=needed,
-        aliases=_column_aliases([*needed, *params["fill"]], params["contract"], table_fields),
-        table_fields=table_fields,
-        version=version,
-    )
-    _check_fill_by_order(plan)
-    return plan
+    leaves_out: _Term
+    fate: int
+    spares: bool = False  # whether such a row may be unreadable
 
 
-def _parse_lets(params: _Params) -> dict[str, _Term]:
-    """A column that is made again keeps its first spelling."""
-    made: dict[str, _Term] = {}
-    for text in params["let"]:
+class _CellMatch(NamedTuple):
+    """A column of --exclude or of --only, with its values."""
+
+    column: str
+    values: list[str]
+    excludes: bool
+
+
+class _Edge(NamedTuple):
+    """A claim that an input column feeds an output column."""
+
+    input: str
+    output: str
+    how: str  # in OpenLineage's words
+
+
+class _Plan:
+    """The options for one source, with its formulas parsed."""
+
+    def __init__(self, params: _Params, own_keys: Collection[str] = ()) -> None:
+        self.params = params
+        self.own_keys = own_keys  # of a source's plan: the options that the source names
+        for zone in (params["timezone"], params["source_timezone"]):
+            if zone:
+                _load_zone(zone)
+
+        in_use = [*_ROLES, "date"] if params["period"] else _ROLES
+        self.roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+        self.made: dict[str, _Term] = {}  # the columns that --let makes
+        for text in params["let"]:
+            self._make_column(text)
+
+        self.order_id = self.term(self.roles["order_id"])
+        self.shop = self.term(self.roles["shop"])
+        self.qty = _number_term(1)
+        if "qty" in self.roles:
+            self.qty = _Term(_whole_number, "number", self.term(self.roles["qty"]))
+        self.addends = self._make_addends()
+        self.amount, *others = self.addends.values()  # a row's money
+        for addend in others:
+            self.amount = _operation(add, self.amount, addend)
+        self.keys = [self.term(column) for column in params["key"]]
+        self.filters = list(self._make_filters())
+        self._check_formulas()
+
+        self.needed = self._find_needed_columns()
+        self.table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
+        self.aliases = self._find_aliases()
+        self.sources = _Sources(params["sources"])
+        self.source_plans = [self._plan_for(source) for source in params["sources"]]
+
+    # ---- Making the plan
+
+    def _make_column(self, text: str) -> None:
+        """A column that is made again keeps its first spelling."""
         match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^-+*/=`<>!:]+))=(?!=)(.*)", text)
         name = match and _clean_text(match[1] or match[2])
         if not match or not name:
             raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
-        _check_role_is_unmapped(name, params["columns"])
-        term = _FormulaParser("--let", match[3], partial(_term_for, made)).parse()
-        filled = _same_column(name, params["fill"])
+        for role, column in self.params["columns"].items():
+            usual = _DEFAULT_COLUMNS[role]
+            if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
+                cause = f"--let makes {name}, but --column {role}={column} reads another"
+                raise _usage_error(f"{cause}; make that one")
+
+        term = _FormulaParser("--let", match[3], self.term).parse()
+        filled = _same_column(name, self.params["fill"])
         if filled and term.kind != "number":
             term = _Term(_filled_result, "cell", term, value=filled)
-            term.needs_orders |= params["fill"][filled] == "{order}"
-        made[_same_column(name, made) or name] = term
-    return made
+            term.needs_orders |= self.fill_of(name) == "{order}"
+        self.made[_same_column(name, self.made) or name] = term
 
+    def _make_addends(self) -> dict[str, _Term]:
+        """The parts of a row's money, each with its sign, by their columns."""
+        params = self.params
+        amount = self.term(self.roles["amount"])
+        if params["unit_price"]:
+            if not params["add"] and not params["subtract"]:
+                amount = _Term(_not_blank, "number", amount)
+            amount = _operation(mul, amount, self.qty)
+        addends = {self.roles["amount"]: amount}
+        for column in params["add"]:
+            addends[column] = _operation(add, _number_term(0), self.term(column))
+        for column in params["subtract"]:
+            addends[column] = _operation(sub, _number_term(0), self.term(column))
+        return addends
 
-def _check_role_is_unmapped(name: str, columns: dict[str, str]) -> None:
-    for role, column in columns.items():
-        usual = _DEFAULT_COLUMNS[role]
-        if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
-            cause = f"--let makes {name}, but --column {role}={column} reads another; make that one"
+    def _make_filters(self) -> Iterator[_Filter]:
+        """Where several leave a row out, the last gives it its fate."""
+        params = self.params
+        if params["min_qty"] is not None:
+            yield _Filter(_operation(lt, self.qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
+        for match in self.cell_matches:
+            among = _is_among(self.term(match.column), [_text_term(text) for text in match.values])
+            yield _Filter(among if match.excludes else _negation(among), _EXCLUDED)
+        for text in params["where"]:
+            test = _FormulaParser("--where", text, self.term).parse()
+            yield _Filter(_negation(test), _EXCLUDED, spares=True)
+        if params["period"]:
+            date = self.term(self.roles["date"])
+            outside = _Term(_outside_period, "number", date, value=params["period"])
+            yield _Filter(outside, _OUT_OF_PERIOD)
+
+    def _check_formulas(self) -> None:
+        date = self.roles.get("date")
+        if date and self.computes("date") and not self.computes(date):
+            raise _usage_error(f"--let makes date, but --period reads {date}; make that one")
+
+        others = [self.order_id, self.shop, self.qty, *self.keys, *self.tests]
+        is_misplaced = any(term.uses_first for term in others)
+        if is_misplaced or (self.amount.uses_first and not self.allows_line_items):
+            cause = "first() may feed only the amount, under --duplicates sum or last-drop"
             raise _usage_error(cause)
 
+        for role in self.roles_of_an_order:
+            if self.term(self.roles[role]).needs_orders:
+                raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
 
-def _make_addends(params: _Params, term: Callable[[str], _Term], qty: _Term) -> dict[str, _Term]:
-    """The parts of a row's money, each with its sign."""
-    column = params["columns"]["amount"]
-    amount = term(column)
-    if params["unit_price"]:
-        stands_alone = not params["add"] and not params["subtract"]
-        price = _Term(_not_blank, "number", amount) if stands_alone else amount
-        amount = _operation(mul, price, qty)
-    signs = dict.fromkeys(params["add"], add) | dict.fromkeys(params["subtract"], sub)
-    others = {name: _operation(sign, _number_term(0), term(name)) for name, sign in signs.items()}
-    return {column: amount} | others
+    def _find_needed_columns(self) -> list[str]:
+        """Every column of the file that the run reads."""
+        terms = [self.term(column) for column in self.roles.values()]
+        terms += [self.amount, *self.tests, *self.keys]
+        for column, value in self.params["fill"].items():
+            if value in _COPYING_WORDS:
+                terms.append(self.term(column))
+        terms += self.made.values()
+        return _distinct(column for term in terms for column in term.columns)
+
+    def _find_aliases(self) -> dict[str, list[str]]:
+        """For a column's key, the keys that it may go by in a file, best first."""
+        names = [*self.needed, *self.params["fill"]]
+        aliases = {_column_key(name): [_column_key(name)] for name in names}
+        for field in _contract_fields(self.params["contract"]):
+            keys = _field_keys(field)
+            aliases |= {key: _distinct([key, *keys]) for key in keys}
+        # As a last resort `_shop` supplies `shop`, and the other way round. But never in an Iceberg
+        # table, where a document's `_id` is not the order's `id`.
+        for key, keys in aliases.items():
+            twins = [alias[1:] if alias.startswith("_") else f"_{alias}" for alias in keys]
+            if key not in self.table_fields:
+                keys += [twin for twin in twins if twin not in aliases]
+        return aliases
+
+    # ---- Its columns
+
+    def term(self, column: str) -> _Term:
+        """What a name stands for: a column that --let made, or else the file's."""
+        made = _same_column(column, self.made)
+        return self.made[made] if made else _column_term(column)
+
+    def computes(self, column: str) -> bool:
+        return bool(_same_column(column, self.made))
+
+    def keys_of(self, column: str) -> list[str]:
+        key = _column_key(column)
+        return self.aliases.get(key, [key])
+
+    def fill_of(self, column: str) -> str | None:
+        filled = _same_column(column, self.params["fill"])
+        return self.params["fill"][filled] if filled else None
+
+    def fills_with(self, *words: str) -> bool:
+        return any(value in words for value in self.params["fill"].values())
+
+    @property
+    def required(self) -> list[str]:
+        """The needed columns that no fill supplies."""
+        return [name for name in self.needed if self.fill_of(name) in (None, *_COPYING_WORDS)]
+
+    @property
+    def money_columns(self) -> list[str]:
+        """The file's own that hold a row's money."""
+        columns = [name for name in self.amount.summed if name not in self.qty.summed]
+        return columns or [self.roles["amount"]]
+
+    def is_a_sum(self, column: str) -> bool:
+        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
+        has_qty = self.amount.factors_of(column).intersection(self.qty.summed)
+        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
+
+    # ---- Which rows count
+
+    @property
+    def tests(self) -> list[_Term]:
+        return [row_filter.leaves_out for row_filter in self.filters]
+
+    @property
+    def cell_matches(self) -> list[_CellMatch]:
+        only = self.params["only"]
+        matches = [_CellMatch(*pair, excludes=True) for pair in self.params["exclude"].items()]
+        for spellings in _group_by(_column_key, only).values():  # Status is status
+            values = [value for column in spellings for value in only[column]]
+            matches.append(_CellMatch(spellings[0], values, excludes=False))
+        return matches
+
+    @property
+    def allows_line_items(self) -> bool:
+        return self.params["duplicates"] in ("sum", "last-drop")
+
+    @property
+    def is_keyed_by_shop(self) -> bool:
+        return bool(_same_column(self.roles["shop"], self.params["key"]))
+
+    @property
+    def roles_of_an_order(self) -> list[str]:
+        """Those by which the fill {order} tells one order from another."""
+        if self.is_keyed_by_shop and self.fill_of(self.roles["shop"]) != "{order}":
+            return ["order_id", "shop"]
+        return ["order_id"]
+
+    # ---- How its cells are written
+
+    @property
+    def money_notation(self) -> _Notation:
+        params = self.params
+        is_wary = not params["round"] and params["decimals"] < 3
+        return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary)
+
+    @property
+    def count_notation(self) -> _Notation:
+        return _Notation(self.params["decimal_mark"], None, is_wary=not self.params["round"])
+
+    @property
+    def calendar(self) -> _Calendar:
+        params = self.params
+        return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
+
+    def as_money(self, cells: list[str]) -> _Numbers:
+        """A column that the run does not use, in minor units. A blank is 0."""
+        params = self.params
+        notation = _Notation(params["decimal_mark"], params["currency_sign"] or "")
+        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
+        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+
+    def money(self, cents: int) -> str:
+        return _money(cents, self.params["decimals"])
+
+    def size(self, rows: int, cents: int) -> str:
+        return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
+
+    # ---- Its column lineage
+
+    @cached_property
+    def edges(self) -> list[_Edge]:
+        """What the formulas claim, and probe puts to the test."""
+        identity = [self.order_id, *self.keys]
+        claims = [
+            (self.shop, "shop", "TRANSFORMATION" if self.shop.parts else "IDENTITY"),
+            (self.order_id, "orders", "AGGREGATION"),
+            (self.qty, "qty", "AGGREGATION"),
+            (self.amount, "amount_cents", "AGGREGATION"),
+        ]
+        claims += [(self.shop, output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]]
+        claims += [(test, _EVERY_ROW, "FILTER") for test in self.tests]
+        if self.params["duplicates"] != "sum":
+            claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
+
+        edges = []
+        for term, output, how in claims:
+            edges += [_Edge(column, output, how) for column in term.columns]
+            for part in identity if term.needs_orders else []:
+                edges += [_Edge(column, output, "WINDOW") for column in part.columns]
+        return _distinct(edges)
+
+    # ---- Its sources
+
+    def _plan_for(self, source: _Json) -> _Plan:
+        own = {key: value for key, value in source.items() if key != "files"}
+        params = _Options(own, _Options({**self.params, "sources": []})).params
+        # A --key that is the run's shop, or another of its roles, is that role in each source.
+        roles = self.params["columns"]
+        for role, column in roles.items():
+            key = _same_column(column, self.params["key"])
+            if key and params["columns"][role]:
+                params["key"][self.params["key"].index(key)] = params["columns"][role]
+        return _Plan(params, own_keys=own.keys())
+
+    def for_drop(self, name: str) -> _Plan:
+        place = self.sources.find(name)
+        return self if place is None else self.source_plans[place]
 
 
-def _make_filters(params: _Params, term: Callable[[str], _Term], qty: _Term) -> Iterator[_Filter]:
-    """Where several leave a row out, the last gives it its fate."""
-    if params["min_qty"] is not None:
-        yield _Filter(_operation(lt, qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
-    for column, cells, leaves_out in _cell_matches(params):
-        among = _is_among(term(column), list(map(_text_term, cells)))
-        yield _Filter(among if leaves_out else _negation(among), _EXCLUDED)
-    for text in params["where"]:
-        yield _Filter(_negation(_FormulaParser("--where", text, term).parse()), _EXCLUDED, True)
-    if params["period"]:
-        date = term(params["columns"]["date"])
-        yield _Filter(
-            _Term(_outside_period, "number", date, value=params["period"]), _OUT_OF_PERIOD
-        )
-
-
-def _check_first(params: _Params, amount: _Term, others: list[_Term]) -> None:
-    is_misplaced = any(term.uses_first for term in others)
-    if is_misplaced or (amount.uses_first and params["duplicates"] in ("last", "first")):
-        raise _usage_error("first() may feed only the amount, under --duplicates sum or last-drop")
-
-
-def _check_fill_by_order(plan: _Plan) -> None:
-    for role in plan.roles_of_an_order():
-        if plan.term(plan.roles[role]).needs_orders:
-            raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
-
-
-def _column_aliases(
-    needed: list[str], contract: _Json | None, table_fields: Collection[str]
-) -> dict[str, list[str]]:
-    aliases = {_column_key(name): [_column_key(name)] for name in needed}
-    for field in _contract_fields(contract):
-        keys = _field_keys(field)
-        aliases |= {key: _distinct([key, *keys]) for key in keys}
-    # As a last resort `_shop` supplies `shop`, and the other way round. But never in an Iceberg
-    # table, where a document's `_id` is not the order's `id`.
-    for key, keys in aliases.items():
-        twins = [alias[1:] if alias.startswith("_") else f"_{alias}" for alias in keys]
-        if key not in table_fields:
-            keys += [twin for twin in twins if twin not in aliases]
-    return aliases
-
-
-def _declare_lineage(plan: _Plan) -> Iterator[_Edge]:
-    """What the formulas claim, and probe puts to the test."""
-    shop, order_id = plan.term(plan.roles["shop"]), plan.term(plan.roles["order_id"])
-    identity = [order_id, *map(plan.term, plan.params["key"])]
-    claims = [
-        (shop, "shop", "TRANSFORMATION" if shop.parts else "IDENTITY"),
-        (order_id, "orders", "AGGREGATION"),
-        (plan.qty, "qty", "AGGREGATION"),
-        (plan.amount, "amount_cents", "AGGREGATION"),
-        *((shop, output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]),
-        *((row_filter.leaves_out, _EVERY_ROW, "FILTER") for row_filter in plan.filters),
-    ]
-    if plan.params["duplicates"] != "sum":
-        claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
-    for term, output, how in claims:
-        yield from (_Edge(column, output, how) for column in term.columns)
-        if term.needs_orders:
-            yield from (_Edge(name, output, "WINDOW") for one in identity for name in one.columns)
-
-
-# ==== 4. The build ================================================================================
+# ==== 5. The build ================================================================================
 #
 # Every command but digest needs the same thing: the drops read and summed under a plan. In come
-# sources and a plan. Out goes a result, with the ledger, the output's bytes and all findings.
+# files and a plan. Out goes a result, with the ledger, the output's bytes and the findings.
 #
 #     monday.csv  -> table -> rows --+
 #     tuesday.csv -> table -> rows --+-> ledger -> shops.csv
@@ -1337,8 +1720,164 @@ def _declare_lineage(plan: _Plan) -> Iterator[_Edge]:
 # The hard part is speed without a second answer. Drops are read in worker processes, and a large
 # one in pieces, but all rows meet in one ledger, in run order.
 
-# Each task includes the one before it. "check" is against the contract, if there is one.
-_Task = Literal["sum", "check", "conform"]
+
+class _Task(NamedTuple):
+    """What a build does besides summing."""
+
+    checks: bool = False  # each drop against the contract, if there is one
+    conforms: bool = False  # which needs the check too
+    seeks_clues: bool = False  # for the questions
+    keeps: _Keeps = "none"
+
+
+class _Result:
+    """Drops that have been read and summed. Whatever is wrong with them is in the findings."""
+
+    def __init__(self, plan: _Plan, drops: list[_Drop], known: _IdIndex | _Ledger) -> None:
+        self.plan = plan
+        self.drops = drops
+        self.ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts], known)
+        self.errors = _stops(finding for drop in drops for finding in drop.findings)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        findings = _once_for_all_drops(
+            [finding for drop in self.drops for finding in drop.findings]
+        )
+        if self.errors:  # the others would judge by a part of the rows
+            return findings
+        return findings + _cap_findings([*self._note_twins(), *self.ledger.findings()])
+
+    @cached_property
+    def output(self) -> bytes:
+        return _format_output(self.ledger.totals, self.plan.params["bom"])
+
+    @cached_property
+    def conformed(self) -> bytes:
+        return b"".join(drop.conformed for drop in self.drops)
+
+    @property
+    def inputs(self) -> list[_Input]:
+        return [drop.input for drop in self.drops]
+
+    @property
+    def edges(self) -> list[_Edge]:
+        plans = _distinct(self.plan.for_drop(drop.name) for drop in self.drops) or [self.plan]
+        return _distinct(edge for plan in plans for edge in plan.edges)
+
+    def twins(self) -> Iterator[tuple[_Drop, _Drop]]:
+        """Each drop that has the bytes of an earlier one, after that one."""
+        firsts: dict[str, _Drop] = {}
+        for drop in self.drops:
+            first = firsts.setdefault(drop.content_sha256, drop)
+            if first is not drop and drop.input["rows"]:
+                yield first, drop
+
+    def _note_twins(self) -> Iterator[Finding]:
+        for first, twin in self.twins():
+            cause = f"has the same bytes as {first.name}"
+            yield _finding("duplicate_drop", "note", cause, twin.name)
+
+    def table_of(self, drop: _Drop) -> _Table:
+        """A drop once more, as cells: filled, and without its rejected rows."""
+        plan = self.plan.for_drop(drop.name)
+        table = _Content.load(drop.source, plan).table
+        totals_rows = [line for rows in drop.parts if rows.are_totals for line in rows.lines]
+        filled, _ = _apply_fills(table.without_lines(totals_rows), plan)
+        return filled.without_lines(drop.rejected_lines())
+
+    def under_each(self, variants: list[_Variant], jobs: int | None) -> Iterator[_Result]:
+        """The results with other files or plans. No drop is read more than once again."""
+        merged = {drop.name for drop in self.drops if drop.has_merged_cells}
+
+        def identify(source: _Source, run_plan: _Plan) -> tuple[str, str, str]:
+            params = run_plan.for_drop(source.name).params
+            idle = ["in_order", "sources"] + ([] if source.name in merged else ["duplicates"])
+            return source.path, source.name, repr({**params, **dict.fromkeys(idle)})
+
+        known = {identify(drop.source, self.plan): drop for drop in self.drops}
+        wanted: dict[_Source, dict[Any, _Plan]] = defaultdict(dict)
+        for sources, plan in variants:
+            for source in sources:
+                if identify(source, plan) not in known:
+                    wanted[source][identify(source, plan)] = plan.for_drop(source.name)
+
+        requests = [(source, list(plans.values())) for source, plans in wanted.items()]
+        is_new = not {source.path for source in wanted} <= {drop.source.path for drop in self.drops}
+        answers = _read_drops(requests, _Task(checks=is_new), jobs)
+        for plans, drops in zip(wanted.values(), answers, strict=True):
+            known.update(zip(plans, drops, strict=True))
+        for sources, plan in variants:
+            yield _Result(plan, [known[identify(source, plan)] for source in sources], self.ledger)
+
+
+def _once_for_all_drops(findings: list[Finding]) -> list[Finding]:
+    """What is said of a column, and not of its cells, would be said again for each drop."""
+
+    def gist(finding: Finding) -> object:
+        if not finding["kind"].endswith(("_column", "_field")):
+            return finding["message"]
+        return re.sub(
+            r" \([\d,]+ rows?\)", "", finding["message"].removeprefix(str(finding["file"]))
+        )
+
+    merged = []
+    for first, *others in _group_by(gist, findings).values():
+        files = _distinct(str(other["file"]) for other in others if other["file"] != first["file"])
+        likewise = f". Likewise in {_quote_list(files, 3)}" if files else ""
+        merged.append(first | {"message": first["message"] + likewise})
+    return merged
+
+
+_Variant = tuple[list[_Source], "_Plan"]
+
+
+def _build(
+    sources: Sequence[_Source], plan: _Plan, task: _Task | None = None, jobs: int | None = None
+) -> _Result:
+    requests = [(source, [plan.for_drop(source.name)]) for source in sources]
+    for source, (own_plan,) in requests:
+        _check_folder_fill(source, own_plan)
+    index = _IdIndex()
+    answers = _read_drops(requests, task or _Task(), jobs, index)
+    return _Result(plan, [drop for (drop,) in answers], index)
+
+
+def _read_drops(
+    requests: list[tuple[_Source, list[_Plan]]],
+    task: _Task,
+    jobs: int | None,
+    index: _IdIndex | None = None,
+) -> list[list[_Drop]]:
+    """Each file under each of its plans. Meanwhile, this process indexes the ids that come in."""
+    total_bytes = sum(os.path.getsize(source.path) for source, _ in requests)
+    work: list[_Work] = []
+    piece_counts = []
+    for source, plans in requests:
+        spans = _spans_of_pieces(source, plans, task)
+        piece_counts.append(len(spans))
+        work += [partial(_read_piece, source, plans, task, span) for span in spans]
+        if not spans:
+            work.append(partial(_read_drop, source, plans, task))
+
+    def arrivals(workers: _Workers) -> Iterator[list[_Drop]]:
+        for drops in workers.outcomes():
+            if index is not None:
+                for rows in drops[0].parts:
+                    index.add(rows, len(rows.lines) * total_bytes // drops[0].input["bytes"])
+            yield drops
+
+    answers = []
+    with _Workers(work, jobs or _Workers.worth_having(total_bytes)) as workers:
+        arrived = arrivals(workers)
+        for (source, plans), pieces in zip(requests, piece_counts, strict=True):
+            drops = _join_pieces(source, islice(arrived, pieces)) if pieces else next(arrived)
+            answers.append(drops or _read_drop(source, plans, task))
+            _show_progress("reading drop", len(answers), len(requests))
+    return answers
+
+
+# ---- One drop ------------------------------------------------------------------------------------
 
 
 class _Drop(NamedTuple):
@@ -1349,118 +1888,40 @@ class _Drop(NamedTuple):
     findings: list[Finding]
     content_sha256: str = ""  # of its bytes once they are unpacked
     parts: Sequence[_Rows] = ()  # none if it could not be read
+    damage: Sequence[Finding] = ()  # signs that it does not hold the rows that it should
     conformed: bytes = b""
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
     has_merged_cells: bool = False
 
+    @staticmethod
+    def unread(source: _Source, findings: list[Finding]) -> _Drop:
+        file = _File(name=source.name, sha256="", bytes=0)
+        return _Drop(source, _Input(**file, rows=0, amount_cents=0, ignored_columns=[]), findings)
 
-class _Result(NamedTuple):
-    plan: _Plan
-    drops: list[_Drop]
-    ledger: _Ledger
-    output: bytes
-    conformed: bytes
-    findings: list[Finding]
+    @property
+    def name(self) -> str:
+        return self.source.name
 
-    def inputs(self) -> list[_Input]:
-        return [drop.input for drop in self.drops]
-
-
-def _build(
-    sources: Sequence[_Source], plan: _Plan, task: _Task = "sum", jobs: int | None = None
-) -> _Result:
-    """Read the drops and sum them. Whatever is wrong with them is in the result's findings."""
-    _check_folder_fill(sources, plan)
-    drops, index = _read_drops(sources, plan, task, jobs)
-    ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts], index)
-    if any(drop.has_merged_cells for drop in drops):  # only now is it known which rows count
-        drops = [_with_merged_money_once(drop, ledger, task) for drop in drops]
-        ledger = _Ledger(plan, [rows for drop in drops for rows in drop.parts])
-        ledger.totals_by_way.clear()  # under another way, other rows would hold the money
-
-    findings = _without_repeats(finding for drop in drops for finding in drop.findings)
-    across_drops = list(_find_duplicate_drops(drops, plan))
-    if not _stops(findings):  # or they would judge by a part of the rows
-        across_drops += [finding for check in _LEDGER_CHECKS for finding in check(ledger)]
-    return _Result(
-        plan=plan,
-        drops=drops,
-        ledger=ledger,
-        output=_format_output(ledger.totals, plan),
-        conformed=b"".join(drop.conformed for drop in drops),
-        findings=findings + _cap_findings(across_drops),
-    )
+    def rejected_lines(self) -> set[int]:
+        return {line for rows in self.parts for line in rows.rejected_lines()}
 
 
-def _read_drops(
-    sources: Sequence[_Source], plan: _Plan, task: _Task, jobs: int | None
-) -> tuple[list[_Drop], _IdIndex | None]:
-    """While the workers read, this process indexes the ids that have come in.
+class _Content(NamedTuple):
+    """A drop's cells, and the bytes that they came from."""
 
-    That index is of no use if a drop had to be read again.
-    """
-    total_bytes = sum(os.path.getsize(source.path) for source in sources)
-    work: list[_Work] = []
-    piece_counts = []
-    for source in sources:
-        pieces = _cut_into_pieces(source, plan) if _can_be_cut(source, plan, task) else []
-        work += pieces or [partial(_read_drop, source, plan, task)]
-        piece_counts.append(len(pieces))
-    index = _IdIndex()
+    file: _File
+    content_sha256: str
+    table: _Table
 
-    def indexed(drop: _Drop) -> _Drop:
-        for rows in drop.parts:
-            index.add(rows, expected=len(rows.lines) * total_bytes // drop.input["bytes"])
-        return drop
-
-    drops = []
-    is_indexed = True
-    with _done_in_workers(work, jobs or _default_jobs(total_bytes)) as outcomes:
-        arrivals = map(indexed, outcomes)
-        for source, number in zip(sources, piece_counts, strict=True):
-            drop = _join_pieces(source, islice(arrivals, number)) if number else next(arrivals)
-            if drop is None:
-                drop = _read_drop(source, plan, task)
-                is_indexed = False
-            drops.append(drop)
-            _show_progress("reading drop", len(drops), len(sources))
-    return drops, index if is_indexed else None
-
-
-def _find_duplicate_drops(drops: list[_Drop], plan: _Plan) -> Iterator[Finding]:
-    both_count = plan.params["duplicates"] == "sum" or plan.fills_with("{row}")
-    severity: _Severity = "stop" if both_count else "warn"
-    with_rows = (drop for drop in drops if drop.input["rows"])
-    for first, *twins in _group_by(attrgetter("content_sha256"), with_rows).values():
-        for twin in twins:
-            cause = f"has the same bytes as {first.source.name}"
-            yield _finding("duplicate_drop", severity, cause, twin.source.name)
-
-
-# ---- One drop ------------------------------------------------------------------------------------
-
-
-def _read_drop(
-    source: _Source, plan: _Plan, task: _Task = "sum", counted_lines: set[int] | None = None
-) -> _Drop:
-    try:
+    @staticmethod
+    def load(source: _Source, plan: _Plan) -> _Content:
         if _is_large_text(source, plan):
             _check_start(source, plan)
         stored, sha256 = _read_source(source)
         data = _unpack(source.name, stored)
         file = _File(name=source.name, sha256=sha256, bytes=len(stored))
         content_sha256 = sha256 if data is stored else _sha256(data)
-        table = _read_table(source.name, data, plan)
-    except LineageError as error:
-        return _unread_drop(source, error.findings)
-    del stored, data  # the table has the text
-    drop = _parse_drop(source, file, table._replace(counted_lines=counted_lines), plan, task)
-    return drop._replace(content_sha256=content_sha256)
-
-
-def _unread_drop(source: _Source, findings: list[Finding]) -> _Drop:
-    entry = _Input(name=source.name, sha256="", bytes=0, rows=0, amount_cents=0, ignored_columns=[])
-    return _Drop(source, entry, findings)
+        return _Content(file, content_sha256, _read_table(source.name, data, plan))
 
 
 def _read_source(source: _Source) -> tuple[bytes, str]:
@@ -1475,45 +1936,65 @@ def _read_source(source: _Source) -> tuple[bytes, str]:
     return data, sha256
 
 
-def _parse_drop(source: _Source, file: _File, table: _Table, plan: _Plan, task: _Task) -> _Drop:
-    contract = plan.params["contract"]
-    checks_contract = task != "sum" and contract is not None
-    missing = list(filterfalse(table.find, plan.required))
-    filled, fill_notes = _apply_fills(_without_footers(table, plan), plan)
-    parts: list[_Rows] = []
-    findings = table.findings
-    if not missing:
-        parts, row_findings = _parse_rows(filled, plan)
-        findings = filled.findings + row_findings + fill_notes
-    elif not checks_contract:  # a contract has more to say about them
-        findings = [*findings, *_missing_columns(table, missing, plan)]
+def _read_drop(source: _Source, plans: list[_Plan], task: _Task) -> list[_Drop]:
+    drops = []
+    content = None
+    for plan in plans:
+        try:
+            # Of two columns with one name, the plan decides which gets it.
+            if content is None or content.table.has_numbered_columns():
+                content = _Content.load(source, plan)
+        except LineageError as error:
+            drops.append(_Drop.unread(source, error.findings))
+        else:
+            drops.append(_parse_drop(source, content, plan, task))
+    return drops
 
-    entry = _Input(
-        **file,
-        rows=len(table.lines) + len(table.broken),
-        amount_cents=sum(sum(rows.cents_by_fate) for rows in parts),
-        ignored_columns=table.names_other_than(plan.needed),
-    )
+
+def _parse_drop(source: _Source, content: _Content, plan: _Plan, task: _Task) -> _Drop:
+    """Totals rows come off first, since a fill could make one look like an order."""
+    table = content.table
+    contract = plan.params["contract"]
+    checks_contract = task.checks and contract is not None
+    missing = [name for name in plan.required if not table.find(name)]
+    totals = _TotalsRows(table, plan)
+    filled, fill_notes = _apply_fills(table.without_lines(totals.rejected), plan)
+
+    parts: list[_Rows] = []
+    findings = list(table.notes)
+    if not missing:
+        sieve = _Sieve(filled, plan, totals)
+        parts = sieve.parts(task)
+        findings += [*totals.notes(), *sieve.bad_rows(), *fill_notes]
+    elif not checks_contract:  # a contract has more to say about them
+        findings += _missing_columns(table, missing, plan)
+
+    size = len(table.lines) + len(table.broken)
     conformed = b""
-    breaches: list[Finding] = []
     if checks_contract:
-        skipped = _rejected_lines(parts) if plan.params["bad_rows"] == "skip" else ()
-        kept = filled.without_lines(skipped)
-        conformed, breaches = _enforce_contract(kept, entry["rows"], plan, task == "conform")
+        skips = plan.params["bad_rows"] == "skip"
+        skipped = {line for rows in parts for line in rows.rejected_lines()} if skips else set()
+        checked = filled.without_lines(skipped)
+        conformed, breaches = _enforce_contract(checked, size, plan, task.conforms)
+        findings += breaches
+
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
     return _Drop(
-        source=source._replace(sha256=file["sha256"]),
-        input=entry,
-        findings=_cap_findings(findings + breaches),
+        source=_Source(source.name, source.path, content.file["sha256"], source.is_archived),
+        input=_Input(
+            **content.file,
+            rows=size,
+            amount_cents=sum(sum(rows.cents_by_fate) for rows in parts),
+            ignored_columns=table.names_other_than(plan.needed),
+        ),
+        findings=_cap_findings(findings),
+        content_sha256=content.content_sha256,
         parts=parts,
+        damage=table.damage,
         conformed=conformed,
-        names_in_file={name: _look_up_all(table.find(name), table.names) for name in wanted},
+        names_in_file={name: table.names_of(name) for name in wanted},
         has_merged_cells=bool(table.merged),
     )
-
-
-def _rejected_lines(parts: Iterable[_Rows]) -> set[int]:
-    return {rows.lines[at] for rows in parts for at in _places_of(_REJECTED, rows.fates)}
 
 
 def _missing_columns(table: _Table, names: list[str], plan: _Plan) -> Iterator[Finding]:
@@ -1522,26 +2003,8 @@ def _missing_columns(table: _Table, names: list[str], plan: _Plan) -> Iterator[F
         yield _finding("missing_column", "stop", cause, table.file, column=names[0])
         return
     for name in names:
-        cause = f"the column {_quote(name)} {_why_missing(table, name, plan)}"
+        cause = f"the column {_quote(name)} {_why_missing(table, name, plan, name == names[-1])}"
         yield _finding("missing_column", "stop", cause, table.file, column=name)
-    if table.lines:
-        cells = [f"{name} {_quote(table.cells(key)[0])}" for key, name in table.names.items()]
-        yield _finding("next_try", "note", f"a first row reads: {', '.join(cells[:80])}")
-
-
-def _with_merged_money_once(drop: _Drop, ledger: _Ledger, task: _Task) -> _Drop:
-    if not drop.has_merged_cells or not drop.parts:
-        return drop
-    counted = ledger.counted(ledger.spans[drop.source.name])
-    return _read_drop(drop.source, ledger.plan, task, {ledger.row(at)["line"] for at in counted})
-
-
-def _reread_table(drop: _Drop, plan: _Plan) -> _Table:
-    """A drop once more, as cells: filled, and without its rejected rows."""
-    name = drop.source.name
-    data, _ = _read_source(drop.source)
-    table, _ = _apply_fills(_read_table(name, _unpack(name, data), plan), plan)
-    return table.without_lines(_rejected_lines(drop.parts))
 
 
 # ---- A large drop, in pieces ---------------------------------------------------------------------
@@ -1566,24 +2029,33 @@ def _is_large_text(source: _Source, plan: _Plan) -> bool:
 def _check_start(source: _Source, plan: _Plan) -> None:
     """Refuse a large file that is no drop, before it is loaded."""
     start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
+    if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", start) and _format_of(source.name) is not _DELIMITED:
+        return  # in JSON, any row may be the first to have a key
     whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
-    if not whole_lines and start.startswith(b"{"):  # one long line of JSON
-        return
     try:
         table = _read_table(source.name, whole_lines or start, plan)
     except LineageError as error:
         if error.findings[0]["kind"] in ("unclosed_quote", "empty_file"):  # may be due to the cut
             return
         raise
-    missing = list(filterfalse(table.find, plan.required))
+    missing = [name for name in plan.required if not table.find(name)]
     if missing and (plan.params["contract"] is None or missing == plan.required):
         raise LineageError(list(_missing_columns(table, missing, plan)))
+
+
+def _spans_of_pieces(source: _Source, plans: list[_Plan], task: _Task) -> list[range]:
+    """None if the drop is to be read whole."""
+    if not all(_can_be_cut(source, plan, task) for plan in plans):
+        return []
+    size = os.path.getsize(source.path)
+    starts = range(0, size - _PIECE_BYTES // 2, _PIECE_BYTES)  # the last is never too short
+    return [range(start, stop) for start, stop in pairwise([*starts, size])]
 
 
 def _can_be_cut(source: _Source, plan: _Plan, task: _Task) -> bool:
     params = plan.params
     looks_across_rows = params["fill"] or params["no_header"] or plan.amount.uses_first
-    if looks_across_rows or (task != "sum" and params["contract"] is not None):
+    if looks_across_rows or (task.checks and params["contract"] is not None):
         return False
     if _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
         return False
@@ -1593,514 +2065,382 @@ def _can_be_cut(source: _Source, plan: _Plan, task: _Task) -> bool:
         table = _read_table(source.name, header, plan)
     except LineageError:
         return False
-    return not table.lines and all(map(table.find, plan.needed))
+    return not table.lines and all(table.find(name) for name in plan.needed)
 
 
-def _cut_into_pieces(source: _Source, plan: _Plan) -> list[_Work]:
-    size = os.path.getsize(source.path)
-    starts = range(0, size - _PIECE_BYTES // 2, _PIECE_BYTES)  # the last is never too short
-    return [partial(_read_piece, source, plan, *span) for span in pairwise([*starts, size])]
-
-
-def _read_piece(source: _Source, plan: _Plan, start: int, stop: int) -> _Drop:
-    """From the first line end after `start` to the first after `stop`, under the file's header.
+def _read_piece(source: _Source, plans: list[_Plan], task: _Task, span: range) -> list[_Drop]:
+    """From the first line end after the span's start to the first after its end, under the header.
 
     At any doubt, it is left unread.
     """
     with open(source.path, "rb") as stream:
         header = stream.readline(_MAX_CELL_CHARS)
-        stream.seek(start)
-        chunk = stream.read(stop - start) + stream.readline(_MAX_CELL_CHARS)
+        stream.seek(span.start)
+        chunk = stream.read(len(span)) + stream.readline(_MAX_CELL_CHARS)
     _, _, body = chunk.partition(b"\n")
-    file = _File(name=source.name, sha256=_sha256(header + body), bytes=len(body))
-    data = header + body.removesuffix(b"\n") + b"\n"
+    data = header + body
+    unread = [_Drop.unread(source, [])] * len(plans)
     try:
-        table = _read_table(source.name, data, plan)
+        table = _read_table(source.name, data, plans[0])
     except LineageError:
-        return _unread_drop(source, [])
-    piece = _parse_drop(source, file, table, plan, "sum")
-    is_regular = table.lines == range(2, data.count(b"\n") + 1)
-    is_sound = is_regular and not piece.findings and not _may_have_subtotals(table, plan)
-    return piece if is_sound else _unread_drop(source, [])
+        return unread
+    lines = data.count(b"\n") + (not data.endswith(b"\n"))
+    if table.lines != range(2, lines + 1) or table.damage:
+        return unread
+
+    content = _Content(_File(name=source.name, sha256=_sha256(data), bytes=len(body)), "", table)
+    pieces = [_parse_drop(source, content, plan, task) for plan in plans]
+    if any(piece.findings or piece.parts[0].may_have_totals for piece in pieces):
+        return unread
+    return pieces
 
 
-def _join_pieces(source: _Source, pieces: Iterable[_Drop]) -> _Drop | None:
+def _join_pieces(source: _Source, pieces: Iterable[list[_Drop]]) -> list[_Drop] | None:
     """Hash the file while the pieces come in. They must have been made of just these bytes."""
-    parts = []
-    line = 1
-    cents = 0
+    arrived = []
     is_sound = True
     with open(source.path, "rb") as stream:
         header = stream.readline(_MAX_CELL_CHARS)
         hasher = hashlib.sha256(header)
-        for piece in pieces:
-            body = stream.read(piece.input["bytes"])
+        for under_each_plan in pieces:
+            entry = under_each_plan[0].input
+            body = stream.read(entry["bytes"])
             hasher.update(body)
-            is_sound &= piece.input["sha256"] == _sha256(header + body)
-            cents += piece.input["amount_cents"]
-            for rows in piece.parts:
-                parts.append(rows._replace(lines=range(line + 1, line + 1 + len(rows.lines))))
-                line += len(rows.lines)
-        sha256 = hasher.hexdigest()
-        size = stream.tell()
-        if not is_sound or stream.read(1) or source.sha256 not in (None, sha256):
+            is_sound &= entry["sha256"] == _sha256(header + body)
+            arrived.append(under_each_plan)
+        file = _File(name=source.name, sha256=hasher.hexdigest(), bytes=stream.tell())
+        if not is_sound or stream.read(1) or source.sha256 not in (None, file["sha256"]):
             return None
-    entry = piece.input | {"sha256": sha256, "bytes": size, "rows": line - 1, "amount_cents": cents}
-    return piece._replace(
-        source=source._replace(sha256=sha256),
-        input=entry,
-        findings=[] if body.endswith(b"\n") else [_no_line_end(source.name, line)],
-        content_sha256=sha256,
+    return [_as_one_drop(source, file, own) for own in zip(*arrived, strict=True)]
+
+
+def _as_one_drop(source: _Source, file: _File, pieces: Sequence[_Drop]) -> _Drop:
+    parts = [rows for piece in pieces for rows in piece.parts]
+    line = 2
+    for rows in parts:
+        rows.lines = range(line, line + len(rows.lines))
+        line = rows.lines.stop
+    return _Drop(
+        source=_Source(source.name, source.path, file["sha256"]),
+        input=_Input(
+            **file,
+            rows=sum(piece.input["rows"] for piece in pieces),
+            amount_cents=sum(piece.input["amount_cents"] for piece in pieces),
+            ignored_columns=pieces[0].input["ignored_columns"],
+        ),
+        findings=[],
+        content_sha256=file["sha256"],
         parts=parts,
+        names_in_file=pieces[0].names_in_file,
     )
 
 
 # ---- Worker processes ----------------------------------------------------------------------------
 
-
 _BYTES_WORTH_WORKERS = 8 << 20
 _MAX_WORKERS = 4  # more would only wait for the one process that holds the ledger
 
-
-_Work = partial[_Drop]  # whose first argument is a source
-
-
-def _default_jobs(total_bytes: int) -> int:
-    if total_bytes < _BYTES_WORTH_WORKERS:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_WORKERS)
+_Work = partial[list[_Drop]]  # whose first argument is a source
 
 
-@contextmanager
-def _done_in_workers(work: Sequence[_Work], jobs: int) -> Iterator[Iterator[_Drop]]:
-    """The outcomes in order. Workers take turns and wait at a full pipe, so none runs far ahead."""
-    jobs = min(jobs, len(work))
-    if jobs <= 1 or not _may_have_children():
-        yield (item() for item in work)
-        return
-    import multiprocessing
+class _Workers:
+    """Processes that take turns at a list of work. Each waits at its full pipe, so none runs ahead.
 
-    with ExitStack() as stack:
-        pipes = []
-        for turn in range(jobs):
-            our_end, their_end = multiprocessing.Pipe(duplex=False)
-            pipes.append(stack.enter_context(our_end))
+    They are killed when the `with` block ends, and they end by themselves if this process dies.
+    """
 
-            worker = multiprocessing.Process(
-                target=_work, args=(their_end, pipes, work[turn::jobs])
+    def __init__(self, work: list[_Work], most: int) -> None:
+        self.work = work
+        self.number = min(most, len(work))
+        self.pipes: list[Any] = []
+        self.cleanup = ExitStack()
+
+    @staticmethod
+    def worth_having(total_bytes: int) -> int:
+        if total_bytes < _BYTES_WORTH_WORKERS:
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MAX_WORKERS)
+
+    def __enter__(self) -> _Workers:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.cleanup.close()
+
+    def outcomes(self) -> Iterator[list[_Drop]]:
+        """In the order of the work."""
+        context = self._choose_context() if self.number > 1 else None
+        if context is None:
+            for item in self.work:
+                yield item()
+            return
+        for turn in range(self.number):
+            self._start(context, self.work[turn :: self.number])
+        for item, pipe in zip(self.work, cycle(self.pipes)):
+            yield self._receive(item, pipe)
+
+    @staticmethod
+    def _choose_context() -> Any:
+        """None if this process may have no children."""
+        import multiprocessing
+
+        # Not Python's own default, which changed in 3.14 to one that a script on stdin cannot use.
+        usual = "fork" if sys.platform == "linux" else "spawn"
+        method = multiprocessing.get_start_method(allow_none=True) or usual
+        if method == "fork" and threading.active_count() > 1:
+            return (
+                None  # the child would get the locks that other threads hold, and never lose them
             )
-            with their_end:
-                _start_worker(worker)
-            stack.callback(worker.join)
-            stack.callback(worker.kill)
-        yield map(_receive, work, cycle(pipes))
+        if multiprocessing.current_process().daemon:
+            return None
+        return multiprocessing.get_context(method)
 
+    def _start(self, context: Any, work: list[_Work]) -> None:
+        import signal
 
-def _may_have_children() -> bool:
-    import multiprocessing
+        our_end, their_end = context.Pipe(duplex=False)
+        self.pipes.append(self.cleanup.enter_context(our_end))
+        arguments = (their_end, self.pipes, work, _Patience.is_limited)
+        worker = context.Process(target=_Workers._work, args=arguments)
+        handler = signal.getsignal(signal.SIGINT)
+        with their_end, ExitStack() as stack:
+            # A worker that is not forked is slow to start, so it ignores Ctrl-C from birth.
+            if context.get_start_method() != "fork" and handler and _is_main_thread():
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                stack.callback(signal.signal, signal.SIGINT, handler)
+            worker.start()
+        self.cleanup.callback(worker.join)
+        self.cleanup.callback(worker.kill)
 
-    # A fork copies the locks that other threads hold, and nothing in the child would release them.
-    method = multiprocessing.get_start_method(allow_none=True)
-    forks = (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-    if forks and threading.active_count() > 1:
-        return False
-    return not multiprocessing.current_process().daemon
+    @staticmethod
+    def _work(pipe: Any, inherited: list[Any], work: list[_Work], is_impatient: bool) -> None:
+        """The ballast saves a tenth of a quarter's run.
 
+        Python would hand each drop's memory back to the system, and fault it in again for the
+        next. A few scattered objects keep its arenas, and one large block does the same to malloc.
+        """
+        import signal
 
-def _start_worker(worker: Any) -> None:
-    """A spawned worker is slow to reach `_work`, so it ignores Ctrl-C from birth."""
-    import multiprocessing
-    import signal
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
+        _Patience.is_limited = is_impatient
+        for end in inherited:
+            end.close()  # so that the parent's death breaks the pipe, and ends this process too
+        _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
+        with suppress(OSError):
+            try:
+                for item in work:
+                    pipe.send(item())
+            except Exception as error:
+                pipe.send(error)
 
-    handler = signal.getsignal(signal.SIGINT)
-    may_set_handler = handler and threading.current_thread() is threading.main_thread()
-    with ExitStack() as stack:
-        if multiprocessing.get_start_method() == "spawn" and may_set_handler:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            stack.callback(signal.signal, signal.SIGINT, handler)
-        worker.start()
-
-
-def _work(pipe: Any, inherited: list[Any], work: Sequence[_Work]) -> None:
-    import signal
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
-    for end in inherited:
-        end.close()  # so that the parent's death breaks the pipe, and ends this process too
-    # Python would hand each drop's memory back to the system, and fault it in again for the next.
-    # A few scattered objects keep its arenas, and one large block stops malloc from doing the same.
-    # That saves a tenth of a quarter's run.
-    _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
-    with suppress(OSError):
+    @staticmethod
+    def _receive(item: _Work, pipe: Any) -> list[_Drop]:
         try:
-            for item in work:
-                pipe.send(item())
-        except Exception as error:
-            pipe.send(error)
-
-
-def _receive(item: _Work, pipe: Any) -> Any:
-    try:
-        outcome = pipe.recv()
-    except (EOFError, OSError):
-        cause = "the worker process that was reading it died, perhaps out of memory"
-        raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", item.args[0].name) from None
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
-# ==== 5. Doubts ===================================================================================
-#
-# Every row may be readable and the total still wrong. In comes the ledger. Out go warnings, each
-# with its rows, their money and the place of the first.
-#
-#     A  30.00, A  30.00, B  12.00, B  12.00, ...   summed    is the order's total on every line?
-#
-# The hard part is that only the user knows what the file means. So a warning says what was seen,
-# gives the total under each way to count, and recommends none.
-
-_MIN_ORDERS_FOR_PATTERN = 3
-
-
-def _check_repeated_ids(ledger: _Ledger) -> Iterator[Finding]:
-    for (kind, what), rows in sorted(ledger.clashes.items()):
-        rival = _place(ledger.row(ledger.rivals[min(rows)]))
-        cause = f"order {_quote(ledger.id_at(min(rows)))} {what.format(rival)}"
-        remark = "" if kind == "similar_ids" else _ways_to_count(ledger)
-        yield ledger.warning(kind, rows, cause, ledger.plan.roles["order_id"], remark)
-
-
-def _ways_to_count(ledger: _Ledger) -> str:
-    totals = [f"{way} {ledger.plan.money(cents)}" for way, cents in ledger.totals_by_way.items()]
-    return f"; the total under each --duplicates: {', '.join(totals)}" if totals else ""
-
-
-def _two_totals(ledger: _Ledger, other_way: str, change: int) -> str:
-    total, other = map(ledger.plan.money, [ledger.total(), ledger.total() + change])
-    is_exact = len(ledger.addends) == 1 or not ledger.plan.params["round"]  # parts round otherwise
-    return (
-        f"; the total is {total}, and {other_way} it would be {'' if is_exact else 'about '}{other}"
-    )
-
-
-def _check_returns(ledger: _Ledger) -> Iterator[Finding]:
-    may_be_negative = not isinstance(ledger.qtys, bytes)
-    below = _places_of(_BELOW_MIN_QTY, ledger.fates) if may_be_negative else []
-    rows = [row for row in below if ledger.qtys[row] < 0]
-    if rows:
-        cause = (
-            f"order {_quote(ledger.id_at(rows[0]))} has a negative qty, and --min-qty leaves it out"
-        )
-        remark = _two_totals(ledger, "with such rows", ledger.money(rows))
-        yield ledger.warning("return_left_out", rows, cause, ledger.plan.roles["qty"], remark)
-
-
-def _check_repeated_totals(ledger: _Ledger) -> Iterator[Finding]:
-    for column, rows in ledger.copies.items():
-        copying = ledger.copying_orders[column]
-        if copying.total() >= _MIN_ORDERS_FOR_PATTERN and 10 * copying[True] >= 9 * copying.total():
-            cause = (
-                f"{column} is the same on every row in {copying[True]:,} of the "
-                f"{copying.total():,} orders that have it and several rows, and counts on each"
-            )
-            added = ledger.addends[column]
-            excess = sum(_look_up_all(rows, added))
-            remark = _two_totals(ledger, f"with {column} taken once an order", -excess)
-            yield ledger.warning("repeated_total", rows, cause, column, remark, added)
-
-
-def _check_double_negatives(ledger: _Ledger) -> Iterator[Finding]:
-    for column in ledger.plan.params["subtract"]:
-        added = ledger.addends[column]
-        rows = ledger.counted(compress(count(), added)) if min(added, default=0) >= 0 else []
-        if rows:
-            cause = f"{column} has negative values and no positive one, so subtracting it adds"
-            change = -2 * sum(_look_up_all(rows, added))
-            remark = _two_totals(ledger, f"under --add {column}", change)
-            yield ledger.warning("double_negative", rows, cause, column, remark, added)
-
-
-def _check_zone_is_used(ledger: _Ledger) -> Iterator[Finding]:
-    if set(ledger.join(attrgetter("offsets"))) == {False}:
-        cause = (
-            f"no time has an offset, so --timezone {ledger.plan.params['timezone']} moves none; "
-            "--source-timezone names the zone in which they are written"
-        )
-        yield _finding("timezone_unused", "warn", cause, column=ledger.plan.roles["date"])
-
-
-def _check_totals_rows(ledger: _Ledger) -> Iterator[Finding]:
-    """Those that count as orders. One with an id, a shop and no label shows by its sum alone."""
-    for file, span in ledger.spans.items():
-        part = ledger.parts_by_file[file][0]
-        suspects = _indexes_of(part.totals, part.lines) if part.totals else ()
-        causes = {span[at]: part.totals[part.lines[at]] for at in suspects}
-        last = next((row for row in reversed(span) if ledger.fates[row] != _REJECTED), span.start)
-        above = last - span.start - ledger.fates.count(_REJECTED, span.start, last)
-        if above >= _MIN_ROWS_IN_TOTAL and _is_sum_of_the_rest(ledger, last, file):
-            causes.setdefault(last, f"is the sum of the {above:,} above it")
-        rows = ledger.counted(causes)
-        if rows:
-            whys = [f"line {ledger.row(row)['line']} {causes[row]}" for row in rows[:3]]
-            cause = f"rows that count as orders look like totals: {'; '.join(whys)}"
-            yield ledger.warning("totals_row", rows, cause, ledger.plan.money_columns[0])
-
-
-def _is_sum_of_the_rest(ledger: _Ledger, row: int, file: str) -> bool:
-    """In the rows' money, or in the only part of it that this row has."""
-    span = ledger.spans[file]
-    if ledger.is_marked(span[-1], "totals"):  # then the drop has another total
-        return False
-    if sum(ledger.cents_by_fate[file]) == 2 * ledger.cents[row] != 0:
-        return True
-    parts = ledger.addends.values() if len(ledger.addends) > 1 else []
-    addends = (cents for cents in parts if cents[row] == ledger.cents[row])
-    return any(sum(cents[span.start : span.stop]) == 2 * cents[row] != 0 for cents in addends)
-
-
-def _check_rounded_ids(ledger: _Ledger) -> Iterator[Finding]:
-    ids = ledger.ids() if any("+" in rows.ids.joined for rows in ledger.parts) else []
-    rows = list(compress(count(), map(re.compile(r"\d([.,]\d+)?[eE]\+\d+").fullmatch, ids)))
-    if rows:
-        cause = f"the id {ids[rows[0]]} looks rounded by a spreadsheet, so orders may share it"
-        yield ledger.warning(
-            "scientific_id", rows, cause, ledger.plan.roles["order_id"], "; export the ids as text"
-        )
-
-
-def _check_similar_shops(ledger: _Ledger) -> Iterator[Finding]:
-    for names in _group_by(_fold, sorted(ledger.all_shops)).values():
-        if len(names) > 1:
-            cause = (
-                f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
-                "and are kept apart"
-            )
-            yield _finding("similar_shops", "warn", cause, column=ledger.plan.roles["shop"])
-
-
-def _check_currencies(ledger: _Ledger) -> Iterator[Finding]:
-    column = ledger.plan.params["columns"]["currency"]
-    if len(ledger.folded_values(column) - {""}) < 2:
-        return
-    cells = ledger.labels(column)
-    named = filter(cells.__getitem__, ledger.counted())
-    currencies = list(_group_by(_convert_cached(_fold, cells).__getitem__, named).values())
-    if len(currencies) > 1:
-        sums = [
-            f"{_quote(cells[rows[0]])} {ledger.plan.money(ledger.money(rows))}"
-            for rows in currencies[:20]
-        ]
-        _, *rarer = sorted(currencies, key=len, reverse=True)
-        cause = f"the total adds up different currencies in {column}: {', '.join(sums)}"
-        yield ledger.warning("mixed_currency", list(chain(*rarer)), cause, column)
-
-
-def _check_named_cells(ledger: _Ledger) -> Iterator[Finding]:
-    for column, named, _ in _cell_matches(ledger.plan.params):
-        values = ledger.folded_values(column)
-        others = sorted(values.difference(map(_fold, named)))
-        for cell in named:
-            if _fold(cell) in values:
-                continue
-            cause = f"no row has {_quote(cell)} in {column}"
-            near = _find_near_spelling(_fold(cell), others)
-            if near:
-                cells = ledger.labels(column)
-                rows = list(_indexes_of({near}, _convert_cached(_fold, cells)))
-                cause += f", but {_quote(cells[rows[0]])} occurs"
-                yield ledger.warning("no_match", rows, cause, column)
-            else:
-                yield _finding("no_match", "note", cause, column=column)
-
-
-def _check_split_orders(ledger: _Ledger) -> Iterator[Finding]:
-    """Exports often give an order's status on its first line only."""
-    for column, named, leaves_out in _cell_matches(ledger.plan.params):
-        if not ledger.plan.allows_line_items() or "" not in ledger.folded_values(column):
-            continue
-        cells = _convert_cached(_fold, ledger.labels(column))
-        wanted = set(map(_fold, named))
-        fates = {cell: _EXCLUDED if (cell in wanted) == leaves_out else _COUNTED for cell in cells}
-        decided = [row for row, cell in enumerate(cells) if ledger.fates[row] == fates[cell]]
-        orders = ledger.orders()
-        opposed = {orders[row] for row in decided if ledger.fates[row] != fates[""]}
-        rows = [row for row in decided if not cells[row] and orders[row] in opposed]
-        if rows:
-            cause = (
-                f"order {_quote(ledger.id_at(rows[0]))} is excluded only in part, since {column} "
-                "is blank in some of its rows"
-            )
-            change = ledger.money(rows) * (1 if fates[""] == _EXCLUDED else -1)
-            remark = _two_totals(ledger, f"under --fill {column}={{order}}", change)
-            yield ledger.warning("partly_excluded", rows, cause, column, remark)
-
-
-def _check_rejected_money(ledger: _Ledger) -> Iterator[Finding]:
-    rows = list(filter(ledger.cents.__getitem__, _places_of(_REJECTED, ledger.fates)))
-    if rows:
-        cause = "skipped rows hold money that is in no total"
-        yield ledger.warning("rejected_money", rows, cause, ledger.plan.roles["amount"])
-
-
-def _check_something_counts(ledger: _Ledger) -> Iterator[Finding]:
-    if ledger.fates and _COUNTED not in ledger.fates:
-        fates = [f"{rows:,} {_FATES[fate]}" for fate, rows in sorted(Counter(ledger.fates).items())]
-        cause = f"no row is counted: {', '.join(fates)}"
-        yield ledger.warning("nothing_counted", range(len(ledger.fates)), cause, None)
-
-
-def _check_amount_name(ledger: _Ledger) -> Iterator[Finding]:
-    plan = ledger.plan
-    column = plan.roles["amount"]
-    is_in_cents = re.search(r"(?<!\bper)cents\W*$", _fold(column)) and not plan.computes(column)
-    if is_in_cents and plan.params["decimals"] and ledger.totals:
-        cause = f"the name {column} speaks of cents, and its cells are read as whole units"
-        yield ledger.warning("unit", ledger.counted(), cause, column, _in_either_unit(ledger))
-
-
-def _check_contract_unit(ledger: _Ledger) -> Iterator[Finding]:
-    field = _amount_field(ledger.plan)
-    params = ledger.plan.params
-    if field and params["decimals"] and field.get("unit", "").upper() in ("JPY", "KRW"):
-        cause = f"{field['unit']} has no minor unit{_in_either_unit(ledger)}"
-        yield _finding("unit_decimals", "warn", cause, column=field["name"]) | {
-            "rows": len(ledger.fates),
-            "affects": ["amount_cents"],
-            "owner": (params["contract"] or {}).get("owner"),
-        }
-
-
-def _in_either_unit(ledger: _Ledger) -> str:
-    total = ledger.total()
-    whole = total // 10 ** ledger.plan.params["decimals"]
-    return f"; amount_cents adds up to {total:,}, and under --decimals 0 to {whole:,}"
-
-
-_LEDGER_CHECKS = (
-    _check_repeated_ids,
-    _check_returns,
-    _check_repeated_totals,
-    _check_double_negatives,
-    _check_zone_is_used,
-    _check_totals_rows,
-    _check_rounded_ids,
-    _check_similar_shops,
-    _check_currencies,
-    _check_named_cells,
-    _check_split_orders,
-    _check_rejected_money,
-    _check_something_counts,
-    _check_amount_name,
-    _check_contract_unit,
-)
-
-
-def _find_empty_days(ledger: _Ledger, created_at: str) -> Iterator[Finding]:
-    """This depends on the day of the run, and so it is never stored."""
-    params = ledger.plan.params
-    if params["period"]:
-        first, last = map(_day_number, params["period"])
-        today = _parse_day(created_at, _Calendar(zone=params["timezone"]))
-        gaps = _gaps_between(set(ledger.join(attrgetter("days"))), first, min(last, today))
-        if gaps:
-            cause = f"no row falls on {_describe_gaps(gaps)}; is a drop missing?"
-            yield _finding("empty_days", "note", cause, column=ledger.plan.roles["date"])
+            outcome: list[_Drop] | Exception = pipe.recv()
+        except (EOFError, OSError):
+            cause = "the worker process that was reading it died, perhaps out of memory"
+            name = item.args[0].name
+            raise _cannot_run("worker_died", f"{cause}; try run --jobs 1", name) from None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
 
 # ==== 6. The ledger ===============================================================================
 #
 # An order can arrive more than once: a later drop corrects an earlier one. In come the rows of all
 # drops, in order, each with a first fate. Out goes one ledger, in which each row has a number and
-# a final fate. The output, the warnings, trace, --against and --reconcile all query it.
+# a final fate. The output, the questions, trace, --against and --reconcile all query it.
 #
 #     monday.csv   A  qty 2  10.00   superseded
 #     tuesday.csv  A  qty 0  10.00   below_min_qty      so order A counts for nothing
 #
 # The hard part is the order of the two rules. Filtering first would bring Monday's row back.
 
-# How a row can clash with its rival: a finding's kind, and the end of "The order ...".
-_CORRECTED = ("repeated_id", "is superseded by a different row, {}")
-_OTHER_SUM = ("repeated_id", "is superseded by rows with another sum, at {}")
-_OVERLAP = ("repeated_id", "is also in another drop, at {}, and both count")
-
-
-_OTHER_FIRST = ("repeated_id", "has another --key at {}, but first() is true once in each drop")
-
-_EQUAL_ROW = ("repeated_row", "is superseded by an equal row in the same drop, {}")
-_LOST_ZEROS = ("similar_ids", "differs only in leading zeros from the id at {}, and stays apart")
-
 
 class _Ledger:
-    """All rows of all drops, as columns. A `row` here is an index into them."""
+    """All rows of all drops, as columns. A `row` here is an index into them.
 
-    def __init__(self, plan: _Plan, parts: list[_Rows], index: _IdIndex | None = None) -> None:
+    Workers have summed each row as an order of its own. Only the rows that share an id are visited
+    here, and what they should not have added is taken back. `known` spares the search for those:
+    it is an index of these ids, or a ledger that may have the same ones.
+    """
+
+    def __init__(
+        self, plan: _Plan, parts: list[_Rows], known: _IdIndex | _Ledger | None = None
+    ) -> None:
         self.plan = plan
         self.parts = parts
         self.parts_by_file = _group_by(attrgetter("file"), parts)
         self.starts = list(accumulate((len(rows.lines) for rows in parts), initial=0))
-        self.all_shops = {shop for rows in parts for shop in rows.shops.values if shop}
-        self.qtys = _join_ints([rows.qtys for rows in parts])
+        self.first_fates = b"".join(rows.fates for rows in parts)
+
+        self.same_ids: list[Sequence[int]] = []  # the rows of each id that has several
+        self.like_ids: list[list[int]] = []  # a row for each of some ids that may be one: 007, 7
+        if isinstance(known, _Ledger) and known._has_ids_of(self):
+            self.same_ids, self.like_ids = known.same_ids, known.like_ids
+        else:
+            is_indexed = isinstance(known, _IdIndex) and known.holds(parts)
+            self._find_repeats(cast(_IdIndex, known) if is_indexed else _IdIndex.of(parts))
+
         self.cents = _join_ints([rows.cents for rows in parts])  # of a rejected row too
+        self.fates = bytearray(self.first_fates)
+        self.superseded = array("I")
+        self.winners = array("I")  # the row that superseded each of those
+        self._settle_duplicates()
 
-        # These start as if each row were an order of its own, and `_settle` corrects them.
-        self.fates = bytearray().join(rows.fates for rows in parts)
-        self.totals = _sum_by_shop(parts)
-        self.totals_by_way = dict.fromkeys(get_args(_Duplicates), self.total())
-        self.cents_by_fate = {
-            file: list(map(sum, zip(*(rows.cents_by_fate for rows in own), strict=True)))
-            for file, own in self.parts_by_file.items()
-        }
+    # ---- Final fates
 
-        # What it notices on the way, for the warnings.
-        self.rivals = array("I", [0]) * len(self.fates)  # such as the row that superseded each
-        self.clashes: defaultdict[tuple[str, str], array[int]] = defaultdict(partial(array, "I"))
-        # By addend: whether orders have it the same on every row, and the later rows of those.
-        self.copying_orders: dict[str, Counter[bool]] = defaultdict(Counter)
-        self.copies = {name: array("I") for name in self.addends}
-        _settle(self, index or _IdIndex.of(parts))
+    def _has_ids_of(self, other: _Ledger) -> bool:
+        if [rows.ids for rows in self.parts] != [rows.ids for rows in other.parts]:
+            return False
+        return _places_of(_REJECTED, self.first_fates) == _places_of(_REJECTED, other.first_fates)
 
-    @cached_property
-    def spans(self) -> dict[str, range]:
-        """The rows of each drop."""
-        stops = {rows.file: stop for rows, stop in zip(self.parts, self.starts[1:], strict=True)}
-        return dict(zip(stops, starmap(range, pairwise([0, *stops.values()])), strict=True))
-
-    @cached_property
-    def columns(self) -> list[str]:
-        """Those whose cells are kept, each in its first spelling."""
-        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
-        return [names[0] for names in spellings.values()]
+    def _find_repeats(self, index: _IdIndex) -> None:
+        for rows in index.rows_with_one_hash():
+            by_id: dict[str, list[int]] = {}
+            for row in rows:
+                if self.first_fates[row] != _REJECTED:
+                    by_id.setdefault(self.id_at(row), []).append(row)
+            by_id.pop("", None)  # a row that --where leaves out may have no id
+            for same_id in by_id.values():
+                if len(same_id) > 1:
+                    self.same_ids.append(array("I", same_id))
+            if len(by_id) > 1:
+                self.like_ids.append([row for same_id in by_id.values() for row in same_id])
+        self.same_ids.reverse()  # the index goes from the last row to the first
 
     @cached_property
-    def addends(self) -> dict[str, Sequence[int]]:
-        """The parts of each row's money, by their columns."""
-        if len(self.plan.addends) == 1:
-            return {self.plan.roles["amount"]: self.cents}
+    def duplicates(self) -> list[Sequence[int]]:
+        """The groups of rows that share an id, and also the cells of each --key."""
+        if not self.plan.keys:
+            return self.same_ids
+        by_key = (_group_by(self.key_at, rows).values() for rows in self.same_ids)
+        return [rows for groups in by_key for rows in groups if len(rows) > 1]
+
+    def _settle_duplicates(self) -> None:
+        way = self.plan.params["duplicates"]
+        for rows in [] if way == "sum" else self.duplicates:
+            if way == "first":
+                winner, losers = rows[0], rows[1:]
+            elif way == "last":
+                winner, losers = rows[-1], rows[:-1]
+            else:  # all of an order's rows in one drop stand or fall together
+                last_drop = self.spans[self.file_at(rows[-1])]
+                winner, losers = rows[-1], rows[: bisect_left(rows, last_drop.start)]
+            for row in losers:
+                self.fates[row] = _SUPERSEDED
+                self.superseded.append(row)
+                self.winners.append(winner)
+
+    @cached_property
+    def winner_of(self) -> dict[int, int]:
+        return dict(zip(self.superseded, self.winners, strict=True))
+
+    # ---- Totals
+
+    def total(self) -> int:
+        taken_back = [row for row in self.superseded if self.first_fates[row] == _COUNTED]
+        return sum(rows.cents_by_fate[_COUNTED] for rows in self.parts) - self.money(taken_back)
+
+    @cached_property
+    def totals(self) -> dict[str, _Totals]:
+        """By shop, in the output's order."""
+        orders: Counter[str] = Counter()
+        qtys: Counter[str] = Counter()
+        cents: Counter[str] = Counter()
+        for rows in self.parts:
+            for shop, its_rows, its_qty, its_cents in rows.shop_sums:
+                orders[shop] += its_rows
+                qtys[shop] += its_qty
+                cents[shop] += its_cents
+
+        for row in self.superseded:
+            if self.first_fates[row] == _COUNTED:
+                rows, at = self.locate(row)
+                shop = rows.shops.at(at)
+                orders[shop] -= 1
+                qtys[shop] -= rows.qtys[at]
+                cents[shop] -= rows.cents[at]
+
+        if self.plan.allows_line_items or self.plan.keys:  # an order counts once in each shop
+            for same_id in self.same_ids:
+                shops = [self.shop_at(row) for row in self.counted(same_id)]
+                for shop in shops:
+                    orders[shop] -= 1
+                for shop in set(shops):
+                    orders[shop] += 1
         return {
-            name: _join_ints([rows.addends.get(name, rows.cents) for rows in self.parts])
-            for name in self.plan.addends
+            shop: _Totals(orders=orders[shop], qty=qtys[shop], amount_cents=cents[shop])
+            for shop in sorted(orders)
+            if orders[shop]
         }
 
-    @cached_property
-    def shops(self) -> list[str]:
-        return self.join(lambda rows: rows.shops.unpack())
+    def count_orders(self) -> int:
+        """An order that has rows in several shops is one, though the output has it in each."""
+        orders = sum(totals["orders"] for totals in self.totals.values())
+        for rows in map(self.counted, self.same_ids):
+            orders -= len({self.shop_at(row) for row in rows}) - self.count_orders_among(rows)
+        return orders
+
+    def count_orders_among(self, same_id: Sequence[int]) -> int:
+        shops = {self.shop_at(row) for row in same_id}
+        return len(shops) if self.plan.is_keyed_by_shop else min(len(shops), 1)
+
+    def amounts(self) -> dict[str, int]:
+        return _amounts_in(self.totals)
+
+    def money(self, rows: Iterable[int]) -> int:
+        return sum(map(self.cents.__getitem__, rows))
 
     @cached_property
-    def files(self) -> list[str]:
-        return self.join(lambda rows: [rows.file] * len(rows.lines))
+    def _cents_by_file_and_fate(self) -> dict[str, list[int]]:
+        sums = {file: [0] * len(_FATES) for file in self.parts_by_file}
+        for rows in self.parts:
+            for fate, cents in enumerate(rows.cents_by_fate):
+                sums[rows.file][fate] += cents
+        for row in self.superseded:
+            by_fate = sums[self.file_at(row)]
+            by_fate[self.first_fates[row]] -= self.cents[row]
+            by_fate[_SUPERSEDED] += self.cents[row]
+        return sums
 
-    def join(self, column_of: Callable[[_Rows], Iterable[_T]], file: str | None = None) -> list[_T]:
-        """A column of one drop, or of all."""
-        column: list[_T] = []
-        for rows in self.parts if file is None else self.parts_by_file[file]:
-            column += column_of(rows)
-        return column
+    def by_fate(self, file: str | None = None) -> dict[str, _Sum]:
+        """The rows and money under each fate, in one drop or in all."""
+        span = range(len(self.fates)) if file is None else self.spans[file]
+        files = list(self.spans) if file is None else [file]
+        return {
+            name: _Sum(
+                rows=self.fates.count(fate, span.start, span.stop),
+                amount_cents=sum(self._cents_by_file_and_fate[one][fate] for one in files),
+            )
+            for fate, name in enumerate(_FATES)
+        }
+
+    def sums_by(self, labels: Sequence[_T], rows: Iterable[int]) -> dict[_T, _Sum]:
+        """The largest first, whatever their sign."""
+        sums = {
+            label: _Sum(rows=len(group), amount_cents=self.money(group))
+            for label, group in _group_by(labels.__getitem__, rows).items()
+        }
+        return dict(sorted(sums.items(), key=lambda item: -abs(item[1]["amount_cents"])))
+
+    # ---- One row
 
     def locate(self, row: int) -> tuple[_Rows, int]:
         part = bisect_right(self.starts, row) - 1
         return self.parts[part], row - self.starts[part]
+
+    def file_at(self, row: int) -> str:
+        return self.parts[bisect_right(self.starts, row) - 1].file
+
+    def line_at(self, row: int) -> int:
+        rows, at = self.locate(row)
+        return rows.lines[at]
+
+    def place_of(self, row: int) -> str:
+        return f"{self.file_at(row)}:{self.line_at(row)}"
 
     def id_at(self, row: int) -> str:
         rows, at = self.locate(row)
@@ -2114,6 +2454,15 @@ class _Ledger:
         rows, at = self.locate(row)
         return rows.keys.at(at) if rows.keys else ""
 
+    def is_excluded(self, row: int) -> bool:
+        """Or would be, if it were in the period."""
+        rows, at = self.locate(row)
+        return self.fates[row] == _EXCLUDED or at in rows.excluded
+
+    def is_unpriced(self, row: int) -> bool:
+        rows, at = self.locate(row)
+        return at in rows.unpriced
+
     def row(self, row: int) -> _Row:
         rows, at = self.locate(row)
         fate = self.fates[row]
@@ -2122,267 +2471,152 @@ class _Ledger:
             line=rows.lines[at],
             order_id=rows.ids.at(at) or None,
             shop=rows.shops.at(at) or None,
-            qty=None if fate == _REJECTED else self.qtys[row],
-            amount_cents=0 if fate == _REJECTED else self.cents[row],
+            qty=None if fate == _REJECTED else rows.qtys[at],
+            amount_cents=0 if fate == _REJECTED else rows.cents[at],
             fate=_FATES[fate],
         )
         if fate == _SUPERSEDED:
-            rows, at = self.locate(self.rivals[row])
+            rows, at = self.locate(self.winner_of[row])
             described["superseded_by"] = {"file": rows.file, "line": rows.lines[at]}
         return described
 
-    def ids(self) -> list[str]:
-        return self.join(lambda rows: rows.ids.unpack())
+    # ---- Whole columns
 
-    def orders(self) -> Sequence[Any]:
-        """Each row's id, and also its shop where shops number their own orders."""
-        ids = self.ids()
-        return list(zip(ids, self.shops, strict=True)) if self.plan.is_keyed_by_shop() else ids
-
-    def cells(self, name: str) -> list[str]:
-        """Blank where a drop lacks the column, or the plan did not keep it."""
-        return self.join(lambda rows: self._cells_in(rows, name).unpack())
-
-    def labels(self, name: str) -> list[str]:
-        return _clean_texts(self.cells(name))
-
-    def cells_at(self, name: str, rows: Iterable[int]) -> list[str]:
-        return [self._cells_in(part, name).at(at) for part, at in map(self.locate, rows)]
-
-    def first_cells(self, name: str, most: int) -> list[str]:
-        return self.cells_at(name, range(len(self.fates))[:most])
-
-    def has_column(self, name: str) -> bool:
-        keys = self.plan.keys_of(name)
-        return any(_column_key(own) in keys for own in self.columns)
-
-    def is_marked(self, row: int, mark: Literal["excluded", "unpriced", "totals"]) -> bool:
-        rows, at = self.locate(row)
-        return rows.lines[at] in getattr(rows, mark)
-
-    def sums_by(self, labels: Sequence[_T], rows: Iterable[int]) -> dict[_T, _Sum]:
-        """The largest first, whatever their sign."""
-        sums = {
-            label: _Sum(rows=len(group), amount_cents=self.money(group))
-            for label, group in _group_by(labels.__getitem__, rows).items()
-        }
-        return dict(sorted(sums.items(), key=lambda item: -abs(item[1]["amount_cents"])))
-
-    def folded_values(self, name: str) -> set[str]:
-        with_cells = (self._cells_in(rows, name) for rows in self.parts if rows.cells)
-        return set(map(_fold, {cell for cells in with_cells for cell in cells.distinct()}))
-
-    def _cells_in(self, rows: _Rows, name: str) -> _Texts:
-        keys = self.plan.keys_of(name)
-        found = (cells for own, cells in rows.cells.items() if _column_key(own) in keys)
-        return rows.cells.get(name) or next(found, _blank_texts(len(rows.lines)))
+    @cached_property
+    def spans(self) -> dict[str, range]:
+        """The rows of each drop."""
+        spans: dict[str, range] = {}
+        for rows, (start, stop) in zip(self.parts, pairwise(self.starts), strict=True):
+            spans[rows.file] = range(spans[rows.file].start if rows.file in spans else start, stop)
+        return spans
 
     def counted(self, rows: Iterable[int] | None = None) -> list[int]:
         if rows is None:
             return list(compress(count(), self.fates.translate(_ONE_IF_COUNTED)))
         return [row for row in rows if self.fates[row] == _COUNTED]
 
-    def money(self, rows: Iterable[int]) -> int:
-        return sum(map(self.cents.__getitem__, rows))
+    def join(self, column_of: Callable[[_Rows], Iterable[_T]], file: str | None = None) -> list[_T]:
+        """A column of one drop, or of all."""
+        column: list[_T] = []
+        for rows in self.parts if file is None else self.parts_by_file[file]:
+            column += column_of(rows)
+        return column
 
-    def amounts(self) -> dict[str, int]:
-        return {shop: totals["amount_cents"] for shop, totals in self.totals.items()}
+    def ids(self) -> list[str]:
+        return self.join(lambda rows: rows.ids.unpack())
 
-    def total(self) -> int:
-        return sum(self.amounts().values())
+    @cached_property
+    def shops(self) -> list[str]:
+        return self.join(lambda rows: rows.shops.unpack())
 
-    def by_fate(self, file: str | None = None) -> dict[str, _Sum]:
-        """The rows and money under each fate, in one drop or in all."""
-        span = range(len(self.fates)) if file is None else self.spans[file]
-        sums = self.cents_by_fate.values() if file is None else [self.cents_by_fate[file]]
-        return {
-            name: _Sum(
-                rows=self.fates.count(fate, span.start, span.stop),
-                amount_cents=sum(cents[fate] for cents in sums),
-            )
-            for fate, name in enumerate(_FATES)
-        }
+    @cached_property
+    def all_shops(self) -> set[str]:
+        return {shop for rows in self.parts for shop in rows.shops.values if shop}
 
-    def warning(
+    @cached_property
+    def qtys(self) -> Sequence[int]:
+        return _join_ints([rows.qtys for rows in self.parts])
+
+    @cached_property
+    def files(self) -> list[str]:
+        return self.join(lambda rows: [rows.file] * len(rows.lines))
+
+    # ---- The cells that the build was asked to keep
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Each in its first spelling."""
+        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
+        return [names[0] for names in spellings.values()]
+
+    def has_column(self, name: str) -> bool:
+        keys = self.plan.keys_of(name)
+        return any(_column_key(own) in keys for own in self.columns)
+
+    def cells_in(self, rows: _Rows, name: str) -> _Texts:
+        """Blank where a drop lacks the column."""
+        if name in rows.cells:
+            return rows.cells[name]
+        keys = self.plan.keys_of(name)
+        for own, cells in rows.cells.items():
+            if _column_key(own) in keys:
+                return cells
+        return _blank_texts(len(rows.lines))
+
+    def cells(self, name: str) -> list[str]:
+        return self.join(lambda rows: self.cells_in(rows, name).unpack())
+
+    def labels(self, name: str) -> list[str]:
+        return _clean_texts(self.cells(name))
+
+    def cells_at(self, name: str, rows: Iterable[int]) -> list[str]:
+        by_part = {id(part): self.cells_in(part, name) for part in self.parts}
+        return [by_part[id(part)].at(at) for part, at in map(self.locate, rows)]
+
+    def first_cells(self, name: str, most: int) -> list[str]:
+        return self.cells_at(name, range(len(self.fates))[:most])
+
+    # ---- Findings
+
+    def finding(
         self,
         kind: str,
+        severity: _Severity,
         rows: Sequence[int],
         cause: str,
-        column: str | None,
-        remark: str = "",
-        addend: Sequence[int] = (),
+        column: str | None = None,
     ) -> Finding:
-        """The one way from rows to a finding. It gives their money, or this part of it."""
-        first = self.row(min(rows))
-        cents = sum(map((addend or self.cents).__getitem__, rows))
-        cause = f"{cause} ({self.plan.size(len(rows), cents)}){remark}"
-        finding = _finding(kind, "warn", cause, first["file"], first["line"], column)
+        """The one way from rows to a finding: it has the place of the first, and their money."""
+        first = min(rows)
+        cents = self.money(rows)
+        cause = f"{cause} ({self.plan.size(len(rows), cents)})"
+        finding = _finding(kind, severity, cause, self.file_at(first), self.line_at(first), column)
         return _with_size(finding, len(rows), cents)
 
+    def findings(self) -> Iterator[Finding]:
+        """What is worth a word, and leaves the total right. All else is a question."""
+        roles = self.plan.roles
+        for names in _group_by(_fold, sorted(self.all_shops)).values():
+            if len(names) > 1:
+                cause = (
+                    f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
+                    "and are kept apart"
+                )
+                yield _finding("similar_shops", "warn", cause, column=roles["shop"])
 
-# ---- Final fates ---------------------------------------------------------------------------------
-#
-# Workers have summed each row as an order of its own. Only the rows that share an id are visited
-# here, and what they should not have added is taken back.
+        skipped = [row for row in _places_of(_REJECTED, self.fates) if self.cents[row]]
+        if skipped:
+            cause = "skipped rows hold money that is in no total"
+            yield self.finding("rejected_money", "warn", skipped, cause, roles["amount"])
 
-
-def _sum_by_shop(parts: list[_Rows]) -> dict[str, _Totals]:
-    totals: dict[str, _Totals] = defaultdict(partial(_add_up, _Totals, []))
-    for rows in parts:
-        for shop, orders, qty, cents in rows.shop_sums:
-            _book(totals[shop], orders, qty, cents)
-    return totals
-
-
-def _book(totals: _Totals, orders: int, qty: int, cents: int) -> None:
-    totals["orders"] += orders
-    totals["qty"] += qty
-    totals["amount_cents"] += cents
-
-
-def _settle(ledger: _Ledger, index: _IdIndex) -> None:
-    for rows in index.rows_with_one_hash():
-        by_id: dict[str, list[int]] = {}
-        for row in rows:
-            if ledger.fates[row] != _REJECTED:
-                by_id.setdefault(ledger.id_at(row), []).append(row)
-        by_id.pop("", None)  # a row that --where leaves out may have no id
-        if len(by_id) > 1:
-            _note_lost_zeros(ledger, by_id.values())
-        for same_id in by_id.values():
-            _settle_id(ledger, same_id)
-    ledger.totals = {shop: sums for shop, sums in sorted(ledger.totals.items()) if sums["orders"]}
+        if self.fates and _COUNTED not in self.fates:
+            sums = self.by_fate().items()
+            fates = [f"{total['rows']:,} {fate}" for fate, total in sums if total["rows"]]
+            cause = f"no row is counted: {', '.join(fates)}"
+            yield self.finding("nothing_counted", "note", range(len(self.fates)), cause)
 
 
-def _settle_id(ledger: _Ledger, rows: list[int]) -> None:
-    by_key = _group_by(ledger.key_at, rows).values() if ledger.plan.params["key"] else [rows]
-    for duplicates in by_key:
-        if len(duplicates) > 1:
-            _settle_duplicates(ledger, duplicates)
-    counted = ledger.counted(rows)
-    if len(counted) > 1:  # an order counts once in each shop
-        for shop, times in Counter(map(ledger.shop_at, counted)).items():
-            ledger.totals[shop]["orders"] -= times - 1
-        if ledger.plan.allows_line_items():
-            _note_copies(ledger, counted)
-    if len(by_key) > 1 and ledger.plan.amount.uses_first:
-        _note_other_firsts(ledger, rows)
-
-
-def _settle_duplicates(ledger: _Ledger, rows: list[int]) -> None:
-    files = ledger.files
-    first, last = rows[0], rows[-1]
-    for row in rows:
-        if ledger.fates[row] == _COUNTED:
-            cents = ledger.cents[row]
-            if row != last:
-                ledger.totals_by_way["last"] -= cents
-            if row != first:
-                ledger.totals_by_way["first"] -= cents
-            if files[row] != files[last]:
-                ledger.totals_by_way["last-drop"] -= cents
-
-    way = ledger.plan.params["duplicates"]
-    if way == "last":
-        _supersede_rows(ledger, rows[:-1], last)
-    elif way == "first":
-        _supersede_rows(ledger, rows[1:], first)
-    elif way == "last-drop":
-        *earlier, latest = _group_by(files.__getitem__, rows).values()
-        for in_one_drop in earlier:
-            _supersede_order(ledger, in_one_drop, latest)
-    else:
-        for row in rows:
-            if files[row] != files[first]:
-                _note_clash(ledger, _OVERLAP, row, first)
-
-
-def _supersede_rows(ledger: _Ledger, losers: list[int], winner: int) -> None:
-    def shop_qty_and_fate(row: int) -> tuple[str, int, int]:
-        return ledger.shop_at(row), ledger.qtys[row], ledger.fates[row]
-
-    for row in losers:
-        has_same_money = ledger.cents[row] == ledger.cents[winner]
-        if not has_same_money or shop_qty_and_fate(row) != shop_qty_and_fate(winner):
-            ledger.clashes[_CORRECTED].append(row)
-        elif ledger.fates[row] == _COUNTED and ledger.files[row] == ledger.files[winner]:
-            ledger.clashes[_EQUAL_ROW].append(row)
-        _supersede(ledger, row, winner)
-
-
-def _supersede_order(ledger: _Ledger, losers: list[int], winners: list[int]) -> None:
-    """All of an order's rows in one drop stand or fall together."""
-
-    def sums(rows: list[int]) -> tuple[int, int]:
-        return ledger.money(rows), ledger.money(ledger.counted(rows))
-
-    if sums(losers) != sums(winners):
-        ledger.clashes[_OTHER_SUM].extend(losers)
-    for row in losers:
-        _supersede(ledger, row, winners[-1])
-
-
-def _supersede(ledger: _Ledger, row: int, winner: int) -> None:
-    cents = ledger.cents[row]
-    fate = ledger.fates[row]
-    by_fate = ledger.cents_by_fate[ledger.files[row]]
-    by_fate[fate] -= cents
-    by_fate[_SUPERSEDED] += cents
-    if fate == _COUNTED:
-        _book(ledger.totals[ledger.shop_at(row)], -1, -ledger.qtys[row], -cents)
-    ledger.fates[row] = _SUPERSEDED
-    ledger.rivals[row] = winner
-
-
-def _note_clash(ledger: _Ledger, clash: tuple[str, str], row: int, rival: int) -> None:
-    ledger.clashes[clash].append(row)
-    ledger.rivals[row] = rival
-
-
-def _note_copies(ledger: _Ledger, rows: list[int]) -> None:
-    """An order that has 0 throughout, as with free shipping, shows nothing either way."""
-    orders = [rows]
-    if ledger.plan.params["key"]:  # then another shop or drop may use the id for another order
-        orders = list(
-            _group_by(lambda row: (ledger.shop_at(row), ledger.files[row]), rows).values()
-        )
-    for order, (name, cents) in product(orders, ledger.addends.items()):
-        figures = set(_look_up_all(order, cents))
-        if len(order) > 1 and figures != {0}:
-            ledger.copying_orders[name][len(figures) == 1] += 1
-            ledger.copies[name].extend(order[1:] if len(figures) == 1 else ())
-
-
-def _note_other_firsts(ledger: _Ledger, rows: list[int]) -> None:
-    """A --key may tell apart the items of one order, or two orders that share an id."""
-    for *earlier, last in _group_by(ledger.shop_at, rows).values():
-        for row in ledger.counted(earlier):
-            if ledger.key_at(row) != ledger.key_at(last):
-                _note_clash(ledger, _OTHER_FIRST, row, last)
-
-
-def _note_lost_zeros(ledger: _Ledger, rows_by_id: Iterable[list[int]]) -> None:
-    """Of ids such as 007 and 7, the rival is the one that would have won."""
-    latest_wins = ledger.plan.params["duplicates"].startswith("last")
-    winners = sorted(map(max if latest_wins else min, rows_by_id), reverse=latest_wins)
-    for rival, *others in _group_by(lambda row: ledger.id_at(row).lstrip("0"), winners).values():
-        for row in others:
-            is_elsewhere = ledger.files[row] != ledger.files[rival]
-            if is_elsewhere and ledger.key_at(row) == ledger.key_at(rival):
-                _note_clash(ledger, _LOST_ZEROS, row, rival)
-
+# ---- Finding the ids that repeat -----------------------------------------------------------------
 
 _MAX_EXPECTED_ROWS = 1 << 25
+_MAX_SHORT_ID = 18
+# A line break becomes a comma, and any other byte a digit.
+_LINES_AS_DIGITS = bytes(44 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
+_TO_SIX_BITS = bytes(range(64)) * 4
 
 
 class _IdIndex:
-    """Finds the rows whose ids have the same hash.
+    """Finds the rows whose ids have the same hash. Those of 007, 7 and 7.0 are the same.
 
-    A dict of all ids would double the memory of a run. Instead, an open hash table holds the
-    latest row with each hash, and each row points to the one before it. Rows count from 1 here.
+    With a plain dict of all ids, a quarter takes twice the time and four times the memory. So an
+    open hash table holds the latest row with each hash, and each row points to the one before it.
+    Rows count from 1 here. Two more tricks each save a tenth of a quarter's run or more: a short
+    id is hashed as a number, so that consecutive ids share the processor's cache, and a hash has
+    30 bits, with which Python computes in half the time.
     """
 
     def __init__(self) -> None:
+        self.parts: list[_Rows] = []
         self.slots = array("I", [0])
         self.hashes = array("I", [0])
         self.earlier = array("I", [0])
@@ -2391,17 +2625,21 @@ class _IdIndex:
     @staticmethod
     def of(parts: list[_Rows]) -> _IdIndex:
         index = _IdIndex()
-        rows = sum(len(part.lines) for part in parts)
-        for part in parts:
-            index.add(part, expected=rows)
+        expected = sum(len(rows.lines) for rows in parts)
+        for rows in parts:
+            index.add(rows, expected)
         return index
+
+    def holds(self, parts: list[_Rows]) -> bool:
+        """Not so if a drop had to be read again."""
+        return self.parts == parts
 
     def add(self, rows: _Rows, expected: int) -> None:
         """A poor guess at the number of all rows costs time, and changes no answer."""
+        self.parts.append(rows)
         start = len(self.hashes)
-        # Python computes in half the time with 30 bits, which saves a tenth of a quarter's run.
         codes = bytearray(rows.id_hashes)
-        codes[3::4] = codes[3::4].translate(bytes(range(64)) * 4)
+        codes[3::4] = codes[3::4].translate(_TO_SIX_BITS)
         self.hashes.frombytes(codes)
         self.earlier += array("I", [0]) * len(rows.lines)
         if 2 * len(self.hashes) > len(self.slots):
@@ -2437,46 +2675,89 @@ class _IdIndex:
             if len(group) > 1:
                 yield group[::-1]
 
+    @staticmethod
+    def stem(order_id: str) -> str:
+        """What is left of an id once a spreadsheet has taken it for a number."""
+        return order_id.removesuffix(".0").lstrip("0")
+
+    @staticmethod
+    def hash_one(stem: str) -> int:
+        """The same in every process."""
+        data = stem.encode()
+        if len(data) > _MAX_SHORT_ID or b"\n" in data or not stem.isascii():
+            return zlib.crc32(data)
+        return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
+
+    @staticmethod
+    def hash_all(ids: list[str], packed: _PackedTexts) -> array[int]:
+        """That of each id's stem, a column at a time where they are all short or all long."""
+        if "." in packed.joined:
+            ids = [order_id.removesuffix(".0") for order_id in ids]
+        hashes = _IdIndex._hash_short(ids)
+        if hashes:
+            return hashes
+        stems = list(map(str.lstrip, ids, repeat("0")))
+        if min(map(len, stems), default=0) > _MAX_SHORT_ID:
+            numbers = map(zlib.crc32, map(str.encode, stems))
+        elif hashes := _IdIndex._hash_short(stems):
+            return hashes
+        else:
+            numbers = map(_IdIndex.hash_one, stems)
+        return array("I", struct.pack(f"<{len(ids)}I", *numbers))  # in half of array's own time
+
+    @staticmethod
+    def _hash_short(stems: list[str]) -> array[int] | None:
+        lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
+        if not lines or not lines.isascii() or "\n10" in lines:
+            return None
+        try:
+            numbers = _parse_integers(lines[1:].encode().translate(_LINES_AS_DIGITS))
+            return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
+        except (struct.error, ValueError):  # an id is long after all, or has a line break
+            return None
+
 
 # ---- The output file -----------------------------------------------------------------------------
 
 _OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
 _OUTPUT_ROW = r"""(?mx)
     ^ (?: " (?P<quoted> [^"]* (?: "" [^"]* )* ) " | (?P<bare> [^",\n]* ) )
-    , (?P<orders> \d{1,99} ) , -?\d+ , (?P<cents> -?\d{1,999} ) \r? $
+    , (?P<orders> \d{1,99} ) , (?P<qty> -?\d{1,999} ) , (?P<cents> -?\d{1,999} ) \r? $
 """
+# Where a spreadsheet may start a cell, since some split at ; or a tab whatever the quotes say.
+_CELL_START = r"""(^|[;\t\r\n][ "]*)"""
+_FORMULA_START = "'*[-=+@－＝＋＠]"
 
 
-def _format_output(shops: dict[str, _Totals], plan: _Plan) -> bytes:
+def _format_output(shops: dict[str, _Totals], has_bom: bool) -> bytes:
     lines = [f"{_OUTPUT_HEADER}\n"]
     for shop, totals in shops.items():
-        cell = _spreadsheet_cell(shop, plan.version)
+        cell = _spreadsheet_cell(shop)
         lines.append(f"{cell},{totals['orders']},{totals['qty']},{totals['amount_cents']}\n")
-    return "".join(lines).encode("utf-8-sig" if plan.params["bom"] else "utf-8")
+    return "".join(lines).encode("utf-8-sig" if has_bom else "utf-8")
 
 
-def _formula_sign(version: str = _VERSION) -> str:
-    return "[-=+@]" if version == "1.0" else "[-=+@－＝＋＠]"
+def _spreadsheet_cell(text: str) -> str:
+    """A CSV cell in which no spreadsheet finds a formula: a ' goes before each."""
+    guarded = re.sub(f"{_CELL_START}(?={_FORMULA_START})", r"\1'", text)
+    if re.search('[,"\r\n]', guarded):  # csv would leave a lone CR unquoted
+        return '"' + guarded.replace('"', '""') + '"'
+    return guarded
 
 
-def _spreadsheet_cell(text: str, version: str = _VERSION) -> str:
-    """A first cell that no spreadsheet takes for a formula, even one that splits at ; or a tab."""
-    sign = _formula_sign(version)
-    if re.match(f"'*{sign}", text):
-        text = f"'{text}"
-    hides_formula = version != "1.0" and re.search(rf"[;\t]\s*{sign}", text)
-    if hides_formula or re.search('[,"\r\n]', text):  # csv would leave a lone CR unquoted
-        return '"' + text.replace('"', '""') + '"'
-    return text
-
-
-def _parse_output(output: bytes, version: str, figure: str = "cents") -> dict[str, int]:
-    """Each shop's money, or its orders. Lines that an edit has mangled are passed over."""
-    figures = {}
+def _parse_output(output: bytes) -> dict[str, _Totals]:
+    """Lines that an edit has mangled are passed over."""
+    shops = {}
     for row in re.finditer(_OUTPUT_ROW, output.decode(errors="replace")):
         cell = row["bare"] if row["quoted"] is None else row["quoted"].replace('""', '"')
-        figures[re.sub(f"^'(?='*{_formula_sign(version)})", "", cell)] = int(row[figure])
-    return figures
+        shop = re.sub(f"{_CELL_START}'(?={_FORMULA_START})", r"\1", cell)
+        orders, qty, cents = (int(row[name]) for name in ("orders", "qty", "cents"))
+        shops[shop] = _Totals(orders=orders, qty=qty, amount_cents=cents)
+    return shops
+
+
+def _amounts_in(shops: dict[str, _Totals]) -> dict[str, int]:
+    return {shop: totals["amount_cents"] for shop, totals in shops.items()}
 
 
 # ==== 7. Rows =====================================================================================
@@ -2486,513 +2767,244 @@ def _parse_output(output: bytes, version: str, figure: str = "cents") -> dict[st
 #     A,s,2,10.00   counted          B,s,0,5.00   below_min_qty
 #     C,s,1,n/a     rejected         ,,3,15.00    rejected, if it is the sum of the rows above
 #
-# The hard part is that a fill can make a footer look like an order. So footers come off first,
+# The hard part is that a fill can make a totals row look like an order. So those come off first,
 # then the fills apply, and only then is anything computed.
 
 _MAX_SKIPPED_ROWS = 10  # more may be skipped only while they are a small share of the drop
 _MAX_SKIPPED_PERCENT = 5
 
 
-class _Rows(NamedTuple):
-    """Rows of one drop as packed columns: some 30 bytes a row, and quick to send."""
+class _Rows:
+    """Rows of one drop as packed columns: some 30 bytes a row, and quick to send.
 
-    file: str
-    lines: Sequence[int]
-    ids: _PackedTexts
-    id_hashes: array[int]
-    shops: _CodedTexts
-    qtys: Sequence[int]
-    cents: Sequence[int]
-    fates: bytearray
-    cents_by_fate: Sequence[int] = bytes(len(_FATES))  # rejected rows book none
-    shop_sums: Sequence[tuple[str, int, int, int]] = ()  # counted rows, their qty and their money
-    keys: _Texts | None = None  # the cells of all --key columns, as one text
-    addends: Mapping[str, Sequence[int]] = {}  # if a row's money has several parts
-    cells: Mapping[str, _Texts] = {}  # of the columns that the plan keeps
-    days: Collection[int] = ()  # on which a row falls, if there is a period
-    offsets: Collection[bool] = ()  # whether its times have one, where that matters
-    excluded: Collection[int] = ()  # the lines that are, or would be if they were in the period
-    unpriced: Collection[int] = ()  # the lines whose amount cannot be read
-    totals: Mapping[int, str] = {}  # by line, why a row looks like the sum of others
+    They start as lines that were rejected and have no cells. A sieve fills in the others.
+    """
 
+    def __init__(self, file: str, lines: Sequence[int], are_totals: bool = False) -> None:
+        size = len(lines)
+        self.file = file
+        self.lines = lines if isinstance(lines, range) else array("I", lines)
+        self.are_totals = are_totals
+        self.ids = _PackedTexts("\0" * (size - 1), bytes(size + 1))
+        self.id_hashes = array("I", [0]) * size
+        self.shops = _blank_texts(size)
+        self.keys: _Texts | None = None  # the cells of all --key columns, as one text
+        self.qtys: Sequence[int] = bytes(size)
+        self.cents: Sequence[int] = bytes(size)
+        self.fates = bytearray([_REJECTED]) * size
 
-def _parse_rows(table: _Table, plan: _Plan) -> tuple[list[_Rows], list[Finding]]:
-    """The rows that have cells and, as a second part, the lines that have none."""
-    calculator = _Calculator(table, plan)
-    sieve = _Sieve(calculator)
-    parts = [_with_days(_compute_rows(calculator, sieve), calculator)]
-    if table.broken or table.footers:
-        parts.append(_rows_without_cells(table))
-    return parts, list(_report_bad_rows(table, sieve.faults, plan))
+        self.cents_by_fate = [0] * len(_FATES)  # rejected rows book none
+        self.shop_sums: list[tuple[str, int, int, int]] = []  # counted rows, their qty and money
+        self.cells: dict[str, _Texts] = {}  # of the columns that the task keeps
+        self.excluded: set[int] = set()  # those that would be, if they were in the period
+        self.unpriced: set[int] = set()  # those whose amount cannot be read
+        self.may_have_totals = False  # so that all of its drop's rows must be seen together
+        self.clues: _Clues | None = None
 
-
-def _rows_without_cells(table: _Table) -> _Rows:
-    lines = sorted([*table.broken, *table.footers])
-    size = len(lines)
-    return _Rows(
-        file=table.file,
-        lines=lines,
-        ids=_PackedTexts.of([""] * size),
-        id_hashes=array("I", [0]) * size,
-        shops=_blank_texts(size),
-        qtys=bytes(size),
-        cents=bytes(size),
-        fates=bytearray([_REJECTED]) * size,
-        totals=dict.fromkeys(table.footers, ""),
-    )
+    def rejected_lines(self) -> list[int]:
+        return [self.lines[at] for at in _places_of(_REJECTED, self.fates)]
 
 
 class _Sieve:
-    """Gives each row of a table its first fate: by the filters, and then by its faults."""
+    """Computes each row of a table, and gives it its first fate: by filters, then by faults."""
 
-    def __init__(self, calculator: _Calculator) -> None:
-        self.fates = bytearray([_COUNTED]) * len(calculator.table.lines)
+    def __init__(self, table: _Table, plan: _Plan, totals: _TotalsRows | None = None) -> None:
+        self.table = table
+        self.plan = plan
+        self.totals = totals
+        self.calculator = calculator = _Calculator(table, plan)
+        self.fates = bytearray([_COUNTED]) * len(table.lines)
         self.faults: dict[int, list[_Fault]] = defaultdict(list)  # of each bad row, by its index
-        self.tests = [calculator.read(one.leaves_out, "test") for one in calculator.plan.filters]
-        self.wheres = []
-        for row_filter, test in zip(calculator.plan.filters, self.tests, strict=True):
+
+        self.tests = [calculator.read(test, "test") for test in plan.tests]
+        for row_filter, test in zip(plan.filters, self.tests, strict=True):
             for index in compress(count(), test.values):
                 self.fates[index] = row_filter.fate
-            if row_filter.spares:
-                self.wheres.append(test)
 
-    def reject_faulty(self, *columns: _Computed) -> None:
+        self.ids = calculator.name(plan.order_id)
+        self._reject_faulty(self.ids)
+        self.shops = self._read_shops()
+        self._reject_faulty(calculator.read(plan.qty, "number"))
+        self.keys = self._read_keys()
+        self._reject_faulty(*self.tests)
+        self.qtys = self._counting_merged_cells_once(plan.qty).read(plan.qty, "number").values
+
+        # The money comes last, since first() depends on which rows count.
+        self.cashier = self._counting_merged_cells_once(plan.amount)
+        if plan.amount.uses_first:
+            self._mark_first_rows()
+        self.money = self.cashier.minor_units(plan.amount, plan.params["round"])
+        self._reject_faulty(self.money)
+
+    def _reject_faulty(self, *columns: _Computed) -> None:
         """But never a row that --where leaves out."""
+        wheres = list(compress(self.tests, (row_filter.spares for row_filter in self.plan.filters)))
         for column in columns:
             for index, fault in column.faults.items():
-                if not any(test.values[index] and index not in test.faults for test in self.wheres):
+                if not any(test.values[index] and index not in test.faults for test in wheres):
                     self.faults[index].append(fault)
                     self.fates[index] = _REJECTED
 
-    def mark_first_rows(self, orders: Sequence[Any]) -> list[bool]:
-        """Whether each is its order's first row that counts or, if none does, its very first.
+    def _read_shops(self) -> _CodedTexts:
+        """Only the distinct names are cleaned."""
+        cells = self.calculator.read(self.plan.shop, "text")
+        written = _CodedTexts.of(cells.values)
+        names = _clean_texts(written.values)
+        has_odd_name = not all(0 < len(name) <= _MAX_NAME_CHARS for name in names)
+        self._reject_faulty(self.calculator.name(self.plan.shop) if has_odd_name else cells)
+        return _CodedTexts([name[:_MAX_NAME_CHARS] for name in names], written.codes)
+
+    def _read_keys(self) -> list[str]:
+        columns = [self.calculator.read(key, "text") for key in self.plan.keys]
+        self._reject_faulty(*columns)
+        texts = [_clean_texts(column.values) for column in columns]
+        return texts[0] if len(texts) == 1 else [repr(key) for key in zip(*texts, strict=True)]
+
+    def _mark_first_rows(self) -> None:
+        """first() is true on an order's first row that counts or, if none does, on its very first.
 
         So an order that is left out whole has its whole money under its fate.
         """
+        amount = self.plan.amount
+        as_first = _Calculator(self.table, self.plan).read(amount, "amount").faults
+        if as_first:  # a row that is bad in either place cannot be the first
+            as_later = _Calculator(self.table, self.plan, is_first=False).read(amount, "amount")
+            faults = {at: fault for at, fault in as_later.faults.items() if at in as_first}
+            self._reject_faulty(_Computed([], faults))
+
+        orders: list[Any] = self.ids.values
+        if self.keys:  # then an order is what the output counts as one: an id in a shop
+            orders = list(zip(orders, self.shops.unpack(), strict=True))
         firsts: dict[Any, int] = {}
         for index in [*_places_of(_COUNTED, self.fates), *range(len(orders))]:
             firsts.setdefault(orders[index], index)
-        return _with_values_at(firsts.values(), True, [False] * len(orders))
+        self.cashier.first_rows = _with_values_at(firsts.values(), True, [False] * len(orders))
 
+    def _counting_merged_cells_once(self, term: _Term) -> _Calculator:
+        """A merged cell holds for each of its rows, but its money or qty stays in one that counts.
 
-def _compute_rows(calculator: _Calculator, sieve: _Sieve) -> _Rows:
-    table, plan = calculator.table, calculator.plan
-    ids = calculator.name(plan.roles["order_id"])
-    shops, shop_cells = _read_shops(calculator)
-    keys = list(map(calculator.texts, plan.params["key"]))
-    key_texts = [_clean_texts(key.values) for key in keys]
-    sieve.reject_faulty(ids, shop_cells, calculator.read(plan.qty, "number"), *keys, *sieve.tests)
+        A price or a rate, which multiplies a cell that each row has for itself, stays in all.
+        """
+        table = self.table
+        if not table.merged:
+            return self.calculator
+        orders = list(zip(self.ids.values, self.keys or repeat(""), strict=False))
+        readable = [index for index, fate in enumerate(self.fates) if fate != _REJECTED]
+        if self.plan.params["duplicates"] == "first":
+            readable.reverse()
+        if not self.plan.allows_line_items:
+            readable = list({orders[index]: index for index in readable}.values())
+        counted = {index for index in readable if self.fates[index] == _COUNTED}
+        for name in term.summed:
+            factors = () if self.plan.is_a_sum(name) else term.factors_of(name)
+            table = table.with_column(name, table.column_once(name, factors, counted))
+        return _Calculator(table, self.plan)
 
-    qtys = _with_merged_cells_once(calculator, plan.qty).read(plan.qty, "number").values
+    # ---- What came of it
 
-    # The money comes last, since first() depends on which rows count.
-    summer = _with_merged_cells_once(calculator, plan.amount)
-    if plan.amount.uses_first:
-        sieve.reject_faulty(_money_in_any_place(table, plan))
-        # Under a --key, an order is what the output counts as one: an id in a shop.
-        orders = list(zip(ids.values, shops.unpack(), strict=True)) if keys else ids.values
-        summer.first_rows = sieve.mark_first_rows(orders)
-    money = summer.minor_units(plan.amount, plan.params["round"])
-    sieve.reject_faulty(money)
-    bad_subtotals = (index for index in sieve.faults if table.lines[index] in table.subtotals)
-    unpriced = [*money.faults, *bad_subtotals]
-    cents = _with_values_at(unpriced, 0, money.values)
-    shop_sums, cents_by_fate = _sum_rows(shops, qtys, cents, sieve.fates)
+    def parts(self, task: _Task) -> list[_Rows]:
+        """The rows that have cells and then, as parts of their own, the lines that have none."""
+        table = self.table
+        parts = [self._pack(task)]
+        if table.broken:
+            parts.append(_Rows(table.file, sorted(table.broken)))
+        if self.totals and self.totals.rejected:
+            parts.append(_Rows(table.file, sorted(self.totals.rejected), are_totals=True))
+        return parts
 
-    return _Rows(
-        file=table.file,
-        lines=table.lines if isinstance(table.lines, range) else array("I", table.lines),
-        ids=_PackedTexts.of(_with_values_at(ids.faults, "", ids.values)),
-        id_hashes=_hash_ids(ids.values),
-        shops=shops,
-        qtys=_compact_ints(qtys),
-        cents=_compact_ints(cents),
-        fates=sieve.fates,
-        cents_by_fate=cents_by_fate,
-        shop_sums=shop_sums,
-        keys=_pack_texts(list(map(repr, zip(*key_texts, strict=True)))) if keys else None,
-        addends=_keep_addends(summer),
-        cells=_keep_cells(calculator),
-        excluded=_find_excluded_lines(table, sieve.tests, plan),
-        unpriced=set(_look_up_all(unpriced, table.lines)),
-        totals=table.suspects,
-    )
+    def _pack(self, task: _Task) -> _Rows:
+        table = self.table
+        rows = _Rows(table.file, table.lines)
+        rows.ids = _PackedTexts.of(_with_values_at(self.ids.faults, "", self.ids.values))
+        rows.id_hashes = _IdIndex.hash_all(self.ids.values, rows.ids)
+        rows.shops = self.shops
+        rows.keys = _pack_texts(self.keys) if self.plan.keys else None
+        rows.fates = self.fates
 
+        subtotals = self.totals.subtotals if self.totals else ()
+        bad_subtotals = [index for index in self.faults if table.lines[index] in subtotals]
+        rows.unpriced = {*self.money.faults, *bad_subtotals}
+        cents = _with_values_at(rows.unpriced, 0, self.money.values)
+        rows.cents = _compact_ints(cents)
+        rows.qtys = _compact_ints(self.qtys)
+        self._sum(rows, cents)
 
-def _read_shops(calculator: _Calculator) -> tuple[_CodedTexts, _Computed]:
-    """Packed, and as cells with their faults. Only the distinct names are cleaned."""
-    column = calculator.plan.roles["shop"]
-    cells = calculator.texts(column)
-    written = _CodedTexts.of(cells.values)
-    shops = written._replace(values=_clean_texts(written.values))
-    return shops, calculator.name(column) if "" in shops.values else cells
-
-
-def _money_in_any_place(table: _Table, plan: _Plan) -> _Computed:
-    """It has the faults that a row has whether or not it is its order's first."""
-    as_first = _Calculator(table, plan).read(plan.amount, "amount")
-    if not as_first.faults:
-        return as_first
-    as_later = _Calculator(table, plan, is_first=False).read(plan.amount, "amount")
-    faults = {at: fault for at, fault in as_later.faults.items() if at in as_first.faults}
-    return as_later._replace(faults=faults)
-
-
-def _with_merged_cells_once(calculator: _Calculator, term: _Term) -> _Calculator:
-    """A merged cell holds for each of its rows, but its money or qty stays in one that counts.
-
-    A price or a rate, which multiplies a cell that each row has for itself, stays in all.
-    """
-    table, plan = calculator.table, calculator.plan
-    if table.counted_lines is None:
-        return calculator
-    for name in term.summed:
-        spans = table.merged_alike(name, () if plan.is_a_sum(name) else term.factors_of(name))
-        table = table.with_column(name, table.column_once(name, spans))
-    return _Calculator(table, plan)
-
-
-def _sum_rows(
-    shops: _CodedTexts, qtys: list[int], cents: list[int], fates: bytearray
-) -> tuple[list[tuple[str, int, int, int]], list[int]]:
-    """By shop and by fate. Workers do this, to spare the one process that holds the ledger."""
-    qty_sums = [0] * len(shops.values)
-    amounts: list[list[int]] = [[] for _ in shops.values]
-    by_fate = [0] * len(_FATES)
-    for code, qty, amount, fate in zip(shops.codes, qtys, cents, fates, strict=True):
-        if fate:
-            by_fate[fate] += amount
-        else:
-            qty_sums[code] += qty
-            amounts[code].append(amount)
-    cent_sums = list(map(sum, amounts))
-    by_fate[_COUNTED], by_fate[_REJECTED] = sum(cent_sums), 0
-    return list(zip(shops.values, map(len, amounts), qty_sums, cent_sums, strict=True)), by_fate
-
-
-def _keep_addends(calculator: _Calculator) -> dict[str, Sequence[int]]:
-    addends = calculator.plan.addends
-    return {
-        name: _compact_ints(calculator.minor_units(term, "half-up").values)
-        for name, term in addends.items()
-        if len(addends) > 1
-    }
-
-
-def _keep_cells(calculator: _Calculator) -> dict[str, _Texts]:
-    table = calculator.table
-    has_typed_cells = table.is_json or table.is_workbook  # whose classes packing would lose
-    kept = {}
-    for name in _columns_to_keep(table, calculator.plan):
-        cells = calculator.texts(name).values
-        kept[name] = (
-            _CodedTexts(cells, range(len(cells))) if has_typed_cells else _pack_texts(cells)
-        )
-    return kept
-
-
-def _columns_to_keep(table: _Table, plan: _Plan) -> list[str]:
-    if plan.keeps == "watched":
-        watched = [
-            plan.params["columns"]["currency"],
-            *plan.params["exclude"],
-            *plan.params["only"],
-        ]
-        return [name for name in watched if table.find(name) or plan.computes(name)]
-    summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
-    left_out = summed if plan.keeps == "others" else []
-    made = [name for name in plan.made if not _same_column(name, left_out)]
-    return table.names_other_than(left_out + made) + made
-
-
-def _find_excluded_lines(table: _Table, tests: list[_Computed], plan: _Plan) -> set[int]:
-    if plan.keeps == "watched" or not plan.params["period"]:
-        return set()
-    excluding = compress(tests, (row_filter.fate == _EXCLUDED for row_filter in plan.filters))
-    return {line for test in excluding for line in compress(table.lines, test.values)}
-
-
-def _cell_matches(params: _Params) -> Iterator[tuple[str, list[str], bool]]:
-    """Each column of --exclude and --only, its values, and whether they leave a row out."""
-    for column, cells in params["exclude"].items():
-        yield column, cells, True
-    for columns in _group_by(_column_key, params["only"]).values():  # Status is status
-        yield columns[0], [cell for column in columns for cell in params["only"][column]], False
-
-
-def _with_days(rows: _Rows, calculator: _Calculator) -> _Rows:
-    plan = calculator.plan
-    if "date" not in plan.roles:
+        rows.may_have_totals = bool(self.totals and self.totals.may_be_there)
+        if task.keeps != "none":
+            rows.cells = {name: self.keep(name) for name in self._columns_to_keep(task.keeps)}
+            rows.excluded = self._find_excluded()
+        if task.seeks_clues:
+            rows.clues = _Clues(self)
         return rows
-    column = plan.roles["date"]
-    rows = rows._replace(days=set(calculator.read(plan.term(column), "day").values))
-    if not plan.params["timezone"] or plan.params["source_timezone"]:
-        return rows
-    cells = calculator.texts(column).values
-    offsets = _have_offsets(cells[:1], _calendar_of(plan))  # one offset shows that the zone is used
-    if not any(offsets):
-        offsets = _have_offsets(cells, _calendar_of(plan))
-    return rows._replace(offsets=offsets)
 
+    def _sum(self, rows: _Rows, cents: list[int]) -> None:
+        """By shop and by fate. Workers do this, to spare the one process that holds the ledger."""
+        shops = self.shops
+        qty_sums = [0] * len(shops.values)
+        amounts: list[list[int]] = [[] for _ in shops.values]
+        by_fate = rows.cents_by_fate
+        for code, qty, amount, fate in zip(shops.codes, self.qtys, cents, self.fates, strict=True):
+            if fate:
+                by_fate[fate] += amount
+            else:
+                qty_sums[code] += qty
+                amounts[code].append(amount)
+        for shop, qty, its_amounts in zip(shops.values, qty_sums, amounts, strict=True):
+            rows.shop_sums.append((shop, len(its_amounts), qty, sum(its_amounts)))
+        by_fate[_COUNTED] = sum(its_cents for *_, its_cents in rows.shop_sums)
+        by_fate[_REJECTED] = 0
 
-_MAX_SHORT_ID = 18
-# A line break becomes a comma, and any other byte a digit.
-_LINES_AS_DIGITS = bytes(44 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
+    def _columns_to_keep(self, keeps: _Keeps) -> list[str]:
+        plan = self.plan
+        summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
+        left_out = summed if keeps == "others" else []
+        made = [name for name in plan.made if not _same_column(name, left_out)]
+        return self.table.names_other_than(left_out + made) + made
 
+    def keep(self, column: str) -> _Texts:
+        cells = self.calculator.read(self.plan.term(column), "text").values
+        if self.table.has_typed_cells:  # whose classes packing would lose
+            return _CodedTexts(cells, range(len(cells)))
+        return _pack_texts(cells)
 
-def _hash_ids(ids: list[str]) -> array[int]:
-    """`_hash_id` of each, a column at a time where they are all short or all long."""
-    hashes = _hash_short_ids(ids)
-    if hashes:
-        return hashes
-    stems = list(map(str.lstrip, ids, repeat("0")))
-    if min(map(len, stems), default=0) > _MAX_SHORT_ID:
-        return _pack_hashes(map(zlib.crc32, map(str.encode, stems)), len(ids))
-    return _hash_short_ids(stems) or _pack_hashes(map(_hash_id, stems), len(ids))
+    def _find_excluded(self) -> set[int]:
+        excluded: set[int] = set()
+        for row_filter, test in zip(self.plan.filters, self.tests, strict=True):
+            if row_filter.fate == _EXCLUDED and self.plan.params["period"]:
+                excluded.update(compress(count(), test.values))
+        return excluded
 
+    def bad_rows(self) -> Iterator[Finding]:
+        table = self.table
+        skips = self.plan.params["bad_rows"] == "skip"
+        causes = dict(table.broken)
+        columns = {}
+        for index, faults in self.faults.items():
+            line = table.lines[index]
+            causes[line] = self._explain(index)
+            columns[line] = next((name for fault in faults for name in fault.term.columns), None)
+        for line, cause in sorted(causes.items()):
+            cause += ". The row is left out" if skips else ""
+            severity: _Severity = "warn" if skips else "stop"
+            yield _finding("bad_row", severity, cause, table.file, line, columns.get(line))
 
-def _pack_hashes(hashes: Iterable[int], size: int) -> array[int]:
-    return array("I", struct.pack(f"<{size}I", *hashes))  # in half the time that array takes
-
-
-def _hash_short_ids(stems: list[str]) -> array[int] | None:
-    lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
-    if not lines or not lines.isascii() or "\n10" in lines:
-        return None
-    try:
-        numbers = _parse_integers(lines[1:].encode().translate(_LINES_AS_DIGITS))
-        return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
-    except (struct.error, ValueError):  # an id is long after all, or has a line break
-        return None
-
-
-def _hash_id(stem: str) -> int:
-    """The same in every process. `stem` is an id without its leading zeros.
-
-    A short one is read as a number, so that consecutive ids share the processor's cache. That
-    saves an eighth of a quarter's run.
-    """
-    data = stem.encode()
-    if len(data) > _MAX_SHORT_ID or b"\n" in data or not stem.isascii():
-        return zlib.crc32(data)
-    return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
-
-
-# ---- Bad rows ------------------------------------------------------------------------------------
-
-
-def _report_bad_rows(
-    table: _Table, faults: dict[int, list[_Fault]], plan: _Plan
-) -> Iterator[Finding]:
-    skips = plan.params["bad_rows"] == "skip"
-    causes = dict(table.broken)
-    columns = {}
-    for index, found in faults.items():
-        line = table.lines[index]
-        causes[line] = "; ".join(_distinct(fault.describe(table, index) for fault in found))
-        if all(_column_key(table.cells(key)[index]) == key for key in table.names):
-            causes[line] = "the header is repeated here, as when two files are joined"
-        if line in table.suspects:
-            causes[line] += f"; it {table.suspects[line]}"
-        columns[line] = next((name for fault in found for name in fault.term.columns), None)
-    for line, cause in sorted(causes.items()):
-        cause += ". The row is left out" if skips else ""
-        severity: _Severity = "warn" if skips else "stop"
-        yield _finding("bad_row", severity, cause, table.file, line, columns.get(line))
-
-    bad = len(causes.keys() - table.subtotals)
-    total = len(table.lines) + len(table.broken)
-    if skips and bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total:
-        cause = (
-            f"{bad:,} of {total:,} rows are bad, over the {_MAX_SKIPPED_ROWS} rows and "
-            f"{_MAX_SKIPPED_PERCENT}% that may be skipped"
-        )
-        yield _finding("too_many_bad_rows", "stop", cause, table.file)
-
-
-# ---- Footers, which are taken off, and subtotals, which are pointed out --------------------------
-
-_MIN_ROWS_IN_TOTAL = 3  # fewer add up to the next one too often by chance
-_MAX_FOOTERS = 10
-
-
-def _without_footers(table: _Table, plan: _Plan) -> _Table:
-    """Take the totals rows off the end, and note as `suspects` the others that look like one."""
-    footers, suspects = _judge_closing_rows(table, plan)
-    findings = list(table.findings)
-    for line, why in footers.items():
-        is_guess = line not in table.footers and _fills_would_complete(table, line, plan)
-        severity: _Severity = "warn" if is_guess else "note"
-        cause = f"{why}, and is not counted"
-        findings.append(
-            _finding("totals_row", severity, cause, table.file, line, plan.money_columns[0])
-        )
-    table = table.without_lines(footers)
-    subtotals = _find_subtotals(table, plan)
-    for line, rows in subtotals.items():
-        suspects[line] = _is_sum_of(rows)
-    last_id = _fold("".join(table.column(plan.roles["order_id"])[-1:]))
-    if re.search(_TOTAL_LABEL, last_id) and not re.search(r"\d", last_id):
-        suspects.setdefault(table.lines[-1], "has the label of a total for an id")
-    return table._replace(
-        footers=list(footers), subtotals=subtotals, suspects=suspects, findings=findings
-    )
-
-
-def _is_sum_of(rows: int) -> str:
-    return f"is a totals row, the sum of the {_plural(rows, 'row')} above it"
-
-
-def _judge_closing_rows(table: _Table, plan: _Plan) -> tuple[dict[int, str], dict[int, str]]:
-    """Those that are the sum of the orders above, and those that only may be: by line, why."""
-    marked = dict.fromkeys(table.footers, "is the totals row of the sheet's table")
-    footers = marked.copy()
-    suspects: dict[int, str] = {}
-    calculator = _Calculator(table, plan)
-    for index in _find_closing_rows(table, plan):
-        line = table.lines[index]
-        for values, scale, faults in _amounts_a_total_may_sum(calculator, index):
-            own = values[index]
-            is_order = (
-                table.lines[at] not in footers and faults.get(at, _IS_BLANK) == _IS_BLANK
-                for at in range(index)
+        bad = len(causes.keys() - (self.totals.subtotals if self.totals else set()))
+        total = len(table.lines) + len(table.broken)
+        if skips and bad > _MAX_SKIPPED_ROWS and 100 * bad > _MAX_SKIPPED_PERCENT * total:
+            cause = (
+                f"{bad:,} of {total:,} rows are bad, over the {_MAX_SKIPPED_ROWS} rows and "
+                f"{_MAX_SKIPPED_PERCENT}% that may be skipped"
             )
-            above = list(compress(values, is_order))
-            # A spreadsheet sums in floating point, so a thousandth of the minor unit may be off.
-            error = abs(sum(above) - own) * 1000 * 10 ** plan.params["decimals"]
-            if len(above) >= _MIN_ROWS_IN_TOTAL and error < 10**scale:
-                footers.setdefault(line, _is_sum_of(len(above)))
-                suspects.pop(line, None)
-                break
-            if own and (footers or _may_be_a_total(own, above)):
-                figures = f"{_money(own, scale)}, and the rows above it {_money(sum(above), scale)}"
-                suspects.setdefault(line, f"may be a totals row: it says {figures}")
-    if plan.version < "1.2" and footers and max([table.lines[-1], *table.broken]) not in footers:
-        # It took only the last line for a total. To count another was wrong if that has a label.
-        sure = (line for line in footers if _has_total_label(table, bisect_left(table.lines, line)))
-        return {line: footers[line] for line in [*marked, *sure]}, suspects
-    return footers, suspects
+            yield _finding("too_many_bad_rows", "stop", cause, table.file)
 
-
-def _may_be_a_total(own: int, above: list[int]) -> bool:
-    """It is the sum of too few rows to be sure, or lies beyond them all."""
-    if len(above) < 2:
-        return False
-    return own == sum(above) or own > max(0, *above) or -own > max(map(abs, above))
-
-
-def _find_closing_rows(table: _Table, plan: _Plan) -> list[int]:
-    """The last rows, as long as they have a blank id or shop before the fills."""
-    if not table.lines:
-        return []
-    end = table._replace(
-        lines=table.lines[-_MAX_FOOTERS:], cells=lambda key: table.cells(key)[-_MAX_FOOTERS:]
-    )
-    names = [plan.roles["order_id"], plan.roles["shop"]]
-    columns = [end.column(name) for name in names if table.find(name)]
-    if len(columns) < len(names):  # then any column will do that all the rows above fill
-        others = table.names_other_than(plan.money_columns)
-        columns += [
-            end.column(name) for name in others if _is_blank_only_at_end(table.column(name))
-        ]
-    for term in map(plan.term, filter(plan.computes, names)):
-        unfilled = term.parts[0] if term.compute is _filled_result else term
-        columns.append(_Calculator(end, plan).read(unfilled, "text").values)
-    upwards = range(-1, -1 - len(end.lines), -1)
-    closing = takewhile(lambda at: not all(cells[at].strip() for cells in columns), upwards)
-    return sorted(len(table.lines) + at for at in closing)
-
-
-def _is_blank_only_at_end(cells: list[str]) -> bool:
-    if cells[-1].strip() or not cells[0].strip():
-        return False
-    return not any(dropwhile(bool, map(str.strip, cells)))
-
-
-def _fills_would_complete(table: _Table, line: int, plan: _Plan) -> bool:
-    index = bisect_left(table.lines, line)
-    blank = [name for name in plan.roles.values() if not table.column(name)[index].strip()]
-    are_supplied = all(plan.fill_of(name) or plan.computes(name) for name in blank)
-    return are_supplied and bool(plan.params["fill"])
-
-
-def _amounts_a_total_may_sum(calculator: _Calculator, index: int) -> Iterator[_Numbers]:
-    """The first money column in which this row has more than 0. With a label, also the net."""
-    table, plan = calculator.table, calculator.plan
-    columns = [table.column_once(name, table.merged_in(name)) for name in plan.money_columns]
-    cells = next((cells for cells in columns if re.search("[1-9１-９]", cells[index])), columns[0])
-    written = _parse_numbers(cells[: index + 1], _money_notation(plan))
-    if index not in written.faults:
-        yield written
-    if plan.amount.parts and not table.merged and _has_total_label(table, index):
-        money = calculator.minor_units(plan.amount, "half-up")
-        if money.values[index] and index not in money.faults:
-            yield _Numbers(money.values, money.scale, dict.fromkeys(money.faults, ""))
-
-
-_ROWS_SAMPLED_FOR_SUBTOTALS = 200
-_TOTAL_LABEL = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
-
-
-def _find_subtotals(table: _Table, plan: _Plan) -> dict[int, int]:
-    """By line, how many rows each adds up."""
-    if not _may_have_subtotals(table, plan):
-        return {}
-    blocks = dict(_match_sums_of_blocks(table, len(table.lines), plan))
-    rows = sum(blocks.values())
-    # Very few rows add up by chance, and then only a label tells.
-    labels = (_has_total_label(table, index) for index in blocks)
-    is_sure = rows >= _MIN_ROWS_IN_TOTAL or (rows > 1 and any(labels))
-    return {table.lines[index]: size for index, size in blocks.items() if is_sure}
-
-
-def _may_have_subtotals(table: _Table, plan: _Plan) -> bool:
-    """A look at the top and at the last row, which spares a plain drop the search."""
-    if not table.lines:
-        return False
-    last_cells = [_fold(table.column(name)[-1]) for name in plan.roles.values() if table.find(name)]
-    ends_oddly = any(not cell or re.search(_TOTAL_LABEL, cell) for cell in last_cells)
-    if plan.params["fill"] or ends_oddly:
-        return True
-    return any(_match_sums_of_blocks(table, _ROWS_SAMPLED_FOR_SUBTOTALS, plan))
-
-
-def _match_sums_of_blocks(table: _Table, rows: int, plan: _Plan) -> Iterator[tuple[int, int]]:
-    """The index of each subtotal in the first rows, and how many items it adds up.
-
-    A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts at
-    the top again.
-    """
-    name = plan.money_columns[0]
-    cells = table.column_once(name, table.merged_in(name))[:rows]
-    amounts = _parse_numbers(cells, _money_notation(plan)).values
-    items: list[int] = []
-    net = gross = 0
-    start_by_net = {0: (0, 0)}
-    for index, amount in compress(enumerate(amounts), amounts):
-        items_above, gross_above = start_by_net.get(net - amount, (None, 0))
-        # Where most of the money cancels, as in a journal, any amount may be the sum.
-        is_sum = items_above is not None and gross - gross_above <= 2 * abs(amount)
-        if is_sum and _is_unlike_items(table, index, items[items_above:]):
-            yield index, len(items[items_above:])
-            start_by_net[net] = len(items), gross
-        else:
-            items.append(index)
-            net += amount
-            gross += abs(amount)
-
-
-def _is_unlike_items(table: _Table, index: int, items: list[int]) -> bool:
-    if _has_total_label(table, index):
-        return True
-    blank_columns = (cells for cells in map(table.cells, table.names) if not cells[index].strip())
-    return len(items) > 1 and any(all(cells[at].strip() for at in items) for cells in blank_columns)
-
-
-def _has_total_label(table: _Table, index: int) -> bool:
-    """Such as 小計. A shop that is called Total has that name in the first row too."""
-    columns = (cells for cells in map(table.cells, table.names) if cells[index] != cells[0])
-    return any(re.search(_TOTAL_LABEL, _fold(cells[index])) for cells in columns)
+    def _explain(self, index: int) -> str:
+        table = self.table
+        if all(_column_key(table.cells(key)[index]) == key for key in table.names):
+            return "the header is repeated here, as when two files are joined"
+        causes = _distinct(fault.describe(table, index) for fault in self.faults[index])
+        if self.totals and table.lines[index] in self.totals.suspects:
+            causes.append(f"it {self.totals.suspects[table.lines[index]]}")
+        return "; ".join(causes)
 
 
 # ---- Fills ---------------------------------------------------------------------------------------
@@ -3000,9 +3012,13 @@ def _has_total_label(table: _Table, index: int) -> bool:
 
 def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     """Those of the file's own columns. The calculator fills a column that only --let makes."""
-    fills = plan.params["fill"].items()
+
+    def turn(fill: tuple[str, str]) -> int:
+        """{cells} needs the other cells, and {order} the ids."""
+        return {"{cells}": 1, "{row}": 2, "{order}": 3}.get(fill[1], 0)
+
     counts = {}
-    for column, value in sorted(fills, key=lambda fill: fill[1] == "{order}"):  # it needs the ids
+    for column, value in sorted(plan.params["fill"].items(), key=turn):
         is_only_made = plan.computes(column) and column not in plan.needed
         if table.find(column) or not (is_only_made or value in _COPYING_WORDS):
             filled_before = table.count_filled(column)
@@ -3015,17 +3031,540 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     return table, [finding | {"rows": max(counts.values())}]
 
 
-def _check_folder_fill(sources: Iterable[_Source], plan: _Plan) -> None:
-    for source in sources:
-        if plan.fills_with("{folder}") and "/" not in _own_name(source.name):
-            cause = (
-                "has no folder in its name for {folder}; "
-                "name the folder above, with a --glob such as '*/*.csv'"
-            )
-            raise _usage_error(cause, source.name)
+def _check_folder_fill(source: _Source, plan: _Plan) -> None:
+    if plan.fills_with("{folder}") and "/" not in _own_name(source.name):
+        cause = (
+            "has no folder in its name for {folder}; "
+            "name the folder above, with a --glob such as '*/*.csv'"
+        )
+        raise _usage_error(cause, source.name)
 
 
-# ==== 8. Formulas =================================================================================
+# ---- Totals rows ---------------------------------------------------------------------------------
+
+_MIN_ROWS_IN_TOTAL = 3  # without a label, fewer add up to the next one too often by chance
+_MAX_CLOSING_ROWS = 10
+_ROWS_SAMPLED_FOR_SUBTOTALS = 200
+
+# A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
+_BARE_LABEL = (
+    "(grand|sub|net|gross)?totals?|(gesamt|zwischen|end)?summe|gesamt"
+    "|(総合|[小合総累])?計|(총합|[소합총누])?계"
+)
+_LABEL_IN_TEXT = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
+
+
+class _TotalsRows:
+    """The rows of a drop that add up other rows.
+
+    Three signs show one: the workbook marks it, it has a label, or it closes the file and lacks an
+    id or a shop. If it then adds up, it is `rejected`. A row that only looks like one is among the
+    `suspects`, and stays. Both give, by line, the end of the sentence "The row ...".
+    """
+
+    def __init__(self, table: _Table, plan: _Plan) -> None:
+        self.plan = plan
+        self.rejected = dict.fromkeys(table.totals_rows, "is the totals row of the sheet's table")
+        self.suspects: dict[int, str] = {}
+        self.subtotals: set[int] = set()  # the suspects that do add up
+        self.may_be_there = False
+        self.table = table = table.without_lines(self.rejected)
+        self.labels = self._find_labels()  # by a row's index: the column of its label
+        if table.lines:
+            self._judge_labelled_rows()
+            self._judge_closing_rows()
+            self.may_be_there = self._may_be_there()
+        if self.may_be_there:
+            self._find_subtotals()
+
+    def notes(self) -> Iterator[Finding]:
+        column = self.plan.money_columns[0]
+        for line, why in sorted(self.rejected.items()):
+            cause = f"{why}, and is not counted"
+            yield _finding("totals_row", "note", cause, self.table.file, line, column)
+
+    def _reject(self, index: int, rows: int, where: str) -> None:
+        line = self.table.lines[index]
+        self.rejected.setdefault(line, self._is_sum_of(rows, where))
+        self.suspects.pop(line, None)
+
+    @staticmethod
+    def _is_sum_of(rows: int, where: str) -> str:
+        return f"is a totals row, the sum of the {_plural(rows, 'row')} {where} it"
+
+    def _may_be_there(self) -> bool:
+        """A look at the top and at the last row, which spares a plain drop the search."""
+        table, plan = self.table, self.plan
+        if self.labels or self.suspects or plan.params["fill"]:
+            return True
+        for name in plan.roles.values():
+            last_cell = _fold(table.column(name)[-1])
+            if table.find(name) and (not last_cell or re.search(_LABEL_IN_TEXT, last_cell)):
+                return True
+        return any(self._match_blocks(range(len(table.lines))[:_ROWS_SAMPLED_FOR_SUBTOTALS]))
+
+    # ---- The amounts that a total may sum
+
+    def _written(self, column: str, rows: int | None = None) -> _Numbers:
+        cells = self.table.column_once(column)[:rows]
+        return _parse_numbers(cells, self.plan.money_notation)
+
+    @cached_property
+    def _columns_of_money(self) -> list[_Numbers]:
+        return [self._written(column) for column in self.plan.money_columns]
+
+    @cached_property
+    def _computed(self) -> _Numbers | None:
+        """Each row's money, where that is more than one cell."""
+        if not self.plan.amount.parts or self.table.merged:
+            return None
+        money = _Calculator(self.table, self.plan).minor_units(self.plan.amount, "half-up")
+        return _Numbers(money.values, money.scale, dict.fromkeys(money.faults, ""))
+
+    def _claims(self, index: int, has_label: bool) -> Iterator[tuple[int, int, _Numbers]]:
+        """What this row says, at which scale, and the column that it may be the sum of.
+
+        That is the first money column in which it has more than 0. With a label, also the net.
+        """
+        columns = self._columns_of_money
+        written = next((column for column in columns if column.values[index]), columns[0])
+        computed = self._computed if has_label else None
+        if index not in written.faults:
+            yield written.values[index], written.scale, written
+            if computed:
+                yield written.values[index], written.scale, computed
+        if computed and computed.values[index] and index not in computed.faults:
+            yield computed.values[index], computed.scale, computed
+
+    def _is_equal(self, one: int, scale: int, other: int, other_scale: int) -> bool:
+        """A spreadsheet sums in floating point, so a thousandth of the minor unit may be off."""
+        error: int = abs(one * 10**other_scale - other * 10**scale)
+        return bool(error * 10 ** (3 + self.plan.params["decimals"]) < 10 ** (scale + other_scale))
+
+    # ---- Rows with a label
+
+    def _find_labels(self) -> dict[int, str]:
+        labels: dict[int, str] = {}
+        for key, name in self.table.names.items() if self.table.may_hold_label else ():
+            cells = self.table.cells(key)
+            if _may_hold_label("\n".join(cells)):
+                bare = {cell for cell in set(cells) if self._is_bare_label(cell)}
+                indexes = list(_indexes_of(bare, cells))
+                if len(indexes) < max(len(cells), 2):  # or else it is a name, as of the one shop
+                    labels |= dict.fromkeys(indexes, name)
+        return dict(sorted(labels.items()))
+
+    @staticmethod
+    def _is_bare_label(cell: str) -> bool:
+        if len(cell) > 40 or not _may_hold_label(cell):
+            return False
+        return bool(re.fullmatch(_BARE_LABEL, re.sub(r"[\W_]", "", _fold(cell))))
+
+    def _judge_labelled_rows(self) -> None:
+        """Each must be the sum of the orders between it and another label, or an end."""
+        indexes = list(self.labels)
+        edges = [-1, *indexes, len(self.table.lines)]
+        orders_before = [edge - place + 1 for place, edge in enumerate(edges)]
+        sums_before: dict[int, list[int]] = {}  # for each column, at each edge
+        sums: dict[int, tuple[int, str]] = {}  # of those that add up: how many rows, and where
+        for place, index in enumerate(indexes, 1):
+            figures = ""
+            for own, scale, column in self._claims(index, has_label=True):
+                if id(column) not in sums_before:
+                    blocks = (sum(column.values[a + 1 : b]) for a, b in pairwise(edges))
+                    sums_before[id(column)] = list(accumulate(blocks, initial=0))
+                before = sums_before[id(column)]
+                # The nearest labels are enough for a subtotal of subtotals.
+                for other in [0, *range(place - 1, 0, -1)[:50], place + 1, len(edges) - 1]:
+                    rows = abs(orders_before[other] - orders_before[place])
+                    total = before[max(place, other)] - before[min(place, other)]
+                    if (rows or not own) and self._is_equal(own, scale, total, column.scale):
+                        sums.setdefault(index, (rows, "above" if other < place else "below"))
+                above = _money(before[place], column.scale)
+                figures = (
+                    figures or f": it says {_money(own, scale)}, and the rows above it {above}"
+                )
+            label = _quote(self.table.column(self.labels[index])[index].strip())
+            self.suspects[self.table.lines[index]] = f"has the label {label}{figures}"
+
+        for alike in _group_by(self._label_of, indexes).values():
+            adding_up = [index for index in alike if index in sums]
+            if len(alike) < _MIN_ROWS_IN_TOTAL or 2 * len(adding_up) >= len(alike):  # or by chance
+                for index in adding_up:
+                    if sums[index][0] >= _MIN_ROWS_IN_TOTAL or not self._may_be_a_shop(index):
+                        self._reject(index, *sums[index])
+
+    def _label_of(self, index: int) -> tuple[str, str]:
+        return self.labels[index], _fold(self.table.column(self.labels[index])[index])
+
+    def _may_be_a_shop(self, index: int) -> bool:
+        """There are shops called Total, and their orders have ids."""
+        roles = self.plan.roles
+        order_id = self.table.column(roles["order_id"])[index]
+        return bool(_same_column(self.labels[index], [roles["shop"]]) and order_id.strip())
+
+    def _has_label(self, index: int) -> bool:
+        """Also in a longer text. A shop that is called Total has that name in the first row too."""
+        for key in self.table.names:
+            cells = self.table.cells(key)
+            if cells[index] != cells[0] and re.search(_LABEL_IN_TEXT, _fold(cells[index])):
+                return True
+        return False
+
+    # ---- Rows that close the file
+
+    def _judge_closing_rows(self) -> None:
+        lines = self.table.lines
+        closing = self._find_closing_rows()
+        for index in closing:
+            has_label = self._has_label(index)
+            if lines[index] in self.rejected:
+                continue
+            is_plain = not has_label and self._is_like_an_order(index, range(closing[0]))
+            for own, scale, column in self._claims(index, has_label):
+                above = [
+                    column.values[at]
+                    for at in range(index)
+                    if lines[at] not in self.rejected
+                    if column.faults.get(at, _IS_BLANK) == _IS_BLANK
+                ]
+                adds_up = self._is_equal(own, scale, sum(above), column.scale)
+                if adds_up and len(above) >= _MIN_ROWS_IN_TOTAL and not is_plain:
+                    self._reject(index, len(above), "above")
+                    break
+                if own and len(above) > 1 and (adds_up or not is_plain):
+                    follows_a_total = any(lines[at] in self.rejected for at in closing)
+                    is_beyond = own > max(0, *above) or -own > max(map(abs, above))
+                    if adds_up or follows_a_total or is_beyond:
+                        says, total = _money(own, scale), _money(sum(above), column.scale)
+                        why = f"may be a totals row: it says {says}, and the rows above it {total}"
+                        self.suspects.setdefault(lines[index], why)
+
+        last_id = _fold(self.table.column(self.plan.roles["order_id"])[-1])
+        is_label = re.search(_LABEL_IN_TEXT, last_id) and not re.search(r"\d", last_id)
+        if is_label and lines[-1] not in self.rejected:
+            self.suspects.setdefault(lines[-1], "has the label of a total for an id")
+
+    def _find_closing_rows(self) -> range:
+        """The last rows, as long as they have a blank id or shop before the fills."""
+        table, plan = self.table, self.plan
+        end = table.last_rows(_MAX_CLOSING_ROWS)
+        names = [plan.roles["order_id"], plan.roles["shop"]]
+        columns = [end.column(name) for name in names if table.find(name)]
+        if len(columns) < len(names):  # then any column will do that all the rows above fill
+            for name in table.names_other_than(plan.money_columns):
+                if self._is_blank_only_at_end(table.column(name)):
+                    columns.append(end.column(name))
+        for term in (plan.order_id, plan.shop):
+            if term.parts:
+                unfilled = term.parts[0] if term.compute is _filled_result else term
+                columns.append(_Calculator(end, plan).read(unfilled, "text").values)
+
+        size = 0
+        while size < len(end.lines) and not all(cells[-1 - size].strip() for cells in columns):
+            size += 1
+        return range(len(table.lines) - size, len(table.lines))
+
+    @staticmethod
+    def _is_blank_only_at_end(cells: list[str]) -> bool:
+        if cells[-1].strip() or not cells[0].strip():
+            return False
+        return not any(dropwhile(bool, map(str.strip, cells)))
+
+    def _is_like_an_order(self, index: int, others: Iterable[int]) -> bool:
+        """Whether one of the others is blank wherever this row is, as later items may be."""
+        table = self.table
+        blank = [table.cells(key) for key in table.names if not table.cells(key)[index].strip()]
+        for other in others if blank else ():
+            is_total = table.lines[other] in self.rejected or other in self.labels
+            if not is_total and not any(cells[other].strip() for cells in blank):
+                return not self._has_label(other) and other not in self._blocks
+        return False
+
+    # ---- Subtotals without a bare label
+
+    @cached_property
+    def _blocks(self) -> dict[int, int]:
+        lines = self.table.lines
+        return dict(self._match_blocks([at for at in range(len(lines)) if at not in self.labels]))
+
+    def _find_subtotals(self) -> None:
+        lines = self.table.lines
+        blocks = {at: rows for at, rows in self._blocks.items() if lines[at] not in self.rejected}
+        rows = sum(blocks.values())
+        # Very few rows add up by chance, and then only a label tells.
+        if rows >= _MIN_ROWS_IN_TOTAL or (rows > 1 and any(map(self._has_label, blocks))):
+            for index, size in blocks.items():
+                self.subtotals.add(lines[index])
+                self.suspects[lines[index]] = self._is_sum_of(size, "above")
+
+    def _match_blocks(self, indexes: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """The index of each subtotal among these rows, and how many items it adds up.
+
+        A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts
+        at the top again.
+        """
+        amounts = self._written(self.plan.money_columns[0], max(indexes, default=0) + 1).values
+        items: list[int] = []
+        net = gross = 0
+        starts = {0: (0, 0)}  # by the net so far: the items and the gross so far
+        for index in indexes:
+            amount = amounts[index]
+            items_before, gross_before = starts.get(net - amount, (None, 0))
+            # Where most of the money cancels, as in a journal, any amount may be the sum.
+            is_sum = items_before is not None and gross - gross_before <= 2 * abs(amount)
+            if amount and is_sum and self._is_unlike(index, items[items_before:]):
+                yield index, len(items[items_before:])
+                starts[net] = len(items), gross
+            elif amount:
+                items.append(index)
+                net += amount
+                gross += abs(amount)
+
+    def _is_unlike(self, index: int, items: list[int]) -> bool:
+        if self._has_label(index):
+            return True
+        for key in self.table.names if len(items) > 1 else ():
+            cells = self.table.cells(key)
+            if not cells[index].strip() and all(cells[at].strip() for at in items):
+                return True
+        return False
+
+
+# ==== 8. Clues ====================================================================================
+#
+# A question may rest on a column that the run does not use, and the ledger holds none of those. In
+# comes one drop, while its cells are at hand. Out go the few that could raise a question.
+#
+#     Status: Paid, Failed, Paid   ->   kept, for "Failed"          Email: ...   ->   not kept
+#
+# The hard part is to be brief: every run pays for this look, and most have nothing to ask. All the
+# words that the program knows are here. They are matched against `_words_of` a cell or a name.
+
+_MAX_LABELS_IN_COLUMN = 20  # a column with more values holds free text
+
+_REFUND_WORDS = r"""(?x)
+    \b (?: refund (?:s|ed|ing)? | return (?:s|ed)? | charge \s? backs? | revers (?:ed|als?)
+         | (?:rück)? erstatt \w+ | retouren? ) \b
+    | 返金 | 返品 | 払い?戻 | 환불 | 반품
+"""
+_UNSOLD_WORDS = r"""(?x)
+    \b (?: cancel (?:s|l?ed|l?ing|l?ations?)? | fail (?:s|ed|ing|ures?)? | void (?:s|ed|ing)?
+         | unpaid | not \s paid | declined | denied | rejected | expired | disputed
+         | (?:awaiting|pending) \s payment | storn (?:o|iert) | annul[éa] \w* ) \b
+    | キャンセル | 取り?消 | 失敗 | 無効 | 未払 | 未入金 | 未決済 | 入金待
+    | 취소 | 실패 | 무효 | 미결제 | 미입금 | 미납 | 입금 \s? 대기
+"""
+_PAYOUT_WORDS = r"""(?x)
+    \b (?: pay \s? outs? | transfer (?:s|red)? | withdraw (?:s|n|als?)? | disbursements?
+         | auszahlung \w* ) \b
+    | 振り?込 | 振替 | 出金 | 送金 | 引き?出 | 출금 | 이체 | 송금 | 인출
+"""
+_DENIAL = r"\b(?:not|no|non|never) (?!paid)|不可|なし|無し|불가|없음"  # as in "not cancelled"
+_YES = ("true", "yes", "y", "1")  # under a heading such as "Cancelled"
+
+_PRICE_NAME = r"price|preis|prix|precio|prezzo|unit ?cost|単価|価格|値段|단가|가격|판매가"
+_TOTAL_NAME = r"total|gesamt|\b(?:line|extended|sum)\b|合計|小計|総|합계|총"
+_CENTS_NAME = r"(?<!per )\bcents\b"
+_CURRENCY_NAME = r"^(?:currency(?: code)?|ccy|währung|devise|moneda|通貨|통화)$"
+_DATE_NAME = (
+    r"\b(?:date|day|ordered|created)\b|datum|日付|注文日|売上日|取引日|일자|날짜|주문일|거래일"
+)
+_OTHER_DATE_NAME = r"updat|modif|export|ship|deliver|更新|発送|수정|배송"
+_ORDERS_NAME = r"\b(?:amount|total|orders?|invoice|sales)\b|金額|売上|注文|금액|매출|주문"
+
+# ISO 4217, without metals and funds. The first have no minor unit.
+_WHOLE_CURRENCIES = "BIF CLP DJF GNF ISK JPY KMF KRW PYG RWF UGX VND VUV XAF XOF XPF"
+_CURRENCIES = f"""{_WHOLE_CURRENCIES}
+    AED AFN ALL AMD ANG AOA ARS AUD AWG AZN BAM BBD BDT BGN BHD BMD BND BOB BRL BSD BTN BWP BYN BZD
+    CAD CDF CHF CNY COP CRC CUP CVE CZK DKK DOP DZD EGP ERN ETB EUR FJD FKP GBP GEL GHS GIP GMD GTQ
+    GYD HKD HNL HRK HTG HUF IDR ILS INR IQD IRR JMD JOD KES KGS KHR KPW KWD KYD KZT LAK LBP LKR LRD
+    LSL LYD MAD MDL MGA MKD MMK MNT MOP MRU MUR MVR MWK MXN MYR MZN NAD NGN NIO NOK NPR NZD OMR PAB
+    PEN PGK PHP PKR PLN QAR RON RSD RUB SAR SBD SCR SDG SEK SGD SHP SLE SOS SRD SSP STN SVC SYP SZL
+    THB TJS TMT TND TOP TRY TTD TWD TZS UAH USD UYU UZS VES WST XCD XCG YER ZAR ZMW ZWG
+"""
+_WHOLE_CURRENCY = rf"(?i)\b(?:{_WHOLE_CURRENCIES.replace(' ', '|')}|yen|won|원)\b|[¥₩₫円\\]"
+
+
+def _words_of(text: str) -> str:
+    """Folded, with spaces in PaymentFailed and in partially_refunded."""
+    return _fold(re.sub("(?<=[a-z])(?=[A-Z])|[_-]", " ", text[:200]))
+
+
+@lru_cache(maxsize=1 << 12)
+def _what_it_says(column: str, cell: str) -> Literal["refund", "unsold", "payout"] | None:
+    """Whether a cell says that its row is no sale."""
+    words = "" if len(cell) > 60 or "@" in cell else _words_of(cell)  # no label, and private
+    if words in _YES:
+        words = _words_of(column)
+    elif words == "pending" and re.search("payment|financial", _fold(column)):
+        words = "unpaid"
+    if re.search(_DENIAL, words):
+        return None
+    if re.search(_REFUND_WORDS, words):
+        return "refund"
+    if re.search(_UNSOLD_WORDS, words):
+        return "unsold"
+    return "payout" if re.search(_PAYOUT_WORDS, words) else None
+
+
+def _is_rounded_id(text: str) -> bool:
+    """By Excel, which keeps 15 digits, or by a program that held it as a float."""
+    if re.fullmatch("[1-9][0-9]{15,99}", text):
+        return not text[15:].strip("0") or int(text) == int(float(text)) > 2**53
+    return bool(re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text))
+
+
+class _Suspect(NamedTuple):
+    """A row that looks like a total."""
+
+    at: int  # its index in its part
+    why: str
+    mark: tuple[str, str] | None  # a column and a value that only such rows have
+
+
+class _Clues:
+    """What one part of a drop holds that could raise a question. Columns go by their names."""
+
+    def __init__(self, sieve: _Sieve) -> None:
+        table, plan = sieve.table, sieve.plan
+        self.is_export = not all(self._has_own(role, table, plan) for role in _ROLES)
+        self.cells: dict[str, _Texts] = {}  # of the columns that are named below
+        self.labels: dict[str, set[str]] = {}  # the values of each column that has few
+        self.crowded: list[str] = []  # the columns that have more
+        self.currencies: list[str] = []
+        self.refunds: list[str] = []  # unused money that is named so
+        self.date = self._find_date_column(table, plan)
+
+        kept = [match.column for match in plan.cell_matches] + _as_list(self.date)
+        for name in table.names_other_than([*plan.roles.values(), *plan.amount.summed]):
+            if self._look_at(name, table.column(name), plan):
+                kept.append(name)
+        for name in plan.money_columns:
+            self.currencies += table.currency_of(name)
+        self.cells = {name: sieve.keep(name) for name in _distinct(kept + self.currencies)}
+
+        self.addends: dict[str, Sequence[int]] = {}  # if a row's money has several parts
+        for name, term in plan.addends.items() if len(plan.addends) > 1 else ():
+            self.addends[name] = _compact_ints(sieve.cashier.minor_units(term, "half-up").values)
+        written = sieve.calculator.read(_column_term(plan.money_columns[0]), "amount")
+        self.has_decimal_marks = written.scale > 0
+        self.has_rounded_ids = self._are_rounded(sieve.ids.values)
+        self.suspects = self._mark_suspects(sieve)
+
+        self.days: set[int] = set()
+        self.offsets: set[int | None] = set()
+        if "date" in plan.roles:
+            self._look_at_times(sieve)
+
+    @staticmethod
+    def _has_own(role: str, table: _Table, plan: _Plan) -> bool:
+        """Whether the file's column of this name is read just as it stands."""
+        is_named = _column_key(plan.params["columns"][role]) == _column_key(role)
+        is_changed = plan.fill_of(role) or plan.computes(role)
+        return is_named and not is_changed and _column_key(role) in table.names
+
+    @staticmethod
+    def _find_date_column(table: _Table, plan: _Plan) -> str | None:
+        """The one with that role or else, by its name, one that may be the day of the order."""
+        column = plan.params["columns"]["date"]
+        if table.find(column) or plan.computes(column):
+            return column
+        for name in table.names.values():
+            words = _words_of(name)
+            if re.search(_DATE_NAME, words) and not re.search(_OTHER_DATE_NAME, words):
+                return name
+        return None
+
+    def _look_at(self, name: str, cells: list[str], plan: _Plan) -> bool:
+        """Whether this unused column could raise a question."""
+        if name == self.date:
+            return False
+        values = set(cells[:200])
+        if len(values) <= _MAX_LABELS_IN_COLUMN + 1:
+            values = set(cells)
+        labels = {value.strip() for value in values} - {""}
+        if self._is_refunded_money(name, labels, plan):
+            self.refunds.append(name)
+            return True
+        if len(labels) > _MAX_LABELS_IN_COLUMN:
+            self.crowded.append(name)
+        else:
+            self.labels[name] = labels
+        if labels and self._is_currency(name, labels, plan):
+            self.currencies.append(name)
+            return True
+        return name in self.labels and any(_what_it_says(name, label) for label in labels)
+
+    @staticmethod
+    def _is_refunded_money(name: str, labels: set[str], plan: _Plan) -> bool:
+        words = _words_of(name)
+        is_count = re.search(
+            r"\b(?:id|no|number|qty|quantity|count|date|at)\b|番号|数|번호|수량", words
+        )
+        if is_count or not re.search(_REFUND_WORDS, words) or labels <= {"0", "1"}:
+            return False
+        return len(_parse_numbers(sorted(labels), plan.money_notation).faults) < len(labels)
+
+    @staticmethod
+    def _is_currency(name: str, labels: set[str], plan: _Plan) -> bool:
+        named = plan.params["columns"]["currency"]
+        if named != "currency":  # then the user has said which it is, or that none is
+            return bool(_same_column(name, [named]))
+        if re.search(_CURRENCY_NAME, _words_of(name)):
+            return True
+        return {_fold(label).upper() for label in labels} <= set(_CURRENCIES.split())
+
+    @staticmethod
+    def _are_rounded(ids: list[str]) -> bool:
+        """One long id in ten ends in 0 by chance, so they must all look rounded."""
+        sample = ids[:: 1 + len(ids) // 1000]
+        long = [order_id for order_id in sample if order_id[15:].isdigit() and order_id.isdigit()]
+        if long and all(_is_rounded_id(order_id) for order_id in long):
+            return True
+        return "+" in "".join(ids)
+
+    def _look_at_times(self, sieve: _Sieve) -> None:
+        plan = sieve.plan
+        term = plan.term(plan.roles["date"])
+        days = sieve.calculator.read(term, "day")
+        self.days = set(days.values)
+        if not plan.params["source_timezone"]:
+            cells = sieve.calculator.read(term, "text").values
+            readable = _without_indexes(sorted(days.faults), cells)
+            if plan.params["timezone"]:  # then one offset is enough to show that it is used
+                self.offsets = _offsets_in(readable[:1], plan.calendar)
+            if self.offsets <= {None}:
+                self.offsets = _offsets_in(readable, plan.calendar)
+
+    @staticmethod
+    def _mark_suspects(sieve: _Sieve) -> list[_Suspect]:
+        table, totals = sieve.table, sieve.totals
+        if not totals or not totals.suspects:
+            return []
+        whys = {bisect_left(table.lines, line): why for line, why in totals.suspects.items()}
+        names = [sieve.plan.roles["order_id"], *table.names_other_than(sieve.plan.money_columns)]
+        marks: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        for name in names:
+            cells = sieve.calculator.read(sieve.plan.term(name), "folded").values
+            of_orders = set(_without_indexes(sorted(whys), cells))
+            for index in whys:
+                # Any other cell of an unused column is private.
+                is_telling = not cells[index] or re.search(_LABEL_IN_TEXT, cells[index])
+                if cells[index] not in of_orders and (is_telling or name == names[0]):
+                    text = sieve.calculator.read(sieve.plan.term(name), "text").values[index]
+                    marks[index].append((name, text.strip()))
+
+        def worth(mark: tuple[str, str]) -> tuple[bool, bool]:
+            """A label or a blank will also fit tomorrow's file, and an id will not."""
+            return bool(re.search(_LABEL_IN_TEXT, _fold(mark[1]))), not mark[1]
+
+        return [
+            _Suspect(at, why, max(marks[at], key=worth, default=None)) for at, why in whys.items()
+        ]
+
+
+# ==== 9. Formulas =================================================================================
 #
 # A row's money, its qty and each filter are formulas over columns, whether the user wrote them
 # with --let and --where or with a shorter flag. In come a formula's text and a table. Out goes a
@@ -3040,6 +3579,8 @@ _MAX_FORMULA_CHARS = 2000
 _MAX_FORMULA_DEPTH = 50
 _MAX_CHAIN_DEPTH = 200  # through every --let that a formula uses
 _MAX_COMPUTED_CHARS = 10_000
+_MAX_COMPUTED_DIGITS = 1000
+_MAX_NAME_CHARS = 1000  # of an id or a shop
 _QUOTIENT_SCALE = 19  # finer than any currency, so that a quotient is always checked for a rest
 
 # How a term is asked to be read. "amount" refuses a blank, which "number" takes for 0. "fine" also
@@ -3142,15 +3683,18 @@ class _Calculator:
             self.known[term, reading] = column
         return self.known[term, reading]
 
-    def texts(self, column: str) -> _Computed:
-        return self.read(self.plan.term(column), "text")
-
-    def name(self, column: str) -> _Computed:
-        """An id or a shop, which may not be blank."""
-        cells = self.texts(column)
-        texts = _clean_texts(cells.values)
+    def name(self, term: _Term) -> _Computed:
+        """An id or a shop, which may be neither blank nor endless."""
+        cells = self.read(term, "text")
+        texts = cells.values
+        faults = {}
+        if max(map(len, texts), default=0) > _MAX_NAME_CHARS:
+            too_long = [at for at, text in enumerate(texts) if len(text.strip()) > _MAX_NAME_CHARS]
+            faults = _longer_than(_MAX_NAME_CHARS, too_long)
+            texts = _with_values_at(too_long, "?", texts)
+        texts = _clean_texts(texts)
         blanks = dict.fromkeys([] if all(texts) else _indexes_of({""}, texts), _IS_BLANK)
-        return cells._replace(values=texts).blaming(self.plan.term(column), blanks)
+        return _Computed(texts, cells.faults, is_text=True).blaming(term, blanks | faults)
 
     def minor_units(self, term: _Term, rounding: str | None) -> _Computed:
         decimals = self.plan.params["decimals"]
@@ -3160,17 +3704,17 @@ class _Calculator:
 
     def _read_texts(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
         cells = texts.values
-        money = _money_notation(self.plan)
+        money = self.plan.money_notation
         if reading == "text":
             return texts
         if reading == "folded":
             return _Computed(_convert_cached(_fold, cells), texts.faults)
         if reading == "day":
-            return texts.taking(_parse_days(cells, _calendar_of(self.plan)), term)
+            return texts.taking(_parse_days(cells, self.plan.calendar), term)
         if reading == "amount":
             return texts.taking(_parse_numbers(cells, money), term)
         if reading == "count":
-            return texts.taking(_parse_numbers(cells, _count_notation(self.plan)), term)
+            return texts.taking(_parse_numbers(cells, self.plan.count_notation), term)
 
         if reading == "number":
             numbers = self.read(term, "amount")
@@ -3263,7 +3807,7 @@ def _arithmetic(calculator: _Calculator, term: _Term, reading: _Reading) -> _Com
         result = _divide(left, right, term)
     else:
         result = _at_one_scale(term.value, left, right)
-    return _within_limit(result, term, _MAX_COMPUTED_CHARS)
+    return _within_limit(result, term, _MAX_COMPUTED_DIGITS)
 
 
 def _as_operand(reading: _Reading) -> _Reading:
@@ -3350,7 +3894,12 @@ def _joined(calculator: _Calculator, term: _Term, reading: _Reading) -> _Compute
 
 def _found(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
     cells = calculator.read(term.parts[0], "text")
-    matches = _convert_cached(term.value.search, _clean_texts(cells.values))
+    texts = _clean_texts(cells.values)
+    distinct = _distinct(texts)
+    match_of = dict(
+        zip(distinct, _Patience(term.value).apply(term.value.search, distinct), strict=True)
+    )
+    matches = [match_of[text] for text in texts]
     if reading == "test":
         return _Computed(list(map(bool, matches)), cells.faults)
     return cells._replace(values=[_text_found(match) if match else "" for match in matches])
@@ -3402,12 +3951,31 @@ def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterabl
 
 def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
     calculator = _Calculator(table, plan)
-    orders = calculator.name(plan.roles["order_id"]).values
-    if "shop" in plan.roles_of_an_order():
-        shops = calculator.name(plan.roles["shop"]).values
+    orders = calculator.name(plan.order_id).values
+    if "shop" in plan.roles_of_an_order:
+        shops = calculator.name(plan.shop).values
         orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
     firsts = {"": ""}  # rows with no id are not one order
     return map(firsts.setdefault, orders, cells)
+
+
+def _offer_contents(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
+    """A hash, since the cells may be private."""
+    ranks: Counter[str] = Counter()
+    for content in _contents(table, plan):
+        ranks[content] += 1
+        yield f"{_sha256(content.encode())[:16]}-{ranks[content]}"
+
+
+def _contents(table: _Table, plan: _Plan) -> list[str]:
+    """A text for each row that is the same in any drop, whatever the order of its columns."""
+    columns = [[""] * len(table.lines)]
+    for key, name in sorted(table.names.items()):
+        cells = _clean_texts(table.cells(key))
+        if plan.fill_of(name) == "{row}":
+            cells = ["" if cell.startswith(f"{table.file}:") else cell for cell in cells]
+        columns.append([cell and f"{key}={cell}" for cell in cells])
+    return ["\0".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
 
 
 # Each offers a value for every row, which is taken where the cell is blank.
@@ -3417,6 +3985,7 @@ _FILL_WORDS = {
     "{folder}": _offer_folder_name,
     "{above}": _offer_values_above,
     "{order}": _offer_values_of_order,
+    "{cells}": _offer_contents,
 }
 _COPYING_WORDS = ("{above}", "{order}")
 _NAMING_WORDS = ("{row}", "{file}", "{folder}")
@@ -3428,11 +3997,6 @@ _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 @cache
 def _column_term(name: str) -> _Term:
     return _Term(_cells, "cell", value=name)
-
-
-def _term_for(made: dict[str, _Term], name: str) -> _Term:
-    own = _same_column(name, made)
-    return made[own] if own else _column_term(name)
 
 
 def _number_term(value: int, scale: int = 0) -> _Term:
@@ -3634,7 +4198,7 @@ def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
         raise _usage_error(f"{flag}: the pattern {_quote(pattern)} is not valid: {error}") from None
 
 
-# ==== 9. Contract files ===========================================================================
+# ==== 10. Contract files ==========================================================================
 #
 # A contract may be TOML, JSON, YAML or an Iceberg table. In comes its path, and out goes the one
 # form in which params record it.
@@ -3765,7 +4329,9 @@ def _rule_faults(field: _Field, kind: str) -> Iterator[str]:
     if "default" in field:
         caster = _Caster(_Notation(), [])
         caster.cast(_ABSENT, field, field["name"])
-        yield from (f"default: {breach.column} {breach.cause}" for breach in caster.breaches)
+        yield from (
+            f"default: {breach.column} {breach.cell} {breach.cause}" for breach in caster.breaches
+        )
 
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
@@ -3795,6 +4361,8 @@ _YAML_ESCAPE_OR_BREAK = r"""(?x)
 _YAML_ESCAPES = dict(
     zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True)
 )
+_MAX_YAML_GAP = 200
+_YAML_NULLS = ("null", "Null", "NULL", "~")
 _YAML_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -3806,12 +4374,22 @@ def _parse_yaml_contract(text: str) -> Any:
     return _type_yaml(_YamlReader(text).read_document())
 
 
+def _is_yaml_null(node: Any) -> bool:
+    """A key whose value is null is as good as absent."""
+    return isinstance(node, _Unquoted) and node in _YAML_NULLS
+
+
 def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
     if isinstance(node, dict):
+        node = {name: item for name, item in node.items() if not _is_yaml_null(item)}
         column_type = str(_field_type(cast(_Field, node)))
         return {str(name): _type_yaml(item, name, column_type) for name, item in node.items()}
     if isinstance(node, list):
-        return [_type_yaml(item, key, column_type) for item in node]
+        # A blank is a matter for `nullable`, so among the allowed values a null says nothing.
+        items = [item for item in node if key != "allowed" or not _is_yaml_null(item)]
+        return [
+            None if _is_yaml_null(item) else _type_yaml(item, key, column_type) for item in items
+        ]
     if not isinstance(node, _Unquoted):
         return node
     if key in ("nullable", "unique") or (key, column_type) == ("allowed", "boolean"):
@@ -3831,6 +4409,10 @@ class _YamlReader:
         self.at = 0
 
     def read_document(self) -> Any:
+        gap = re.search(rf"[ \t\n]{{{_MAX_YAML_GAP + 1}}}", self.text)
+        if gap:  # the patterns would take time for each place in it
+            self.at = gap.start()
+            raise self._error(f"a gap beyond the limit of {_MAX_YAML_GAP} spaces or line breaks")
         self._take_at(0, f"--- {_YAML_LINE_END}")
         document = self._read_block(parent=-1)
         self._take_at(0, rf"\.\.\. {_YAML_LINE_END}")
@@ -4069,7 +4651,7 @@ def _table_default(value: Any, kind: Any) -> Any:
     return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
 
 
-# ==== 10. Contracts ===============================================================================
+# ==== 11. Contracts ===============================================================================
 #
 # Upstream changes its files without telling. In come a drop's table and a contract. Out go the
 # breaches, each with its owner and the outputs that it reaches, and on request the rows, cast.
@@ -4096,6 +4678,7 @@ _BreachKind = Literal[
 _Reaction = Literal["stop", "warn", "pass"]
 
 _MIN_ROWS_FOR_SHOP_MEDIAN = 20
+_MAX_NEW_VALUES_SHOWN = 3  # more are no labels, and may be private
 
 # Any other kind stops the run, unless the contract's `on_change` says otherwise.
 _DEFAULT_REACTIONS: dict[str, _Reaction] = {
@@ -4153,6 +4736,7 @@ class _Breach(NamedTuple):
     cause: str
     rows: int = 1
     line: int | None = None
+    cell: str = ""  # what `cause` is said of; it is quoted only if the run uses the column
 
 
 def _contract_fields(contract: _Json | None) -> list[Any]:
@@ -4226,9 +4810,10 @@ def _check_column_names(
         *map(_exact_key, chain(*plan.table_fields.values())),
     }
     new_names = [name for key, name in table.names.items() if key not in known]
-    for name, field in _required_columns(contract, plan).items():
-        if table.find(name):
-            continue
+    required = _required_columns(contract, plan)
+    missing = [name for name in required if not table.find(name)]
+    for name in missing:
+        field = required[name]
         new_name = field and _likely_new_name(table, field, new_names, plan)
         if new_name:
             new_names.remove(new_name)
@@ -4238,7 +4823,9 @@ def _check_column_names(
             )
             yield _Breach("rename_column", name, cause, rows)
         else:
-            yield _Breach("drop_column", name, _why_missing(table, name, plan), rows)
+            yield _Breach(
+                "drop_column", name, _why_missing(table, name, plan, name == missing[-1]), rows
+            )
     for name in new_names:
         yield _Breach("add_column", name, "is new", table.count_filled(name))
 
@@ -4276,9 +4863,11 @@ class _CastColumn(NamedTuple):
     values: list[Any]  # None where the cell is blank, or does not fit
     present: list[Any]  # the values that are not None
 
-    def breach(self, kind: _BreachKind, indexes: Iterable[int], cause: str) -> _Breach:
+    def breach(
+        self, kind: _BreachKind, indexes: Iterable[int], cause: str, cell: str = ""
+    ) -> _Breach:
         lines = [self.lines[index] for index in indexes]
-        return _Breach(kind, self.name, cause, len(lines), lines[0])
+        return _Breach(kind, self.name, cause, len(lines), lines[0], cell)
 
 
 def _check_column(
@@ -4300,8 +4889,10 @@ def _check_range(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
         for bound in _rule_values(field, rule):
             if is_beyond(extreme(column.present, default=bound), bound):
                 beyond = [value for value in column.present if is_beyond(value, bound)]
-                cause = f"{beyond[0]} is beyond the {rule} of {field.get(rule)}"
-                yield column.breach("range", _indexes_of(set(beyond), column.values), cause)
+                cause = f"is beyond the {rule} of {field.get(rule)}"
+                yield column.breach(
+                    "range", _indexes_of(set(beyond), column.values), cause, str(beyond[0])
+                )
 
 
 def _check_unique(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
@@ -4314,18 +4905,16 @@ def _check_unique(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
         if value is not None and firsts.setdefault(value, index) != index
     ]
     value = column.values[repeats[0]]
-    cause = (
-        f"{_quote(str(value))} is also on line {column.lines[firsts[value]]}, and must be unique"
-    )
-    yield column.breach("unique", repeats, cause)
+    cause = f"is also on line {column.lines[firsts[value]]}, and must be unique"
+    yield column.breach("unique", repeats, cause, _quote(str(value)))
 
 
 def _check_allowed(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
     if "allowed" in field and (new := set(column.present) - set(_rule_values(field, "allowed"))):
-        cause = (
-            f"has the new value {_quote_list(sorted(map(str, new)))}; "
-            f"allowed: {_quote_list(map(str, field['allowed']))}"
-        )
+        seen = f"the new value {_quote_list(sorted(map(str, new)))}"
+        if len(new) > _MAX_NEW_VALUES_SHOWN:
+            seen = f"{len(new):,} new values"
+        cause = f"has {seen}; allowed: {_quote_list(map(str, field['allowed']))}"
         yield column.breach("add_allowed_value", _indexes_of(new, column.values), cause)
 
 
@@ -4407,8 +4996,10 @@ def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
 
 def _breach_finding(breach: _Breach, file: str, contract: _Contract, plan: _Plan) -> Finding:
     """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
-    kind, column, cause, rows, line = breach
+    kind, column, cause, rows, line, cell = breach
     affects = _outputs_affected_by(column, plan)
+    if cell and column and affects:
+        cause = f"{cell} {cause}"
     owner = contract.get("owner")
     sentences = {
         kind: f"{column} {cause} ({_plural(rows, 'row')})" if column else cause,
@@ -4460,7 +5051,7 @@ def _cast_column(
 ) -> tuple[list[Any], list[_Breach]]:
     """A column cast to a field, and what did not fit."""
     cells = table.column(name)
-    notation = _count_notation(plan)._replace(
+    notation = plan.count_notation._replace(
         sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
     )
     if not table.is_json and not table.faults_in(name):
@@ -4530,8 +5121,10 @@ class _Caster(NamedTuple):
                 return self._cast_nested(value, kind, field.get("fields", []), path)
             return _cast_scalar(_json_cell(value), kind, self.notation)
         except (ValueError, OverflowError, RecursionError) as error:
-            cause = f"{_quote(_json_cell(value))} {error}; its type is {kind}"
-            self.breaches.append(_Breach("change_type", path, cause))
+            cause = f"{error}; its type is {kind}"
+            self.breaches.append(
+                _Breach("change_type", path, cause, cell=_quote(_json_cell(value)))
+            )
             return None
 
     def _cast_nested(self, value: Any, kind: str, parts: list[_Field], path: str) -> Any:
@@ -4614,18 +5207,12 @@ def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
     (stored,) = array("f" if kind == "float" else "d", [float(exact)])
     if abs(stored) == float("inf") or (value and not stored):
         raise ValueError("is out of range")
-    if notation.is_legacy:
-        from decimal import Decimal
-
-        digits = len(str(abs(value)).rstrip("0"))
-        if Decimal(f"{stored:.{digits}g}") != exact:
-            raise ValueError("would lose digits")
     return float(exact)
 
 
 def _parse_table_number(cell: str, notation: _Notation) -> tuple[int, int]:
     """The type sets the limit here. The smallest double has some 340 decimals."""
-    return _parse_number(cell, notation, _MAX_DIGITS if notation.is_legacy else 400)
+    return _parse_number(cell, notation, 400)
 
 
 def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
@@ -4660,9 +5247,9 @@ def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
     return {"date": day, "time": clock}.get(kind, iso)
 
 
-# ==== 11. Readers =================================================================================
+# ==== 12. Readers =================================================================================
 #
-# In come a drop's bytes: delimited text, JSON Lines or a workbook. Out goes a table of text cells,
+# In come a drop's bytes: delimited text, JSON or a workbook. Out goes a table of text cells,
 # by column, with the line on which each row starts.
 #
 #     Sales in March
@@ -4674,6 +5261,7 @@ def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
 
 _MAX_CELL_CHARS = 1 << 20
 _MAX_COLUMNS = 4096
+_MAX_SPARSE_CELLS = 5_000_000
 _MAX_DEPTH = 64
 _MAX_HEADER_LINE = 50
 
@@ -4701,104 +5289,144 @@ class _UnsavedFormula(_Faulty):
 _ABSENT = _Absent()
 
 
-class _Table(NamedTuple):
-    """A drop as columns of text cells. This is what every reader returns."""
+class _Table:
+    """One drop as columns of text cells. This is what every reader returns."""
 
-    file: str
-    names: dict[str, str]  # each column's name as written, by its `_column_key`
-    cells: Callable[[str], list[str]]  # a column, by its key; it is made only when asked for
-    lines: Sequence[int]  # the physical line on which each row starts
-    broken: dict[int, str]  # the lines that hold something, but no row, and why
-    findings: list[Finding]
-    aliases: dict[str, list[str]]
-    is_json: bool = False
-    is_workbook: bool = False
-    footers: Sequence[int] = ()  # the lines of its totals rows
-    subtotals: Mapping[int, int] = {}  # by line, how many rows above it a row adds up
-    suspects: Mapping[int, str] = {}  # by line, why a row looks like a total; subtotals are too
-    merged: Mapping[str, list[list[int]]] = {}  # by column key, the lines of each merged cell
-    counted_lines: set[int] | None = None  # once they are known, where cells are merged
+    def __init__(
+        self,
+        file: str,
+        names: dict[str, str],
+        cells: Callable[[str], list[str]],
+        lines: Sequence[int],
+        aliases: dict[str, list[str]],
+    ) -> None:
+        self.file = file
+        self.names = names  # each column's name as written, by its `_column_key`
+        self.cells = cells  # gives a column by its key, and makes it only when asked
+        self.lines = lines  # the physical line on which each row starts
+        self.aliases = aliases
+        self.broken: dict[int, str] = {}  # the lines that hold something, but no row, and why
+        self.notes: list[Finding] = []
+        self.damage: list[Finding] = []  # signs that these are not the rows that were exported
+        self.may_hold_label = True  # a reader that knows better spares the search for "Total"
+
+        # What only some formats have.
+        self.is_json = False
+        self.has_typed_cells = False
+        self.totals_rows: list[int] = []  # by their lines
+        self.merged: dict[str, list[list[int]]] = {}  # by column key, the lines of each merged cell
+        self.currencies: dict[str, str] = {}  # like `names`: what a column's number formats show
+
+    # ---- Columns by name
 
     def find(self, name: str) -> list[str]:
         """The keys of the columns that supply this name. Only in JSON can there be several."""
         key = _column_key(name)
         candidates = [_exact_key(name), *self.aliases.get(key, [key])]
-        keys = [candidate for candidate in candidates if candidate in self.names]
+        keys = [one for one in candidates if one in self.names or one in self.currencies]
         return keys if self.is_json else keys[:1]
 
     def column(self, name: str) -> list[str]:
-        columns = map(self.cells, self.find(name))
-        cells = next(columns, None) or [_ABSENT] * len(self.lines)
-        for others in columns:
-            pairs = zip(cells, others, strict=True)
+        """Blank if it is missing."""
+        keys = self.find(name)
+        cells: list[str] = self.cells(keys[0]) if keys else [_ABSENT] * len(self.lines)
+        for key in keys[1:]:
+            pairs = zip(cells, self.cells(key), strict=True)
             cells = [other if cell is _ABSENT else cell for cell, other in pairs]
         return cells
 
-    def merged_in(self, name: str) -> list[list[int]]:
-        return [lines for key in self.find(name) for lines in self.merged.get(key, [])]
-
-    def merged_alike(self, name: str, others: Iterable[str]) -> list[list[int]]:
-        """Its merged cells over whose rows each of the others is one cell too."""
-        spans = self.merged_in(name)
-        for other in others:
-            theirs = {line: lines for lines in self.merged_in(other) for line in lines}
-            spans = [lines for lines in spans if lines[-1] in theirs.get(lines[0], ())]
-        return spans
-
-    def column_once(self, name: str, spans: list[list[int]]) -> list[str]:
-        """Each of these merged cells is 0 but in one row, which is a counted one if it can be."""
-        counted = self.counted_lines or ()
-        copies = []
-        for lines in spans:
-            indexes = range(bisect_left(self.lines, lines[0]), bisect_right(self.lines, lines[-1]))
-            copies += sorted(indexes, key=lambda index: self.lines[index] not in counted)[1:]
-        return _with_values_at(copies, "0", self.column(name))
-
-    def faults_in(self, name: str) -> dict[int, str]:
-        cells = self.column(name) if self.is_workbook else []
-        return {index: cell.why for index, cell in enumerate(cells) if isinstance(cell, _Faulty)}
-
-    def with_column(self, name: str, cells: list[str]) -> _Table:
-        key = next(iter(self.find(name)), _column_key(name))
-        return self._replace(
-            names={**self.names, key: self.names.get(key, name)},
-            cells=lambda asked: cells if asked == key else self.cells(asked),
-        )
-
-    def count_filled(self, name: str) -> int:
-        return sum(1 for cell in self.column(name) if cell.strip())
-
-    def finding(
-        self,
-        kind: str,
-        severity: _Severity,
-        lines: list[int],
-        cause: str,
-        column: str | None = None,
-    ) -> Finding:
-        cause = f"{cause} ({_plural(len(lines), 'row')})"
-        return _finding(kind, severity, cause, self.file, lines[0], column) | {"rows": len(lines)}
+    def names_of(self, name: str) -> list[str]:
+        """As the file writes it."""
+        return [self.names[key] for key in self.find(name) if key in self.names]
 
     def names_other_than(self, names: Iterable[str]) -> list[str]:
         used = {key for name in names for key in self.find(name)}
         return [name for key, name in self.names.items() if key not in used]
+
+    def has_numbered_columns(self) -> bool:
+        return any(re.search(r". \(column \d+\)$", name) for name in self.names.values())
+
+    def currency_of(self, name: str) -> list[str]:
+        """The column that holds the currency of this one's number formats, if they show any."""
+        names = [f"{own} (currency)" for own in self.names_of(name)]
+        return [own for own in names if _column_key(own) in self.currencies]
+
+    def count_filled(self, name: str) -> int:
+        return sum(1 for cell in self.column(name) if cell.strip())
+
+    def faults_in(self, name: str) -> dict[int, str]:
+        cells = self.column(name) if self.has_typed_cells and not self.is_json else []
+        return {index: cell.why for index, cell in enumerate(cells) if isinstance(cell, _Faulty)}
+
+    # ---- Merged cells
+
+    def merged_alike(self, name: str, others: Iterable[str] = ()) -> list[list[int]]:
+        """A column's merged cells, over whose rows each of the others is one cell too."""
+        spans = [lines for key in self.find(name) for lines in self.merged.get(key, [])]
+        for other in others:
+            theirs = {line: lines for lines in self.merged_alike(other) for line in lines}
+            spans = [lines for lines in spans if lines[-1] in theirs.get(lines[0], ())]
+        return spans
+
+    def column_once(
+        self, name: str, others: Iterable[str] = (), counted: Collection[int] = ()
+    ) -> list[str]:
+        """Each of those merged cells is 0 but in one row, which is a counted one if it can be."""
+        copies = []
+        for lines in self.merged_alike(name, others):
+            indexes = range(bisect_left(self.lines, lines[0]), bisect_right(self.lines, lines[-1]))
+            copies += sorted(indexes, key=lambda index: index not in counted)[1:]
+        return _with_values_at(copies, "0", self.column(name))
+
+    # ---- Other tables made from this one
+
+    def _with_cells(self, cells: Callable[[str], list[str]], lines: Sequence[int]) -> _Table:
+        table = _Table(self.file, self.names, cells, lines, self.aliases)
+        vars(table).update(vars(self), cells=cells, lines=lines)
+        return table
+
+    def with_column(self, name: str, cells: list[str]) -> _Table:
+        key = next(iter(self.find(name)), _column_key(name))
+        table = self._with_cells(lambda one: cells if one == key else self.cells(one), self.lines)
+        table.names = {**self.names, key: self.names.get(key, name)}
+        return table
+
+    def last_rows(self, most: int) -> _Table:
+        return self._with_cells(lambda key: self.cells(key)[-most:], self.lines[-most:])
 
     def without_lines(self, lines: Collection[int]) -> _Table:
         if not lines:
             return self
         places = {line: bisect_left(self.lines, line) for line in sorted(lines)}
         indexes = [at for line, at in places.items() if line in self.lines[at : at + 1]]
-        return self._replace(
-            cells=cache(lambda key: _without_indexes(indexes, self.cells(key))),
-            lines=_without_indexes(indexes, self.lines),
-            broken={line: why for line, why in self.broken.items() if line not in lines},
-        )
+        cells = cache(lambda key: _without_indexes(indexes, self.cells(key)))
+        table = self._with_cells(cells, _without_indexes(indexes, self.lines))
+        table.broken = {line: why for line, why in self.broken.items() if line not in lines}
+        return table
+
+    # ---- What a reader notices
+
+    def note(self, kind: str, lines: list[int], cause: str) -> None:
+        self.notes.append(self._finding(kind, "note", lines, cause))
+
+    def doubt(self, lines: list[int], cause: str, column: str | None = None) -> None:
+        self.damage.append(self._finding("damaged_rows", "stop", lines, cause) | {"column": column})
+
+    def _finding(self, kind: str, severity: _Severity, lines: list[int], cause: str) -> Finding:
+        cause = f"{cause} ({_plural(len(lines), 'row')})"
+        return _finding(kind, severity, cause, self.file, lines[0]) | {"rows": len(lines)}
+
+
+def _may_hold_label(text: str, start: int = 0) -> bool:
+    """A quick look for parts of the words for a total."""
+    parts = ("otal", "OTAL", "umme", "UMME", "esamt", "計", "계")
+    return any(text.find(part, start) >= 0 for part in parts)
 
 
 def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
     table = _format_of(file).read(file, data, plan)
     if not table.lines and not table.broken:
-        table.findings.append(_finding("no_rows", "note", "has no rows", file))
+        table.notes.append(_finding("no_rows", "note", "has no rows", file))
     return table
 
 
@@ -4814,16 +5442,7 @@ def _read_text(
     if not text or text.isspace():
         cause = f"is empty ({len(data)} bytes); has its export or upload failed?"
         raise _data_error("empty_file", cause, file)
-    table = parse(file, text, plan)
-    if not text.endswith(("\n", "\r")):
-        last_line = max([1, *table.lines[-1:], *table.broken])
-        table.findings.append(_no_line_end(file, last_line))
-    return table
-
-
-def _no_line_end(file: str, line: int) -> Finding:
-    cause = "the last line has no line end; check that the file was not cut off"
-    return _finding("no_line_end", "note", cause, file, line)
+    return parse(file, text, plan)
 
 
 def _decode(file: str, data: bytes, encoding: str) -> str:
@@ -4909,6 +5528,16 @@ def _check_width(columns: int, file: str, line: int) -> None:
         raise _data_error("limit", cause, file, line)
 
 
+def _check_density(file: str, rows: int, columns: int, filled: int) -> None:
+    """A format that stores no blank cell could describe a vast table in a few bytes."""
+    if rows * columns > max(_MAX_SPARSE_CELLS, 20 * filled):
+        cause = (
+            f"has {rows:,} rows and {columns:,} columns, but only {filled:,} filled cells; "
+            f"beyond the limit of {_MAX_SPARSE_CELLS:,} cells, one in 20 must be"
+        )
+        raise _data_error("limit", cause, file)
+
+
 class _HeaderFit(NamedTuple):
     """How much a line looks like the header. Of two fits the greater is the better."""
 
@@ -4917,12 +5546,17 @@ class _HeaderFit(NamedTuple):
 
 
 def _header_fit(cells: Iterable[str], plan: _Plan) -> _HeaderFit:
-    keys = set(map(_column_key, cells)) - {""}
-    found = [name for name in plan.needed if keys.intersection(plan.keys_of(name))]
-    return _HeaderFit(len(found), 0 if found == plan.needed else len(keys))
+    cells = [cell for cell in cells if cell.strip()]
+    found = _found_in(cells, plan.needed, plan)
+    return _HeaderFit(len(found), 0 if found == plan.needed else len(set(map(_column_key, cells))))
 
 
-def _why_missing(table: _Table, name: str, plan: _Plan) -> str:
+def _found_in(header: Iterable[str], names: list[str], plan: _Plan) -> list[str]:
+    keys = {_column_key(cell) for cell in header}
+    return [name for name in names if keys.intersection(plan.keys_of(name))]
+
+
+def _why_missing(table: _Table, name: str, plan: _Plan, lists_columns: bool) -> str:
     """Completes the sentence "The column ..."."""
     remedy = ""
     for role, column in plan.roles.items():
@@ -4932,7 +5566,14 @@ def _why_missing(table: _Table, name: str, plan: _Plan) -> str:
             break
     if "\0" in "".join(table.names):
         remedy = "; the NUL bytes suggest --encoding utf-16-le"
-    on_one_line = (" ".join(name.split()) for name in table.names.values())
+    if not lists_columns:
+        return f"is missing{remedy}"
+    names = table.names.values()
+    is_a_row = any(re.fullmatch(r"\W?\d[\d.,]*|\S+@\S+", name[:99]) for name in names)
+    if is_a_row and not table.is_json and not _found_in(names, plan.needed, plan):  # and so private
+        found = f"Found no header, but {len(names):,} cells of data; see --no-header"
+        return f"is missing{remedy}. {found}"
+    on_one_line = (" ".join(name.split()) for name in names)
     return f"is missing{remedy}. Found: {_quote_list(on_one_line, most=80) or 'no column'}"
 
 
@@ -4955,7 +5596,7 @@ class _Grid(NamedTuple):
     cells: list[str]  # row after row
     lines: Sequence[int]
     broken: dict[int, str]
-    findings: list[Finding]
+    rows_in_cells: list[int]  # the lines whose quoted cells hold lines that are shaped like rows
     has_spare_separator: bool = False  # after every row, but not after the header
 
 
@@ -4976,16 +5617,24 @@ def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
         grid = _split_quickly(body, separator, header_line)
         grid = grid or _split_any(file, body, separator, header_line)
         rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
-    if plan.version != "1.0" and "=" in text and '="' in text:  # the first search is far quicker
-        grid = grid._replace(header=_strip_guards(grid.header), cells=_strip_guards(grid.cells))
-    names = _name_columns(grid.header, plan, file, header_line)
+    header, flat = grid.header, grid.cells
+    if "=" in text and '="' in text:  # the first search is far quicker
+        header, flat = _strip_guards(header), _strip_guards(flat)
+    names = _name_columns(header, plan, file, header_line)
     places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
-    cells = cache(lambda key: grid.cells[places[key]])
-    table = _Table(file, names, cells, grid.lines, grid.broken, [], plan.aliases)
-    findings = [*_find_rows_above_header(table, enumerate(rows_above, 1), plan), *grid.findings]
+    table = _Table(file, names, cache(lambda key: flat[places[key]]), grid.lines, plan.aliases)
+    table.broken = grid.broken
+    table.may_hold_label = _may_hold_label(body, len(_first_lines(body, 1)[0]))
+
+    _doubt_rows_above_header(table, enumerate(rows_above, 1), plan)
+    if grid.rows_in_cells:
+        cause = "a quoted cell holds lines shaped like rows, as after a stray quote"
+        table.doubt(grid.rows_in_cells, cause)
     if separator == ",":
-        findings += _find_split_amounts(table, grid.has_spare_separator, plan)
-    return table._replace(findings=findings)
+        _doubt_split_amounts(table, grid.has_spare_separator, plan)
+    if not text.endswith(("\n", "\r", '"')):
+        _doubt_cut_amount(table, plan)
+    return table
 
 
 _CSV_LIMIT_LOCK = threading.Lock()
@@ -5133,7 +5782,7 @@ def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
             raise
     if separator == "\t" and not _are_one_width(records):
         records = _read_bare_tabs(text, header_line) or records
-    return _arrange_records(file, records, separator, has_quotes='"' in text)
+    return _arrange_records(records, separator, has_quotes='"' in text)
 
 
 def _are_one_width(records: _Records) -> bool:
@@ -5148,7 +5797,7 @@ def _read_bare_tabs(text: str, first_line: int) -> _Records:
     return records if is_bare and _are_one_width(records) else {}
 
 
-def _arrange_records(file: str, records: _Records, separator: str, has_quotes: bool) -> _Grid:
+def _arrange_records(records: _Records, separator: str, has_quotes: bool) -> _Grid:
     header, *rows = records.values() or [[]]
     width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
     length = _usual_row_length(Counter(map(len, rows)), width, len(header))
@@ -5162,8 +5811,8 @@ def _arrange_records(file: str, records: _Records, separator: str, has_quotes: b
             lines.append(line)
         else:
             broken[line] = _explain_row_length(row, width if overflows else length, separator)
-    findings = list(_find_rows_in_cells(file, records, separator, width)) if has_quotes else []
-    return _Grid(header[:width], cells, lines, broken, findings, length > len(header))
+    in_cells = list(_find_rows_in_cells(records, separator, width)) if has_quotes else []
+    return _Grid(header[:width], cells, lines, broken, in_cells, length > len(header))
 
 
 def _usual_row_length(lengths: Counter[int], width: int, header_length: int) -> int:
@@ -5173,10 +5822,11 @@ def _usual_row_length(lengths: Counter[int], width: int, header_length: int) -> 
 
 
 def _explain_row_length(row: list[str], expected: int, separator: str) -> str:
+    """It quotes no cell, since nothing tells which are private."""
     fault = "too few cells"
     if len(row) >= expected:
         fault = f"too many cells (an unquoted {_quote(separator)}?)"
-    return f"{_quote(separator.join(row))} has {fault}: {len(row)} instead of {expected}"
+    return f"the line has {fault}: {len(row)} instead of {expected}"
 
 
 def _read_records(file: str, text: str, separator: str, first_line: int) -> _Records:
@@ -5212,24 +5862,19 @@ def _strip_around_quotes(text: str, separator: str) -> str:
     return re.sub(rf"(?<!{in_cell}){space}*({quoted}){space}*(?!{in_cell})", r"\1", text)
 
 
-def _find_rows_in_cells(
-    file: str, records: _Records, separator: str, width: int
-) -> Iterator[Finding]:
+def _find_rows_in_cells(records: _Records, separator: str, width: int) -> Iterator[int]:
     def holds_a_row(texts: list[str]) -> bool:
         return any(text.count(separator) >= width - 1 for text in texts)
 
-    cause = (
-        "a quoted cell holds lines shaped like rows, which are not counted; is there a stray quote?"
-    )
     for line, cells in records.items():
         _, *later_lines = _unify_line_ends(separator.join(cells)).split("\n")
         if later_lines and holds_a_row(later_lines) and holds_a_row(cells):
-            yield _finding("rows_in_cell", "warn", cause, file, line)
+            yield line
 
 
-def _find_rows_above_header(
+def _doubt_rows_above_header(
     table: _Table, above: Iterable[tuple[int, list[str]]], plan: _Plan
-) -> Iterator[Finding]:
+) -> None:
     around = rf"\W{{0,9}}(?:{re.escape(plan.params['currency_sign'] or '$')}\W{{0,9}})?"
     is_number = re.compile(rf"{around}\d[\d.,' ]{{0,99}}{around}").fullmatch
     amount_keys = table.find(plan.money_columns[0])
@@ -5239,12 +5884,28 @@ def _find_rows_above_header(
         by_key = dict(zip(table.names, cells, strict=False))
         has_amount = any(is_number(by_key.get(key, "")) for key in amount_keys)
         if is_full or (has_amount and len(filled) > 2):
-            shown = _quote(", ".join(filled))
-            cause = f"{shown} looks like a row, but stands above the header and is not read"
-            yield _finding("row_above_header", "warn", cause, table.file, line)
+            table.doubt([line], "this line looks like a row, but stands above the header")
 
 
-def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> Iterator[Finding]:
+def _doubt_cut_amount(table: _Table, plan: _Plan) -> None:
+    """For a text that ends without a line break, as one does whose upload was cut off."""
+    last_key = list(table.names)[-1:]
+    for name in plan.money_columns:
+        if table.find(name) == last_key and len(table.lines) > 3:
+            cells = table.column(name)
+            mark = re.escape(plan.params["decimal_mark"])
+            fraction = re.search(rf"{mark}(\d*)\D*$", cells[-1][-99:])
+            more = re.compile(rf"{mark}\d{{{len(fraction[1]) + 1 if fraction else 1},}}\D*$")
+            above = [cell[-99:] for cell in cells[:-1] if cell.strip()]
+            if cells[-1].strip() and len(above) >= 3 and all(map(more.search, above)):
+                cause = (
+                    f"the file ends without a line break, in the amount {_quote(cells[-1])}, which "
+                    "has fewer decimals than all above it"
+                )
+                table.doubt([table.lines[-1]], cause, name)
+
+
+def _doubt_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> None:
     """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
     money = {key: name for name in plan.money_columns for key in table.find(name)}
     used = {*money, *(key for name in plan.roles.values() for key in table.find(name))}
@@ -5258,9 +5919,7 @@ def _find_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> It
         split = _find_cut_numbers(heads, tails, has_spare_comma)
         if split:
             cause = f'"{heads[split[0]]},{tails[split[0]]}" looks like one amount, cut at its comma'
-            yield table.finding(
-                "split_amount", "warn", _look_up_all(split, table.lines), cause, money[key]
-            )
+            table.doubt([table.lines[index] for index in split], cause, money[key])
 
 
 def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
@@ -5282,15 +5941,62 @@ def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool)
     return cut if has_spare_comma or len(cut) < len(heads) else []
 
 
-# ---- JSON Lines ----------------------------------------------------------------------------------
+# ---- JSON ----------------------------------------------------------------------------------------
+
+
+_TOO_DEEP = f"is nested deeper than the limit of {_MAX_DEPTH} levels"
 
 
 def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
     if text.lstrip().startswith("["):
-        cause = "is a JSON array; JSON Lines has one object on each line"
+        cause = "is a JSON array, where JSON Lines has one object on each line; name it .json"
         raise _data_error("not_json_lines", cause, file)
     text = _unify_line_ends(text).rstrip("\n")
-    return _parse_uniform_json(file, text, plan) or _parse_any_json(file, text, plan)
+    table = _parse_uniform_json(file, text, plan)
+    return table or _parse_any_json(file, enumerate(text.split("\n"), 1), plan)
+
+
+def _parse_json_array(file: str, text: str, plan: _Plan) -> _Table:
+    """A row's line is that of its opening brace or, if rows share lines, its place in the array."""
+    if not text.lstrip().startswith("["):
+        return _parse_json_lines(file, text, plan)
+    text = _unify_line_ends(text)
+    items = []
+    lines = []
+    line = 1
+    previous = 0
+    try:
+        for start, end in _spans_of_items(text):
+            line += text.count("\n", previous, start)
+            previous = start
+            lines.append(line)
+            items.append(text[start:end])
+    except json.JSONDecodeError as error:
+        cause = f"is no whole JSON array: {error.msg[0].lower()}{error.msg[1:]}"
+        raise _data_error("bad_json", cause, file, error.lineno) from None
+    except RecursionError:
+        raise _data_error("limit", _TOO_DEEP, file, line) from None
+    if not items:
+        names = {_column_key(name): name for name in plan.needed}
+        return _json_table(file, names, lambda key: [], [], plan)
+    places = lines if len(set(lines)) == len(lines) else range(1, len(items) + 1)
+    return _parse_any_json(file, zip(places, items, strict=True), plan)
+
+
+def _spans_of_items(text: str) -> Iterator[tuple[int, int]]:
+    decoder = _exact_json_decoder(len)
+    separator = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
+    at = len(text) - len(text.lstrip()[1:].lstrip())
+    is_at_end = text[at:].rstrip() == "]"
+    while not is_at_end:
+        _, end = decoder.raw_decode(text, at)
+        yield at, end
+        match = separator.match(text, end)
+        if not match:
+            raise json.JSONDecodeError(
+                "Expecting a comma, or a bracket that ends the file", text, end
+            )
+        at, is_at_end = match.end(), bool(match["end"])
 
 
 def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
@@ -5320,7 +6026,7 @@ def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
         are_texts = set(map(type, values)) <= {str, _TypedNumber}
         return values if are_texts else list(map(_json_cell, values))
 
-    return _Table(file, names, cells, range(1, rows + 1), {}, [], plan.aliases, is_json=True)
+    return _json_table(file, names, cells, range(1, rows + 1), plan)
 
 
 def _role_keys(plan: _Plan) -> set[str]:
@@ -5328,21 +6034,21 @@ def _role_keys(plan: _Plan) -> set[str]:
     return {key for name in names for key in plan.keys_of(name)}
 
 
-def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
+def _parse_any_json(file: str, sources: Iterable[tuple[int, str]], plan: _Plan) -> _Table:
     role_keys = _role_keys(plan)
     layouts: dict[tuple[str, ...], dict[str, str]] = {}
     names: dict[str, str] = {}
     records = {}
     broken = {}
-    for line, source in enumerate(map(str.strip, text.split("\n")), 1):
-        if not source:
+    for line, source in sources:
+        if not source.strip():
             continue
         try:
-            record = _parse_json_object(source)
+            record = _parse_json_object(source.strip())
         except (RecursionError, OverflowError) as error:
             raise _data_error("limit", str(error), file, line) from None
         except ValueError as error:
-            broken[line] = f"{_quote(source)} {error}"
+            broken[line] = f"the line {error}"
             continue
         layout = tuple(record)
         if layout not in layouts:
@@ -5358,12 +6064,27 @@ def _parse_any_json(file: str, text: str, plan: _Plan) -> _Table:
     if not records:
         bad_rows = (_finding("bad_row", "stop", why, file, line) for line, why in broken.items())
         raise LineageError(_cap_findings(bad_rows))
+    _check_density(file, len(records), len(names), sum(map(len, records.values())))
 
     @cache
     def cells(key: str) -> list[str]:
         return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
 
-    return _Table(file, names, cells, list(records), broken, [], plan.aliases, is_json=True)
+    table = _json_table(file, names, cells, list(records), plan)
+    table.broken = broken
+    return table
+
+
+def _json_table(
+    file: str,
+    names: dict[str, str],
+    cells: Callable[[str], list[str]],
+    lines: Sequence[int],
+    plan: _Plan,
+) -> _Table:
+    table = _Table(file, names, cells, lines, plan.aliases)
+    table.is_json = table.has_typed_cells = True
+    return table
 
 
 def _parse_json_object(source: str) -> dict[str, Any]:
@@ -5379,7 +6100,7 @@ def _parse_json_object(source: str) -> dict[str, Any]:
 def _parse_json(text: str) -> Any:
     """Numbers stay as written. A ValueError completes the sentence "The text ..."."""
     if _is_nested_too_deep(text):
-        raise RecursionError(f"is nested deeper than the limit of {_MAX_DEPTH} levels")
+        raise RecursionError(_TOO_DEEP)
     try:
         value = _exact_json_decoder(_unique_keys).decode(text)
         if "\\u" in text:
@@ -5427,12 +6148,28 @@ def _json_cell(value: Any) -> str:
 # ---- Workbooks -----------------------------------------------------------------------------------
 
 _SIGNIFICANT_DIGITS = 15  # all that Excel shows or keeps
-# The number formats that a workbook need not spell out. Those from 27 are Japanese and Korean.
+# The formats of dates that a workbook need not spell out. Those from 27 are Japanese and Korean.
 _BUILT_IN_FORMATS = {
     **dict.fromkeys([*range(14, 18), *range(27, 32), *range(34, 37), *range(50, 59)], "ymd"),
     **dict.fromkeys([*range(18, 22), 32, 33, 45, 47], "hms"),
     22: "ymd hms",
 }
+
+
+def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
+    import zipfile
+
+    if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
+        return _DELIMITED.read(file, data, plan)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return _SheetReader(_Workbook(file, archive), plan).read()
+    except (
+        *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OSError),
+        *(SyntaxError, LookupError, ValueError, ArithmeticError),
+    ) as error:
+        cause = f"is damaged, encrypted or no Excel workbook ({str(error)[:200]}); export it again"
+        raise _data_error("bad_workbook", cause, file) from None
 
 
 class _Sheet(NamedTuple):
@@ -5444,7 +6181,8 @@ class _Sheet(NamedTuple):
 class _SheetRow(NamedTuple):
     line: int
     cells: dict[int, str]  # those that are not blank, by their column from 0
-    is_hidden: bool
+    currencies: Mapping[int, str] = {}  # that their formats show
+    is_hidden: bool = False
 
     def as_list(self) -> list[str]:
         return [self.cells.get(place, "") for place in range(max(self.cells) + 1)]
@@ -5454,196 +6192,180 @@ class _Placeholder(str):
     """The 0 that some libraries save for every formula, asking Excel to work it out."""
 
 
-def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
-    import zipfile
+class _SheetReader:
+    """Chooses a workbook's sheet, and makes a table of it."""
 
-    if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
-        return _DELIMITED.read(file, data, plan)
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            book = _Workbook(file, archive)
-            sheet, findings = _choose_sheet(book, plan)
-            table = _read_sheet(book, sheet, plan)
-    except (
-        *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OSError),
-        *(SyntaxError, LookupError, ValueError, ArithmeticError),
-    ) as error:
-        cause = f"is damaged, encrypted or no Excel workbook ({error}); export it again"
-        raise _data_error("bad_workbook", cause, file) from None
-    return table._replace(findings=findings + table.findings)
+    def __init__(self, book: _Workbook, plan: _Plan) -> None:
+        self.book = book
+        self.plan = plan
+        self.notes: list[Finding] = []
+        self.columns: dict[int, dict[int, str]] = defaultdict(dict)  # by place, and then by line
+        self.currencies: dict[int, dict[int, str]] = defaultdict(dict)
 
+    def read(self) -> _Table:
+        book, plan = self.book, self.plan
+        sheet = self._choose_sheet() if plan.params["sheet"] is None else self._find_sheet()
+        header = self._find_header(sheet)
+        if header is None:
+            raise _data_error("empty_file", f"the sheet {_quote(sheet.name)} is empty", book.file)
+        names = _name_columns(header.as_list(), plan, book.file, header.line)
 
-def _choose_sheet(book: _Workbook, plan: _Plan) -> tuple[_Sheet, list[Finding]]:
-    if plan.params["sheet"] is not None:
-        return _sheet_named(plan.params["sheet"], book), []
-    headers = {
-        sheet: row.cells.values()
-        for sheet in book.sheets
-        if sheet.is_visible and (row := _find_header_row(book, sheet, plan))
-    }
-    if not headers:
-        raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
-    without_fills = plan._replace(needed=plan.required)
-    fitting = [
-        sheet
-        for sheet, header in headers.items()
-        if _header_fit(header, without_fills).needed_columns == len(plan.required)
-    ]
-    if len(fitting) > 1:
-        cause = (
-            f"the sheets {_sheet_names(fitting)} all have the needed columns; "
-            "choose one with --sheet NAME"
-        )
-        raise _data_error("several_sheets", cause, book.file)
-    chosen = max(fitting or headers, key=lambda sheet: _header_fit(headers[sheet], plan))
-    others = [sheet for sheet in (headers if fitting else book.sheets) if sheet != chosen]
-    cause = f"the sheet {_quote(chosen.name)} is read, and not {_sheet_names(others)}; see --sheet"
-    return chosen, [_finding("unread_sheet", "note", cause, book.file)] if others else []
+        above = []
+        lines = []
+        hidden = []
+        too_wide = []
+        for row in book.rows(sheet):
+            if row.line < header.line:
+                above.append((row.line, row.as_list()))
+            elif max(row.cells) >= len(names):
+                too_wide.append(row.line)
+            if row.line > header.line and min(row.cells) < len(names):  # not a note on the side
+                lines.append(row.line)
+                hidden += [row.line] if row.is_hidden else []
+                self._take(row)
 
+        table = self._make_table(names, lines)
+        table.totals_rows = sorted(set(book.totals_rows(sheet)).intersection(lines))
+        if too_wide:
+            cause = "cells to the right of the header's last are not read"
+            table.note("unheaded_cells", too_wide, cause)
+        if hidden:
+            table.note("hidden_rows", hidden, "hidden or filtered rows are read like the others")
+        self._spread_merged_cells(table)
+        _doubt_rows_above_header(table, above, plan)
+        self._doubt_placeholders(table)
+        self._doubt_merged_factors(table)
+        return table
 
-def _sheet_names(sheets: list[_Sheet]) -> str:
-    return _quote_list((sheet.name for sheet in sheets), most=80)
+    def _choose_sheet(self) -> _Sheet:
+        book, plan = self.book, self.plan
+        headers = {}
+        for sheet in book.sheets:
+            header = sheet.is_visible and self._find_header(sheet)
+            if header:
+                headers[sheet] = header.cells.values()
+        if not headers:
+            raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
 
-
-def _sheet_named(name: str, book: _Workbook) -> _Sheet:
-    alike = [sheet for sheet in book.sheets if _fold(sheet.name) == _fold(name)]
-    if not alike:
-        cause = f"has no sheet {_quote(name)}; --sheet takes one of {_sheet_names(book.sheets)}"
-        raise _data_error("missing_sheet", cause, book.file)
-    return max(alike, key=lambda sheet: sheet.name == name)
-
-
-def _find_header_row(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _SheetRow | None:
-    first_rows = list(islice(book.rows(sheet), _MAX_HEADER_LINE))
-    if first_rows and plan.params["no_header"]:
-        width = max(max(row.cells) for row in first_rows) + 1
-        return _SheetRow(0, dict(enumerate(_column_letters(width))), is_hidden=False)
-    return max(first_rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
-
-
-def _column_letters(width: int) -> list[str]:
-    names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
-    return list(map("".join, islice(chain.from_iterable(names), width)))
-
-
-def _read_sheet(book: _Workbook, sheet: _Sheet, plan: _Plan) -> _Table:
-    header = _find_header_row(book, sheet, plan)
-    if header is None:
-        raise _data_error("empty_file", f"the sheet {_quote(sheet.name)} is empty", book.file)
-    names = _name_columns(header.as_list(), plan, book.file, header.line)
-    cells: dict[str, list[str]] = {key: [] for key in names}
-    above = []
-    lines = []
-    noted = defaultdict(list)
-    for row in book.rows(sheet):
-        if row.line < header.line:
-            above.append((row.line, row.as_list()))
-        elif max(row.cells) >= len(names):
-            noted["unheaded_cells"].append(row.line)
-        if row.line > header.line and min(row.cells) < len(names):  # not a note on the side
-            lines.append(row.line)
-            if row.is_hidden:
-                noted["hidden_rows"].append(row.line)
-            for place, column in enumerate(cells.values()):
-                column.append(row.cells.get(place, ""))
-    keys = dict(zip(_column_letters(len(names)), names, strict=True))
-    keys = {letters: key for letters, key in keys.items() if _is_spread(names[key], plan)}
-    merged = _spread_merged_cells(book.merged, keys, cells, lines)
-    if merged:
-        spans = chain(*merged.values())
-        noted["merged_cells"] = sorted(set(chain(*spans)))
-    footers = [line for line in book.totals_rows(sheet) if line in lines]
-    table = _Table(
-        book.file,
-        names,
-        cells.__getitem__,
-        lines,
-        {},
-        [],
-        plan.aliases,
-        is_workbook=True,
-        footers=footers,
-        merged=merged,
-    )
-    findings = [
-        *_find_rows_above_header(table, above, plan),
-        *_find_rounded_ids(table, plan),
-        *_find_unworked_formulas(table, plan),
-        *_find_merged_factors(table, plan),
-        *(table.finding(kind, "note", noted[kind], _SHEET_NOTES[kind]) for kind in noted),
-    ]
-    return table._replace(findings=findings)
-
-
-_SHEET_NOTES = {
-    "hidden_rows": "hidden or filtered rows are read like the others",
-    "unheaded_cells": "cells to the right of the header's last are not read",
-    "merged_cells": "a merged cell holds for each of its rows; a sum counts once, a price on each",
-}
-
-
-def _is_spread(column: str, plan: _Plan) -> bool:
-    """Version 1.1 took the later rows of a merged cell for blank, to be filled or skipped."""
-    was_blank = plan.fill_of(column) or plan.params["bad_rows"] == "skip"
-    return plan.version >= "1.2" or not was_blank
-
-
-def _spread_merged_cells(
-    references: list[str], keys: dict[str, str], cells: dict[str, list[str]], lines: list[int]
-) -> dict[str, list[list[int]]]:
-    """Copy each down its rows, in the columns with these letters. Returns their lines, by key."""
-    merged = defaultdict(list)
-    for letters, first, last in re.findall(r"([A-Z]+)(\d+):[A-Z]+(\d+)", " ".join(references)):
-        start = bisect_left(lines, int(first))
-        spanned = lines[start : bisect_right(lines, int(last))]
-        if letters in keys and len(spanned) > 1 and spanned[0] == int(first):
-            column = cells[keys[letters]]
-            column[start : start + len(spanned)] = [column[start]] * len(spanned)
-            merged[keys[letters]].append(spanned)
-    return dict(merged)
-
-
-def _find_merged_factors(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    """What multiplies a qty is a price, and the amount a rate. Of another factor, nothing tells."""
-    known = [*plan.qty.summed, plan.roles["amount"]]
-    for name in plan.amount.summed if table.merged else ():
-        factors = plan.amount.factors_of(name)
-        lines = set(chain(*table.merged_in(name))).difference(*table.merged_alike(name, factors))
-        if lines and not any(_same_column(other, known) for other in factors):
-            way = "a sum, which counts once" if plan.is_a_sum(name) else "a price for each row"
-            cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
-            yield table.finding("merged_cells", "warn", sorted(lines), cause, name)
-
-
-def _find_rounded_ids(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    for name in _gathered(map(plan.term, [plan.roles["order_id"], *plan.params["key"]]), "summed"):
-        long = {
-            line: cell
-            for line, cell in zip(table.lines, table.column(name), strict=True)
-            if type(cell) is _TypedNumber and len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()
-        }
-        if long and all(map(_may_be_rounded, long.values())):
+        fitting = [
+            one for one in headers if _found_in(headers[one], plan.required, plan) == plan.required
+        ]
+        if len(fitting) > 1:
             cause = (
-                f"{name} {min(long.values())} is a number that seems to have lost digits, so "
-                "orders may share it; export the ids as text"
+                f"the sheets {self._list(fitting)} all have the needed columns; "
+                "choose one with --sheet NAME"
             )
-            is_sure = len(long) > 1 and plan.version >= "1.2"  # one id may look so by chance
-            severity: _Severity = "stop" if is_sure else "warn"
-            yield table.finding("scientific_id", severity, list(long), cause, name)
+            raise _data_error("several_sheets", cause, book.file)
+        chosen = max(fitting or headers, key=lambda sheet: _header_fit(headers[sheet], plan))
+        others = [sheet for sheet in (headers if fitting else book.sheets) if sheet != chosen]
+        if others:
+            cause = f"the sheet {_quote(chosen.name)} is read, and not {self._list(others)}"
+            self.notes.append(_finding("unread_sheet", "note", f"{cause}; see --sheet", book.file))
+        return chosen
+
+    def _find_sheet(self) -> _Sheet:
+        name = str(self.plan.params["sheet"])
+        sheets = self.book.sheets
+        alike = [sheet for sheet in sheets if _fold(sheet.name) == _fold(name)]
+        if not alike:
+            cause = f"has no sheet {_quote(name)}; --sheet takes one of {self._list(sheets)}"
+            raise _data_error("missing_sheet", cause, self.book.file)
+        return max(alike, key=lambda sheet: sheet.name == name)
+
+    @staticmethod
+    def _list(sheets: list[_Sheet]) -> str:
+        return _quote_list((sheet.name for sheet in sheets), most=80)
+
+    def _find_header(self, sheet: _Sheet) -> _SheetRow | None:
+        rows = list(islice(self.book.rows(sheet), _MAX_HEADER_LINE))
+        if rows and self.plan.params["no_header"]:
+            width = max(max(row.cells) for row in rows) + 1
+            return _SheetRow(0, dict(enumerate(_column_letters(width))))
+        return max(rows, key=lambda row: _header_fit(row.cells.values(), self.plan), default=None)
+
+    def _take(self, row: _SheetRow) -> None:
+        for place, cell in row.cells.items():
+            self.columns[place][row.line] = cell
+        for place, currency in row.currencies.items():
+            self.currencies[place][row.line] = currency
+
+    def _make_table(self, names: dict[str, str], lines: list[int]) -> _Table:
+        file = self.book.file
+        _check_density(file, len(lines), len(names), sum(map(len, self.columns.values())))
+        by_key = {key: self.columns[place] for place, key in enumerate(names)}
+        currencies = {}
+        for place, name in enumerate(names.values()):
+            if place in self.currencies:
+                key = _column_key(f"{name} (currency)")
+                currencies[key] = name
+                by_key.setdefault(key, self.currencies[place])
+
+        cells = cache(lambda key: [by_key[key].get(line, "") for line in lines])
+        table = _Table(file, names, cells, lines, self.plan.aliases)
+        table.has_typed_cells = True
+        table.currencies = currencies
+        table.notes = self.notes
+        return table
+
+    def _spread_merged_cells(self, table: _Table) -> None:
+        """Copy each down its rows. This comes before any column is made."""
+        keys = list(table.names)
+        lines = table.lines
+        ends: dict[int, int] = defaultdict(int)  # in each column, of the merged cells so far
+        for place, first, last in sorted(self.book.merged):
+            if first <= ends[place]:
+                raise ValueError(f"merged cells overlap in row {first}")
+            ends[place] = last
+            spanned = list(lines[bisect_left(lines, first) : bisect_right(lines, last)])
+            if place < len(keys) and len(spanned) > 1 and spanned[0] == first:
+                for column in (self.columns[place], self.currencies.get(place, {})):
+                    column.update(dict.fromkeys(spanned, column.get(first, "")))
+                table.merged.setdefault(keys[place], []).append(spanned)
+        if table.merged:
+            spread = {line for spans in table.merged.values() for span in spans for line in span}
+            cause = "a merged cell holds for each of its rows; a sum counts once, a price on each"
+            table.note("merged_cells", sorted(spread), cause)
+
+    def _doubt_placeholders(self, table: _Table) -> None:
+        for name in self.plan.needed:
+            cells = zip(table.lines, table.column(name), strict=True)
+            lines = [line for line, cell in cells if isinstance(cell, _Placeholder)]
+            if lines:
+                cause = f"{name} is a formula's 0 that may not be worked out until Excel saves it"
+                table.doubt(lines, cause, name)
+
+    def _doubt_merged_factors(self, table: _Table) -> None:
+        """What multiplies a qty is a price, and the amount a rate. Another may be either."""
+        plan = self.plan
+        known = [*plan.qty.summed, plan.roles["amount"]]
+        for name in plan.amount.summed:
+            factors = plan.amount.factors_of(name)
+            lines = {line for span in table.merged_alike(name) for line in span}
+            lines = lines.difference(*table.merged_alike(name, factors))
+            if lines and not any(_same_column(other, known) for other in factors):
+                way = "a sum, which counts once" if plan.is_a_sum(name) else "a price for each row"
+                cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
+                table.doubt(sorted(lines), cause, name)
 
 
-def _may_be_rounded(digits: str) -> bool:
-    """By Excel, or by a program that held it as a float."""
-    return not digits[_SIGNIFICANT_DIGITS:].strip("0") or int(digits) == int(float(digits)) > 2**53
+class _Style(NamedTuple):
+    """What a number format says of a number."""
 
+    date_codes: str = ""  # its letters for a day or a time
+    width: int = 0  # to which it is filled with zeros, as an id may be
+    currency: str = ""
 
-def _find_unworked_formulas(table: _Table, plan: _Plan) -> Iterator[Finding]:
-    for name in plan.needed:
-        indexes = _indexes_of({_Placeholder}, map(type, table.column(name)))
-        lines = [table.lines[index] for index in indexes]
-        if lines:
-            cause = f"{name} is a formula's 0 that may never have been worked out; save it in Excel"
-            yield table.finding("unworked_formula", "warn", lines, cause, name)
+    @staticmethod
+    def of(number_format: str) -> _Style:
+        first_section = re.sub(r"_.|\*.", "", number_format[:255]).partition(";")[0]
+        sign = re.search(
+            r"(?<=\[\$)[^]-]+|(?<!\[)[$£¥￥円원\u20a0-\u20cf]|(?<=\")[A-Z]{3}\b", first_section
+        )
+        currency = _fold(sign[0]).upper() if sign else ""
+        width = len(first_section) if re.fullmatch("0+", first_section) else 0
+        return _Style(
+            _date_codes(number_format[:255]), width, {"円": "¥", "원": "₩"}.get(currency, currency)
+        )
 
 
 class _Workbook:
@@ -5668,63 +6390,86 @@ class _Workbook:
             for part in self._related(main, "sharedStrings").values()
             for number, item in enumerate(self._elements(part, "si"))
         }
-        self.date_styles = dict(self._read_date_styles(main))
+        self.styles = defaultdict(_Style, self._read_styles(main))
+        # Of the sheet that was last read to its end: each one's column, first row and last row.
+        self.merged: set[tuple[int, int, int]] = set()
 
     def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
         """Those that are not blank, as they come out of the archive."""
         line = 0
-        self.merged: list[str] = []  # such as A2:A4; they are known after the last row
-        for row in self._elements(sheet.part, "row", "mergeCell"):
-            if row.tag.endswith("mergeCell"):
-                self.merged.append(row.get("ref", ""))
+        self.merged = set()
+        for element in self._elements(sheet.part, "row", "mergeCell"):
+            if element.tag.endswith("mergeCell"):
+                self.merged.add(self._parse_range(element.get("ref", "")))
                 continue
-            previous, line = line, int(row.get("r", line + 1))
+            previous, line = line, int(element.get("r", line + 1))
             if not previous < line < 1 << 31:
                 raise ValueError(f"row {line} comes after row {previous}")
-            cells = self._read_cells(row)
-            if cells:
-                yield _SheetRow(line, cells, row.get("hidden") in ("1", "true"))
+            row = self._read_row(element, line)
+            if row.cells:
+                yield row
 
     def totals_rows(self, sheet: _Sheet) -> Iterator[int]:
         for part in self._related(sheet.part, "table").values():
             for table in self._attributes(part, "table"):
                 if int(table.get("totalsRowCount", 0)):
-                    yield int(re.sub(r".*\D", "", table["ref"]))
+                    _, _, last = self._parse_range(table["ref"])
+                    yield last
 
-    def _read_cells(self, row: Any) -> dict[int, str]:
+    @staticmethod
+    def _parse_range(reference: str) -> tuple[int, int, int]:
+        """Its first column, first row and last row, as in A2:C4."""
+        match = re.fullmatch(r"([A-Z]{1,3})(\d{1,10})(?::[A-Z]{1,3}(\d{1,10}))?", reference)
+        if not match:
+            raise ValueError(f"it has the range {_quote(reference)}")
+        return _column_place(match[1]), int(match[2]), int(match[3] or match[2])
+
+    def _read_row(self, row: Any, line: int) -> _SheetRow:
         namespace = row.tag.removesuffix("row")
         cells = {}
+        currencies = {}
         place = -1
         for cell in row.iterfind(f"{namespace}c"):
             reference = cell.get("r")
             place = _column_place(reference.rstrip("0123456789")) if reference else place + 1
             if place in cells:
                 raise ValueError(f"it has the cell {reference} twice")
-            text = self._read_cell(cell, namespace)
+            style = self.styles[cell.get("s", "0")]
+            text = self._read_cell(cell, namespace, style)
             if len(text) > _MAX_CELL_CHARS:
                 raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file)
             if text.strip():
                 cells[place] = text
-        return cells
+            if style.currency and isinstance(text, _TypedNumber):
+                currencies[place] = style.currency
+        return _SheetRow(line, cells, currencies, row.get("hidden") in ("1", "true"))
 
-    def _read_cell(self, cell: Any, namespace: str) -> str:
+    def _read_cell(self, cell: Any, namespace: str, style: _Style) -> str:
         kind = cell.get("t", "n")
         saved: str | None = cell.findtext(f"{namespace}v")
         if kind == "inlineStr" and saved is None:
-            return "".join(map(_rich_text, cell.iterfind(f"{namespace}is")))
-        if not saved or (saved == "0" and kind == "n" and self.awaits_calculation):
-            return _unsaved_cell(cell.findtext(f"{namespace}f"), saved, kind)
+            return "".join(_rich_text(item) for item in cell.iterfind(f"{namespace}is"))
+        if not saved:
+            formula = cell.find(f"{namespace}f")
+            gives_blank_text = kind == "str" and saved == ""
+            return (
+                ""
+                if formula is None or gives_blank_text
+                else _UnsavedFormula(f"={formula.text or ''}")
+            )
         if kind == "s":
             return self.strings[saved.strip()]
-        if kind == "n":
-            if codes := self.date_styles.get(cell.get("s", "0")):
-                return _sheet_date(saved, codes, self.counts_from_1904)
-            return _sheet_number(saved)
         if kind == "b":
             return "TRUE" if saved in ("1", "true") else "FALSE"
         if kind == "e":
             return _Faulty(saved)
-        return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
+        if kind != "n":
+            return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
+        if saved == "0" and self.awaits_calculation and cell.find(f"{namespace}f") is not None:
+            return _Placeholder(saved)
+        if style.date_codes:
+            return _sheet_date(saved, style.date_codes, self.counts_from_1904)
+        return _sheet_number(saved, style.width)
 
     def _check_size(self) -> None:
         """zipfile stops at a part's stated size, so a size that lies only fails the checksum."""
@@ -5770,15 +6515,33 @@ class _Workbook:
             if posixpath.basename(link["Type"]) == kind
         }
 
-    def _read_date_styles(self, main: str) -> Iterator[tuple[str, str]]:
-        """Each style's number, with its `_date_codes`."""
-        formats = dict(_BUILT_IN_FORMATS)
+    def _read_styles(self, main: str) -> Iterator[tuple[str, _Style]]:
+        """Each with its number."""
+        formats = {number: _Style(codes) for number, codes in _BUILT_IN_FORMATS.items()}
         for part in self._related(main, "styles").values():
             for group in self._elements(part, "numFmts", "cellXfs"):
                 for own in group.iterfind("{*}numFmt"):
-                    formats[int(own.get("numFmtId", 0))] = _date_codes(own.get("formatCode", ""))
+                    formats[int(own.get("numFmtId", 0))] = _Style.of(own.get("formatCode", ""))
                 for number, style in enumerate(group.iterfind("{*}xf")):
-                    yield str(number), formats.get(int(style.get("numFmtId", 0)), "")
+                    yield str(number), formats.get(int(style.get("numFmtId", 0)), _Style())
+
+
+@lru_cache(maxsize=1 << 12)
+def _sheet_number(saved: str, width: int = 0) -> str:
+    from decimal import Decimal
+
+    if "_" in saved:  # which float would take
+        raise ValueError(f"{_quote(saved)} is stored as a number")
+    text = saved
+    if not re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
+        number = float(saved)
+        # A subtraction leaves its error in the digits that are saved: 5.09999999999999.
+        if round(number, 4) and abs(number - round(number, 4)) < 1e-10:
+            number = round(number, 4)
+        digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
+        text = f"{number + 0.0:.{digits}g}"  # which turns -0 into 0
+        text = f"{Decimal(text):f}" if "e" in text else text
+    return _TypedNumber(text.zfill(width) if text.isdigit() else text)
 
 
 def _xml_elements(stream: Any) -> Iterator[Any]:
@@ -5842,28 +6605,6 @@ def _unescape_sheet_text(text: str) -> str:
     return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _unsaved_cell(formula: str | None, saved: str | None, kind: str) -> str:
-    if formula is None or (kind == "str" and saved == ""):
-        return _TypedNumber(saved) if saved else ""
-    return _Placeholder(saved) if saved else _UnsavedFormula(f"={formula}")
-
-
-@lru_cache(maxsize=1 << 12)
-def _sheet_number(saved: str) -> str:
-    if "_" in saved:  # which float would take
-        raise ValueError(f"{_quote(saved)} is stored as a number")
-    if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
-        return _TypedNumber(saved)
-    number = float(saved) + 0.0  # which turns -0 into 0
-    digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
-    text = f"{number:.{digits}g}"
-    if "e" in text:
-        from decimal import Decimal
-
-        text = f"{Decimal(text):f}"
-    return _TypedNumber(text)
-
-
 def _date_codes(number_format: str) -> str:
     """Its letters for a day or a time. There are none for a number or a duration."""
     if re.search(r"(?i)\[(h+|m+|s+)\]", number_format):
@@ -5891,6 +6632,11 @@ def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
     return _TypedDate((moment.date() if is_bare_date else moment).isoformat())
 
 
+def _column_letters(width: int) -> list[str]:
+    names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
+    return list(map("".join, islice(chain.from_iterable(names), width)))
+
+
 # ---- The table of formats ------------------------------------------------------------------------
 
 
@@ -5905,6 +6651,7 @@ _DELIMITED = _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited))
 _FORMATS = (
     _DELIMITED,
     _Format((".jsonl", ".ndjson"), partial(_read_text, _parse_json_lines)),
+    _Format((".json",), partial(_read_text, _parse_json_array), is_default=False),
     _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False),
 )
 _DROP_SUFFIXES = tuple(
@@ -5913,7 +6660,1329 @@ _DROP_SUFFIXES = tuple(
 _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-# ==== 12. Reconciliation ==========================================================================
+# ==== 13. Questions ===============================================================================
+#
+# Every row may be readable and the total still wrong, since only the user knows what a file means.
+# In comes a result. Out go questions, each with what was seen and the total under each answer.
+#
+#     A 10.00, A 25.00   ->   another item?  --duplicates sum   35.00
+#                             a correction?  --duplicates last  25.00
+#
+# A function in `_DOUBTS` names some rows, a sentence, and the options of each answer. `_Inquiry`
+# does the rest: it passes over what is allowed, and prices each answer by a build with its options.
+
+_MAX_ANSWERS = 6
+_MIN_ORDERS_FOR_PATTERN = 3
+
+
+class _Choice(NamedTuple):
+    """An answer that is yet to be priced."""
+
+    meaning: str
+    options: dict[str, Any]  # to be added to the run's
+
+
+class _Doubt(NamedTuple):
+    """A question that is yet to be priced, or a mere note."""
+
+    finding: Finding
+    choices: Sequence[_Choice] = ()
+    as_it_is: str = ""  # the meaning of the default reading, where no option says it
+    scopes: Sequence[str] = ()  # the narrow forms of --allow that together say it
+    may_lapse: bool = False  # the choices are all the readings, so if they agree there is no doubt
+
+
+class _Inquiry:
+    """Asks the questions of one run."""
+
+    def __init__(self, result: _Result, batch: _Batch, jobs: int | None = None) -> None:
+        self.result = result
+        self.batch = batch
+        self.options = batch.options
+        self.jobs = jobs
+
+    def findings(self, severity: _Severity = "stop") -> list[Finding]:
+        if self.result.errors:  # a question would judge by a part of the rows
+            return []
+        notes = []
+        doubts = []
+        for feed, doubt in self._find_doubts():
+            finding = doubt.finding
+            scopes: Sequence[str | None] = doubt.scopes or [None]
+            if finding["severity"] == "note":
+                notes.append(finding)
+            elif all(feed.allows(finding["kind"], scope) for scope in scopes):
+                message = f"{finding['message'].rpartition('. ')[0]}; --allow settles it"
+                notes.append(finding | {"severity": "note", "message": message})
+            else:
+                doubts.append((feed, doubt))
+        questions = [question | {"severity": severity} for question in self._ask(doubts)]
+        return notes + questions
+
+    def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
+        result, batch = self.result, self.batch
+        whole = _Feed(result, batch, result.drops, result.plan)
+
+        def treatment(drop: _Drop) -> object:
+            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
+
+        sources = [
+            _Feed(result, batch, drops, result.plan.for_drop(drops[0].name))
+            for drops in _group_by(treatment, result.drops).values()
+        ]
+        for find, scope in _DOUBTS:
+            for feed in sources if scope == "source" else [whole]:
+                for doubt in find(feed):
+                    yield feed, doubt
+
+    def _ask(self, doubts: list[tuple[_Feed, _Doubt]]) -> Iterator[Finding]:
+        """All answers are priced in one go, so that the drops are read only once more."""
+        offers = [self._offers(feed, doubt) for feed, doubt in doubts]
+        variants = [offer.variant for own in offers for offer in own]
+        outcomes = self.result.under_each(variants, self.jobs)
+        for (feed, doubt), own in zip(doubts, offers, strict=True):
+            answers = []
+            message = doubt.finding["message"]
+            changes_nothing = doubt.may_lapse and len(own) == len(doubt.choices)
+            for offer, outcome in zip(own, outcomes, strict=False):
+                changes_nothing = changes_nothing and self._is_the_same(outcome)
+                if feed.spares_others(outcome):
+                    answers.append(offer.answer(outcome.ledger.total()))
+                elif len(feed.drops) < len(self.result.drops):
+                    message += offer.as_advice_for_one_source()
+            if changes_nothing:
+                continue
+            if doubt.as_it_is:
+                answers[_MAX_ANSWERS - 1 :] = [self._allowing(doubt)]
+            question = doubt.finding | {"message": message}
+            decimals = self.result.plan.params["decimals"]
+            yield question | {"answers": answers, "decimals": decimals} if answers else question
+
+    def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
+        offers = []
+        for choice in doubt.choices:
+            words, options = self.options.with_answer(choice.options, feed.plan.params)
+            sources = [drop.source for drop in self.result.drops]
+            try:
+                if choice.options.keys() & {"glob", "in_order"}:
+                    sources = self.batch.under(options).sources
+                offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
+            except LineageError:  # the run could not even start with it
+                continue
+        return offers
+
+    def _is_the_same(self, other: _Result) -> bool:
+        if other.errors or other.ledger.total() != self.result.ledger.total():
+            return False
+        return other.ledger.totals == self.result.ledger.totals
+
+    def _allowing(self, doubt: _Doubt) -> _Answer:
+        allowed = [f"{doubt.finding['kind']}:{scope}" for scope in doubt.scopes]
+        words, _ = self.options.with_answer({"allow": allowed}, {})
+        total = self.result.ledger.total()
+        return _Answer(meaning=doubt.as_it_is, arguments=words, amount_cents=total)
+
+
+class _Offer(NamedTuple):
+    """A choice, with the words that say it and what they make of the run."""
+
+    choice: _Choice
+    words: list[str]
+    variant: _Variant
+
+    def answer(self, cents: int) -> _Answer:
+        return _Answer(meaning=self.choice.meaning, arguments=self.words, amount_cents=cents)
+
+    def as_advice_for_one_source(self) -> str:
+        words = [word for key, value in self.choice.options.items() for word in _spell(key, value)]
+        return (
+            f" For {self.choice.meaning}, give {_quote_command(*words)} to these drops alone, "
+            "in their [[source]] or on their night."
+        )
+
+
+class _Stretch(NamedTuple):
+    """A part of a drop, with its clues, and where its rows are in the ledger."""
+
+    span: range
+    rows: _Rows
+    clues: _Clues
+
+
+class _Feed:
+    """Drops that a doubt looks at together: all of a run, or those that are read alike."""
+
+    def __init__(self, result: _Result, batch: _Batch, drops: list[_Drop], plan: _Plan) -> None:
+        self.result = result
+        self.ledger = ledger = result.ledger
+        self.batch = batch
+        self.plan = plan
+        self.drops = {drop.name: drop for drop in drops}
+        self.parts = [
+            _Stretch(range(start, start + len(rows.lines)), rows, rows.clues)
+            for start, rows in zip(ledger.starts, ledger.parts, strict=False)
+            if rows.clues and rows.file in self.drops
+        ]
+        self.exports = [part for part in self.parts if part.clues.is_export]
+
+    # ---- What the user has said
+
+    def is_given(self, key: str) -> bool:
+        return key in self.batch.given or key in self.plan.own_keys
+
+    def allows(self, kind: str, scope: str | None = None, files: Iterable[str] = ()) -> bool:
+        """Now, or on the nights of these drops, which by default are all of the feed's."""
+        if _allows(self.batch.options.allowed, kind, scope):
+            return True
+        nights = [self.batch.allowed_for(file) for file in files or self.drops]
+        return all(_allows(allowed, kind, scope) for allowed in nights)
+
+    def is_settled(self, column: str) -> bool:
+        """Whether --only, --where or --let uses it."""
+        plan = self.plan
+        terms = [*plan.made.values(), *(one.leaves_out for one in plan.filters if one.spares)]
+        used = [*plan.params["only"], *plan.made, *(name for one in terms for name in one.columns)]
+        return bool(_same_column(column, used))
+
+    def spares_others(self, outcome: _Result) -> bool:
+        """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
+        if outcome.errors or len(self.drops) == len(self.result.drops):
+            return not outcome.errors
+        pairs = zip(self.ledger.parts, outcome.ledger.parts, strict=False)
+        others = [(old, new) for old, new in pairs if old.file not in self.drops]
+        return all(old.cents == new.cents and old.fates == new.fates for old, new in others)
+
+    # ---- Its rows
+
+    def with_fate(self, fate: int, parts: Iterable[_Stretch] | None = None) -> list[int]:
+        fates = self.ledger.fates
+        return [
+            part.span.start + at
+            for part in (self.parts if parts is None else parts)
+            for at in _places_of(fate, fates[part.span.start : part.span.stop])
+        ]
+
+    def orders_with_several_rows(self) -> Iterator[Sequence[int]]:
+        """Under a --key, another shop or drop may use the id for another order."""
+        ledger = self.ledger
+        is_all = len(self.drops) == len(self.result.drops)
+        for rows in ledger.same_ids:
+            own = rows if is_all else [row for row in rows if ledger.file_at(row) in self.drops]
+            if self.plan.keys:
+                places = {row: (ledger.shop_at(row), ledger.file_at(row)) for row in own}
+                yield from _group_by(places.get, own).values()
+            else:
+                yield own
+
+    def cells_of(self, column: str, parts: Iterable[_Stretch]) -> Iterator[tuple[_Stretch, _Texts]]:
+        for part in parts:
+            name = _same_column(column, part.clues.cells)
+            if name:
+                yield part, part.clues.cells[name]
+
+    def values_of(self, column: str, parts: Iterable[_Stretch] | None = None) -> dict[str, str]:
+        """By their folded form, each in its first spelling."""
+        values: dict[str, str] = {}
+        for _, cells in self.cells_of(column, self.parts if parts is None else parts):
+            for cell in _distinct(cells.distinct()):
+                values.setdefault(_fold(cell), _clean_text(cell))
+        return values
+
+    def rows_by_value(
+        self, column: str, wanted: Collection[str], parts: Iterable[_Stretch] | None = None
+    ) -> dict[str, list[int]]:
+        """The rows, of any fate, that have each of these folded values."""
+        rows: dict[str, list[int]] = {value: [] for value in wanted}
+        for part, cells in self.cells_of(column, self.parts if parts is None else parts):
+            folded = {cell: _fold(cell) for cell in cells.distinct() if _fold(cell) in wanted}
+            for row, cell in zip(part.span, cells.unpack() if folded else (), strict=False):
+                if cell in folded:
+                    rows[folded[cell]].append(row)
+        return rows
+
+    def addend(self, column: str) -> dict[_Rows, Sequence[int]]:
+        """That part of the rows' money, by the ledger's parts."""
+        return {part.rows: part.clues.addends.get(column, part.rows.cents) for part in self.parts}
+
+    def contents_of(self, rows: Iterable[int]) -> dict[int, str]:
+        """A text for each row that is equal only where every cell is. It reads the drops again."""
+        contents: dict[int, str] = {}
+        for file, own in _group_by(self.ledger.file_at, rows).items():
+            table = self.result.table_of(self.drops[file])
+            in_table = dict(
+                zip(table.lines, _contents(table, self.plan.for_drop(file)), strict=True)
+            )
+            contents |= {row: in_table[self.ledger.line_at(row)] for row in own}
+        return contents
+
+    # ---- Wording a doubt
+
+    def question(
+        self, kind: str, rows: Sequence[int], seen: str, asked: str, column: str | None = None
+    ) -> Finding:
+        finding = self.ledger.finding(kind, "stop", rows, seen, column)
+        return finding | {"message": f"{finding['message']}. {asked}"}
+
+    def hash_of(self, file: str) -> str:
+        return self.drops[file].input["sha256"][:12]
+
+    def scope_of(self, rows: Iterable[int]) -> list[str]:
+        """A narrow form of --allow that holds only for the drops with these rows."""
+        hashes = sorted({self.hash_of(self.ledger.file_at(row)) for row in rows})
+        return _few_scopes(hashes)
+
+
+def _few_scopes(scopes: list[str]) -> list[str]:
+    """Those, or one hash of them all where they are too many to type."""
+    return scopes if len(scopes) <= 3 else [_sha256(json.dumps(scopes).encode())[:12]]
+
+
+def _in_formula(column: str) -> str:
+    from keyword import iskeyword
+
+    is_plain = re.fullmatch(r"(?!\d)\w+", column) and not iskeyword(column)
+    return column if is_plain else f"`{column}`"
+
+
+def _letting(column: str, formula: str) -> dict[str, Any]:
+    """The option that makes a column anew. In the formula, @@ stands for its name."""
+    return {"let": [f"@@ = {formula}".replace("@@", _in_formula(column))]}
+
+
+# ---- Which rows are one order --------------------------------------------------------------------
+
+
+class _Repeats:
+    """Judges the rows that share an id, where no --duplicates was given.
+
+    In plain drops, a copy is a resend and a later drop corrects an earlier one. Of an export,
+    nothing is assumed but that a later drop may send a row again.
+    """
+
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.clashes: list[tuple[int, int, str]] = []  # two rows, and how they differ
+        self.copies: list[tuple[int, int]] = []  # equal as far as the ledger shows
+        self.corrections: dict[str, list[tuple[int, int]]] = defaultdict(list)  # by the later drop
+        self.copies_in: Counter[str] = Counter()  # within each drop
+        self.exports = {part.rows.file for part in feed.exports}
+
+    def doubts(self) -> Iterator[_Doubt]:
+        feed, ledger = self.feed, self.ledger
+        settled = {file for file in feed.drops if feed.allows("repeated_id", files=[file])}
+        for rows in ledger.duplicates:
+            may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
+            is_settled = ledger.file_at(rows[-1]) in settled
+            if may_count and not is_settled and not _spans_channels(feed, rows):
+                self._judge(rows)
+        self._check_copies()
+        self._check_corrections()
+        if self.clashes:
+            yield self._doubt()
+
+    def _judge(self, rows: Sequence[int]) -> None:
+        files = [self.ledger.file_at(row) for row in rows]
+        is_export = not self.exports.isdisjoint(files)
+        for (old, old_file), (new, new_file) in pairwise(zip(rows, files, strict=True)):
+            difference = self._difference(old, new)
+            in_one_drop = old_file == new_file
+            if not difference and (in_one_drop != is_export):
+                self.copies.append((old, new))
+                self.copies_in[new_file] += in_one_drop
+            elif in_one_drop or is_export or difference in ("shop", "date", "sign"):
+                how = f"another {difference}" if difference else "the same amount"
+                self.clashes.append((old, new, f"with {how}"))
+                return
+            elif difference == "amount":
+                self.corrections[new_file].append((old, new))
+
+    def _difference(self, old: int, new: int) -> str | None:
+        """The first thing in which two rows differ."""
+        (one, at), (other, other_at) = self.ledger.locate(old), self.ledger.locate(new)
+        if one.shops.at(at) != other.shops.at(other_at):
+            return "shop"
+        if self._are_other_days(old, new):
+            return "date"
+        if one.cents[at] * other.cents[other_at] < 0 or one.qtys[at] * other.qtys[other_at] < 0:
+            return "sign"
+        if one.cents[at] != other.cents[other_at]:
+            return "amount"
+        return "qty" if one.qtys[at] != other.qtys[other_at] else None
+
+    def _date_at(self, row: int) -> str:
+        rows, at = self.ledger.locate(row)
+        return rows.clues.cells[rows.clues.date].at(at) if rows.clues and rows.clues.date else ""
+
+    def _are_other_days(self, old: int, new: int) -> bool:
+        cells = [self._date_at(old), self._date_at(new)]
+        if cells[0] == cells[1] or not all(cell.strip() for cell in cells):
+            return False
+        calendars = [self.feed.plan.for_drop(self.ledger.file_at(at)).calendar for at in (old, new)]
+        try:
+            return _parse_day(cells[0], calendars[0]) != _parse_day(cells[1], calendars[1])
+        except ValueError:  # as with the day first, and no --date-format
+            return cells[0].split()[0] != cells[1].split()[0]
+
+    def _check_copies(self) -> None:
+        contents = self.feed.contents_of(row for pair in self.copies for row in pair)
+        for old, new in self.copies:
+            if contents[old] != contents[new]:
+                self.clashes.append((old, new, "with the same amount, but other cells"))
+
+    def _check_corrections(self) -> None:
+        for file, pairs in self.corrections.items():
+            ids = len(self.ledger.spans[file]) - self.copies_in[file]
+            ids -= self.ledger.by_fate(file)["rejected"]["rows"]
+            if len(pairs) >= _MIN_ORDERS_FOR_PATTERN and 2 * len(pairs) >= ids:
+                how = f"with another amount, as are {len(pairs):,} of that drop's {ids:,} ids"
+                self.clashes += [(old, new, how) for old, new in pairs]
+
+    def _doubt(self) -> _Doubt:
+        ledger, plan = self.ledger, self.feed.plan
+        self.clashes.sort()
+        old, new, how = self.clashes[0]
+        seen = f"order {_quote(ledger.id_at(old))} is also at {ledger.place_of(new)}, {how}"
+        clashing = {row for row, _, _ in self.clashes}
+        orders = [rows for rows in ledger.duplicates if not clashing.isdisjoint(rows)]
+        if len(orders) > 1:
+            seen += f"; {len(orders):,} orders have such rows"
+        rows = [row for order in orders for row in order]
+        asked = "What is a second row of an order?"
+        finding = self.feed.question("repeated_id", rows, seen, asked, plan.roles["order_id"])
+
+        choices = [
+            _Choice("another item", {"duplicates": "sum"}),
+            _Choice("a correction of the first", {"duplicates": "last"}),
+            _Choice("a repeat, to be ignored", {"duplicates": "first"}),
+        ]
+        if len(self.feed.drops) > 1:
+            meaning = "another item, unless a later drop sends the order again"
+            choices.append(_Choice(meaning, {"duplicates": "last-drop"}))
+        sample = self.clashes[:: 1 + len(self.clashes) // 1000]
+        if any(ledger.shop_at(old) != ledger.shop_at(new) for old, new, _ in sample):
+            choices.append(_keying_by_shop(plan))
+        dated = [old for old, new, _ in sample if self._are_other_days(old, new)]
+        if dated:
+            clues = cast(_Clues, ledger.locate(dated[0])[0].clues)
+            joined = f'join(@@, " ", {_in_formula(str(clues.date))})'
+            meaning = "another order, if its date is another"
+            choices.append(_Choice(meaning, _letting(plan.roles["order_id"], joined)))
+        return _Doubt(finding, choices, may_lapse=True)
+
+
+def _keying_by_shop(plan: _Plan) -> _Choice:
+    return _Choice("another order, if its shop is another", {"key": [plan.roles["shop"]]})
+
+
+def _repeated_ids(feed: _Feed) -> Iterator[_Doubt]:
+    if not feed.is_given("duplicates"):
+        yield from _Repeats(feed).doubts()
+
+
+def _spans_channels(feed: _Feed, rows: Sequence[int]) -> bool:
+    """Whether two sources have this id, for different shops."""
+    if not feed.batch.has_channels:
+        return False
+    channels = {feed.batch.channel_of(feed.ledger.file_at(row)) for row in rows}
+    return len(channels) > 1 and len({feed.ledger.shop_at(row) for row in rows}) > 1
+
+
+def _ids_of_two_sources(feed: _Feed) -> Iterator[_Doubt]:
+    """Whatever --duplicates says, it was said of one source's ids."""
+    ledger = feed.ledger
+    groups = ledger.duplicates if feed.batch.has_channels else []
+    shared = [rows for rows in groups if _spans_channels(feed, rows)]
+    shared = [rows for rows in shared if _COUNTED in [ledger.first_fates[row] for row in rows]]
+    if shared:
+        first, *_, last = shared[0]
+        seen = (
+            f"order {_quote(ledger.id_at(first))} is also at {ledger.place_of(last)}, "
+            "in another source and for another shop"
+        )
+        rows = [row for group in shared for row in group]
+        channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
+        finding = feed.question("repeated_id", rows, seen, "Is it one order?")
+        as_it_is = f"one order, under --duplicates {feed.plan.params['duplicates']}"
+        yield _Doubt(finding, [_keying_by_shop(feed.plan)], as_it_is, ["+".join(channels)])
+
+
+def _pairs_of_rivals(ledger: _Ledger) -> set[tuple[str, str]]:
+    """The earlier and the later drop, wherever a row supersedes another."""
+    return {
+        (ledger.file_at(min(rivals)), ledger.file_at(max(rivals)))
+        for rivals in zip(ledger.superseded, ledger.winners, strict=True)
+    }
+
+
+def _contested_orders(
+    ledger: _Ledger, pairs: Collection[tuple[str, str]]
+) -> Iterator[tuple[int, tuple[str, str]]]:
+    """A row of each order that would count otherwise if a pair changed places, and that pair."""
+    for rows in ledger.duplicates if pairs else ():
+        versions = _group_by(ledger.file_at, rows)
+        winner = ledger.file_at(rows[0 if ledger.plan.params["duplicates"] == "first" else -1])
+        for file, own in versions.items():
+            pair = (file, winner) if own[0] < versions[winner][0] else (winner, file)
+            if pair in pairs and _effect(ledger, own) != _effect(ledger, versions[winner]):
+                yield own[0], pair
+
+
+def _drop_order(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    unknown = {pair for pair in _pairs_of_rivals(ledger) if not feed.batch.knows_order(*pair)}
+    contested = list(_contested_orders(ledger, unknown))
+    scopes = {"<".join(pair) for _, pair in contested}
+    if contested:
+        row, (earlier, later) = min(contested)
+        seen = (
+            f"order {_quote(ledger.id_at(row))} differs between {earlier} and {later}, whose names "
+            "do not say which is the later"
+        )
+        asked = f"Is it {later}? If not, name the files, oldest first, and add --in-order"
+        finding = feed.question("drop_order", [row for row, _ in contested], seen, asked)
+        choices = [_Choice("the files are named oldest first", {"in_order": True})]
+        names_files = not any(os.path.isdir(path) for path in feed.batch.paths)
+        as_it_is = f"{later} is the later"
+        yield _Doubt(finding, choices if names_files else [], as_it_is, _few_scopes(sorted(scopes)))
+
+
+def _effect(ledger: _Ledger, rows: list[int]) -> list[tuple[str, int, int]]:
+    """What one drop's rows of an order would add to the output, if that drop won."""
+    if not ledger.plan.allows_line_items:
+        rows = rows[:1] if ledger.plan.params["duplicates"] == "first" else rows[-1:]
+    counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
+    return [
+        (shop, sum(ledger.qtys[row] for row in own), ledger.money(own))
+        for shop, own in sorted(_group_by(ledger.shop_at, counted).items())
+    ]
+
+
+def _rows_sent_again(ledger: _Ledger, groups: Iterable[Sequence[int]]) -> dict[int, int]:
+    """Of rows that are alike, each that a later drop has, with the first."""
+    again: dict[int, int] = {}
+    for first, *others in groups:
+        again |= {row: first for row in others if ledger.file_at(row) != ledger.file_at(first)}
+    return again
+
+
+def _overlap(feed: _Feed) -> Iterator[_Doubt]:
+    if len(feed.drops) < 2:
+        return
+    ledger, plan = feed.ledger, feed.plan
+
+    def figures(row: int) -> tuple[str, int, int]:
+        return ledger.shop_at(row), ledger.qtys[row], ledger.cents[row]
+
+    again: dict[int, int] = {}
+    choices = []
+    for rows in ledger.duplicates if plan.params["duplicates"] == "sum" else ():
+        if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
+            again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
+    if again:
+        choices.append(_Choice("sent again: the last drop that has an order counts", _LAST_DROP))
+
+    without_ids = _rows_without_ids(feed)
+    alike = _group_by(figures, without_ids).values()
+    in_two_drops = [rows for rows in alike if ledger.file_at(rows[0]) != ledger.file_at(rows[-1])]
+    contents = feed.contents_of(row for rows in in_two_drops for row in rows)
+    copies = _rows_sent_again(ledger, _group_by(contents.get, sorted(contents)).values())
+    for first, twin in feed.result.twins():  # whose names, as a fill, may be all that differs
+        pairs = zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False)
+        copies |= {new: old for new, old in pairs if len(ledger.counted([old, new])) == 2}
+    if without_ids and copies:
+        fills = plan.for_drop(ledger.file_at(without_ids[0])).params["fill"]
+        options = {"fill": {name: "{cells}" for name in fills if fills[name] == "{row}"}}
+        options |= _LAST_DROP if plan.params["duplicates"] == "sum" else {}
+        choices.append(_Choice("sent again: a row is known by its cells", options))
+
+    again = {
+        row: first
+        for row, first in (again | copies).items()
+        if not feed.allows("overlap", files=[ledger.file_at(row)])
+    }
+    if again:
+        seen = f"this row is also at {ledger.place_of(again[min(again)])}, and both count"
+        finding = feed.question("overlap", list(again), seen, "Was it sent again?")
+        yield _Doubt(finding, choices, "sold again: both count", feed.scope_of(again))
+
+
+_LAST_DROP: dict[str, Any] = {"duplicates": "last-drop"}
+
+
+def _rows_without_ids(feed: _Feed) -> list[int]:
+    """The counted ones whose ids come from the fill {row}, and so can match no other."""
+    rows = []
+    for part in feed.parts:
+        if feed.plan.for_drop(part.rows.file).fills_with("{row}"):
+            places = zip(part.span, part.rows.ids.unpack(), strict=True)
+            rows += [row for row, order_id in places if f"{part.rows.file}:" in order_id]
+    return feed.ledger.counted(rows)
+
+
+def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+
+    def identity(row: int) -> tuple[str, str]:
+        return _IdIndex.stem(ledger.id_at(row)), ledger.key_at(row)
+
+    respelt = {}
+    for rows in ledger.like_ids:
+        for first, *others in _group_by(identity, sorted(rows)).values():
+            for row in others:
+                is_elsewhere = ledger.file_at(row) != ledger.file_at(first)
+                if is_elsewhere and ledger.id_at(row) != ledger.id_at(first):
+                    respelt[row] = first
+    if respelt:
+        row = min(respelt)
+        seen = (
+            f"the id {_quote(ledger.id_at(row))} is {_quote(ledger.id_at(respelt[row]))} at "
+            f"{ledger.place_of(respelt[row])}, as after a spreadsheet has saved it"
+        )
+        column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
+        finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
+        stem = _letting(column, r'find("^0*(.+?)(?:\.0)?$", @@)')
+        choices = [_Choice("one order", stem)]
+        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), may_lapse=True)
+
+
+def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    if not plan.allows_line_items:
+        return
+    orders = [rows for rows in map(ledger.counted, feed.orders_with_several_rows()) if rows[1:]]
+    for column in plan.addends if orders else ():
+        addend = feed.addend(column)
+        copying = []
+        others = 0
+        for rows in orders:
+            figures = {addend[part][at] for part, at in map(ledger.locate, rows)}
+            if len(figures) > 1:
+                others += 1
+            elif figures != {0}:  # as with free shipping, which shows nothing either way
+                copying.append(rows)
+            if 10 * others > len(orders):
+                break
+        total = len(copying) + others
+        if total >= _MIN_ORDERS_FOR_PATTERN and 10 * others <= total:
+            seen = (
+                f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
+                "that have it and several rows"
+            )
+            later = [row for rows in copying for row in rows[1:]]
+            finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
+            choices = [_Choice("the order's, once", _letting(column, "@@ if first() else 0"))]
+            yield _Doubt(finding, choices, "each row's own", [column])
+
+
+def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
+    """first() knows only its own drop."""
+    ledger = feed.ledger
+    again: dict[int, int] = {}
+    for rows in ledger.same_ids if feed.plan.amount.uses_first else ():
+        own = [row for row in ledger.counted(rows) if ledger.file_at(row) in feed.drops]
+        again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
+    if again:
+        row = min(again)
+        seen = (
+            f"order {_quote(ledger.id_at(row))} also counts at {ledger.place_of(again[row])}, and "
+            "first() is true once in each drop"
+        )
+        finding = feed.question("repeated_total", list(again), seen, "Is that meant?")
+        yield _Doubt(finding, [], "once in each drop", ["first()"])
+
+
+def _partly_excluded(feed: _Feed) -> Iterator[_Doubt]:
+    """Exports often give an order's status on its first line only."""
+    ledger = feed.ledger
+    for match in feed.plan.cell_matches if feed.plan.allows_line_items else ():
+        values = feed.values_of(match.column)
+        if "" not in values:
+            continue
+        named = {_fold(value) for value in match.values}
+        fates = {
+            value: _EXCLUDED if (value in named) == match.excludes else _COUNTED for value in values
+        }
+        by_value = feed.rows_by_value(match.column, values)
+        blank = {row for row in by_value[""] if ledger.fates[row] == fates[""]}
+        opposed = {
+            row
+            for value, rows in by_value.items()
+            for row in rows
+            if ledger.fates[row] == fates[value] != fates[""]
+        }
+        split = [rows for rows in feed.orders_with_several_rows() if not opposed.isdisjoint(rows)]
+        rows = [row for order in split for row in order if row in blank]
+        if rows:
+            seen = (
+                f"order {_quote(ledger.id_at(min(rows)))} is excluded only in part, since "
+                f"{match.column} is blank in some of its rows"
+            )
+            asked = "What does a blank mean?"
+            finding = feed.question("partly_excluded", rows, seen, asked, match.column)
+            filling = _Choice("as in the order's first row", {"fill": {match.column: "{order}"}})
+            choices = [] if feed.plan.fill_of(match.column) else [filling]
+            yield _Doubt(finding, choices, "no value", [match.column])
+
+
+# ---- Which rows are sales ------------------------------------------------------------------------
+
+
+def _below_min_qty(feed: _Feed) -> Iterator[_Doubt]:
+    if feed.is_given("min_qty"):
+        return
+    ledger = feed.ledger
+    rows = []
+    for part in feed.parts:
+        if part.clues.is_export or _has_negatives(part.rows.qtys):
+            for row in feed.with_fate(_BELOW_MIN_QTY, [part]):
+                if ledger.cents[row] and (part.clues.is_export or ledger.qtys[row] < 0):
+                    rows.append(row)
+    if rows:
+        seen = (
+            f"order {_quote(ledger.id_at(rows[0]))} has money, and a qty of {ledger.qtys[rows[0]]}"
+        )
+        asked = "Do rows with a qty below 1 count?"
+        finding = feed.question("below_min_qty", rows, seen, asked, feed.plan.roles.get("qty"))
+        choices = [
+            _Choice("yes, as returns or charges", {"min_qty": None}),
+            _Choice("no", {"min_qty": 1}),
+        ]
+        yield _Doubt(finding, choices)
+
+
+def _has_negatives(numbers: Sequence[int]) -> bool:
+    return not isinstance(numbers, bytes) and min(numbers, default=0) < 0
+
+
+def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> dict[str, list[int]]:
+    """The counted ones, by their value: payouts with negative money, and others with positive."""
+    ledger = feed.ledger
+    values = feed.values_of(column, parts)
+    sayings = {key: _what_it_says(column, value) for key, value in values.items()}
+    rows_by_value = feed.rows_by_value(column, [key for key in values if sayings[key]], parts)
+    found = {}
+    for key, rows in rows_by_value.items():
+        sign = -1 if sayings[key] == "payout" else 1
+        found[values[key]] = [row for row in ledger.counted(rows) if ledger.cents[row] * sign > 0]
+    return {value: rows for value, rows in found.items() if rows}
+
+
+def _columns_of_labels(feed: _Feed) -> list[str]:
+    """The unused ones that have few values in all drops together, and those of --exclude."""
+    labels: dict[str, set[str]] = defaultdict(set)
+    crowded = {_column_key(name) for part in feed.parts for name in part.clues.crowded}
+    names: dict[str, str] = {}
+    for part in feed.parts:
+        for name, values in part.clues.labels.items():
+            labels[_column_key(name)] |= values
+            names.setdefault(_column_key(name), name)
+    few = [
+        key for key in labels if key not in crowded and len(labels[key]) <= _MAX_LABELS_IN_COLUMN
+    ]
+    columns = {key: names[key] for key in few}
+    for name in feed.plan.params["exclude"]:
+        if not _same_column(name, feed.plan.roles.values()):
+            columns[_column_key(name)] = name
+    return [name for name in columns.values() if not feed.is_settled(name)]
+
+
+def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    for column in _columns_of_labels(feed):
+        asked_of = feed.parts if _same_column(column, plan.params["exclude"]) else feed.exports
+        plain = [
+            part for part in feed.parts if asked_of is feed.exports and not part.clues.is_export
+        ]
+        for value, rows in _rows_that_say_no_sale(feed, column, plain).items():
+            seen = f"rows whose {column} is {_quote(value)} count like any other"
+            yield _Doubt(ledger.finding("not_revenue", "note", rows, seen, column))
+
+        found = _rows_that_say_no_sale(feed, column, asked_of)
+        unsettled = [name for name in found if not feed.allows("not_revenue", f"{column}={name}")]
+        values = unsettled or list(found)
+        if not values:
+            continue
+        sums = [f"{_quote(value)} {plan.money(ledger.money(found[value]))}" for value in values]
+        seen = f"counted rows have the {column} {', '.join(sums)}"
+        rows = [row for value in values for row in found[value]]
+        finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
+        scopes = [f"{column}={value}" for value in values]
+        yield _Doubt(finding, _ways_with_no_sales(column, values, plan), "yes", scopes)
+
+
+def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Choice]:
+    choices = [_Choice("no, leave them out", {"exclude": {column: values}})]
+    refunds = [value for value in values if _what_it_says(column, value) == "refund"]
+    others = [value for value in values if value not in refunds]
+    if not refunds:
+        return choices
+    texts = ", ".join(f"'{value}'" if '"' in value else f'"{value}"' for value in refunds)
+    test = f"== {texts}" if len(refunds) == 1 else f"in ({texts})"
+    turning = _letting(plan.roles["amount"], f"-abs(@@) if {_in_formula(column)} {test} else @@")
+    if not others:
+        return [*choices, _Choice("no, money that was paid back", turning)]
+    without_others = {"exclude": {column: others}}
+    allowing = {"allow": [f"not_revenue:{column}={value}" for value in refunds]}
+    return [
+        *choices,
+        _Choice("no, and the refunds are money that was paid back", turning | without_others),
+        _Choice("only those that were refunded later", without_others | allowing),
+    ]
+
+
+def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
+    plan = feed.plan
+    if any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed):
+        return
+    names = [name for part in feed.exports for name in part.clues.refunds]
+    for column, *_ in _group_by(_column_key, names).values():
+        figures: dict[int, int] = {}
+        for part, cells in feed.cells_of(column, feed.exports):
+            cents = plan.as_money(cells.unpack()).values
+            figures |= {
+                row: cents[row - part.span.start] for row in feed.with_fate(_COUNTED, [part])
+            }
+        rows = [row for row, cents in figures.items() if cents]
+        if rows and not feed.is_settled(column):
+            total = sum(figures.values())
+            seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
+            finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
+            choices = [_Choice("yes", {"subtract" if total > 0 else "add": [column]})]
+            yield _Doubt(finding, choices, "no", [column])
+
+
+def _returns_with_positive_money(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, roles = feed.ledger, feed.plan.roles
+    parts = [part for part in feed.parts if _has_negatives(part.rows.qtys)]
+    rows = [
+        row for row in feed.with_fate(_COUNTED, parts) if ledger.qtys[row] < 0 < ledger.cents[row]
+    ]
+    if rows:
+        seen = f"order {_quote(ledger.id_at(rows[0]))} has a negative qty and positive money"
+        finding = feed.question("not_revenue", rows, seen, "Is it a sale?", roles["qty"])
+        negative = "abs(@@)" if feed.plan.params["unit_price"] else "-abs(@@)"
+        turning = _letting(
+            roles["amount"], f"{negative} if {_in_formula(roles['qty'])} < 0 else @@"
+        )
+        choices = [_Choice("no, money that was paid back", turning)]
+        yield _Doubt(finding, choices, "yes", [f"{roles['qty']}<0"])
+
+
+def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
+    for match in feed.plan.cell_matches:
+        column = match.column
+        values = feed.values_of(column)
+        others = sorted(values.keys() - {_fold(value) for value in match.values})
+        for value in match.values:
+            if _fold(value) in values:
+                continue
+            seen = f"no row has {_quote(value)} in {column}"
+            near = _find_near_spelling(_fold(value), others)
+            if not near or (match.excludes and _what_it_says(column, near)):  # as is asked anyway
+                yield _Doubt(_finding("no_match", "note", seen, column=column))
+                continue
+            rows = feed.rows_by_value(column, [near])[near]
+            seen += f", but {_quote(values[near])} occurs"
+            finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
+            choices = [
+                _Choice("yes", {"exclude" if match.excludes else "only": {column: [values[near]]}})
+            ]
+            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], may_lapse=True)
+
+
+def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    suspects = {part.span[one.at]: one for part in feed.parts for one in part.clues.suspects}
+    for file in feed.drops:
+        suspects = _last_row_if_a_sum(feed, file) | suspects
+    rows = ledger.counted(sorted(suspects))
+    if not rows:
+        return
+    whys = [f"{ledger.place_of(row)} {suspects[row].why}" for row in rows[:3]]
+    seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
+    asked = "Are they orders?"
+    finding = feed.question("totals_row", rows, seen, asked, feed.plan.money_columns[0])
+    marks = _distinct(suspects[row].mark for row in rows)
+    excluded: dict[str, list[str]] = defaultdict(list)
+    for column, value in filter(None, marks):
+        excluded[column].append(value)
+    choices = [] if None in marks else [_Choice("no, totals", {"exclude": dict(excluded)})]
+    shops = [mark for mark in marks if mark and _same_column(mark[0], [feed.plan.roles["shop"]])]
+    scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scope_of(rows)
+    yield _Doubt(finding, choices, "yes", scopes)
+
+
+def _last_row_if_a_sum(feed: _Feed, file: str) -> dict[int, _Suspect]:
+    """A total that has an id, a shop and no label shows by its sum alone."""
+    ledger = feed.ledger
+    parts = [part for part in feed.parts if part.rows.file == file and part.span]
+    if not parts or ledger.parts_by_file[file][-1].are_totals:  # then the drop has another total
+        return {}
+    last = parts[-1]
+    at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
+    above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
+    if at < 0 or above < _MIN_ROWS_IN_TOTAL or not last.rows.cents[at]:
+        return {}
+
+    own = last.rows.cents[at]
+    totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
+    for column, cents in last.clues.addends.items():
+        if cents[at] == own:  # the only part of the money that this row has
+            totals.append(sum(sum(part.clues.addends[column]) for part in parts))
+    if 2 * own not in totals:
+        return {}
+    has_all_qty = sum(sum(part.rows.qtys) for part in parts) == 2 * last.rows.qtys[at]
+    if not last.clues.is_export and not has_all_qty:  # in a plain drop, a row is an order
+        return {}
+    mark = (feed.plan.roles["order_id"], last.rows.ids.at(at))
+    return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
+
+
+# ---- What the money is ---------------------------------------------------------------------------
+
+
+def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    column = plan.money_columns[0]
+    words = _words_of(column)
+    if feed.is_given("unit_price") or set(plan.qty.summed) & set(plan.amount.summed):
+        return
+    if not re.search(_PRICE_NAME, words) or re.search(_TOTAL_NAME, words):
+        return
+    rows = [row for part in feed.exports for row in part.span if ledger.qtys[row] != 1]
+    rows = [row for row in rows if ledger.cents[row] and ledger.fates[row] != _REJECTED]
+    if rows:
+        seen = f"the amount is called {column}, and here the qty is {ledger.qtys[rows[0]]:,}"
+        finding = feed.question("unit_price", rows, seen, "What is it the price of?", column)
+        choices = [
+            _Choice("one unit", {"unit_price": True}),
+            _Choice("the whole row", {"unit_price": False}),
+        ]
+        yield _Doubt(finding, choices, may_lapse=True)
+
+
+def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
+    for column in feed.plan.params["subtract"]:
+        addend = feed.addend(column)
+        if feed.plan.computes(column) or any(_has_negatives(cents) for cents in addend.values()):
+            continue
+        rows = [row for part in feed.parts for row in compress(part.span, addend[part.rows])]
+        rows = feed.ledger.counted(rows)
+        if rows:
+            seen = f"{column} has negative values and no positive one, so subtracting it adds"
+            finding = feed.question("double_negative", rows, seen, "Is that meant?", column)
+            choices = [_Choice("no, it is to be taken off", _letting(column, "-@@"))]
+            yield _Doubt(finding, choices, "yes", [column])
+
+
+def _currency_columns(parts: list[_Stretch]) -> list[str]:
+    names = [name for part in parts for name in part.clues.currencies]
+    return [first for first, *_ in _group_by(_column_key, names).values()]
+
+
+def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    for column in _currency_columns(feed.parts):
+        values = feed.values_of(column)
+        values.pop("", None)
+        plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
+        is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
+        if len(values) < 2 or is_converted:
+            continue
+        groups = feed.rows_by_value(column, values).items()
+        counted = {values[key]: ledger.counted(rows) for key, rows in groups}
+        names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
+        if len(names) > 1:
+            sums = [
+                f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names
+            ]
+            seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
+            rarer = [row for name in names[1:] for row in counted[name]]
+            finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
+            choices = [
+                _Choice(f"only {name}", {"only": {column: [name]}})
+                for name in ([] if _same_column(column, feed.plan.params["only"]) else names)
+            ]
+            scopes = [f"{column}={name}" for name in names]
+            yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
+
+
+def _currencies_of_sources(feed: _Feed) -> Iterator[_Doubt]:
+    """Each source may have one currency, under a heading of its own."""
+    firsts: dict[str, tuple[int, str]] = {}  # by currency: a row, and its column
+    for part in feed.parts if feed.plan.sources else ():
+        columns = part.clues.currencies
+        rows = feed.with_fate(_COUNTED, [part]) if len(columns) == 1 else []
+        if rows:
+            currency = part.clues.cells[columns[0]].at(rows[0] - part.span.start)
+            firsts.setdefault(_fold(currency).upper(), (rows[0], _column_key(columns[0])))
+    firsts.pop("", None)
+    if len({column for _, column in firsts.values()}) > 1:
+        places = [f"{name} in {feed.ledger.file_at(row)}" for name, (row, _) in firsts.items()]
+        cause = f"the sources have several currencies: {', '.join(places)}. Is that meant?"
+        finding = _finding("mixed_currency", "stop", cause)
+        yield _Doubt(finding, [], "yes, they count as one money", sorted(firsts))
+
+
+def _unit(feed: _Feed) -> Iterator[_Doubt]:
+    plan = feed.plan
+    why = None if feed.is_given("decimals") else _why_no_cents(feed)
+    rows = feed.with_fate(_COUNTED) if why else []
+    amounts = {feed.ledger.cents[row] for row in rows}
+    if any(amounts) and not any(cents % 10 ** plan.params["decimals"] for cents in amounts):
+        seen = f"{why}, and all amounts are whole"
+        finding = feed.question("unit", rows, seen, "What is 1 in the file?", plan.money_columns[0])
+        choices = [
+            _Choice("1 in amount_cents", {"decimals": 0}),
+            _Choice("100 in amount_cents", {"decimals": 2}),
+        ]
+        yield _Doubt(finding, choices)
+
+
+def _why_no_cents(feed: _Feed) -> str | None:
+    plan = feed.plan
+    column = plan.money_columns[0]
+    field = _amount_field(plan)
+    currencies = [field.get("unit", "")] if field else []
+    if feed.exports:
+        if re.search(_CENTS_NAME, _words_of(column)) and not plan.computes(plan.roles["amount"]):
+            return f"the amount is called {column}"
+        currencies += [_words_of(column), plan.params["currency_sign"] or ""]
+    for name in _currency_columns(feed.exports):
+        values = feed.values_of(name, feed.exports)
+        if any(re.search(_WHOLE_CURRENCY, value) for value in values):
+            groups = feed.rows_by_value(name, values, feed.exports).items()
+            currencies += [values[key] for key, rows in groups if feed.ledger.counted(rows)]
+    for currency in currencies:
+        match = re.search(_WHOLE_CURRENCY, currency)
+        if match:
+            return f"{match[0].upper()} has no minor unit"
+    return None
+
+
+def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
+    marked = [part for part in feed.parts if part.clues.has_decimal_marks]
+    files = {part.rows.file for part in marked}
+    unmarked = [part for part in feed.parts if part.rows.file not in files]
+    usual = _median_size(marked) if unmarked else 0
+    for file, parts in _group_by(lambda part: part.rows.file, unmarked if usual else []).items():
+        plan = feed.plan.for_drop(file)
+        size = _median_size(parts)
+        is_settled = "decimals" in plan.own_keys or feed.allows("unit", feed.hash_of(file), [file])
+        if 25 * usual <= size <= 400 * usual and not is_settled:
+            seen = (
+                f"its amounts have no decimal marks and a median of {plan.money(size)}, against "
+                f"{plan.money(usual)} in the other drops"
+            )
+            asked = "Are they in cents? If so, give this drop a [[source]] with decimals = 0"
+            rows = [row for part in parts for row in part.span]
+            finding = feed.question("unit", rows, seen, asked, plan.money_columns[0])
+            yield _Doubt(finding, [], "no", [feed.hash_of(file)])
+
+
+def _median_size(parts: list[_Stretch]) -> int:
+    """Of a sample of the amounts that are not 0."""
+    samples = (part.rows.cents[:: 1 + len(part.span) // 200] for part in parts)
+    sizes = sorted(abs(cents) for sample in samples for cents in sample if cents)
+    return sizes[len(sizes) // 2] if sizes else 0
+
+
+# ---- Which day a row is on -----------------------------------------------------------------------
+
+
+def _zones(feed: _Feed) -> Iterator[_Doubt]:
+    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
+    known = sorted(offset for offset in offsets if offset is not None)
+    column = feed.plan.roles.get("date")
+    if known and known[-1] - known[0] > 60 and not feed.is_given("timezone"):
+        zones = [_offset_text(minutes) for minutes in known]
+        cause = f"the times have the offsets {', '.join(zones)}. Whose days count?"
+        choices = [_Choice(f"those at {zone}", {"timezone": zone}) for zone in zones]
+        finding = _finding("mixed_zones", "stop", cause, column=column)
+        ends = choices if len(choices) < _MAX_ANSWERS else choices[:3] + choices[-2:]
+        yield _Doubt(finding, ends, "each time's own, as written", zones, may_lapse=True)
+
+
+def _unused_zone(feed: _Feed) -> Iterator[_Doubt]:
+    params = feed.plan.params
+    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
+    if offsets != {None} or not params["timezone"] or not params["period"]:
+        return
+    first, last = (_day_number(day) for day in params["period"])
+    days = {day for part in feed.parts for day in part.clues.days}
+    if days & {first - 1, first, last, last + 1}:  # no zone moves another across an end
+        cause = (
+            f"no time has an offset, so --timezone {params['timezone']} moves none. "
+            "In which zone are they written? --source-timezone takes any"
+        )
+        zones = _distinct([params["timezone"], "UTC"])
+        choices = [_Choice(zone, {"source_timezone": zone}) for zone in zones]
+        column = feed.plan.roles["date"]
+        yield _Doubt(_finding("timezone_unused", "stop", cause, column=column), choices)
+
+
+def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
+    params = feed.plan.params
+    if params["period"]:
+        first, last = (_day_number(day) for day in params["period"])
+        today = _parse_day(_now(), _Calendar(zone=params["timezone"]))
+        days = {day for part in feed.parts for day in part.clues.days}
+        gaps = _gaps_between(days, first, min(last, today))
+        if gaps:
+            cause = f"no row falls on {_describe_gaps(gaps)}"
+            yield _Doubt(_finding("empty_days", "note", cause, column=feed.plan.roles["date"]))
+
+
+# ---- Whether all of it was read ------------------------------------------------------------------
+
+
+def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
+    found = {}
+    for name, path in feed.batch.unread.items():
+        pattern = _pattern_for_orders_in(name, path, feed.plan)
+        if pattern:
+            found[name] = pattern
+    names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
+    if not names:
+        return
+    cause = f"{_quote_list(names)} may hold orders, and would not be read. Is that meant?"
+    finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
+    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
+    globs = _distinct([*usual, *(found[name] for name in names)])
+    choices = [_Choice("no, they are drops too", {"glob": globs})]
+    if len(names) > 3 and usual:
+        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})])
+    else:
+        yield _Doubt(finding, choices, "yes", names)
+
+
+def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
+    rounded = _group_by(itemgetter("file"), _collisions_of_rounded_ids(feed))
+    for file, drop in feed.drops.items():
+        signs = [*drop.damage, *rounded.get(file, [])]
+        if signs:
+            seen = "; ".join(sign["message"] for sign in signs[:5])
+            message = f"{seen}. Is the file sound as it is read? If not, have it exported again"
+            yield _Doubt(signs[0] | {"message": message}, [], "yes", [feed.hash_of(file)])
+
+
+def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
+    ledger = feed.ledger
+    files = {part.rows.file for part in feed.parts if part.clues.has_rounded_ids}
+    groups = ledger.same_ids if files else []
+    rounded = [rows for rows in groups if _is_rounded_id(ledger.id_at(rows[0]))]
+    colliding = [row for rows in rounded for row in rows if ledger.file_at(row) in files]
+    for rows in _group_by(ledger.file_at, sorted(colliding)).values():
+        seen = f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
+        yield ledger.finding("damaged_rows", "stop", rows, seen, feed.plan.roles["order_id"])
+
+
+# ---- Whether a sum of kept runs is whole ---------------------------------------------------------
+
+
+def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
+    kept = feed.batch.kept
+    for night, lacking in kept.refused.items():
+        cause = (
+            f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
+            f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(kept.withdrawn)}` "
+            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop. "
+            "Is it to be left out?"
+        )
+        yield _Doubt(_finding("refused_night", "stop", cause), [], "yes", [night.run_id])
+
+
+def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
+    gone = feed.batch.kept.gone
+    if gone:
+        cause = "; ".join(list(gone.values())[:5]) + (
+            f" ({len(gone):,} such runs)" if len(gone) > 5 else ""
+        )
+        finding = _finding("run_gone", "stop", f"{cause}. Is the total to go without?")
+        yield _Doubt(finding, [], "yes", _few_scopes(list(gone)))
+
+
+def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
+    for key in ("decimals", "duplicates"):
+        nights = feed.batch.kept.nights_by_value(key)
+        if len(nights) < 2 or key in feed.batch.options.given:
+            continue
+        flag = _flag_name(key)
+        uses = [f"{flag} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
+        cause = f"the nights were summed in different ways: {'; '.join(uses)}. Which holds for all?"
+        choices = [_Choice(f"as on {days[-1]}", {key: value}) for value, days in nights.items()]
+        finding = _finding("read_otherwise", "stop", cause)
+        if key == "duplicates":
+            yield _Doubt(finding, choices, may_lapse=True)
+        else:
+            scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
+            yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
+
+
+class _Versions:
+    """Kept drops of one name are taken for different nights. But one may replace another."""
+
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.kept = feed.batch.kept_by_name
+
+    def doubts(self) -> Iterator[_Doubt]:
+        resent = dict(self._find_resent())
+        returned = {new: old for old, new in resent.items() if self._came_back(new, old)}
+        contested = self._find_contested()
+        for earlier, later in contested:
+            if self._came_back(later, earlier):
+                returned[later] = earlier
+        yield from self._ask_which_holds("resent", resent, "has most of the orders of")
+        seen = "was kept before, and has come back after it was replaced by"
+        yield from self._ask_which_holds("came_back", returned, seen)
+        yield from self._ask_about_order(contested)
+
+    def _came_back(self, file: str, after: str) -> bool:
+        """Whether a version that counts as the later one was first kept before the other."""
+        is_version = self.kept[file].name == self.kept[after].name
+        return is_version and self.kept[file].place < self.kept[after].place
+
+    def _orders_in(self, rows: _Rows) -> Iterable[Any]:
+        if self.feed.plan.for_drop(rows.file).fills_with("{row}"):
+            return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
+        columns: list[Iterable[Any]] = [
+            rows.ids.unpack(),
+            rows.keys.unpack() if rows.keys else repeat(""),
+        ]
+        if self.feed.plan.params["duplicates"] == "sum":  # a night of fees is no resend
+            columns.append(cents < 0 for cents in rows.cents)
+        return zip(*columns, strict=False)
+
+    def _marks(self, file: str) -> list[Any]:
+        """Equal for equal orders, and quicker to get."""
+        has_ids = not self.feed.plan.for_drop(file).fills_with("{row}")
+        return self.ledger.join(attrgetter("id_hashes") if has_ids else self._orders_in, file)
+
+    def _find_resent(self) -> Iterator[tuple[str, str]]:
+        """Each version that still counts, with the first later one that has most of its orders."""
+        ledger = self.ledger
+        by_name = _group_by(lambda file: self.kept[file].name, self.kept)
+        for versions in [files for files in by_name.values() if len(files) > 1]:
+            # A sample of each version spares most pairs the comparison.
+            samples = {
+                file: set(self._marks(file)[:: 1 + len(ledger.spans[file]) // 200])
+                for file in versions
+            }
+            sampled = set(chain(*samples.values()))
+            present = {file: sampled.intersection(self._marks(file)) for file in versions}
+            for place, old in enumerate(versions, 1):
+                likely = (
+                    new
+                    for new in versions[place:]
+                    if 3 * len(samples[old] & present[new]) > len(samples[old])
+                )
+                for new in likely if ledger.by_fate(old)["counted"]["rows"] else ():
+                    orders = set(ledger.join(self._orders_in, old))
+                    if 2 * len(orders.intersection(ledger.join(self._orders_in, new))) > len(
+                        orders
+                    ):
+                        yield old, new
+                        break
+
+    def _find_contested(self) -> list[tuple[str, str]]:
+        """The pairs of kept drops whose order decides what some order adds."""
+        ledger = self.ledger
+        in_doubt = {
+            (earlier, later)
+            for earlier, later in _pairs_of_rivals(ledger)
+            if earlier != later and earlier in self.kept and later in self.kept
+            if self._came_back(later, earlier) or not self._is_order_logged(earlier, later)
+        }
+        return _distinct(pair for _, pair in _contested_orders(ledger, in_doubt))
+
+    def _is_order_logged(self, earlier: str, later: str) -> bool:
+        one, other = self.kept[earlier].night, self.kept[later].night
+        if one is other:
+            return True
+        is_a_tie = one.kept_at == other.kept_at and not (one.source and other.source)
+        return one.store.is_log_whole and other.store.is_log_whole and not is_a_tie
+
+    def _ask_which_holds(self, kind: str, others: dict[str, str], seen: str) -> Iterator[_Doubt]:
+        """`others` has each version that may not belong, with the one that would stand for it."""
+        feed, ledger = self.feed, self.ledger
+        if not others:
+            return
+        rest = _Ledger(feed.plan, [rows for rows in ledger.parts if rows.file not in others])
+        if rest.totals == ledger.totals:
+            return
+        doubtful, other = next(iter(others.items()))
+        subject, target = (other, doubtful) if kind == "resent" else (doubtful, other)
+        lines = [f"`{feed.hash_of(one)} replaced by {feed.hash_of(others[one])}`" for one in others]
+        cause = (
+            f"{seen} {target} ({_plural(len(others), 'such version')}). The total would be "
+            f"{feed.plan.money(rest.total())} with these lines in {_WITHDRAWN}: "
+            f"{', '.join(lines[:100])}. Do all versions count?"
+        )
+        rows = ledger.counted(row for file in others for row in ledger.spans[file])
+        finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
+        is_summed = kind == "resent" and feed.plan.params["duplicates"] == "sum"
+        choices = (
+            [_Choice("yes, but of each order only the last version", _LAST_DROP)]
+            if is_summed
+            else []
+        )
+        yield _Doubt(finding, choices, "yes", _few_scopes([feed.hash_of(file) for file in others]))
+
+    def _ask_about_order(self, contested: list[tuple[str, str]]) -> Iterator[_Doubt]:
+        unlogged = [pair for pair in contested if not self._is_order_logged(*pair)]
+        if unlogged:
+            earlier, later = unlogged[0]
+            cause = (
+                f"differs from {earlier} in an order, and the log, which is gone or torn, does not "
+                "say which was kept later. Do the times in their manifests hold?"
+            )
+            scopes = _few_scopes(_distinct(self.feed.hash_of(later) for _, later in unlogged))
+            yield _Doubt(_finding("unknown_sequence", "stop", cause, later), [], "yes", scopes)
+
+
+def _kept_versions(feed: _Feed) -> Iterator[_Doubt]:
+    if feed.batch.kept.nights:
+        yield from _Versions(feed).doubts()
+
+
+# Each doubt, in the order of asking, and whether it looks at a whole run or at each source.
+_DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"]]] = [
+    (_refused_nights, "run"),
+    (_runs_gone, "run"),
+    (_other_readings, "run"),
+    (_kept_versions, "run"),
+    (_unread_files, "run"),
+    (_damaged_rows, "source"),
+    (_totals_rows, "source"),
+    (_repeated_ids, "run"),
+    (_ids_of_two_sources, "run"),
+    (_drop_order, "run"),
+    (_overlap, "run"),
+    (_similar_ids, "run"),
+    (_repeated_totals, "source"),
+    (_firsts_in_two_drops, "source"),
+    (_partly_excluded, "source"),
+    (_below_min_qty, "source"),
+    (_not_revenue, "source"),
+    (_refunds_in_a_column, "source"),
+    (_returns_with_positive_money, "source"),
+    (_misspelt_values, "source"),
+    (_unit_price, "source"),
+    (_double_negatives, "source"),
+    (_mixed_currencies, "run"),
+    (_currencies_of_sources, "run"),
+    (_unit, "source"),
+    (_drops_in_cents, "run"),
+    (_zones, "run"),
+    (_unused_zone, "source"),
+    (_empty_days, "run"),
+]
+
+
+# ==== 14. Reconciliation ==========================================================================
 #
 # Our total is not accounting's. In come our ledger and their files. Out goes a bridge: steps, each
 # with a cause and its orders, that add up to the difference exactly.
@@ -5986,22 +8055,22 @@ class _Reconciliation(_Report):
     leads: list[_Lead]
 
 
-def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
-    pattern = _if_given(partial(_compile_pattern, "--match"), question.match)
-    result, findings = _rebuild_as_recorded(stored, question.drops, keeps="others")
+def _reconcile(stored: _StoredRun, query: _Query) -> _Reconciliation:
+    pattern = _if_given(partial(_compile_pattern, "--match"), query.match)
+    result, findings = _rebuild_as_recorded(stored, query.drops, keeps="others")
     ours = _Side(_OURS, result)
-    our_cents = _money_of(question.shop, ours.amounts())
+    our_cents = _money_of(query.shop, ours.amounts())
     report = _Reconciliation(
         ok=True,
         findings=findings,
         run_id=stored.manifest["run_id"],
         params=stored.params,
-        inputs=_named_hashes(result.inputs()),
+        inputs=_named_hashes(result.inputs),
         other=[],
         other_params=None,
-        shop=question.shop,
+        shop=query.shop,
         level="total",
-        by=question.by,
+        by=query.by,
         ours_cents=our_cents,
         theirs_cents=0,
         delta_cents=0,
@@ -6011,11 +8080,11 @@ def _reconcile(stored: _StoredRun, question: _Question) -> _Reconciliation:
         shops=[],
         leads=[],
     )
-    if question.expect is None:
-        _compare_with_files(report, ours, question, pattern)
+    if query.expect is None:
+        _compare_with_files(report, ours, query, pattern)
     else:
-        _check_shop_exists(question.shop, ours.ledger.all_shops)
-        report["theirs_cents"] = _parse_expected(question.expect, result.plan)
+        _check_shop_exists(query.shop, ours.ledger.all_shops)
+        report["theirs_cents"] = _parse_expected(query.expect, result.plan)
     report["delta_cents"] = our_cents - report["theirs_cents"]
     if report["level"] != "order":
         report["leads"] = _leads_from_totals(ours, report)
@@ -6034,26 +8103,26 @@ def _parse_expected(text: str, plan: _Plan) -> int:
 
 
 def _compare_with_files(
-    report: _Reconciliation, ours: _Side, question: _Question, pattern: re.Pattern[str] | None
+    report: _Reconciliation, ours: _Side, query: _Query, pattern: re.Pattern[str] | None
 ) -> None:
-    theirs, findings = _read_their_side(question, ours.plan)
-    _refuse_incomparable(ours, theirs, question)
-    report["other"] = _named_hashes(theirs.result.inputs())
+    theirs, findings = _read_their_side(query, ours.plan)
+    _refuse_incomparable(ours, theirs, query)
+    report["other"] = _named_hashes(theirs.result.inputs)
     report["other_params"] = theirs.plan.params
     report["findings"] += [
         *findings,
         *_check_periods(ours.plan.params, theirs.plan.params),
-        *_check_keyless_rows(ours, question),
-        *_check_keyless_rows(theirs, question),
-        *_match_sides(ours, theirs, question, pattern),
+        *_check_keyless_rows(ours, query),
+        *_check_keyless_rows(theirs, query),
+        *_match_sides(ours, theirs, query, pattern),
     ]
     their_amounts = theirs.amounts()
-    _check_shop_exists(question.shop, {*ours.ledger.all_shops, *their_amounts})
-    report["theirs_cents"] = _money_of(question.shop, their_amounts)
+    _check_shop_exists(query.shop, {*ours.ledger.all_shops, *their_amounts})
+    report["theirs_cents"] = _money_of(query.shop, their_amounts)
     if theirs.has_shops:
-        report["shops"] = _shop_changes(their_amounts, ours.amounts(), question.shop)
+        report["shops"] = _shop_changes(their_amounts, ours.amounts(), query.shop)
         report["level"] = "shop"
-    if question.by is not None or (ours.has_ids and theirs.has_ids):
+    if query.by is not None or (ours.has_ids and theirs.has_ids):
         _compare_orders(report, ours, theirs)
 
 
@@ -6190,21 +8259,15 @@ class _Side:
 
     def _holds_money(self, column: str) -> bool:
         cells = self.ledger.first_cells(column, 100)
-        return 2 * len(self.as_money(cells).faults) <= len(cells)
-
-    def as_money(self, cells: list[str]) -> _Numbers:
-        params = self.plan.params
-        notation = _money_notation(self.plan)._replace(is_wary=False)
-        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
-        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+        return 2 * len(self.plan.as_money(cells).faults) <= len(cells)
 
 
-def _read_their_side(question: _Question, ours: _Plan) -> tuple[_Side, list[Finding]]:
-    paths = question.reconcile or []
+def _read_their_side(query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
+    paths = query.reconcile or []
     try:
         if not _names_one_run(paths):
-            return _read_their_files(paths, question, ours)
-        if question.options:
+            return _read_their_files(paths, query, ours)
+        if query.options:
             raise _usage_error("is an output, and is read under its recorded options", paths[0])
         result, findings = _rebuild_as_recorded(_load_run(paths[0]), None, keeps="others")
         return _Side(_THEIRS, result), findings
@@ -6212,56 +8275,63 @@ def _read_their_side(question: _Question, ours: _Plan) -> tuple[_Side, list[Find
         raise LineageError(error.findings, exit_code=2) from None  # 1 says that the sides differ
 
 
-def _read_their_files(
-    paths: list[str], question: _Question, ours: _Plan
-) -> tuple[_Side, list[Finding]]:
+def _read_their_files(paths: list[str], query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
     """Like any drops, but that they may lack the id or the shop."""
-    options = question.options
+    options = query.options
     named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
     waived = []
     if named.get("shop") == "":
         waived = ["shop"]
         options = options | {"columns": named | {"shop": _NO_SHOP}}
-    settings = _settle_options(options, _defaults_for_books(options, ours))
-    batch = _find_drops(paths, settings)
-
-    result = _build_with_stand_ins(waived, batch.sources, settings.params)
-    lacking = [
-        role
-        for role in _STAND_INS
-        if role == settings.params["columns"][role]
-        and role in result.plan.required
-        and role not in named
-        if all(drop.names_in_file.get(role) == [] for drop in result.drops)
-    ]
+    asked = _settle_options(options, _defaults_for_books(options, ours))
+    batch, result = _build_with_stand_ins(waived, paths, asked)
+    lacking = [role for role in _STAND_INS if role not in named and _all_lack(role, result)]
     if lacking:
-        result = _build_with_stand_ins(lacking + waived, batch.sources, settings.params)
-    findings = [*batch.findings, *result.findings, *_compare_versions(result, batch.kept)]
-    if not settings.params["fill"]:
+        batch, result = _build_with_stand_ins(lacking + waived, paths, asked)
+    findings = [*batch.findings, *result.findings]
+    if not asked.params["fill"]:
         findings = [finding for finding in findings if finding["kind"] != "filled"]
     _raise_if_stopped(findings)
-    if "order_id" in lacking and question.by is None:
+    findings += _Inquiry(result, batch).findings("warn")
+    if "order_id" in lacking and query.by is None:
         findings.append(_not_compared("order_id", f"orders are not compared{_SEE_BY}", result))
     if "shop" in lacking:
         findings.append(_not_compared("shop", "shops are not compared", result))
     return _Side(_THEIRS, result, has_shops="shop" not in lacking + waived), findings
 
 
-def _defaults_for_books(options: _Json, ours: _Plan) -> dict[str, Any]:
+def _defaults_for_books(options: _Json, ours: _Plan) -> _Options:
     """All their rows count, in our unit of money, and need a qty only if an option uses it."""
     makes_qty = re.search(r"(?im)^\W*qty\W*=", "\n".join(map(str, _as_list(options.get("let")))))
     needs_qty = makes_qty or options.get("unit_price") or options.get("min_qty") is not None
-    return {
-        "duplicates": "sum",
-        "min_qty": None,
-        "decimals": ours.params["decimals"],
-        "columns": {} if needs_qty else {"qty": ""},
+    return _Options(
+        {
+            "duplicates": "sum",
+            "min_qty": None,
+            "decimals": ours.params["decimals"],
+            "columns": {} if needs_qty else {"qty": ""},
+        }
+    )
+
+
+def _all_lack(role: str, result: _Result) -> bool:
+    """Whether no drop has the role's own column, and no option names another."""
+    missing = {
+        finding["file"]
+        for finding in result.errors
+        if finding["kind"] in ("missing_column", "drop_column") and finding["column"] == role
     }
+    return result.plan.params["columns"][role] == role and len(missing) == len(result.drops)
 
 
-def _build_with_stand_ins(roles: list[str], sources: list[_Source], params: _Params) -> _Result:
-    fill = params["fill"] | {params["columns"][role]: _STAND_INS[role] for role in roles}
-    return _build(sources, _make_plan(params | {"fill": fill})._replace(keeps="others"), "check")
+def _build_with_stand_ins(
+    roles: list[str], paths: list[str], asked: _Options
+) -> tuple[_Batch, _Result]:
+    fill = {asked.params["columns"][role]: _STAND_INS[role] for role in roles}
+    _, options = asked.with_answer({"fill": fill} if fill else {}, asked.params)
+    batch = _Batch(paths, options)
+    task = _Task(checks=True, seeks_clues=True, keeps="others")
+    return batch, _build(batch.sources, batch.plan, task)
 
 
 def _not_compared(role: str, consequence: str, theirs: _Result) -> Finding:
@@ -6272,7 +8342,7 @@ def _not_compared(role: str, consequence: str, theirs: _Result) -> Finding:
     return _finding("not_compared", "note", cause, column=role)
 
 
-def _refuse_incomparable(ours: _Side, theirs: _Side, question: _Question) -> None:
+def _refuse_incomparable(ours: _Side, theirs: _Side, query: _Query) -> None:
     decimals = ours.plan.params["decimals"]
     if decimals != theirs.plan.params["decimals"]:
         raise _cannot_run(
@@ -6281,9 +8351,9 @@ def _refuse_incomparable(ours: _Side, theirs: _Side, question: _Question) -> Non
     if theirs.has_shops:
         return
     need = "needs their shops; name the column with --column shop=NAME"
-    if question.shop is not None:
+    if query.shop is not None:
         raise _usage_error(f"--shop {need}")
-    if question.by is None and ours.has_ids and theirs.has_ids and ours.plan.is_keyed_by_shop():
+    if query.by is None and ours.has_ids and theirs.has_ids and ours.plan.is_keyed_by_shop:
         raise _usage_error(f"our --key {ours.plan.roles['shop']} {need}")
 
 
@@ -6296,21 +8366,21 @@ def _check_periods(ours: _Params, theirs: _Params) -> Iterator[Finding]:
         yield _finding("no_period", "note", cause)
 
 
-def _check_keyless_rows(side: _Side, question: _Question) -> Iterator[Finding]:
+def _check_keyless_rows(side: _Side, query: _Query) -> Iterator[Finding]:
     ledger = side.ledger
     rejected = [
         row
         for row in side.keyless
-        if ledger.fates[row] == _REJECTED and not ledger.is_marked(row, "totals")
+        if ledger.fates[row] == _REJECTED and not ledger.locate(row)[0].are_totals
     ]
     if rejected:
         cause = (
             f"rejected rows of {side.name} with no readable id match no order, so one that "
             "seems to be on the other side only may be among them"
         )
-        yield ledger.warning("unmatched_rows", rejected, cause, None) | {"severity": "note"}
+        yield ledger.finding("unmatched_rows", "note", rejected, cause)
     rows = len(ledger.counted(side.keyless))
-    if rows and question.by is None and (side.name == _OURS or side.has_ids):
+    if rows and query.by is None and (side.name == _OURS or side.has_ids):
         cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
         yield _finding("not_compared", "note", cause)
 
@@ -6354,10 +8424,10 @@ _MIN_ORDERS_FOR_SHOP_NAME = 5
 
 
 def _match_sides(
-    ours: _Side, theirs: _Side, question: _Question, pattern: re.Pattern[str] | None
+    ours: _Side, theirs: _Side, query: _Query, pattern: re.Pattern[str] | None
 ) -> list[Finding]:
     """Change both sides: their shops get our names, and all orders get shared numbers."""
-    by = question.by
+    by = query.by
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
     if by is not None and by != "amount":
@@ -6368,7 +8438,7 @@ def _match_sides(
     if by == "amount":
         findings.append(_match_amounts(ours, theirs))
     elif by is not None:
-        findings += _match_keys(ours, theirs, bool(pattern), by_shop=question.shop is not None)
+        findings += _match_keys(ours, theirs, bool(pattern), by_shop=query.shop is not None)
     elif ours.has_ids and theirs.has_ids:
         findings += _match_ids(ours, theirs, bool(pattern))
 
@@ -6384,7 +8454,7 @@ def _match_ids(ours: _Side, theirs: _Side, ignores_case: bool) -> list[Finding]:
     findings = _match_keys(ours, theirs, ignores_case, by_shop=False)
     if theirs.has_shops:
         theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
-    if ours.plan.is_keyed_by_shop():
+    if ours.plan.is_keyed_by_shop:
         return _match_keys(ours, theirs, ignores_case, by_shop=True)
     return findings
 
@@ -6446,7 +8516,11 @@ def _find_ids(side: _Side, pattern: re.Pattern[str]) -> dict[str, list[str]]:
         return list(filter(None, map(_text_found, pattern.finditer(text))))
 
     cells = filter(None, _distinct(_with_values_at(side.keyless, "", side.labels)))
-    return {cell: find(cell) or find(cell.translate(_TO_NARROW)) or [cell] for cell in cells}
+
+    def find_at_any_width(cell: str) -> tuple[str, list[str]]:
+        return cell, find(cell) or find(cell.translate(_TO_NARROW)) or [cell]
+
+    return dict(_Patience(pattern).apply(find_at_any_width, cells))
 
 
 def _find_joins(
@@ -6460,9 +8534,7 @@ def _find_joins(
     ledger = side.ledger
     several = {cell: _distinct(map(_fold_id, ids)) for cell, ids in found.items() if len(ids) > 1}
     included = {
-        side.labels[row]
-        for row in _indexes_of(several, side.labels)
-        if ledger.fates[row] != _EXCLUDED and not ledger.is_marked(row, "excluded")
+        side.labels[row] for row in _indexes_of(several, side.labels) if not ledger.is_excluded(row)
     }
     counted = compress(side.labels, side.counted_mask(None)) if several.keys() - included else ()
     booked = {_fold_id(order) for cell in counted for order in found.get(cell, [])}
@@ -6485,7 +8557,9 @@ def _keys_of_groups(joins: Iterable[list[str]], known: dict[str, str]) -> dict[s
     keys: dict[str, str] = {}
     for order, group in groups.items():
         if order not in keys:
-            keys |= dict.fromkeys(group, "+".join(sorted(_look_up_all(group, known))))
+            names = sorted(known[member] for member in group)
+            more = f"+{len(names) - _MAX_LABELS:,} more" if len(names) > _MAX_LABELS else ""
+            keys |= dict.fromkeys(group, "+".join(names[:_MAX_LABELS]) + more)
     return keys
 
 
@@ -6664,9 +8738,7 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
     def orders_and_shops(side: _Side) -> Iterator[tuple[Any, str]]:
         """Where shops share ids, the money tells their orders apart."""
         priced = zip(side.numbers, side.ledger.cents, strict=True)
-        return zip(
-            priced if ours.plan.is_keyed_by_shop() else side.numbers, side.shops, strict=True
-        )
+        return zip(priced if ours.plan.is_keyed_by_shop else side.numbers, side.shops, strict=True)
 
     is_current = map(_SUPERSEDED.__ne__, ours.ledger.fates)
     our_shops = dict(compress(orders_and_shops(ours), is_current))
@@ -6858,7 +8930,7 @@ def _left_out_by(half: _Half, other: _Half) -> Iterator[_Part]:
         )
         amounts = {other.cents, other.ledger.money(other.with_fates(_COUNTED, *_LEFT_OUT_FATES))}
         detail = _also_excluded(ledger, [main])
-        if ledger.is_marked(main, "unpriced"):
+        if ledger.is_unpriced(main):
             detail = "the amount cannot be read"
         elif amounts.isdisjoint(map(ledger.money, [current, half.rows])):
             detail = "the amount differs too"
@@ -6866,9 +8938,7 @@ def _left_out_by(half: _Half, other: _Half) -> Iterator[_Part]:
 
 
 def _also_excluded(ledger: _Ledger, rows: list[int]) -> str | None:
-    are_both = all(
-        ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_marked(row, "excluded") for row in rows
-    )
+    are_both = all(ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_excluded(row) for row in rows)
     return "also excluded" if are_both else None
 
 
@@ -6879,16 +8949,16 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
     in_drops = {(ledger.files[row], half.content(row)) for row in half.rows}
 
     def is_mere_copy(row: int) -> bool:
-        winners_file = ledger.files[ledger.rivals[row]]
+        winners_file = ledger.files[ledger.winner_of[row]]
         return winners_file != ledger.files[row] and (winners_file, half.content(row)) in in_drops
 
     versions = list(filterfalse(is_mere_copy, superseded))
     yield ledger.money(versions)  # all of them as well
     if ledger.plan.params["duplicates"] != "last-drop":
         for row in versions:  # one row instead of its winner
-            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.rivals[row]]))
+            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
     for in_one_drop in _group_by(ledger.files.__getitem__, superseded).values():
-        if not all(map(is_mere_copy, in_one_drop)) or ledger.plan.allows_line_items():
+        if not all(map(is_mere_copy, in_one_drop)) or ledger.plan.allows_line_items:
             yield ledger.money(in_one_drop) - half.cents  # one drop's rows instead of all
 
 
@@ -6978,7 +9048,7 @@ def _by_column(orders: list[_Order]) -> _Offers:
         side = halves[0].side
         rows = [row for half in halves for row in half.counted]
         for name in side.unused_money_columns():
-            values = iter(side.as_money(side.ledger.cells_at(name, rows)).values)
+            values = iter(side.plan.as_money(side.ledger.cells_at(name, rows)).values)
             for order, half in zip(orders, halves, strict=True):
                 cents = sum(islice(values, len(half.counted)))
                 offers[name] += [(order, _Part("column", part, name)) for part in (cents, -cents)]
@@ -7092,7 +9162,7 @@ def _groupings(side: _Side) -> Iterator[_Grouping]:
 def _days_of(ledger: _Ledger) -> list[int]:
     """None at all if there is no column of dates."""
     column = _likely_date_column(ledger)
-    return _parse_days(ledger.cells(column), _calendar_of(ledger.plan)).values if column else []
+    return _parse_days(ledger.cells(column), ledger.plan.calendar).values if column else []
 
 
 def _likely_date_column(ledger: _Ledger) -> str | None:
@@ -7101,7 +9171,7 @@ def _likely_date_column(ledger: _Ledger) -> str | None:
     for name in sorted(ledger.columns, key=lambda name: _column_key(name) != wanted):
         start = ledger.first_cells(name, 1)
         is_number = "".join(start).isdigit() and _column_key(name) != wanted
-        if start and not is_number and not _parse_days(start, _calendar_of(ledger.plan)).faults:
+        if start and not is_number and not _parse_days(start, ledger.plan.calendar).faults:
             return name
     return None
 
@@ -7152,7 +9222,9 @@ def _leads_from_totals(ours: _Side, report: _Reconciliation) -> list[_Lead]:
         leads += _groups_that_equal(gaps, ledger, grouping, ledger.cents)
     for name in ours.unused_money_columns():
         whole = _Grouping("column", name, [None] * len(ledger.fates))
-        leads += _groups_that_equal(gaps, ledger, whole, ours.as_money(ledger.cells(name)).values)
+        leads += _groups_that_equal(
+            gaps, ledger, whole, ours.plan.as_money(ledger.cells(name)).values
+        )
     for shop, gap in gaps.items():
         cents = _money_of(shop, ledger.amounts())
         for by, formula in _ratios_between(cents, cents - gap, ours.counted_mask(shop).count(1)):
@@ -7200,7 +9272,7 @@ def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tup
             return
 
 
-# ==== 13. Explanations ============================================================================
+# ==== 15. Explanations ============================================================================
 #
 # Someone asks where a number came from, or why it changed. In comes a stored run, or two. Out go
 # the rows behind the number, its parts by a column, or the difference split into three causes.
@@ -7242,14 +9314,14 @@ class _TraceReport(_Report):
     events: NotRequired[list[dict[str, Any]]]
 
 
-def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
-    keeps: _Keeps = "watched" if question.by is None else "all"
-    result, findings = _rebuild_as_recorded(stored, question.drops, keeps)
+def _trace_rows(stored: _StoredRun, query: _Query) -> _TraceReport:
+    keeps: _Keeps = "none" if query.by is None else "all"
+    result, findings = _rebuild_as_recorded(stored, query.drops, keeps)
     ledger = result.ledger
     manifest = stored.manifest
-    _check_shop_exists(question.shop, ledger.all_shops)
-    rows = _rows_asked_about(ledger, question)
-    shops = [totals for name, totals in ledger.totals.items() if question.shop in (None, name)]
+    _check_shop_exists(query.shop, ledger.all_shops)
+    rows = _rows_asked_about(ledger, query)
+    shops = [totals for name, totals in ledger.totals.items() if query.shop in (None, name)]
     report = _TraceReport(
         ok=True,
         findings=findings,
@@ -7257,12 +9329,12 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         created_at=manifest["created_at"],
         code_sha256=manifest["code_sha256"],
         params=stored.params,
-        shop=question.shop,
+        shop=query.shop,
         totals=_add_up(_Totals, shops),
         inputs=[],
         rows=[],
     )
-    is_whole = question.shop is None and question.order is None
+    is_whole = query.shop is None and query.order is None
     by_file = _group_by(ledger.files.__getitem__, rows)
     kept_at = manifest["context"].get("kept_at", {})
     for drop in result.drops:
@@ -7280,40 +9352,41 @@ def _trace_rows(stored: _StoredRun, question: _Question) -> _TraceReport:
         if name in kept_at:
             share["kept_at"] = kept_at[name]
         report["inputs"].append(share)
-        report["rows"] += _describe_rows(drop, its_rows, ledger)
+        report["rows"] += _describe_rows(drop, its_rows, result)
     if is_whole:
         report["ledger"] = ledger.by_fate()
-    if question.order is not None:
-        report["order_id"] = question.order
+        report["totals"]["orders"] = ledger.count_orders()
+    if query.order is not None:
+        report["order_id"] = query.order
         report["totals"] = _totals_of_order(ledger, ledger.counted(rows))
-    if question.by is not None:
+    if query.by is not None:
         counted = ledger.counted(None if is_whole else rows)
-        report["groups"] = list(_group_money(ledger, counted, question.by))
-    if question.openlineage:
+        report["groups"] = list(_group_money(ledger, counted, query.by))
+    if query.openlineage:
         report["events"] = _openlineage_events(stored, result)
     return report
 
 
-def _rows_asked_about(ledger: _Ledger, question: _Question) -> list[int]:
+def _rows_asked_about(ledger: _Ledger, query: _Query) -> list[int]:
     """An order's or a shop's rows or, for neither, the rejected ones. A report can have all."""
-    if question.order is not None:
-        in_any_shop = _indexes_of({question.order} - {""}, ledger.ids())
-        if rows := [row for row in in_any_shop if question.shop in (None, ledger.shops[row])]:
+    if query.order is not None:
+        in_any_shop = _indexes_of({query.order} - {""}, ledger.ids())
+        if rows := [row for row in in_any_shop if query.shop in (None, ledger.shops[row])]:
             return rows
-        raise _data_error("unknown_order", f"no row has the order {_quote(question.order)}")
-    if question.shop is not None:
-        return list(_indexes_of({question.shop}, ledger.shops))
-    if question.all and question.report:
+        raise _data_error("unknown_order", f"no row has the order {_quote(query.order)}")
+    if query.shop is not None:
+        return list(_indexes_of({query.shop}, ledger.shops))
+    if query.all and query.report:
         return list(range(len(ledger.fates)))
     return _places_of(_REJECTED, ledger.fates)
 
 
-def _describe_rows(drop: _Drop, rows: list[int], ledger: _Ledger) -> list[_Row]:
+def _describe_rows(drop: _Drop, rows: list[int], result: _Result) -> list[_Row]:
     """Where --let makes the amount, each row also shows the cells behind it."""
-    described = sorted(map(ledger.row, rows), key=itemgetter("line"))
-    plan = ledger.plan
+    described = sorted(map(result.ledger.row, rows), key=itemgetter("line"))
+    plan = result.plan.for_drop(drop.name)
     if rows and any(map(plan.computes, plan.addends)):
-        table = _reread_table(drop, plan)
+        table = result.table_of(drop)
         columns = {name: table.column(name) for name in plan.amount.columns}
         for row in described:
             if row["fate"] != "rejected":
@@ -7324,7 +9397,7 @@ def _describe_rows(drop: _Drop, rows: list[int], ledger: _Ledger) -> list[_Row]:
 
 def _totals_of_order(ledger: _Ledger, counted: list[int]) -> _Totals:
     return _Totals(
-        orders=len(set(_look_up_all(counted, ledger.shops))),
+        orders=ledger.count_orders_among(counted),
         qty=sum(_look_up_all(counted, ledger.qtys)),
         amount_cents=ledger.money(counted),
     )
@@ -7334,7 +9407,8 @@ def _group_money(ledger: _Ledger, rows: list[int], by: str) -> Iterator[_Group]:
     for column in ledger.columns if by == "*" else [by]:
         labels = ledger.labels(column) if by == "*" else _labels_by(by, ledger, "the")
         if by != "*" or 2 <= len(set(_look_up_all(rows, labels))) <= _MAX_VALUES_SHOWN:
-            for value, total in ledger.sums_by(labels, rows).items():
+            sums = ledger.sums_by(labels, rows).items()
+            for value, total in sorted(sums, key=itemgetter(0)) if by == "date" else sums:
                 yield _Group(column=column, value=value, **total)
 
 
@@ -7362,7 +9436,7 @@ def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
     if by != "date":
         return ledger.labels(column)
     cells = ledger.cells(column)
-    days = _parse_days(cells, _calendar_of(ledger.plan))
+    days = _parse_days(cells, ledger.plan.calendar)
     for row in ledger.counted(days.faults):
         place = ledger.row(row)
         cause = f"--by date: {column} {_quote(cells[row])} {days.faults[row]}"
@@ -7400,9 +9474,9 @@ class _Difference(_Report):
     orders: list[_OrderChange]
 
 
-def _explain_difference(old: _StoredRun, new: _StoredRun, question: _Question) -> _Difference:
-    shop = question.shop
-    drops = question.drops
+def _explain_difference(old: _StoredRun, new: _StoredRun, query: _Query) -> _Difference:
+    shop = query.shop
+    drops = query.drops
     if old.params["decimals"] != new.params["decimals"]:
         raise _incomparable(old, new, "their money is in different units", [])
     old_sources, findings = _recorded_sources(old, drops if _moved_along(old, new) else None)
@@ -7455,14 +9529,14 @@ def _walk_between(
     old: _StoredRun, old_sources: list[_Source], new: _StoredRun, new_sources: list[_Source]
 ) -> list[_Result]:
     """Under today's code: the old run, the new drops under the old options, and the new run."""
-    old_run = _build(old_sources, _make_plan(old.params))
+    old_run = _build(old_sources, _Plan(old.params))
     _raise_if_stopped(old_run.findings)
 
     new_drops = old_run if new_sources == old_sources else _build(new_sources, old_run.plan)
     if stops := _stops(new_drops.findings):
         raise _incomparable(old, new, "the new drops cannot be read under the old options", stops)
 
-    new_run = new_drops if new.params == old.params else _build(new_sources, _make_plan(new.params))
+    new_run = new_drops if new.params == old.params else _build(new_sources, _Plan(new.params))
     _raise_if_stopped(new_run.findings)
     return [old_run, new_drops, new_run]
 
@@ -7509,8 +9583,6 @@ def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
     """An order that is only in drops that both runs share, in the same order, cannot differ."""
 
     def identify(drop: _Drop) -> object:
-        if drop.has_merged_cells:  # which may give other rows from the same bytes
-            return id(drop)
         name = drop.source.name if before.plan.fills_with(*_NAMING_WORDS) else ""
         return drop.source.sha256, name
 
@@ -7545,10 +9617,11 @@ def _openlineage_events(stored: _StoredRun, result: _Result) -> list[dict[str, A
         {"key": key, "value": value if isinstance(value, str) else _json_text(value)}
         for key, value in {**settings, **stored.params}.items()
     ]
-    urn = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}"
+    output = _path_to_text(os.path.abspath(stored.output_path))
+    urn = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}:{output}"
     inputs = [
         _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
-        for entry in result.inputs()
+        for entry in result.inputs
     ]
     event = {
         "eventTime": manifest["created_at"],
@@ -7598,7 +9671,7 @@ def _written_datasets(
         {"name": name, "type": "string" if name == "shop" else "integer"}
         for name in _OUTPUT_COLUMNS
     ]
-    edges = result.plan.edges
+    edges = result.edges
     yield describe(
         stored.output_path, entry, schema, edges, dataset=input_fields(edges, _EVERY_ROW)
     )
@@ -7637,7 +9710,7 @@ def _facet(key: str, **content: Any) -> dict[str, Any]:
     return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 14. Experiments =============================================================================
+# ==== 16. Experiments =============================================================================
 #
 # A manifest declares which input columns feed which output columns, but a declaration can be wrong.
 # In come drops and a plan. Out goes what was measured: each column is disturbed in turn, the real
@@ -7702,9 +9775,8 @@ def _probe_subject(
         return sources, stored.plan(), findings
     if drops is not None:
         raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
-    settings = _settle_options(options)
-    batch = _find_drops(paths, settings)
-    return batch.sources, _make_plan(settings.params), batch.findings
+    batch = _Batch(paths, _settle_options(options))
+    return batch.sources, batch.plan, batch.findings
 
 
 class _Bench:
@@ -7721,7 +9793,7 @@ class _Bench:
         picks = [step * self.total_rows // self.rows for step in range(self.rows)]
         start = 0
         for drop in result.drops:
-            table = _reread_table(drop, plan)
+            table = result.table_of(drop)
             first, last = bisect_left(picks, start), bisect_left(picks, start + len(table.lines))
             for name in table.names_other_than(plan.needed):
                 self.names.setdefault(_column_key(name), name)
@@ -7735,11 +9807,9 @@ class _Bench:
         """None if a row is bad."""
         parts = []
         for file, lines in self.drops.items():
-            table = _Table(
-                file, self.names, partial(self._cells, replaced, lines), lines, {}, [], {}
-            )
+            table = _Table(file, self.names, partial(self._cells, replaced, lines), lines, {})
             try:
-                parts += _parse_rows(table, self.plan)[0]
+                parts += _Sieve(table, self.plan).parts(_Task())
             except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
                 return None
             if _REJECTED in parts[-1].fates:
@@ -7893,7 +9963,7 @@ def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Fi
     if not left_out and (amount := _drafted_amount(fields, plan)):
         ends = (min(medians) / _MEDIAN_LEEWAY, max(medians) * _MEDIAN_LEEWAY)
         amount["median"] = [f"{float(end):.3g}" for end in ends]
-        if any(_has_unusual_shop(_reread_table(drop, plan), amount, plan) for drop in result.drops):
+        if any(_has_unusual_shop(result.table_of(drop), amount, plan) for drop in result.drops):
             tables.append(("[on_change]", {"shop_unit": "pass"}))
 
     notes = []
@@ -7918,7 +9988,7 @@ def _fit_fields_to_drops(fields: dict[str, _Field], result: _Result) -> tuple[li
     row_counts = []
     medians = []
     for drop in result.drops:
-        table = _reread_table(drop, plan)
+        table = result.table_of(drop)
         row_counts.append(len(table.lines))
         for name, values in labels.items():
             values.update(_cast_column(table, name, fields[name], plan)[0])
@@ -7989,7 +10059,7 @@ def _toml_line(key: str, value: Any) -> str:
     return f"{key} = {''.join(chars)}"
 
 
-# ==== 15. Evidence ================================================================================
+# ==== 17. Evidence ================================================================================
 #
 # Months later, a run's drops may have been moved, zipped or overwritten. In comes a stored run. Out
 # go its drops' bytes, wherever they are now, and for verify five checks and a verdict.
@@ -8043,7 +10113,7 @@ def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
 
     found = []
     for entry, path in zip(inputs, places, strict=True):
-        today = _Source(entry["name"], path, _hash_at(path))
+        today = _Source(entry["name"], path, _hash_in_kept_run(path))
         if today.sha256 == entry["sha256"]:
             drop = _Whereabouts(entry, "ok", today, today)
         elif today.sha256:
@@ -8080,12 +10150,15 @@ def _rebuild_as_recorded(
 ) -> tuple[_Result, list[Finding]]:
     """The result behind a stored output. Raises unless it gives that very output."""
     sources, findings = _recorded_sources(stored, drops)
-    result = _build(sources, stored.plan()._replace(keeps=keeps))
-    _raise_if_stopped(result.findings)
-    if not stored.wrote(result.output):
+    result = _build(sources, stored.plan(), _Task(keeps=keeps))
+    if result.errors or not stored.is_borne_out_by(result):
         cause = f"this code does not rebuild it{_both_totals(stored, result)}"
         raise LineageError(
-            [*findings, _finding("rebuild_differs", "stop", cause, stored.output_path)]
+            [
+                *findings,
+                *result.errors,
+                _finding("rebuild_differs", "stop", cause, stored.output_path),
+            ]
         )
     return result, findings
 
@@ -8104,7 +10177,7 @@ def _both_totals(stored: _StoredRun, rebuilt: _Result) -> str:
 
 
 def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
-    task: _Task = "conform" if "conformed" in stored.manifest else "check"
+    task = _Task(checks=True, conforms="conformed" in stored.manifest)
     return _build(evidence.best_sources(), stored.plan(), task)
 
 
@@ -8130,10 +10203,10 @@ def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
     today = rebuilt
     if (changed and evidence.is_complete()) or _stops(rebuilt.findings):
         # Without the contract, so that a drop that now breaks it still shows how its money moved.
-        today = _build(evidence.todays_sources(), rebuilt.plan, "sum")
+        today = _build(evidence.todays_sources(), rebuilt.plan)
     errors = _stops(today.findings)
     unreadable = {error["file"] for error in errors}
-    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs()}
+    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
     by_drop = {}
     for entry in changed:
         name = entry["name"]
@@ -8179,21 +10252,16 @@ def _largest_first(changes: list[_Change], then_by: str) -> list[_Change]:
 # ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
 
 
-def _check_manifest(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
-    edits = list(_check_run_id(stored))
-    yield from edits
-    if not edits and evidence.is_complete():
-        yield from _check_figures(stored, rebuilt)
-
-
 def _check_run_id(stored: _StoredRun) -> Iterator[Finding]:
     if _compute_run_id(stored.manifest) != stored.manifest["run_id"]:
         cause = "was edited: its run_id does not follow from its content"
         yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
 
 
-def _check_figures(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
+def _check_figures(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
     """Compare what run_id does not cover with the manifest of the rebuilt run."""
+    if not evidence.is_complete():
+        return
     recorded = stored.manifest
     names = [entry["name"] for entry in _written_files(recorded)]
     again = _describe_run(rebuilt, names, recorded["created_at"], recorded["context"])
@@ -8233,7 +10301,7 @@ def _check_code(stored: _StoredRun, severity: _Severity) -> Iterator[Finding]:
         theirs = stored.manifest["code_sha256"][:12]
         cause = f"this lineage.py ({ours}) is not the one that made the run ({theirs})"
         if severity == "stop":
-            cause += "; --ignore-code accepts it if it gives the same bytes"
+            cause += "; --ignore-code accepts it if it gives the same figures"
         yield _finding("code_changed", severity, cause)
 
 
@@ -8285,7 +10353,7 @@ def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
     for finding in _check_output_file(stored):
         if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
             data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
-            edited = _parse_output(data, stored.version())
+            edited = _amounts_in(_parse_output(data))
             finding["message"] += _describe_changes(rebuilt.ledger.amounts(), edited, rebuilt.plan)
         yield finding
     if entry := stored.manifest.get("conformed"):
@@ -8322,7 +10390,8 @@ def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
     drops = "the recorded drops" if evidence.is_complete() else "today's drops"
     contents = [rebuilt.output, rebuilt.conformed]
     for entry, data in zip(_written_files(stored.manifest), contents, strict=False):
-        if _sha256(data) != entry["sha256"]:
+        is_respelt = data is rebuilt.output and stored.is_borne_out_by(rebuilt)
+        if _sha256(data) != entry["sha256"] and not is_respelt:
             cause = f"this code does not rebuild it from {drops}{_both_totals(stored, rebuilt)}"
             yield _finding("rebuild_differs", "stop", cause, entry["name"])
 
@@ -8356,7 +10425,11 @@ def _verdict(
 
     folder = evidence.folder
     todays = [os.path.normpath(source.path) for source in evidence.todays_sources()]
-    listed = _list_folder(folder, stored.globs()).paths if os.path.isdir(folder) else []
+    listed = (
+        _Listing([folder], stored.globs(), (), stored.options().source_patterns).paths
+        if os.path.isdir(folder)
+        else []
+    )
     in_folder = list(map(os.path.normpath, listed))
     for path in filterfalse(set(todays).__contains__, in_folder):
         name = _relative_name(path, folder)
@@ -8388,6 +10461,22 @@ def _verdict(
     )
 
 
+def _verdict_without_rebuild(
+    stored: _StoredRun, evidence: _Evidence, ignore_code: bool
+) -> _Verdict:
+    not_tried = _finding(
+        "not_as_recorded", "stop", "is not rebuilt from an edited manifest", stored.output_path
+    )
+    checks = {
+        "manifest": _check_run_id(stored),
+        "code": _check_code(stored, "warn" if ignore_code else "stop"),
+        "inputs": _check_inputs(stored, evidence, "stop", {}),
+        "output": iter(_check_output_file(stored)),
+        "rebuild": iter([not_tried]),
+    }
+    return _verdict(stored, evidence, checks, _Drift({}, [], {}, []))
+
+
 def _offer_kept_code(stored: _StoredRun, verdict: _Verdict) -> None:
     """How to verify with the run's own code. That is the user's decision: we never run it."""
     folder = stored.kept_folder()
@@ -8401,21 +10490,21 @@ def _offer_kept_code(stored: _StoredRun, verdict: _Verdict) -> None:
         verdict["findings"].append(_kept_damaged(script, "warn", "do not run it"))
 
 
-# ==== 16. Folders =================================================================================
+# ==== 18. Folders =================================================================================
 #
 # Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
 # drops in run order. Later in comes a result, and out go its files.
 #
-#     drops/   orders-9.csv  orders-10.csv  .DS_Store  notes.txt   ->   9, 10, and a warning
+#     drops/   orders-9.csv  orders-10.csv  .DS_Store  notes.txt   ->   9, 10
 #
-# The hard part is to lose nothing: no file may be passed over in silence, and none may be replaced
-# unless an earlier run wrote it.
+# The hard part is to lose nothing: no file that may hold orders is passed over in silence, and
+# none is replaced unless an earlier run wrote it.
 
 # ---- Which files are drops -----------------------------------------------------------------------
 
 _CLUTTER = r"""(?isx)
     \.DS_Store | Thumbs\.db | desktop\.ini | (\._ | ~\$ | \.~lock\. | \.git) .* | .*\.manifest\.json
-    | \.log\.jsonl | \.refused | \.withdrawn | \.lineage-[0-9a-f]{16}\.tmp
+    | \.log\.jsonl | \.refused | \.withdrawn | \.lineage-[0-9a-f]{16}\.tmp | .*\.[0-9a-f]{8}\.bak
 """
 
 
@@ -8423,46 +10512,190 @@ class _DigestReport(_Report):
     files: list[_File]
 
 
-class _Listing(NamedTuple):
-    paths: list[str]
-    findings: list[Finding]  # about what was passed over
+class _Listing:
+    """The files that some paths stand for, apart from the run's own."""
+
+    def __init__(
+        self,
+        paths: list[str],
+        globs: Sequence[str] = (),
+        own_files: Iterable[str] = (),
+        more_globs: Sequence[str] = (),
+        is_digest: bool = False,
+    ) -> None:
+        self.globs = globs
+        self.more_globs = more_globs  # which add to the usual suffixes, and do not replace them
+        self.own_files = {os.path.realpath(path) for path in own_files}
+        self.ranks: dict[str, int] = {}  # of each drop's path: which of the given paths it is in
+        self.unread: dict[str, str] = {}  # the paths of other files and of folders, by their names
+        self.findings: list[Finding] = []
+        self.entered: set[str] = set()
+        for rank, path in enumerate(paths):
+            drops = [path] if is_digest and path == _STDIN else self._list(path)
+            if not drops and os.path.isdir(path) and len(paths) > 1:
+                cause = "holds no drops"
+                self.findings.append(_finding("no_drops", "warn", cause, _path_to_text(path)))
+            for drop in drops:
+                self.ranks.setdefault(drop, rank)
+        self.paths = list(self.ranks)
+        self.given = paths
+
+    def _list(self, path: str) -> list[str]:
+        if not os.path.lexists(path):
+            cause = "there is no such file or folder"
+            if os.path.isdir(os.path.join("fixtures", path)):
+                cause += f"; there is {os.path.join('fixtures', path)}"
+            raise _cannot_run("system_error", cause, _path_to_text(path))
+        if not os.path.isdir(path):
+            return [] if os.path.realpath(path) in self.own_files else [path]
+
+        drops = []
+        self.entered = set()
+        for name, file in self._walk(path, ""):
+            is_file = os.path.isfile(file) or not os.path.exists(file)  # a broken link is an error
+            is_of_source = any(_matches_glob(name, glob) for glob in self.more_globs)
+            if is_file and (_is_drop_name(name, self.globs) or is_of_source):
+                drops.append(file)
+            else:
+                self.unread[name if name not in self.unread else _path_to_text(file)] = file
+        return drops
+
+    def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, str]]:
+        """The name and path of all but clutter and outputs. It enters the folders that a glob may.
+
+        It enters each once, however many links lead there.
+        """
+        self.entered.add(os.path.realpath(folder))
+        passed_over = {*self.own_files, *_outputs_in(folder)}
+        globs = [*self.globs, *self.more_globs]
+        names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
+        for name in names:
+            path = os.path.join(folder, name)
+            real_path = os.path.realpath(path)
+            if re.fullmatch(_CLUTTER, name) or real_path in passed_over:
+                continue
+            name = prefix + _path_to_text(name)
+            may_hold_drops = any(_matches_glob(name, glob, as_folder=True) for glob in globs)
+            if not os.path.isdir(path) or not may_hold_drops:
+                yield name, path
+            elif real_path not in self.entered and not _is_kept_run(path):
+                yield from self._walk(path, f"{name}/")
+
+    def check_not_empty(self) -> None:
+        if not self.paths:
+            wanted = ", ".join(self.globs or _DROP_SUFFIXES)
+            cause = f"there are no drops ({wanted}) in {_quote_list(self.given)}"
+            if self.unread:
+                cause += f"; it takes a --glob to read {_quote_list(self.unread)}"
+            raise LineageError([*self.findings, _finding("no_drops", "stop", cause)], exit_code=2)
+
+    def note_unread(self) -> list[Finding]:
+        """Those that a --glob has left out, or that a command passes over without asking."""
+        names = [
+            name for name in self.unread if _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)
+        ]
+        return list(_note_unmatched(names))
 
 
-class _Batch(NamedTuple):
-    """The drops of one run, in run order. Those from kept runs come first."""
+class _Batch:
+    """The drops of one run, in run order, and the plan for them. Kept drops come first."""
 
-    folder: str  # their names are relative to it
-    sources: list[_Source]
-    findings: list[Finding]
-    roots: list[str]  # the folders in which they were sought
-    globs: list[str]
-    kept: _KeptDrops
+    def __init__(self, paths: list[str], options: _Options, own_files: Iterable[str] = ()) -> None:
+        self.paths = paths
+        self.options = options
+        self.own_files = list(own_files)
+        self.globs = options.globs
+        self.findings = list(options.notes)
+        self.unread: dict[str, str] = {}  # what lies beside the drops, if no --glob has chosen
+        self.kept = _KeptDrops()
 
+        patterns = options.source_patterns
+        roots = [path for path in paths if os.path.isdir(path)]
+        live = self._find_files(roots, patterns)
+        bases = [os.path.dirname(_absolute_path(path)) for path in live]
+        bases += [drop.root for drop in self.kept.drops]
+        self.folder = _common_folder(bases + roots if self.globs or patterns else bases)
+        self.roots = [*roots, self.folder]  # the folders in which they were sought
 
-def _find_drops(paths: list[str], settings: _Settings, own_files: Collection[str] = ()) -> _Batch:
-    globs = settings.globs
-    own = set(map(os.path.realpath, own_files))
-    roots = list(filter(os.path.isdir, paths))
-    homes = [root for root in roots if _classify(root) == "home"]
-    if all(_list_folder(home, globs, own).paths for home in homes):
-        files, findings = _list_drops(paths, globs, own)
-        findings += _find_strays_among_kept_runs(homes)
-        kept = _order_named_kept_drops(files)
-    elif len(paths) > 1:
-        raise _usage_error("holds kept runs, so name it alone, or name its drops", homes[0])
-    else:
-        kept = _gather_kept_drops(homes[0], settings)
-        files, findings = [], kept.findings
+        # Names are relative to the folder. Where two ranks are equal, the names give the order.
+        self.kept_by_name = {_relative_name(one.path, self.folder): one for one in self.kept.drops}
+        self.ranks = {
+            name: rank for rank, name in enumerate(self.kept_by_name, -len(self.kept_by_name))
+        }
+        self.sources = [
+            _Source(name, one.path, one.sha256) for name, one in self.kept_by_name.items()
+        ]
+        named = {_relative_name(_absolute_path(path), self.folder): path for path in live}
+        if options.values.get("in_order"):
+            self.ranks |= {name: live[path] for name, path in named.items()}
+        self.sources += [
+            _Source(name, named[name]) for name in sorted(named, key=self._place_in_run)
+        ]
 
-    given = {_absolute_path(path): path for path in filterfalse(_kept_run_around, files)}
-    bases = [*map(os.path.dirname, given), *(drop.root for drop in kept.drops)]
-    folder = _common_folder(bases + roots if globs else bases)
-    sources = [
-        _Source(_relative_name(drop.path, folder), drop.path, drop.sha256) for drop in kept.drops
-    ]
-    live = [_Source(_relative_name(absolute, folder), path) for absolute, path in given.items()]
-    sources += sorted(live, key=lambda source: _run_order(source.name, bool(globs)))
-    return _Batch(folder, sources, settings.findings + findings, [*roots, folder], globs, kept)
+        self.plan = self.plan_under(options)
+        self.given = options.given | self.kept.given()
+        self.channel_of = cache(self._find_channel)
+        self.has_channels = len({self.channel_of(source.name) for source in self.sources}) > 1
+        self._note_idle_sources()
+
+    def _find_files(self, roots: list[str], patterns: list[str]) -> dict[str, int]:
+        """Sets the kept drops, and gives the paths of the others, each with its rank."""
+        for home in [root for root in roots if _classify(root) == "home"]:
+            if not _Listing([home], self.globs, self.own_files).paths:
+                if len(self.paths) > 1:
+                    raise _usage_error("holds kept runs, so name it alone, or name its drops", home)
+                self.kept.take_all(_Store(home), self.options)
+                self.findings += self.kept.findings
+                return {}
+
+        for root in roots:
+            _check_none_is_deleted(root)
+        listing = _Listing(self.paths, self.globs, self.own_files, patterns)
+        listing.check_not_empty()
+        self.findings += listing.findings
+        if self.globs:
+            self.findings += listing.note_unread()
+        else:
+            self.unread = listing.unread
+        self.kept.take_named(listing.paths)
+        return {path: rank for path, rank in listing.ranks.items() if not _kept_run_around(path)}
+
+    def _place_in_run(self, name: str) -> tuple[int, list[Any]]:
+        return self.ranks.get(name, 0), _run_order(name, subfolders_first=bool(self.globs))
+
+    def _find_channel(self, name: str) -> str:
+        """The patterns of the [[source]] that a drop belongs to, now or on its night."""
+        sources = self.options.sources
+        if not sources and name in self.kept_by_name:
+            sources = self.kept.sources_of(self.kept_by_name[name])
+        place = _Sources(sources).find(name) if sources else None
+        channel = "others" if not sources or place is None else ",".join(sources[place]["files"])
+        return "others" if _own_name(channel) != channel else channel
+
+    def _note_idle_sources(self) -> None:
+        used = {self.plan.sources.find(source.name) for source in self.sources}
+        for place, source in enumerate(self.plan.params["sources"]):
+            if place not in used:
+                cause = f"no drop belongs to the source {_quote_list(source['files'])}"
+                self.findings.append(_finding("no_drops", "note", cause))
+
+    def plan_under(self, options: _Options) -> _Plan:
+        if self.kept.is_a_sum:
+            return _Plan(self.kept.params_under(options, self.kept_by_name))
+        return _Plan(options.params)
+
+    def under(self, options: _Options) -> _Batch:
+        return _Batch(self.paths, options, self.own_files)
+
+    def knows_order(self, earlier: str, later: str) -> bool:
+        if earlier == later or self.ranks.get(earlier, 0) != self.ranks.get(later, 0):
+            return True
+        return _names_give_order(earlier, later)
+
+    def allowed_for(self, name: str) -> list[str]:
+        """What was settled on a kept drop's night."""
+        drop = self.kept_by_name.get(name)
+        return self.kept.allowed_for(drop) if drop else []
 
 
 def _common_folder(folders: list[str]) -> str:
@@ -8472,94 +10705,119 @@ def _common_folder(folders: list[str]) -> str:
         raise _usage_error("the drops are on several drives; copy them to one") from None
 
 
-def _find_strays_among_kept_runs(homes: list[str]) -> Iterator[Finding]:
-    """One file that is put beside kept runs makes their folder a folder of drops."""
-    for home in homes:
-        events = _Catalogue(home, is_thorough=False).events
-        sources = {event.source for event in events if not event.is_from_kept()}
-        if sources and "." not in sources:
-            cause = (
-                "holds drops beside its kept runs, so only those drops are read; "
-                "move them away to sum the kept runs"
-            )
-            yield _finding("unread_folder", "warn", cause, _path_to_text(home))
+_YEAR_FIRST = r"""(?x) (?<!\d) (?:19|20)\d\d ([-_.]?) (?:0[1-9]|1[0-2]) \1 (?:[0-2]\d|3[01])
+    (?: [-_.T ]? \d\d (?: [-_.:]? \d\d ){1,2} )? (?!\d)"""
+_DAY_AND_MONTH = (
+    "(?:(?:0[1-9]|[12][0-9]|3[01])(?:0[1-9]|1[0-2])|(?:0[1-9]|1[0-2])(?:[12][0-9]|3[01]))"
+)
+_YEAR_LAST = rf"""(?x) (?<!\d) (?: {_DAY_AND_MONTH} (?:19|20)? \d\d
+    | [0-3]?\d ([-_. ]) [0-3]?\d \1 (?:19|20)? \d\d ) (?!\d)"""
+_TWO_PARTS_OF_A_DATE = r"(?<!\d)([0-3]\d)[-_.](\d\d|(?:19|20)\d\d)(?!\d)"
 
 
-def _list_drops(
-    paths: list[str], globs: Sequence[str] = (), own: Collection[str] = (), is_digest: bool = False
-) -> _Listing:
-    """The files that these paths stand for, apart from the run's own."""
-    drops = []
-    findings = []
-    for path in paths:
-        if is_digest and path == _STDIN:
-            drops.append(path)
-        elif not os.path.lexists(path):
-            cause = "there is no such file or folder"
-            if os.path.isdir(os.path.join("fixtures", path)):
-                cause += f"; there is {os.path.join('fixtures', path)}"
-            raise _cannot_run("system_error", cause, _path_to_text(path))
-        elif os.path.isdir(path):
-            if not is_digest:
-                _check_none_is_deleted(path)
-            listing = _list_folder(path, globs, own)
-            drops += listing.paths
-            findings += listing.findings
-            if not listing.paths and len(paths) > 1:
-                findings.append(_finding("no_drops", "warn", "holds no drops", _path_to_text(path)))
-        elif os.path.realpath(path) not in own:
-            drops.append(path)
-    if not drops:
-        cause = (
-            f"there are no drops ({', '.join(globs or _DROP_SUFFIXES)}) in {_quote_list(paths)}, "
-            "the run's own files aside"
+def _names_give_order(one: str, other: str) -> bool:
+    """Whether they differ only in counters, of digits or one letter, and in year-first dates."""
+    stems = [os.path.splitext(_strip_gz(name))[0] for name in (one, other)]
+    undated = [re.sub(_YEAR_FIRST, "#", stem) for stem in stems]
+    dates = [[match[0] for match in re.finditer(_YEAR_LAST, stem)] for stem in undated]
+    if dates[0] != dates[1]:
+        return False
+    halves = [re.findall(_TWO_PARTS_OF_A_DATE, stem) for stem in undated]
+    if any(old[0] != new[0] and old[1] != new[1] for old, new in zip(*halves, strict=False)):
+        return False  # as 31-03 and 01-04 do
+
+    def shape(stem: str) -> str:
+        stem = re.sub("(?<![A-Za-z])[a-z](?![A-Za-z])", "a", unicodedata.normalize("NFC", stem))
+        return re.sub(r"\d+", "0", re.sub("(?<![A-Z])[A-Z](?![A-Za-z])", "A", stem))
+
+    counters = [_run_order(stem)[0] for stem in stems]
+    return shape(stems[0]) == shape(stems[1]) and counters[0] != counters[1]
+
+
+# Those of files that this program cannot open, and that may well hold orders.
+_CLOSED_SUFFIXES = r"\.(xls[bt]?|ods|numbers|zip|7z|rar|tar|tgz|bz2|xz|zst|parquet|avro|orc)$"
+_UNFINISHED_SUFFIXES = r"(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)$"
+_MAX_FILES_LOOKED_AT = 200
+
+
+def _pattern_for_orders_in(name: str, path: str, plan: _Plan) -> str | None:
+    """A --glob that takes a file or a folder, if that may hold orders."""
+    from glob import escape
+
+    if name.startswith("."):
+        return None
+    if os.path.isdir(path):
+        return _pattern_for_folder(escape(name), path, plan)
+    if not _may_hold_orders(name, path, plan):
+        return None
+    suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
+    is_a_format = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES) and not name.endswith("json")
+    # Other files with the suffix of a .txt may be anything.
+    return f"*{suffixes[0]}" if suffixes and is_a_format else re.sub(r"\d+", "*", escape(name))
+
+
+def _pattern_for_folder(name: str, path: str, plan: _Plan) -> str | None:
+    if _is_kept_run(path):  # beside drops, which are then all that is read
+        is_of_these = {event.source for event in _Store(os.path.dirname(path)).runs()} == {"."}
+        return None if is_of_these else f"{name}/drops/*"
+    if _classify(path) == "home":
+        return None
+    files = (file for file in _files_below(path) if f"{os.sep}." not in file[len(path) :])
+    for number, file in enumerate(files):
+        base = os.path.basename(file)
+        is_ours = re.fullmatch(_CLUTTER, base) or os.path.realpath(file) in _outputs_in(
+            os.path.dirname(file)
         )
-        raise LineageError([*findings, _finding("no_drops", "stop", cause)], exit_code=2)
-    return _Listing(drops, findings)
+        if number >= _MAX_FILES_LOOKED_AT or (not is_ours and _may_hold_orders(base, file, plan)):
+            return f"{name}/**/*{os.path.splitext(base)[1]}"
+    return None if os.access(path, os.R_OK) else f"{name}/**"
 
 
-def _list_folder(folder: str, globs: Sequence[str], own: Collection[str] = ()) -> _Listing:
-    """A folder's drops in run order, and findings for the other files that are not a run's."""
-    drops = []
-    findings = []
-    unmatched = []
-    for name, path in _walk_folder(folder, globs, own):
-        if os.path.isdir(path):
-            cause = "is a folder, and is not read without a --glob that enters it"
-            findings.append(_finding("unread_folder", "note", cause, _path_to_text(path)))
-        elif _is_drop_name(name, globs) and (os.path.isfile(path) or not os.path.exists(path)):
-            drops.append(path)
-        elif not globs or not os.path.isfile(path):
-            cause = (
-                f"is not read: a drop is an ordinary file whose name ends in "
-                f"{', '.join(_DROP_SUFFIXES)}, or fits a --glob"
-            )
-            findings.append(_finding("unread_file", "warn", cause, _path_to_text(path)))
-        elif _strip_gz(name).lower().endswith(_READABLE_SUFFIXES):
-            unmatched.append(name)
-    return _Listing(drops, [*findings, *_note_unmatched(unmatched)])
+def _may_hold_orders(name: str, path: str, plan: _Plan) -> bool:
+    """Also if it is of a sort that does, and cannot be opened to see."""
+    lower = _strip_gz(name).lower()
+    if re.search(_UNFINISHED_SUFFIXES, lower):
+        return False
+    if re.search(_CLOSED_SUFFIXES, lower) or not (
+        os.path.isfile(path) and os.access(path, os.R_OK)
+    ):
+        return _is_likely_drop(name)
+    try:
+        start = _start_of_table(name, path)
+        if lower.endswith(".json"):  # whose rows may lie at any depth
+            keys = set(re.findall(r'"([^"]{1,40})"\s*:', start.decode(errors="replace")))
+            has_rows = re.search(rb"\[\s*\{", start) and _are_headings_of_orders(keys, plan)
+            return bool(has_rows) or _found_in(keys, plan.required, plan) == plan.required
+        table = _read_table(name, start, plan)
+    except LineageError as error:
+        kind = error.findings[0]["kind"]
+        if kind == "encoding" and lower.endswith(".txt"):  # a table, or somebody's notes
+            lines = start.split(b"\n")[:2]
+            return len(lines) > 1 and all(len(re.findall(rb"[\t,;|]", line)) > 1 for line in lines)
+        return _is_likely_drop(name) and kind not in ("empty_file", "unclosed_quote")
+    if tuple(table.names.values()) == _OUTPUT_COLUMNS or not table.lines:
+        return False
+    if all(table.find(column) for column in plan.required):
+        return True
+    is_table = len(table.names) > 1 and len(table.lines) > len(table.broken)
+    return (
+        _is_likely_drop(name) and is_table and _are_headings_of_orders(table.names.values(), plan)
+    )
 
 
-def _walk_folder(
-    folder: str, globs: Sequence[str], own: Collection[str], prefix: str = ""
-) -> Iterator[tuple[str, str]]:
-    """The name and path of all but clutter and outputs. It enters the folders that a glob may."""
-    passed_over = {*own, *_outputs_in(folder)}
-    for name in sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name))):
-        path = os.path.join(folder, name)
-        if re.fullmatch(_CLUTTER, name) or os.path.realpath(path) in passed_over:
-            continue
-        name = prefix + _path_to_text(name)
-        if not os.path.isdir(path) or not _may_enter(path, name, globs):
-            yield name, path
-        elif not _is_kept_run(path):
-            yield from _walk_folder(path, globs, own, f"{name}/")
+def _start_of_table(name: str, path: str) -> bytes:
+    """Its first whole lines, or all of a format that cannot be cut."""
+    if _strip_gz(name).lower().endswith((".xlsx", ".xlsm")):
+        return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
+    with open(path, "rb") as file:
+        blocks = _unpacked_blocks(name, file) if _is_archive(path) else _blocks_in(file)
+        start = next(blocks, b"")
+    return start if len(start) < _BLOCK_BYTES else start[: start.rfind(b"\n") + 1] or start
 
 
-def _may_enter(path: str, name: str, globs: Sequence[str]) -> bool:
-    if os.path.islink(path):  # under **, it could lead round in a circle
-        globs = [glob for glob in globs if "**" not in glob]
-    return any(_matches_glob(name, glob, as_folder=True) for glob in globs)
+def _are_headings_of_orders(names: Collection[str], plan: _Plan) -> bool:
+    words = " ".join(_words_of(name) for name in names if len(name.split()) <= 3)
+    return bool(_found_in(names, plan.money_columns, plan) or re.search(_ORDERS_NAME, words))
 
 
 def _outputs_in(folder: str) -> Iterator[str]:
@@ -8584,13 +10842,11 @@ class _RunFiles(NamedTuple):
     kept: str | None
 
     @staticmethod
-    def of(
-        out: _Path, conformed: _Path | None, contract: str | None, keep: _Path | None
-    ) -> _RunFiles:
-        output = os.fspath(out)
-        rows = _if_given(os.fspath, conformed)
-        home = _if_given(os.fspath, keep)
-        return _RunFiles(output, _manifest_path_for(output), rows, contract, home)
+    def of(flags: _Json, contract: str | None) -> _RunFiles:
+        paths = {key: os.fspath(flags[key]) for key in ("out", "conformed", "keep") if key in flags}
+        output = paths.get("out", _FLAGS["out"].default)
+        manifest = _manifest_path_for(output)
+        return _RunFiles(output, manifest, paths.get("conformed"), contract, paths.get("keep"))
 
     def by_role(self) -> dict[str, str]:
         return {role: path for role, path in self._asdict().items() if path is not None}
@@ -8600,8 +10856,13 @@ class _Claims(NamedTuple):
     """What a manifest says is ours, even if the rest of it is damaged."""
 
     output: str  # a real path, like the next
+    output_hash: str
     conformed: str | None = None
     conformed_hashes: Sequence[str] = ()
+
+    @property
+    def hashes(self) -> list[str]:
+        return [self.output_hash, *self.conformed_hashes]
 
 
 def _claims_of(path: str) -> _Claims | None:
@@ -8612,12 +10873,12 @@ def _claims_of(path: str) -> _Claims | None:
 
     try:
         content = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
-        output = real_path(content["output"])
+        output, output_hash = real_path(content["output"]), content["output"].get("sha256", "")
         if "conformed" not in content:
-            return _Claims(output)
+            return _Claims(output, output_hash)
         conformed = content["conformed"]
         hashes = [conformed["sha256"], content["context"].get("replaced_conformed", "")]
-        return _Claims(output, real_path(conformed), hashes)
+        return _Claims(output, output_hash, real_path(conformed), hashes)
     except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
         return None
 
@@ -8696,7 +10957,7 @@ def _is_table_of_orders(name: str, text: str, plan: _Plan) -> bool:
     return has_columns or (len(table.names) > 2 and len(table.lines) > len(table.broken))
 
 
-# ---- Saving a run --------------------------------------------------------------------------------
+# ---- Making and saving a run ---------------------------------------------------------------------
 
 
 class _RunReport(_Report):
@@ -8704,90 +10965,196 @@ class _RunReport(_Report):
     paths: dict[str, str]
 
 
-def _save_run(
-    result: _Result, batch: _Batch, files: _RunFiles, findings: list[Finding], rules: _Strictness
-) -> _RunReport:
-    """Write the output, the manifest and the conformed file, and keep the run if that is asked."""
-    contents = {files.output: result.output}
-    if files.conformed is not None:
-        contents[files.conformed] = result.conformed
-    errors = _stops(findings)
-    folders = [] if errors else [os.path.dirname(path) for path in contents]
-    recorded_name = partial(_relative_name, folder=os.path.dirname(files.output))
+class _Attempt:
+    """One call of run: where its files go, and what becomes of its drops if it is refused."""
 
-    with _locked(folders + _as_list(files.kept)):
-        context = _describe_context(batch, files, result)
-        manifest = _describe_run(result, list(map(recorded_name, contents)), _now(), context)
-        if not errors:
+    def __init__(self, paths: list[str], flags: dict[str, Any], keywords: dict[str, Any]) -> None:
+        self.paths = paths
+        self.flags = {key: value for key, value in flags.items() if value not in (None, False)}
+        self.keywords = keywords  # those that say how to read the drops
+        self.options: _Options | None = None
+        self.batch: _Batch | None = None
+
+    def find_drops(self) -> _Batch:
+        if self.keywords.get("options") is not None:
+            self.flags = _OptionsFile(self.keywords["options"]).command_flags() | self.flags
+        self.options = _settle_options(self.keywords)
+        self.files = _RunFiles.of(self.flags, self.options.contract_file)
+        self.batch = _Batch(self.paths, self.options, self.files.by_role().values())
+
+        plan = self.batch.plan
+        has_own_contracts = any("contract" in source for source in plan.params["sources"])
+        if self.files.conformed and (plan.params["contract"] is None or has_own_contracts):
+            raise _usage_error("--conformed needs a --contract to conform to, one for all drops")
+        _check_replaceable(self.files, plan)
+        return self.batch
+
+    def save(self, batch: _Batch, result: _Result, findings: list[Finding]) -> _RunReport:
+        """Write the output, the manifest and the conformed file, and keep the run if asked to."""
+        files = self.files
+        rules = _Strictness(self.flags.get("strict", False), batch.options.allowed)
+        if _stops(findings):
+            raise LineageError(rules.soften(findings))
+        contents = {files.output: result.output}
+        if files.conformed is not None:
+            contents[files.conformed] = result.conformed
+        home = os.path.dirname(files.output)
+        paths = files.by_role()
+
+        with _locked([os.path.dirname(path) for path in contents] + _as_list(files.kept)):
             _check_replaceable(files, result.plan)  # again, now that no other run can change them
-            findings += _check_surroundings(result, batch, files, manifest["created_at"])
-        if files.kept is not None:
-            findings = _enter_night(result, batch, files, manifest, findings, rules)
-            kept = os.path.join(files.kept, manifest["run_id"])
-            files = files._replace(kept=kept)
-            context["kept"] = recorded_name(kept)
-        findings = rules.judge(findings)
-        # The manifest goes first: after a kill, it tells the next run which files are ours.
-        _replace_all({files.manifest: _format_manifest(manifest), **contents})
+            context = self._describe_context(batch, result)
+            names = [_relative_name(path, home) for path in contents]
+            manifest = _describe_run(result, names, _now(), context)
+            findings = [*findings, *self._check_surroundings(batch, result)]
+            if files.kept is not None:
+                store = _Store(files.kept, is_thorough=False)
+                source = _relative_name(batch.folder, store.path)
+                findings = rules.judge([*findings, *_judge_night(store, manifest, result, source)])
+                findings += store.keep(manifest, result, source, files.output)
+                paths["kept"] = os.path.join(files.kept, manifest["run_id"])
+                context["kept"] = _relative_name(paths["kept"], home)
+            findings = rules.judge(findings)
+            findings += self._save_edits(contents)
+            drops = [source.path for source in batch.sources]
+            limits = (
+                {files.conformed: _Access.of(drops, files.conformed)} if files.conformed else {}
+            )
+            # The manifest goes first: after a kill, it tells the next run which files are ours.
+            _replace_all({files.manifest: _format_manifest(manifest), **contents}, limits)
 
-    paths = {role: _path_to_text(path) for role, path in files.by_role().items()}
-    return _RunReport(ok=True, findings=findings, manifest=manifest, paths=paths)
+        texts = {role: _path_to_text(path) for role, path in paths.items()}
+        return _RunReport(ok=True, findings=findings, manifest=manifest, paths=texts)
 
+    def _describe_context(self, batch: _Batch, result: _Result) -> _Context:
+        files = self.files
+        folder = os.path.dirname(files.output)
+        standing = _hash_at(files.conformed) if files.conformed else None
+        context = {
+            "source": _relative_name(batch.folder, folder),
+            "python": sys.version.split()[0],
+            "glob": batch.globs,
+            "allow": batch.options.allowed,
+            "kept_at": {name: drop.night.kept_at for name, drop in batch.kept_by_name.items()},
+            "withdrawn": list(batch.kept.withdrawn.values()),
+            "contract": files.contract and _relative_name(files.contract, folder),
+            "replaced_conformed": None if standing == _sha256(result.conformed) else standing,
+        }
+        context = {key: value for key, value in context.items() if value}
+        return cast(_Context, context | {"given": sorted(batch.given)})
 
-def _enter_night(
-    result: _Result,
-    batch: _Batch,
-    files: _RunFiles,
-    manifest: _Manifest,
-    findings: list[Finding],
-    rules: _Strictness,
-) -> list[Finding]:
-    """Judge it beside the nights before, and keep it, perhaps as refused. Gives all findings."""
-    home = _Catalogue(str(files.kept), is_thorough=False)
-    source = _relative_name(batch.folder, home.path)
-    if not _stops(findings):
-        findings = [*findings, *_judge_night(home, manifest, result, source)]
-    if kinds := rules.refusing_kinds(findings):
-        _keep_refused(home, result, source, kinds, _arguments_of(batch, files, result))
-        return findings
-    return findings + _keep_night(home, manifest, result, source)
-
-
-def _arguments_of(batch: _Batch, files: _RunFiles, result: _Result) -> list[str]:
-    """With which a folder that holds just these drops is read as they were."""
-    are_usual = all("/" not in drop.name and _is_drop_name(drop.name, []) for drop in batch.sources)
-    params = result.plan.params | {"contract": _if_given(os.path.abspath, files.contract)}
-    return [*_spell_options(params), *_spell("glob", [] if are_usual else "**")]
-
-
-def _describe_context(batch: _Batch, files: _RunFiles, result: _Result) -> _Context:
-    folder = os.path.dirname(files.output)
-    kept = zip(batch.sources, batch.kept.drops, strict=False)
-    standing = _if_given(_hash_at, files.conformed)
-    context = {
-        "source": _relative_name(batch.folder, folder),
-        "python": sys.version.split()[0],
-        "glob": batch.globs,
-        "kept_at": {source.name: drop.night.kept_at for source, drop in kept},
-        "withdrawn": batch.kept.withdrawn,
-        "contract": files.contract and _relative_name(files.contract, folder),
-        "replaced_conformed": None if standing == _sha256(result.conformed) else standing,
-    }
-    return cast(_Context, {key: value for key, value in context.items() if value})
-
-
-def _check_surroundings(
-    result: _Result, batch: _Batch, files: _RunFiles, created_at: str
-) -> Iterator[Finding]:
-    """What depends on the place or the day of a run, and so is in no manifest."""
-    yield from _check_place(files.output, [], "--out")
-    if files.conformed:
-        drop_folders = {os.path.dirname(source.path) for source in batch.sources}
-        yield from _check_place(files.conformed, drop_folders, "--conformed")
-    with suppress(LineageError):  # there may be no earlier run
-        old = _load_run(files.manifest)
+    def _check_surroundings(self, batch: _Batch, result: _Result) -> Iterator[Finding]:
+        """What depends on the place of a run, and so is in no manifest."""
+        files = self.files
+        yield from _check_place(files.output, [], "--out")
+        if files.conformed:
+            drop_folders = {os.path.dirname(source.path) for source in batch.sources}
+            yield from _check_place(files.conformed, drop_folders, "--conformed")
+        try:
+            old = _load_run(files.manifest)
+        except LineageError:  # there is no earlier run
+            return
         yield from _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
-    yield from _find_empty_days(result.ledger, created_at)
+
+    def _save_edits(self, contents: dict[str, bytes]) -> Iterator[Finding]:
+        """A file that no run wrote as it stands may hold somebody's notes."""
+        claims = _claims_of(self.files.manifest)
+        for path, data in contents.items():
+            standing = _hash_at(path)
+            written = [_sha256(b""), _sha256(data), *(claims.hashes if claims else [])]
+            if standing and standing not in written:
+                copy = f"{path}.{standing[:8]}.bak"
+                if _hash_at(copy) != standing:
+                    _copy_file(path, copy)
+                cause = f"is not as a run wrote it, so it was first saved as {_path_to_text(copy)}"
+                yield _finding("output_edited", "note", cause, _path_to_text(path))
+
+    @contextmanager
+    def keeping_drops_if_refused(self) -> Iterator[None]:
+        """Tomorrow's file will overwrite tonight's."""
+        try:
+            with _system_errors_as_findings():
+                yield
+        except LineageError as error:
+            if "keep" in self.flags:
+                try:
+                    with _system_errors_as_findings():
+                        self._keep_refused(error.findings)
+                except LineageError as failure:
+                    findings = _without_repeats(error.findings + failure.findings)
+                    raise LineageError(findings, exit_code=2) from None
+            raise
+
+    def _keep_refused(self, findings: list[Finding]) -> None:
+        home = os.fspath(self.flags["keep"])
+        drops, beside, folder = self._files_of_the_night(home, findings)
+        if not drops and not beside:
+            return
+        kinds = {finding["kind"] for finding in _stops(findings)}
+        if kinds == {"strict"}:
+            kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
+        with _locked([home]):
+            store = _Store(home, is_thorough=False)
+            source = _relative_name(folder, home)
+            store.keep_refused(
+                drops, beside, source, sorted(kinds), self._arguments_to_rerun(drops)
+            )
+
+    def _files_of_the_night(
+        self, home: str, findings: list[Finding]
+    ) -> tuple[list[_Source], list[_Source], str]:
+        """Its drops, the files beside them that may be drops too, and the folder of their names."""
+        batch = self.batch
+        if batch is None:  # the options are wrong, so go by what is left of them
+            paths = [
+                path for path in self.paths if os.path.exists(path) and _classify(path) != "home"
+            ]
+            globs = self.options.globs if self.options else _as_list(self.keywords.get("glob"))
+            listing = _Listing(paths, globs, [home])
+            found, unread = listing.paths, list(listing.unread.values())
+            folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+            folder = _common_folder(folders) if folders else ""
+        else:
+            found, folder = [source.path for source in batch.sources], batch.folder
+            is_asked = any(finding["kind"] == "unread_file" for finding in findings)
+            unread = list(batch.unread.values()) if is_asked else []
+
+        unread = [
+            file
+            for path in unread
+            for file in (_files_below(path) if os.path.isdir(path) else [path])
+        ]
+        sources = [
+            _Source(_relative_name(_absolute_path(path), folder), path) for path in found + unread
+        ]
+        if any(_kept_run_around(path) for path in found):  # and so they are safe already
+            return [], [], folder
+        beside = [one for one in sources[len(found) :] if _is_likely_drop(one.name)]
+        return sources[: len(found)], beside, folder
+
+    def _arguments_to_rerun(self, drops: list[_Source]) -> list[str]:
+        """With which a folder that holds just these drops is read as they were."""
+        options = self.options
+        if options and self.batch and not options.params["sources"]:
+            contract = options.contract_file and os.path.abspath(options.contract_file)
+            words = _spell_options(
+                options.params | {"contract": contract}, options.given - {"contract"}
+            )
+            words += _spell("allow", options.allowed)
+        else:
+            words = []
+            for key, value in self.keywords.items():
+                if key in _FLAGS and key != "glob" and (value is not None or key in _OPTIONS):
+                    is_path = _FLAGS[key].form == "path" and value is not None
+                    words += _spell(key, os.path.abspath(value) if is_path else value)
+        are_usual = all("/" not in drop.name and _is_drop_name(drop.name) for drop in drops)
+        return words + _spell("glob", [] if are_usual else "**")
+
+
+def _is_likely_drop(name: str) -> bool:
+    """By its suffix alone."""
+    is_readable = _strip_gz(name).lower().endswith((*_READABLE_SUFFIXES, ".txt"))
+    return is_readable or name != _strip_gz(name) or bool(re.search(_CLOSED_SUFFIXES, name.lower()))
 
 
 def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
@@ -8805,7 +11172,7 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
 
 def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
     old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
-    for entry in result.inputs():
+    for entry in result.inputs:
         before = old_inputs.get(entry["name"], entry)
         if before["sha256"] != entry["sha256"]:
             cause = (
@@ -8831,134 +11198,18 @@ def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Find
             yield _drop_finding("input_gone", "warn", cause, entry, old.params)
 
 
-# ==== 17. Nights ==================================================================================
+# ==== 19. Nights ==================================================================================
 #
-# Every night a file of the same name overwrites the last, and --keep saves each run in one folder,
-# its home. In comes that folder's catalogue. Out go tonight's warnings, a list of the runs, or the
-# drops of a whole quarter, each once and in order.
+# Every night a file of the same name overwrites the last, and --keep saves each run in one store.
+# In comes that store. Out go tonight's warnings, a list of the runs, or the drops of a whole
+# quarter, each once, in order, and with the options of its night.
 #
 #     1 March  orders.csv  A B C        run kept  ->  A B (3 March), C (1 March), D
-#     2 March  orders.csv  D                          and a warning: was C withdrawn?
+#     2 March  orders.csv  D                          or first a question: was C withdrawn?
 #     3 March  orders.csv  A B
 #
 # The hard part is that nothing says whether a version is a new night or a correction. So all of
-# them count, later ones win, and what looks like a correction is pointed out.
-
-# ---- Keeping tonight's run -----------------------------------------------------------------------
-
-
-def _keep_night(
-    home: _Catalogue, manifest: _Manifest, result: _Result, source: str
-) -> list[Finding]:
-    """The caller holds the lock on the folder. After a kill, the log may only lack the run."""
-    manifest = _standalone_manifest(manifest)
-    folder = os.path.join(home.path, manifest["run_id"])
-    line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
-    hashes = _kept_hashes(manifest)
-    findings = []
-    if _is_from_kept(result):
-        line["from_kept"] = True
-    if os.path.lexists(folder):
-        _check_already_kept(folder, manifest)
-        line["again"] = True
-    else:
-        record = {_manifest_path_for(manifest["output"]["name"]): _format_manifest(manifest)}
-        findings = _store(home, folder, hashes, record, result)
-    home.append(line, hashes)
-    return findings
-
-
-def _keep_refused(
-    home: _Catalogue, result: _Result, source: str, kinds: list[str], arguments: list[str]
-) -> None:
-    """Tomorrow's file will overwrite tonight's."""
-    if _is_from_kept(result) or source.startswith(_REFUSED):
-        return
-    hashes = {
-        f"drops/{drop.name}": _hash_file(drop.path)["sha256"]
-        for drop in map(attrgetter("source"), result.drops)
-        if os.path.isfile(drop.path) and os.path.getsize(drop.path) <= _MAX_DROP_BYTES
-    }
-    name = _sha256(json.dumps(hashes).encode())[:16]
-    line = _LogLine(kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments)
-    folder = os.path.join(home.path, _REFUSED, name)
-    if not os.path.lexists(folder):
-        record = json.dumps({**line, "changes": hashes}).encode()  # in case the log is lost
-        _store(home, folder, hashes, {_LOG_NAME: record}, result)
-    home.append(line, hashes)
-
-
-def _is_from_kept(result: _Result) -> bool:
-    return any(_kept_run_around(drop.source.path) for drop in result.drops)
-
-
-def _store(
-    home: _Catalogue, folder: str, hashes: dict[str, str], record: dict[str, bytes], result: _Result
-) -> list[Finding]:
-    """Make a folder of read-only files: the result's that `hashes` names, and the record of them.
-
-    A file that an earlier run has already is a hard link to that copy.
-    """
-    hashes = hashes | {name: _sha256(data) for name, data in record.items()}
-    in_memory = {
-        _sha256(data): data for data in (_CODE, result.output, result.conformed, *record.values())
-    }
-    drops = {f"drops/{drop.source.name}": drop.source for drop in result.drops}
-    copies = home.copies_of(hashes.values())
-    findings = []
-    with _temporary_beside(folder) as staging:
-        for name, sha256 in hashes.items():
-            path = _resolve_name(staging, name)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            copy = copies.get(sha256)
-            if copy and (os.path.islink(copy) or _hash_at(copy) != sha256):
-                findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
-                copy = None
-            if not copy or not _try_to_link(copy, path):
-                data = in_memory.get(sha256)
-                if data is None:
-                    data, _ = _read_source(drops[name]._replace(sha256=sha256))
-                _write_to_disk(path, data)
-            _try_to_set_mode(path, 0o444)
-            copies[sha256] = path
-        os.rename(staging, folder)
-    return findings
-
-
-def _standalone_manifest(manifest: _Manifest) -> _Manifest:
-    """The same manifest, with all its paths inside the kept run."""
-    placeless = ("python", "glob", "kept_at", "withdrawn")
-    context = {key: value for key, value in manifest["context"].items() if key in placeless}
-    manifest = manifest | {"context": cast(_Context, {"source": "drops", **context})}
-    if "conformed" in manifest:
-        manifest["conformed"] = manifest["conformed"] | {
-            "name": os.path.basename(manifest["conformed"]["name"])
-        }
-    names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
-    if len(set(names)) < len(names):
-        raise _usage_error(
-            "a kept run holds the output, the conformed file and lineage.py, "
-            "so their names must differ"
-        )
-    return manifest
-
-
-def _check_already_kept(folder: str, manifest: _Manifest) -> None:
-    kept = _load_kept_run(folder)
-    damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
-    if kept and kept.manifest["ledger"] == manifest["ledger"]:
-        damaged = [
-            kept.path_of(name)
-            for name, sha256 in _kept_hashes(kept.manifest).items()
-            if _hash_at(kept.path_of(name)) != sha256
-        ]
-    remedy = f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
-    _refuse_damaged(damaged, remedy)
-
-
-def _refuse_damaged(paths: Iterable[str], remedy: str = "restore it from a copy") -> None:
-    _raise_if_stopped([_kept_damaged(path, "stop", remedy) for path in paths])
-
+# them count, later ones win, and what looks like a correction is asked about.
 
 # ---- Tonight beside the nights before ------------------------------------------------------------
 
@@ -8969,13 +11220,15 @@ _WEEK = 7
 
 
 def _judge_night(
-    home: _Catalogue, manifest: _Manifest, result: _Result, source: str
+    store: _Store, manifest: _Manifest, result: _Result, source: str
 ) -> Iterator[Finding]:
-    for refused in home.refused_nights_at(source)[-1:]:
+    for refused in store.refused_nights_at(source)[-1:]:
         yield from _check_rerun(refused, result)
-    if _is_from_kept(result):
+    if _reads_kept_drops(result):
         return
-    events = [event for event in home.events if event.source == source and not event.is_from_kept()]
+    events = [
+        event for event in store.events if event.source == source and not event.is_from_kept()
+    ]
     nights = [event for event in events if not event.is_refused]
     yield from _find_returned_drops(nights, result)
     today = _day_number(manifest["created_at"])
@@ -9011,7 +11264,7 @@ def _check_rerun(refused: _Event, result: _Result) -> Iterator[Finding]:
 
 
 def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Finding]:
-    for entry in result.inputs():
+    for entry in result.inputs:
         name = f"drops/{entry['name']}"
         versions = [night for night in nights if name in night.files]
         same = [night for night in versions if night.files[name] == entry["sha256"]]
@@ -9024,7 +11277,7 @@ def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Find
 
 
 def _repeats_night(night: _Event, result: _Result) -> bool:
-    if {entry["sha256"] for entry in result.inputs()} <= set(night.drops().values()):
+    if {entry["sha256"] for entry in result.inputs} <= set(night.drops().values()):
         return True
     if not night.stored or not night.stored.wrote(result.output):
         return False
@@ -9048,8 +11301,9 @@ class _Figures(NamedTuple):
     @staticmethod
     def of(day: int, manifest: _Manifest, output: bytes) -> _Figures:
         rows = {entry["sha256"]: entry["rows"] for entry in manifest["inputs"]}
-        orders = Counter(_parse_output(output, _VERSION, "orders"))
-        return _Figures(day, rows, orders, Counter(_parse_output(output, _VERSION)))
+        shops = _parse_output(output)
+        orders = Counter({shop: totals["orders"] for shop, totals in shops.items()})
+        return _Figures(day, rows, orders, Counter(_amounts_in(shops)))
 
     def since(self, before: _Figures) -> _Figures:
         """Where a folder keeps its old drops, a night is what it adds."""
@@ -9190,14 +11444,14 @@ class _HistoryReport(_Report):
     refused: list[_RefusedNight]
 
 
-def _list_history(path: str, question: _Question) -> _HistoryReport:
-    home = _Catalogue(path)
-    is_picked = _make_run_picker(question)
+def _list_history(path: str, query: _Query) -> _HistoryReport:
+    home = _Store(path)
+    is_picked = _make_run_picker(query)
     runs = []
     before = None
     for event in home.runs():
         if is_picked(event):
-            runs.append(_describe_event(event, before, question.shop))
+            runs.append(_describe_event(event, before, query.shop))
         before = event.stored or before
     refused = [
         _RefusedNight(
@@ -9210,22 +11464,20 @@ def _list_history(path: str, question: _Question) -> _HistoryReport:
     ]
     shown = [event for event in home.runs() if not event.kept_at or is_picked(event)]
     findings = _find_lost_runs(shown, "warn")
-    if question.shop is not None and runs and not any(run["amount_cents"] for run in runs):
-        cause = f"none of these runs has money for the shop {_quote(question.shop)}"
+    if query.shop is not None and runs and not any(run["amount_cents"] for run in runs):
+        cause = f"none of these runs has money for the shop {_quote(query.shop)}"
         findings.append(_finding("unknown_shop", "note", cause))
-    if not runs and question.reads and os.path.isfile(question.reads):
+    if not runs and query.reads and os.path.isfile(query.reads):
         cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
-        findings.append(_finding("no_match", "note", cause, question.reads))
-    return _HistoryReport(
-        ok=True, findings=findings, shop=question.shop, runs=runs, refused=refused
-    )
+        findings.append(_finding("no_match", "note", cause, query.reads))
+    return _HistoryReport(ok=True, findings=findings, shop=query.shop, runs=runs, refused=refused)
 
 
-def _make_run_picker(question: _Question) -> Callable[[_Event], bool]:
-    params = _make_params(question.options)
+def _make_run_picker(query: _Query) -> Callable[[_Event], bool]:
+    params = _make_params(query.options)
     calendar = _Calendar(zone=params["timezone"] or "UTC")
     _load_zone(calendar.zone)
-    starts = _if_given(_hashes_meant_by, question.reads)
+    starts = _if_given(_hashes_meant_by, query.reads)
     period = params["period"]
 
     def is_picked(event: _Event) -> bool:
@@ -9289,9 +11541,12 @@ class _HistoryVerdict(_Report):
 
 
 def _verify_history(path: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
-    events = _Catalogue(path).runs()
+    store = _Store(path)
+    events = store.runs()
     present = {event.run_id: event for event in events if os.path.lexists(event.folder)}
-    findings = _find_lost_runs(events, "stop")
+    gone = store.gone(store.read_withdrawn())
+    findings = _find_lost_runs([event for event in events if event.run_id not in gone], "stop")
+    findings += [_finding("run_gone", "warn", cause) for cause in gone.values()]
     runs = []
     sound_scripts: dict[str, str] = {}
     for number, (run_id, event) in enumerate(present.items(), 1):
@@ -9327,7 +11582,7 @@ def _check_kept_code(stored: _StoredRun, sound: dict[str, str]) -> Iterator[Find
         yield _kept_damaged(script, "stop", "do not run it")
 
 
-# ---- Summing every drop that was kept ------------------------------------------------------------
+# ---- Summing the drops that were kept ------------------------------------------------------------
 
 
 class _KeptDrop(NamedTuple):
@@ -9339,66 +11594,220 @@ class _KeptDrop(NamedTuple):
     root: str  # the folder that its name in this run is relative to
 
 
-class _KeptDrops(NamedTuple):
-    drops: list[_KeptDrop]  # in run order
-    findings: list[Finding]
-    nights: Sequence[_Event] = ()
-    withdrawn: Sequence[dict[str, str]] = ()
+class _NightsInput(NamedTuple):
+    """What a kept run made of one of its drops."""
+
+    run: _StoredRun
+    input: _Input
+    kept_at: str
 
 
-def _gather_kept_drops(path: str, settings: _Settings) -> _KeptDrops:
-    home = _Catalogue(path)
-    _raise_if_stopped(_stops(_find_lost_runs(home.runs(), "stop")))
-    nights = list(filterfalse(_Event.is_from_kept, home.runs()))
-    # A drop is read from the first night that still holds it, or else from a kept sum.
-    holders = _hashes_by_path([*filter(_Event.is_from_kept, home.runs()), *reversed(nights)])
-    paths = {sha256: path for path, sha256 in holders}
-    withdrawn = _read_withdrawn(home)
-    drops = [drop for drop in _distinct_drops(nights, paths) if drop.sha256 not in withdrawn]
-    globs = settings.globs
-    picked = [drop for drop in drops if not globs or _is_drop_name(drop.name, globs)]
-    stored = [night.stored for night in nights if night.stored]
-    findings = [
-        *(_check_options_of_newest(stored[-1], settings.params) if stored else ()),
-        *_cap_findings(_check_twins(stored, settings.params)),
-        *_check_one_source(nights),
-        *_check_nothing_is_gone(nights, {drop.sha256 for drop in picked if not drop.path}),
-        *_check_every_day_ran(nights),
-        *_check_refused_nights(home, withdrawn),
-        *_note_withdrawn(withdrawn.values(), nights),
-        *_note_unmatched(sorted({drop.name for drop in drops} - {drop.name for drop in picked})),
-    ]
-    ordered = _in_run_order(picked, nights)
-    if not ordered:
-        no_drops = _finding("no_drops", "stop", "holds no kept drops to sum", _path_to_text(path))
-        raise LineageError([*findings, no_drops], exit_code=2)
-    return _KeptDrops(ordered, findings, nights, list(withdrawn.values()))
+class _KeptDrops:
+    """The drops of a run that come from kept runs: all of a store's, or some that were named."""
 
+    def __init__(self) -> None:
+        self.drops: list[_KeptDrop] = []  # in run order
+        self.nights: list[_Event] = []
+        self.findings: list[Finding] = []
+        self.are_named_apart = False  # whether equal bytes under two names are two drops
 
-def _order_named_kept_drops(paths: list[str]) -> _KeptDrops:
-    """Of the paths that lie in kept runs, whose names say nothing of their order."""
-    runs = {_absolute_path(path): run for path in paths if (run := _kept_run_around(path))}
-    folders = set(runs.values())
-    homes = sorted(set(map(os.path.dirname, folders)))
-    events = [event for home in homes for event in _Catalogue(home).runs()]
-    if len(homes) > 1:
-        events.sort(key=attrgetter("kept_at"))
-    named = [event for event in events if event.folder in folders]
-    _raise_if_stopped(_find_lost_runs(named, "stop"))
-    hashes = {path: sha256 for path, sha256 in _hashes_by_path(named) if path in runs}
-    for path in runs:
-        if path not in hashes:
-            raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
-    if len(folders) <= 1:  # its own order and names still hold
-        drops = [
-            _KeptDrop(sha256, _own_name(path), named[0], 0, path, os.path.dirname(path))
-            for path, sha256 in hashes.items()
+        # Only a sum of a whole store has these.
+        self.is_a_sum = False
+        self.readings: dict[str, _NightsInput] = {}  # the last of each drop, by its hash
+        self.withdrawn: dict[str, dict[str, str]] = {}
+        self.refused: dict[_Event, list[_NamedHash]] = {}  # each with the drops that it lacks
+        self.gone: dict[str, str] = {}  # by run_id, what was lost with it
+
+    # ---- Which drops, and in which order
+
+    def take_all(self, store: _Store, options: _Options) -> None:
+        _raise_if_stopped(_stops(_find_lost_runs(store.runs(), "stop")))
+        self.is_a_sum = True
+        self.nights = store.nights()
+        self.withdrawn = store.read_withdrawn()
+        self.refused = store.refused(self.withdrawn)
+        self.gone = store.gone(self.withdrawn)
+        sums = [event for event in store.runs() if event.is_from_kept()]
+        for event in sums + self.nights:
+            for entry in event.stored.manifest["inputs"] if event.stored else []:
+                self.readings[entry["sha256"]] = _NightsInput(
+                    cast(_StoredRun, event.stored), entry, event.kept_at
+                )
+        options_used = [options.values, *(one.stored.params for one in self.nights if one.stored)]
+        self.are_named_apart = any(re.search("{file}|{folder}", repr(one)) for one in options_used)
+
+        # A drop is read from the first night that still holds it, or else from a kept sum.
+        drops = self._in_order(self.nights, dict(_hashes_by_path(self.nights + sums)))
+        drops = [drop for drop in drops if drop.sha256 not in self.withdrawn]
+        globs = options.globs
+        self.drops = [drop for drop in drops if not globs or _is_drop_name(drop.name, globs)]
+        left_out = {drop.name for drop in drops} - {drop.name for drop in self.drops}
+        self.findings = [
+            *self._note_days_without_run(),
+            *self._note_withdrawn(),
+            *_note_unmatched(sorted(left_out)),
         ]
-        return _KeptDrops(_checked(drops), [])
-    nights = list(filterfalse(_Event.is_from_kept, events))
-    first_paths = {sha256: path for path, sha256 in reversed(hashes.items())}
-    drops = _distinct_drops(nights + named, first_paths)
-    return _KeptDrops(_in_run_order(drops, nights), [], nights)
+        if not self.drops:
+            cause = "holds no kept drops to sum"
+            cause += f", and {_plural(len(self.refused), 'refused night')}" if self.refused else ""
+            no_drops = _finding("no_drops", "stop", cause, _path_to_text(store.path))
+            raise LineageError([*self.findings, no_drops], exit_code=2)
+        self.drops = self._checked(self.drops)
+
+    def take_named(self, paths: list[str]) -> None:
+        """Of the paths that lie in kept runs, whose names say nothing of their order."""
+        runs = {_absolute_path(path): _kept_run_around(path) for path in paths}
+        folders = {folder for folder in runs.values() if folder}
+        homes = sorted({os.path.dirname(folder) for folder in folders})
+        events = [event for home in homes for event in _Store(home).runs()]
+        if len(homes) > 1:
+            events.sort(key=attrgetter("kept_at"))
+        named = [event for event in events if event.folder in folders]
+        _raise_if_stopped(_find_lost_runs(named, "stop"))
+        hashes = {path: sha256 for path, sha256 in _hashes_by_path(named) if path in runs}
+        for path, folder in runs.items():
+            if folder and path not in hashes:
+                raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
+        if len(folders) > 1:
+            self.nights = [event for event in events if not event.is_from_kept()]
+            sums = [event for event in named if event.is_from_kept()]
+            self.drops = self._checked(self._in_order(self.nights + sums, hashes))
+            return
+        for path, sha256 in hashes.items():  # one run's own order and names still hold
+            self.drops.append(
+                _KeptDrop(sha256, _own_name(path), named[0], 0, path, os.path.dirname(path))
+            )
+        _refuse_damaged(drop.path for drop in self.drops if _hash_at(drop.path) != drop.sha256)
+
+    def _identity(self, name: str, sha256: str) -> tuple[str, str]:
+        return sha256, _strip_gz(_own_name(name)) if self.are_named_apart else ""
+
+    def _in_order(self, nights: list[_Event], hashes: dict[str, str]) -> list[_KeptDrop]:
+        """Each that one of these paths holds, once, and later than all that earlier nights read.
+
+        Where a night read it together with drops that were there before, that night's order holds.
+        """
+        paths: dict[tuple[str, str], str] = {}
+        for path, sha256 in hashes.items():
+            paths.setdefault(self._identity(path, sha256), path)
+        drops: dict[tuple[str, str], _KeptDrop] = {}
+        order: list[tuple[str, str]] = []
+        current: dict[str, str] = {}  # the hash that each name last had
+        for place, night in enumerate(nights):
+            successor = None
+            for name, sha256 in reversed(night.drops().items()):
+                key = self._identity(name, sha256)
+                is_back = current.get(name, sha256) != sha256 and not night.is_from_kept()
+                if key in drops and is_back and key != successor:
+                    order.remove(key)
+                if key not in drops or (is_back and key != successor):
+                    order.insert(order.index(successor) if successor else len(order), key)
+                drop = _KeptDrop(
+                    sha256, _own_name(name), night, place, paths.get(key, ""), night.store.path
+                )
+                drops.setdefault(key, drop)
+                current[name] = sha256
+                successor = key
+        return [drops[key] for key in order if drops[key].path]
+
+    def _checked(self, drops: list[_KeptDrop]) -> list[_KeptDrop]:
+        """Raises if one is damaged. One that was kept once more as an archive is still one."""
+        _refuse_damaged(drop.path for drop in drops if _hash_in_kept_run(drop.path) != drop.sha256)
+        firsts: dict[tuple[str, str], _KeptDrop] = {}
+        for drop in sorted(drops, key=attrgetter("place")):
+            content = _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
+            firsts.setdefault(self._identity(drop.name, content), drop)
+        paths = {drop.path for drop in firsts.values()}
+        return [drop for drop in drops if drop.path in paths]
+
+    def _note_days_without_run(self) -> Iterator[Finding]:
+        days = {event.day for event in self.nights if event.day}
+        gaps = _gaps_between(days, min(days), max(days)) if days else []
+        if gaps:
+            yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
+
+    def _note_withdrawn(self) -> Iterator[Finding]:
+        for sha256, drop in self.withdrawn.items():
+            cause = f"{sha256[:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
+            reading = self.readings.get(sha256)
+            if reading:
+                entry = reading.input | {"name": drop["name"]}
+                yield _drop_finding(
+                    "withdrawn", "note", f"{cause}; it held", entry, reading.run.params
+                )
+            else:
+                yield _finding("withdrawn", "note", cause, drop["name"])
+
+    # ---- With which options
+
+    @cached_property
+    def newest(self) -> _StoredRun:
+        runs = [night.stored for night in self.nights if night.stored]
+        return runs[-1] if runs else self.readings[self.drops[-1].sha256].run
+
+    def given(self) -> set[str]:
+        return self.newest.options().given - {"period", "in_order"} if self.is_a_sum else set()
+
+    def allowed_for(self, drop: _KeptDrop) -> list[str]:
+        if not self.is_a_sum:
+            return []
+        options = self.readings[drop.sha256].run.options()
+        return options.allowed + (["repeated_id"] if "duplicates" in options.given else [])
+
+    def sources_of(self, drop: _KeptDrop) -> list[dict[str, Any]]:
+        return self.readings[drop.sha256].run.params["sources"] if self.is_a_sum else []
+
+    def nights_by_value(self, key: str) -> dict[Any, list[str]]:
+        """The days on which the drops were read under each value of an option."""
+        days = defaultdict(list)
+        for drop in self.drops if self.is_a_sum else []:
+            reading = self.readings[drop.sha256]
+            days[cast(_Json, reading.run.params)[key]].append(reading.kept_at[:10])
+        return {value: _distinct(own) for value, own in days.items()}
+
+    def params_under(self, options: _Options, drops: dict[str, _KeptDrop]) -> _Params:
+        """The newest night's, with a source for the drops that their own nights read otherwise.
+
+        The options that are given now outrank both.
+        """
+        now = {key: options.values[key] for key in options.given}
+        newest = {**self.newest.params, "period": None, "in_order": False, "sources": []}
+        params = self._read_now(now, _Options(newest), newest)
+        given = options.given | self.given()
+
+        sources: dict[str, dict[str, Any]] = {}
+        worked_out: dict[str, dict[str, Any]] = {}
+        for name, drop in drops.items():
+            reading = self.readings[drop.sha256]
+            then = reading.run.options().for_drop(reading.input["name"])
+            today = now | options.source_of(name)
+            case = repr([then.values, sorted(then.given), today])
+            if case not in worked_out:
+                own = self._read_now(today, then, params)
+                worked_out[case] = self._difference(params, own, (then.given | set(today)) - given)
+            if worked_out[case]:
+                source = sources.setdefault(
+                    repr(worked_out[case]), {"files": [], **worked_out[case]}
+                )
+                source["files"].append(re.sub(r"[*?[]", r"[\g<0>]", name))
+        return _make_params({**params, "sources": list(sources.values())})
+
+    @staticmethod
+    def _read_now(now: _Json, night: _Options, run: _Json) -> _Json:
+        """A night's options for reading, the run's for the whole, and today's on top."""
+        values = {**night.params, **{key: run[key] for key in _RUN_WIDE}}
+        if not now.get("timezone", values["timezone"]):
+            values["source_timezone"] = None
+        return _Options(now, _Options(values)).params
+
+    @staticmethod
+    def _difference(run: _Json, own: _Json, answered: set[str]) -> dict[str, Any]:
+        """The source that turns the run's params into a drop's own."""
+        keys = [key for key in _OPTIONS if key not in _RUN_WIDE]
+        source = {key: own[key] for key in keys if own[key] != run[key] or key in answered}
+        if "fill" in source:
+            source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
+        return source
 
 
 def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
@@ -9407,198 +11816,23 @@ def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
             yield from event.stored.kept_drops().items()
 
 
-def _checked(drops: list[_KeptDrop]) -> list[_KeptDrop]:
-    """Those that a kept run still holds. Raises if one is damaged."""
-    present = [drop for drop in drops if drop.path]
-    _refuse_damaged(drop.path for drop in present if _hash_at(drop.path) != drop.sha256)
-    return present
-
-
 def _check_none_is_deleted(folder: str) -> None:
     """Refuse a folder in a kept run that has lost a drop, which a listing would not notice."""
-    kept = _if_given(_load_kept_run, _kept_run_around(os.path.join(folder, "any")))
+    around = _kept_run_around(os.path.join(folder, "any"))
+    kept = _load_kept_run(around) if around else None
     if kept:
-        _refuse_damaged(filterfalse(os.path.isfile, kept.kept_drops()))
-
-
-def _distinct_drops(nights: list[_Event], paths: dict[str, str]) -> list[_KeptDrop]:
-    drops = {}
-    for place, night in enumerate(nights):
-        for name, sha256 in night.drops().items():
-            if sha256 not in drops:
-                path = paths.get(sha256, "")
-                root = night.home.path
-                drops[sha256] = _KeptDrop(sha256, _own_name(name), night, place, path, root)
-    return list(drops.values())
-
-
-def _in_run_order(drops: list[_KeptDrop], nights: list[_Event]) -> list[_KeptDrop]:
-    """By name, and the versions of one name by when each last became the current one."""
-
-    def content(drop: _KeptDrop) -> str:  # one that was kept once more as an archive is still one
-        return _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
-
-    drops = [first for first, *_ in _group_by(content, _checked(drops)).values()]
-    current: dict[str, str] = {}
-    became_current = defaultdict(lambda: -1)  # by name and hash: the night's place in `nights`
-    for place, night in enumerate(nights):
-        for name, sha256 in night.drops().items():
-            if current.get(name) != sha256:
-                became_current[name, sha256] = place
-            current[name] = sha256
-    places = {drop: became_current[drop.name, drop.sha256] for drop in drops}
-    has_globs = any(night.stored.globs() for night in nights if night.stored)
-    drops.sort(key=lambda drop: (_run_order(drop.name, has_globs), places[drop]))
-    for old, new in pairwise(drops):
-        if nights and old.name == new.name:
-            _check_order_is_known(nights[places[old]], nights[places[new]], old.name)
-    return drops
-
-
-def _check_order_is_known(one: _Event, other: _Event, name: str) -> None:
-    are_logged = one.source and other.source
-    if one.kept_at == other.kept_at and not are_logged:
-        cause = (
-            f"the runs {one.run_id} and {other.run_id} were both kept at {one.kept_at} and not "
-            f"both logged, so it is unknown which {name} is the later; copy the drops to one "
-            "folder, under names that give their order"
-        )
-        raise _cannot_run("unknown_sequence", cause)
-
-
-def _read_withdrawn(home: _Catalogue) -> dict[str, dict[str, str]]:
-    """What `context` records of each drop that the user has withdrawn, by its hash."""
-    path = os.path.join(home.path, _WITHDRAWN)
-    if not os.path.lexists(path):
-        return {}
-    names = {sha256: name for event in home.events for name, sha256 in event.drops().items()}
-    withdrawn = {}
-    for number, data in enumerate(_read_file(path, _MAX_DOCUMENT_BYTES).splitlines(), 1):
-        line = data.decode("utf-8-sig", "replace").strip()
-        if not line or line.startswith("#"):
-            continue
-        start, *reason = line.split(maxsplit=1)
-        meant = [sha256 for sha256 in names if sha256.startswith(start.lower())]
-        if len(meant) != 1 or len(start) < 8:
-            cause = (
-                f"{_quote(start)} starts the hash of {_plural(len(meant), 'kept drop')}; a line "
-                "holds 8 digits or more of one drop's hash, and a reason, in UTF-8"
-            )
-            raise _cannot_run("bad_withdrawal", cause, _path_to_text(path), number)
-        (sha256,) = meant
-        withdrawn[sha256] = {"name": names[sha256], "sha256": sha256, "reason": "".join(reason)}
-    return withdrawn
-
-
-def _note_withdrawn(drops: Iterable[dict[str, str]], nights: list[_Event]) -> Iterator[Finding]:
-    readings = _last_readings(nights)
-    for drop in drops:
-        cause = f"{drop['sha256'][:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
-        if reading := readings.get(drop["sha256"]):
-            entry = reading.input | {"name": drop["name"]}
-            yield _drop_finding("withdrawn", "note", f"{cause}; it held", entry, reading.params)
-        else:
-            yield _finding("withdrawn", "note", cause, drop["name"])
-
-
-class _NightsInput(NamedTuple):
-    """What a night made of a drop."""
-
-    kept_at: str
-    params: _Params
-    input: _Input
-
-
-def _last_readings(nights: Iterable[_Event]) -> dict[str, _NightsInput]:
-    """By the drop's hash."""
-    return {
-        entry["sha256"]: _NightsInput(night.kept_at, night.stored.params, entry)
-        for night in nights
-        if night.stored
-        for entry in night.stored.manifest["inputs"]
-    }
-
-
-def _newest_drops(inputs: list[_NamedHash]) -> str:
-    newest = ", ".join(f"{entry['name']} {entry['sha256'][:12]}" for entry in inputs[-3:])
-    return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
-
-
-def _check_refused_nights(home: _Catalogue, withdrawn: Collection[str]) -> Iterator[Finding]:
-    for night, lacking in home.refused(withdrawn).items():
-        cause = (
-            f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
-            f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(withdrawn)}` "
-            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop"
-        )
-        yield _finding("refused_night", "warn", cause)
-
-
-def _check_options_of_newest(newest: _StoredRun, params: _Params) -> Iterator[Finding]:
-    changes = _describe_option_changes(_with_period_of(params, newest.params), params)
-    if changes:
-        flag = _quote_command("--like", newest.path_of("."))
-        cause = f"the options differ from the newest kept run's ({changes}), which {flag} has"
-        yield _finding("options_differ", "warn", cause)
-
-
-def _with_period_of(today: _Json, night: _Json) -> Any:
-    """A night's params. Unless both have a period, at most one reads dates, and today's count."""
-    params = {**night, "period": today["period"]}
-    if not (night["period"] and today["period"]):
-        params |= {key: today[key] for key in _DATE_OPTIONS}
-        params["columns"] = night["columns"] | {"date": today["columns"]["date"]}
-    return params
-
-
-def _check_twins(runs: list[_StoredRun], params: _Params) -> Iterator[Finding]:
-    """A kept drop is known by its bytes, though a fill may have told two apart by their names."""
-    if {"{file}", "{folder}"}.isdisjoint(params["fill"].values()):
-        return
-    for stored in runs:
-        firsts: dict[str, _Input] = {}
-        for entry in stored.manifest["inputs"]:
-            first = firsts.setdefault(entry["sha256"], entry)
-            if first is not entry and entry["rows"]:
-                cause = f"has the same bytes as {first['name']}, and the total has them only once"
-                yield _finding("duplicate_drop", "warn", cause, entry["name"])
-
-
-def _check_one_source(nights: list[_Event]) -> Iterator[Finding]:
-    sources = _distinct(event.source for event in nights if event.source)
-    if len(sources) > 1:
-        cause = (
-            f"the runs were made from several sources ({_quote_list(sources)}), so files of one "
-            "name may not be versions of each other; keep each feed in a folder of its own"
-        )
-        yield _finding("mixed_sources", "warn", cause)
-
-
-def _check_nothing_is_gone(nights: list[_Event], lost: set[str]) -> Iterator[Finding]:
-    for event in _unreadable_runs(nights):
-        names = [name for name, sha256 in event.drops().items() if sha256 in lost]
-        if names or not event.drops():
-            cause = (
-                f"run {event.run_id} of {event.kept_at} was deleted, so the total lacks its "
-                f"{_quote_list(names) or 'drops'}"
-            )
-            yield _finding("run_gone", "warn", cause)
-
-
-def _check_every_day_ran(nights: list[_Event]) -> Iterator[Finding]:
-    days = {event.day for event in nights if event.day}
-    gaps = _gaps_between(days, min(days), max(days)) if days else []
-    if gaps:
-        yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
+        _refuse_damaged(path for path in kept.kept_drops() if not os.path.isfile(path))
 
 
 def _note_unmatched(names: list[str]) -> Iterator[Finding]:
     if names:
-        cause = f"--glob leaves out {_plural(len(names), 'drop')}: {_quote_list(names)}"
+        cause = (
+            f"it takes another --glob to read {_plural(len(names), 'file')}: {_quote_list(names)}"
+        )
         yield _finding("unmatched_drops", "note", cause)
 
 
-def _is_drop_name(name: str, globs: Sequence[str]) -> bool:
+def _is_drop_name(name: str, globs: Sequence[str] = ()) -> bool:
     if globs:
         return any(_matches_glob(name, glob) for glob in globs)
     return name.lower().endswith(_DROP_SUFFIXES)
@@ -9617,175 +11851,10 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
     return f"{_plural(entry['rows'], 'row')} and {money}"
 
 
-# ---- Versions of one name, once they are read ----------------------------------------------------
-
-
-def _compare_versions(result: _Result, kept: _KeptDrops) -> list[Finding]:
-    if _stops(result.findings):
-        return []
-    ledger = result.ledger
-    drops = dict(zip((drop.source.name for drop in result.drops), kept.drops, strict=False))
-    resent = list(_find_resendings(ledger, drops))
-    findings = [_describe_resent(resent, ledger, drops)] if resent else []
-    if kept.nights:
-        findings += _find_doubtful_winners(ledger, drops, kept.nights, resent)
-        findings += _find_other_readings(result, kept.nights)
-    return findings
-
-
-class _Resending(NamedTuple):
-    old: str
-    new: str  # the first later version with most of its orders
-    dropped: list[int]  # the rows of the others, which still count
-    came_back: bool  # the new one was kept before the old one too
-
-
-def _describe_resent(
-    resent: list[_Resending], ledger: _Ledger, drops: dict[str, _KeptDrop]
-) -> Finding:
-    """Kept versions of one name are taken for different nights. But one may replace the other."""
-    plan = ledger.plan
-
-    def total_and_lines(successors: dict[str, str]) -> str:
-        rest = _Ledger(plan, [part for part in ledger.parts if part.file not in successors])
-        lines = (
-            f"`{drops[old].sha256[:12]} replaced by {drops[new].sha256[:12]}`"
-            for old, new in successors.items()
-        )
-        return f"{plan.money(rest.total())} with {', '.join(lines)}"
-
-    rows = [row for one in resent for row in one.dropped]
-    example = next((one for one in resent if one.dropped), resent[0])
-    cause = (
-        f"holds most of the orders of {example.old} ({_plural(len(resent), 'such version')}); "
-        f"those that it dropped, if any, still count ({plan.size(len(rows), ledger.money(rows))})"
-    )
-    is_summed = plan.params["duplicates"] == "sum"
-    has_ids = not plan.fills_with("{row}")
-    if is_summed or not has_ids:
-        cause += f", and the others count in both{_ways_to_count(ledger)}"
-    cause += (
-        ". Nothing shows whether it replaces that one or adds to it. "
-        f"The total is {plan.money(ledger.total())}, and under lines in {_WITHDRAWN} it would be "
-        f"{total_and_lines({one.old: one.new for one in resent[:20]})}"
-    )
-    if returned := {one.new: one.old for one in resent if one.came_back}:
-        cause += f"; or, without what came back, {total_and_lines(returned)}"
-    finding = _finding("resent", "stop" if is_summed and has_ids else "warn", cause, example.new)
-    return _with_size(finding, len(rows), ledger.money(rows))
-
-
-def _find_resendings(ledger: _Ledger, drops: dict[str, _KeptDrop]) -> Iterator[_Resending]:
-    has_ids = not ledger.plan.fills_with("{row}")
-
-    def orders_in(rows: _Rows) -> Iterable[Any]:
-        if not has_ids:
-            return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
-        return (
-            zip(rows.ids.unpack(), rows.keys.unpack(), strict=True)
-            if rows.keys
-            else rows.ids.unpack()
-        )
-
-    # A sample of each version spares most pairs the comparison.
-    marks = partial(ledger.join, attrgetter("id_hashes") if has_ids else orders_in)
-    samples = {file: set(marks(file)[:: 1 + len(ledger.spans[file]) // 200]) for file in drops}
-    sampled = set(chain(*samples.values()))
-    present = {file: sampled.intersection(marks(file)) for file in drops}
-    for versions in _group_by(lambda file: drops[file].name, drops).values():
-        for place, old in enumerate(versions, 1):
-            for new in versions[place:]:
-                if 3 * len(samples[old] & present[new]) <= len(samples[old]):
-                    continue
-                orders = ledger.join(orders_in, old)
-                dropped = set(orders).difference(ledger.join(orders_in, new))
-                if 2 * len(dropped) < len(set(orders)):
-                    rows = compress(ledger.spans[old], map(dropped.__contains__, orders))
-                    came_back = drops[new].place < drops[old].place
-                    yield _Resending(old, new, ledger.counted(rows), came_back)
-                    break
-
-
-def _find_doubtful_winners(
-    ledger: _Ledger, drops: dict[str, _KeptDrop], nights: Sequence[_Event], resent: list[_Resending]
-) -> Iterator[Finding]:
-    """Where versions of one name disagree, their order decides the total."""
-
-    def warning(kind: str, rows: list[int], cause: str) -> Finding:
-        winners = ledger.counted({ledger.rivals[row] for row in rows})
-        remark = f"; the rows that count instead have {ledger.plan.money(ledger.money(winners))}"
-        rival = _place(ledger.row(ledger.rivals[min(rows)]))
-        return ledger.warning(kind, rows, f"{cause} {rival} supersedes this row", None, remark)
-
-    returned = []
-    contested = []
-    for row in chain(ledger.clashes.get(_CORRECTED, ()), ledger.clashes.get(_OTHER_SUM, ())):
-        earlier, later = (drops.get(ledger.files[at]) for at in sorted([row, ledger.rivals[row]]))
-        if earlier and later and earlier is not later and earlier.name == later.name:
-            contested.append(row)
-            if earlier.place > later.place:
-                returned.append(row)
-    if returned:
-        cause = "a version came back after a later one had corrected it, and now"
-        yield warning("came_back", returned, cause)
-    elif one := next(filter(attrgetter("came_back"), resent), None):
-        cause = f"this version came back after {one.old} had replaced it"
-        yield ledger.warning("came_back", ledger.spans[one.new], cause, None)
-    if contested and not all(night.home.is_log_whole for night in nights):
-        cause = "the log is gone or torn, so the order of the versions is not certain, and"
-        yield warning("unknown_sequence", contested, cause)
-
-
-def _find_other_readings(result: _Result, nights: Sequence[_Event]) -> Iterator[Finding]:
-    readings = _last_readings(nights)
-    sources = [drop.source for drop in result.drops if drop.source.sha256 in readings]
-    reading_of = {source.name: readings[str(source.sha256)] for source in sources}
-    for group in _group_by(lambda source: repr(reading_of[source.name].params), sources).values():
-        night = reading_of[group[0].name].params
-        # A period is compared only if both have one, and then it is today's.
-        today = result.plan.params | {"period": night["period"] and result.plan.params["period"]}
-        then = _with_period_of(today, night)
-        changed = list(_read_both_ways(group, then, today))
-        if not changed:
-            continue
-        olds, news = zip(*changed, strict=True)
-        before, now = (_shop_amounts(side).total() for side in (olds, news))
-        where = ", in other shops" if before == now else ""
-        days = _distinct(reading_of[drop.source.name].kept_at[:10] for drop in news)
-        cause = (
-            f"the drops of {_quote_list(days, 20)} held {_money(before, then['decimals'])} as "
-            f"their nights read and filtered them (amount_cents {before}), and hold "
-            f"{result.plan.money(now)} now (amount_cents {now}){where}: "
-            f"{_describe_option_changes(then, today)}"
-        )
-        finding = _finding("read_otherwise", "warn", cause, news[0].source.name)
-        yield _with_size(finding, sum(drop.input["rows"] for drop in news), now - before)
-
-
-def _read_both_ways(
-    sources: list[_Source], then: _Params, today: _Params
-) -> Iterator[tuple[_Drop, _Drop]]:
-    """Each drop whose money differs, as read then and today."""
-    if then | {"duplicates": today["duplicates"], "bom": today["bom"]} == today:
-        return
-    try:
-        olds, news = (_build(sources, _make_plan(params)).drops for params in (then, today))
-    except LineageError:  # such as for a time zone that this machine lacks
-        return
-    for old, new in zip(olds, news, strict=True):
-        if not _stops(old.findings) and _shop_amounts([old]) != _shop_amounts([new]):
-            yield old, new
-
-
-def _shop_amounts(drops: Iterable[_Drop]) -> Counter[str]:
-    """Of the rows that pass the filters, before any is superseded."""
-    totals = _sum_by_shop([rows for drop in drops for rows in drop.parts])
-    return Counter({shop: sums["amount_cents"] for shop, sums in totals.items()})
-
-
-# ==== 18. The catalogue ===========================================================================
+# ==== 20. The store ===============================================================================
 #
-# In comes a folder of kept runs. Out goes one list of what happened in it, in order.
+# In comes a folder of kept runs. Out goes one list of what happened in it, in order. Or in comes
+# a run, or the drops of a refused night, and it is kept there.
 #
 #     kept/.log.jsonl          one line each time that a run was kept or refused
 #     kept/<run_id>/           an output, its manifest, its drops and its code
@@ -9807,6 +11876,8 @@ class _LogLine(TypedDict):
     again: NotRequired[bool]  # the run was kept already, perhaps with other names for its files
     refused: NotRequired[list[str]]  # the kinds of findings that stopped it
     arguments: NotRequired[list[str]]  # of a refused run
+    beside: NotRequired[list[str]]  # the files of a refused run that only may be drops
+    order: NotRequired[list[str]]  # of its drops, where that is not by their names
     # How the run's files differ from those of its source's line before: a hash, or None if the name
     # is gone. They spare the next run a look into every manifest, and outlive the run's folder.
     changes: NotRequired[dict[str, str | None]]
@@ -9815,8 +11886,8 @@ class _LogLine(TypedDict):
 class _Event:
     """One time that a run was kept or refused."""
 
-    def __init__(self, home: _Catalogue, line: _LogLine, files: dict[str, str]) -> None:
-        self.home = home
+    def __init__(self, store: _Store, line: _LogLine, files: dict[str, str]) -> None:
+        self.store = store
         self.line = line
         self.files = files  # their hashes, by their names in the folder, as the log has them
         self.run_id = line["run_id"]
@@ -9825,12 +11896,12 @@ class _Event:
         self.source = line["source"]  # empty if the log lacks this event
         self.is_refused = "refused" in line
         self.is_rerun = self.source.startswith(_REFUSED)
-        self.folder = os.path.join(home.path, _REFUSED if self.is_refused else "", self.run_id)
+        self.folder = os.path.join(store.path, _REFUSED if self.is_refused else "", self.run_id)
 
     @property
     def stored(self) -> _StoredRun | None:
         """None if its folder is gone, or its manifest damaged."""
-        return self.home.load(self.folder)
+        return self.store.load(self.folder)
 
     def drops(self) -> dict[str, str]:
         """Their hashes by their names, as far as they are known."""
@@ -9839,7 +11910,7 @@ class _Event:
             for name, sha256 in self.files.items()
             if name.startswith("drops/")
         }
-        if (logged and not self.home.is_thorough) or not self.stored:
+        if (logged and not self.store.is_thorough) or not self.stored:
             return logged
         recorded = {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
         # A run that was kept again may have had other names, unless a torn line has garbled them.
@@ -9859,15 +11930,18 @@ class _Event:
     def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
         from glob import escape
 
+        folder = os.path.join(self.folder, "drops")
         arguments = self.line.get("arguments", [])
-        globs = [escape(name) for name, sha256 in self.drops().items() if sha256 not in withdrawn]
-        if len(globs) < len(self.drops()):
-            arguments = [*takewhile("--glob".__ne__, arguments), *_spell("glob", globs)]
-        flags = ["--keep", self.home.path, "--out", f"night-{self.kept_at[:10]}.csv"]
-        return _shell_command("run", os.path.join(self.folder, "drops"), *flags, *arguments)
+        names = [name for name, sha256 in self.drops().items() if sha256 not in withdrawn]
+        paths = [os.path.join(folder, name) for name in self.line.get("order", []) if name in names]
+        if len(names) < len(self.drops()):
+            others = arguments[: arguments.index("--glob")] if "--glob" in arguments else arguments
+            arguments = others + _spell("glob", [escape(name) for name in names])
+        flags = ["--keep", self.store.path, "--out", f"night-{self.kept_at[:10]}.csv"]
+        return _shell_command("run", *(paths or [folder]), *flags, *arguments)
 
 
-class _Catalogue:
+class _Store:
     """Unless it `is_thorough`, it knows only what the log says."""
 
     def __init__(self, path: str, is_thorough: bool = True) -> None:
@@ -9913,7 +11987,7 @@ class _Catalogue:
             if not first or "" < kept_at[:10] < first.kept_at[:10]:
                 event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
                 self._insert_by_time(event)
-                had_no_log = stored is not None and stored.version() == "1.0"
+                had_no_log = stored is not None and stored.predates_logs()
                 self.is_log_whole &= had_no_log or event.is_from_kept()
         for path in _files_below(os.path.join(self.path, _REFUSED)):
             line = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
@@ -9928,20 +12002,66 @@ class _Catalogue:
     def runs(self) -> list[_Event]:
         return [event for event in self.events if not event.is_refused]
 
+    def nights(self) -> list[_Event]:
+        """The runs of drops that were live, and not sums of kept ones."""
+        return [event for event in self.runs() if not event.is_from_kept()]
+
     def refused(self, withdrawn: Collection[str] = ()) -> dict[_Event, list[_NamedHash]]:
         """The refused nights that a sum of the kept runs would lack, each with the drops it lacks.
 
         So not one whose drops were all kept before, as when --strict refuses `nothing_new`, nor one
         whose drops have been run or withdrawn since.
         """
-        ran = {sha256 for event in self.runs() for sha256 in event.drops().values()}
-        settled = ran.union(withdrawn)
-        return {
-            event: lacking
-            for event in self.events
-            if event.is_refused
-            if (lacking := [drop for drop in event.inputs() if drop["sha256"] not in settled])
+        settled = {sha256 for event in self.runs() for sha256 in event.drops().values()}
+        settled.update(withdrawn)
+        nights = {}
+        for event in [event for event in self.events if event.is_refused]:
+            files = event.inputs()
+            drops = [file for file in files if file["name"] not in event.line.get("beside", [])]
+            lacking = [drop for drop in drops or files if drop["sha256"] not in settled]
+            was_run = not drops and len(lacking) < len(files)  # the others were no drops, then
+            if lacking and not was_run:
+                nights[event] = lacking
+        return nights
+
+    def gone(self, withdrawn: Collection[str]) -> dict[str, str]:
+        """By run_id: what is lost with each deleted night whose drops no other run holds."""
+        held = {
+            sha256 for event in self.runs() if event.stored for sha256 in event.drops().values()
         }
+        held.update(withdrawn)
+        losses = {}
+        for event in [night for night in self.nights() if not os.path.lexists(night.folder)]:
+            lost = [drop for drop in event.inputs() if drop["sha256"] not in held]
+            if lost or not event.drops():
+                losses[event.run_id] = (
+                    f"run {event.run_id} of {event.kept_at} was deleted, and no kept run holds its "
+                    f"{_newest_drops(lost) or 'drops'}"
+                )
+        return losses
+
+    def read_withdrawn(self) -> dict[str, dict[str, str]]:
+        """What `context` records of each drop that the user has withdrawn, by its hash."""
+        path = os.path.join(self.path, _WITHDRAWN)
+        if not os.path.lexists(path):
+            return {}
+        names = {sha256: name for event in self.events for name, sha256 in event.drops().items()}
+        withdrawn = {}
+        for number, data in enumerate(_read_file(path, _MAX_DOCUMENT_BYTES).splitlines(), 1):
+            line = data.decode("utf-8-sig", "replace").strip()
+            if not line or line.startswith("#"):
+                continue
+            start, *reason = line.split(maxsplit=1)
+            meant = [sha256 for sha256 in names if sha256.startswith(start.lower())]
+            if len(meant) != 1 or len(start) < 8:
+                cause = (
+                    f"{_quote(start)} starts the hash of {_plural(len(meant), 'kept drop')}; "
+                    "a line holds 8 digits or more of one drop's hash, and a reason, in UTF-8"
+                )
+                raise _cannot_run("bad_withdrawal", cause, _path_to_text(path), number)
+            (sha256,) = meant
+            withdrawn[sha256] = {"name": names[sha256], "sha256": sha256, "reason": "".join(reason)}
+        return withdrawn
 
     def refused_nights_at(self, source: str) -> list[_Event]:
         """Those whose drops were stored in this folder, each by its last try."""
@@ -9965,13 +12085,142 @@ class _Catalogue:
                 break
         return copies
 
+    # ---- Keeping. The caller holds the lock. After a kill, the log may only lack the run
+
+    def keep(self, manifest: _Manifest, result: _Result, source: str, output: str) -> list[Finding]:
+        manifest = _standalone_manifest(manifest)
+        folder = os.path.join(self.path, manifest["run_id"])
+        line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
+        hashes = _kept_hashes(manifest)
+        findings = []
+        if _reads_kept_drops(result):
+            line["from_kept"] = True
+        if os.path.lexists(folder):
+            self._check_already_kept(folder, manifest)
+            line["again"] = True
+        else:
+            written = zip(_written_files(manifest), [result.output, result.conformed], strict=False)
+            contents = {entry["name"]: data for entry, data in written}
+            contents[_manifest_path_for(manifest["output"]["name"])] = _format_manifest(manifest)
+            drops = [drop.source for drop in result.drops]
+            findings = self._store(folder, drops, contents | {"lineage.py": _CODE}, [output])
+        self.append(line, hashes)
+        return findings
+
+    def keep_refused(
+        self,
+        drops: list[_Source],
+        beside: list[_Source],
+        source: str,
+        kinds: list[str],
+        arguments: list[str],
+    ) -> None:
+        if source.startswith(_REFUSED):  # a rerun, whose drops are here already
+            return
+        files = [
+            _Source(file.name, file.path, _hash_at(file.path))
+            for file in drops + beside
+            if os.path.isfile(file.path) and os.path.getsize(file.path) <= _MAX_DROP_BYTES
+            if os.access(file.path, os.R_OK) and not _leads_out(file.name)
+        ]
+        hashes = {f"drops/{file.name}": str(file.sha256) for file in files}
+        name = _sha256(json.dumps(hashes).encode())[:16]
+        line = _LogLine(
+            kept_at=_now(), run_id=name, source=source, refused=kinds, arguments=arguments
+        )
+        if beside:
+            line["beside"] = [file.name for file in beside]
+        if "--in-order" in arguments:
+            line["order"] = [drop.name for drop in drops]
+        folder = os.path.join(self.path, _REFUSED, name)
+        if not os.path.lexists(folder):
+            record = json.dumps({**line, "changes": hashes}).encode()  # in case the log is lost
+            self._store(folder, files, {_LOG_NAME: record}, [])
+        self.append(line, hashes)
+
+    def _store(
+        self, folder: str, drops: list[_Source], contents: dict[str, bytes], originals: list[str]
+    ) -> list[Finding]:
+        """Make a folder of read-only files. One that an earlier run has is a link to that copy.
+
+        What is made from the drops is open to nobody who may not read them and the `originals`.
+        """
+        paths = [drop.path for drop in drops] + [path for path in originals if os.path.exists(path)]
+        shared = _Access.of(paths, folder)
+        files: list[tuple[str, str, _Access, bytes | _Source]] = []
+        for drop in drops:
+            files.append(
+                (f"drops/{drop.name}", str(drop.sha256), _Access.of([drop.path], folder), drop)
+            )
+        for name, data in contents.items():
+            files.append((name, _sha256(data), _Access() if data is _CODE else shared, data))
+
+        copies = self.copies_of(sha256 for _, sha256, _, _ in files)
+        findings = []
+        with _temporary_beside(folder) as staging:
+            for name, sha256, access, content in files:
+                if _leads_out(name):
+                    raise _usage_error(
+                        "cannot be kept, since its name leads out of its folder", name
+                    )
+                path = _resolve_name(staging, name)
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                copy = copies.get(sha256)
+                if copy and (os.path.islink(copy) or _hash_at(copy) != sha256):
+                    findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
+                    copy = None
+                if not (copy and access.covers(copy) and _try_to_link(copy, path)):
+                    data = content if isinstance(content, bytes) else _read_source(content)[0]
+                    access.create(path, data, 0o444)
+                copies[sha256] = path
+            os.rename(staging, folder)
+        return findings
+
+    @staticmethod
+    def _check_already_kept(folder: str, manifest: _Manifest) -> None:
+        kept = _load_kept_run(folder)
+        damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
+        if kept and kept.manifest["ledger"] == manifest["ledger"]:
+            paths = {
+                kept.path_of(name): sha256 for name, sha256 in _kept_hashes(kept.manifest).items()
+            }
+            damaged = [path for path in paths if _hash_at(path) != paths[path]]
+        remedy = (
+            f"a kept run is never overwritten, so move {_path_to_text(folder)} away and run again"
+        )
+        _refuse_damaged(damaged, remedy)
+
     def append(self, line: _LogLine, files: dict[str, str]) -> None:
         before = self.latest_files.get(line["source"], {})
         line["changes"] = {
             name: files.get(name) for name in files | before if files.get(name) != before.get(name)
         }
         start = "\n" if self.ends_in_mid_line else ""  # as a kill may leave it
-        _write_to_disk(self.log, f"{start}{json.dumps(line)}\n".encode(), "ab")
+        with open(self.log, "ab") as log:
+            _write_to_disk(log, f"{start}{json.dumps(line)}\n".encode())
+
+
+def _reads_kept_drops(result: _Result) -> bool:
+    return any(_kept_run_around(drop.source.path) for drop in result.drops)
+
+
+def _standalone_manifest(manifest: _Manifest) -> _Manifest:
+    """The same manifest, with all its paths inside the kept run."""
+    placeless = ("python", "glob", "given", "allow", "kept_at", "withdrawn")
+    context = {key: value for key, value in manifest["context"].items() if key in placeless}
+    manifest = manifest | {"context": cast(_Context, {"source": "drops", **context})}
+    if "conformed" in manifest:
+        entry = manifest["conformed"]
+        manifest["conformed"] = entry | {"name": os.path.basename(entry["name"])}
+    names = ["lineage.py", *(entry["name"] for entry in _written_files(manifest))]
+    if len(set(names)) < len(names):
+        cause = "a kept run holds the output, the conformed file and lineage.py"
+        raise _usage_error(f"{cause}, so their names must differ")
+    return manifest
+
+
+def _refuse_damaged(paths: Iterable[str], remedy: str = "restore it from a copy") -> None:
+    _raise_if_stopped([_kept_damaged(path, "stop", remedy) for path in paths])
 
 
 def _parse_log_line(text: bytes) -> _LogLine | None:
@@ -9979,8 +12228,11 @@ def _parse_log_line(text: bytes) -> _LogLine | None:
     try:
         line: _LogLine = json.loads(text)
         lists = [*line.get("refused", []), *line.get("arguments", [])]
+        lists += [*line.get("beside", []), *line.get("order", [])]
         texts = [line["source"], *filter(None, line.get("changes", {}).values()), *lists]
         is_whole = re.fullmatch(_RUN_ID, line["run_id"]) and _is_time(line["kept_at"])
+        if any(_leads_out(name) for name in line.get("changes", {})):
+            return None
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return None
     return line if is_whole and set(map(type, texts)) == {str} else None
@@ -10004,7 +12256,12 @@ def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
     return _kept_hashes(kept.manifest) if kept else {}
 
 
-# ==== 19. Stored runs =============================================================================
+def _newest_drops(inputs: list[_NamedHash]) -> str:
+    newest = ", ".join(f"{entry['name']} {entry['sha256'][:12]}" for entry in inputs[-3:])
+    return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
+
+
+# ==== 21. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
 # and out goes the run with its params. Or in comes a result, and out goes its manifest.
@@ -10026,6 +12283,8 @@ class _Context(TypedDict):
     source: str  # the drops' folder
     python: NotRequired[str]
     glob: NotRequired[list[str]]
+    given: NotRequired[list[str]]  # the options that were named, which answers their questions
+    allow: NotRequired[list[str]]
     kept: NotRequired[str]
     kept_at: NotRequired[dict[str, str]]  # of each drop that was read from a kept run
     withdrawn: NotRequired[list[dict[str, str]]]
@@ -10059,14 +12318,18 @@ class _StoredRun(NamedTuple):
     params: _Params  # with defaults for those that an older manifest lacks
 
     def plan(self) -> _Plan:
-        return _make_plan(self.params, self.version())
+        return _Plan(self.params)
 
-    def version(self) -> str:
-        """Of the code that stored it, which shows in the params that it knew."""
-        recorded = self.manifest["params"]
-        if "let" in recorded:
-            return _VERSION
-        return "1.1" if "currency" in recorded.get("columns", {}) else "1.0"
+    def options(self) -> _Options:
+        """A manifest before 2.0 does not say which were given: all but the defaults, then."""
+        context = self.manifest["context"]
+        others = [key for key, value in self.params.items() if value != _OPTIONS[key].default]
+        values = {**self.params, "glob": self.globs(), "allow": context.get("allow", [])}
+        return _Options(values, given=context.get("given", others))
+
+    def predates_logs(self) -> bool:
+        """Version 1.0 wrote none. It shows in the params that it knew."""
+        return "currency" not in self.manifest["params"].get("columns", {})
 
     def path_of(self, name: str) -> str:
         return _resolve_name(os.path.dirname(self.manifest_path), name)
@@ -10102,7 +12365,15 @@ class _StoredRun(NamedTuple):
         return data if self.wrote(data) else None
 
     def read_amounts(self) -> dict[str, int] | None:
-        return _if_given(partial(_parse_output, version=self.version()), self.read_output())
+        output = self.read_output()
+        return None if output is None else _amounts_in(_parse_output(output))
+
+    def is_borne_out_by(self, rebuilt: _Result) -> bool:
+        """In its bytes or, where other code may have spelt them otherwise, in its figures."""
+        if self.wrote(rebuilt.output) or self.was_made_by_this_code():
+            return self.wrote(rebuilt.output)
+        output = self.read_output()
+        return output is not None and _parse_output(output) == rebuilt.ledger.totals
 
     def was_made_by_this_code(self) -> bool:
         return self.manifest["code_sha256"] == _code_sha256()
@@ -10201,13 +12472,13 @@ def _describe_run(
     result: _Result, names: Sequence[str], created_at: str, context: _Context
 ) -> _Manifest:
     """`names` are those of the output and, if there is one, of the conformed file."""
-    edges = result.plan.edges
+    edges = result.edges
     manifest = _Manifest(
         manifest_version=_MANIFEST_VERSION,
         run_id="",
         code_sha256=_code_sha256(),
         params=result.plan.params,
-        inputs=result.inputs(),
+        inputs=result.inputs,
         output=_describe_output(names[0], result.output, len(result.ledger.totals)),
         ledger=result.ledger.by_fate(),
         column_lineage={output: _inputs_feeding(edges, output) for output in _OUTPUT_COLUMNS},
@@ -10294,8 +12565,29 @@ def _load_run(output: _Path) -> _StoredRun:
         }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
         raise _cannot_run("no_manifest", cause, given)
     manifest = _load_manifest(path)
+    if _is_kept_run(os.path.dirname(path)):
+        _check_names_stay_inside(manifest, path)
     output_path = _output_path_for(path, manifest) if given == path else given
     return _StoredRun(path, output_path, manifest, _recorded_params(manifest, path))
+
+
+def _check_names_stay_inside(manifest: _Manifest, path: str) -> None:
+    """A kept run may be somebody else's, and names only its own files."""
+    context = manifest["context"]
+    names = [context["source"], context.get("kept", ""), *_kept_hashes(manifest)]
+    names += [entry["name"] for entry in manifest["inputs"]]
+    for name in names:
+        if _leads_out(name):
+            cause = f"this kept run is damaged: the name {_quote(name)} leads out of its folder"
+            raise _data_error("kept_damaged", cause, _path_to_text(path))
+
+
+def _hash_in_kept_run(path: str) -> str | None:
+    """Like `_hash_at`, but None also where a link leads out of the kept run around the path."""
+    folder = _kept_run_around(path)
+    if folder and not os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), "")):
+        return None
+    return _hash_at(path)
 
 
 def _load_kept_run(folder: str) -> _StoredRun | None:
@@ -10337,8 +12629,8 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
         raise _cannot_run("newer_manifest", cause, path)
     try:
         params = _make_params(manifest["params"])
-        contract = params["contract"]
-        faults = [] if contract is None else _contract_faults(contract, may_be_table=True)
+        contracts = [one.get("contract") for one in [params, *params["sources"]]]
+        faults = [fault for one in contracts if one for fault in _contract_faults(one, True)]
     except LineageError as error:
         faults = [str(error)]
     if faults:
@@ -10347,34 +12639,42 @@ def _recorded_params(manifest: _Manifest, path: str) -> _Params:
     return params
 
 
-def _settle_options(options: _Json, defaults: _Json | None = None) -> _Settings:
-    """The given options over those of --like or, without it, over these defaults."""
-    model = _if_given(_load_run, options.get("like"))
-    inherited = model.params if model else defaults or {}
-    given = {key: value for key, value in options.items() if key not in ("like", "glob")}
-    for key in ("columns", "fill"):
-        if given.get(key) and _has_shape(given[key], dict[str, str]):
-            given[key] = _amended(inherited.get(key, {}), given[key])
-    contract_file = _if_given(_find_contract_file, given.get("contract"))
-    if contract_file is not None:
-        given["contract"] = _load_contract(contract_file)
-    params = _make_params({**inherited, **given})
+def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Options:
+    """A caller's options, on top of its --options, on top of --like or else of these defaults."""
+    layers = [{key: value for key, value in keywords.items() if key != "options"}]
+    if keywords.get("options") is not None:
+        layers.insert(0, _OptionsFile(keywords["options"]).options())
+    likes = [layer["like"] for layer in layers if layer.get("like") is not None]
+    model = _load_run(likes[-1]) if likes else None
 
-    globs = model.globs() if model else []
-    if options.get("glob") is not None:
-        globs = [glob.replace(os.sep, "/") for glob in _as_list(options["glob"]) if glob != "none"]
-    if model is None:
-        return _Settings(params, contract_file, globs, [])
-    words = [*_spell_options(params), *_spell("glob", globs)]
-    cause = f"starting from its options gives {_quote_command(*words) if words else 'the defaults'}"
-    finding = _finding("like", "note", cause, _path_to_text(model.output_path))
-    return _Settings(params, contract_file, globs, [finding])
+    options = model.options() if model else defaults or _Options({})
+    for layer in layers:
+        options = _Options(_as_params(layer), options)
+        if "contract" in layer:
+            path = layer["contract"]
+            options.contract_file = None if path is None else _find_contract_file(path)
+    if model:
+        words = options.words()
+        cause = (
+            f"starting from its options gives {_quote_command(*words) if words else 'the defaults'}"
+        )
+        options.notes.append(_finding("like", "note", cause, _path_to_text(model.output_path)))
+    return options
 
 
-def _amended(inherited: Any, given: dict[str, str]) -> dict[str, str]:
-    replaced = set(map(_column_key, given))
-    others = {name: text for name, text in inherited.items() if _column_key(name) not in replaced}
-    return others | given
+def _as_params(keywords: _Json) -> dict[str, Any]:
+    """With a contract in place of its path, and without the keywords that say nothing."""
+    own = {key: value for key, value in keywords.items() if key != "like"}
+    for key in ("glob", "allow"):
+        if own.get(key) is None:
+            own.pop(key, None)
+    if own.pop("no_unit_price", False):
+        own["unit_price"] = False
+    if own.get("contract") is not None:
+        own["contract"] = _load_contract(_find_contract_file(own["contract"]))
+    if _has_shape(own.get("sources"), list[dict[str, Any]]):
+        own["sources"] = [_as_params(source) for source in own["sources"]]
+    return own
 
 
 def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
@@ -10382,7 +12682,7 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
     return _finding("kept_damaged", severity, cause, _path_to_text(path))
 
 
-# ==== 20. Files ===================================================================================
+# ==== 22. Files ===================================================================================
 #
 # In come paths and bytes. Out go hashes, contents, and files that are written whole or not at all.
 #
@@ -10540,7 +12840,9 @@ def _unpacks_too_far(name: str) -> LineageError:
 
 
 def _load_document(
-    path: str, noun: Literal["manifest", "contract"], parse: Callable[[str], Any] = json.loads
+    path: str,
+    noun: Literal["manifest", "contract", "options"],
+    parse: Callable[[str], Any] = json.loads,
 ) -> dict[str, Any]:
     data = _read_file(path, _MAX_DOCUMENT_BYTES)
     try:
@@ -10554,7 +12856,9 @@ def _load_document(
             raise ValueError("it must be a set of keys and values")
     except (ValueError, RecursionError, zlib.error) as error:
         line = getattr(error, "lineno", None)
-        raise _cannot_run(f"bad_{noun}", f"is not a readable {noun}: {error}", path, line) from None
+        raise _cannot_run(
+            f"bad_{noun}", f"is not a readable {noun} file: {error}", path, line
+        ) from None
     return content
 
 
@@ -10654,18 +12958,34 @@ def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
     """In any letter case. A folder matches if a file in it could."""
     from fnmatch import fnmatchcase
 
-    def matches(parts: list[str], patterns: list[str]) -> bool:
-        if not parts or not patterns:
-            return not parts and as_folder == bool(patterns)
-        if patterns[0] == "**" and matches(parts, patterns[1:]):
-            return True
-        is_hidden = parts[0].startswith(".") and not patterns[0].startswith(".")
-        if is_hidden or not fnmatchcase(parts[0], patterns[0]):
-            return False
-        return matches(parts[1:], patterns if patterns[0] == "**" else patterns[1:])
-
     name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
-    return matches(name.split("/"), re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/"))
+    patterns = re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/")
+
+    def with_skips(places: set[int]) -> set[int]:
+        """** may stand for no folder at all."""
+        for place, pattern in enumerate(patterns):
+            if place in places and pattern == "**":
+                places.add(place + 1)
+        return places
+
+    places = with_skips({0})  # how far into the pattern the parts so far can have come
+    for part in name.split("/"):
+        fitting = [
+            place
+            for place in places
+            if place < len(patterns) and fnmatchcase(part, patterns[place])
+        ]
+        if part.startswith("."):
+            fitting = [place for place in fitting if patterns[place].startswith(".")]
+        places = with_skips({place + (patterns[place] != "**") for place in fitting})
+    return (
+        min(places, default=len(patterns)) < len(patterns) if as_folder else len(patterns) in places
+    )
+
+
+def _leads_out(name: str) -> bool:
+    """Whether a recorded name may lead out of its folder, on this system or another."""
+    return bool(re.search(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)", name))
 
 
 def _files_in(folder: str) -> list[str]:
@@ -10680,21 +13000,24 @@ def _is_writable_file(path: str) -> bool:
 
 def _shell_command(*words: str, script: str | None = None) -> str:
     """A command that the user can paste, for this lineage.py or another."""
-    import shlex
     import shutil
 
     python = os.path.basename(sys.executable)
     if not shutil.which(python):
         python = sys.executable
     script = script or min(_path_from(".", __file__), __file__, key=len)
-    return _decode_argument(shlex.join([python, script, *words]))
+    return _shell_words([python, script, *words])
+
+
+def _shell_words(words: Iterable[str]) -> str:
+    import shlex
+
+    return _decode_argument(shlex.join(words))
 
 
 def _quote_command(*words: str) -> str:
     """A command or some flags, as a message names them."""
-    import shlex
-
-    return f"`{_decode_argument(shlex.join(words))}`"
+    return f"`{_shell_words(words)}`"
 
 
 # ---- Writing, so that no file is ever seen half written ------------------------------------------
@@ -10725,38 +13048,90 @@ def _locked(folders: Iterable[str]) -> Iterator[None]:
         yield
 
 
-def _replace_all(contents: dict[str, bytes]) -> None:
+class _Access(NamedTuple):
+    """Who may read some files. What is made from them is open to nobody else."""
+
+    mode: int = 0o777
+    group: int | None = None  # that the mode's group bits are meant for
+
+    @staticmethod
+    def of(paths: Iterable[str], destination: str) -> _Access:
+        """A private folder hides its files too, unless the destination is in it as well."""
+        mode = 0o777
+        groups = set()
+        target = os.path.realpath(destination)
+        for path in {os.path.realpath(path) for path in paths}:
+            needed = 0o044
+            while not target.startswith(os.path.join(path, "")) and path != os.path.dirname(path):
+                status = os.stat(path)
+                granted = status.st_mode & needed
+                if granted != needed:
+                    mode &= 0o770 if granted & 0o070 else 0o700
+                    groups.add(status.st_gid)
+                path, needed = os.path.dirname(path), 0o011
+        return (
+            _Access(mode, groups.pop()) if len(groups) == 1 else _Access(0o700 if groups else mode)
+        )
+
+    def covers(self, path: str) -> bool:
+        """Whether a file is open to nobody else."""
+        status = os.stat(path)
+        is_other_group = self.group not in (None, status.st_gid) and status.st_mode & 0o070
+        return not status.st_mode & 0o077 & ~self.mode and not is_other_group
+
+    def create(self, path: str, data: bytes, mode: int | None = None) -> None:
+        """With this mode or the usual one, but never for a moment open to anybody else."""
+        wanted = (0o666 if mode is None else mode) & self.mode
+        at_first = wanted if self.group is None else wanted & 0o700
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, at_first)) as file:
+            _write_to_disk(file, data)
+        with suppress(OSError, AttributeError):  # not every system has modes and groups
+            if self.group is not None and wanted & 0o070:
+                os.chown(path, -1, self.group)
+            if mode is not None or self.group is not None:
+                os.chmod(path, wanted)
+
+
+def _replace_all(contents: dict[str, bytes], limits: Mapping[str, _Access] | None = None) -> None:
     """Write every file in full, then swap them in, in order. If a swap fails, undo the others."""
-    with ExitStack() as staging, ExitStack() as undoing:
+    with ExitStack() as staging:
         swaps = []
         for name, data in contents.items():
             path = os.path.realpath(name)
             new = staging.enter_context(_temporary_beside(path))
             backup = staging.enter_context(_temporary_beside(path))
-            _write_to_disk(new, data)
-            undo = partial(os.unlink, path)
+            mode = None
+            undo = partial(_remove, path)
             if os.path.exists(path):
+                mode = os.stat(path).st_mode & 0o777  # a private report stays private
                 undo = partial(os.replace, backup, path)
-                _back_up(path, backup)
-                _try_to_set_mode(new, os.stat(path).st_mode)  # a private report stays private
+                if not _try_to_link(path, backup):
+                    _copy_file(path, backup)
+            (limits or {}).get(name, _Access()).create(new, data, mode)
             swaps.append((new, path, undo))
-        for new, path, undo in swaps:
-            os.replace(new, path)
-            undoing.callback(undo)
-        undoing.pop_all()
+        with _uninterrupted(), ExitStack() as undoing:
+            for new, path, undo in swaps:
+                undoing.callback(undo)
+                os.replace(new, path)
+            undoing.pop_all()
 
 
-def _back_up(path: str, backup: str) -> None:
-    if not _try_to_link(path, backup):
-        import shutil
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and a polite kill wait until the block has ended."""
+    import signal
 
-        shutil.copyfile(path, backup)
-        _try_to_set_mode(backup, os.stat(path).st_mode)
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
-def _try_to_set_mode(path: str, mode: int) -> None:
-    with suppress(OSError):  # not every file system has modes
-        os.chmod(path, mode)
+def _copy_file(path: str, copy: str) -> None:
+    with _temporary_beside(copy) as new, open(path, "rb") as file:
+        _Access.of([path], copy).create(new, file.read(), os.stat(path).st_mode & 0o777)
+        os.rename(new, copy)
 
 
 def _try_to_link(existing: str, path: str) -> bool:
@@ -10779,11 +13154,10 @@ def _temporary_beside(path: str) -> Iterator[str]:
         _remove(temporary)
 
 
-def _write_to_disk(path: str, data: bytes, mode: str = "xb") -> None:
-    with open(path, mode) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+def _write_to_disk(file: Any, data: bytes) -> None:
+    file.write(data)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _remove(path: str) -> None:
@@ -10795,7 +13169,7 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-# ==== 21. Shapes ==================================================================================
+# ==== 23. Shapes ==================================================================================
 #
 # Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
 # the code relies on. Out goes each place where they differ.
@@ -10857,7 +13231,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
 
 
-# ==== 22. Dates ===================================================================================
+# ==== 24. Dates ===================================================================================
 #
 # In comes a cell, and out goes the day on which its row counts.
 #
@@ -10866,6 +13240,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
 # The hard part is to read alike on every machine. So no name comes from the locale, and a date with
 # the day or the month first needs its format.
 
+_MAX_DATE_CHARS = 200
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
 
 _MOMENT = r"""(?ax)
@@ -10894,6 +13269,8 @@ def _parse_moment(folded: str, remedy: str = "") -> Any:
                 "(write the whole year first)"
             )
         raise ValueError(why + remedy)
+    if match["hour"] == "24":  # which Python takes from 3.14 on
+        raise ValueError(_OFF_THE_CALENDAR)
     iso = _ISO_MOMENT.format_map(match.groupdict(default=""))
     try:
         return datetime.fromisoformat(iso.replace("utc", "Z").upper())
@@ -10923,28 +13300,26 @@ class _Calendar(NamedTuple):
     date_format: str | None = None
     zone: str | None = None
     source_zone: str | None = None
-    is_legacy: bool = False  # as version 1.1 read them
 
 
-def _calendar_of(plan: _Plan) -> _Calendar:
-    params = plan.params
-    is_legacy = plan.version < "1.2"
-    return _Calendar(
-        params["date_format"], params["timezone"], params["source_timezone"], is_legacy
-    )
-
-
-def _have_offsets(cells: list[str], calendar: _Calendar) -> set[bool]:
-    """Whether the cells that hold a time of day have one. A cell of each shape is enough."""
-    offsets = set()
-    for cell in {cell.encode().translate(_DIGITS_TO_ZERO): cell for cell in cells}.values():
-        try:
-            moment, has_clock = _parse_time(cell, calendar)
-        except ValueError:
-            continue
+def _offsets_in(cells: list[str], calendar: _Calendar) -> set[int | None]:
+    """Of the cells that hold a time of day, in minutes. None stands for a time without one."""
+    by_ending = {cell[-7:]: cell for cell in cells}
+    samples = {}
+    for ending, cell in by_ending.items():
+        zone = re.search(r"[-+][\d:]+$|[A-Za-z]*\W*$", ending)
+        samples[zone and zone[0], ":" in ending] = cell
+    offsets: set[int | None] = set()
+    for cell in samples.values():
+        moment, has_clock = _parse_time(cell, calendar)
         if has_clock:
-            offsets.add(moment.tzinfo is not None)
+            offsets.add(int(moment.utcoffset().total_seconds() / 60) if moment.tzinfo else None)
     return offsets
+
+
+def _offset_text(minutes: int) -> str:
+    hours, rest = divmod(abs(minutes), 60)
+    return f"{'-' if minutes < 0 else '+'}{hours:02}:{rest:02}"
 
 
 def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
@@ -11016,23 +13391,25 @@ def _parse_time(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
 
     if not cell.strip():
         raise ValueError(_IS_BLANK)
+    if len(cell.strip()) > _MAX_DATE_CHARS:
+        raise ValueError(f"is longer than the limit of {_MAX_DATE_CHARS} characters for a date")
+    cell = cell if isinstance(cell, _TypedDate) else cell.strip()
     codes = "" if isinstance(cell, _TypedDate) else calendar.date_format or ""
-    offset = None
-    ends_the_day = 0
-    if not calendar.is_legacy:
-        cell, offset = _take_zone_letters(cell, codes, calendar)
-        cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
+    cell, letters = _take_zone_letters(cell, codes, calendar)
+    cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
     if codes:
-        moment = _parse_formatted(cell, re.sub(" ?%[zZ]$", "", codes) if offset else codes)
+        moment = _parse_formatted(cell, re.sub(" ?%Z$", "", codes) if letters else codes)
+        if moment is None and letters:  # they may stand in place of an offset
+            moment = _parse_formatted(cell, re.sub(" ?%z$", "", codes))
         if moment is None:
             raise ValueError(f"does not fit --date-format {codes}")
         has_clock = bool(re.search("%[HI]", codes))
         closing_letters = re.sub("(?s)%.|[^A-Z]", " ", codes).split(" ")[-1]  # such as Z
-        offset = offset or _ZONE_LETTERS.get(closing_letters)
+        letters = letters or (closing_letters if closing_letters in _ZONE_LETTERS else None)
     else:
-        moment, has_clock = _parse_year_first(cell, calendar)
-    if offset and not moment.tzinfo:
-        moment = moment.replace(tzinfo=_load_zone(offset))
+        moment, has_clock = _parse_year_first(cell)
+    if letters and not moment.tzinfo:  # an offset outranks them
+        moment = moment.replace(tzinfo=_zone_for_letters(letters, moment.year, calendar))
     if ends_the_day and moment.date() < date.max:
         moment += timedelta(days=1)
     return moment, has_clock
@@ -11062,25 +13439,46 @@ _AMBIGUOUS_ZONES = {
 
 
 def _take_zone_letters(cell: str, codes: str, calendar: _Calendar) -> tuple[str, str | None]:
-    """The text without the letters that follow its time, and their offset."""
-    match = re.fullmatch(r"(?s)(.*\d[:時시].*?)\s*\(?(?<![A-Z])([A-Z]{3,4})\)?\s*", cell.upper())
-    if not match or codes.upper().endswith(match[2]):
+    """The text without the letters that follow its time, and the letters."""
+    match = re.search(r"\(?(?<![A-Z])([A-Z]{3,4})\)?$", cell.rstrip().upper()[-7:])
+    if not match or not re.search(r"\d[:時시]", cell) or codes.upper().endswith(match[1]):
         return cell, None
-    text, letters = match.groups()
+    letters = match[1]
+    if (
+        letters in _ZONE_LETTERS
+        or letters in _AMBIGUOUS_ZONES
+        or letters in _letters_of(calendar.zone)
+    ):
+        return cell.rstrip()[: -len(match[0])].rstrip(), letters
+    return cell, None
+
+
+@cache
+def _letters_of(zone: str | None, year: int = 2026) -> dict[str, Any]:
+    """The fixed zone for each set of letters that a named zone goes by, in winter and in summer."""
+    from datetime import datetime, timezone
+
+    moments = [datetime(year, month, 15, tzinfo=_load_zone(zone)) for month in (1, 7) if zone]
+    return {str(moment.tzname()): timezone(cast(Any, moment.utcoffset())) for moment in moments}
+
+
+def _zone_for_letters(letters: str, year: int, calendar: _Calendar) -> Any:
+    """The letters of a zone that the user has named outrank their common meaning."""
+    for zone in (calendar.source_zone, calendar.zone):
+        if letters in _letters_of(zone, year):
+            return _letters_of(zone, year)[letters]
     if letters in _ZONE_LETTERS:
-        return text, _ZONE_LETTERS[letters]
-    if letters not in _AMBIGUOUS_ZONES:
-        return cell, None
+        return _load_zone(_ZONE_LETTERS[letters])
     if calendar.zone:
-        raise ValueError(f"ends in {letters}, which may be the time of {_AMBIGUOUS_ZONES[letters]}")
-    return text, "+00"  # without --timezone no time is moved, so any offset will do
+        places = _AMBIGUOUS_ZONES.get(letters, "several places")
+        raise ValueError(f"ends in {letters}, which may be the time of {places}")
+    return _load_zone("UTC")  # without --timezone no time is moved, so any offset will do
 
 
-def _parse_year_first(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
+def _parse_year_first(cell: str) -> tuple[Any, bool]:
     """Looser spellings are first rewritten to one that `_parse_moment` reads."""
     text, half_day = _take_half_day(_fold(cell))
-    if not calendar.is_legacy:
-        text = re.sub(_WEEKDAY_OR_SPACE_BEFORE_UNIT, "", text)
+    text = re.sub(_WEEKDAY_OR_SPACE_BEFORE_UNIT, "", text)
     for pattern, replacement in _DATE_REWRITES.items():
         text = re.sub(pattern, replacement, text)
     moment = _parse_moment(text, remedy="; --date-format says how to read it")
@@ -11123,7 +13521,7 @@ def _parse_formatted(cell: str, date_format: str) -> Any:
     """A datetime, or None. strptime would take the locale's names, so it is given only numbers."""
     from datetime import datetime
 
-    text, codes = (unicodedata.normalize("NFKC", words) for words in (cell, date_format))
+    text, codes = (_normalize("NFKC", words) for words in (cell, date_format))
     half_day = None
     if "%p" in codes:
         text, half_day = _take_half_day(text)
@@ -11140,9 +13538,41 @@ def _parse_formatted(cell: str, date_format: str) -> Any:
         text = re.sub("UTC$|GMT$", "Z", text.strip())
         codes = codes.replace("%Z", "%z")
     try:
-        return _in_half_day(datetime.strptime(text.strip(), codes.strip()), half_day)
+        moment = datetime.strptime(text.strip(), codes.strip())
     except (ValueError, re.error):
         return None
+    _check_digits_split_one_way(text.strip(), codes.strip())
+    return _in_half_day(moment, half_day)
+
+
+_WIDTHS_OF_CODES = {"Y": [4], "y": [2], "j": [1, 2, 3], **{code: [1, 2] for code in "dmHIMS"}}
+
+
+def _check_digits_split_one_way(text: str, codes: str) -> None:
+    """strptime takes 1152026 under %m%d%Y for 5 November, and never tries 15 January."""
+    from datetime import datetime
+
+    for touching in re.findall("(?:%[YyjdmHIMS]){2,}", codes):
+        letters = touching[1::2]
+        apart = codes.replace(touching, " ".join(f"%{letter}" for letter in letters))
+        longest = sum(max(_WIDTHS_OF_CODES[letter]) for letter in letters)
+        moments = set()
+        for run in re.finditer(rf"(?<!\d)\d{{2,{longest - 1}}}(?!\d)", text):
+            for widths in product(*(_WIDTHS_OF_CODES[letter] for letter in letters)):
+                cuts = list(accumulate(widths, initial=0))
+                if cuts[-1] == len(run[0]):
+                    pieces = " ".join(run[0][start:stop] for start, stop in pairwise(cuts))
+                    with suppress(ValueError):
+                        moments.add(
+                            datetime.strptime(
+                                text[: run.start()] + pieces + text[run.end() :], apart
+                            )
+                        )
+        if len(moments) > 1:
+            readings = " or ".join(
+                str(moment).removesuffix(" 00:00:00") for moment in sorted(moments)
+            )
+            raise ValueError(f"is ambiguous, since its digits can be split as {readings}")
 
 
 def _month_as_number(word: re.Match[str]) -> str:
@@ -11237,7 +13667,7 @@ def _describe_gaps(gaps: list[range]) -> str:
     return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
 
 
-# ==== 23. Numbers =================================================================================
+# ==== 25. Numbers =================================================================================
 #
 # In come cells. Out go integers and one scale for the column, and never a float.
 #
@@ -11283,7 +13713,6 @@ class _Notation(NamedTuple):
     mark: str = "."
     sign: str | None = None  # None where the number is not money, "" where no sign was declared
     is_wary: bool = False  # refuse 4.000, which may be four thousand
-    is_legacy: bool = False  # see `_Plan`
     date_format: str | None = None
 
 
@@ -11293,17 +13722,6 @@ class _Numbers(NamedTuple):
     values: list[int]
     scale: int
     faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
-
-
-def _money_notation(plan: _Plan) -> _Notation:
-    params = plan.params
-    is_wary = not params["round"] and params["decimals"] < 3
-    sign = params["currency_sign"] or ""
-    return _Notation(params["decimal_mark"], sign, is_wary, plan.version == "1.0")
-
-
-def _count_notation(plan: _Plan) -> _Notation:
-    return _money_notation(plan)._replace(sign=None, is_wary=not plan.params["round"])
 
 
 def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
@@ -11429,11 +13847,8 @@ def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS)
 
 def _strip_decoration(text: str, notation: _Notation) -> str:
     """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
-    if not notation.is_legacy:
-        text = text.removeprefix("'")
-    text = _strip_currency_sign(text, notation.sign)
-    dashes = "-" if notation.is_legacy else "--?|—"
-    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:{dashes})(?=\)?$)", "", text)
+    text = _strip_currency_sign(text.removeprefix("'"), notation.sign)
+    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:--?|—)(?=\)?$)", "", text)
 
 
 def _strip_currency_sign(text: str, sign: str | None) -> str:
@@ -11488,7 +13903,7 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
     return _Numbers(values, scale, faults)
 
 
-# ==== 24. Text ====================================================================================
+# ==== 26. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
@@ -11499,8 +13914,23 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
 # could merge two of them. Names that the user types are folded.
 
 
+_LONG_TEXT = 500
+
+
 def _clean_text(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip())
+    return _normalize("NFC", cell.strip())
+
+
+def _normalize(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Sorting a run of combining marks takes quadratic time, so an absurd one is done in pieces."""
+    if len(text) <= _LONG_TEXT:
+        return unicodedata.normalize(form, text)
+    cuts = [0]
+    for cut in range(_LONG_TEXT, len(text), _LONG_TEXT):
+        if all(unicodedata.category(char) in ("Mn", "Mc", "Lm") for char in text[cut - 40 : cut]):
+            cuts.append(cut)
+    pieces = (text[start:stop] for start, stop in pairwise([*cuts, len(text)]))
+    return "".join(unicodedata.normalize(form, piece) for piece in pieces)
 
 
 def _clean_texts(cells: list[str]) -> list[str]:
@@ -11508,12 +13938,15 @@ def _clean_texts(cells: list[str]) -> list[str]:
     joined = "".join(cells)
     has_spaces = joined.split(maxsplit=1) != [joined]
     texts = list(map(str.strip, cells)) if has_spaces else cells
-    return texts if joined.isascii() else list(map(partial(unicodedata.normalize, "NFC"), texts))
+    if joined.isascii():
+        return texts
+    normalize: Any = _normalize if max(map(len, texts)) > _LONG_TEXT else unicodedata.normalize
+    return list(map(normalize, repeat("NFC"), texts))
 
 
 def _fold(text: str) -> str:
     """Text without regard to letter case, width, spacing and invisible characters."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
+    folded = _normalize("NFKC", text).casefold()
     if not folded.isascii():
         folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
     return " ".join(folded.split())
@@ -11599,7 +14032,66 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ==== 25. Columns =================================================================================
+# ---- Patterns of the user's ----------------------------------------------------------------------
+
+_MAX_PATTERN_SECONDS = 5
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class _Patience:
+    """Stops a pattern that is stuck on one cell, as `(a+)+$` can be for years.
+
+    Only a signal interrupts `re`, and signals belong to the program. So this is for the command
+    line alone.
+    """
+
+    is_limited = False
+
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        self.pattern = pattern
+        self.cell = ""
+        self.seconds = 0  # spent on that cell
+
+    @staticmethod
+    @contextmanager
+    def limited() -> Iterator[None]:
+        _Patience.is_limited = True
+        try:
+            yield
+        finally:
+            _Patience.is_limited = False
+
+    def apply(self, search: Callable[[str], _T], cells: Iterable[str]) -> list[_T]:
+        import signal
+
+        if not (self.is_limited and hasattr(signal, "setitimer") and _is_main_thread()):
+            return [search(cell) for cell in cells]
+        handler = signal.signal(signal.SIGVTALRM, self._count_second)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+        try:
+            found = []
+            for self.cell in cells:
+                self.seconds = 0
+                found.append(search(self.cell))
+            return found
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, handler)
+
+    def _count_second(self, *signal_and_frame: object) -> None:
+        self.seconds += 1
+        if self.seconds >= _MAX_PATTERN_SECONDS - 1:  # so that the whole command ends within them
+            cause = (
+                f"the pattern {_quote(self.pattern.pattern)} is too slow: it has taken "
+                f"{self.seconds} seconds on one cell of {_plural(len(self.cell), 'character')}"
+            )
+            raise _cannot_run("limit", cause)
+
+
+# ==== 27. Columns =================================================================================
 #
 # A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
 # lists, and out go packed columns that can still be asked for one cell.
@@ -11709,7 +14201,7 @@ def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
     return compress(count(), map(wanted.__contains__, items))
 
 
-def _places_of(byte: int, data: bytearray) -> list[int]:
+def _places_of(byte: int, data: bytes | bytearray) -> list[int]:
     return list(map(re.Match.start, re.finditer(bytes([byte]), data)))
 
 
@@ -11768,7 +14260,7 @@ def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
     return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
 
 
-# ==== 26. Presentation ============================================================================
+# ==== 28. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
 # A report first becomes blocks, which say what is shown but not how.
@@ -11894,7 +14386,7 @@ class _Wording:
     def notes(self, findings: list[Finding]) -> Iterator[str]:
         """An accountant gets no clause that names a flag, and no name of a fate."""
         plain = {"superseded": "replaced", "rejected": "unreadable", "excluded": "left out"}
-        for line in _render_findings(findings).splitlines():
+        for line in _render_findings({**found, "answers": []} for found in findings).splitlines():
             if self.is_for_accountant:
                 clauses = re.findall(r'(?:"[^"]*"|`[^`]*`|[^;.]|[;.]\S)+[;.]?', line)
                 line = "".join(
@@ -11982,10 +14474,10 @@ _CHECK_FAILED = {
     "code": "another lineage.py made the run",
     "inputs": "a drop has changed or is missing",
     "output": "an output has changed or is missing",
-    "rebuild": "summing again gives another output",
+    "rebuild": "summing again does not give the recorded output",
 }
 _COMMAND_PURPOSES = {
-    "kept_code": "To verify with the run's own code:",
+    "kept_code": "To verify with the run's own code (caution: only if you trust its source):",
     "against": "To list the orders that changed:",
 }
 
@@ -12068,7 +14560,7 @@ def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
     for column, values in _group_by(itemgetter("column"), groups).items():
         shown: list[_Json] = [group | {"value": group["value"] or "(blank)"} for group in values]
         rest = values[_MAX_VALUES_SHOWN:]
-        if rest and not words.shows_all:
+        if rest and not words.shows_all and column != "date":
             shown[_MAX_VALUES_SHOWN:] = [
                 {"value": _plural(len(rest), "more value"), **_add_up(_Sum, rest)}
             ]
@@ -12394,11 +14886,34 @@ def _escape_controls(text: str) -> str:
 
 
 def _render_findings(findings: Iterable[Finding]) -> str:
+    """Questions come last, where the eye is."""
     labels = {"stop": "error", "warn": "warning", "note": "note"}
-    return "".join(
-        f"{labels[finding['severity']]}: {_escape_controls(finding['message'])}\n"
-        for finding in findings
-    )
+    lines = []
+    questions = []
+    for finding in findings:
+        message = _escape_controls(finding["message"])
+        if finding["severity"] == "stop" and "answers" in finding:
+            questions.append(["", message, *_answer_lines(finding)])
+        else:
+            lines += [f"{labels[finding['severity']]}: {message}", *_answer_lines(finding)]
+    if questions:
+        verb = "changes" if len(questions) == 1 else "change"
+        lines.append(
+            f"Nothing was written: {_plural(len(questions), 'question')} {verb} the total."
+        )
+        lines += chain(*questions)
+        lines += ["", "Add the words of your answer to the end of the command."]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _answer_lines(finding: Finding) -> Iterator[str]:
+    rows = []
+    for answer in finding.get("answers", []):
+        words = answer["arguments"]
+        decimals = int(words[1]) if words[0] == "--decimals" else finding["decimals"]
+        total = _money(answer["amount_cents"], decimals)
+        rows.append((f"  {answer['meaning']}", _shell_words(words), total))
+    return _table_lines(_Tabular("||>", [rows]), sys.maxsize)
 
 
 # ---- Blocks to a web page ------------------------------------------------------------------------
@@ -12587,8 +15102,8 @@ def _write_report(path: str, answer: _Json, command: str) -> None:
         _replace_all({path: data})
 
 
-def _repeat_command(output: str, question: _Question) -> str:
-    given = question._replace(report=None, options=dict(sorted(question.options.items()))).given()
+def _repeat_command(output: str, query: _Query) -> str:
+    given = query._replace(report=None, options=dict(sorted(query.options.items()))).given()
     words = ["python", "lineage.py", "trace", output]
     for key, value in given.items():
         words += _spell(key, None if value in ([], {}) else value)
@@ -12669,14 +15184,10 @@ def _sheet_of_orders(orders: list[_Json], sides: list[str], words: _Wording) -> 
 
 
 def _sheet_cell(cell: _Cell) -> str:
-    """In mid-line, quotes do not help where a spreadsheet splits at ; so a sign there gets a '."""
-    if isinstance(cell, int | _TypedNumber):
-        return str(cell)
-    guarded = re.sub(rf"[;\t\r\n][\s\"]*(?={_formula_sign()})", r"\g<0>'", cell or "")
-    return _spreadsheet_cell(guarded)
+    return str(cell) if isinstance(cell, int | _TypedNumber) else _spreadsheet_cell(cell or "")
 
 
-# ==== 27. Command line ============================================================================
+# ==== 29. Command line ============================================================================
 #
 # In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
 #
@@ -12707,9 +15218,11 @@ _COMMANDS = {
         """\
 Options name columns as the file does. One that is there twice is named as 'amount (column 3)'.
 The header is the first of the first 50 lines that has the needed columns.
-A folder of kept runs stands for every distinct drop that it kept, read with the options given
-here; --like DIR/<run_id> takes a night's. Each line of DIR/.withdrawn, a drop's hash (8 digits or
-more) and a reason, leaves that drop out.
+Where the drops can be summed in several ways and no option says which, nothing is written: run
+exits 1 and shows each answer's words, to be added at the end of the command, with its total.
+A folder of kept runs stands for every distinct drop that it kept, each read as on its night;
+options given here outrank those. Each line of DIR/.withdrawn, a drop's hash (8 digits or more) and
+a reason, leaves that drop out.
 
 --json: manifest, paths.""",
     ),
@@ -12760,17 +15273,17 @@ Exit 1 if a column moves an output without being declared.
 _EPILOG = """\
 Exit status: 0 fine, 1 the data or the record is wrong, 2 the command could not start or finish.
 Results go to stdout and findings to stderr, both as UTF-8. With --json, a finding has kind,
-severity (stop, warn or note), message, file, line, column, and perhaps rows and amount_cents."""
-_REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
+severity (stop, warn or note), message, file, line, column, and perhaps rows and amount_cents.
+A question is a stop that has answers (meaning, arguments, amount_cents)."""
 
 
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
     gc.freeze()  # also at exit, where it would go through the whole module once more
     words = _protect_values(sys.argv[1:] if argv is None else argv)
-    is_quiet = "--quiet" in words
     try:
         report, exit_code = _perform(words)
+        is_quiet = "--quiet" in words or _is_quiet_by_file(words)
         findings = report["findings"]
         if is_quiet:
             findings = [finding for finding in findings if finding["severity"] != "note"]
@@ -12787,18 +15300,15 @@ def _main(argv: Sequence[str] | None = None) -> int:
 
 def _perform(words: list[str]) -> tuple[_Json, int]:
     """A command's report, and the exit code."""
-    warnings = []
     try:
         arguments = vars(_make_parser(words).parse_args(words))
         command = _COMMANDS[arguments.pop("command")]
         subject = arguments.pop("subject")
         arguments.pop("json", None)
         keywords = {key: _parse_words(key, given) for key, given in arguments.items()}
-        strictness = _Strictness(keywords.get("strict", False), keywords.get("allow", []))
-        warnings = strictness.judge(list(_find_overruled_words(arguments)))
-        with _progress_line():
+        with _progress_line(), _Patience.limited():
             report = command.function(subject, **keywords)
-        return report | {"findings": warnings + report["findings"]}, 0 if report["ok"] else 1
+        return report, 0 if report["ok"] else 1
     except LineageError as error:
         failure = error
     except KeyboardInterrupt:
@@ -12808,59 +15318,26 @@ def _perform(words: list[str]) -> tuple[_Json, int]:
     except Exception as error:
         cause = f"lineage.py has a bug; please report this: {error!r}"
         failure = _cannot_run("internal_error", cause)
-    return _Report(ok=False, findings=warnings + failure.findings), failure.exit_code
+    return _Report(ok=False, findings=failure.findings), failure.exit_code
 
 
-def _parse_words(key: str, words: Any) -> Any:
-    """The value of a flag that was given once for each of these words."""
-    flag = _FLAGS[key]
-    if flag.form == "switch":
-        return words
-    if not flag.form.startswith("path"):
-        words = list(map(_decode_argument, words))
-    last = words[-1]
-    if key == "min_qty" and last.lower() == "none":
-        return None
-    if flag.form == "integer":
-        return int(last) if re.fullmatch("[-+]?[0-9]{1,30}", last) else last
-    if key in _OPTIONS and words == [last] and last.strip() == "none":
-        return flag.default
-    if flag.form in ("pairs", "lists"):
-        return _parse_pairs(key, words)
-    return words if flag.form in _REPEATABLE_FORMS else last
-
-
-def _parse_pairs(key: str, words: list[str]) -> dict[str, Any]:
-    """Each name has a list of its values, or else its last, however the name is spelled."""
-    flag = _FLAGS[key]
-    if not all("=" in word for word in words):
-        raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
-    pairs = [word.split("=", 1) for word in words]
-    if flag.form == "lists":
-        return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
-    return dict({_column_key(pair[0]): pair for pair in pairs}.values())
-
-
-def _find_overruled_words(arguments: dict[str, Any]) -> Iterator[Finding]:
-    """Those that lose to a later one, although their author may expect both to apply."""
-    for key, words in arguments.items():
-        form = _FLAGS[key].form
-        if key not in _OPTIONS or form in ("switch", "texts", "lists"):
-            continue
-        parts = [word.partition("=") if form == "pairs" else ("", "", word) for word in words]
-        winners = {_column_key(name): value for name, _, value in parts}
-        for word, (name, _, value) in zip(words, parts, strict=True):
-            if winners[_column_key(name)] != value:
-                cause = (
-                    f"{_flag_name(key)} {_decode_argument(word)} has no effect: a later one wins"
-                )
-                yield _finding("repeated_option", "warn", cause)
+def _is_quiet_by_file(words: list[str]) -> bool:
+    paths = [word for flag, word in pairwise(words) if flag == "--options"]
+    paths += [word.removeprefix("--options=") for word in words if word.startswith("--options=")]
+    try:
+        return (
+            words[:1] == ["run"]
+            and bool(paths)
+            and _OptionsFile(paths[-1]).command_flags().get("quiet", False)
+        )
+    except (LineageError, OSError):  # which the command has reported
+        return False
 
 
 def _protect_values(words: Sequence[str]) -> list[str]:
     """Rewrite the words that argparse would misread."""
     switches = [_flag_name(key) for key, option in _OPTIONS.items() if option.form == "switch"]
-    inherits = any(word.startswith("--like") for word in words)
+    inherits = any(word.startswith(("--like", "--options")) for word in words)
     protected: list[str] = []
     for flag, word in pairwise(["", *words]):
         if flag in _FLAGS_WITH_SIGNED_VALUES:
@@ -12926,9 +15403,9 @@ def _add_arguments(parser: Any, command: _Command) -> None:
         parser.add_argument("subject", metavar="OUTPUT", help=what)
     keywords = command.function.__annotations__
     takes_options = "options" in keywords
-    for key in ["json", *keywords, *(("glob", "like") if takes_options else ())]:
-        if key in _COMMAND_FLAGS:
-            _add_flag(parser, key)
+    own_flags = [key for key in keywords if key in _COMMAND_FLAGS and key != "options"]
+    for key in ["json", *own_flags, *(_READING_FLAGS if takes_options else ())]:
+        _add_flag(parser, key)
     for title, options in _OPTION_GROUPS.items() if takes_options else ():
         group = parser.add_argument_group(title)
         for key in options:
@@ -12940,6 +15417,9 @@ def _add_flag(parser: Any, key: str) -> None:
 
     flag, name = _FLAGS[key], _flag_name(key)
     text = flag.help.replace("%", "%%")
+    if key == "no_unit_price":  # of the two flags, the later wins
+        parser.add_argument(name, dest="unit_price", action="store_false", help=text)
+        return
     if flag.form == "switch":
         parser.add_argument(name, dest=key, action="store_true", help=text)
         parser.add_argument(f"{name} none", dest=key, action="store_false", help=SUPPRESS)

@@ -25,5 +25,16 @@ def warnings(outcome):
     return [found["kind"] for found in outcome.json["findings"] if found["severity"] == "warn"]
 
 
+def questions(report):
+    """By kind. Of several questions of one kind, the last."""
+    stops = [found for found in report["findings"] if found["severity"] == "stop"]
+    return {found["kind"]: found for found in stops if "answers" in found}
+
+
+def offers(question):
+    """The total under each answer, by its words."""
+    return {" ".join(one["arguments"]): one["amount_cents"] for one in question["answers"]}
+
+
 def lets(*formulas):
     return [word for formula in formulas for word in ("--let", formula)]

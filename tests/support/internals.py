@@ -31,16 +31,16 @@ SIZES = {
 }
 
 # Edits of the source, as (old, new), that make another lineage.py.
-MIN_QTY_OFF_BY_ONE = "_operation(lt, qty, ", "_operation(le, qty, "
+MIN_QTY_OFF_BY_ONE = "_operation(lt, self.qty, ", "_operation(le, self.qty, "
 ADDS_TIP = (
-    "summer.minor_units(plan.amount, ",
-    "summer.minor_units(_operation(add, plan.amount, _column_term('tip')), ",
+    "self.cashier.minor_units(plan.amount, ",
+    "self.cashier.minor_units(_operation(add, plan.amount, _column_term('tip')), ",
 )
-_SIEVE = "sieve = _Sieve(calculator)"
+_IDS = "self.ids = calculator.name(plan.order_id)"
 HIDES_CANCELLED = (
-    _SIEVE,
-    f"{_SIEVE}; sieve.fates = bytearray(_EXCLUDED if cell == 'cancelled' else fate "
-    "for cell, fate in zip(table.column('status'), sieve.fates))",
+    _IDS,
+    f"{_IDS}; self.fates = bytearray(_EXCLUDED if cell == 'cancelled' else fate "
+    "for cell, fate in zip(table.column('status'), self.fates))",
 )
 
 # A line for a driver: it evaluates the expression in place of summing a drop.
@@ -74,7 +74,7 @@ def build_without_drops(patch):
 
 
 def make_all_ids_collide(patch):
-    patch.setattr(lineage, "_hash_ids", lambda ids: array("I", [0] * len(ids)))
+    patch.setattr(lineage._IdIndex, "hash_all", lambda ids, _: array("I", [0] * len(ids)))
 
 
 def reuse_parsers(patch):
@@ -113,13 +113,15 @@ def days_both_ways(cells, zone, source_zone):
 
 
 def id_hashes_both_ways(ids):
-    return list(lineage._hash_ids(ids)), [lineage._hash_id(text.lstrip("0")) for text in ids]
+    index = lineage._IdIndex
+    at_once = index.hash_all(ids, lineage._PackedTexts.of(ids))
+    return list(at_once), [index.hash_one(index.stem(text)) for text in ids]
 
 
 def columns_of_text(path, any_column):
     """The cells by column, untrimmed, as no command shows them."""
     roles = dict.fromkeys(["order_id", "shop", "qty", "amount"], any_column)
-    plan = lineage._make_plan(lineage._make_params({"columns": roles}))
+    plan = lineage._Plan(lineage._make_params({"columns": roles}))
     table = lineage._read_table(path.name, path.read_bytes(), plan)
     return {name: table.column(name) for name in table.names.values()}
 
