@@ -97,6 +97,7 @@ from functools import cache, cached_property, lru_cache, partial, wraps
 from itertools import (
     accumulate,
     chain,
+    combinations,
     compress,
     count,
     cycle,
@@ -546,6 +547,7 @@ def trace(
     against: _Path | None = None,
     reconcile: _Path | Iterable[_Path] | None = None,
     match: str | None = None,
+    lag: int | None = None,
     expect: str | int | None = None,
     reads: _Path | None = None,
     openlineage: bool = False,
@@ -567,6 +569,7 @@ def trace(
         against=_if_given(os.fspath, against),
         reconcile=_if_given(_as_paths, reconcile),
         match=match,
+        lag=lag,
         expect=_if_given(lambda amount: str(amount).strip(), expect),
         reads=_if_given(os.fspath, reads),
         openlineage=openlineage,
@@ -896,6 +899,14 @@ _COMMAND_FLAGS = {
         "REGEX",
         "with --reconcile: on both sides, the id is what this finds in the id cell (its first "
         "group, if it has one), in any case; a cell with several joins those orders",
+    ),
+    "lag": _Flag(
+        "integer",
+        "N",
+        "with --reconcile and --by date or amount: they book up to N days after us, and may pay "
+        "several days or sales at once",
+        rule="a number of days, 0 to 366",
+        is_valid=lambda days: 0 <= days <= 366,
     ),
     "expect": _Flag("text", "AMOUNT", "seek leads on the gap to this total, such as 1,234.50"),
     "reads": _Flag("path", "X", "list the kept runs that read this file's bytes, or this hash"),
@@ -1365,6 +1376,7 @@ class _Query(NamedTuple):
     against: str | None
     reconcile: list[str] | None
     match: str | None
+    lag: int | None
     expect: str | None
     reads: str | None
     openlineage: bool
@@ -1374,7 +1386,11 @@ class _Query(NamedTuple):
     options: dict[str, Any]
 
     def given(self) -> dict[str, Any]:
-        flags = {key: value for key, value in self._asdict().items() if value not in (None, False)}
+        flags = {
+            key: value
+            for key, value in self._asdict().items()
+            if value is not None and value is not False
+        }
         del flags["options"]
         return flags | self.options
 
@@ -1383,7 +1399,7 @@ _NARROWING_FLAGS = ("shop", "report")
 _HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
 # Each question, and what else it takes. The first that is asked decides.
 _QUERIES = {
-    "reconcile": (*_NARROWING_FLAGS, "by", "match", *_READING_FLAGS, *_OPTIONS),
+    "reconcile": (*_NARROWING_FLAGS, "by", "match", "lag", *_READING_FLAGS, *_OPTIONS),
     "openlineage": (),
     **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
 }
@@ -1391,6 +1407,8 @@ _QUERIES = {
 
 def _check_query(query: _Query, about_history: bool) -> None:
     given = query.given()
+    if query.lag is not None and (query.by not in ("date", "amount") or query.match):
+        raise _usage_error("--lag goes with --reconcile and --by date or --by amount, not with ids")
     asked = next(filter(given.__contains__, _QUERIES), None)
     takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
     allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
@@ -2466,15 +2484,16 @@ class _Ledger:
     def row(self, row: int) -> _Row:
         rows, at = self.locate(row)
         fate = self.fates[row]
-        described = _Row(
-            file=rows.file,
-            line=rows.lines[at],
-            order_id=rows.ids.at(at) or None,
-            shop=rows.shops.at(at) or None,
-            qty=None if fate == _REJECTED else rows.qtys[at],
-            amount_cents=0 if fate == _REJECTED else rows.cents[at],
-            fate=_FATES[fate],
-        )
+        is_read = fate != _REJECTED
+        described: _Row = {
+            "file": rows.file,
+            "line": rows.lines[at],
+            "order_id": rows.ids.at(at) or None,
+            "shop": rows.shops.at(at) or None,
+            "qty": rows.qtys[at] if is_read else None,
+            "amount_cents": rows.cents[at] if is_read else 0,
+            "fate": _FATES[fate],
+        }
         if fate == _SUPERSEDED:
             rows, at = self.locate(self.winner_of[row])
             described["superseded_by"] = {"file": rows.file, "line": rows.lines[at]}
@@ -2549,12 +2568,56 @@ class _Ledger:
     def labels(self, name: str) -> list[str]:
         return _clean_texts(self.cells(name))
 
-    def cells_at(self, name: str, rows: Iterable[int]) -> list[str]:
-        by_part = {id(part): self.cells_in(part, name) for part in self.parts}
-        return [by_part[id(part)].at(at) for part, at in map(self.locate, rows)]
+    def cells_at(self, name: str, rows: Sequence[int]) -> list[str]:
+        if 20 * len(rows) > len(self.fates):  # then the whole column is quicker to get
+            cells = self.cells(name)
+            return [cells[row] for row in rows]
+        by_part = {part: self.cells_in(part, name) for part in self.parts}
+        return [by_part[part].at(at) for part, at in map(self.locate, rows)]
 
-    def first_cells(self, name: str, most: int) -> list[str]:
-        return self.cells_at(name, range(len(self.fates))[:most])
+    def money_at(self, name: str, rows: Sequence[int]) -> _Numbers:
+        """A column that the run does not use, in minor units, as each source writes money."""
+        cells = self.cells_at(name, rows)
+        if not self.plan.sources:
+            return self.plan.as_money(cells)
+        values = [0] * len(rows)
+        faults = {}
+        plans = _group_by(lambda at: self.plan.for_drop(self.file_at(rows[at])), range(len(rows)))
+        for plan, places in plans.items():
+            numbers = plan.as_money([cells[at] for at in places])
+            for at, value in zip(places, numbers.values, strict=True):
+                values[at] = value
+            faults.update({places[at]: why for at, why in numbers.faults.items()})
+        return _Numbers(values, self.plan.params["decimals"], faults)
+
+    def date_column(self, rows: _Rows, may_guess: bool) -> str | None:
+        """The one with that role, or called date, or else the first that starts with a date."""
+        plan = self.plan.for_drop(rows.file)
+        named = [*plan.keys_of(plan.params["columns"]["date"]), "date"]
+        by_key = {_column_key(name): name for name in rows.cells}
+        for key in named:
+            if key in by_key:
+                return by_key[key]
+        for name, cells in rows.cells.items() if may_guess else ():
+            start = [cells.at(at) for at in range(len(rows.lines))[:20]]
+            start = [cell for cell in start if cell.strip()][:1]
+            if start and not start[0].isdigit() and not _parse_days(start, plan.calendar).faults:
+                return name
+        return None
+
+    def days(self, may_guess: bool = False) -> _Numbers:
+        """Each row's, as its source writes dates, or 0. There are none if no drop has dates."""
+        values: list[int] = []
+        faults: dict[int, str] = {}
+        columns = [self.date_column(rows, may_guess) for rows in self.parts]
+        for rows, column in zip(self.parts, columns, strict=True) if any(columns) else ():
+            cells = rows.cells[column].unpack() if column else [""] * len(rows.lines)
+            days = _parse_days(cells, self.plan.for_drop(rows.file).calendar)
+            for at, why in days.faults.items():
+                shown = f"{column} {_quote(cells[at])} {why}"
+                faults[len(values) + at] = _IS_BLANK if why == _IS_BLANK else shown
+            values += days.values
+        return _Numbers(values, 0, faults)
 
     # ---- Findings
 
@@ -3235,7 +3298,7 @@ class _TotalsRows:
                 if own and len(above) > 1 and (adds_up or not is_plain):
                     follows_a_total = any(lines[at] in self.rejected for at in closing)
                     is_beyond = own > max(0, *above) or -own > max(map(abs, above))
-                    if adds_up or follows_a_total or is_beyond:
+                    if adds_up or follows_a_total or (is_beyond and self._has_all_money(index)):
                         says, total = _money(own, scale), _money(sum(above), column.scale)
                         why = f"may be a totals row: it says {says}, and the rows above it {total}"
                         self.suspects.setdefault(lines[index], why)
@@ -3244,6 +3307,12 @@ class _TotalsRows:
         is_label = re.search(_LABEL_IN_TEXT, last_id) and not re.search(r"\d", last_id)
         if is_label and lines[-1] not in self.rejected:
             self.suspects.setdefault(lines[-1], "has the label of a total for an id")
+
+    def _has_all_money(self, index: int) -> bool:
+        """A total has a figure wherever the rows above have, and a monthly fee has not."""
+        return all(
+            one.values[index] or not sum(one.values[:index]) for one in self._columns_of_money
+        )
 
     def _find_closing_rows(self) -> range:
         """The last rows, as long as they have a blank id or shop before the fills."""
@@ -4211,7 +4280,7 @@ def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
 
 def _find_contract_file(path: _Path) -> str:
     path = _as_path(path, "contract")
-    return _newest_table_metadata(path) if os.path.isdir(path) else path
+    return _current_table_metadata(path) if os.path.isdir(path) else path
 
 
 def _load_contract(path: str) -> dict[str, Any]:
@@ -4228,7 +4297,7 @@ def _load_contract(path: str) -> dict[str, Any]:
         elif "manifest_version" in content:
             content = content["params"]["contract"]
         faults = _contract_faults(content, may_be_table)
-    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         faults = [f"holds no readable schema ({error!r})"]
     if faults:
         raise _bad_contract(path, *faults)
@@ -4293,7 +4362,7 @@ def _field_faults(
     if faults:
         return faults
     kind = _field_type(field)
-    is_optional = is_optional or field.get("nullable", False)
+    is_optional = is_optional or field.get("nullable", False) or "default" in field
     is_usable = (is_optional or _is_supported_type(kind)) if may_be_table else kind in _FILE_TYPES
     if not is_usable:
         cause = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
@@ -4528,35 +4597,32 @@ class _YamlReader:
 # ---- Iceberg tables as contracts -----------------------------------------------------------------
 
 # Such as v3.metadata.json or 00003-<uuid>.metadata.json. Either may be gzipped.
-_METADATA_NAME = r"(?:v?(?P<version>\d+)\b|[^.]).*\.metadata\.json(?:\.gz)?"
+_METADATA_NAME = r"[^.].*\.metadata\.json(?:\.gz)?"
 _NEWEST_ICEBERG_FORMAT = 3
 _TABLE_CONTRACT_KEYS = {"source", "required_columns", "optional_columns"}
 
 
-def _newest_table_metadata(table: str) -> str:
+def _current_table_metadata(table: str) -> str:
+    """The one that no other lists among its forerunners. A number in a name proves nothing."""
     folder = os.path.join(table, "metadata")
     if not os.path.isdir(folder):
         folder = table
-    ages = {}
-    uuids = set()
-    for name in sorted(os.listdir(folder)):
-        match = re.fullmatch(_METADATA_NAME, name)
-        if match:
-            path = os.path.join(folder, name)
-            metadata = _peek_at_document(path)
-            # A commit that lost a race leaves a second file with the same number.
-            ages[path] = (int(match["version"] or -1), str(metadata.get("last-updated-ms")))
-            if uuid := metadata.get("table-uuid"):
-                uuids.add(str(uuid))
-    if not ages:
+    names = [name for name in sorted(os.listdir(folder)) if re.fullmatch(_METADATA_NAME, name)]
+    if not names:
         raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
-    if len(uuids) > 1:
-        raise _bad_contract(
-            folder,
-            f"holds the metadata of several tables (table-uuid {_quote_list(sorted(uuids))}); "
-            "name the current *.metadata.json file with --contract",
+    forerunners = set()
+    for name in names:
+        log = _peek_at_document(os.path.join(folder, name)).get("metadata-log")
+        for entry in cast(Any, log) if _has_shape(log, list[dict[str, Any]]) else []:
+            forerunners.add(re.split(r"[/\\]", str(entry.get("metadata-file")))[-1])
+    current = [name for name in names if name not in forerunners]
+    if len(current) != 1:
+        cause = (
+            f"has no one current metadata file: no metadata-log lists {_quote_list(current or names)}. "
+            "Only the catalog knows which holds; name that one with --contract"
         )
-    return max(ages, key=ages.__getitem__)
+        raise _bad_contract(folder, cause)
+    return os.path.join(folder, current[0])
 
 
 def _table_field_names(contract: _Json | None) -> list[str]:
@@ -4578,21 +4644,27 @@ def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
     }
     if "owner" in metadata.get("properties", {}):
         contract["owner"] = metadata["properties"]["owner"]
-    names = _group_by(itemgetter("id"), _fields_with_ids(metadata.get("schemas", [])))
+    mapping = json.loads(metadata.get("properties", {}).get("schema.name-mapping.default", "[]"))
+    names: dict[int, list[str]] = defaultdict(list)
+    for field_id, name in _names_by_field_id([metadata.get("schemas", []), mapping]):
+        names[field_id].append(name)
     for field in _table_fields(_current_schema(metadata)["fields"], names):
         may_be_absent = field["nullable"] or "default" in field
         contract["optional_columns" if may_be_absent else "required_columns"].append(field)
     return contract
 
 
-def _fields_with_ids(node: Any) -> Iterator[dict[str, Any]]:
+def _names_by_field_id(node: Any) -> Iterator[tuple[int, str]]:
+    """At any depth of schemas, and of a name mapping."""
     if isinstance(node, dict):
         if "id" in node and "name" in node:
-            yield node
+            yield node["id"], node["name"]
+        if "field-id" in node:
+            yield from ((node["field-id"], name) for name in node.get("names", []))
         node = list(node.values())
     if isinstance(node, list):
         for child in node:
-            yield from _fields_with_ids(child)
+            yield from _names_by_field_id(child)
 
 
 def _current_schema(metadata: dict[str, Any]) -> Any:
@@ -4602,8 +4674,8 @@ def _current_schema(metadata: dict[str, Any]) -> Any:
     return schemas[metadata["current-schema-id"]]
 
 
-def _table_fields(sources: list[Any], versions: dict[int, list[Any]]) -> Iterator[_Field]:
-    """A field keeps its id when it is renamed, so its `versions` give its older names."""
+def _table_fields(sources: list[Any], names_by_id: dict[int, list[str]]) -> Iterator[_Field]:
+    """A field keeps its id when it is renamed, so all names of that id are its aliases."""
     taken = {_column_key(source["name"]) for source in sources}
     for source in sources:
         kind = source["type"]
@@ -4611,13 +4683,13 @@ def _table_fields(sources: list[Any], versions: dict[int, list[Any]]) -> Iterato
         field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
         if type_name == "timestamp":  # it must have no zone, while a contract file's may
             field["type"] = "timestamp_ntz"
-        names = [version["name"] for version in versions.get(source.get("id"), [])]
+        names = names_by_id.get(source.get("id"), [])
         older = {_column_key(name): name for name in names if _column_key(name) not in taken}
         if older:
             field["aliases"] = list(older.values())
             taken.update(older)
         if parts := _table_type_parts(kind):
-            field["fields"] = list(_table_fields(parts, versions))
+            field["fields"] = list(_table_fields(parts, names_by_id))
         if source.get("write-default") is not None:
             field["default"] = _table_default(source["write-default"], kind)
         yield field
@@ -5106,11 +5178,14 @@ class _Caster(NamedTuple):
 
     notation: _Notation
     breaches: list[_Breach]
+    is_default: bool = False  # the value is the table's own, and not a drop's
 
     def cast(self, value: Any, field: _Field, path: str) -> Any:
         kind = _field_type(field)
         if value is _ABSENT and "default" in field:
-            return _Caster(_Notation(), self.breaches).cast(field["default"], field, path)
+            return _Caster(_Notation(), self.breaches, True).cast(field["default"], field, path)
+        if self.is_default and not _is_supported_type(kind):
+            return value  # as the table spells it
         is_blank = kind != "string" and isinstance(value, str) and not value.strip()
         if value is None or value is _ABSENT or is_blank:
             if field.get("nullable") is False:
@@ -7670,7 +7745,7 @@ def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
         plan = feed.plan.for_drop(file)
         size = _median_size(parts)
         is_settled = "decimals" in plan.own_keys or feed.allows("unit", feed.hash_of(file), [file])
-        if 25 * usual <= size <= 400 * usual and not is_settled:
+        if 40 * usual <= size <= 300 * usual and not is_settled:
             seen = (
                 f"its amounts have no decimal marks and a median of {plan.money(size)}, against "
                 f"{plan.money(usual)} in the other drops"
@@ -8045,6 +8120,7 @@ class _Reconciliation(_Report):
     shop: str | None
     level: Literal["order", "shop", "total"]
     by: str | None
+    lag: int | None
     ours_cents: int
     theirs_cents: int
     delta_cents: int
@@ -8071,6 +8147,7 @@ def _reconcile(stored: _StoredRun, query: _Query) -> _Reconciliation:
         shop=query.shop,
         level="total",
         by=query.by,
+        lag=query.lag,
         ours_cents=our_cents,
         theirs_cents=0,
         delta_cents=0,
@@ -8133,7 +8210,7 @@ def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None
     if report["by"] == "amount":  # with no key, nothing more can be proved
         rules = [_on_one_side]
     differing, counted_orders = _find_differing_orders(ours, theirs, shop)
-    _explain_orders(differing, rules)
+    _explain_orders(differing, rules, shop)
     gaps = list(map(_describe_gap, differing))
     report["findings"] += journal
     report["level"] = "order"
@@ -8208,14 +8285,23 @@ class _Side:
         self.has_shops = has_shops
         self.shops = ledger.shops  # by our names for them
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
-        self.labels = ledger.ids()  # each row's key, as the answer shows it
+        self.labels = self.ids  # each row's key, as the answer shows it
         self.keyless = set() if all(self.labels) else set(_indexes_of({""}, self.labels))
-        if self.plan.fill_of(self.plan.roles["order_id"]) == "{row}":  # which no other file knows
-            places = ledger.join(lambda rows: (f"{rows.file}:{line}" for line in rows.lines))
-            self.keyless.update(compress(count(), map(eq, self.labels, places)))
+        for file, span in ledger.spans.items():
+            plan = self.plan.for_drop(file)
+            fill = plan.fill_of(plan.roles["order_id"])
+            made_up = {"{row}": rf"{re.escape(file)}:\d+", "{cells}": r"[0-9a-f]{16}-\d+"}.get(
+                fill or ""
+            )
+            if made_up:  # which no other file knows
+                is_made_up = re.compile(made_up).fullmatch
+                self.keyless.update(row for row in span if is_made_up(self.ids[row]))
         self.has_ids = not self.labels or len(self.keyless) < len(self.labels)
         self.is_grouped = False  # whether a key stands for many orders
         self.numbers: list[int] = []  # of each row's order, shared with the other side
+        self.in_transit: set[int] = (
+            set()
+        )  # the orders whose partners may lie beyond the other's days
 
     def number_orders(
         self, numbers: dict[str, int], start: int, by_shop: bool, ignores_case: bool = False
@@ -8249,17 +8335,33 @@ class _Side:
             self.our_shop_names |= our_names
             self.shops = list(map(our_names.get, self.shops, self.shops))
 
+    @cached_property
+    def days(self) -> list[int]:
+        """Of each row, or none at all if there is no column of dates."""
+        days = self.ledger.days(may_guess=True).values
+        return days if any(days) else []
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return self.ledger.ids()
+
+    @cached_property
     def unused_money_columns(self) -> list[str]:
-        used = set(map(_column_key, [*self.plan.needed, *self.plan.made]))
+        ledger = self.ledger
+        plans = _distinct(self.plan.for_drop(file) for file in ledger.spans)
+        used = [name for plan in plans for name in [*plan.needed, *plan.made]]
+        sample = range(len(ledger.fates))[:: 1 + len(ledger.fates) // 100]
         return [
             name
-            for name in self.ledger.columns
-            if _column_key(name) not in used and self._holds_money(name)
+            for name in ledger.columns
+            if not _same_column(name, used)
+            if 2 * len(ledger.money_at(name, sample).faults) <= len(sample)
         ]
 
-    def _holds_money(self, column: str) -> bool:
-        cells = self.ledger.first_cells(column, 100)
-        return 2 * len(self.plan.as_money(cells).faults) <= len(cells)
+    @cached_property
+    def labels_by_column(self) -> dict[str, list[str]]:
+        """Of the columns that the run does not sum."""
+        return {name: self.ledger.labels(name) for name in self.ledger.columns}
 
 
 def _read_their_side(query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
@@ -8398,7 +8500,7 @@ def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
 
     columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
     columns[ledger.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
-    of_money = theirs.unused_money_columns()
+    of_money = theirs.unused_money_columns
 
     def likeness_to_accounts(name: str) -> tuple[bool, int, int, bool]:
         """Accounts are so named, keep debits and credits apart, are few, and are not amounts."""
@@ -8436,9 +8538,12 @@ def _match_sides(
     findings = list(_key_by_pattern(ours, theirs, pattern)) if pattern else []
 
     if by == "amount":
-        findings.append(_match_amounts(ours, theirs))
+        findings.append(_match_amounts(ours, theirs, query.lag))
+    elif by == "date" and query.lag is not None:
+        _Calendars(ours, theirs, query.shop).match(query.lag)
     elif by is not None:
         findings += _match_keys(ours, theirs, bool(pattern), by_shop=query.shop is not None)
+        findings += _Calendars(ours, theirs, query.shop).suggest_lag() if by == "date" else []
     elif ours.has_ids and theirs.has_ids:
         findings += _match_ids(ours, theirs, bool(pattern))
 
@@ -8657,16 +8762,23 @@ def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> lis
     ]
 
 
-def _match_amounts(ours: _Side, theirs: _Side) -> Finding:
+def _match_amounts(ours: _Side, theirs: _Side, lag: int | None) -> Finding:
     ours.number_orders({}, 0, by_shop=theirs.has_shops)
     theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
-    pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
-    theirs.renumber(pairs)
-    cause = f"{_plural(len(pairs), 'pair')} inferred from equal amounts; no key proves them"
-    for side in (ours, theirs):
-        if not _likely_date_column(side.ledger):
-            cause += f". No dates were read in {side.name}, so equal amounts pair in their order"
-    return _finding("pairs_inferred", "note", cause) | {"rows": len(pairs)}
+    undated = [side.name for side in (ours, theirs) if side.labels and not side.days]
+    if lag is None:
+        pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
+        theirs.renumber(pairs)
+        size = len(pairs)
+    else:
+        for side, whose in ((ours, "our"), (theirs, "their")):
+            if not side.days or not all(compress(side.days, side.counted_mask(None))):
+                side.days = _days_by(side.ledger, whose, "--lag")  # which says what is wrong
+        size = _Deposits(ours, theirs, lag).match()
+    cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
+    for name in undated:
+        cause += f". No dates were read in {name}, so equal amounts pair in their order"
+    return _finding("pairs_inferred", "note", cause) | {"rows": size}
 
 
 def _pair_by_amount(
@@ -8675,14 +8787,13 @@ def _pair_by_amount(
     """Our number for each of their orders that has the shop and the money of one of ours."""
     if not our_rows or not their_rows:
         return {}
-    days = {side: _days_of(side.ledger) for side in (ours, theirs)}
-    are_dated = all(days.values())
+    are_dated = ours.days and theirs.days
     alike: dict[tuple[str, int], _Waiting] = defaultdict(dict)
     for side, rows in ((ours, our_rows), (theirs, their_rows)):
         orders = _group_by(side.numbers.__getitem__, side.ledger.counted(sorted(rows)))
         for number, order in reversed(orders.items()):
             shop = side.shops[order[0]] if theirs.has_shops else ""
-            day = days[side][order[0]] if are_dated else 0
+            day = side.days[order[0]] if are_dated else 0
             alike[shop, side.ledger.money(order)].setdefault((day, side.name), []).append(number)
     return dict(chain.from_iterable(map(_pair_nearest_days, alike.values())))
 
@@ -8756,6 +8867,238 @@ def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
     }
 
 
+# ---- Matching with a bank, which pays later ------------------------------------------------------
+
+_MAX_LAG_FOUND = 7
+_MAX_IN_REACH = 20  # among more, some two or three add up to anything
+
+
+class _Settlement(NamedTuple):
+    """A day of theirs that equals a run of ours, at the end of a chain of such."""
+
+    their_day: int
+    our_days: range  # as places among our days
+    score: tuple[int, int]  # of the whole chain: their days, and ours
+    before: _Settlement | None
+
+
+class _Calendars:
+    """The money of each day on both sides, where a day of theirs may settle several of ours."""
+
+    def __init__(self, ours: _Side, theirs: _Side, shop: str | None) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.our_sums = self._sum_days(ours, shop)
+        self.their_sums = self._sum_days(theirs, shop)
+
+    @staticmethod
+    def _sum_days(side: _Side, shop: str | None) -> dict[int, int]:
+        """In order. A day whose rows are all left out has 0."""
+        sums = dict.fromkeys(set(side.labels) - {""}, 0)
+        for day, cents in compress(
+            zip(side.labels, side.ledger.cents, strict=True), side.counted_mask(shop)
+        ):
+            sums[day] += cents
+        return {_day_number(day): sums[day] for day in sorted(sums)}
+
+    def pair_exactly(self, lag: int) -> dict[int, int]:
+        """Their day for each of ours that lies in a run which equals it to the cent.
+
+        The runs keep their order, and as many as can be are paired.
+        """
+        days = [day for day, cents in self.our_sums.items() if cents]
+        before = list(accumulate((self.our_sums[day] for day in days), initial=0))
+        # The best chain that leaves our days free from each place on. Later ones score more.
+        chains = [_Settlement(0, range(0), (0, 0), None)]
+        for their_day, cents in self.their_sums.items():
+            reach = range(bisect_left(days, their_day - lag), bisect_right(days, their_day))
+            starts = {}
+            longer = []
+            for place in reach if cents else ():
+                starts[before[place]] = place
+                start = starts.get(before[place + 1] - cents)
+                if start is not None:
+                    base = chains[
+                        bisect_right(chains, start, key=lambda one: one.our_days.stop) - 1
+                    ]
+                    run = range(start, place + 1)
+                    longer.append(
+                        _Settlement(
+                            their_day, run, (base.score[0] + 1, base.score[1] + len(run)), base
+                        )
+                    )
+            for settlement in longer:
+                self._insert(settlement, chains)
+
+        pairs = {}
+        link: _Settlement | None = chains[-1]
+        while link:
+            pairs.update({days[place]: link.their_day for place in link.our_days})
+            link = link.before
+        return pairs
+
+    @staticmethod
+    def _insert(chain: _Settlement, chains: list[_Settlement]) -> None:
+        """Unless one that ends no later is as good. It displaces those that end no earlier."""
+        stop = chain.our_days.stop
+        if (
+            chains[bisect_right(chains, stop, key=lambda one: one.our_days.stop) - 1].score
+            < chain.score
+        ):
+            start = bisect_left(chains, stop, key=lambda one: one.our_days.stop)
+            end = bisect_right(chains, chain.score, key=lambda one: one.score)
+            chains[start:end] = [chain]
+
+    def match(self, lag: int) -> None:
+        """Number the rows of both sides by the entries that their days are in."""
+        pairs = self.pair_exactly(lag)
+        unpaired = sorted(self.their_sums.keys() - pairs.values())
+        for day in [day for day in self.our_sums if day not in pairs]:
+            following = unpaired[bisect_left(unpaired, day) :][:1]
+            if following and following[0] - day <= lag:
+                pairs[day] = following[0]
+
+        names = {their_day: day for day, their_day in sorted(pairs.items(), reverse=True)}
+        entries: dict[tuple[str, int], int] = {}  # by the side and the day that name each
+        our_keys = {
+            day: (_OURS, names[pairs[day]] if day in pairs else day) for day in self.our_sums
+        }
+        their_keys = {
+            day: (_OURS, names[day]) if day in names else (_THEIRS, day) for day in self.their_sums
+        }
+        for side, keys in ((self.ours, our_keys), (self.theirs, their_keys)):
+            by_label = {_day_text(day): key for day, key in keys.items()}
+            by_label |= {"": (side.name, 0)} if "" in side.labels else {}
+            numbers = {
+                label: entries.setdefault(key, len(entries)) for label, key in by_label.items()
+            }
+            labels = {label: label and _day_text(day) for label, (_, day) in by_label.items()}
+            side.numbers = [numbers[label] for label in side.labels]
+            side.labels = [labels[label] for label in side.labels]
+
+        for day in self.our_sums.keys() - pairs.keys():
+            if self._reaches_beyond(day, day + lag, self.their_sums):
+                self.ours.in_transit.add(entries[our_keys[day]])
+        for day in self.their_sums.keys() - names.keys():
+            if self._reaches_beyond(day - lag, day, self.our_sums):
+                self.theirs.in_transit.add(entries[their_keys[day]])
+
+    @staticmethod
+    def _reaches_beyond(first: int, last: int, days: dict[int, int]) -> bool:
+        return bool(days) and (first < next(iter(days)) or last > next(reversed(days)))
+
+    def suggest_lag(self) -> Iterator[Finding]:
+        """The least lag that pairs as many days as any does, if that is clearly more than none."""
+        paired = [len(set(self.pair_exactly(lag).values())) for lag in range(_MAX_LAG_FOUND + 1)]
+        gain = max(paired) - paired[0]
+        if gain >= 2 and 4 * gain >= len(self.their_sums) - paired[0]:
+            arguments = ["--lag", str(paired.index(max(paired)))]
+            cause = (
+                f"they may pay later: of their {_plural(len(self.their_sums), 'day')}, "
+                f"{paired[0]:,} equal the same day of ours, and {max(paired):,} equal days of ours "
+                f"that are up to {arguments[1]} earlier; "
+                f"{_quote_command(*arguments)} pairs them so"
+            )
+            yield _finding("lag_found", "note", cause) | {"arguments": arguments}
+
+
+class _Entry(NamedTuple):
+    """An order that is to be paired by its money."""
+
+    day: int
+    number: int
+    cents: int
+
+
+class _Deposits:
+    """Pairs orders by their money, where theirs comes 0 to `lag` days after ours."""
+
+    def __init__(self, ours: _Side, theirs: _Side, lag: int) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.lag = lag
+        self.joined: dict[int, int] = {}  # the number that an order takes
+        self.pairs = 0
+
+    def match(self) -> int:
+        """Returns the number of pairs."""
+        their_entries = self._entries(self.theirs)
+        sets = []
+        for shop, ours in self._entries(self.ours).items():
+            ours, theirs = self._pair_equals(ours, their_entries.get(shop, []))
+            sets += [(one, self._in_reach(ours, one.day - self.lag)) for one in theirs]
+            sets += [(one, self._in_reach(theirs, one.day)) for one in ours]
+        self._pair_sets([(one, others) for one, others in sets if len(others) > 1])
+        self.ours.renumber(self.joined)
+        self.theirs.renumber(self.joined)
+        return self.pairs
+
+    def _entries(self, side: _Side) -> dict[str, list[_Entry]]:
+        """By shop, and in the order of their days."""
+        entries = defaultdict(list)
+        for number, rows in _group_by(side.numbers.__getitem__, side.ledger.counted()).items():
+            shop = side.shops[rows[0]] if self.theirs.has_shops else ""
+            entries[shop].append(_Entry(side.days[rows[0]], number, side.ledger.money(rows)))
+        return {shop: sorted(own) for shop, own in entries.items()}
+
+    def _pair_equals(
+        self, ours: list[_Entry], theirs: list[_Entry]
+    ) -> tuple[list[_Entry], list[_Entry]]:
+        """Each of theirs takes the oldest of ours in reach. Returns those that are left."""
+        waiting = _group_by(attrgetter("cents"), reversed(ours))
+        for their in theirs:
+            alike = waiting.get(their.cents, [])
+            while alike and alike[-1].day < their.day - self.lag:
+                alike.pop()
+            if alike and alike[-1].day <= their.day:
+                self._join([alike.pop(), their])
+        return self._unpaired(ours), self._unpaired(theirs)
+
+    def _unpaired(self, entries: list[_Entry]) -> list[_Entry]:
+        return [entry for entry in entries if entry.cents and entry.number not in self.joined]
+
+    def _join(self, entries: Sequence[_Entry]) -> None:
+        self.pairs += 1
+        for entry in entries:
+            self.joined[entry.number] = entries[0].number
+
+    def _in_reach(self, entries: list[_Entry], first_day: int) -> list[_Entry]:
+        start = bisect_left(entries, (first_day,))
+        stop = bisect_left(entries, (first_day + self.lag + 1,))
+        return entries[start:stop] if stop - start <= _MAX_IN_REACH else []
+
+    def _pair_sets(self, searches: list[tuple[_Entry, list[_Entry]]]) -> None:
+        """One with two or three, where no other set fits it and no other wants any of them."""
+        found = [(one, *self._only_set(one.cents, others)) for one, others in searches]
+        found = [entries for entries in found if len(entries) > 1]
+        # Amounts that are a cent or two off show how often a set fits by chance.
+        step = 1 + len(searches) // 200
+        decoys = product(searches[::step], (-2, -1, 1, 2))
+        by_chance = (
+            step
+            * sum(bool(self._only_set(one.cents + off, others)) for (one, others), off in decoys)
+            / 4
+        )
+        if by_chance >= 1 and len(found) < 3 * by_chance:
+            return
+        wanted = Counter(entry for entries in found for entry in entries)
+        for entries in found:
+            if all(wanted[entry] == 1 for entry in entries):
+                self._join(entries)
+
+    @staticmethod
+    def _only_set(cents: int, entries: list[_Entry]) -> tuple[_Entry, ...]:
+        by_cents = _group_by(attrgetter("cents"), entries)
+        sets: list[tuple[_Entry, ...]] = []
+        for one, other in combinations(entries, 2):
+            rest = cents - one.cents - other.cents
+            if not rest:
+                sets.append((one, other))
+            elif rest in by_cents:
+                sets += [(one, other, third) for third in by_cents[rest] if third > other]
+        return sets[0] if len(sets) == 1 else ()
+
+
 # ---- The orders that differ ----------------------------------------------------------------------
 
 
@@ -8771,23 +9114,53 @@ class _Half:
         self.rows = rows
         self.counted = ledger.counted(rows)
         self.cents = ledger.money(self.counted)
-        self.asked = [row for row in self.counted if shop in (None, side.shops[row])]
-        self.asked_cents = ledger.money(self.asked)
+        self.uncounted = [row for row in rows if ledger.fates[row] != _COUNTED]
+        self.asked = self.counted
+        self.asked_cents = self.cents
+        if shop is not None:
+            self.asked = [row for row in self.counted if side.shops[row] == shop]
+            self.asked_cents = ledger.money(self.asked)
 
     def describe(self) -> list[_Row]:
-        rejected_last = sorted(self.rows, key=lambda row: self.ledger.fates[row] == _REJECTED)
-        rows = map(self.ledger.row, rejected_last)
-        return [row if self.side.has_shops else row | {"shop": None} for row in rows]
+        rejected = self.with_fates(_REJECTED)
+        rows = (
+            [row for row in self.rows if self.ledger.fates[row] != _REJECTED]
+            if rejected
+            else self.rows
+        )
+        described = [self.ledger.row(row) for row in rows + rejected]
+        for row in [] if self.side.has_shops else described:
+            row["shop"] = None
+        return described
 
     def with_fates(self, *fates: int) -> list[int]:
-        return [row for row in self.rows if self.ledger.fates[row] in fates]
+        rows = self.rows if _COUNTED in fates else self.uncounted
+        return [row for row in rows if self.ledger.fates[row] in fates]
+
+    def is_in_transit(self) -> bool:
+        return bool(self.rows) and self.side.numbers[self.rows[0]] in self.side.in_transit
 
     def content(self, row: int) -> tuple[Any, ...]:
         """Equal for a row and its copy, but not for rows of two orders that share a key."""
         side, ledger = self.side, self.ledger
         has_own_ids = side.name == _OURS or (side.is_grouped and side.has_ids)
-        order_id = ledger.id_at(row) if has_own_ids else ""
-        return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], ledger.key_at(row)
+        order_id = side.ids[row] if has_own_ids else ""
+        key = ledger.key_at(row) if side.plan.keys else ""
+        return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], key
+
+    def copies(self) -> list[int]:
+        """The counted rows that equal an earlier one."""
+        by_cents = Counter(map(self.ledger.cents.__getitem__, self.counted))
+        rows = [row for row in self.counted if by_cents[self.ledger.cents[row]] > 1]
+        return [row for alike in _group_by(self.content, rows).values() for row in alike[1:]]
+
+    def split_by_each_column(self) -> Iterator[tuple[str, str, list[int]]]:
+        """Each column and value with its counted rows, where these are only some of them."""
+        for name, labels in self.side.labels_by_column.items() if len(self.counted) > 1 else ():
+            groups = _group_by(labels.__getitem__, self.counted)
+            if 1 < len(groups) <= _MAX_LABELS:
+                for value, rows in groups.items():
+                    yield name, value, rows
 
     def part(self, cause: str, cents: int, rows: list[int], detail: str | None = None) -> _Part:
         """`cents` is how much more this side counts for that reason."""
@@ -8872,14 +9245,15 @@ class _Part(NamedTuple):
 _Rule = Callable[[_Order], Iterator[_Part]]
 
 
-def _explain_orders(orders: list[_Order], rules: list[_Rule]) -> None:
+def _explain_orders(orders: list[_Order], rules: list[_Rule], shop: str | None) -> None:
     """Give each order its parts."""
     for order in orders:
         order.consider(part for rule in rules for part in rule(order))
-    for find_pattern in (_by_column, _by_rate, _by_value):
+    for find_pattern in (_by_column, _by_rate):
         while pattern := find_pattern([order for order in orders if not order.parts]):
             for order, part in pattern:
                 order.consider([part])
+    _Values(orders, shop).explain()
     for order in orders:
         order.parts = order.parts or _find_only_pair(order) or [_Part("amount", order.gap)]
 
@@ -8946,7 +9320,12 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
     """What this side's money would change by, if superseded rows counted as well or instead."""
     ledger = half.ledger
     superseded = half.with_fates(_SUPERSEDED)
-    in_drops = {(ledger.files[row], half.content(row)) for row in half.rows}
+    if not superseded:
+        return
+    amounts = {ledger.cents[row] for row in superseded}
+    in_drops = {
+        (ledger.files[row], half.content(row)) for row in half.rows if ledger.cents[row] in amounts
+    }
 
     def is_mere_copy(row: int) -> bool:
         winners_file = ledger.files[ledger.winner_of[row]]
@@ -8976,12 +9355,15 @@ def _without_id(order: _Order) -> Iterator[_Part]:
             yield _Part("amount", order.gap, "it has no id")
 
 
+def _in_transit(order: _Order) -> Iterator[_Part]:
+    if any(half.is_in_transit() for half in order.halves):
+        yield _Part("in_transit", order.gap)
+
+
 def _repeated(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
         if len(half.counted) > 1:
-            copies = [
-                row for rows in _group_by(half.content, half.counted).values() for row in rows[1:]
-            ]
+            copies = half.copies()
             yield half.part("repeated", half.ledger.money(copies), copies)
 
 
@@ -9001,11 +9383,10 @@ _DEDUCTION = r"""(?x)
 
 def _are_called_deductions(half: _Half, rows: list[int]) -> bool:
     """In cells that not all rows of the order share, as they do a customer's name."""
-    words = dict.fromkeys(half.counted, "")
-    for detail, some in _split_by_each_column(half.ledger, half.counted):
-        for row in some:
-            words[row] += f" {detail.partition('=')[2]}"
-    return all(re.match(_DEDUCTION, _fold(words[row]).replace("_", " ")) for row in rows)
+    columns = half.side.labels_by_column.values()
+    telling = [labels for labels in columns if len({labels[row] for row in half.counted}) > 1]
+    texts = (" ".join(labels[row][:200] for labels in telling) for row in rows)
+    return all(re.match(_DEDUCTION, _fold(text).replace("_", " ")) for text in texts)
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
@@ -9023,13 +9404,14 @@ _ORDER_RULES: list[_Rule] = [
     _other_shop,
     _without_id,
     _left_out,
+    _in_transit,
     _on_one_side,
     _repeated,
     _refund,
     _misread,
 ]
 
-# The next three could fit one order by chance. So each returns only the offers of the cause that
+# The others could fit one order by chance. So each gives only the offers of the cause that
 # fits the most of these orders, if that is enough of them.
 _Offers = list[tuple[_Order, _Part]]
 
@@ -9047,12 +9429,91 @@ def _by_column(orders: list[_Order]) -> _Offers:
     for halves in zip(*(order.halves for order in orders), strict=True):
         side = halves[0].side
         rows = [row for half in halves for row in half.counted]
-        for name in side.unused_money_columns():
-            values = iter(side.plan.as_money(side.ledger.cells_at(name, rows)).values)
-            for order, half in zip(orders, halves, strict=True):
-                cents = sum(islice(values, len(half.counted)))
-                offers[name] += [(order, _Part("column", part, name)) for part in (cents, -cents)]
+        columns = {}
+        for name in side.unused_money_columns:
+            values = iter(side.ledger.money_at(name, rows).values)
+            columns[name] = [sum(islice(values, len(half.counted))) for half in halves]
+        several = _ColumnSets(columns, [order.gap for order in orders]).find()
+        for names in [[name] for name in columns] + ([several] if several else []):
+            detail = " + ".join(names)
+            sums = map(sum, zip(*(columns[name] for name in names), strict=True))
+            for order, cents in zip(orders, sums, strict=True):
+                offers[detail] += [
+                    (order, _Part("column", part, detail)) for part in (cents, -cents)
+                ]
     return _best_pattern(offers, len(orders) / 10)
+
+
+_MAX_COLUMNS_IN_SET = 20
+_ORDERS_TRIED = 30
+
+
+class _ColumnSets:
+    """Seeks several columns whose sum is the gap of many orders, as a marketplace's fees are.
+
+    A set is a number with one bit for each column. One order shows only what becomes of the
+    columns in which it has more than 0, so a set is put together from what several orders show.
+    """
+
+    def __init__(self, columns: dict[str, list[int]], gaps: list[int]) -> None:
+        self.names = [name for name in columns if any(columns[name])][:_MAX_COLUMNS_IN_SET]
+        self.orders = list(zip(*(columns[name] for name in self.names), strict=True))
+        self.gaps = gaps
+
+    def find(self) -> list[str]:
+        """None unless they fit a fifth of the orders, and twice as many as a set does by chance."""
+        from math import gcd
+
+        if len(self.names) < 2:
+            return []
+        searches = [(*self._search([sign * gap for gap in self.gaps]), sign) for sign in (1, -1)]
+        fitting, chosen, sign = max(searches)
+        if fitting < max(_MIN_ORDERS_FOR_PATTERN, len(self.gaps) / 5) or chosen.bit_count() < 2:
+            return []
+        step = gcd(*self.gaps, *chain(*self.orders[:100]))
+        by_chance, _ = self._search([sign * gap + step for gap in self.gaps])
+        if fitting <= 2 * by_chance and by_chance > 1:
+            return []
+        return [name for bit, name in enumerate(self.names) if chosen >> bit & 1]
+
+    def _search(self, gaps: list[int]) -> tuple[int, int]:
+        """How many orders the best set fits, and that set."""
+        chosen = 0
+        unfit = list(range(len(gaps)))
+        judges = unfit[:: 1 + len(unfit) // 200]
+        for _ in range(3):  # each round looks at orders that the set so far does not fit
+            sample = unfit[:: 1 + len(unfit) // _ORDERS_TRIED]
+            judges = _distinct(judges + sample)
+            best = len(self._fitting(chosen, judges, gaps))
+            for order in sample:
+                for other in self._amendments(chosen, order, gaps):
+                    fitting = len(self._fitting(other, judges, gaps))
+                    if (fitting, -other.bit_count()) > (best, -chosen.bit_count()):
+                        chosen, best = other, fitting
+            unfit = sorted(set(range(len(gaps))) - self._fitting(chosen, range(len(gaps)), gaps))
+        return len(gaps) - len(unfit), chosen
+
+    def _fitting(self, chosen: int, orders: Iterable[int], gaps: list[int]) -> set[int]:
+        bits = [chosen >> bit & 1 for bit in range(len(self.names))]
+        return {order for order in orders if sum(compress(self.orders[order], bits)) == gaps[order]}
+
+    def _amendments(self, chosen: int, order: int, gaps: list[int]) -> list[int]:
+        """The sets that fit this order. The sums of each half of its columns meet in the middle."""
+        figures = [(1 << bit, cents) for bit, cents in enumerate(self.orders[order]) if cents]
+        unseen = chosen & ~sum(bit for bit, _ in figures)
+        halves = []
+        for half in (figures[::2], figures[1::2]):
+            sums = [(0, 0)]
+            for bit, cents in half:
+                sums += [(total + cents, bits | bit) for total, bits in sums]
+            halves.append(sums)
+        by_sum = _group_by(itemgetter(0), halves[0])
+        sets = (
+            unseen | bits | more
+            for total, bits in halves[1]
+            for _, more in by_sum.get(gaps[order] - total, ())
+        )
+        return list(islice(sets, 300))
 
 
 def _by_rate(orders: list[_Order]) -> _Offers:
@@ -9092,25 +9553,58 @@ def _prove_a_rate(bases: dict[_Order, int]) -> bool:
     return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
 
 
-def _by_value(orders: list[_Order]) -> _Offers:
-    offers = defaultdict(list)
-    for order in orders:
-        for half in order.halves:
-            for detail, rows in _split_by_each_column(half.ledger, half.counted):
-                offers[detail].append(
-                    (order, half.part("value", half.ledger.money(rows), rows, detail))
-                )
-    return _best_pattern(offers, 0)
+class _Values:
+    """Seeks a value, such as kind=postage, whose rows on one side are the gap of several orders.
 
+    It outranks `repeated`, for a declined try beside its payment is no double booking.
+    """
 
-def _split_by_each_column(ledger: _Ledger, rows: list[int]) -> Iterator[tuple[str, list[int]]]:
-    """Such as "kind=postage" and its rows, where these are only some of the rows."""
-    if len(rows) > 1:
-        for name in ledger.columns:
-            cells = dict(zip(rows, _clean_texts(ledger.cells_at(name, rows)), strict=True))
-            for value, some in _group_by(cells.get, rows).items():
-                if some != rows:
-                    yield f"{name}={value}", some
+    def __init__(self, orders: list[_Order], shop: str | None) -> None:
+        self.differing = orders
+        self.shop = shop
+        self.open = {
+            order for order in orders if not order.parts or order.parts[0].cause == "repeated"
+        }
+        self.offers: dict[tuple[_Side, str, str], _Offers] = defaultdict(list)
+        self.in_agreeing_orders = cache(self._find_in_agreeing_orders)
+
+    def explain(self) -> None:
+        for order in [order for order in self.differing if order in self.open]:
+            for half in order.halves:
+                for column, value, rows in half.split_by_each_column():
+                    part = half.part("value", half.ledger.money(rows), rows, f"{column}={value}")
+                    self.offers[half.side, column, value].append((order, part))
+
+        # Of two that fit as many, one that says "no sale" comes first.
+        worth = {key: (self._fitting(key), self._says_no_sale(key)) for key in self.offers}
+        for key in sorted(self.offers, key=worth.__getitem__, reverse=True):
+            side, column, value = key
+            fewest = 1 if self._says_no_sale(key) else _MIN_ORDERS_FOR_PATTERN
+            if self._fitting(key) >= fewest and value not in self.in_agreeing_orders(side, column):
+                for order, part in self.offers[key]:
+                    if order in self.open:
+                        order.consider([part])
+                    if order.parts == [part]:
+                        self.open.remove(order)
+
+    def _fitting(self, key: tuple[_Side, str, str]) -> int:
+        return sum(
+            order in self.open and part.cents == order.gap for order, part in self.offers[key]
+        )
+
+    @staticmethod
+    def _says_no_sale(key: tuple[_Side, str, str]) -> bool:
+        _, column, value = key
+        return _what_it_says(column, value) == "unsold"
+
+    def _find_in_agreeing_orders(self, side: _Side, column: str) -> set[str]:
+        """The values of its rows that have money, and that both sides count."""
+        agrees = side.counted_mask(self.shop)
+        for order in self.differing:
+            for row in (order.ours if side.name == _OURS else order.theirs).counted:
+                agrees[row] = False
+        rows = zip(side.labels_by_column[column], side.ledger.cents, strict=True)
+        return {label for label, cents in compress(rows, agrees) if cents}
 
 
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
@@ -9151,29 +9645,12 @@ def _groupings(side: _Side) -> Iterator[_Grouping]:
     yield _Grouping("drop", None, ledger.files)
     if side.has_shops:
         yield _Grouping("value", side.plan.roles["shop"], side.shops)
-    date_column = _likely_date_column(ledger)
+    if side.days:
+        yield _Grouping("day", None, _day_texts(side.days))
+    date_columns = [ledger.date_column(rows, may_guess=True) for rows in ledger.parts]
     for name in ledger.columns:
-        if name == date_column:
-            yield _Grouping("day", None, _day_texts(_days_of(ledger)))
-        else:
+        if name not in date_columns:
             yield _Grouping("value", name, ledger.labels(name))
-
-
-def _days_of(ledger: _Ledger) -> list[int]:
-    """None at all if there is no column of dates."""
-    column = _likely_date_column(ledger)
-    return _parse_days(ledger.cells(column), ledger.plan.calendar).values if column else []
-
-
-def _likely_date_column(ledger: _Ledger) -> str | None:
-    """The one with that role or, failing that, the first that starts with a date."""
-    wanted = _column_key(ledger.plan.params["columns"]["date"])
-    for name in sorted(ledger.columns, key=lambda name: _column_key(name) != wanted):
-        start = ledger.first_cells(name, 1)
-        is_number = "".join(start).isdigit() and _column_key(name) != wanted
-        if start and not is_number and not _parse_days(start, ledger.plan.calendar).faults:
-            return name
-    return None
 
 
 def _leads_for_lone_orders(side: _Side, orders: list[_Order], shop: str | None) -> list[_Lead]:
@@ -9220,10 +9697,10 @@ def _leads_from_totals(ours: _Side, report: _Reconciliation) -> list[_Lead]:
     leads: list[_Lead] = []
     for grouping in chain([fates], _groupings(ours), [_Grouping("order", None, ledger.ids())]):
         leads += _groups_that_equal(gaps, ledger, grouping, ledger.cents)
-    for name in ours.unused_money_columns():
+    for name in ours.unused_money_columns:
         whole = _Grouping("column", name, [None] * len(ledger.fates))
         leads += _groups_that_equal(
-            gaps, ledger, whole, ours.plan.as_money(ledger.cells(name)).values
+            gaps, ledger, whole, ledger.money_at(name, range(len(ledger.fates))).values
         )
     for shop, gap in gaps.items():
         cents = _money_of(shop, ledger.amounts())
@@ -9423,28 +9900,35 @@ def _check_shop_exists(shop: str | None, shops: set[str]) -> None:
 def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
     """What --by takes from each row: a column's cell, or the day."""
     columns = ledger.plan.params["columns"]
-    if by == "order_id" or _column_key(by) == _column_key(columns["order_id"]):
+    if by == "order_id" or _same_column(by, [columns["order_id"]]):
         return ledger.ids()
-    names = [columns["date"], by] if by == "date" else [by, columns.get(by, "")]
-    column = next(filter(ledger.has_column, names), None)
-    if column is None:
-        remedy = "; --column date=NAME names one" if by == "date" else ""
-        found = _quote_list(_distinct([*ledger.plan.required, *ledger.columns]), 80)
-        raise _usage_error(
-            f"--by {by}: {whose} drops have no such column{remedy}. They have {found}"
-        )
-    if by != "date":
-        return ledger.labels(column)
-    cells = ledger.cells(column)
-    days = _parse_days(cells, ledger.plan.calendar)
+    if by == "date":
+        return _day_texts(_days_by(ledger, whose, "--by date"))
+    if ledger.plan.sources and _same_column(by, ["shop", columns["shop"]]):
+        return ledger.shops  # under whichever heading each source has them
+    for name in [by, columns.get(by, "")]:
+        if ledger.has_column(name):
+            return ledger.labels(name)
+    raise _no_such_column(f"--by {by}", ledger, whose)
+
+
+def _days_by(ledger: _Ledger, whose: str, flag: str) -> list[int]:
+    days = ledger.days()
+    if ledger.fates and not days.values:
+        raise _no_such_column(flag, ledger, whose, "; --column date=NAME names one")
     for row in ledger.counted(days.faults):
-        place = ledger.row(row)
-        cause = f"--by date: {column} {_quote(cells[row])} {days.faults[row]}"
+        is_blank = days.faults[row] == _IS_BLANK
+        cause = f"{flag}: {'its date ' if is_blank else ''}{days.faults[row]}"
         if whose != "their":
             cause += ". An output is read under its recorded options, so others take a new run"
-        if whose != "the" or cells[row].strip():  # a blank is a group, but can match no day
-            raise _cannot_run("usage", cause, place["file"], place["line"])
-    return _day_texts(days.values)
+        if whose != "the" or not is_blank:  # a blank is a group, but can match no day
+            raise _cannot_run("usage", cause, ledger.file_at(row), ledger.line_at(row))
+    return days.values
+
+
+def _no_such_column(flag: str, ledger: _Ledger, whose: str, remedy: str = "") -> LineageError:
+    found = _quote_list(_distinct([*ledger.plan.required, *ledger.columns]), 80)
+    return _usage_error(f"{flag}: {whose} drops have no such column{remedy}. They have {found}")
 
 
 # ---- From a difference between two runs to its causes --------------------------------------------
@@ -10970,7 +11454,9 @@ class _Attempt:
 
     def __init__(self, paths: list[str], flags: dict[str, Any], keywords: dict[str, Any]) -> None:
         self.paths = paths
-        self.flags = {key: value for key, value in flags.items() if value not in (None, False)}
+        self.flags = {
+            key: value for key, value in flags.items() if value is not None and value is not False
+        }
         self.keywords = keywords  # those that say how to read the drops
         self.options: _Options | None = None
         self.batch: _Batch | None = None
@@ -14335,6 +14821,7 @@ _PLAIN_WORDS = {
     "also excluded": "also left out by a rule",
     "other_shop": "Booked under another shop",
     "their_left_out": "Left out on their side",
+    "in_transit": "In transit at the cut-off",
     "only_ours": "Only in our files",
     "only_theirs": "Only in their files",
     "repeated": "Twice on one side",
@@ -14343,6 +14830,7 @@ _PLAIN_WORDS = {
     "scale": "Decimal point moved",
     "rounding": "Rounding",
     "column": "Equal to a column",
+    "columns": "Equal to several columns together",
     "rate": "A fixed rate",
     "value": "Rows of one kind",
     "unexplained": "Unexplained",
@@ -14622,6 +15110,13 @@ def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator
     yield [answer, _what_was_compared(report, noun, words)]
     steps = sorted(_cause_steps(orders, noun, words), key=lambda step: -abs(step.cents))
     yield _Bridge(ours, steps or whole_gap, theirs)
+    if words.is_page:  # where a long remark is cut short
+        sums = [step["detail"] for step in report["bridge"] if step["cause"] == "column"]
+        yield [
+            f"The columns that together equal the difference: {names}."
+            for names in sums
+            if " + " in str(names)
+        ]
     if orders:
         yield _Heading("The largest of each cause")
         groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
@@ -14660,6 +15155,13 @@ def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> s
         return f"Only the {report['level']}s could be compared, and not the orders."
     agreed = report["agreed"]
     inferred = " The pairs are inferred from equal amounts." if report["by"] == "amount" else ""
+    if report["lag"] is not None:
+        settled = "one or more of our days" if report["by"] == "date" else "up to three sales"
+        inferred += f" A deposit may settle {settled}, up to {_plural(report['lag'], 'day')} later."
+    if any(step["cause"] == "in_transit" for step in report["bridge"]):
+        inferred += (
+            " What is in transit may be booked before or after the days that the other side covers."
+        )
     return (
         f"{noun.title()}s that differ: {len(report['orders']):,}. {noun.title()}s that agree: "
         f"{agreed['orders']:,}, with {words.money(agreed['amount_cents'])}.{inferred}"
@@ -14671,6 +15173,8 @@ def _cause_steps(orders: list[_OrderGap], noun: str, words: _Wording) -> Iterato
     for (cause, detail), parts in _booked_parts(orders).items():
         if cause not in ("column", "value"):  # whose detail is the user's text
             detail = words.term(detail or "", is_ours=False)
+        elif cause == "column" and " + " in str(detail) and words.is_page:
+            cause = "columns"
         remark = f" ({detail})" if detail else ""
         amounts = map(itemgetter("amount_cents"), parts)
         for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
@@ -15253,9 +15757,9 @@ any order or shop differs, and 2 if OTHER cannot be read. For a folder of kept r
     a computed amount. A rejected row has no qty and adds no money.
   --by: groups (column, value, rows, amount_cents).
   --against: old, new, delta_cents, causes, shops, orders (order_id, delta_cents, before, after).
-  --reconcile, --expect: level (order, shop or total), by, ours_cents, theirs_cents, delta_cents
-    (ours minus theirs), agreed, other, bridge (cause, detail, orders, delta_cents), orders
-    (order_id, cause, detail, delta_cents, parts, ours, theirs), shops, leads.
+  --reconcile, --expect: level (order, shop or total), by, lag, ours_cents, theirs_cents,
+    delta_cents (ours minus theirs), agreed, other, bridge (cause, detail, orders, delta_cents),
+    orders (order_id, cause, detail, delta_cents, parts, ours, theirs), shops, leads.
   A folder: runs (run_id, kept_at, output, amount_cents, inputs, changed), refused (kept_at, kinds,
     inputs, command).""",
     ),
@@ -15280,9 +15784,10 @@ A question is a stop that has answers (meaning, arguments, amount_cents)."""
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
     gc.freeze()  # also at exit, where it would go through the whole module once more
-    words = _protect_values(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
         report, exit_code = _perform(words)
+        words = _protect_values(words)  # so that a shop called --json is no flag
         is_quiet = "--quiet" in words or _is_quiet_by_file(words)
         findings = report["findings"]
         if is_quiet:
@@ -15301,13 +15806,9 @@ def _main(argv: Sequence[str] | None = None) -> int:
 def _perform(words: list[str]) -> tuple[_Json, int]:
     """A command's report, and the exit code."""
     try:
-        arguments = vars(_make_parser(words).parse_args(words))
-        command = _COMMANDS[arguments.pop("command")]
-        subject = arguments.pop("subject")
-        arguments.pop("json", None)
-        keywords = {key: _parse_words(key, given) for key, given in arguments.items()}
+        name, subject, keywords = _parse_command(words)
         with _progress_line(), _Patience.limited():
-            report = command.function(subject, **keywords)
+            report = _COMMANDS[name].function(subject, **keywords)
         return report, 0 if report["ok"] else 1
     except LineageError as error:
         failure = error
@@ -15319,6 +15820,14 @@ def _perform(words: list[str]) -> tuple[_Json, int]:
         cause = f"lineage.py has a bug; please report this: {error!r}"
         failure = _cannot_run("internal_error", cause)
     return _Report(ok=False, findings=failure.findings), failure.exit_code
+
+
+def _parse_command(words: list[str]) -> tuple[str, Any, dict[str, Any]]:
+    """The command's name, its path or paths, and the keywords for its function."""
+    arguments = vars(_make_parser(words).parse_args(_protect_values(words)))
+    name, subject = arguments.pop("command"), arguments.pop("subject")
+    arguments.pop("json", None)
+    return name, subject, {key: _parse_words(key, given) for key, given in arguments.items()}
 
 
 def _is_quiet_by_file(words: list[str]) -> bool:

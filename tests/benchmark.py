@@ -1,7 +1,8 @@
 """Time lineage.py against DuckDB and Polars, and against itself. Linux only.
 
     python -m pip install ".[benchmark]"
-    python tests/benchmark.py [--rounds N] [--only shapes,forms,reconcile,growth,history]
+    python tests/benchmark.py [--rounds N] [--only shapes,forms,asking,reconcile,growth,history]
+                              [--before OTHER_LINEAGE_PY]
 
 Each figure is a whole process, start-up included. The contestants of a comparison take turns, and a
 ratio is the median of the rounds' ratios, so that a slow moment of the machine weighs on both
@@ -28,21 +29,27 @@ SCRIPT = Path(__file__).resolve().parent.parent / "lineage.py"
 DAY = 30_000
 HEADER = ["order_id", "shop", "qty", "amount", "status", "order_date"]
 TITLES = ['"Mug, 12"" tall"', '"Kettle, steel, 1.7 l"', "Tea towel", '"Print, ""Harbor"" (A3)"']
+STATUSES = ["paid", "shipped", "paid", "failed", "delivered", "paid", "shipped"]
+MAPPED = ["order_id=Ref", "shop=Store", "qty=Units", "amount=Paid"]
+MAPPED = [word for pair in MAPPED for word in ("--column", pair)]
+ANSWERS = ["--duplicates", "last", "--min-qty", "1", "--exclude", "status=failed"]
 # No row is a refund or void, so the totals are those of the plain run.
 FORMULAS = ["--let", 'amount = -amount if status == "refund" else amount']
 FORMULAS += ["--where", 'status != "void"']
 
-# ---- Seeded drops: six columns, 200 shops, and 1% of rows that correct an order of earlier days
+# ---- Seeded drops: six columns, 200 shops, and 1% of rows that correct an earlier qty and amount
 
 
 def day_of_orders(rng, day):
     earlier = range(max(day - 3, 0) * DAY, day * DAY)
     corrected = iter(rng.sample(earlier, DAY // 100) if day else ())
-    date = time.strftime("%Y-%m-%d", time.gmtime(1_767_225_600 + 86_400 * day))
+    dates = [
+        time.strftime("%Y-%m-%d", time.gmtime(1_767_225_600 + 86_400 * n)) for n in range(day + 1)
+    ]
     for number in range(day * DAY, (day + 1) * DAY):
         order = next(corrected, number) if number % 100 == 0 else number
-        shop = f"shop-{rng.randrange(200):03}"
-        yield order, shop, rng.randrange(10), rng.randrange(100, 300_000), date
+        shop = f"shop-{scrambled(order, 10**9 + 7) % 200:03}"
+        yield order, shop, rng.randrange(10), rng.randrange(100, 300_000), dates[order // DAY]
 
 
 def scrambled(order, modulus):
@@ -64,6 +71,11 @@ def export_cells(order, shop, qty, cents, date):
     return [f"702-{digits[:7]}-{digits[7:]}", shop, str(qty), amount, TITLES[order % 4], date]
 
 
+def status_cells(order, *rest):
+    *cells, _, date = plain_cells(order, *rest)
+    return [*cells, STATUSES[order % len(STATUSES)], date]
+
+
 def timestamp_cells(order, *rest):
     *cells, date = plain_cells(order, *rest)
     second = scrambled(order, 86_399)
@@ -72,6 +84,10 @@ def timestamp_cells(order, *rest):
 
 def as_csv(rows):
     return ".csv", "".join(",".join(row) + "\n" for row in [HEADER, *rows]).encode()
+
+
+def under_other_names(rows):
+    return ".csv", as_csv(rows)[1].replace(b"order_id,shop,qty,amount", b"Ref,Store,Units,Paid", 1)
 
 
 def as_gzip(rows):
@@ -187,7 +203,8 @@ def run(drops, *flags):
 
 def stdout_of(command):
     done = subprocess.run(command, capture_output=True)
-    assert done.returncode == 0 or "--reconcile" in command, done.stderr.decode()
+    is_answer = "--reconcile" in command or b"Nothing was written" in done.stderr
+    assert done.returncode == 0 or is_answer, done.stderr.decode()
     return done.stdout
 
 
@@ -216,14 +233,50 @@ def peak_mib(command):
 
 def compare(title, commands, bases, rounds):
     """Print each command's time and memory, and its ratio to the fastest of the bases."""
-    memory = {name: peak_mib(command) for name, command in commands.items()}  # warms the cache too
-    turns = [{name: seconds(command) for name, command in commands.items()} for _ in range(rounds)]
+    earlier = {}
+    contestants = {}
+    memory = {}
+    for name, command in commands.items():
+        contestants[name], memory[name] = command, peak_mib(command)  # which warms the cache too
+        if as_before(command):
+            earlier[name] = contestants[name, "before"] = as_before(command)
+            memory[name, "before"] = peak_mib(earlier[name])
+    turns = [{name: seconds(words) for name, words in contestants.items()} for _ in range(rounds)]
     medians = {name: statistics.median(turn[name] for turn in turns) for name in commands}
     base = min(bases, key=medians.get)
     print(f"\n{title}: seconds, peak MiB, this / {base}")
     for name in commands:
         ratio = statistics.median(turn[name] / turn[base] for turn in turns)
-        print(f"  {name:22}{medians[name]:8.3f}{memory[name]:7}{ratio:7.2f}", flush=True)
+        line = f"  {name:22}{medians[name]:8.3f}{memory[name]:7}{ratio:7.2f}"
+        if name in earlier:
+            gain = statistics.median(turn[name] / turn[name, "before"] for turn in turns)
+            line += (
+                f"    before: time x{gain:.2f}, memory x{memory[name] / memory[name, 'before']:.2f}"
+            )
+        print(line, flush=True)
+
+
+def as_before(command):
+    """The same call of the module under before/, on files of its own. None for a peer's."""
+    words = list(map(str, command))
+    if (
+        not os.path.isdir("before")
+        or "--lag" in words
+        or not {"run", "trace", "verify"} & set(words[:4])
+    ):
+        return None
+    if words[1] == "-c":
+        words[2] = f"import sys; sys.path.insert(0, 'before'); {words[2]}"
+    else:
+        words[1] = "before/lineage.py"
+    if "--out" in words:
+        words[words.index("--out") + 1] = "before/" + words[words.index("--out") + 1]
+    else:  # it reads an output, which only its own code is sure to accept
+        output = next((word for word in words if word.endswith(".csv")), None)
+        if not output or not os.path.exists(f"before/{output}"):
+            return None
+        words[words.index(output)] = f"before/{output}"
+    return words
 
 
 def race(title, drops, rounds, *flags):
@@ -245,7 +298,13 @@ def shapes(rounds):
     race("A quarter", write_drops("quarter", 90), rounds)
     race("A quarter with hex ids", write_drops("hex", 90, hex_cells), rounds)
     race("A quarter as an export", write_drops("export", 90, export_cells), rounds, *dollars)
-    race("A quarter with hex ids, as one file", as_one_file(Path("hex")), rounds)
+    race(
+        "A quarter with hex ids, as one file",
+        as_one_file(Path("hex")),
+        rounds,
+        "--duplicates",
+        "last",
+    )
 
 
 def forms(rounds):
@@ -270,6 +329,20 @@ def forms(rounds):
         assert same, f"{name} has other totals"
 
 
+def asking(rounds):
+    """An export with other headings and a status. Unanswered, it raises three questions."""
+    drops = write_drops("mapped", 90, status_cells, under_other_names)
+    answered = script(*run(drops, *MAPPED, *ANSWERS))
+    compare("A quarter with mapped columns", {"answered": answered}, ["answered"], rounds)
+    unanswered = script("run", drops, *MAPPED)
+    compare("Its questions", {"answered": answered, "asking": unanswered}, ["answered"], rounds)
+
+
+def prepare(*words):
+    for command in filter(None, [script(*words), as_before(script(*words))]):
+        stdout_of(command)
+
+
 def write_ledger(days, name="ledger.csv"):
     """The counted orders. Of every 300, one is left out, one doubled and one changed."""
     rng = random.Random(1)
@@ -286,7 +359,7 @@ def reconcile(rounds):
     days = 38  # a million counted orders
     drops = write_drops("month", days)
     write_ledger(days)
-    stdout_of(script(*run(drops)))
+    prepare(*run(drops))
     columns = ("--column", "order_id=voucher", "--column", "amount=credit")
     ours = script("trace", "month.csv", "--reconcile", "ledger.csv", *columns)
     report = json.loads(stdout_of([*ours, "--json"]))
@@ -328,9 +401,12 @@ def growth(rounds):
     """Ten times the rows, for each way to compute and to match."""
     theirs = ("--column", "order_id=voucher", "--column", "amount=credit")
     ways = {
+        "by id": (),
         "--match": ("--match", r"\d+"),
         "--by date": ("--by", "date", "--column", "date=posted"),
+        "--by date --lag": ("--by", "date", "--column", "date=posted", "--lag", "3"),
         "--by amount": ("--by", "amount"),
+        "--by amount --lag": ("--by", "amount", "--lag", "3"),
     }
     commands = {way: {} for way in ["--let", "trace --by", *ways]}
     for days in (2, 20):
@@ -338,7 +414,7 @@ def growth(rounds):
         write_ledger(days, f"ledger-{days}.csv")
         size = f"{days * DAY:,} rows"
         commands["--let"][size] = installed(*run(drops, *FORMULAS))
-        stdout_of(commands["--let"][size])
+        prepare(*run(drops, *FORMULAS))
         trace = installed("trace", f"{drops}.csv")
         commands["trace --by"][size] = [*trace, "--by", "date"]
         for way, flags in ways.items():
@@ -347,7 +423,7 @@ def growth(rounds):
         compare(f"Growth with {way}", sizes, list(sizes)[:1], rounds)
 
 
-PARTS = {part.__name__: part for part in (shapes, forms, reconcile, growth, history)}
+PARTS = {part.__name__: part for part in (shapes, forms, asking, reconcile, growth, history)}
 
 
 def main():
@@ -357,12 +433,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default=",".join(PARTS))
     parser.add_argument("--folder", help="keep the generated drops here, for another time")
+    parser.add_argument("--before", type=os.path.abspath, help="another lineage.py, to time too")
     options = parser.parse_args()
     os.makedirs(options.folder or ".", exist_ok=True)
     cores = len(os.sched_getaffinity(0))
     print(f"Python {sys.version.split()[0]}, {cores} cores, {options.rounds} rounds")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(options.folder or scratch):
         py_compile.compile(shutil.copy(SCRIPT, "."))
+        shutil.rmtree("before", ignore_errors=True)
+        if options.before:
+            os.mkdir("before")
+            py_compile.compile(shutil.copy(options.before, "before/lineage.py"))
         for part in options.only.split(","):
             PARTS[part](options.rounds)
 

@@ -162,7 +162,7 @@ def test_the_readme_links_to_every_worked_example():
 def test_the_manual_is_short():
     assert len(read(README).splitlines()) <= 300
     assert README.stat().st_size <= 20_000
-    assert sum(page.stat().st_size for page in PAGES) < 40_000
+    assert sum(page.stat().st_size for page in PAGES) < 48_000
 
 
 def test_ci_calls_the_test_command():

@@ -123,7 +123,7 @@ def test_like_reads_their_file_as_that_run_did():
 def test_other_as_a_run_keeps_its_own_options(other):
     ours(ROWS)
     table("b/1.csv", "order_id,shop,qty,amount", "1,a,1,4 1,a,1,5 2,a,0,7 3,b,1,9")
-    run_id = lineage.run("b", out="books.csv", keep="kept")["manifest"]["run_id"]
+    run_id = lineage.run("b", out="books.csv", keep="kept", duplicates="last")["manifest"]["run_id"]
     shutil.rmtree("b")
     report = lineage.trace("shops.csv", reconcile=other.replace("kept", f"kept/{run_id}"))
     assert gaps(report) == [("their_left_out", 700)]

@@ -23,7 +23,8 @@ def ours(*drops, header=PLAIN, **options):
         table(f"d/{number}.csv", header, rows)
     if "qty" not in header:
         options["columns"] = {"qty": ""} | options.get("columns", {})
-    return lineage.run("d", **options)
+    answers = {"duplicates": "last", "allow": ["not_revenue", "similar_ids", "totals_row"]}
+    return lineage.run("d", **answers | options)
 
 
 def reconcile(rows, header=PLAIN, **options):
