@@ -128,14 +128,14 @@ def test_a_kept_output_is_not_replaced(home):
 
 def test_a_damaged_kept_drop_is_reported_and_never_trusted_or_linked(home):
     rewrite(home / "drops" / THIRD, "131.25", "931.25")
+    other = lineage.run("drops", out="other.csv", keep="kept", min_qty=2)
+    assert only(other, "kept_damaged")["severity"] == "warn"
+    assert lineage.verify(Path(other["paths"]["kept"], "other.csv"))["ok"]
     outcome = cli("run", "drops", "--keep", "kept", "--json")
     assert (outcome.code, only(outcome.json, "kept_damaged")["file"]) == (
         1,
         str(home / "drops" / THIRD),
     )
-    other = lineage.run("drops", out="other.csv", keep="kept", min_qty=2)
-    assert only(other, "kept_damaged")["severity"] == "warn"
-    assert lineage.verify(Path(other["paths"]["kept"], "other.csv"))["ok"]
     os.remove(f"drops/{THIRD}")
     outcome = cli("trace", "shops.csv", "--json")
     assert (outcome.code, "kept_damaged" in kinds(outcome.json)) == (1, True)

@@ -222,13 +222,13 @@ def test_a_run_that_todays_code_sums_otherwise_fails(homes, monkeypatch):
 
 
 @pytest.mark.parametrize("deleted", [1, 3], ids=["one", "all"])
-def test_a_deleted_run_is_a_note_and_stays_in_the_list(homes, deleted):
+def test_a_deleted_run_is_warned_of_and_stays_in_the_list(homes, deleted):
     for home in homes[:deleted]:
         shutil.rmtree(home)
     outcome = cli("verify", "kept", "--json")
-    assert (outcome.code, warnings(outcome.json)) == (0, [])
+    assert (outcome.code, warnings(outcome.json)) == (0, ["run_gone"] * deleted)
     assert "kept_damaged" not in kinds(outcome.json)
-    assert all(home.name in notes(outcome.json) for home in homes[:deleted])
+    assert all(home.name in outcome.err for home in homes[:deleted])
     assert listed("run_id") == [home.name for home in homes]
 
 

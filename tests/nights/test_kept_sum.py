@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from answers import offers, questions
 from helpers import HEADER, cli, kinds, only, rewrite, totals, write
-from nights import LOG, drop, folder, keep, money, notes, run_id, warnings
+from nights import LOG, asked, drop, folder, keep, money, notes, prices, run_id, settled, warnings
 
 import lineage
 
@@ -42,7 +43,8 @@ def hashes(report):
 )
 def test_versions_go_by_when_each_last_became_the_current_one(amounts, order, pattern):
     versions(*amounts)
-    inputs = total(named(pattern) if pattern else "kept")["manifest"]["inputs"]
+    allowed = ["came_back"] if len(order) < len(amounts) else []
+    inputs = total(named(pattern) if pattern else "kept", allow=allowed)["manifest"]["inputs"]
     assert [entry["amount_cents"] / 100 for entry in inputs] == order
     assert money() == {"a": order[-1]}
 
@@ -61,13 +63,19 @@ def test_names_come_before_times_and_a_drop_counts_once():
 def test_a_drop_goes_by_its_first_name():
     keep(1, "order_id,qty,amount\n1,1,10\n", "east.csv", fill={"shop": "x"})
     Path("drops/east.csv").rename("drops/west.csv")
-    keep(2, "order_id,qty,amount\n1,1,200\n", "north.csv", fill={"shop": "x"})
-    total(fill={"shop": "{file}"})
-    assert money() == {"north": 200}
-    total(fill={"shop": "{file}"}, glob=["e*"])
-    assert money() == {"east": 10}
-    assert cli("run", "kept", "--fill", "shop={file}", "--glob", "w*").code == 2
+    keep(2, "order_id,qty,amount\n2,1,200\n", "north.csv", fill={"shop": "x"})
+    total(fill={"shop": "x"}, glob=["e*"])
+    assert money() == {"x": 10}
+    assert cli("run", "kept", "--glob", "w*").code == 2
     assert cli("run", "kept", "--fill", "shop={folder}").code == 2
+
+
+def test_a_renamed_drop_is_not_counted_twice_when_the_sum_fills_in_file_names():
+    keep(1, "order_id,qty,amount\n1,1,10\n", "east.csv", fill={"shop": "x"})
+    Path("drops/east.csv").rename("drops/west.csv")
+    keep(2, "order_id,qty,amount\n2,1,200\n", "north.csv", fill={"shop": "x"})
+    words = ["--fill", "shop={file}", "--duplicates", "sum"]
+    assert asked(*words) or sum(money().values()) == 10 + 200
 
 
 def test_old_bytes_under_another_name_do_not_undo_a_correction():
@@ -96,22 +104,24 @@ def test_a_drop_that_was_kept_again_as_an_archive_is_not_counted_twice():
     assert money() == {"a": 210}
 
 
-@pytest.mark.parametrize(("unlogged", "code"), [(0, 0), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("unlogged", "code"), [(0, 0), (1, 1), (2, 1)])
 def test_within_one_second_only_the_log_knows_the_order(unlogged, code):
     keep(1, {1: 20})
     keep(1, {1: 10})
     write(LOG, "".join(LOG.read_text().splitlines(keepends=True)[unlogged:]))
     for paths in (["kept"], named()):
-        assert cli("run", *paths, "--out", "all.csv").code == code
+        done = cli("run", *paths, "--out", "all.csv", "--json")
+        assert (done.code, list(questions(done.json))) == (code, ["unknown_sequence"] * code)
         assert not Path("all.csv").exists() if code else money() == {"a": 10}
 
 
-def test_runs_of_one_second_need_no_log_if_their_names_differ():
+def test_without_a_log_the_names_of_two_nights_drops_do_not_give_their_order():
     keep(1, {1: 20}, "b.csv")
+    Path("drops/b.csv").unlink()
     keep(1, {1: 10}, "a.csv")
+    assert settled() == 10
     LOG.unlink()
-    total()
-    assert money() == {"a": 20}
+    assert list(asked()) == ["unknown_sequence"]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +160,8 @@ def test_a_run_made_from_kept_drops_adds_none(which, is_logged):
     keep(9, paths=paths.get(which, first / "drops"), min_qty=None, out="again.csv")
     if not is_logged:
         LOG.unlink()
-    report = total()
+    report = total(allow=[] if is_logged else ["unknown_sequence"])
     assert (money(), hashes(report)) == ({"a": 30}, before)
-    assert not {"options_differ", "mixed_sources"} & set(kinds(report))
 
 
 def test_a_kept_sum_stands_alone():
@@ -168,7 +177,7 @@ def test_the_drops_of_a_kept_sum_keep_their_order():
     quarter = keep(20, paths="kept")
     again = total(named(f"{run_id(quarter)}/drops/*/drops"))
     assert hashes(again) == hashes(quarter)
-    assert only(again, "resent")["severity"] == "warn"
+    assert money() == {"a": 12}
 
 
 def test_an_output_inside_the_folder_is_no_drop():
@@ -182,7 +191,8 @@ def test_a_period_goes_by_the_orders_dates_and_not_by_the_nights():
     header = HEADER.strip() + ",order_date\n"
     keep(90, header + "1,a,1,1,2026-03-30\n2,a,1,20,2026-03-31\n")
     keep(91, header + "2,a,1,20,2026-04-01\n3,a,1,300,2026-03-31\n")
-    assert "options_differ" not in kinds(total(period="2026-Q1"))
+    assert list(asked("--period", "2026-Q1")) == ["repeated_id"]  # order 2 has moved to April
+    total(period="2026-Q1", duplicates="last")
     assert money() == {"a": 301}
 
 
@@ -192,25 +202,18 @@ def test_clean_nights_give_no_finding():
     assert (total()["findings"], money()) == ([], {"a": 6})
 
 
-@pytest.mark.parametrize(("period", "expected"), [(None, 33), ("2026-01-01", 3)])
-def test_options_differ_until_they_are_the_newest_runs(period, expected):
+@pytest.mark.parametrize(("period", "expected"), [(None, 1 + 3 * 10), ("2026-01-01", 1)])
+def test_the_newest_nights_period_and_unit_price_are_not_those_of_the_sum(period, expected):
     header = HEADER.strip() + ",order_date\n"
     keep(1, header + "1,a,3,1,2026-01-01\n")
-    newest = keep(2, header + "2,a,3,10,2026-01-02\n", unit_price=True, period="2026-01-02")
-    report = total(period=period)
-    assert "options_differ" in warnings(report)
-    flags = ["--like", folder(newest), "--period", period or "none"]
-    outcome = cli("run", "kept", *flags, "--out", "all.csv", "--json")
-    assert ("options_differ" in kinds(outcome.json), money()) == (False, {"a": expected})
+    keep(2, header + "2,a,3,10,2026-01-02\n", unit_price=True, period="2026-01-02")
+    assert (warnings(total(period=period)), money()) == ([], {"a": expected})
 
 
-@pytest.mark.parametrize(
-    ("paths", "is_mixed"), [("other/orders.csv", True), ("./drops/../drops/orders.csv", False)]
-)
-def test_mixed_sources(paths, is_mixed):
+def test_nights_of_two_folders_are_summed_together():
     keep(1, {1: 10})
-    keep(2, paths=write(paths, drop({2: 200})))
-    assert (warnings(total()), money()) == (["mixed_sources"] * is_mixed, {"a": 210})
+    keep(2, {2: 200}, paths="other")
+    assert (warnings(total()), money()) == ([], {"a": 210})
 
 
 @pytest.mark.parametrize("gone", [0, 1, 2])
@@ -218,9 +221,9 @@ def test_run_gone(gone):
     amounts = [1, 20, 300]
     homes = [folder(keep(night, {night: amount})) for night, amount in enumerate(amounts, 1)]
     shutil.rmtree(homes[gone])
-    report = total()
-    assert (warnings(report), money()) == (["run_gone"], {"a": 321 - amounts[gone]})
-    assert homes[gone].name in only(report, "run_gone")["message"]
+    ((kind, question),) = asked().items()
+    assert (kind, prices(question)) == ("run_gone", [321 - amounts[gone]])
+    assert homes[gone].name in question["message"]
 
 
 @pytest.mark.parametrize("holder", ["drops", "kept"], ids=["a later night", "a kept sum"])
@@ -236,19 +239,19 @@ def test_a_deleted_run_is_not_missed_while_another_holds_its_drops(holder):
 
 @pytest.mark.parametrize("pattern", [None, "*/drops"])
 @pytest.mark.parametrize("duplicates", ["last", "first", "last-drop"])
-def test_resent_gives_the_money_of_the_dropped_orders(duplicates, pattern):
+def test_resent_gives_the_total_with_and_without_the_dropped_orders(duplicates, pattern):
     keep(1, {1: 1, 2: 20, 3: 300, 4: 4000, 5: 50000})
     keep(2, {1: 1, 2: 20, 3: 300, 6: 600000})
-    found = only(total(named() if pattern else "kept", duplicates=duplicates), "resent")
-    assert (found["severity"], found["amount_cents"]) == ("warn", 100 * (4000 + 50000))
-    assert "54,000.00" in found["message"]
-    assert money() == {"a": 654321}
+    paths = named() if pattern else ["kept"]
+    found = questions(cli("run", *paths, "--duplicates", duplicates, "--json").json)["resent"]
+    assert prices(found) == [654321]
+    assert "600,321.00" in found["message"]  # without orders 4 and 5
 
 
 def test_an_order_that_came_back_is_not_counted_as_dropped():
     for night, ids in enumerate(["1234", "123", "1234"], 1):
         keep(night, dict.fromkeys(ids, night))
-    assert (only(total(), "resent")["amount_cents"], money()) == (0, {"a": 4 * 3})
+    assert settled("--duplicates", "last") == 4 * 3
 
 
 @pytest.mark.parametrize(
@@ -256,6 +259,7 @@ def test_an_order_that_came_back_is_not_counted_as_dropped():
 )
 def test_half_of_the_ids_or_another_name_is_not_resent(ids, name):
     keep(1, dict.fromkeys("1234", 1))
+    Path("drops/orders.csv").unlink()
     keep(2, dict.fromkeys(ids, 10), name)
     assert "resent" not in kinds(total(duplicates="sum"))
     assert money() == {"a": 4 + 10 * len(ids)}
@@ -267,7 +271,7 @@ def test_resent_line_items_are_refused_until_last_drop_is_given():
     for paths in (["kept"], named()):
         outcome = cli("run", *paths, "--duplicates", "sum", "--out", "all.csv", "--json")
         assert (outcome.code, Path("all.csv").exists()) == (1, False)
-        assert "last-drop" in only(outcome.json, "resent")["message"]
+        assert offers(only(outcome.json, "resent"))["--duplicates last-drop"] == 42100
     total(duplicates="last-drop")
     assert money() == {"a": 421}
 
@@ -281,39 +285,44 @@ def test_days_without_a_run_are_a_note():
     assert re.findall(r"2026-\d\d-\d\d", notes(report)) == ["2026-01-03", "2026-01-06"]
 
 
-@pytest.mark.parametrize(
-    ("paths", "glob", "cents"), [(["d", "d/late"], [], 1200), (["d"], ["**/*.csv"], 1000)]
-)
-def test_subfolders_keep_the_place_that_they_had_in_the_nights(paths, glob, cents):
-    write("d/a.csv", HEADER + "1,a,1,10\n")
-    write("d/late/b.csv", HEADER + "1,a,1,12\n")
-    lineage.run(paths, glob=glob, keep="kept", out="night.csv")
+@pytest.mark.parametrize("names", [["a.csv", "late/b.csv"], ["late/b.csv", "a.csv"]])
+def test_drops_keep_the_order_that_their_night_gave_them(names):
+    write(f"d/{names[0]}", HEADER + "1,a,1,10\n")
+    write(f"d/{names[1]}", HEADER + "1,a,1,12\n")
+    lineage.run([f"d/{name}" for name in names], in_order=True, keep="kept", out="night.csv")
     lineage.run("kept")
-    assert totals() == totals("night.csv") == {"a": (1, 1, cents)}
+    assert totals() == totals("night.csv") == {"a": (1, 1, 1200)}
 
 
-def test_equal_drops_that_only_their_names_told_apart_are_warned_of():
+def test_equal_drops_that_only_their_names_told_apart_both_count():
     for shop in ("osaka", "tokyo"):
         write(f"d/{shop}.csv", "order_id,qty,amount\n1,1,10\n")
-    options = {"fill": {"shop": "{file}"}, "key": ["shop"]}
-    lineage.run("d", keep="kept", out="night.csv", **options)
-    assert only(lineage.run("kept", **options), "duplicate_drop")["file"] == "tokyo.csv"
+    lineage.run("d", keep="kept", fill={"shop": "{file}"}, key=["shop"], allow="overlap")
+    total()
+    assert money() == {"osaka": 10, "tokyo": 10}
 
 
-@pytest.mark.parametrize(("source", "warnings"), [("d", 1), ("kept", 0)])
-def test_a_stray_drop_that_hides_kept_runs_is_warned_of(source, warnings):
+def test_equal_rows_of_two_shops_are_no_overlap():
+    for shop in ("osaka", "tokyo"):
+        write(f"d/{shop}.csv", "order_id,qty,amount\n1,1,10\n")
+    done = cli("run", "d", "--keep", "kept", "--fill", "shop={file}", "--key", "shop")
+    assert done.code == 0, done.err
+    assert money("shops.csv") == {"osaka": 10, "tokyo": 10}
+
+
+@pytest.mark.parametrize(("source", "expected"), [("d", ["unread_file"]), ("kept", [])])
+def test_a_stray_drop_that_hides_kept_runs_is_asked_about(source, expected):
     write(f"{source}/a.csv", HEADER + "1,a,1,10\n")
     lineage.run(source, keep="kept", out="night.csv")
     lineage.run("kept", keep="kept")
     write("kept/ledger.csv", HEADER + "2,a,1,12\n")
-    found = [f["severity"] for f in lineage.run("kept")["findings"] if f["kind"] == "unread_folder"]
-    assert found.count("warn") == warnings
+    assert list(asked()) == expected
 
 
-def test_resent_drops_are_not_summed_twice_on_their_side_either():
+def test_resent_drops_on_their_side_are_warned_of():
     for last in (3, 4):
         write("d/a.csv", HEADER + "".join(f"{n},a,1,10\n" for n in range(last)))
         lineage.run("d", keep="kept")
     outcome = cli("trace", "shops.csv", "--reconcile", "kept", "--json")
-    assert (outcome.code, only(outcome.json, "resent")["severity"]) == (2, "stop")
+    assert (outcome.code, only(outcome.json, "resent")["severity"]) == (1, "warn")
     assert cli("trace", "shops.csv", "--reconcile", "kept", "--duplicates", "last-drop").code == 0

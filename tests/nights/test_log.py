@@ -156,10 +156,10 @@ def test_a_kill_at_each_step_loses_no_run(amount):
         assert cents in ([1000, 2000], [1000, 2000, 100 * amount])
         assert set(listed("run_id")) == {path.name for path in Path("kept").glob("[!.]*")}
         assert lineage.verify("kept")["ok"]
-        lineage.run("kept", out="all.csv")
+        lineage.run("kept", out="all.csv", allow="came_back")
         assert money() == {"a": cents[-1] / 100}
         keep(3, hour=3)
-        lineage.run("kept", out="all.csv")
+        lineage.run("kept", out="all.csv", allow="came_back")
         assert money() == {"a": amount}
         outcomes.add(len(cents))
     assert 3 in outcomes

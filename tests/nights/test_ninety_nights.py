@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 from helpers import HEADER, cli, kinds, totals, write
-from nights import LOG, keep, moment, run_id
+from nights import LOG, asked, keep, moment, run_id
 
 import lineage
 
@@ -31,7 +31,7 @@ def rows_of(night):
     """Four new orders. Every third night corrects one of the night before, or cancels it."""
     rows = [Row(f"{night}-{n}", SHOPS[(night + n) % 3], n + 1, 997 * night + n) for n in range(4)]
     if night % 3 == 0:
-        rows.append(Row(f"{night - 1}-1", SHOPS[night % 2], night % 4, 50_000 + night))
+        rows.append(Row(f"{night - 1}-1", SHOPS[night % 3], night % 4, 50_000 + night))
     return rows
 
 
@@ -79,6 +79,11 @@ def known(request, quarter):
     return [night for night in NIGHTS if night >= first or FILE_OF[night] == night]
 
 
+def answers(known):
+    """Night 60 brings an old file back. Where the log lacks a night, the clock must do."""
+    return ["came_back"] * (60 in known) + ["unknown_sequence"] * (30 not in known)
+
+
 def test_only_the_night_that_was_not_delivered_is_warned_of(quarter):
     _, reports = quarter
     assert [night for night in NIGHTS if "nothing_new" in kinds(reports[night])] == [30]
@@ -107,10 +112,12 @@ def test_the_quarter_is_summed_verified_traced_and_reconciled(quarter, known):
     for shop in SHOPS:
         rows = [row for _, _, row in book if row.shop == shop]
         expected[shop] = (len(rows), sum(row.qty for row in rows), sum(row.cents for row in rows))
-    made = cli("run", "kept", "--out", "q1.csv", "--json")
+    assert list(asked()) == answers(known)
+    made = cli(
+        "run", "kept", "--out", "q1.csv", "--json", *(f"--allow={k}" for k in answers(known))
+    )
     assert (made.code, totals("q1.csv")) == (0, expected)
     assert len(made.json["manifest"]["inputs"]) == 88
-    assert not {"options_differ", "mixed_sources", "run_gone", "resent"} & set(kinds(made.json))
     assert cli("verify", "q1.csv").code == 0
 
     traced = lineage.trace("q1.csv", shop=SHOPS[0])["rows"]
@@ -130,7 +137,7 @@ def test_the_quarter_is_summed_verified_traced_and_reconciled(quarter, known):
 
 @pytest.mark.parametrize("known", ["logged", "no log"], indirect=True)
 def test_the_drops_named_one_by_one_give_the_same_quarter(known):
-    lineage.run(sorted(Path("kept").glob("*/drops")), out="q1.csv")
+    lineage.run(sorted(Path("kept").glob("*/drops")), out="q1.csv", allow=answers(known))
     expected = Counter()
     for _, _, row in counted(known):
         expected[row.shop] += row.cents

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import HEADER, cli, die_at_write, forked, kinds, only, sized, snapshot, typed, write
-from nights import LOG, at, drop, keep, listed, moment, money, warnings
+from helpers import HEADER, cli, die_at_write, forked, kinds, sized, snapshot, typed, write
+from nights import LOG, asked, at, drop, keep, listed, moment, money, prices, sum_kept, warnings
 
 import lineage
 
@@ -36,9 +36,12 @@ def rerun(night, more="", which=0):
         return typed(refused()[which]["command"] + more)
 
 
-def total(**options):
-    report = lineage.run("kept", out="all.csv", **options)
-    return sum(money().values()), warnings(report)
+def total(*words):
+    """The sum of the kept runs by the default reading, and what it asks or warns of."""
+    doubts = list(asked(*words))
+    done = sum_kept(*words, *(f"--allow={kind}" for kind in doubts))
+    assert done.code == 0
+    return sum(money().values()), doubts + warnings(done.json)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +82,8 @@ def test_the_printed_command_reruns_and_the_rerun_takes_its_nights_place():
     keep(3, {1: 40, 9: 5000})
     command = refused()[0]["command"]
     assert command in cli("trace", "kept").out
-    assert command in only(lineage.run("kept", out="all.csv"), "refused_night")["message"]
-    assert money() == {"a": 40 + 5000}
+    assert command in refusal()
+    assert prices(asked()["refused_night"]) == [40 + 5000]
     latest = Path("shops.csv").read_bytes()
 
     assert rerun(9, SKIP).code == 0
@@ -89,9 +92,9 @@ def test_the_printed_command_reruns_and_the_rerun_takes_its_nights_place():
     assert listed("kept_at") == [moment(night).isoformat() for night in (1, 2, 3)]
     assert listed("amount_cents") == [1000, 32000, 504000]
     # Order 1 is the third night's, though the second night's ran last.
-    amount, warned = total(bad_rows="skip")
+    amount, warned = total()
     assert amount == 40 + 300 + 5000
-    assert not {"refused_night", "mixed_sources", "came_back", "unknown_sequence"} & set(warned)
+    assert not {"refused_night", "came_back", "unknown_sequence"} & set(warned)
     assert lineage.verify("kept")["ok"]
     assert "nothing_new" in kinds(keep(10))
 
@@ -101,7 +104,7 @@ def test_two_refused_nights_keep_their_order_whichever_is_rerun_first(first):
     refuse(1, drop({1: 10, 2: "ten"}))
     refuse(2, drop({1: 99, 3: "ten"}))
     assert (rerun(5, SKIP, first).code, rerun(6, SKIP).code) == (0, 0)
-    assert total(bad_rows="skip")[0] == 99
+    assert total()[0] == 99
 
 
 def test_the_rerun_has_the_nights_options_and_names():
@@ -131,7 +134,7 @@ def test_bytes_that_were_refused_twice_take_the_later_nights_place():
     keep(2, {1: 40})
     refuse(3, BAD)
     assert rerun(4, SKIP).code == 0
-    amount, _ = total(bad_rows="skip")
+    amount, _ = total()
     assert amount == 20 + 300
 
 
@@ -140,15 +143,15 @@ def test_a_night_that_is_mended_in_place_is_no_longer_refused():
     assert listed("run_id") == []
     keep(1, hour=9, round="half-up")
     assert refused() == []
-    assert total(round="half-up") == (10, [])
+    assert total() == (10, [])
 
 
-def test_a_refused_drop_that_is_withdrawn_is_no_longer_warned_of():
+def test_a_refused_drop_that_is_withdrawn_is_no_longer_asked_about():
     keep(1, {1: 10})
     refuse(2, BAD)
     assert cli("run", "kept", "--out", "all.csv", "--strict").code == 1
     write("kept/.withdrawn", refused()[0]["inputs"][0]["sha256"] + " garbled")
-    assert total(strict=True) == (10, [])
+    assert total("--strict") == (10, [])
 
 
 def test_retries_store_the_bytes_once():
@@ -165,7 +168,7 @@ def test_a_rerun_is_listed_once_for_each_night_however_often_it_was_tried():
         refuse(night, BAD)
     assert rerun(3, SKIP).code == 0
     assert listed("kept_at") == [moment(1).isoformat(), moment(2).isoformat()]
-    assert total(bad_rows="skip")[0] == 20 + 300
+    assert total()[0] == 20 + 300
 
 
 def test_trace_finds_the_refused_night_that_had_a_file():
@@ -226,11 +229,11 @@ def test_a_kill_at_each_step_of_a_rerun_never_lets_it_overrule_a_later_night():
         with at(5):
             if forked(*words, before=partial(die_at_write, step)).code != -signal.SIGKILL:
                 break
-        amount, warned = total(bad_rows="skip")
+        amount, warned = total()
         assert amount == 40 + 300 or {"refused_night", "unknown_sequence"} & set(warned)
         with at(6):
             assert cli(*words).code == 0
-        assert total(bad_rows="skip")[0] == 40 + 300
+        assert total()[0] == 40 + 300
     assert step > 1
 
 
@@ -245,10 +248,10 @@ def short_hash(text):
 
 
 def refusal():
-    return only(lineage.run("kept", out="all.csv"), "refused_night")["message"]
+    return asked()["refused_night"]["message"]
 
 
-def test_the_warning_names_no_drop_that_is_in_the_total():
+def test_the_question_names_no_drop_that_is_in_the_total():
     keep(1, {9: 10}, "1.csv")
     refuse(2, BAD, name="2.csv")
     assert short_hash(BAD) in refusal()
@@ -272,7 +275,7 @@ def test_a_rerun_takes_the_place_of_each_night_that_had_its_bytes():
     refuse(4, drop({1: "€20"}))
     assert rerun(9, " --currency-sign €").code == 0
     assert listed("kept_at") == [moment(night).isoformat() for night in (1, 2, 3, 4)]
-    units, warned = total(currency_sign="€")
+    units, warned = total()
     assert (units, "came_back" in warned) == (20, True)
 
 

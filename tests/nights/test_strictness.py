@@ -1,12 +1,10 @@
 """--strict, --allow and --quiet: what a run says, and whether a warning stops it."""
 
-import re
-import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, HEADER, cli, kinds, only, snapshot, totals, write
-from nights import drop, keep, warnings
+from helpers import HEADER, cli, kinds, snapshot, totals, write
+from nights import drop, keep, notes, warnings
 
 import lineage
 
@@ -46,8 +44,8 @@ def test_strict_refuses_a_first_run_without_leaving_a_file():
 
 def test_strict_passes_a_note():
     write("drops/orders.csv", drop({1: 10}))
-    Path("drops/old").mkdir()
-    assert severities(lineage.run("drops", strict=True)) == {"unread_folder": "note"}
+    write("drops/old.tsv", drop({2: 20}))
+    assert list(severities(lineage.run("drops", glob="*.csv", strict=True)).values()) == ["note"]
 
 
 @pytest.mark.parametrize(
@@ -75,62 +73,33 @@ def test_allow_never_softens_an_error():
     assert not Path("shops.csv").exists()
 
 
-def test_the_flags_leave_no_mark_on_the_manifest_and_like_does_not_carry_them():
+def test_the_flags_are_no_part_of_the_run_id_and_like_carries_only_what_was_allowed():
     write("drops/orders.csv", BAD_ROW)
     plain = keep(1, bad_rows="skip")
-    manifest = Path("shops.manifest.json").read_bytes()
+    assert "bad_row" in warnings(plain)
     allowed = keep(1, bad_rows="skip", allow=warnings(plain), strict=True, quiet=True)
     assert warnings(allowed) == []
-    assert Path("shops.manifest.json").read_bytes() == manifest
-    assert allowed["manifest"] == plain["manifest"]
-    assert re.search(r'"bad_row",\s+"severity": "warn"', manifest.decode())
+    assert allowed["manifest"] | {"context": {}} == plain["manifest"] | {"context": {}}
+    assert severities(allowed["manifest"])["bad_row"] == "warn"
     assert lineage.verify("shops.csv")["ok"]
-    assert warnings(lineage.run("drops", like="shops.csv")) == warnings(plain)
+    write("drops/orders.csv", BAD_ROW + "4,a,1,1\n")
+    assert warnings(lineage.run("drops", like="shops.csv")) == ["input_changed"]
+
+
+@pytest.mark.parametrize("word", ["missing_column", "strict", "input-changed", "a,b", ""])
+def test_allow_takes_any_word_and_a_misspelt_one_allows_nothing(rewritten, word):
+    done = cli("run", "drops", "--strict", "--allow", word, "--json")
+    assert (done.code, kinds(done.json)) == (1, ["input_changed", "strict"])
+    assert cli("run", "drops", "--allow", word).code == 0
 
 
 @pytest.mark.parametrize(
-    "kind", ["missing_column", "strict", "withdrawn", "bad_withdrawal", "input-changed", "a,b", ""]
-)
-def test_a_kind_that_is_never_a_warning_is_exit_2(kind):
-    write("drops/orders.csv", drop({1: 10}))
-    done = cli("run", "drops", "--keep", "kept", "--allow", kind, "--json")
-    assert (done.code, kinds(done.json)) == (2, ["usage"])
-    with pytest.raises(lineage.LineageError) as refusal:
-        lineage.run("drops", allow=[kind])
-    assert refusal.value.exit_code == 2
-    assert list(snapshot()) == ["drops/orders.csv"]
-
-
-def test_every_warning_of_a_run_can_be_allowed():
-    of_contracts = [case.name for case in (FIXTURES / "breaches").iterdir()]
-    others = """
-        bad_row came_back dropped_field duplicate_drop input_changed input_gone kept_damaged
-        mixed_currency mixed_sources no_drops no_match nothing_counted nothing_new options_differ
-        output_among_drops partly_excluded read_otherwise refused_night rejected_money repeated_id
-        repeated_option repeated_row resent return_left_out row_above_header rows_in_cell run_gone
-        scientific_id shop_unit similar_ids similar_shops split_amount totals_row unit unit_decimals
-        unknown_sequence unread_file unread_folder unusual_night unworked_formula
-    """
-    write("drops/orders.csv", drop({1: 10}))
-    assert lineage.run("drops", allow=[*of_contracts, *others.split()])["findings"] == []
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        (HEADER + "1,a,1,10\n1,b,1,20\n", []),
-        (HEADER + "1,Harbor,1,10\n2,harbor,1,20\n", []),
-        (HEADER + "1,a,1,10\n2,a,-1,-10\n", []),
-        (HEADER + "1,a,1,10\n2,a,1,20\nTotal,,2,30\n", SKIP),
-        (HEADER + "1,a,1,10\n", ["--only", "shop=b"]),
-        (HEADER + "1,a,1,10\n", ["--decimals", "0", "--decimals", "2"]),
-    ],
+    ("text", "words"), [(HEADER + "1,Harbor,1,10\n2,harbor,1,20\n", []), (BAD_ROW, SKIP)]
 )
 def test_what_a_run_warns_of_is_what_allow_takes(text, words):
     write("drops/orders.csv", text)
-    write("drops/notes.pdf", "%PDF")
     warned = warnings(cli("run", "drops", *words, "--json").json)
-    assert len(warned) > 1
+    assert warned
     done = cli("run", "drops", *words, "--strict", "--quiet", *(f"--allow={k}" for k in warned))
     assert done == (0, "", "")
 
@@ -145,7 +114,8 @@ def test_quiet_prints_nothing_on_a_good_night(rewritten):
 @pytest.mark.parametrize(("words", "code"), [(SKIP, 0), ((), 1), ((*SKIP, "--strict"), 1)])
 def test_quiet_prints_every_warning_and_error_and_no_note(words, code):
     write("drops/orders.csv", BAD_ROW)
-    Path("drops/old").mkdir()
+    write("drops/old.tsv", drop({2: 20}))
+    words = [*words, "--glob", "*.csv"]
     findings = cli("run", "drops", *words, "--json").json["findings"]
     done = cli("run", "drops", *words, "--quiet")
     assert (done.code, done.out) == (code, "")
@@ -156,7 +126,8 @@ def test_quiet_prints_every_warning_and_error_and_no_note(words, code):
 
 
 def test_quiet_takes_nothing_from_json_or_from_the_function():
-    shutil.copytree(FIXTURES / "drops", "drops")
-    Path("drops/old").mkdir()
-    printed = cli("run", "drops", "--quiet", "--json").json
-    assert only(printed, "unread_folder") == only(lineage.run("drops", quiet=True), "unread_folder")
+    write("drops/orders.csv", drop({1: 10}))
+    write("drops/old.tsv", drop({2: 20}))
+    printed = cli("run", "drops", "--glob", "*.csv", "--quiet", "--json").json
+    assert "old.tsv" in notes(printed)
+    assert printed["findings"] == lineage.run("drops", glob="*.csv", quiet=True)["findings"]

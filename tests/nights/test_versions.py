@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from answers import offers
 from helpers import FIXTURES, HEADER, cli, kinds, only, rewrite, sized, snapshot, write
-from nights import LOG, drop, folder, keep, listed, moment, money, warnings
+from nights import LOG, asked, drop, folder, keep, listed, moment, money, prices, settled, warnings
 from workbooks import write_workbook
 
 import lineage
@@ -29,9 +30,9 @@ def summed(**options):
     return lineage.run("kept", out="all.csv", **options)
 
 
-def doubts():
-    """The sum's warnings, apart from those that any correction brings."""
-    return [kind for kind in warnings(summed()) if kind not in ("repeated_id", "resent")]
+def lines_of(question):
+    """Those that it offers for .withdrawn."""
+    return "\n".join(re.findall(r"`([0-9a-f]{8}[^`]*)`", question["message"]))
 
 
 def size(finding):
@@ -146,10 +147,9 @@ def test_a_withdrawn_drop_stays_out_when_it_comes_again_or_its_run_is_deleted():
 def test_resent_looks_at_every_earlier_version_and_its_line_withdraws(between):
     first, again = {1: 1, 2: 2, 3: 400}, {1: 1, 2: 20}
     keep_each(first, *({night: 1000} for night in range(10, 10 + between)), again)
-    resent = only(summed(), "resent")
-    assert (resent["severity"], size(resent)) == ("warn", (1, 40000))
-    assert money() == {"a": 1 + 20 + 400 + 1000 * between}
-    (line,) = re.findall(r"`([0-9a-f]{8}[^`]*)`", resent["message"])
+    resent = asked()["resent"]
+    assert (size(resent), prices(resent)) == ((1, 40000), [1 + 20 + 400 + 1000 * between])
+    line = lines_of(resent)
     assert sha256(first).startswith(line.split()[0])
     write(WITHDRAWN, line)
     assert (warnings(summed()), money()) == ([], {"a": 1 + 20 + 1000 * between})
@@ -157,16 +157,16 @@ def test_resent_looks_at_every_earlier_version_and_its_line_withdraws(between):
 
 def test_resent_gives_a_line_for_each_version_that_was_replaced():
     keep_each({1: 1, 2: 2, 3: 40}, {5: 5, 6: 6, 7: 700}, {1: 1, 2: 2}, {5: 5, 6: 6})
-    resent = only(summed(), "resent")
+    resent = asked()["resent"]
     assert size(resent) == (2, 74000)
-    write(WITHDRAWN, "\n".join(re.findall(r"`([0-9a-f]{8}[^`]*)`", resent["message"])))
+    write(WITHDRAWN, lines_of(resent))
     assert (warnings(summed()), money()) == ([], {"a": 1 + 2 + 5 + 6})
 
 
 def test_resent_is_found_in_a_large_version_in_another_order():
     first = dict.fromkeys(range(1000), 1)
     keep_each(first, {"x": 1}, dict.fromkeys(range(998, 0, -1), 1))
-    assert size(only(summed(), "resent")) == (2, 200)
+    assert size(asked()["resent"]) == (2, 200)
 
 
 def test_came_back_at_night_and_in_the_sum():
@@ -174,9 +174,10 @@ def test_came_back_at_night_and_in_the_sum():
     assert not any("came_back" in kinds(night) for night in before)
     assert size(only(last, "came_back")) == (1, 9900)
     assert "came_back" not in Path("shops.manifest.json").read_text()
-    found = only(summed(), "came_back")
-    assert (found["severity"], money()) == ("warn", {"a": 99 + 200})
-    assert "10.00" in found["message"] and "99.00" in found["message"]
+    found = asked()["came_back"]
+    assert (prices(found), "210.00" in found["message"]) == ([99 + 200], True)
+    write(WITHDRAWN, lines_of(found))
+    assert settled() == 10 + 200
 
 
 @pytest.mark.parametrize(
@@ -188,8 +189,7 @@ def test_nothing_came_back(nights):
 
 def test_came_back_is_said_when_the_first_version_counts():
     keep_each(RIGHT, WRONG, RIGHT)
-    report = summed(duplicates="first")
-    assert money() == {"a": 10} or "came_back" in warnings(report)
+    assert asked("--duplicates", "first") or money() == {"a": 10}
 
 
 @pytest.mark.parametrize(
@@ -213,25 +213,27 @@ def test_nothing_new_when_yesterdays_orders_come_under_todays_name():
     assert "nothing_new" in warnings(keep(2, {2: 20, 1: 10}, "02.csv"))
 
 
-def test_read_otherwise_names_the_nights_and_both_sums():
+def test_read_otherwise_names_the_nights_and_prices_each_reading():
     keep(1, {1: 1200}, decimals=0)
     keep(2, {2: 34}, decimals=0)
     keep(3, {3: 5})
-    found = only(summed(), "read_otherwise")
-    assert found["severity"] == "warn"
-    assert re.findall(r"2026-01-\d\d", found["message"]) == ["2026-01-01", "2026-01-02"]
-    assert {"1234", "123400"} <= set(re.findall(r"\d+", re.sub("[,.]", "", found["message"])))
-    assert re.findall(r"2026-01-\d\d", only(summed(decimals=0), "read_otherwise")["message"]) == [
-        "2026-01-03"
-    ]
+    found = asked()["read_otherwise"]
+    assert re.findall(r"2026-01-\d\d", found["message"]) == [f"2026-01-0{n}" for n in (1, 2, 3)]
+    assert offers(found) == {
+        "--decimals 0": 1239,
+        "--decimals 2": 123900,
+        "--allow read_otherwise:decimals=0,2": 1234 + 500,
+    }
+    for words, cents in offers(found).items():
+        assert settled(*words.split()) == cents / 100
 
 
-def test_read_otherwise_for_a_price_that_was_multiplied_on_its_night():
+def test_a_price_that_was_multiplied_on_its_night_is_multiplied_in_the_sum():
     keep(1, HEADER + "1,a,3,7\n", unit_price=True)
-    keep(2, {2: 5})
-    message = only(summed(), "read_otherwise")["message"]
-    assert "21.00" in message and " 7.00" in message
-    assert "read_otherwise" not in kinds(summed(unit_price=True))
+    keep(2, HEADER + "2,a,2,500\n")
+    assert settled() == 3 * 7 + 500
+    assert settled("--unit-price") == 3 * 7 + 2 * 500
+    assert settled("--no-unit-price") == 7 + 500
 
 
 @pytest.mark.parametrize("options", [{"min_qty": None}, {"bom": True}, {"round": "half-up"}])
@@ -244,7 +246,7 @@ def test_options_that_give_the_same_money_are_not_read_otherwise(options):
 def test_a_correction_wins_though_the_clock_was_set_back():
     keep(400, WRONG)
     keep(1, RIGHT)
-    assert (doubts(), money()) == ([], {"a": 10})
+    assert (warnings(summed()), money()) == ([], {"a": 10})
     assert listed("amount_cents") == [9900, 1000]
     assert "nothing_new" in warnings(keep(2))
 
@@ -261,14 +263,13 @@ each_damage = pytest.mark.parametrize("damage", list(DAMAGES)[:: sized(4, 1)])
 
 
 @each_damage
-def test_a_damaged_log_is_warned_of_where_the_order_decides_the_total(damage):
+def test_a_damaged_log_is_asked_about_where_the_order_decides_the_total(damage):
     keep(5, WRONG)
     keep(4, RIGHT)
     DAMAGES[damage](LOG.read_bytes().splitlines(keepends=True))
-    message = only(summed(), "unknown_sequence")["message"]
-    assert "10.00" in message and "99.00" in message
+    assert prices(asked()["unknown_sequence"]) == [99]  # by the clock, which was wrong
     keep(6, {2: 200})  # a new line does not bring the lost ones back
-    assert "unknown_sequence" in warnings(summed())
+    assert "unknown_sequence" in asked()
     write(WITHDRAWN, f"{sha256(WRONG)} wrong")
     assert (warnings(summed()), money()) == ([], {"a": 10 + 200})
 
@@ -283,14 +284,15 @@ def test_a_damaged_log_is_no_matter_where_the_versions_agree(damage):
 def test_a_lost_log_hides_that_the_right_version_came_back():
     keep_each(RIGHT, WRONG, RIGHT)
     LOG.unlink()
-    assert "unknown_sequence" in warnings(summed())
+    assert "unknown_sequence" in asked()
 
 
 def test_a_torn_line_does_not_give_the_next_night_the_drops_of_the_night_before():
     keep_each(WRONG, RIGHT, RIGHT)
     first, second, third = LOG.read_bytes().splitlines(keepends=True)
     write(LOG, first + second[:50] + b"\n" + third)
-    assert ("came_back" in kinds(summed()), money()) == (False, {"a": 10})
+    assert "came_back" not in asked()
+    assert settled("--allow", "unknown_sequence") == 10
     assert [inputs[0]["sha256"] for inputs in listed("inputs")] == [
         sha256(orders) for orders in (WRONG, RIGHT, RIGHT)
     ]
@@ -299,7 +301,7 @@ def test_a_torn_line_does_not_give_the_next_night_the_drops_of_the_night_before(
 def test_a_log_that_an_editor_saved_is_whole():
     keep_each(WRONG, RIGHT)
     write(LOG, "\ufeff" + LOG.read_text().replace("\n", "\r\n"))
-    assert (doubts(), money()) == ([], {"a": 10})
+    assert (warnings(summed()), money()) == ([], {"a": 10})
 
 
 def test_a_folder_of_version_1_1_takes_new_nights():
@@ -311,10 +313,10 @@ def test_a_folder_of_version_1_1_takes_new_nights():
         for run in ("5904c729b6cdb5e1", "bccb96f3dd007318")
     )
     assert "nothing_new" in warnings(keep(64, last, paths="in"))  # 5 March
-    assert warnings(keep(65, {5: 1000}, paths="in", allow="input_changed")) == []
-    assert (doubts(), sum(money().values())) == ([], old + 1000)
+    assert warnings(keep(65, {5: "1000.00"}, paths="in", allow="input_changed")) == []
+    assert settled() == old + 1000
     assert "came_back" in warnings(keep(66, first, paths="in"))
-    assert ("came_back" in warnings(summed()), sum(money().values())) == (True, old - 2 + 1000)
+    assert prices(asked()["came_back"]) == [old - 2 + 1000]
     write(WITHDRAWN, hashlib.sha256(first.encode()).hexdigest())
     assert (warnings(summed()), sum(money().values())) == ([], old - 20 + 1000)
     assert LOG.read_bytes().startswith(before.pop(str(LOG)))
@@ -331,19 +333,23 @@ def test_a_folder_of_version_1_0_has_no_log_and_takes_new_nights():
         f"{header}\n8,new,1,70,paid,\n9,new,1,30,paid,\n",
         "day-11.csv",
         like=old,
+        duplicates="last",
         out="night.csv",
     )
     assert listed("kept_at") == [created_at, moment(4000).isoformat()]
     report = summed(like=old)
     assert money() == {"'=Harbor": 45.25, "new": 100, "東京商店": 99, "서울상회": 1200.5 + 250.25}
-    assert not {"unknown_sequence", "read_otherwise", "mixed_sources"} & set(kinds(report))
+    assert not {"unknown_sequence", "read_otherwise"} & set(kinds(report))
 
 
-def test_read_otherwise_adds_no_cents_of_two_sizes():
+def test_read_otherwise_shows_each_total_with_the_decimals_of_its_answer():
     keep(1, {1: 1200}, decimals=0)
     keep(2, {2: 34}, decimals=3)
-    first, second = (f["message"] for f in summed()["findings"] if f["kind"] == "read_otherwise")
-    assert "held 1,200 " in first and "held 34.000 " in second
+    shown = cli("run", "kept").err
+    assert re.findall(r"(?m)--decimals (\d) +([\d,.]+)$", shown) == [
+        ("0", "1,234"),
+        ("3", "1,234.000"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -351,31 +357,27 @@ def test_read_otherwise_adds_no_cents_of_two_sizes():
     [(WRONG, RIGHT, 10), ({1: 10, 2: 20, 3: 500}, {1: 10, 2: 20}, 30)],
     ids=["amount", "dropped order"],
 )
-def test_after_a_version_came_back_each_version_has_a_line_and_a_total(stale, correction, total):
+def test_a_stale_version_that_came_back_is_asked_about(stale, correction, total):
     keep_each(stale, correction, stale)
-    report = summed()
-    assert "came_back" in warnings(report)
-    offers = re.findall(r"([\d.]+) with `(.*?)`", only(report, "resent")["message"])
-    assert [float(figure) for figure, _ in offers] == [sum(stale.values()), total]
-    for figure, line in offers:
-        write(WITHDRAWN, line)
-        assert (warnings(summed()), money()) == ([], {"a": float(figure)})
+    found = asked()
+    assert "came_back" in found
+    assert prices(found["came_back"]) == [sum(stale.values())]
+    write(WITHDRAWN, lines_of(found["came_back"]))
+    assert settled() == total
 
 
 def test_resent_gives_what_a_version_that_came_back_has_dropped():
     short = {1: 10, 2: 10, 3: 10}
     keep_each(short, short | {4: 99}, short)
-    report = summed()
-    assert (size(only(report, "resent")), "came_back" in kinds(report)) == ((1, 9900), True)
+    assert size(asked()["resent"]) == (1, 9900)
 
 
 def test_the_runs_of_a_version_that_wrote_no_log_are_in_no_doubtful_order():
     shutil.copytree(FIXTURES / "format-1/contract", ".", dirs_exist_ok=True)
     (old,) = Path("kept").iterdir()
     rewrite("drops/day-9.csv", "45.25", "46.25")
-    keep(4000, like=old, out="night.csv")
-    warned = warnings(summed(like=old))
-    assert ("repeated_id" in warned, "unknown_sequence" in warned) == (True, False)
+    keep(4000, like=old, duplicates="last", out="night.csv")
+    assert settled() == 46.25 + 99 + 1200.5 + 250.25
 
 
 STATED = "order_id,shop,qty,amount,state\n"
@@ -385,15 +387,13 @@ RETURNED = STATED + "1,a,1,10,返品\n2,a,1,5,ok\n"
 @pytest.mark.parametrize(
     ("text", "then", "today", "sums"),
     [
-        (RETURNED, {"exclude": {"state": ["返品"]}}, {"exclude": {"state": ["void"]}}, (5, 15)),
-        (RETURNED, {"where": "state == 'ok'"}, {}, (5, 15)),
         (
             RETURNED,
             {"exclude": {"state": ["返品"]}},
-            {"exclude": {"state": ["返品"]}, "encoding": "cp932"},
-            (5, 15),
+            {"exclude": {"state": ["ok", "返品"]}},
+            (5, 0),
         ),
-        (STATED + "1,東京,1,10,ok\n", {}, {"encoding": "cp932"}, (10, 10)),
+        (RETURNED, {"where": "state == 'ok'"}, {"where": "state != 'ok'"}, (5, 10)),
         (
             "order_id,shop,qty,amount,order_date\n1,a,1,10,03/04/2026\n",
             {"period": "2026-03", "date_format": "%m/%d/%Y"},
@@ -401,16 +401,21 @@ RETURNED = STATED + "1,a,1,10,返品\n2,a,1,5,ok\n"
             (10, 0),
         ),
     ],
-    ids=["exclude", "where", "encoding", "shop", "date format"],
+    ids=["exclude", "where", "date format"],
 )
-def test_read_otherwise_for_options_that_change_what_counts(text, then, today, sums):
+def test_an_option_given_now_outranks_that_of_the_night(text, then, today, sums):
     keep(1, text, **then)
-    message = only(summed(**today), "read_otherwise")["message"]
-    assert re.findall(r"amount_cents (\d+)", message) == [str(100 * units) for units in sums]
+    for options, expected in zip([{"period": then.get("period")}, today], sums, strict=True):
+        summed(**options)
+        assert sum(money().values()) == expected
 
 
 def test_a_period_and_a_rule_for_duplicates_read_no_drop_otherwise():
-    keep(1, "order_id,shop,qty,amount,order_date\n1,a,1,10,1/4/2026\n1,a,1,7,1/5/2026\n")
+    keep(
+        1,
+        "order_id,shop,qty,amount,order_date\n1,a,1,10,1/4/2026\n1,a,1,7,1/5/2026\n",
+        duplicates="last",
+    )
     report = summed(period="2026-04", date_format="%d/%m/%Y", duplicates="sum")
     assert (money(), "read_otherwise" in kinds(report)) == ({"a": 10}, False)
 
@@ -418,20 +423,19 @@ def test_a_period_and_a_rule_for_duplicates_read_no_drop_otherwise():
 @pytest.mark.parametrize("duplicates", ["last", "first"])
 def test_resent_gives_the_total_that_its_lines_lead_to(duplicates):
     keep_each({1: 1, 2: 20, 3: 300}, {2: 25, 3: 300, 4: 4000})
-    message = only(summed(duplicates=duplicates), "resent")["message"]
-    assert f"is {4326 if duplicates == 'last' else 4321:,}.00" in message
-    assert "would be 4,325.00" in message
-    write(WITHDRAWN, "\n".join(re.findall("`(.*?)`", message)))
+    resent = asked("--duplicates", duplicates)["resent"]
+    assert prices(resent) == [4326 if duplicates == "last" else 4321]
+    assert "would be 4,325.00" in resent["message"]
+    write(WITHDRAWN, lines_of(resent))
     summed(duplicates=duplicates)
     assert money() == {"a": 25 + 300 + 4000}
 
 
-def test_read_otherwise_though_its_night_could_not_have_read_todays_period():
+def test_a_night_keeps_its_columns_under_a_period_that_it_could_not_have_read():
     keep(
         1, "order_id,shop,qty,amount,net,paid\n1,a,1,1000,9,2026-03-01\n", columns={"amount": "net"}
     )
-    report = summed(period="2026-03", let="order_date = paid")
-    assert size(only(report, "read_otherwise")) == (1, 100000 - 900)
+    assert settled("--period", "2026-03", "--let", "order_date = paid") == 9
 
 
 def test_merged_money_is_not_read_otherwise():

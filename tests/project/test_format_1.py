@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from answers import questions
 from helpers import FIXTURES, HEADER, cli, kinds, rewrite, totals, typed, write
 
 import lineage
@@ -75,7 +76,14 @@ def test_kept_drops_stand_in_and_explain_a_difference():
         ("day-9.csv", 3, 30000, "superseded"),
         ("day-10.jsonl", 1, 25025, "counted"),
     ]
-    lineage.run("drops", out="today.csv", contract="contract.toml", bad_rows="skip")
+    lineage.run(
+        "drops",
+        out="today.csv",
+        contract="contract.toml",
+        bad_rows="skip",
+        duplicates="last",
+        allow="not_revenue",
+    )
     causes = lineage.trace("today.csv", against="shops.csv")["causes"]
     assert causes == {
         "code": 0,
@@ -91,7 +99,7 @@ def test_a_stored_contract_means_what_it_meant(name, contract):
     report = lineage.run(
         "drops", conformed="rows.jsonl", **stored["params"] | {"contract": contract}
     )
-    assert kinds(report) == kinds(stored) != []
+    assert kinds(report) == [kind for kind in kinds(stored) if kind != "repeated_id"] != []
     for key in ("output", "conformed"):
         assert report["manifest"][key] == stored[key]
 
@@ -135,17 +143,17 @@ def test_a_stored_folder_takes_another_night():
     enter("nights")
     write("in/orders.csv", HEADER + "3,Harbor,2,41.00\n")
     lineage.run("in", keep="kept", out="night.csv")
-    report = lineage.run("kept")
+    lineage.run("kept")
     assert totals() == SHOPS["nights"] | {"Harbor": (2, 1 + 2, 1200 + 4100)}
-    assert "mixed_sources" not in kinds(report)
 
 
 def test_a_stored_refusal_and_withdrawal_still_hold_and_the_night_can_be_run_again():
     enter("refusals")
-    assert {"refused_night", "withdrawn"} <= set(kinds(lineage.run("kept")))
+    assert list(questions(cli("run", "kept", "--json").json)) == ["refused_night"]
+    assert "withdrawn" in kinds(lineage.run("kept", allow="refused_night"))
     assert totals() == SHOPS["refusals"]
     (night,) = lineage.trace("kept")["refused"]
     assert (night["kept_at"][:10], night["kinds"]) == ("2026-03-02", ["bad_row"])
     assert typed(night["command"] + " --bad-rows skip").code == 0
-    assert "refused_night" not in kinds(lineage.run("kept", bad_rows="skip"))
+    assert "refused_night" not in kinds(lineage.run("kept"))
     assert totals() == SHOPS["refusals"] | {"Harbor": (2, 1 + 2, 1000 + 4000)}

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest import mock
 
-from helpers import HEADER, totals, write
+from answers import questions
+from helpers import HEADER, cli, totals, write
 
 import lineage
 
@@ -32,6 +33,31 @@ def keep(night, content=None, name="orders.csv", *, paths="drops", hour=2, **opt
         write(Path(paths, name), drop(content) if isinstance(content, dict) else content)
     with at(night, hour):
         return lineage.run(paths, keep="kept", **options)
+
+
+def sum_kept(*words):
+    """Sum the kept folder into all.csv."""
+    return cli("run", "kept", "--out", "all.csv", *words, "--json")
+
+
+def asked(*words):
+    """The questions that stop the sum of the kept folder, by kind."""
+    done = sum_kept(*words)
+    found = questions(done.json)
+    assert done.code == (1 if found else 0), done.err
+    return found
+
+
+def settled(*words):
+    """The whole amount of that sum, which must ask nothing."""
+    done = sum_kept(*words)
+    assert done.code == 0, done.err
+    return sum(money().values())
+
+
+def prices(question):
+    """The whole amount under each answer."""
+    return [answer["amount_cents"] / 100 for answer in question["answers"]]
 
 
 def run_id(report):

@@ -16,25 +16,23 @@ def enter(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "then", "now"),
+    ("name", "cents", "answer"),
     [
-        ("zone-letters-skipped", 700, 700 + 500),
-        ("end-of-day-skipped", 700, 700 + 500),
-        ("long-id", 300 + 900, 300 + 900),
-        ("merged-cells-skipped", 9000 + 700, 9000 + 700),
-        ("merged-id-filled", 1000 + 2000, 2000),  # one id now, whose last row wins
-        ("footers-skipped", 5950, 5950),
-        ("repeated-total", 8 * 500, 8 * 500),
+        ("long-id", 300 + 900, []),
+        ("merged-cells-skipped", 9000 + 700, []),
+        ("footers-skipped", 5950, []),
+        ("repeated-total", 8 * 500, ["--allow", "repeated_total"]),
     ],
 )
-def test_a_result_that_was_not_wrong_is_rebuilt_in_the_old_way(name, then, now):
+def test_a_result_with_todays_figures_verifies(name, cents, answer):
     drop = enter(name)
     assert cli("verify", "shops.csv", "--ignore-code").code == 0
-    assert cli("trace", "shops.csv", "--json").json["totals"]["amount_cents"] == then
+    assert cli("trace", "shops.csv", "--json").json["totals"]["amount_cents"] == cents
     assert not THOROUGH or cli("probe", "shops.csv").code == 0
-    assert counted(cli("run", drop, "--like", "shops.csv", "--out", "new.csv", "--json")) == now
+    again = cli("run", drop, "--like", "shops.csv", *answer, "--out", "new.csv", "--json")
+    assert counted(again) == cents
     causes = cli("trace", "new.csv", "--against", "shops.csv", "--json").json["causes"]
-    assert causes == {"code": now - then, "inputs": 0, "params": 0}
+    assert causes == {"code": 0, "inputs": 0, "params": 0}
 
 
 @pytest.mark.parametrize(
@@ -45,6 +43,9 @@ def test_a_result_that_was_not_wrong_is_rebuilt_in_the_old_way(name, then, now):
         ("merged-filter", "3.00", "0.00"),  # the excluded value spans both rows
         ("total-above-trailer", "140.00", "70.00"),
         ("table-total", "24.00", "12.00"),
+        ("zone-letters-skipped", "7.00", "12.00"),  # a row of 5.00 was skipped
+        ("end-of-day-skipped", "7.00", "12.00"),
+        ("merged-id-filled", "30.00", "20.00"),  # one id now, whose last row wins
     ],
 )
 def test_a_wrong_result_fails_with_both_figures(name, then, now):
@@ -53,3 +54,19 @@ def test_a_wrong_result_fails_with_both_figures(name, then, now):
     message = only(verdict.json, "rebuild_differs")["message"]
     assert (verdict.code, "code_changed" in kinds(verdict.json)) == (1, True)
     assert (then in message, now in message) == (True, True)
+    traced = cli("trace", "shops.csv")
+    shown = traced.out + traced.err
+    assert (traced.code, then in shown, now in shown) == (1, True, True)
+
+
+def test_a_misread_run_is_not_said_to_have_been_edited():
+    enter("zone-letters-skipped")
+    verdict = cli("verify", "shops.csv", "--ignore-code")
+    assert (verdict.code, "the manifest was changed" in verdict.out) == (1, False)
+
+
+def test_against_lays_a_misreading_to_the_code():
+    drop = enter("zone-letters-skipped")
+    assert counted(cli("run", drop, "--like", "shops.csv", "--out", "new.csv", "--json")) == 1200
+    causes = cli("trace", "new.csv", "--against", "shops.csv", "--json").json["causes"]
+    assert causes == {"code": 1200 - 700, "inputs": 0, "params": 0}

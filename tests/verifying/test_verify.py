@@ -133,8 +133,6 @@ def test_an_edited_output():
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda m: m.update(run_id="0" * 16),
-        lambda m: m["params"].update(bad_rows="skip"),
         lambda m: m["ledger"]["counted"].update(amount_cents=1),
         lambda m: m["inputs"][0].update(rows=99),
         lambda m: m["output"].update(rows=99),
@@ -149,6 +147,15 @@ def test_an_edited_manifest(edit):
     with editing_manifest() as manifest:
         edit(manifest)
     assert verdict()[1] == ["manifest"]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda m: m.update(run_id="0" * 16), lambda m: m["params"].update(bad_rows="skip")]
+)
+def test_a_manifest_whose_run_id_is_wrong_is_not_rebuilt(edit):
+    with editing_manifest() as manifest:
+        edit(manifest)
+    assert verdict()[1] == ["manifest", "rebuild"]
 
 
 def test_when_and_where_are_not_compared():
