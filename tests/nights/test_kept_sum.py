@@ -75,7 +75,7 @@ def test_a_renamed_drop_is_not_counted_twice_when_the_sum_fills_in_file_names():
     Path("drops/east.csv").rename("drops/west.csv")
     keep(2, "order_id,qty,amount\n2,1,200\n", "north.csv", fill={"shop": "x"})
     words = ["--fill", "shop={file}", "--duplicates", "sum"]
-    assert asked(*words) or sum(money().values()) == 10 + 200
+    assert list(asked(*words)) == ["overlap"]
 
 
 def test_old_bytes_under_another_name_do_not_undo_a_correction():
