@@ -614,9 +614,15 @@ def probe(
     result = _build(sources, plan)
     _raise_if_stopped(result.findings)
 
-    report = _compare_with_declared(_Bench(result, rows), findings)
+    by_plan = _group_by(lambda drop: plan.for_drop(drop.name), result.drops)
+    benches = [_Bench(result, own_plan, own, rows) for own_plan, own in by_plan.items()]
+    report = _compare_with_declared(benches, findings)
     if draft_contract:
-        report["contract"], notes = _draft_contract(result, report)
+        if len(benches) > 1:
+            raise _usage_error("--draft-contract takes the drops of one source")
+        report["contract"], notes = _draft_contract(
+            _Result(benches[0].plan, result.drops, result.ledger), report
+        )
         report["findings"] += notes
     return report
 
@@ -1343,6 +1349,19 @@ def _allows(allowed: Collection[str], kind: str, scope: str | None = None) -> bo
     )
 
 
+def _source_between(run: _Json, own: _Json, answered: Collection[str] = ()) -> dict[str, Any]:
+    """The options of a source that turn the run's params into a drop's own."""
+    keys = [key for key in _OPTIONS if key not in _RUN_WIDE]
+    source = {key: own[key] for key in keys if own[key] != run[key] or key in answered}
+    if "fill" in source:
+        source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
+    return source
+
+
+def _as_glob(name: str) -> str:
+    return re.sub(r"[*?[]", r"[\g<0>]", name)
+
+
 def _without_columns(pairs: Mapping[str, str], columns: Iterable[str]) -> dict[str, str]:
     keys = {_column_key(column) for column in columns}
     return {name: text for name, text in pairs.items() if _column_key(name) not in keys}
@@ -1617,12 +1636,15 @@ class _Plan:
     @property
     def money_columns(self) -> list[str]:
         """The file's own that hold a row's money."""
-        columns = [name for name in self.amount.summed if name not in self.qty.summed]
+        columns = [name for name in self.amount.summed if not self.is_qty(name)]
         return columns or [self.roles["amount"]]
+
+    def is_qty(self, column: str) -> bool:
+        return bool(_same_column(column, self.qty.summed))
 
     def is_a_sum(self, column: str) -> bool:
         """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
-        has_qty = self.amount.factors_of(column).intersection(self.qty.summed)
+        has_qty = any(self.is_qty(factor) for factor in self.amount.factors_of(column))
         return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
 
     # ---- Which rows count
@@ -4618,7 +4640,7 @@ def _current_table_metadata(table: str) -> str:
     current = [name for name in names if name not in forerunners]
     if len(current) != 1:
         cause = (
-            f"has no one current metadata file: no metadata-log lists {_quote_list(current or names)}. "
+            f"has no one current file: no metadata-log lists {_quote_list(current or names)}. "
             "Only the catalog knows which holds; name that one with --contract"
         )
         raise _bad_contract(folder, cause)
@@ -7045,7 +7067,7 @@ class _Repeats:
 
     def doubts(self) -> Iterator[_Doubt]:
         feed, ledger = self.feed, self.ledger
-        settled = {file for file in feed.drops if feed.allows("repeated_id", files=[file])}
+        settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
         for rows in ledger.duplicates:
             may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
             is_settled = ledger.file_at(rows[-1]) in settled
@@ -7262,7 +7284,8 @@ def _overlap(feed: _Feed) -> Iterator[_Doubt]:
     in_two_drops = [rows for rows in alike if ledger.file_at(rows[0]) != ledger.file_at(rows[-1])]
     contents = feed.contents_of(row for rows in in_two_drops for row in rows)
     copies = _rows_sent_again(ledger, _group_by(contents.get, sorted(contents)).values())
-    for first, twin in feed.result.twins():  # whose names, as a fill, may be all that differs
+    twins = [] if plan.is_keyed_by_shop else feed.result.twins()
+    for first, twin in twins:  # whose names, as a fill, may be all that differs
         pairs = zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False)
         copies |= {new: old for new, old in pairs if len(ledger.counted([old, new])) == 2}
     if without_ids and copies:
@@ -7621,7 +7644,7 @@ def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
     ledger, plan = feed.ledger, feed.plan
     column = plan.money_columns[0]
     words = _words_of(column)
-    if feed.is_given("unit_price") or set(plan.qty.summed) & set(plan.amount.summed):
+    if feed.is_given("unit_price") or any(plan.is_qty(name) for name in plan.amount.summed):
         return
     if not re.search(_PRICE_NAME, words) or re.search(_TOTAL_NAME, words):
         return
@@ -7815,7 +7838,7 @@ def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
 def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     found = {}
     for name, path in feed.batch.unread.items():
-        pattern = _pattern_for_orders_in(name, path, feed.plan)
+        pattern = _pattern_for_orders_in(name, path, feed.batch)
         if pattern:
             found[name] = pattern
     names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
@@ -7895,6 +7918,18 @@ def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
             yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
 
 
+def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
+    """A --key that only some nights had may have told two of their orders apart."""
+    keys = feed.plan.params["key"]
+    nights = feed.batch.kept.nights_by_value("key")
+    lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
+    if lost and "key" not in feed.batch.options.given:
+        cause = f"some nights had {_quote_command(*_spell('key', lost))}, and the newest has not. Does it hold for all?"
+        finding = _finding("read_otherwise", "stop", cause)
+        scopes = [f"key={column}" for column in lost]
+        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, may_lapse=True)
+
+
 class _Versions:
     """Kept drops of one name are taken for different nights. But one may replace another."""
 
@@ -7937,7 +7972,7 @@ class _Versions:
         return self.ledger.join(attrgetter("id_hashes") if has_ids else self._orders_in, file)
 
     def _find_resent(self) -> Iterator[tuple[str, str]]:
-        """Each version that still counts, with the first later one that has most of its orders."""
+        """Each version that matters, with the first later one that has most of its orders."""
         ledger = self.ledger
         by_name = _group_by(lambda file: self.kept[file].name, self.kept)
         for versions in [files for files in by_name.values() if len(files) > 1]:
@@ -7954,7 +7989,8 @@ class _Versions:
                     for new in versions[place:]
                     if 3 * len(samples[old] & present[new]) > len(samples[old])
                 )
-                for new in likely if ledger.by_fate(old)["counted"]["rows"] else ():
+                still_counts = ledger.by_fate(old)["counted"]["rows"]
+                for new in (new for new in likely if still_counts or self._came_back(new, old)):
                     orders = set(ledger.join(self._orders_in, old))
                     if 2 * len(orders.intersection(ledger.join(self._orders_in, new))) > len(
                         orders
@@ -8028,6 +8064,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (_refused_nights, "run"),
     (_runs_gone, "run"),
     (_other_readings, "run"),
+    (_other_keys, "run"),
     (_kept_versions, "run"),
     (_unread_files, "run"),
     (_damaged_rows, "source"),
@@ -10017,10 +10054,25 @@ def _walk_between(
     _raise_if_stopped(old_run.findings)
 
     new_drops = old_run if new_sources == old_sources else _build(new_sources, old_run.plan)
+    if new_drops.errors and (old.params["sources"] or new.params["sources"]):
+        # The old options say nothing of a source that has come since, so it is read with its own.
+        new_plan = new.plan()
+        added = [
+            {
+                "files": [_as_glob(name)],
+                **_source_between(old.params, new_plan.for_drop(name).params),
+            }
+            for name in _distinct(str(error["file"]) for error in new_drops.errors)
+        ]
+        new_drops = _build(
+            new_sources, _Plan(old.params | {"sources": added + old.params["sources"]})
+        )
     if stops := _stops(new_drops.findings):
         raise _incomparable(old, new, "the new drops cannot be read under the old options", stops)
 
-    new_run = new_drops if new.params == old.params else _build(new_sources, _Plan(new.params))
+    new_run = (
+        new_drops if new.params == new_drops.plan.params else _build(new_sources, _Plan(new.params))
+    )
     _raise_if_stopped(new_run.findings)
     return [old_run, new_drops, new_run]
 
@@ -10127,18 +10179,25 @@ def _written_datasets(
 ) -> Iterator[_Json]:
     def input_fields(edges: Sequence[_Edge], output: str) -> list[_Json]:
         """Each drop's columns that feed the output, under the names that the drop gives them."""
-        ways = _group_by(attrgetter("input"), (edge for edge in edges if edge.output == output))
-        return [
-            {
-                "namespace": "file",
-                "name": input_name,
-                "field": name_in_file,
-                "transformations": list(map(_transformation, ways[name])),
-            }
-            for input_name, drop in zip(input_names, result.drops, strict=True)
-            for name in sorted(ways)
-            for name_in_file in drop.names_in_file[name]
-        ]
+        fields: list[_Json] = []
+        for dataset, drop in zip(input_names, result.drops, strict=True):
+            own = [
+                edge
+                for edge in edges or result.plan.for_drop(drop.name).edges
+                if edge.output == output
+            ]
+            for column, ways in sorted(_group_by(attrgetter("input"), own).items()):
+                how = [_transformation(edge) for edge in ways]
+                for name in drop.names_in_file[column]:
+                    fields.append(
+                        {
+                            "namespace": "file",
+                            "name": dataset,
+                            "field": name,
+                            "transformations": how,
+                        }
+                    )
+        return fields
 
     def describe(
         path: str, entry: _Output, schema: list[_Json], edges: Sequence[_Edge], **more: Any
@@ -10155,7 +10214,7 @@ def _written_datasets(
         {"name": name, "type": "string" if name == "shop" else "integer"}
         for name in _OUTPUT_COLUMNS
     ]
-    edges = result.edges
+    edges: list[_Edge] = []  # which stands for those of each drop's plan
     yield describe(
         stored.output_path, entry, schema, edges, dataset=input_fields(edges, _EVERY_ROW)
     )
@@ -10264,11 +10323,12 @@ def _probe_subject(
 
 
 class _Bench:
-    """Evenly spaced rows of all drops, in run order, as they are after the fills."""
+    """Evenly spaced rows of one source's drops, in run order, as they are after the fills."""
 
-    def __init__(self, result: _Result, most_rows: int) -> None:
-        self.plan = plan = result.plan
-        self.total_rows = len(result.ledger.fates) - result.ledger.fates.count(_REJECTED)
+    def __init__(self, result: _Result, plan: _Plan, drops: list[_Drop], most_rows: int) -> None:
+        self.plan = plan
+        parts = [rows for drop in drops for rows in drop.parts]
+        self.total_rows = sum(len(rows.fates) - rows.fates.count(_REJECTED) for rows in parts)
         self.rows = min(most_rows or self.total_rows, self.total_rows)
         self.names = {_column_key(name): name for name in reversed(plan.needed)}
         self.columns: dict[str, list[str]] = defaultdict(lambda: [_ABSENT] * self.rows)
@@ -10276,7 +10336,7 @@ class _Bench:
         self.columns_read: set[str] = set()
         picks = [step * self.total_rows // self.rows for step in range(self.rows)]
         start = 0
-        for drop in result.drops:
+        for drop in drops:
             table = result.table_of(drop)
             first, last = bisect_left(picks, start), bisect_left(picks, start + len(table.lines))
             for name in table.names_other_than(plan.needed):
@@ -10372,8 +10432,15 @@ def _disturbances(
         yield f"write in {_quote(cell)}", [cell] * len(cells)
 
 
-def _compare_with_declared(bench: _Bench, findings: list[Finding]) -> _ProbeReport:
-    trials = _run_experiments(bench)
+def _compare_with_declared(benches: list[_Bench], findings: list[Finding]) -> _ProbeReport:
+    trials: dict[str, list[_Trial]] = {}
+    declared: set[tuple[str, str]] = set()
+    for bench in benches:
+        for name, own in _run_experiments(bench).items():
+            trials.setdefault(name, []).extend(own)
+        declared |= {
+            (bench.names[_column_key(edge.input)], edge.output) for edge in bench.plan.edges
+        }
     first_experiments = {
         (name, output): trial.experiment
         for name in trials
@@ -10381,14 +10448,13 @@ def _compare_with_declared(bench: _Bench, findings: list[Finding]) -> _ProbeRepo
         for output in ([_EVERY_ROW] if trial.crosses_filter else trial.moved)
     }
     measured = set(first_experiments)
-    declared = {(bench.names[_column_key(edge.input)], edge.output) for edge in bench.plan.edges}
     undeclared = sorted(map(list, measured - declared))
     unconfirmed = sorted(map(list, declared - measured))
     return _ProbeReport(
         ok=not undeclared,
         findings=[*findings, *_find_disagreements(undeclared, unconfirmed)],
-        rows=bench.rows,
-        total_rows=bench.total_rows,
+        rows=sum(bench.rows for bench in benches),
+        total_rows=sum(bench.total_rows for bench in benches),
         measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
         row_filters=_inputs_feeding(measured, _EVERY_ROW),
         moves={
@@ -10744,7 +10810,8 @@ def _check_run_id(stored: _StoredRun) -> Iterator[Finding]:
 
 def _check_figures(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
     """Compare what run_id does not cover with the manifest of the rebuilt run."""
-    if not evidence.is_complete():
+    is_misread = not stored.was_made_by_this_code() and not stored.is_borne_out_by(rebuilt)
+    if not evidence.is_complete() or is_misread:  # which is for the other checks to say
         return
     recorded = stored.manifest
     names = [entry["name"] for entry in _written_files(recorded)]
@@ -10759,10 +10826,21 @@ def _check_figures(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) ->
         why = "it was edited"
     else:  # other code may word its findings otherwise, and record less
         differing = [key for key in keys if not _bears_out(recorded.get(key), again.get(key))]
+        if _rejects_other_rows(recorded["ledger"], again["ledger"]):
+            differing = [key for key in differing if key not in ("ledger", "inputs")]
         why = "it was edited, or this code counts otherwise"
     if differing:
         cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
         yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
+
+
+def _rejects_other_rows(recorded: dict[str, _Sum], rebuilt: dict[str, _Sum]) -> bool:
+    """Whether two ledgers have the same rows and total, though one rejects more."""
+    old, new = (_add_up(_Sum, ledger.values())["rows"] for ledger in (recorded, rebuilt))
+    if old != new or not {"counted", "rejected"} <= recorded.keys():
+        return False
+    has_total = recorded["counted"]["amount_cents"] == rebuilt["counted"]["amount_cents"]
+    return has_total and recorded["rejected"]["rows"] != rebuilt["rejected"]["rows"]
 
 
 def _bears_out(recorded: Any, rebuilt: Any) -> bool:
@@ -11022,6 +11100,10 @@ class _Listing:
             for drop in drops:
                 self.ranks.setdefault(drop, rank)
         self.paths = list(self.ranks)
+        read = {os.path.realpath(path) for path in self.paths} if self.unread else set()
+        self.unread = {
+            name: path for name, path in self.unread.items() if os.path.realpath(path) not in read
+        }
         self.given = paths
 
     def _list(self, path: str) -> list[str]:
@@ -11224,37 +11306,40 @@ _UNFINISHED_SUFFIXES = r"(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)$"
 _MAX_FILES_LOOKED_AT = 200
 
 
-def _pattern_for_orders_in(name: str, path: str, plan: _Plan) -> str | None:
+def _pattern_for_orders_in(name: str, path: str, batch: _Batch) -> str | None:
     """A --glob that takes a file or a folder, if that may hold orders."""
-    from glob import escape
-
     if name.startswith("."):
         return None
     if os.path.isdir(path):
-        return _pattern_for_folder(escape(name), path, plan)
-    if not _may_hold_orders(name, path, plan):
+        try:
+            return _pattern_for_folder(_as_glob(name), path, batch)
+        except PermissionError:
+            return None if name == "lost+found" else f"{_as_glob(name)}/**"
+    if not _may_hold_orders(name, path, batch.plan):
         return None
     suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
     is_a_format = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES) and not name.endswith("json")
     # Other files with the suffix of a .txt may be anything.
-    return f"*{suffixes[0]}" if suffixes and is_a_format else re.sub(r"\d+", "*", escape(name))
+    return f"*{suffixes[0]}" if suffixes and is_a_format else re.sub(r"\d+", "*", _as_glob(name))
 
 
-def _pattern_for_folder(name: str, path: str, plan: _Plan) -> str | None:
+def _pattern_for_folder(name: str, path: str, batch: _Batch) -> str | None:
     if _is_kept_run(path):  # beside drops, which are then all that is read
-        is_of_these = {event.source for event in _Store(os.path.dirname(path)).runs()} == {"."}
-        return None if is_of_these else f"{name}/drops/*"
+        sources = {
+            event.source for event in _Store(os.path.dirname(path), is_thorough=False).nights()
+        }
+        return None if sources <= {"."} else f"{name}/drops/*"
     if _classify(path) == "home":
         return None
-    files = (file for file in _files_below(path) if f"{os.sep}." not in file[len(path) :])
-    for number, file in enumerate(files):
+    read = {os.path.realpath(source.path) for source in batch.sources}
+    listing = _Listing([path], ["**"], batch.own_files)
+    unread = [file for file in listing.paths if os.path.realpath(file) not in read]
+    unread = [file for file in unread if _is_likely_drop(file)]
+    for number, file in enumerate(unread):
         base = os.path.basename(file)
-        is_ours = re.fullmatch(_CLUTTER, base) or os.path.realpath(file) in _outputs_in(
-            os.path.dirname(file)
-        )
-        if number >= _MAX_FILES_LOOKED_AT or (not is_ours and _may_hold_orders(base, file, plan)):
+        if number >= _MAX_FILES_LOOKED_AT or _may_hold_orders(base, file, batch.plan):
             return f"{name}/**/*{os.path.splitext(base)[1]}"
-    return None if os.access(path, os.R_OK) else f"{name}/**"
+    return None
 
 
 def _may_hold_orders(name: str, path: str, plan: _Plan) -> bool:
@@ -11615,8 +11700,13 @@ class _Attempt:
         ]
         if any(_kept_run_around(path) for path in found):  # and so they are safe already
             return [], [], folder
-        beside = [one for one in sources[len(found) :] if _is_likely_drop(one.name)]
-        return sources[: len(found)], beside, folder
+        drops = sources[: len(found)]
+        names = {drop.name for drop in drops}
+        return (
+            drops,
+            [one for one in sources if one.name not in names and _is_likely_drop(one.name)],
+            folder,
+        )
 
     def _arguments_to_rerun(self, drops: list[_Source]) -> list[str]:
         """With which a folder that holds just these drops is read as they were."""
@@ -12238,7 +12328,9 @@ class _KeptDrops:
         if not self.is_a_sum:
             return []
         options = self.readings[drop.sha256].run.options()
-        return options.allowed + (["repeated_id"] if "duplicates" in options.given else [])
+        return options.allowed + (
+            ["repeated_id:duplicates"] if "duplicates" in options.given else []
+        )
 
     def sources_of(self, drop: _KeptDrop) -> list[dict[str, Any]]:
         return self.readings[drop.sha256].run.params["sources"] if self.is_a_sum else []
@@ -12248,7 +12340,8 @@ class _KeptDrops:
         days = defaultdict(list)
         for drop in self.drops if self.is_a_sum else []:
             reading = self.readings[drop.sha256]
-            days[cast(_Json, reading.run.params)[key]].append(reading.kept_at[:10])
+            value = cast(_Json, reading.run.params)[key]
+            days[tuple(value) if isinstance(value, list) else value].append(reading.kept_at[:10])
         return {value: _distinct(own) for value, own in days.items()}
 
     def params_under(self, options: _Options, drops: dict[str, _KeptDrop]) -> _Params:
@@ -12270,12 +12363,12 @@ class _KeptDrops:
             case = repr([then.values, sorted(then.given), today])
             if case not in worked_out:
                 own = self._read_now(today, then, params)
-                worked_out[case] = self._difference(params, own, (then.given | set(today)) - given)
+                worked_out[case] = _source_between(params, own, (then.given | set(today)) - given)
             if worked_out[case]:
                 source = sources.setdefault(
                     repr(worked_out[case]), {"files": [], **worked_out[case]}
                 )
-                source["files"].append(re.sub(r"[*?[]", r"[\g<0>]", name))
+                source["files"].append(_as_glob(name))
         return _make_params({**params, "sources": list(sources.values())})
 
     @staticmethod
@@ -12285,15 +12378,6 @@ class _KeptDrops:
         if not now.get("timezone", values["timezone"]):
             values["source_timezone"] = None
         return _Options(now, _Options(values)).params
-
-    @staticmethod
-    def _difference(run: _Json, own: _Json, answered: set[str]) -> dict[str, Any]:
-        """The source that turns the run's params into a drop's own."""
-        keys = [key for key in _OPTIONS if key not in _RUN_WIDE]
-        source = {key: own[key] for key in keys if own[key] != run[key] or key in answered}
-        if "fill" in source:
-            source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
-        return source
 
 
 def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
@@ -12414,15 +12498,13 @@ class _Event:
         return any(_own_name(name) != name for name in self.drops())
 
     def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
-        from glob import escape
-
         folder = os.path.join(self.folder, "drops")
         arguments = self.line.get("arguments", [])
         names = [name for name, sha256 in self.drops().items() if sha256 not in withdrawn]
         paths = [os.path.join(folder, name) for name in self.line.get("order", []) if name in names]
         if len(names) < len(self.drops()):
             others = arguments[: arguments.index("--glob")] if "--glob" in arguments else arguments
-            arguments = others + _spell("glob", [escape(name) for name in names])
+            arguments = others + _spell("glob", [_as_glob(name) for name in names])
         flags = ["--keep", self.store.path, "--out", f"night-{self.kept_at[:10]}.csv"]
         return _shell_command("run", *(paths or [folder]), *flags, *arguments)
 
@@ -12501,12 +12583,16 @@ class _Store:
         settled = {sha256 for event in self.runs() for sha256 in event.drops().values()}
         settled.update(withdrawn)
         nights = {}
-        for event in [event for event in self.events if event.is_refused]:
-            files = event.inputs()
-            drops = [file for file in files if file["name"] not in event.line.get("beside", [])]
-            lacking = [drop for drop in drops or files if drop["sha256"] not in settled]
-            was_run = not drops and len(lacking) < len(files)  # the others were no drops, then
-            if lacking and not was_run:
+        for place, event in enumerate(self.events):
+            if not event.is_refused:
+                continue
+            later = [one for one in self.events[place:] if not one.is_refused]
+            # A run for that night has passed its questions, so what it left unread was no drop.
+            was_run = any((one.day, one.source) == (event.day, event.source) for one in later)
+            no_drops = event.line.get("beside", []) if was_run else []
+            files = [file for file in event.inputs() if file["name"] not in no_drops]
+            lacking = [file for file in files if file["sha256"] not in settled]
+            if lacking:
                 nights[event] = lacking
         return nights
 
@@ -12529,6 +12615,12 @@ class _Store:
     def read_withdrawn(self) -> dict[str, dict[str, str]]:
         """What `context` records of each drop that the user has withdrawn, by its hash."""
         path = os.path.join(self.path, _WITHDRAWN)
+        for name in os.listdir(self.path):
+            if re.fullmatch(r"(?i)\.?withdrawn(\.txt)?", name) and name != _WITHDRAWN:  # by Notepad
+                cause = f"is not read: the list of withdrawn drops must be named just {_WITHDRAWN}"
+                raise _cannot_run(
+                    "bad_withdrawal", cause, _path_to_text(os.path.join(self.path, name))
+                )
         if not os.path.lexists(path):
             return {}
         names = {sha256: name for event in self.events for name, sha256 in event.drops().items()}
@@ -13051,20 +13143,20 @@ def _load_run(output: _Path) -> _StoredRun:
         }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
         raise _cannot_run("no_manifest", cause, given)
     manifest = _load_manifest(path)
-    if _is_kept_run(os.path.dirname(path)):
-        _check_names_stay_inside(manifest, path)
+    _check_names_stay_inside(manifest, path)
     output_path = _output_path_for(path, manifest) if given == path else given
     return _StoredRun(path, output_path, manifest, _recorded_params(manifest, path))
 
 
 def _check_names_stay_inside(manifest: _Manifest, path: str) -> None:
-    """A kept run may be somebody else's, and names only its own files."""
-    context = manifest["context"]
-    names = [context["source"], context.get("kept", ""), *_kept_hashes(manifest)]
-    names += [entry["name"] for entry in manifest["inputs"]]
+    """A run may be somebody else's. Its drops lie in one folder, and so does all of a kept run."""
+    names = [entry["name"] for entry in manifest["inputs"]]
+    if _is_kept_run(os.path.dirname(path)):
+        context = manifest["context"]
+        names += [context["source"], context.get("kept", ""), *_kept_hashes(manifest)]
     for name in names:
         if _leads_out(name):
-            cause = f"this kept run is damaged: the name {_quote(name)} leads out of its folder"
+            cause = f"this run is damaged: the name {_quote(name)} leads out of its folder"
             raise _data_error("kept_damaged", cause, _path_to_text(path))
 
 
@@ -13552,7 +13644,7 @@ class _Access(NamedTuple):
                 status = os.stat(path)
                 granted = status.st_mode & needed
                 if granted != needed:
-                    mode &= 0o770 if granted & 0o070 else 0o700
+                    mode &= 0o750 if granted & 0o070 else 0o700
                     groups.add(status.st_gid)
                 path, needed = os.path.dirname(path), 0o011
         return (
