@@ -1,6 +1,6 @@
 """One drop, one run, and the parts of its answer that most tests look at."""
 
-from helpers import cli, write
+from helpers import cli, only, write
 
 
 def run(text, *flags, name="a.csv"):
@@ -34,6 +34,24 @@ def questions(report):
 def offers(question):
     """The total under each answer, by its words."""
     return {" ".join(one["arguments"]): one["amount_cents"] for one in question["answers"]}
+
+
+def asked(outcome):
+    """The kind of each question, in the order asked."""
+    return [found["kind"] for found in outcome.json["findings"] if "answers" in found]
+
+
+def prices(outcome, kind):
+    """The total under each answer to the one question of this kind."""
+    assert outcome.code == 1, outcome.err
+    return offers(only(outcome.json, kind))
+
+
+def settled(outcome):
+    """The total of a run that neither asks nor warns."""
+    assert outcome.code == 0, outcome.err
+    assert warnings(outcome) == []
+    return counted(outcome)
 
 
 def lets(*formulas):

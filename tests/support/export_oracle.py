@@ -17,6 +17,9 @@ from oracle import sum_by_shop
 
 COLUMNS = ["order_id", "line", "shop", "qty", "amount", "tax", "fee", "status", "via", "order_date"]
 SHOPS = ["Harbor", "서울상회", "Quay, North"]
+# What random rows raise by chance. The oracle takes the default reading of each.
+DOUBTS = ["drop_order", "overlap", "partly_excluded", "not_revenue", "totals_row", "mixed_zones"]
+DOUBTS += ["double_negative", "repeated_total", "timezone_unused"]
 HOURS = {"+09:00": 9, "-05:00": -5, "+05:30": 5.5, "UTC": 0}
 DAYS = {
     "2026-03": ("2026-03-01", "2026-03-31"),

@@ -1,9 +1,14 @@
 """Small drops, written in one line each."""
 
 import pytest
-from helpers import HEADER, totals, write
+from helpers import HEADER, cli, totals, write
 
 import lineage
+
+# The same four columns under other names make a drop an export.
+EXPORT = "ref,till,units,paid"
+MAPPED = ["--column=order_id=ref", "--column=shop=till", "--column=qty=units"]
+MAPPED += ["--column=amount=paid"]
 
 
 def save(*drops, header=HEADER):
@@ -15,6 +20,11 @@ def save(*drops, header=HEADER):
 
 def run(*drops, header=HEADER, **options):
     return lineage.run(save(*drops, header=header), **options)
+
+
+def attempt(*flags):
+    """Run the saved drops on the command line, where a question is no exception."""
+    return cli("run", "d", *flags, "--json")
 
 
 def refusal(*drops, **options):

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from helpers import write
 
 SHOPS = ["Harbor", "서울상회", "東京商店", "Quay, North"]
+# Random orders have ids such as 7 and 07, and any sign. With these, they count as they stand.
+AS_THEY_STAND = ["similar_ids", "not_revenue", "overlap", "repeated_total"]
 
 
 class Order(NamedTuple):
