@@ -10,6 +10,10 @@ from helpers import rounds, totals
 import lineage
 
 
+def run(folder, **options):
+    return lineage.run(folder, allow=oracle.DOUBTS, **options)
+
+
 def case(seed):
     rng = random.Random(seed)
     drops = oracle.random_drops(rng)
@@ -21,7 +25,7 @@ def case(seed):
 def test_every_row_and_cent_has_the_fate_that_the_oracle_gives(seed):
     _, drops, options = case(seed)
     judged = oracle.judge(drops, options)
-    manifest = lineage.run("drops", **options)["manifest"]
+    manifest = run("drops", **options)["manifest"]
     assert totals() == oracle.shop_totals(judged)
 
     for fate, booked in manifest["ledger"].items():
@@ -51,9 +55,9 @@ def test_probe_finds_nothing_undeclared(seed):
 @pytest.mark.parametrize("seed", rounds(6, 30))
 def test_a_difference_splits_into_inputs_and_params(seed):
     rng, old_drops, old = case(200 + seed)
-    lineage.run("drops", out="old.csv", keep="kept", **old)
+    run("drops", out="old.csv", keep="kept", **old)
     new_drops, new = oracle.random_drops(rng), oracle.random_options(rng)
-    lineage.run(oracle.save(new_drops), out="new.csv", **new)
+    run(oracle.save(new_drops), out="new.csv", **new)
     causes = lineage.trace("new.csv", against="old.csv")["causes"]
     assert causes["inputs"] == oracle.total(new_drops, old) - oracle.total(old_drops, old)
     assert causes["params"] == oracle.total(new_drops, new) - oracle.total(new_drops, old)
@@ -65,7 +69,7 @@ def test_jobs_change_nothing(seed):
     _, drops, options = case(300 + seed)
     results = []
     for jobs in (1, 2):
-        manifest = lineage.run("drops", jobs=jobs, **options)["manifest"]
+        manifest = run("drops", jobs=jobs, **options)["manifest"]
         results.append((manifest | {"created_at": None}, Path("shops.csv").read_bytes()))
     assert results[0] == results[1]
     assert totals() == oracle.shop_totals(oracle.judge(drops, options))

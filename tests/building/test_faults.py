@@ -61,7 +61,9 @@ def test_a_write_that_fails_leaves_the_previous_pair(flags):
         *flags,
         before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)),
     )
-    assert (outcome.code, snapshot(), temporaries()) == (2, before, [])
+    outside_kept = {name: data for name, data in snapshot().items() if not name.startswith("kept")}
+    assert (outcome.code, outside_kept, temporaries()) == (2, before, [])
+    assert list(Path("kept").glob("[!.]*")) == []  # the drops may be kept, but no run
     assert "cannot be written" in outcome.err
 
 

@@ -205,7 +205,9 @@ def test_an_input_that_is_not_gone(change, source):
 @pytest.mark.parametrize("name", ["pipe", "pipe.csv", "a.manifest.json"])
 def test_a_named_pipe_among_the_drops_hangs_nothing(name):
     os.mkfifo(f"d/{name}")
-    assert forked("run", "d", before=impatient).code == 0
+    is_named_as_a_drop = name.endswith(".csv")
+    assert forked("run", "d", before=impatient).code == is_named_as_a_drop
+    assert forked("run", "d", "--allow", "unread_file:pipe.csv", before=impatient).code == 0
     assert totals() == {"a": (1, 1, 500)}
     os.rename("d/a.csv", "d/b.csv")  # so that verify has to search the folder
     assert forked("verify", "shops.csv", before=impatient).code == 0

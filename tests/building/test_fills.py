@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
-from exports import cents, fates, refusal, run, save
+from answers import asked, offers
+from exports import attempt, cents, fates, refusal, run, save
 from helpers import HEADER, cli, kinds, only, totals, write
 
 import lineage
@@ -25,9 +26,9 @@ NO_IDS = "shop,qty,amount"
     ],
 )
 def test_blank_cells_are_filled_and_counted_in_a_note(fill, expected):
-    save('1,a,1,1 2,b,1,2 1,,1,4 2,"",1,8')
+    save('1,a,1,1 2,b,1,2 1,,1,4 2,"",1,8 3,c,1,16')
     report = cli("run", "d", "--fill", f"shop={fill}", "--duplicates", "sum", "--json").json
-    assert cents() == expected
+    assert cents() == expected | {"c": 1600}
     assert (only(report, "filled")["severity"], only(report, "filled")["rows"]) == ("note", 2)
 
 
@@ -57,7 +58,7 @@ def test_nothing_to_fill_is_no_note():
 
 
 def test_row_ids_keep_equal_rows_apart():
-    report = run("a,1,5 a,1,5", "a,1,5", header=NO_IDS, **ROW_IDS)
+    report = run("a,1,5 a,1,5", "a,1,5", header=NO_IDS, allow="overlap", **ROW_IDS)
     assert totals() == {"a": (3, 3, 1500)}
     assert all(finding["severity"] == "note" for finding in report["findings"])
 
@@ -143,47 +144,51 @@ def test_a_malformed_fill_is_refused(flag):
 
 
 @pytest.mark.parametrize(
-    ("header", "rows", "fill", "severity"),
+    ("header", "rows", "fill"),
     [
-        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 Total,,3,7", {"shop": "{above}"}, "warn"),
-        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 ,,3,7", {"shop": "a", "order_id": "{row}"}, "warn"),
-        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 ,,3,7", {"shop": "a"}, "note"),
-        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 Total,,,7", {"shop": "a"}, "note"),
-        (NO_IDS, "a,1,1 a,1,2 a,1,4 ,3,7", {"order_id": "{row}"}, "note"),
-        ("day,amount", "x,1 x,2 x,4 ,7", {"order_id": "{row}", "shop": "a", "qty": "1"}, "warn"),
+        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 Total,,3,7", {"shop": "{above}"}),
+        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 ,,3,7", {"shop": "a", "order_id": "{row}"}),
+        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 ,,3,7", {"shop": "a"}),
+        (HEADER, "1,a,1,1 2,a,1,2 3,a,1,4 Total,,,7", {"shop": "a"}),
+        (NO_IDS, "a,1,1 a,1,2 a,1,4 ,3,7", {"order_id": "{row}"}),
+        ("day,amount", "x,1 x,2 x,4 ,7", {"order_id": "{row}", "shop": "a", "qty": "1"}),
     ],
 )
-def test_a_totals_row_is_recognised_before_the_fills(header, rows, fill, severity):
+def test_a_totals_row_is_recognised_before_the_fills(header, rows, fill):
     report = run(rows, header=header, fill=fill)
     assert totals() == {"a": (3, 3, 100 + 200 + 400)}
-    assert only(report, "totals_row")["severity"] == severity
+    assert only(report, "totals_row")["severity"] == "note"
     assert report["manifest"]["ledger"]["rejected"]["rows"] == 1
     assert "rejected_money" not in kinds(report)
 
 
 def test_an_absent_column_makes_no_totals_row():
-    report = run("a,1,1 a,1,2 a,1,4 a,1,7", header=NO_IDS, **ROW_IDS)
+    save("a,1,1 a,1,2 a,1,4 a,1,7", header=NO_IDS)
+    assert asked(attempt("--fill", "order_id={row}")) == ["totals_row"]
+    lineage.run("d", allow="totals_row", **ROW_IDS)
     assert cents() == {"a": 1400}
-    assert only(report, "totals_row")["severity"] == "warn"
 
 
 @pytest.mark.parametrize(
-    ("last", "is_warned"), [(300, True), (303, True), (201, True), (200, False), (150, False)]
+    ("last", "is_asked"), [(300, True), (303, True), (201, True), (200, False), (150, False)]
 )
-def test_a_filled_last_row_above_every_other_counts_with_a_warning(last, is_warned):
-    report = run(f"1,a,1,100 2,a,1,200 3,,1,{last}", fill={"shop": "{above}"})
+def test_a_filled_last_row_above_every_other_may_be_a_total(last, is_asked):
+    save(f"1,a,1,100 2,a,1,200 3,,1,{last}")
+    assert asked(attempt("--fill", "shop={above}")) == ["totals_row"] * is_asked
+    lineage.run("d", fill={"shop": "{above}"}, allow="totals_row")
     assert cents() == {"a": 100 * (300 + last)}
-    assert ("totals_row" in kinds(report)) == is_warned
 
 
-def test_a_filled_total_of_unit_prices_times_qty_is_warned_of():
+def test_a_filled_total_of_unit_prices_times_qty_is_no_order():
     rows = f"1,a,2,10 2,a,3,20 3,a,2,5 Total,,7,{2 * 10 + 3 * 20 + 2 * 5}"
     assert "totals_row" in kinds(run(rows, unit_price=True, fill={"shop": "{above}"}))
+    assert cents() == {"a": 9000}
 
 
-def test_a_filled_total_that_includes_a_skipped_row_is_warned_of():
-    rows = "1,a,1,100 2,a,1,67.370 3,a,1,200 4,a,1,50 Total,,4,417.37"
-    assert "totals_row" in kinds(run(rows, bad_rows="skip", fill={"shop": "{above}"}))
+def test_a_filled_total_that_includes_a_skipped_row_is_asked_about():
+    save("1,a,1,100 2,a,1,67.370 3,a,1,200 4,a,1,50 Total,,4,417.37")
+    question = only(attempt("--bad-rows", "skip", "--fill", "shop={above}").json, "totals_row")
+    assert list(offers(question).values()) == [35000, 35000 + 41737]
 
 
 def test_one_row_above_is_no_sum():

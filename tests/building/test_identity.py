@@ -36,7 +36,7 @@ def test_id_and_key_do_not_run_together(rows):
 
 
 def test_keys_are_trimmed_and_normalised_like_ids():
-    run('1,a,1,5,\u00e9 1,a,1,7,"e\u0301"', header=LINES, key=["line"])
+    run('1,a,1,5,\u00e9 1,a,1,7,"e\u0301"', header=LINES, key=["line"], duplicates="last")
     assert fates() == ["superseded", "counted"]
 
 
@@ -52,19 +52,19 @@ def test_shops_that_number_their_own_orders_cause_no_warning(duplicates):
 
 
 @pytest.mark.parametrize(
-    ("later", "expected", "is_warned"),
+    ("later", "expected"),
     [
-        ("1,a,1,5 1,a,1,5", 1000, False),
-        ("1,a,1,6 1,a,1,4", 1000, False),
-        ("1,a,1,5", 500, True),
-        ("1,a,1,5 1,a,1,5 1,a,1,5", 1500, True),
+        ("1,a,1,5 1,a,1,5", 1000),
+        ("1,a,1,6 1,a,1,4", 1000),
+        ("1,a,1,5", 500),
+        ("1,a,1,5 1,a,1,5 1,a,1,5", 1500),
     ],
 )
-def test_last_drop_warns_where_the_sums_differ(later, expected, is_warned):
+def test_last_drop_replaces_all_rows_of_an_order(later, expected):
     report = run("1,a,1,5 2,b,1,7 1,a,1,5", f"3,c,1,9 {later}", duplicates="last-drop")
     assert cents() == {"a": expected, "b": 700, "c": 900}
     assert fates() == ["superseded"] * 2 + ["counted"] * len(later.split())
-    assert kinds(report) == ["repeated_id"] * is_warned
+    assert kinds(report) == []
 
 
 def test_last_drop_takes_one_drop_twice_once():
@@ -76,7 +76,7 @@ def test_a_last_drop_that_cancels_an_order_removes_it():
     drops = "1,a,1,5,paid, 1,a,1,7,paid, 2,a,1,1,paid,", "1,a,1,5,void, 1,a,1,7,void,"
     report = run(*drops, header=STATUS, duplicates="last-drop", only={"status": ["paid"]})
     assert cents() == {"a": 100}
-    assert only(report, "repeated_id")["amount_cents"] == 500 + 700
+    assert report["manifest"]["ledger"]["superseded"]["amount_cents"] == 500 + 700
 
 
 @pytest.mark.parametrize(
@@ -102,16 +102,15 @@ def test_only(flags, expected):
     assert ledger["excluded"]["amount_cents"] == 100 * (31 - expected)
 
 
-@pytest.mark.parametrize(("value", "severity"), [("shiped", "warn"), ("zzz", "note")])
-def test_an_only_value_that_matches_nothing(value, severity):
-    report = run("1,a,1,5,shipped,", header=STATUS, only={"status": [value]})
-    assert only(report, "no_match")["severity"] == severity
+def test_an_only_value_that_matches_nothing():
+    report = run("1,a,1,5,shipped,", header=STATUS, only={"status": ["zzz"]})
+    assert only(report, "no_match")["severity"] == "note"
     assert "nothing_counted" in kinds(report)
 
 
 def test_only_on_line_items_with_the_status_on_the_first_line():
     options = {"header": STATUS, "duplicates": "sum", "only": {"status": ["paid"]}}
     rows = "1,a,1,5,paid, 1,a,1,7,, 2,a,1,1,void, 2,a,1,2,,"
-    assert "partly_excluded" in kinds(run(rows, **options))
+    assert refusal(rows, **options)[0] == 1
     assert "partly_excluded" not in kinds(run(rows, fill={"status": "{order}"}, **options))
     assert cents() == {"a": 500 + 700}

@@ -55,7 +55,7 @@ def test_it_shows_what_it_took():
         ("--only no=1", {"a": 1100}),
         ("--period 2026-04", {"a": 8800}),
         ("--period none", {"a": 1100 + 8800, "b": 2200}),
-        ("--only none", {"a": 1100 + 4400, "b": 2200}),
+        ("--only none --allow not_revenue", {"a": 1100 + 4400, "b": 2200}),
         ("--add none", {"a": 1000, "b": 2000}),
         ("--add none --subtract tax", {"a": 900, "b": 1800}),
         ("--fill none --bad-rows skip", {"a": 1100}),
@@ -73,7 +73,7 @@ def test_none_clears_one_option(march, key, cleared):
     assert params == march["params"] | {key: cleared}
 
 
-@pytest.mark.parametrize("flags", ["--glob none", "--glob *.csv"])
+@pytest.mark.parametrize("flags", ["--glob none --allow unread_file", "--glob *.csv"])
 def test_the_pattern_is_replaced_too(flags):
     write("d/2.csv", DROP.replace("1,a,1,10", "1,a,1,11"))
     assert [drop["name"] for drop in like(f"{flags} --json").json["manifest"]["inputs"]] == [
@@ -88,7 +88,7 @@ def test_a_default_given_again_wins():
 
 
 def test_keywords_clear_options():
-    lineage.run("d", like="march.csv", period=None, only={}, add=[], bom=False)
+    lineage.run("d", like="march.csv", period=None, only={}, add=[], bom=False, allow="not_revenue")
     assert Path("shops.csv").read_bytes().startswith(b"shop,")
     assert cents() == {"a": 1000 + 4000 + 8000, "b": 2000}
 

@@ -16,7 +16,7 @@ BOTH = {"header": FEES, "add": ["tax"], "subtract": ["fee"]}
         ("10,2,0.5", {}, 1000 + 200 - 50),
         ("10,2,0.5", {"add": ["tax", "fee"], "subtract": []}, 1000 + 200 + 50),
         ("10,2,0.5", {"add": [], "subtract": ["TAX", "Fee"]}, 1000 - 200 - 50),
-        ("10,(2),-0.5", {}, 1000 - 200 + 50),
+        ("10,(2),-0.5", {"allow": "double_negative"}, 1000 - 200 + 50),
         ("10,,", {}, 1000),
         (",,4", {}, -400),
         (",,", {}, 0),
@@ -56,8 +56,8 @@ def test_a_column_in_two_places_is_refused(options):
     assert refusal("1,a,1,10,2,1", **BOTH | options)[0] == 2
 
 
-def test_a_correction_of_the_fee_alone_is_reported():
-    assert "repeated_id" in kinds(run("1,a,1,10,2,1", "1,a,1,10,2,3", **BOTH))
+def test_a_correction_of_the_fee_alone_counts():
+    assert kinds(run("1,a,1,10,2,1", "1,a,1,10,2,3", **BOTH)) == []
     assert cents() == {"a": 1000 + 200 - 300}
 
 

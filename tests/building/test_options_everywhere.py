@@ -55,8 +55,11 @@ CASES = [
     ),
     ("--bom", {"bom": True}, PLAIN, "amount"),
 ]
+LAST = {"duplicates": "last"}  # orders 1 and 3 have two rows
 each_option = pytest.mark.parametrize(
-    ("flags", "options", "total", "column"), CASES, ids=[case[0] for case in CASES]
+    ("flags", "options", "total", "column"),
+    [(f"--duplicates last {flags}", LAST | options, *rest) for flags, options, *rest in CASES],
+    ids=[case[0] for case in CASES],
 )
 
 
@@ -77,7 +80,7 @@ def test_run_keep_verify_and_trace(flags, options, total, column):
         lineage.run("d", like="shops.csv", out="like.csv")["manifest"]["run_id"]
         == manifest["run_id"]
     )
-    lineage.run("d", out="plain.csv")
+    lineage.run("d", out="plain.csv", **LAST)
     causes = lineage.trace("shops.csv", against="plain.csv")["causes"]
     assert (causes["code"], causes["inputs"], causes["params"]) == (0, 0, total - PLAIN)
     shutil.rmtree("d")
@@ -125,7 +128,7 @@ DEFAULTS |= dict.fromkeys(["period", "date_format", "timezone", "source_timezone
 
 
 def test_defaults_are_recorded():
-    params = lineage.run("d")["manifest"]["params"]
+    params = lineage.run("d", **LAST)["manifest"]["params"]
     assert {key: params[key] for key in DEFAULTS} == DEFAULTS
     assert params["columns"]["date"] == "order_date"
 
@@ -138,15 +141,15 @@ def test_a_keyword_of_the_wrong_type_is_exit_2(key):
 
 
 def test_an_edited_out_of_period_figure_fails_verify():
-    lineage.run("d", **MARCH)
+    lineage.run("d", **MARCH, **LAST)
     with editing_manifest() as manifest:
         manifest["ledger"]["out_of_period"]["amount_cents"] += 1
     assert not lineage.verify("shops.csv")["ok"]
 
 
 def test_a_bom_is_all_that_bom_adds_and_such_an_output_is_no_drop():
-    lineage.run("d")
+    lineage.run("d", **LAST)
     for _ in range(2):
-        lineage.run("d", bom=True, out="d/out.csv")
+        lineage.run("d", bom=True, out="d/out.csv", **LAST)
         assert Path("d/out.csv").read_bytes() == b"\xef\xbb\xbf" + Path("shops.csv").read_bytes()
         Path("d/out.manifest.json").unlink()

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 from exports import cents, fates, refusal, run, save
-from helpers import cli, kinds, only, write
+from helpers import cli, kinds, write
 
 import lineage
 
@@ -69,7 +69,7 @@ def test_a_wrong_option_is_exit_2(flags):
         ("2026-03-01 14:59:59 UTC", SEOUL),
         ("2026/2/28 10:00:00 -0500", SEOUL),
         ("2026-03-02T04:59Z", {"timezone": "-05:00"}),
-        ("2026-03-01 23:00", SEOUL),
+        ("2026-03-01 23:00", SEOUL | {"source_timezone": "+09:00"}),
         ("2026-02-28 15:00", SEOUL | {"source_timezone": "UTC"}),
         ("2026-03-01T23:00+09:00", SEOUL | {"source_timezone": "UTC"}),
         ("2026-03-01", {"timezone": "-05:00", "source_timezone": "+09:00"}),
@@ -147,7 +147,7 @@ def test_a_correction_moves_an_order_out_of_march(duplicates):
     drops = "1,a,1,5,2026-03-31 2,a,1,7,2026-03-31", "1,a,1,5,2026-04-01"
     report = run(*drops, header=DATED, period="2026-03", duplicates=duplicates)
     assert cents() == {"a": 700}
-    assert only(report, "repeated_id")["amount_cents"] == 500
+    assert report["manifest"]["ledger"]["superseded"]["amount_cents"] == 500
 
 
 @pytest.mark.parametrize(

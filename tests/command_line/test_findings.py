@@ -49,11 +49,6 @@ def test_too_many_bad_rows():
     assert found("too_many_bad_rows", "run a.csv --bad-rows skip") == (1, "stop", "a.csv")
 
 
-def test_a_drop_that_lacks_columns_gets_a_note_on_the_next_try():
-    write("a.csv", "no,store,total\n1,a,$5\n")
-    assert found("next_try", "run a.csv")[:2] == (1, "note")
-
-
 def test_a_named_pipe_is_not_a_file():
     os.mkfifo("a.csv")
     assert found("not_a_file", "run a.csv") == (1, "stop", "a.csv")
@@ -152,14 +147,14 @@ def test_gaps_among_kept_runs():
     first, _ = keep(1, {1: 10}), keep(3, {2: 20})
     assert found("days_without_run", "run kept --out all.csv")[:2] == (0, "note")
     shutil.rmtree(folder(first))
-    assert found("run_deleted", "verify kept")[:2] == (0, "note")
+    assert found("run_gone", "verify kept")[:2] == (0, "warn")
 
 
 def test_unlogged_runs_of_one_second():
     keep(1, {1: 10})
     keep(1, {1: 20})
     LOG.unlink()
-    assert found("unknown_sequence", "run kept --out all.csv")[:2] == (2, "stop")
+    assert found("unknown_sequence", "run kept --out all.csv")[:2] == (1, "stop")
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,6 @@ pytestmark = pytest.mark.usefixtures("one_run")
                 *[(key, 5) for key in ("out", "keep", "contract", "conformed", "encoding")],
                 *[(key, "2") for key in ("jobs", "min_qty", "decimals", "unit_price")],
                 *[(key, ["a"]) for key in ("exclude", "columns", "duplicates", "currency_sign")],
-                ("out", None),
                 ("min_qty", 1.5),
                 ("decimals", True),
                 ("exclude", {"shop": 5}),

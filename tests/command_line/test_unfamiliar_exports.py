@@ -111,7 +111,7 @@ ASIAN = pytest.mark.parametrize(
 
 @ASIAN
 def test_yen_and_won_reach_their_total(text, encoding, flags, expected):
-    outcome = follow(text, encoding, f"'--encoding {encoding}'", flags)
+    outcome = follow(text, encoding, f"'--encoding {encoding}'", f"{flags} '--decimals 2'")
     assert f"Counted {sum(expected.values()):,}" in outcome.out
 
 

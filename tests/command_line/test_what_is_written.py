@@ -27,7 +27,7 @@ def test_no_cell_of_a_report_is_a_formula_where_semicolons_separate(flags):
 
 def test_a_report_of_all_has_every_row_of_every_fate():
     rows = "".join(f"n{n},s{n % 3},{n % 2},{n}\n" for n in range(150)) + "n1,a,1,5\nbad,a,1,x\n"
-    run(HEADER + rows, "--bad-rows", "skip")
+    run(HEADER + rows, "--bad-rows", "skip", "--duplicates", "last")
     rows = list(csv.DictReader(report("--all").splitlines()))
     assert sorted(int(row["line"]) for row in rows) == list(range(2, 154))
     assert {row["fate"] for row in rows} == {"counted", "superseded", "below_min_qty", "rejected"}

@@ -63,7 +63,8 @@ def test_the_keywords_make_the_same_run():
     ],
 )
 def test_the_files_columns_are_declared_and_probe_measures_them(flags, feeds, filters):
-    manifest = run(DROP, *flags).json["manifest"]
+    outcome = run(DROP, "--duplicates", "last", "--allow", "not_revenue:kind=refund", *flags)
+    manifest = outcome.json["manifest"]
     declared = manifest["column_lineage"]["amount_cents"], manifest["row_filters"]
     assert declared == (sorted(feeds), filters)
     report = cli("probe", "shops.csv", "--json").json

@@ -4,7 +4,7 @@ import json
 from datetime import date
 
 import pytest
-from answers import counted, ledger, lets, run, warnings
+from answers import asked, counted, ledger, lets, run, warnings
 from helpers import HEADER, cli, kinds, only, totals, write
 from internals import set_sizes
 from workbooks import write_workbook
@@ -61,7 +61,7 @@ def test_every_role_can_be_computed():
         "amount = cents / 100",
         "order_date = join(y, '/', m, '/', d)",
     )
-    fates = ledger(run(text, *formulas, "--period", "2026-05"))
+    fates = ledger(run(text, *formulas, "--period", "2026-05", "--duplicates", "last"))
     assert fates == {"counted": (1, 250), "superseded": (1, 150), "out_of_period": (1, 9)}
     assert totals() == {"n": (1, 6, 250)}
 
@@ -112,7 +112,8 @@ ONCE = ["--let", "amount = amount + (post if first() else 0)"]
     ],
 )
 def test_first_is_the_first_row_that_the_filters_keep(flags, order_7):
-    assert counted(run(ITEMS, "--duplicates", "sum", *ONCE, *flags)) == 100 * (order_7 + 202)
+    outcome = run(ITEMS, "--duplicates", "sum", "--min-qty", "1", *ONCE, *flags)
+    assert counted(outcome) == 100 * (order_7 + 202)
     assert cli("verify", "shops.csv").code == 0
 
 
@@ -120,7 +121,9 @@ def test_first_is_the_first_row_that_the_filters_keep(flags, order_7):
 def test_each_drop_has_its_own_first(rule, total):
     write("d/1.csv", POSTED + "7,a,1,1,100,,\n7,a,1,2,100,,\n")
     write("d/2.csv", POSTED + "7,a,1,4,200,,\n7,a,1,8,200,,\n")
-    assert counted(cli("run", "d", "--duplicates", rule, *ONCE, "--json")) == 100 * total
+    words = ["run", "d", "--duplicates", rule, *ONCE, "--json"]
+    assert asked(cli(*words)) == ["repeated_total"] * (rule == "sum")
+    assert counted(cli(*words, "--allow", "repeated_total:first()")) == 100 * total
 
 
 def test_a_rejected_row_does_not_take_its_orders_figure_away():
@@ -173,7 +176,7 @@ def test_a_fill_of_a_computed_column_applies_to_its_result(fill, shop):
 
 
 def test_an_order_fill_goes_by_the_computed_id():
-    text = "ref,shop,qty,amount\n7-1,a,1,1\n8-1,b,1,2\n7-2,,1,4\n"
+    text = "ref,shop,qty,amount\n7-1,a,1,4\n8-1,b,1,2\n7-2,,1,1\n"
     flags = ["--let", "order_id = find('^.', ref)", "--fill", "shop={order}"]
     assert run(text, *flags, "--duplicates", "sum").code == 0
     assert totals() == {"a": (1, 2, 500), "b": (1, 1, 200)}
@@ -239,7 +242,6 @@ def test_workers_and_pieces_change_nothing(once, has_header, jobs, monkeypatch):
 def test_a_key_makes_another_first_only_in_another_shop(rows, key, units):
     outcome = run(POSTED + rows, "--duplicates", "sum", "--key", key, *ONCE)
     assert counted(outcome) == 100 * units
-    assert ("first()" in outcome.err) == ("ink" in rows)  # the key may mean two orders
     assert cli("probe", "shops.csv", "--json").json["undeclared"] == []
 
 
@@ -275,5 +277,6 @@ def test_the_false_of_json_and_of_a_sheet_is_false():
 )
 def test_an_order_that_goes_on_in_a_later_drop_has_no_one_first_row(later):
     write("d/1.csv", POSTED + "7,a,1,1,100,pen,\n7,a,1,2,100,ink,\n")
-    outcome = run(f"{POSTED}{later}\n", "--duplicates", "last-drop", "--key", "kind", *ONCE)
-    assert ("repeated_id" in warnings(outcome), "first()" in outcome.err) == (True, True)
+    flags = ["--duplicates", "last-drop", "--key", "kind", "--min-qty", "1"]
+    outcome = run(f"{POSTED}{later}\n", *flags, *ONCE)
+    assert asked(outcome) == ["repeated_total"]  # or the postage counts twice, or not at all

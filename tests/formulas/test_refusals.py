@@ -91,8 +91,8 @@ def test_a_value_that_keeps_doubling_is_a_bad_row_and_soon(formulas):
 
 @pytest.mark.parametrize(("tail", "code"), [("", 0), ("x", 1)])
 def test_a_computed_text_may_have_10000_characters(tail, code):
-    text = HEADER + f"1,{'s' * 5000},1,5\n"
-    assert run(text, "--let", f"shop = join(shop, shop, '{tail}')").code == code
+    text = f"order_id,shop,qty,amount,memo\n1,a,1,5,{'s' * 5000}\n"
+    assert run(text, "--where", f"join(memo, memo, '{tail}') != 'x'").code == code
 
 
 @pytest.mark.parametrize("role", ["shop", "amount", "qty"])
