@@ -278,5 +278,5 @@ def test_the_false_of_json_and_of_a_sheet_is_false():
 def test_an_order_that_goes_on_in_a_later_drop_has_no_one_first_row(later):
     write("d/1.csv", POSTED + "7,a,1,1,100,pen,\n7,a,1,2,100,ink,\n")
     flags = ["--duplicates", "last-drop", "--key", "kind", "--min-qty", "1"]
-    outcome = run(f"{POSTED}{later}\n", *flags, *ONCE)
+    outcome = run(f"{POSTED}{later}\n", *flags, *ONCE, name="2.csv")
     assert asked(outcome) == ["repeated_total"]  # or the postage counts twice, or not at all

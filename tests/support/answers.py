@@ -36,9 +36,13 @@ def offers(question):
     return {" ".join(one["arguments"]): one["amount_cents"] for one in question["answers"]}
 
 
+def open_questions(outcome):
+    return [found for found in outcome.json["findings"] if "answers" in found]
+
+
 def asked(outcome):
     """The kind of each question, in the order asked."""
-    return [found["kind"] for found in outcome.json["findings"] if "answers" in found]
+    return [question["kind"] for question in open_questions(outcome)]
 
 
 def prices(outcome, kind):
