@@ -1,0 +1,164 @@
+"""not_revenue: rows that count may be no sales."""
+
+import pytest
+from answers import asked, prices, run, settled
+from exports import EXPORT, MAPPED, attempt, save
+from helpers import only
+
+STATE = f"{EXPORT},state"
+
+
+def with_state(state, money="6", *flags, name="state"):
+    return run(f"{EXPORT},{name}\n1,a,1,30,ok\n2,a,1,{money},{state}\n", *MAPPED, *flags)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        *["cancelled", "Canceled", "FAILED", "void", "voided", "unpaid", "payment_failed"],
+        *[
+            "PaymentFailed",
+            "Cancelled by buyer",
+            "キャンセル済み",
+            "未払い",
+            "주문취소",
+            "결제실패",
+        ],
+    ],
+)
+def test_a_word_that_says_no_sale(state):
+    assert prices(with_state(state), "not_revenue") == {
+        f"--exclude state={state}": 3000,
+        f"--allow not_revenue:state={state}": 3600,
+    }
+
+
+@pytest.mark.parametrize("state", ["Cancelled - no stock", "Refunded (not as described)"])
+def test_a_reason_with_no_or_not_does_not_deny_the_word(state):
+    assert asked(with_state(state)) == ["not_revenue"]
+
+
+@pytest.mark.parametrize("state", ["avoider", "paid", "failsafe", "non-refundable", "transfer", ""])
+def test_other_words(state):
+    assert settled(with_state(state)) == 3600
+
+
+@pytest.mark.parametrize("state", ["Refunded", "返金", "환불"])
+def test_a_refund_with_positive_money_may_have_its_sign_turned(state):
+    assert prices(with_state(state), "not_revenue") == {
+        f"--exclude state={state}": 3000,
+        f'--let paid = -abs(paid) if state == "{state}" else paid': 3000 - 600,
+        f"--allow not_revenue:state={state}": 3600,
+    }
+
+
+@pytest.mark.parametrize("state", ["payout", "Transfer", "withdrawal", "振込み", "출금"])
+def test_a_payout_with_negative_money(state):
+    assert prices(with_state(state, "-6"), "not_revenue") == {
+        f"--exclude state={state}": 3000,
+        f"--allow not_revenue:state={state}": 2400,
+    }
+
+
+@pytest.mark.parametrize(("state", "units"), [("refund", -6), ("cancelled", 0), ("payout", 0)])
+def test_money_that_fits_its_word(state, units):
+    assert settled(with_state(state, units)) == 3000 + 100 * units
+
+
+@pytest.mark.parametrize(("values", "is_asked"), [(20, True), (21, False)])
+def test_a_column_of_over_twenty_values_is_free_text(values, is_asked):
+    rows = [f"{n},a,1,3,note{n}" for n in range(values - 1)]
+    save(" ".join([*rows, "x,a,1,5,failed"]), header=STATE)
+    assert asked(attempt(*MAPPED)) == ["not_revenue"] * is_asked
+
+
+@pytest.mark.parametrize("name", ["Next day payment", "Created as"])
+def test_a_column_of_words_whose_name_suggests_a_date(name):
+    assert asked(with_state("failed", name=name)) == ["not_revenue"]
+
+
+def test_one_failed_row_among_many():
+    rows = [f"{n},a,1,3,{'failed' if n == 700 else 'ok'}" for n in range(900)]
+    save(" ".join(rows), header=STATE)
+    assert prices(attempt(*MAPPED), "not_revenue")["--exclude state=failed"] == 899 * 300
+
+
+@pytest.mark.parametrize(
+    ("flags", "total"),
+    [
+        (["--only", "state=ok", "--only", "state=failed"], 3600),
+        (["--where", "state != 'test'"], 3600),
+        (["--let", "paid = 0 if state == 'test' else paid"], 3600),
+        (["--exclude", "state=FAILED"], 3000),
+        (["--exclude", "ref=2"], 3000),
+        (["--allow", "not_revenue"], 3600),
+    ],
+)
+def test_what_settles_a_column(flags, total):
+    assert settled(with_state("failed", "6", *flags)) == total
+
+
+def test_a_settled_column_hides_no_other():
+    save("1,a,1,30,ok,ok 2,a,1,6,ok,failed", header=f"{STATE},payment")
+    outcome = attempt(*MAPPED, "--only", "state=ok")
+    assert prices(outcome, "not_revenue")["--exclude payment=failed"] == 3000
+
+
+@pytest.mark.parametrize("settling", ["--exclude=state=void", "--allow=not_revenue:state=void"])
+def test_a_settled_value_hides_no_other(settling):
+    save("1,a,1,30,ok 2,a,1,6,void 3,a,1,1,failed", header=STATE)
+    void = 600 * ("allow" in settling)
+    assert prices(attempt(*MAPPED, settling), "not_revenue") == {
+        "--exclude state=failed": 3000 + void,
+        "--allow not_revenue:state=failed": 3100 + void,
+    }
+
+
+def test_a_plain_drop_is_asked_only_about_a_column_that_exclude_names():
+    save("1,a,1,30,test 2,a,1,6,cancelled 3,a,1,1,ok", header="order_id,shop,qty,amount,state")
+    outcome = attempt()
+    note = only(outcome.json, "not_revenue")
+    assert (settled(outcome), note["severity"], note["amount_cents"]) == (3700, "note", 600)
+    outcome = attempt("--exclude", "state=test")
+    assert prices(outcome, "not_revenue")["--exclude state=cancelled"] == 100
+
+
+@pytest.mark.parametrize("name", ["refunds", "Amount Refunded", "返金額", "환불금액"])
+def test_an_unused_column_of_refunds(name):
+    text = f"{EXPORT},{name}\n1,a,1,30,0.00\n2,a,1,6,2.50\n3,a,1,1,\n"
+    assert prices(run(text, *MAPPED), "not_revenue") == {
+        f"--subtract {name}": 3700 - 250,
+        f"--allow not_revenue:{name}": 3700,
+    }
+    assert settled(run(text, *MAPPED, "--subtract", name)) == 3700 - 250
+
+
+def test_a_column_of_negative_refunds_is_taken_off_too():
+    save("1,a,1,30,0 2,a,1,6,-2.50", header=f"{EXPORT},refunds")
+    assert sorted(prices(attempt(*MAPPED), "not_revenue").values()) == [3600 - 250, 3600]
+
+
+@pytest.mark.parametrize(
+    ("names", "cells", "flags", "total"),
+    [
+        ("refunds", "0.00", [], 3000),
+        ("refund_id", "48213", [], 3000),
+        ("refunds,refunds_eur", "2.50,2.30", ["--subtract", "refunds"], 2750),
+    ],
+)
+def test_a_column_of_refunds_that_raises_nothing(names, cells, flags, total):
+    save(f"1,a,1,30,{cells}", header=f"{EXPORT},{names}")
+    assert settled(attempt(*MAPPED, *flags)) == total
+
+
+def test_a_negative_qty_with_positive_money_in_any_drop():
+    save("1,a,1,30 2,a,-1,6 3,a,-1,-1")
+    turning, allowing = only(attempt("--min-qty", "none").json, "not_revenue")["answers"]
+    for answer, total in [(turning, 3000 - 600 - 100), (allowing, 3000 + 600 - 100)]:
+        outcome = attempt("--min-qty", "none", *answer["arguments"])
+        assert answer["amount_cents"] == settled(outcome) == total
+
+
+def test_a_negative_qty_times_a_unit_price_is_negative_already():
+    save("1,a,1,30 2,a,-2,6")
+    assert settled(attempt("--min-qty", "none", "--unit-price")) == 3000 - 1200
