@@ -12,6 +12,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from answers import offers, questions
 from helpers import HEADER, THOROUGH, cli, kinds, only, sized, totals, with_memory, write
 from internals import set_sizes
 from workbooks import FIRST_SHEET, pack, workbook_parts
@@ -56,7 +57,7 @@ def test_the_same_rows_give_the_same_output_in_any_format(suffix):
             sums[shop] = [a + b for a, b in zip(sums[shop], (1, qty, cents), strict=True)]
     cells = [[*row[:3], row[3] / 100] for row in rows]
     paths = [drop(f"1{suffix}", cells[:250]), drop(f"2{suffix}", cells[250:])]
-    assert cli("run", *paths, "--jobs", 2).code == 0
+    assert cli("run", *paths, "--jobs", 2, "--duplicates", "last").code == 0
     assert list(totals().items()) == [(shop, tuple(figures)) for shop, figures in sums.items()]
 
 
@@ -66,8 +67,10 @@ def test_the_same_rows_give_the_same_output_in_any_format(suffix):
 def test_a_folder_stands_for_them_only_with_a_glob(suffix):
     drop("drops/1.csv", [["9", "b", 1, 1]])
     drop(f"drops/2{suffix}", ROWS)
-    assert only(lineage.run("drops"), "unread_file")["file"].endswith(f"2{suffix}")
-    assert totals() == {"b": (1, 1, 100)}
+    assert offers(questions(cli("run", "drops", "--json").json)["unread_file"]) == {
+        f"--glob *.csv --glob *{suffix}": 100 + 1250,
+        f"--allow unread_file:2{suffix}": 100,
+    }
     lineage.run("drops", glob=["*.csv", f"*{suffix}"])
     assert totals() == {"a": (2, 3, 1250), "b": (1, 1, 100)}
 
@@ -162,7 +165,7 @@ def test_a_drafted_contract_passes_its_drop_and_stops_a_change_of_unit(suffix):
 def test_two_drops_that_unpack_to_the_same_bytes_are_one_drop_twice(twin):
     name = "b.csv" if twin == TEXT else "b.csv.gz"
     paths = write("a.csv.gz", gzip.compress(TEXT, mtime=0)), write(name, twin)
-    assert only(lineage.run(paths), "duplicate_drop")["severity"] == "warn"
+    assert only(lineage.run(paths), "duplicate_drop")["severity"] == "note"
     assert totals() == {"a": (2, 2, 1200)}
     assert cli("run", *paths, "--duplicates", "sum").code == 1
     assert cli("run", *paths, "--column", "order_id=n", "--fill", "n={row}").code == 1

@@ -1,9 +1,10 @@
-"""Cells and rows as exporters write them: each gives the right number, a warning or a refusal."""
+"""Cells and rows as exporters write them: each gives the right number, a question or a refusal."""
 
 import json
 from pathlib import Path
 
 import pytest
+from answers import offers, questions
 from helpers import HEADER, cli, kinds, only, totals, write
 
 import lineage
@@ -129,7 +130,7 @@ def test_any_other_unclosed_quote_is_refused(text):
 
 
 @pytest.mark.parametrize(
-    ("above", "flags", "warns"),
+    ("above", "flags", "asks"),
     [
         ("7,a,1,5.00,gift", [], True),
         ("7,a,1,5.00,", [], True),
@@ -144,13 +145,18 @@ def test_any_other_unclosed_quote_is_refused(text):
         ("Page,1", [], False),
     ],
 )
-def test_a_row_above_the_header(above, flags, warns):
-    outcome = run(f"{above}\n{WITH_MEMO}1,a,1,3,\n", *flags)
-    assert (kinds(outcome.json), totals()) == (["row_above_header"] * warns, {"a": (1, 1, 300)})
+def test_a_row_above_the_header(above, flags, asks):
+    text = f"{above}\n{WITH_MEMO}1,a,1,3,\n"
+    outcome = run(text, *flags)
+    assert (outcome.code, kinds(outcome.json)) == (asks, ["damaged_rows"] * asks)
+    if asks:
+        ((words, cents),) = offers(questions(outcome.json)["damaged_rows"]).items()
+        assert (cents, run(text, *flags, *words.split()).code) == (300, 0)
+    assert totals() == {"a": (1, 1, 300)}
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags", "warns"),
+    ("rows", "flags", "asks"),
     [
         ("1,a,1,1,200.00\n2,a,1,5.00,gift\n", [], True),
         ("1,a,1,1,200.00\n2,a,1,5.00,\n", [], True),
@@ -166,10 +172,10 @@ def test_a_row_above_the_header(above, flags, warns):
         ("1,a,1,1,2026-03-01\n2,a,1,5,\n", [], False),
     ],
 )
-def test_an_amount_cut_in_two_at_its_comma(rows, flags, warns):
+def test_an_amount_cut_in_two_at_its_comma(rows, flags, asks):
     outcome = run(WITH_MEMO + rows, *flags)
     found = [(finding["kind"], finding["line"]) for finding in outcome.json["findings"]]
-    assert (outcome.code, found) == (0, [("split_amount", 2)] * warns)
+    assert (outcome.code, found) == (asks, [("damaged_rows", 2)] * asks)
 
 
 @pytest.mark.parametrize("flags", [[], ["--bad-rows", "skip"], ["--duplicates", "sum"]])
@@ -255,21 +261,3 @@ def test_a_wrong_total_is_refused_with_both_figures_or_skipped_with_its_money():
 def test_a_last_row_with_an_id_and_a_shop_counts_even_if_it_is_the_sum():
     assert run(f"{HEADER}{THREE_ROWS}4,a,1,60.50\n").code == 0
     assert totals() == {"a": (4, 1 + 2 + 3 + 1, 2 * THEIR_SUM)}
-
-
-@pytest.mark.parametrize(
-    ("shop", "cell"),
-    [
-        *[(f"{start}1", f"'{start}1") for start in ("＝", "＋", "－", "＠", "'＝")],
-        *[(shop, f'"{shop}"') for shop in ("a;=1", "a\t+1", "a; @b", "a;＝1")],
-        ("=a;-1", '"\'=a;-1"'),
-        *[(shop, shop) for shop in ("a＝1", "a;b", "a-b")],
-    ],
-)
-def test_a_shop_that_a_spreadsheet_would_take_for_a_formula(shop, cell):
-    assert run(f'{HEADER}1,"{shop}",1,5\n').code == 0
-    assert Path("shops.csv").read_text(encoding="utf-8").splitlines()[1] == f"{cell},1,1,500"
-    assert ids_of(shop) == ["1"]
-    write("d/a.csv", f'{HEADER}1,"{shop}",1,7\n')
-    (change,) = lineage.verify("shops.csv")["shops"]
-    assert (change["shop"], change["delta_cents"]) == (shop, 700 - 500)

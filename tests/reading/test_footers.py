@@ -1,7 +1,7 @@
 """The rows that close a file: totals, and what only looks like one."""
 
 import pytest
-from answers import counted, ledger, run, warnings
+from answers import counted, ledger, offers, questions, run
 from helpers import HEADER, cli, only
 from internals import set_sizes
 
@@ -11,6 +11,14 @@ FILLS = ["--fill", "order_id={row}", "--fill", "shop={above}", "--fill", "qty=1"
 
 def footers(outcome):
     return [found for found in outcome.json["findings"] if found["kind"] == "totals_row"]
+
+
+def totals_without_and_with(outcome):
+    """What the question about a totals row gives if the row is none of the orders, and if it is."""
+    assert (outcome.code, list(questions(outcome.json))) == (1, ["totals_row"])
+    answers = offers(questions(outcome.json)["totals_row"])
+    assert [words.split()[0] for words in answers] == ["--exclude", "--allow"]
+    return tuple(answers.values())
 
 
 @pytest.mark.parametrize("flags", [[], FILLS, ["--let", "amount = amount * 1"]], ids=len)
@@ -30,30 +38,32 @@ def test_a_total_of_refunds_is_one_too():
 
 
 def test_the_sum_is_of_all_order_rows_whatever_their_fate():
-    outcome = run(ORDERS + "4,a,0,0.50\n,,,60\n", *FILLS, "--exclude", "shop=b")
+    outcome = run(ORDERS + "4,a,0,0.50\n,,,60\n", *FILLS, "--exclude", "shop=b", "--min-qty", "1")
     assert (counted(outcome), ledger(outcome)["rejected"]) == (5250, (1, 0))
 
 
-def test_two_rows_are_too_few_to_have_a_total():
-    assert counted(run(HEADER + "1,a,1,3\n2,a,1,4\n3,,1,7\n", *FILLS)) == 1400
+def test_two_rows_are_too_few_to_be_sure_of_a_total():
+    outcome = run(HEADER + "1,a,1,3\n2,a,1,4\n3,,1,7\n", *FILLS)
+    assert totals_without_and_with(outcome) == (700, 1400)
 
 
 def test_a_closing_row_that_a_fill_completes_and_that_exceeds_all_others():
     outcome = run(ORDERS + "Total,,,65.45\n", *FILLS)
     (finding,) = footers(outcome)
-    assert (counted(outcome), finding["severity"], finding["line"]) == (5950 + 6545, "warn", 5)
+    assert (totals_without_and_with(outcome), finding["line"]) == ((5950, 5950 + 6545), 5)
     assert all(figure in finding["message"] for figure in ["65.45", "59.50"])
 
 
 def test_a_total_is_found_among_other_closing_rows():
     outcome = run(ORDERS + "Net,,,59.50\nTax,,,5.95\nGross,,,66.45\n", *FILLS)
-    assert ledger(outcome) == {"counted": (5, 5950 + 595 + 6645), "rejected": (1, 0)}
+    assert totals_without_and_with(outcome) == (5950, 5950 + 595 + 6645)
     assert "66.45" in outcome.err
 
 
 @pytest.mark.parametrize("amount", ["39.99", "40"])
 def test_an_ordinary_last_row_that_a_fill_completes_is_left_in_peace(amount):
-    assert warnings(run(ORDERS + f"4,,1,{amount}\n", *FILLS)) == []
+    outcome = run(ORDERS + f"4,,1,{amount}\n", *FILLS)
+    assert (outcome.code, footers(outcome)) == (0, [])
 
 
 def test_without_a_fill_a_wrong_total_is_a_bad_row():
@@ -66,14 +76,14 @@ def test_a_whole_order_that_equals_the_sum_counts():
 
 
 @pytest.mark.parametrize(
-    "closing", ["too,many,cells,on,this,line\n4,a,1,59.50\n", "4,a,1,59.50\nPrinted today,,,\n"]
+    "closing", ["too,many,cells,on,this,line\n4,a,4,59.50\n", "4,a,4,59.50\nPrinted today,,,\n"]
 )
 def test_a_skipped_line_does_not_hide_an_order_that_equals_the_sum(closing):
-    assert "totals_row" in warnings(run(ORDERS + closing, "--bad-rows", "skip"))
+    assert totals_without_and_with(run(ORDERS + closing, "--bad-rows", "skip")) == (5950, 11900)
 
 
 def test_an_order_that_equals_the_sum_is_no_suspect_if_the_total_includes_it():
-    assert warnings(run(ORDERS + "4,a,1,59.50\n,,,119\n")) == []
+    assert counted(run(ORDERS + "4,a,4,59.50\n,,,119\n")) == 11900
 
 
 @pytest.mark.parametrize(
@@ -87,7 +97,7 @@ def test_an_order_that_equals_the_sum_is_no_suspect_if_the_total_includes_it():
 )
 def test_a_formula_does_not_turn_a_total_into_an_order(formulas, cents):
     outcome = run(ORDERS + ",,4,59.50\n", *formulas)
-    assert outcome.code == 1 or counted(outcome) == cents or "totals_row" in warnings(outcome)
+    assert outcome.code == 1 or counted(outcome) == cents
 
 
 def test_footers_of_a_drop_in_pieces(monkeypatch):
@@ -100,9 +110,9 @@ def test_footers_of_a_drop_in_pieces(monkeypatch):
 @pytest.mark.parametrize(
     "flags", [["--fill", "shop=a"], ["--let", "shop = 'a'"]], ids=["fill", "let"]
 )
-def test_a_total_in_a_file_without_shops_is_warned_of(flags):
+def test_a_total_in_a_file_without_shops_is_rejected(flags):
     outcome = run("order_id,qty,amount\n1,1,1\n2,1,2\n3,1,4\nTotal,3,7\n", *flags)
-    assert [(found["severity"], found["line"]) for found in footers(outcome)] == [("warn", 5)]
+    assert ledger(outcome) == {"counted": (3, 700), "rejected": (1, 0)}
 
 
 def test_a_trailer_line_does_not_hide_the_total_above_it():
@@ -119,7 +129,7 @@ def test_a_total_shows_by_the_blank_id_that_a_formula_makes(fill):
 
 def test_a_large_refund_does_not_hide_a_closing_row_that_exceeds_the_others():
     outcome = run(HEADER + "1,a,1,10\n2,a,1,-500\n3,a,1,40\nTotal,,3,50\n", *FILLS)
-    assert warnings(outcome) == ["totals_row"]
+    assert totals_without_and_with(outcome) == (1000 - 50000 + 4000, 1000 - 50000 + 4000 + 5000)
 
 
 @pytest.mark.parametrize(
@@ -144,24 +154,24 @@ def test_a_total_may_sum_what_is_computed(rows, flags, cents):
     assert ledger(outcome) == {"counted": (3, cents), "rejected": (1, 0)}
 
 
-def test_a_last_row_with_a_totals_label_for_an_id_is_warned_of():
-    assert warnings(run(HEADER + "0,b,1,50\n" + ORDERS[len(HEADER) :] + "Total,a,4,59.50\n")) == [
-        "totals_row"
-    ]
+def test_a_last_row_with_a_totals_label_for_an_id_is_asked_about():
+    outcome = run(HEADER + "0,b,1,50\n" + ORDERS[len(HEADER) :] + "Total,a,4,59.50\n")
+    assert totals_without_and_with(outcome) == (5000 + 5950, 5000 + 2 * 5950)
 
 
-def test_a_filled_sum_of_two_rows_is_warned_of_though_one_is_larger():
-    assert warnings(run(HEADER + "1,a,1,50\n2,a,1,-10\n,,2,40\n", *FILLS)) == ["totals_row"]
+def test_a_filled_sum_of_two_rows_is_asked_about_though_one_is_larger():
+    outcome = run(HEADER + "1,a,1,50\n2,a,1,-10\n,,2,40\n", *FILLS)
+    assert totals_without_and_with(outcome) == (4000, 8000)
 
 
 def test_a_fee_that_equals_the_fees_above_is_no_total():
     text = "order_id,shop,qty,amount,fee\n1,a,1,12,0\n2,a,1,25,0\n3,b,1,7,1\n4,b,1,9,1\n"
-    assert warnings(run(text, "--subtract", "fee")) == []
+    assert counted(run(text, "--subtract", "fee")) == 100 * (12 + 25 + 7 + 9 - 2)
 
 
 def test_a_skipped_row_is_not_one_of_the_three_that_a_total_needs():
     outcome = run(HEADER + "1,a,1,10\n2,a,1,10\n3,b,x,7\n4,b,1,20\n", "--bad-rows", "skip")
-    assert "totals_row" not in warnings(outcome)
+    assert (counted(outcome), footers(outcome)) == (4000, [])
 
 
 def test_footers_are_found_where_no_row_has_a_shop():
@@ -169,13 +179,15 @@ def test_footers_are_found_where_no_row_has_a_shop():
     assert counted(run(text, "--fill", "shop=a")) == 3500
 
 
-def test_an_unlabelled_order_that_equals_the_computed_sum_counts():
+def test_an_unlabelled_order_that_equals_the_computed_sum_is_not_rejected_unasked():
     text = HEADER + "1,a,1,10\n2,,1,10\n3,,1,10\n4,,3,10\n"
-    assert counted(run(text, "--fill", "shop={above}", "--unit-price")) == 6000
+    outcome = run(text, "--fill", "shop={above}", "--unit-price")
+    assert totals_without_and_with(outcome) == (3000, 6000)
 
 
 @pytest.mark.parametrize(
     "rows", ["TOTAL-1,a,1,5\nTOTAL-2,a,1,7\n", "1,a,1,-10\n2,a,1,-20\n3,a,1,-40\n4,,1,-5\n"]
 )
 def test_numbered_ids_and_a_small_refund_look_like_no_total(rows):
-    assert warnings(run(HEADER + rows, *FILLS)) == []
+    outcome = run(HEADER + rows, *FILLS)
+    assert (outcome.code, footers(outcome)) == (0, [])

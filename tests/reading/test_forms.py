@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from answers import counted, offers, questions
 from helpers import FIXTURES, HEADER, cli, only, write
 
 
@@ -42,6 +43,22 @@ def test_invalid(case):
 
 
 @pytest.mark.parametrize(
+    ("name", "cents"),
+    [("row-above-header", 3075), ("rows-in-a-cell", 900), ("unquoted-comma-on-every-row", 2100)],
+)
+def test_what_looks_damaged_is_not_read_unasked(name, cents):
+    outcome = cli("run", FIXTURES / "valid" / name / "drops", "--json")
+    assert list(offers(questions(outcome.json)["damaged_rows"]).values()) == [cents]
+    assert (outcome.code, os.listdir()) == (1, [])
+
+
+def test_a_drop_that_came_twice_raises_one_question():
+    outcome, _ = attempt(FIXTURES / "invalid" / "same-drop-twice-summed")
+    assert list(offers(questions(outcome.json)["overlap"]).values()) == [3075, 2 * 3075]
+    assert list(questions(outcome.json)) == ["overlap"]
+
+
+@pytest.mark.parametrize(
     ("amount", "is_money"),
     [(amount, True) for amount in ("US$5", "5 €", "￥5", "\\5", "5円", "5원", "₩5", "5 CHF")]
     + [(amount, False) for amount in ("1万", "1万円", "3천원", "5k", "5%", "5CR", "ー5")],
@@ -65,15 +82,14 @@ def test_a_mark_is_a_bad_row_and_no_multiplier_or_minus_is_called_a_sign(amount,
         ([7, 10, 20, -30, 0], None),
     ],
 )
-def test_a_last_row_that_sums_three_or_more_above_it_is_warned_of(amounts, summed):
-    drop = write(
-        "a.csv", HEADER + "".join(f"{i},a,1,{amount}\n" for i, amount in enumerate(amounts))
-    )
-    report = cli("run", drop, "--json").json
-    assert report["manifest"]["ledger"]["counted"]["amount_cents"] == 100 * sum(amounts)
+def test_an_exports_last_row_that_sums_three_or_more_above_it_is_asked_about(amounts, summed):
+    rows = "".join(f"{n},a,1,{amount}\n" for n, amount in enumerate(amounts))
+    drop = write("a.csv", "no,shop,qty,amount\n" + rows)
+    outcome = cli("run", drop, "--column", "order_id=no", "--json")
     if summed is None:
-        assert report["findings"] == []
+        assert (counted(outcome), outcome.json["findings"]) == (100 * sum(amounts), [])
     else:
-        finding = only(report, "totals_row")
-        assert finding["line"] == 1 + len(amounts)
-        assert f"sum of the {summed:,} above" in finding["message"]
+        question = questions(outcome.json)["totals_row"]
+        assert list(offers(question).values()) == [100 * sum(amounts[:-1]), 100 * sum(amounts)]
+        assert question["line"] == 1 + len(amounts)
+        assert f"sum of the {summed:,} above" in question["message"]

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from answers import offers, questions
 from exports import cents
 from helpers import HEADER, cli, kinds, only, write
 
@@ -40,17 +41,18 @@ def names(report):
     ],
 )
 def test_patterns_pick_and_order_the_drops(tree, globs, expected):
-    assert names(lineage.run("d", glob=globs)) == expected.split()
+    assert names(lineage.run("d", glob=globs, allow=["unread_file"])) == expected.split()
     assert cents() == {"a": sum(100 * 2 ** FILES.index(name) for name in expected.split())}
     assert lineage.verify("shops.csv")["ok"]
     flags = [word for glob in globs for word in ("--glob", glob)]
     assert cli("probe", "d", *flags, "--json").json["total_rows"] == len(expected.split())
 
 
-def test_a_subfolder_is_older_than_the_files_beside_it():
+def test_a_subfolder_is_older_than_the_files_beside_it_once_that_is_confirmed():
     write("d/zz/9.csv", HEADER + "1,a,1,5\n")
     write("d/1.csv", HEADER + "1,a,1,7\n")
-    lineage.run("d", glob="**/*.csv")
+    assert list(questions(cli("run", "d", "--glob", "**/*.csv", "--json").json)) == ["drop_order"]
+    lineage.run("d", glob="**/*.csv", allow=["drop_order"])
     assert cents() == {"a": 700}
 
 
@@ -65,7 +67,7 @@ def test_it_is_context_and_no_param(tree):
 def test_drops_left_out_are_one_note(tree):
     report = lineage.run("d", glob=["*.txt"])
     note = only(report, "unmatched_drops")
-    assert note["severity"] == "note" and "3 drops" in note["message"]
+    assert note["severity"] == "note" and "3 files" in note["message"]
 
 
 def test_no_match_is_refused_with_the_pattern(tree):
@@ -74,12 +76,11 @@ def test_no_match_is_refused_with_the_pattern(tree):
     assert not Path("shops.csv").exists()
 
 
-def test_each_unread_file_is_a_warning(tree):
-    unread = [found for found in lineage.run("d")["findings"] if found["kind"] == "unread_file"]
-    assert {Path(found["file"]).name: found["severity"] for found in unread} == {
-        "c.txt": "warn",
-        "d.dat": "warn",
-    }
+def test_the_unread_files_are_one_question(tree):
+    question = only(cli("run", "d", "--json").json, "unread_file")
+    assert all(f'"{name}"' in question["message"] for name in ("c.txt", "d.dat", "old"))
+    usual = sum(100 * 2 ** FILES.index(name) for name in ("a9.csv", "a10.csv", "b.tsv"))
+    assert list(offers(question).values()) == [100 * (2 ** len(FILES) - 1), usual]
 
 
 @pytest.mark.parametrize("glob", ["**/*.csv", "**/*"])
@@ -112,3 +113,11 @@ def test_clutter_is_no_drop():
         write(f"d/{name}", HEADER + "1,a,1,5\n")
     report = lineage.run("d", glob=["**/*.csv"])
     assert names(report) == ["1.csv"] and "unmatched_drops" not in kinds(report)
+
+
+@pytest.mark.parametrize("pattern", ["**/" * 40 + "*.csv", "**/a/" * 12 + "*.csv"], ids=len)
+def test_many_double_stars_are_not_tried_in_every_way(pattern):
+    write("d/" + "a/" * 30 + "1.csv", HEADER + "1,a,1,5\n")
+    write("d/" + "a/" * 30 + "notes.md", "no drop")
+    lineage.run("d", glob=[pattern])
+    assert (cents(), lineage.verify("shops.csv")["ok"]) == ({"a": 500}, True)

@@ -3,7 +3,7 @@
 from datetime import date
 
 import pytest
-from answers import counted, ledger, warnings
+from answers import counted, ledger, offers, questions
 from helpers import cli, kinds, only, sized, totals
 from workbooks import Raw, Table, write_workbook
 
@@ -42,7 +42,7 @@ def test_money_that_spans_several_orders_counts_once(rule):
 
 def test_merged_money_goes_to_a_row_that_no_later_one_supersedes():
     rows = [["1", "a", 1, 90], ["2", "a", 1], ["1", "a", 1, 7]]
-    assert counted(run(rows, merged=["D2:D3"])) == 9700
+    assert counted(run(rows, "--duplicates", "last", merged=["D2:D3"])) == 9700
 
 
 def test_a_merged_date_holds_for_each_row():
@@ -131,9 +131,9 @@ def test_ids_of_sixteen_digits_that_the_file_holds_are_read(form):
 
 
 @pytest.mark.parametrize("stored", ["4.10020003000401E+15", "4.1002000300040012E+18"])
-def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
+def test_ids_that_have_lost_the_digits_that_told_them_apart_are_asked_about(stored):
     outcome = run([[Raw(f"<v>{stored}</v>"), "a", 1, amount] for amount in (5, 6)])
-    assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "order_id")
+    assert (outcome.code, only(outcome.json, "damaged_rows")["column"]) == (1, "order_id")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_ids_that_have_lost_the_digits_that_told_them_apart_are_refused(stored):
 )
 def test_merged_money_counts_once_under_a_rate_that_each_row_has(formula, cents):
     rows = [["1", "a", 1, 100, 0.1], ["1", "a", 1, None, 0.1]]
-    flags = ["--duplicates", "sum", "--let", f"amount = {formula}"]
+    flags = ["--duplicates", "sum", "--let", f"amount = {formula}", "--allow", "damaged_rows"]
     assert counted(run(rows, *flags, merged=["D2:D3"])) == cents
 
 
@@ -155,17 +155,17 @@ def test_a_merged_fee_counts_once_under_a_merged_rate():
 @pytest.mark.parametrize(
     ("column", "cents", "way"), [("item", 20000 + 30000, "price"), ("amount", 20000, "once")]
 )
-def test_a_merged_factor_that_may_be_a_sum_or_a_price_is_warned_of(column, cents, way):
+def test_a_merged_factor_that_may_be_a_sum_or_a_price_is_asked_about(column, cents, way):
     rows = [["1", "a", 1, 100, 100, 2], ["2", "a", 1, None, None, 3]]
     outcome = run(rows, "--let", f"amount = {column} * order_date", merged=["D2:D3", "E2:E3"])
-    assert (counted(outcome), warnings(outcome)) == (cents, ["merged_cells"])
-    assert way in outcome.err.partition("warning:")[2].splitlines()[0]
+    question = questions(outcome.json)["damaged_rows"]
+    assert (list(offers(question).values()), way in question["message"]) == ([cents], True)
 
 
 def test_a_merged_sum_inside_a_wider_merged_rate_is_not_in_doubt():
     rows = [["1", "a", 1, None, 10, 2], ["2", "a", 1], ["3", "a", 1, None, 5]]
     outcome = run(rows, "--let", "amount = item * order_date", merged=["E2:E3", "F2:F4"])
-    assert counted(outcome) == 2000 + 1000
+    assert list(offers(questions(outcome.json)["damaged_rows"]).values()) == [2000 + 1000]
     assert "item is merged" not in outcome.err
 
 
@@ -178,15 +178,15 @@ def test_a_merged_qty_counts_once_and_multiplies_each_rows_price():
 @pytest.mark.parametrize(("closing", "cents"), [(70, 7000), (80, 15000)])
 def test_a_footer_adds_up_merged_money_once(closing, cents):
     rows = [["1", "a", 1, 10], ["1", "a", 1], ["2", "a", 1, 20], ["3", "a", 1, 40]]
-    flags = ["--duplicates", "sum", "--fill", "shop=a"]
+    flags = ["--duplicates", "sum", "--fill", "shop=a", "--allow", "totals_row"]
     assert counted(run([*rows, ["4", None, 1, closing]], *flags, merged=["D2:D3"])) == cents
 
 
 @pytest.mark.parametrize("formula", ["item", "join(shop, item)"])
 def test_a_formula_does_not_hide_that_ids_have_lost_digits(formula):
     rows = [[n, "a", 1, 5, Raw("<v>4.10020003000401E+15</v>")] for n in "12"]
-    outcome = run(rows, "--let", f"order_id = {formula}")
-    assert (outcome.code, only(outcome.json, "scientific_id")["column"]) == (1, "item")
+    outcome = run(rows, "--let", f"order_id = {formula}", "--duplicates", "last")
+    assert (outcome.code, list(questions(outcome.json))) == (1, ["damaged_rows"])
 
 
 @pytest.mark.parametrize("formula", ["item * qty if shop else -item", "item * (qty if qty else 1)"])

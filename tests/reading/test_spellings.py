@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import re
 import unicodedata
 from decimal import ROUND_HALF_EVEN, ROUND_HALF_UP, Decimal, localcontext
 
@@ -86,10 +87,9 @@ def test_any_shop_name_survives():
     names = sorted({unicodedata.normalize("NFC", name.strip()) for name in names} - {""})
     lineage.run(write_rows("a.csv", [(n, name, 1, n) for n, name in enumerate(names)]))
     cells = list(totals())
-    assert not any(cell.startswith(("=", "+", "-", "@")) for cell in cells)
-    assert [
-        cell[1:] if cell.lstrip("'").startswith(("=", "+", "-", "@")) else cell for cell in cells
-    ] == names
+    pieces = [piece for cell in cells for piece in re.split("[;\t\r\n]", cell)]
+    assert not any(piece.startswith(("=", "+", "-", "@")) for piece in pieces)
+    assert [cell.replace("'", "") for cell in cells] == [name.replace("'", "") for name in names]
     for n, name in enumerate(names):
         report = cli("trace", "shops.csv", "--shop", name, "--json").json
         assert (report["shop"], report["totals"]["amount_cents"]) == (name, n * 100)

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from answers import ledger, offers, questions
 from helpers import HEADER, cli, kinds, only, totals, write
 from internals import set_sizes
 
@@ -30,18 +31,26 @@ def run(text, *flags):
     return cli("run", write("d/a.csv", text), *flags, "--json")
 
 
-@pytest.mark.parametrize("label", ["小計", "合　計", "합계", "Subtotal", "a Total", "計", "Summe"])
-def test_labelled_subtotals_that_count_are_warned_of_with_their_money(label):
-    warning = only(run(SHEET.format(label=label), *SHEET_FLAGS).json, "totals_row")
-    assert (warning["severity"], warning["line"], warning["rows"]) == ("warn", 4, 4)
-    assert warning["amount_cents"] == 2 * ITEMS
+@pytest.mark.parametrize("label", ["小計", "合　計", "합계", "Subtotal", "計", "Summe"])
+def test_labelled_subtotals_are_rejected(label):
+    outcome = run(SHEET.format(label=label), *SHEET_FLAGS)
+    assert ledger(outcome) == {"counted": (6, ITEMS), "rejected": (4, 0)}
+    notes = [found["line"] for found in outcome.json["findings"] if found["kind"] == "totals_row"]
+    assert notes == [4, 6, 10, 11]
     assert lineage.verify("shops.csv")["ok"]
 
 
-def test_excluded_subtotals_need_no_warning():
-    report = run(SHEET.format(label="小計"), *SHEET_FLAGS, "--exclude", "item=小計").json
-    assert "totals_row" not in kinds(report)
-    assert sum(cents for _, _, cents in totals().values()) == ITEMS
+def test_subtotals_with_a_longer_label_are_asked_about():
+    question = only(run(SHEET.format(label="a Total"), *SHEET_FLAGS).json, "totals_row")
+    assert (question["line"], question["rows"], question["amount_cents"]) == (4, 4, 2 * ITEMS)
+    assert offers(question)["--exclude item=a Total"] == ITEMS
+
+
+@pytest.mark.parametrize("label", ["a Total", "小計"])
+def test_excluded_subtotals_need_no_question_and_are_not_said_to_be_absent(label):
+    outcome = run(SHEET.format(label=label), *SHEET_FLAGS, "--exclude", f"item={label}")
+    assert ledger(outcome)["counted"] == (6, ITEMS)
+    assert "no_match" not in kinds(outcome.json)
 
 
 @pytest.mark.parametrize("item", ["時計", "시계", "totally new"])
@@ -51,8 +60,8 @@ def test_an_item_that_costs_as_much_as_those_above_is_no_subtotal(item):
 
 def test_subtotals_without_a_label_are_known_by_their_blanks():
     fills = ["--fill", "order_id={row}", "--fill", "shop={above}", "--fill", "qty=1"]
-    warning = only(run(HEADER + BLOCKS, *fills).json, "totals_row")
-    assert (warning["rows"], warning["amount_cents"]) == (2, 3500 + 1600)
+    question = only(run(HEADER + BLOCKS, *fills).json, "totals_row")
+    assert (question["rows"], question["amount_cents"]) == (2, 3500 + 1600)
 
 
 def test_a_refusal_names_subtotals_and_offers_no_fill_that_would_count_them():
@@ -77,7 +86,7 @@ def test_a_total_above_a_footnote_is_not_rejected_money(orders):
     assert totals() == {"a": (orders, orders, 700 * orders)}
 
 
-def test_a_drop_that_is_read_in_pieces_has_the_same_warning(monkeypatch):
+def test_a_drop_that_is_read_in_pieces_has_the_same_question(monkeypatch):
     blocks = "".join(f"{n}a,a,1,1\n{n}b,a,1,2\nTotal {n},a,2,3\n" for n in range(200))
     whole = only(run(HEADER + blocks).json, "totals_row")
     set_sizes(monkeypatch, large_drop=100, piece=500)
@@ -98,7 +107,9 @@ def test_a_journal_whose_entries_cancel_has_no_subtotals():
 
 def test_a_skipped_subtotal_does_not_hide_a_total_that_counts():
     rows = "1,A,1,10\n2,A,1,20\n3,A,1,30\n,A,3,60\n4,B,1,5\n5,B,1,7\nALL,ALL,5,72\n"
-    assert only(run(HEADER + rows, "--bad-rows", "skip").json, "totals_row")["line"] == 8
+    outcome = run(HEADER + rows, "--bad-rows", "skip")
+    assert outcome.code == 1, totals()
+    assert offers(questions(outcome.json)["totals_row"])["--exclude order_id=ALL"] == 7200
 
 
 @pytest.mark.parametrize(("shops", "orders"), [("A", 2), ("AB", 1500)])
@@ -108,8 +119,8 @@ def test_labelled_totals_of_short_and_of_long_blocks(shops, orders):
         + f"Total {shop},{shop},{orders},{7 * orders}\n"
         for shop in shops
     )
-    warning = only(run(HEADER + "".join(blocks)).json, "totals_row")
-    assert (warning["rows"], warning["amount_cents"]) == (len(shops), 700 * orders * len(shops))
+    question = only(run(HEADER + "".join(blocks)).json, "totals_row")
+    assert (question["rows"], question["amount_cents"]) == (len(shops), 700 * orders * len(shops))
 
 
 def test_a_shop_may_be_called_total():

@@ -7,6 +7,7 @@ from datetime import date, datetime
 from pathlib import Path
 
 import pytest
+from answers import offers, questions
 from helpers import HEADER, cli, kinds, only, rounds, totals, write
 from workbooks import FIRST_SHEET, MAIN, Hidden, Raw, Styled, pack, workbook_parts, write_workbook
 
@@ -67,9 +68,9 @@ def test_the_header_is_found_below_titles_and_lines_are_row_numbers():
     assert (totals(), sorted(traced("line"))) == ({"a": (2, 3, 1200)}, [4, 7])
 
 
-def test_a_row_above_the_header_is_a_warning():
-    (finding,) = run([[9, "a", 1, 7], *ONE]).json["findings"]
-    assert (finding["severity"], finding["line"], totals()) == ("warn", 1, {"a": (1, 1, 500)})
+def test_a_row_above_the_header_is_a_question():
+    question = only(run([[9, "a", 1, 7], *ONE]).json, "damaged_rows")
+    assert (question["line"], list(offers(question).values())) == (1, [500])
 
 
 def test_hidden_rows_are_read_with_a_note():
@@ -189,19 +190,28 @@ def test_what_is_no_amount_is_a_bad_row(cell):
 
 
 @pytest.mark.parametrize(
-    ("cell", "order_id", "warnings"),
+    ("cell", "order_id"),
     [
-        (1001.0, "1001", []),
-        (Raw("<v>1.23456789012345E+14</v>"), "123456789012345", []),
-        (Raw("<v>2.02603011234567E+15</v>"), "2026030112345670", ["scientific_id"]),
-        (1234567890123456789, "1234567890123456789", []),
-        (Raw("<v>1.234567890123457E+18</v>"), "1234567890123460000", ["scientific_id"]),
-        ("1234567890123456789", "1234567890123456789", []),
-        ("007", "007", []),
+        (1001.0, "1001"),
+        (Raw("<v>1.23456789012345E+14</v>"), "123456789012345"),
+        (Raw("<v>2.02603011234567E+15</v>"), "2026030112345670"),
+        (1234567890123456789, "1234567890123456789"),
+        (Raw("<v>1.234567890123457E+18</v>"), "1234567890123460000"),
+        ("1234567890123456789", "1234567890123456789"),
+        ("007", "007"),
+        (Styled(452, "00000"), "00452"),
+        (Styled(452, "00000;@"), "00452"),
+        (Styled(0, "000"), "000"),
+        (Styled(123456, "00000"), "123456"),
+        (Styled(452, "0"), "452"),
+        (Styled(452, "00000_ "), "00452"),
+        (Styled(452, "[$-409]00000"), "00452"),
+        (Styled(452, '"A-"00000'), "A-00452"),
+        (Styled(452, "000\\-000"), "000-452"),
     ],
 )
-def test_ids(cell, order_id, warnings):
-    assert kinds(run([COLUMNS, [cell, "a", 1, 5]]).json) == warnings
+def test_ids(cell, order_id):
+    assert kinds(run([COLUMNS, [cell, "a", 1, 5]]).json) == []
     assert traced("order_id") == [order_id]
 
 
@@ -317,10 +327,10 @@ def test_a_formula_that_gives_no_text_is_a_blank():
     assert kinds(run([*ONE, [Raw('<f>""</f><v></v>', "str")] * 4]).json) == []
 
 
-def test_a_zero_that_waits_to_be_worked_out_is_a_warning():
+def test_a_zero_that_waits_to_be_worked_out_is_a_question():
     parts = edited("xl/workbook.xml", "</sheets>", '</sheets><calcPr fullCalcOnLoad="1"/>')
     parts[FIRST_SHEET] = parts[FIRST_SHEET].replace("<v>5</v>", "<f>2+3</f><v>0</v>")
-    assert only(run_parts(parts).json, "unworked_formula")["severity"] == "warn"
+    assert "formula" in questions(run_parts(parts).json)["damaged_rows"]["message"]
 
 
 # ---- Sheets

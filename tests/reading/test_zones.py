@@ -1,11 +1,10 @@
 """Times that name their zone in letters, and dates that strptime reads unevenly."""
 
-import re
 from datetime import datetime, timedelta
 
 import pytest
-from answers import counted, run, warnings
-from helpers import only
+from answers import counted, offers, questions, run, warnings
+from helpers import cli, only
 
 HOURS = {"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4, "UTC": 0}
 HOURS |= {"GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "JST": 9, "KST": 9, "AEST": 10}
@@ -46,7 +45,7 @@ def test_letters_that_the_format_spells_out_are_never_ignored_in_silence():
     times = dated("2026-07-01 08:59 JST", "2026-07-01 09:00 JST")
     assert counted(run(times, *flags, "%Y-%m-%d %H:%M JST")) == 2
     outcome = run(times.replace("JST", "CST"), *flags, "%Y-%m-%d %H:%M CST")
-    assert "timezone_unused" in warnings(outcome)
+    assert offers(questions(outcome.json)["timezone_unused"]) == {"--source-timezone UTC": 1 + 2}
 
 
 def test_unknown_letters_are_not_taken_for_no_zone():
@@ -90,24 +89,109 @@ def test_the_end_of_a_day_moves_with_its_offset():
 
 
 @pytest.mark.parametrize(
-    ("times", "flags", "warns"),
+    ("times", "flags", "asks"),
     [
-        (["2026-07-02 10:00"], JULY, True),
-        (["2026-07-02", "2026-07-02T10:00:00"], JULY, True),
-        (["02.07.2026 10:00"], [*JULY, "--date-format", "%d.%m.%Y %H:%M"], True),
-        (["2026-07-02 10:00"], [*JULY, "--source-timezone", "UTC"], False),
-        (["2026-07-02 10:00", "2026-07-02T10:00:00+02:00"], JULY, False),
-        (["2026-07-02T10:00:00+02:00", "2026-07-02 10:00"], JULY, False),
-        (["2026-07-02 10:00\n", "2026-07-02T10:00Z", *["2026-07-02 10:00\n"] * 3], JULY, False),
-        (["2026-07-02"], JULY, False),
+        (["2026-07-31 23:00"], JULY, True),
+        (["2026-07-31", "2026-07-31T23:00:00"], JULY, True),
+        (["31.07.2026 23:00"], [*JULY, "--date-format", "%d.%m.%Y %H:%M"], True),
+        (["2026-07-31 23:00"], [*JULY, "--source-timezone", "UTC"], False),
+        (["2026-07-31 23:00", "2026-07-31T23:00:00+02:00"], JULY, False),
+        (["2026-07-31T23:00:00+02:00", "2026-07-31 23:00"], JULY, False),
+        (["2026-07-31 23:00\n", "2026-07-31T23:00Z", *["2026-07-31 23:00\n"] * 3], JULY, False),
+        (["2026-07-31"], JULY, False),
+        (["2026-07-15 23:00"], JULY, False),  # in July in every zone
     ],
 )
-def test_a_zone_that_moves_nothing(times, flags, warns):
+def test_a_zone_that_moves_nothing(times, flags, asks):
     outcome = run(dated(*times), "--timezone", "+02:00", *flags)
-    assert warnings(outcome) == ["timezone_unused"] * warns
-    assert bool(re.search("--source-timezone", outcome.err)) == warns
+    assert (outcome.code, list(questions(outcome.json))) == (asks, ["timezone_unused"] * asks)
+    if asks:  # 23:00 in UTC is in August at +02:00
+        everything, last = 2 ** len(times) - 1, 2 ** (len(times) - 1)
+        assert offers(questions(outcome.json)["timezone_unused"]) == {
+            "--source-timezone +02:00": everything,
+            "--source-timezone UTC": everything - last,
+        }
 
 
 def test_an_offset_in_any_drop_is_a_use_of_the_zone():
-    run(dated("2026-07-02T10:00:00Z").replace("\n0,", "\nx,"), name="b.csv")
-    assert warnings(run(dated("2026-07-02 10:00"), *JULY, "--timezone", "+02:00")) == []
+    run(dated("2026-07-31T23:00:00Z").replace("\n0,", "\nx,"), name="b.csv")
+    assert counted(run(dated("2026-07-31 23:00"), *JULY, "--timezone", "+02:00")) == 1
+
+
+@pytest.mark.parametrize(
+    ("digits", "form", "day"),
+    [
+        ("1252026", "%m%d%Y", None),  # 25 January or 5 December
+        ("1122026", "%d%m%Y", None),
+        ("2026113", "%Y%m%d", None),
+        ("11226", "%d%m%y", None),
+        ("2026-111", "%Y-%m%d", None),
+        ("1252026 09:30", "%m%d%Y %H:%M", None),
+        ("1252026 0930", "%m%d%Y %H%M", None),
+        ("20261130930", "%Y%m%d%H%M", None),
+        ("１２５２０２６", "%m%d%Y", None),
+        ("01252026", "%m%d%Y", "2026-01-25"),
+        ("3252026", "%m%d%Y", "2026-03-25"),
+        ("1302026", "%m%d%Y", "2026-01-30"),
+        ("342026", "%m%d%Y", "2026-03-04"),
+        ("2532026", "%d%m%Y", "2026-03-25"),
+        ("1/2/2026", "%d/%m/%Y", "2026-02-01"),
+    ],
+)
+def test_digits_are_a_date_only_if_they_split_in_one_way(digits, form, day):
+    outcome = run(dated(digits), "--period", day or "2026", "--date-format", form)
+    if day:
+        assert counted(outcome) == 1
+    else:
+        assert (outcome.code, "ambiguous" in only(outcome.json, "bad_row")["message"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("zone", "letters"),
+    [
+        ("Asia/Manila", "PST"),
+        ("America/Los_Angeles", "PDT"),
+        ("Asia/Shanghai", "CST"),
+        ("Asia/Kolkata", "IST"),
+        ("Europe/Dublin", "IST"),
+        ("Europe/London", "BST"),
+        ("America/Havana", "CDT"),
+        ("Africa/Lagos", "WAT"),
+        ("Asia/Makassar", "WITA"),
+    ],
+)
+def test_the_named_zones_own_letters_move_nothing(zone, letters):
+    times = ["06-30 23:59", "07-01 00:00", "07-31 23:59", "08-01 00:00"]
+    text = dated(*(f"2026-{time} {letters}" for time in times))
+    assert counted(run(text, *JULY, "--timezone", zone)) == 2 + 4
+
+
+def test_the_source_zones_own_letters_outrank_the_common_meaning():
+    text = dated("2026-07-01 07:59 PST", "2026-07-01 08:00 PST")
+    assert counted(run(text, *JULY, "--timezone", "UTC", "--source-timezone", "Asia/Manila")) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "codes"),
+    [
+        *((ending, None) for ending in ("-0600 CST", "-06:00 (CST)", "-0600 JST", "-0600 GALT")),
+        ("-0600 CST", "%z"),
+        ("-0600 CST", "%z %Z"),
+        ("-0600 GALT", "%z %Z"),
+    ],
+)
+def test_an_offset_outranks_letters(ending, codes):
+    text = dated(f"2026-06-30 17:59:59 {ending}", f"2026-06-30 18:00:00 {ending}")
+    flags = ["--date-format", f"%Y-%m-%d %H:%M:%S {codes}"] if codes else []
+    assert counted(run(text, *JULY, "--timezone", "UTC", *flags)) == 2
+
+
+def test_a_second_period_is_refused_with_the_form_of_a_range():
+    outcome = run(dated("2026-07-02"), *JULY, "--period=2026-08")
+    assert (outcome.code, ".." in outcome.err) == (2, True)
+
+
+def test_a_second_grouping_is_refused():
+    assert run(dated("2026-07-02")).code == 0
+    outcome = cli("trace", "shops.csv", "--by", "date", "--by", "shop")
+    assert (outcome.code, "--by" in outcome.err) == (2, True)

@@ -1,5 +1,6 @@
 """All that the tests know of the inside of lineage.py. When that changes, only this file should."""
 
+import signal
 import zipfile
 from array import array
 
@@ -28,6 +29,7 @@ SIZES = {
     "piece": "_PIECE_BYTES",
     "largest_drop": "_MAX_DROP_BYTES",
     "unmeasured_archive": "_MAX_UNMEASURED_BYTES",
+    "sparse_cells": "_MAX_SPARSE_CELLS",
 }
 
 # Edits of the source, as (old, new), that make another lineage.py.
@@ -67,6 +69,14 @@ def switch_off(patch, step):
 def set_sizes(patch, **sizes):
     for name, size in sizes.items():
         patch.setattr(lineage, SIZES[name], size)
+
+
+def hurry_patterns(patch):
+    """The clock that a pattern runs against goes fifty times as fast."""
+    set_timer = signal.setitimer
+    patch.setattr(
+        signal, "setitimer", lambda timer, *seconds: set_timer(timer, *(s / 50 for s in seconds))
+    )
 
 
 def build_without_drops(patch):
