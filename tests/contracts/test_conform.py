@@ -137,9 +137,9 @@ def test_what_fits_is_cast(kind, given, expected):
             list_of(struct(field("grams", "int"))),
             [{"grams": 1}, {"grams": "heavy"}],
             "x.grams",
-            '"heavy"',
+            "not a number",
         ),
-        (map_of("long", "int"), {"seven": 1}, "x.key", '"seven"'),
+        (map_of("long", "int"), {"seven": 1}, "x.key", "not a number"),
         (map_of("long", "int"), {"7": 1, "07": 2}, "x", "key twice"),
     ],
 )

@@ -6,6 +6,7 @@ import random
 import tomllib
 
 import pytest
+from answers import offers, questions
 from helpers import (
     FIXTURES,
     HEADER,
@@ -30,7 +31,9 @@ def check(drop, contract=EXAMPLE, *flags):
 
 
 def test_the_example_drops_pass_the_example_contract():
-    assert kinds(check(example_drops()).json) == []
+    outcome = check(example_drops())
+    assert (outcome.code, only(outcome.json, "not_revenue")["severity"]) == (0, "note")
+    assert kinds(outcome.json) == ["not_revenue"]  # of the cancelled order
 
 
 @pytest.mark.parametrize("reaction", [None, "stop", "warn", "pass"])
@@ -43,7 +46,7 @@ def test_each_kind_of_breach(case, reaction):
         f'[on_change]\n{case.name} = "{reaction}"\n' if reaction else ""
     )
     outcome = check(case / "drops", contract)
-    (finding,) = outcome.json["findings"]
+    (finding,) = [found for found in outcome.json["findings"] if found["kind"] != "not_revenue"]
     severity = {None: expected["default"], "pass": "note"}.get(reaction, reaction)
     assert (finding["kind"], finding["severity"], outcome.code) == (
         case.name,
@@ -62,7 +65,7 @@ def test_each_kind_of_breach(case, reaction):
     if severity == "stop":
         assert os.listdir() == ["c.toml"]
     else:
-        assert outcome.json["manifest"]["findings"] == [finding]
+        assert only(outcome.json["manifest"], case.name) == finding
         assert cli("verify", "shops.csv").code == 0
 
 
@@ -100,16 +103,11 @@ def test_rejected_rows_are_not_checked_again():
     assert kinds(check(drop).json) == ["bad_row", "null", "add_allowed_value"]
 
 
-def test_yen_with_decimals_is_a_warning():
+def test_yen_with_decimals_is_a_question():
     yen = EXAMPLE.replace("USD", "JPY")
     drop = write("a.csv", WITH_STATUS + "1,a,1,50,paid\n2,a,1,60,paid\n")
-    finding = only(check(drop, yen).json, "unit_decimals")
-    assert "--decimals 0" in finding["message"]
-    assert (finding["rows"], finding["affects"], finding["owner"]) == (
-        2,
-        ["amount_cents"],
-        "sales-systems@example.com",
-    )
+    question = questions(check(drop, yen).json)["unit"]
+    assert offers(question) == {"--decimals 0": 110, "--decimals 2": 11000}
     assert kinds(check(drop, yen, "--decimals", "0").json) == []
 
 

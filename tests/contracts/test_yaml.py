@@ -120,7 +120,11 @@ def test_scalars(source, text):
 @pytest.mark.parametrize(
     ("rules", "twin"),
     [
-        ("allowed: [NO, 010, 1.0, null]", 'allowed = ["NO", "010", "1.0", "null"]'),
+        ("allowed: [NO, 010, 1.0, 'null']", 'allowed = ["NO", "010", "1.0", "null"]'),
+        ("allowed: [a, null, ~, nullable, ~a]", 'allowed = ["a", "nullable", "~a"]'),
+        ("type: integer; allowed: [1, null]", 'type = "integer"; allowed = [1]'),
+        ("type: decimal; min: ~; max: null; unit: Null; note: NULL", 'type = "decimal"'),
+        ("type: date; aliases: ~; allowed: null; unique: ~", 'type = "date"'),
         ("allowed: ['a, b', \"]\", c d, e:f]", 'allowed = ["a, b", "]", "c d", "e:f"]'),
         ("aliases: [2026, on]", 'aliases = ["2026", "on"]'),
         ("allowed: [1, -2, 010]; type: integer", 'allowed = [1, -2, 10]; type = "integer"'),
@@ -224,3 +228,33 @@ def test_damage_gives_a_result_or_a_message():
         assert outcome.code == 0 or outcome.json["findings"]
         codes.add(outcome.code)
     assert {0, 2} <= codes <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("null", ["null", "Null", "NULL", "~", "~  # nobody yet", ""])
+def test_a_null_is_as_good_as_no_key(null):
+    text = f"source: s\nowner: {null}\nrow_count:\n  daily_max: 5\n  daily_min: {null}\n"
+    assert recorded(text) == recorded('source = "s"\n[row_count]\ndaily_max = 5', "c.toml")
+
+
+@pytest.mark.parametrize("source", ["'null'", '"~"', "nULL", "null null", "|-\n  null"])
+def test_what_only_looks_like_a_null_is_text(source):
+    assert recorded(f"owner: {source}\n")["owner"] == source.strip("'\"|-\n ")
+
+
+def test_a_null_among_the_allowed_values_does_not_allow_the_word():
+    contract = "required_columns:\n- name: shop\n  allowed: [a, null, ~]\n"
+    report = run(contract, HEADER + "1,a,1,5\n2,null,1,5\n3,~,1,5\n").json
+    assert only(report, "add_allowed_value")["rows"] == 2
+
+
+@pytest.mark.parametrize("text", ["required_columns:\n- name: ~\n", "known_columns: [a, null]\n"])
+def test_a_null_is_no_name(text):
+    outcome = run(text)
+    assert (outcome.code, "_columns" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("blank", [" ", "\t", "\n"], ids=repr)
+def test_the_longest_gap(blank):
+    assert recorded(f"owner: a{blank * 199}\nsource: s\n")["owner"] == "a"
+    outcome = run(f"owner: a{blank * 200}\nsource: s\n")
+    assert (outcome.code, "limit of 200" in outcome.err) == (2, True)

@@ -18,6 +18,8 @@ from internals import ADDS_TIP, HIDES_CANCELLED, ids_that_probe_samples
 
 import lineage
 
+DOUBTS = ["similar_ids", "overlap", "not_revenue", "repeated_total"]  # that random orders raise
+
 
 def test_example_drops():
     drops = example_drops()
@@ -42,7 +44,7 @@ def test_what_is_measured_is_what_the_manifest_declares(seed):
     if seed % 4 == 0:  # a column may be a filter and a source at once
         options["exclude"] = {"shop": ["Harbor"]}
     drops = {day: [oracle.random_order(rng) for _ in range(60)] for day in (1, 2)}
-    manifest = lineage.run(oracle.save(drops), **options)["manifest"]
+    manifest = lineage.run(oracle.save(drops), allow=DOUBTS, **options)["manifest"]
     report = lineage.probe("shops.csv")
     assert (report["measured"], report["row_filters"]) == (
         manifest["column_lineage"],

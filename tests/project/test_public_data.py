@@ -118,10 +118,14 @@ def test_workbooks_saved_by_several_programs(public):
             name: {f"{column_letters(place)}{line}": cell for (place, line), cell in cells.items()}
             for name, cells in cells_of_workbook(sample).items()
         }
-        assert found == {
+        expected = {
             name: {at: cell.removesuffix("T00:00:00") for at, cell in cells.items()}
             for name, cells in json.loads(sample.with_suffix(".json").read_bytes()).items()
-        }, sample.name
+        }
+        if sample.name == "float2.xlsx":  # two of its formats fill a number with zeros
+            for at, width in {"A1": 8, "B1": 16}.items():
+                expected["Sheet2"][at] = expected["Sheet2"][at].zfill(width)
+        assert found == expected, sample.name
 
 
 def test_a_published_yaml_contract_runs_unchanged(public):

@@ -73,6 +73,8 @@ def make_run(drops, options, name, is_other_code):
     flags += ["--unit-price"] * options["unit_price"] + ["--exclude", "status=cancelled"] * bool(
         options["exclude"]
     )
+    for doubt in ("similar_ids", "overlap", "not_revenue", "repeated_total"):
+        flags += ["--allow", doubt]
     assert cli("run", folder, *flags, script=script).code == 0
     return (
         options | {"min_qty": options["min_qty"] + 1}

@@ -10,10 +10,8 @@ from helpers import cli, example_drops, rewrite
 import lineage
 
 
-def events():
-    return [
-        json.loads(line) for line in cli("trace", "shops.csv", "--openlineage").out.splitlines()
-    ]
+def events(output="shops.csv"):
+    return [json.loads(line) for line in cli("trace", output, "--openlineage").out.splitlines()]
 
 
 def ways(fields):
@@ -68,3 +66,18 @@ def test_no_events_for_a_run_that_is_not_as_recorded():
     lineage.run(example_drops())
     rewrite("shops.csv", "20200", "20300")
     assert cli("trace", "shops.csv", "--openlineage")[:2] == (1, "")
+
+
+def test_each_output_of_one_run_id_has_a_run_uuid_of_its_own(monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "1")
+    drops, outputs = example_drops(), ["shops.csv", "other.csv", "sub/shops.csv"]
+    Path("sub").mkdir()
+    assert len({lineage.run(drops, out=out)["manifest"]["run_id"] for out in outputs}) == 1
+    assert len({events(out)[0]["run"]["runId"] for out in outputs}) == 3
+
+
+def test_the_run_uuid_does_not_depend_on_how_the_output_is_named():
+    lineage.run(example_drops())
+    names = ["shops.csv", "drops/../shops.csv", "shops.manifest.json"]
+    ids = {name: events(name)[0]["run"]["runId"] for name in names}
+    assert ids == dict.fromkeys(names, ids["shops.csv"])

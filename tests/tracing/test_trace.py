@@ -20,12 +20,14 @@ from internals import MIN_QTY_OFF_BY_ONE
 
 import lineage
 
+DOUBTS = ["similar_ids", "overlap", "not_revenue", "repeated_total"]  # that random orders raise
+
 
 @pytest.mark.parametrize("seed", rounds(8, 30))
 def test_rows_and_shares_equal_the_oracle(seed):
     rng = random.Random(seed)
     drops, options = oracle.random_drops(rng), oracle.random_options(rng)
-    lineage.run(oracle.save(drops), **options)
+    lineage.run(oracle.save(drops), allow=DOUBTS, **options)
     judged = oracle.judge(drops, options)
     winners = {
         order.order_id: {"file": file, "line": line}

@@ -9,7 +9,7 @@ import lineage
 
 @pytest.fixture(autouse=True)
 def run(scratch):
-    ours("7,a,5 70,a,1 7,a,oops", "8,a,2 7,b,6", bad_rows="skip")
+    ours("7,a,5 70,a,1 7,a,oops", "8,a,2 7,b,6", bad_rows="skip", duplicates="last")
 
 
 def test_rows_and_fates():
