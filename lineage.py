@@ -958,6 +958,14 @@ _COMMAND_FLAGS = {
 }
 _FLAGS = _COMMAND_FLAGS | _OPTIONS
 _READING_FLAGS = ("glob", "like", "options", "no_unit_price")  # wherever the params are flags
+_FLAGS_WITH_SIGNED_VALUES = (
+    "--shop",
+    "--order",
+    "--expect",
+    "--where",
+    "--timezone",
+    "--source-timezone",
+)
 _REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
 
 
@@ -1063,7 +1071,13 @@ def _spell(key: str, value: Any) -> list[str]:
     elif key == "period" and isinstance(value, list | tuple):
         value = "..".join(value)
     words = ["none"] if value is None else _as_list(value)
-    return [part for word in words for part in (name, str(word))]
+    spelt = []
+    for word in map(str, words):
+        looks_like_a_flag = word.startswith("-") and name not in _FLAGS_WITH_SIGNED_VALUES
+        spelt += (
+            [f"{name}={word}"] if looks_like_a_flag and not word[1:].isdigit() else [name, word]
+        )
+    return spelt
 
 
 def _spell_option(params: _Json, key: str) -> list[str]:
@@ -1305,6 +1319,8 @@ class _Options:
                 own[key] = _extended(current[key], addition)
                 if key not in self.own:
                     spelt = own[key]
+            if form in ("pairs", "lists") and any("=" in column for column in addition):
+                raise _usage_error(f"{_flag_name(key)} cannot name a column that has = in its name")
             words += _spell(key, spelt)
         answered = _Options(own, self.beneath)
         answered.contract_file, answered.notes = self.contract_file, self.notes
@@ -2763,7 +2779,8 @@ class _IdIndex:
     @staticmethod
     def stem(order_id: str) -> str:
         """What is left of an id once a spreadsheet has taken it for a number."""
-        return order_id.removesuffix(".0").lstrip("0")
+        whole, _, fraction = order_id.rpartition(".")
+        return (whole if whole and fraction and not fraction.strip("0") else order_id).lstrip("0")
 
     @staticmethod
     def hash_one(stem: str) -> int:
@@ -2776,8 +2793,8 @@ class _IdIndex:
     @staticmethod
     def hash_all(ids: list[str], packed: _PackedTexts) -> array[int]:
         """That of each id's stem, a column at a time where they are all short or all long."""
-        if "." in packed.joined:
-            ids = [order_id.removesuffix(".0") for order_id in ids]
+        if "." in packed.joined and ".0" in packed.joined:
+            ids = [_IdIndex.stem(order_id) for order_id in ids]
         hashes = _IdIndex._hash_short(ids)
         if hashes:
             return hashes
@@ -3318,7 +3335,9 @@ class _TotalsRows:
                     self._reject(index, len(above), "above")
                     break
                 if own and len(above) > 1 and (adds_up or not is_plain):
-                    follows_a_total = any(lines[at] in self.rejected for at in closing)
+                    follows_a_total = any(
+                        lines[at] in self.rejected for at in closing if at < index
+                    )
                     is_beyond = own > max(0, *above) or -own > max(map(abs, above))
                     if adds_up or follows_a_total or (is_beyond and self._has_all_money(index)):
                         says, total = _money(own, scale), _money(sum(above), column.scale)
@@ -3451,13 +3470,13 @@ _PAYOUT_WORDS = r"""(?x)
          | auszahlung \w* ) \b
     | 振り?込 | 振替 | 出金 | 送金 | 引き?出 | 출금 | 이체 | 송금 | 인출
 """
-_DENIAL = r"\b(?:not|no|non|never) (?!paid)|不可|なし|無し|불가|없음"  # as in "not cancelled"
+_DENIED = r"\b(?:not|no|non|never) (?!paid)(?:yet |been )?\w+|\w+ ?(?:不可|なし|無し|불가|없음)"
 _YES = ("true", "yes", "y", "1")  # under a heading such as "Cancelled"
 
 _PRICE_NAME = r"price|preis|prix|precio|prezzo|unit ?cost|単価|価格|値段|단가|가격|판매가"
-_TOTAL_NAME = r"total|gesamt|\b(?:line|extended|sum)\b|合計|小計|総|합계|총"
+_TOTAL_NAME = r"total|gesamt|\b(?:line(?! item)|extended|sum)\b|合計|小計|総|합계|총"
 _CENTS_NAME = r"(?<!per )\bcents\b"
-_CURRENCY_NAME = r"^(?:currency(?: code)?|ccy|währung|devise|moneda|通貨|통화)$"
+_CURRENCY_NAME = r"currency|\bccy\b|währung|devise|moneda|通貨|통화"
 _DATE_NAME = (
     r"\b(?:date|day|ordered|created)\b|datum|日付|注文日|売上日|取引日|일자|날짜|주문일|거래일"
 )
@@ -3474,7 +3493,7 @@ _CURRENCIES = f"""{_WHOLE_CURRENCIES}
     PEN PGK PHP PKR PLN QAR RON RSD RUB SAR SBD SCR SDG SEK SGD SHP SLE SOS SRD SSP STN SVC SYP SZL
     THB TJS TMT TND TOP TRY TTD TWD TZS UAH USD UYU UZS VES WST XCD XCG YER ZAR ZMW ZWG
 """
-_WHOLE_CURRENCY = rf"(?i)\b(?:{_WHOLE_CURRENCIES.replace(' ', '|')}|yen|won|원)\b|[¥₩₫円\\]"
+_WHOLE_CURRENCY = rf"(?i)\b(?:{_WHOLE_CURRENCIES.replace(' ', '|')}|yen|won|원)\b|[¥₩₫円]|^\\$"
 
 
 def _words_of(text: str) -> str:
@@ -3482,21 +3501,31 @@ def _words_of(text: str) -> str:
     return _fold(re.sub("(?<=[a-z])(?=[A-Z])|[_-]", " ", text[:200]))
 
 
+class _Saying(NamedTuple):
+    kind: Literal["refund", "unsold", "payout"]
+    word: str
+
+
 @lru_cache(maxsize=1 << 12)
-def _what_it_says(column: str, cell: str) -> Literal["refund", "unsold", "payout"] | None:
-    """Whether a cell says that its row is no sale."""
-    words = "" if len(cell) > 60 or "@" in cell else _words_of(cell)  # no label, and private
+def _what_it_says(column: str, cell: str) -> _Saying | None:
+    """Whether a cell says that its row is no sale. "Not cancelled" does not."""
+    words = "" if "@" in cell else _words_of(cell)
     if words in _YES:
         words = _words_of(column)
     elif words == "pending" and re.search("payment|financial", _fold(column)):
-        words = "unpaid"
-    if re.search(_DENIAL, words):
-        return None
-    if re.search(_REFUND_WORDS, words):
-        return "refund"
-    if re.search(_UNSOLD_WORDS, words):
-        return "unsold"
-    return "payout" if re.search(_PAYOUT_WORDS, words) else None
+        return _Saying("unsold", words)
+    words = re.sub(_DENIED, "", words)
+    if match := re.search(_REFUND_WORDS, words):
+        return _Saying("refund", match[0])
+    if match := re.search(_UNSOLD_WORDS, words):
+        return _Saying("unsold", match[0])
+    match = re.search(_PAYOUT_WORDS, words)
+    return match and _Saying("payout", match[0])
+
+
+def _is_free_text(cell: str) -> bool:
+    """Then it is no label, and may be private."""
+    return len(cell.split()) > 3 or len(cell) > (40 if cell.isascii() else 15)
 
 
 def _is_rounded_id(text: str) -> bool:
@@ -3540,7 +3569,7 @@ class _Clues:
             self.addends[name] = _compact_ints(sieve.cashier.minor_units(term, "half-up").values)
         written = sieve.calculator.read(_column_term(plan.money_columns[0]), "amount")
         self.has_decimal_marks = written.scale > 0
-        self.has_rounded_ids = self._are_rounded(sieve.ids.values)
+        self.rounded_ids = self._find_rounded_ids(table, plan)
         self.suspects = self._mark_suspects(sieve)
 
         self.days: set[int] = set()
@@ -3563,7 +3592,8 @@ class _Clues:
             return column
         for name in table.names.values():
             words = _words_of(name)
-            if re.search(_DATE_NAME, words) and not re.search(_OTHER_DATE_NAME, words):
+            is_named = re.search(_DATE_NAME, words) and not re.search(_OTHER_DATE_NAME, words)
+            if is_named and re.search(r"\d", "".join(table.column(name)[:20])):
                 return name
         return None
 
@@ -3602,18 +3632,24 @@ class _Clues:
         named = plan.params["columns"]["currency"]
         if named != "currency":  # then the user has said which it is, or that none is
             return bool(_same_column(name, [named]))
-        if re.search(_CURRENCY_NAME, _words_of(name)):
-            return True
-        return {_fold(label).upper() for label in labels} <= set(_CURRENCIES.split())
+        if re.search(_CURRENCY_NAME, _words_of(name)):  # but not a rate, or a converted amount
+            return not any(re.search(r"\d", label) for label in labels)
+        return {_currency_code(label) for label in labels} <= set(_CURRENCIES.split())
 
     @staticmethod
-    def _are_rounded(ids: list[str]) -> bool:
-        """One long id in ten ends in 0 by chance, so they must all look rounded."""
-        sample = ids[:: 1 + len(ids) // 1000]
-        long = [order_id for order_id in sample if order_id[15:].isdigit() and order_id.isdigit()]
-        if long and all(_is_rounded_id(order_id) for order_id in long):
-            return True
-        return "+" in "".join(ids)
+    def _find_rounded_ids(table: _Table, plan: _Plan) -> set[int]:
+        """The rows whose id or key is made from a number that has lost digits."""
+        rounded: set[int] = set()
+        for name in [name for term in [plan.order_id, *plan.keys] for name in term.summed]:
+            cells = table.column(name)
+            sample = cells[:: 1 + len(cells) // 200]
+            long = [cell for cell in sample if len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()]
+            # One long id in ten ends in 0 by chance, so they must all look rounded.
+            are_rounded = bool(long) and all(_is_rounded_id(cell) for cell in long)
+            if are_rounded or "+" in "".join(cells):
+                found = (at for at, cell in enumerate(cells) if _is_rounded_id(cell.strip()))
+                rounded.update(at for at in found if are_rounded or "+" in cells[at])
+        return rounded
 
     def _look_at_times(self, sieve: _Sieve) -> None:
         plan = sieve.plan
@@ -3641,8 +3677,10 @@ class _Clues:
             of_orders = set(_without_indexes(sorted(whys), cells))
             for index in whys:
                 # Any other cell of an unused column is private.
-                is_telling = not cells[index] or re.search(_LABEL_IN_TEXT, cells[index])
-                if cells[index] not in of_orders and (is_telling or name == names[0]):
+                cell = cells[index]
+                is_label = re.search(_LABEL_IN_TEXT, cell) and not _is_free_text(cell)
+                is_id = name == names[0] and f"{_fold(table.file)}:" not in cell  # and no mere line
+                if cell not in of_orders and (is_label or is_id or not cell):
                     text = sieve.calculator.read(sieve.plan.term(name), "text").values[index]
                     marks[index].append((name, text.strip()))
 
@@ -3727,7 +3765,7 @@ class _Fault(NamedTuple):
         cells = {name: _clean_text(table.column(name)[index]) for name in self.term.columns}
         shown = ", ".join(f"{name} {_quote(cell)}" for name, cell in cells.items())
         if self.term.compute is not _cells:
-            return f"what is computed from {shown or 'it'} {self.why}"
+            return f"what is computed{shown and ' from '}{shown} {self.why}"
         return f"{self.term.value if self.why == _IS_BLANK else shown} {self.why}"
 
 
@@ -3849,11 +3887,11 @@ def _within_limit(numbers: _Computed, term: _Term, digits: int) -> _Computed:
     ]
     values = _with_values_at(too_long, 0, numbers.values)
     within = _Computed(values, numbers.faults, 0 if is_too_fine else numbers.scale)
-    return within.blaming(term, _longer_than(digits, too_long))
+    return within.blaming(term, _longer_than(digits, too_long, "digits"))
 
 
-def _longer_than(limit: int, indexes: list[int]) -> dict[int, str]:
-    return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} characters")
+def _longer_than(limit: int, indexes: list[int], unit: str = "characters") -> dict[int, str]:
+    return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} {unit}")
 
 
 # ---- What a term can compute ---------------------------------------------------------------------
@@ -4467,7 +4505,7 @@ def _parse_yaml_contract(text: str) -> Any:
 
 def _is_yaml_null(node: Any) -> bool:
     """A key whose value is null is as good as absent."""
-    return isinstance(node, _Unquoted) and node in _YAML_NULLS
+    return node is None or (isinstance(node, _Unquoted) and node in _YAML_NULLS)
 
 
 def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
@@ -6055,8 +6093,10 @@ def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
 
 def _parse_json_array(file: str, text: str, plan: _Plan) -> _Table:
     """A row's line is that of its opening brace or, if rows share lines, its place in the array."""
-    if not text.lstrip().startswith("["):
+    if re.match(r"\s*\{.*\}\s*$", text.lstrip().partition("\n")[0]):
         return _parse_json_lines(file, text, plan)
+    if not text.lstrip().startswith("["):
+        raise _data_error("bad_json", "is neither a JSON array of objects nor JSON Lines", file)
     text = _unify_line_ends(text)
     items = []
     lines = []
@@ -6408,11 +6448,8 @@ class _SheetReader:
         """Copy each down its rows. This comes before any column is made."""
         keys = list(table.names)
         lines = table.lines
-        ends: dict[int, int] = defaultdict(int)  # in each column, of the merged cells so far
-        for place, first, last in sorted(self.book.merged):
-            if first <= ends[place]:
-                raise ValueError(f"merged cells overlap in row {first}")
-            ends[place] = last
+        _check_no_overlap(self.book.merged)
+        for first, last, place, _ in sorted(self.book.merged):
             spanned = list(lines[bisect_left(lines, first) : bisect_right(lines, last)])
             if place < len(keys) and len(spanned) > 1 and spanned[0] == first:
                 for column in (self.columns[place], self.currencies.get(place, {})):
@@ -6445,24 +6482,67 @@ class _SheetReader:
                 table.doubt(sorted(lines), cause, name)
 
 
+class _Range(NamedTuple):
+    first_line: int
+    last_line: int
+    first_place: int
+    last_place: int
+
+    @staticmethod
+    def parse(reference: str) -> _Range:
+        """Such as A2:C4."""
+        match = re.fullmatch(r"([A-Z]{1,3})(\d{1,10})(?::([A-Z]{1,3})(\d{1,10}))?", reference)
+        if not match:
+            raise ValueError(f"it has the range {_quote(reference)}")
+        places = sorted([_column_place(match[1]), _column_place(match[3] or match[1])])
+        return _Range(int(match[2]), int(match[4] or match[2]), *places)
+
+
+def _check_no_overlap(merged: Iterable[_Range]) -> None:
+    """Going down the sheet, `taken` has a bit for each column that a merged cell covers."""
+    changes = []
+    for cell in merged:
+        columns = (2 << cell.last_place) - (1 << cell.first_place)
+        changes += [(cell.first_line, True, columns), (cell.last_line + 1, False, columns)]
+    taken = 0
+    for line, begins, columns in sorted(changes):
+        if begins and taken & columns:
+            raise ValueError(f"merged cells overlap in row {line}")
+        taken ^= columns
+
+
 class _Style(NamedTuple):
     """What a number format says of a number."""
 
     date_codes: str = ""  # its letters for a day or a time
-    width: int = 0  # to which it is filled with zeros, as an id may be
+    mask: str = ""  # such as A-00000, in which an id is shown
     currency: str = ""
 
     @staticmethod
     def of(number_format: str) -> _Style:
-        first_section = re.sub(r"_.|\*.", "", number_format[:255]).partition(";")[0]
-        sign = re.search(
-            r"(?<=\[\$)[^]-]+|(?<!\[)[$£¥￥円원\u20a0-\u20cf]|(?<=\")[A-Z]{3}\b", first_section
-        )
-        currency = _fold(sign[0]).upper() if sign else ""
-        width = len(first_section) if re.fullmatch("0+", first_section) else 0
+        number_format = number_format[:255]
+        section = re.sub(r"_.|\*.", "", number_format).partition(";")[0]
+        shown = re.sub(r'\[\$([^]-]*)[^]]*\]|\[[^]]*\]|["\\]', r"\1", section)
+        sign = re.sub(r"[-+0#?.,()\s]", "", shown).replace("￥", "¥")
+        currency = _currency_code(sign) if re.fullmatch(_CURRENCY_SIGN, sign) else ""
+        locale = re.search(r"\[\$\$-0*(?!409)(\w+)\]", section)
+        if locale:  # whose dollar is not that of the United States
+            currency = f"$ ({locale[1]})"
+        is_mask = re.fullmatch(r"[^#?.,%/@]*0[- ]?0[- ]?0|00", shown)
+        if any("0" in literal for literal in section.split('"')[1::2]):
+            is_mask = None
         return _Style(
-            _date_codes(number_format[:255]), width, {"円": "¥", "원": "₩"}.get(currency, currency)
+            _date_codes(number_format), shown if is_mask and not currency else "", currency
         )
+
+    def show(self, digits: str) -> str:
+        """A whole number, as the sheet shows it."""
+        places = self.mask.count("0")
+        digits = digits.zfill(places)
+        extra = len(digits) - places + 1
+        text = self.mask.replace("{", "{{").replace("}", "}}").replace("0", "{}")
+        text = text.format(digits[:extra], *digits[extra:])
+        return _TypedNumber(text) if text.isdigit() else text
 
 
 class _Workbook:
@@ -6488,8 +6568,7 @@ class _Workbook:
             for number, item in enumerate(self._elements(part, "si"))
         }
         self.styles = defaultdict(_Style, self._read_styles(main))
-        # Of the sheet that was last read to its end: each one's column, first row and last row.
-        self.merged: set[tuple[int, int, int]] = set()
+        self.merged: set[_Range] = set()  # of the sheet that was last read to its end
 
     def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
         """Those that are not blank, as they come out of the archive."""
@@ -6497,7 +6576,7 @@ class _Workbook:
         self.merged = set()
         for element in self._elements(sheet.part, "row", "mergeCell"):
             if element.tag.endswith("mergeCell"):
-                self.merged.add(self._parse_range(element.get("ref", "")))
+                self.merged.add(_Range.parse(element.get("ref", "")))
                 continue
             previous, line = line, int(element.get("r", line + 1))
             if not previous < line < 1 << 31:
@@ -6510,16 +6589,7 @@ class _Workbook:
         for part in self._related(sheet.part, "table").values():
             for table in self._attributes(part, "table"):
                 if int(table.get("totalsRowCount", 0)):
-                    _, _, last = self._parse_range(table["ref"])
-                    yield last
-
-    @staticmethod
-    def _parse_range(reference: str) -> tuple[int, int, int]:
-        """Its first column, first row and last row, as in A2:C4."""
-        match = re.fullmatch(r"([A-Z]{1,3})(\d{1,10})(?::[A-Z]{1,3}(\d{1,10}))?", reference)
-        if not match:
-            raise ValueError(f"it has the range {_quote(reference)}")
-        return _column_place(match[1]), int(match[2]), int(match[3] or match[2])
+                    yield _Range.parse(table["ref"]).last_line
 
     def _read_row(self, row: Any, line: int) -> _SheetRow:
         namespace = row.tag.removesuffix("row")
@@ -6566,7 +6636,8 @@ class _Workbook:
             return _Placeholder(saved)
         if style.date_codes:
             return _sheet_date(saved, style.date_codes, self.counts_from_1904)
-        return _sheet_number(saved, style.width)
+        number = _sheet_number(saved)
+        return style.show(number) if style.mask and number.isdigit() else number
 
     def _check_size(self) -> None:
         """zipfile stops at a part's stated size, so a size that lies only fails the checksum."""
@@ -6624,21 +6695,27 @@ class _Workbook:
 
 
 @lru_cache(maxsize=1 << 12)
-def _sheet_number(saved: str, width: int = 0) -> str:
+def _sheet_number(saved: str) -> str:
     from decimal import Decimal
 
-    if "_" in saved:  # which float would take
-        raise ValueError(f"{_quote(saved)} is stored as a number")
-    text = saved
-    if not re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
-        number = float(saved)
-        # A subtraction leaves its error in the digits that are saved: 5.09999999999999.
-        if round(number, 4) and abs(number - round(number, 4)) < 1e-10:
-            number = round(number, 4)
-        digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
-        text = f"{number + 0.0:.{digits}g}"  # which turns -0 into 0
-        text = f"{Decimal(text):f}" if "e" in text else text
-    return _TypedNumber(text.zfill(width) if text.isdigit() else text)
+    if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
+        return _TypedNumber(saved)
+    number = _stored_number(saved)
+    # A subtraction leaves its error in the digits that are saved: 5.09999999999999.
+    near = round(number, 4)
+    if abs(number - near) < (1e-8 if near else 1e-12):
+        number = near
+    digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
+    text = f"{number + 0.0:.{digits}g}"  # which turns -0 into 0
+    return _TypedNumber(f"{Decimal(text):f}" if "e" in text else text)
+
+
+def _stored_number(saved: str) -> float:
+    """float's own error would quote the cell, and float takes 1_0."""
+    try:
+        return float(saved.replace("_", "?"))
+    except ValueError:
+        raise ValueError("a text in it is stored as a number") from None
 
 
 def _xml_elements(stream: Any) -> Iterator[Any]:
@@ -6715,7 +6792,7 @@ def _date_codes(number_format: str) -> str:
 def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
     from datetime import datetime, timedelta
 
-    days = float(saved)
+    days = _stored_number(saved)
     if not 0 <= days < 2_958_466:  # up to 9999-12-31
         return _sheet_number(saved)
     # The 1900 system has a 29 February 1900, which the calendar has not.
@@ -6858,9 +6935,9 @@ class _Inquiry:
     def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
         offers = []
         for choice in doubt.choices:
-            words, options = self.options.with_answer(choice.options, feed.plan.params)
             sources = [drop.source for drop in self.result.drops]
             try:
+                words, options = self.options.with_answer(choice.options, feed.plan.params)
                 if choice.options.keys() & {"glob", "in_order"}:
                     sources = self.batch.under(options).sources
                 offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
@@ -6959,17 +7036,21 @@ class _Feed:
             for at in _places_of(fate, fates[part.span.start : part.span.stop])
         ]
 
-    def orders_with_several_rows(self) -> Iterator[Sequence[int]]:
+    def orders_with_several_rows(self, in_one_drop: bool = False) -> Iterator[Sequence[int]]:
         """Under a --key, another shop or drop may use the id for another order."""
         ledger = self.ledger
-        is_all = len(self.drops) == len(self.result.drops)
         for rows in ledger.same_ids:
-            own = rows if is_all else [row for row in rows if ledger.file_at(row) in self.drops]
-            if self.plan.keys:
-                places = {row: (ledger.shop_at(row), ledger.file_at(row)) for row in own}
-                yield from _group_by(places.get, own).values()
-            else:
-                yield own
+            file = ledger.file_at(rows[0])
+            if file == ledger.file_at(rows[-1]) and not self.plan.keys:  # as nearly all are
+                yield rows if file in self.drops else []
+                continue
+            orders = defaultdict(list)
+            for row in rows:
+                file = ledger.file_at(row)
+                shop = ledger.shop_at(row) if self.plan.keys else ""
+                if file in self.drops:
+                    orders[shop, file if in_one_drop or self.plan.keys else ""].append(row)
+            yield from orders.values()
 
     def cells_of(self, column: str, parts: Iterable[_Stretch]) -> Iterator[tuple[_Stretch, _Texts]]:
         for part in parts:
@@ -7081,6 +7162,14 @@ class _Repeats:
     def _judge(self, rows: Sequence[int]) -> None:
         files = [self.ledger.file_at(row) for row in rows]
         is_export = not self.exports.isdisjoint(files)
+        if len(rows) > 2 and not is_export and len(set(files)) > 2:
+            # A version with 0 or no date may stand between two that clash.
+            telling = [row for row in rows if self.ledger.cents[row]]
+            for old, new in [*pairwise(telling), *pairwise(filter(self._date_at, rows))]:
+                difference = self._difference(old, new)
+                if difference in ("date", "sign"):
+                    self.clashes.append((old, new, f"with another {difference}"))
+                    return
         for (old, old_file), (new, new_file) in pairwise(zip(rows, files, strict=True)):
             difference = self._difference(old, new)
             in_one_drop = old_file == new_file
@@ -7339,7 +7428,7 @@ def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
         )
         column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
         finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
-        stem = _letting(column, r'find("^0*(.+?)(?:\.0)?$", @@)')
+        stem = _letting(column, r'find("^0*(.+?)(?:\.0+)?$", @@)')
         choices = [_Choice("one order", stem)]
         yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), may_lapse=True)
 
@@ -7348,7 +7437,11 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
     ledger, plan = feed.ledger, feed.plan
     if not plan.allows_line_items:
         return
-    orders = [rows for rows in map(ledger.counted, feed.orders_with_several_rows()) if rows[1:]]
+    orders = [
+        rows
+        for rows in map(ledger.counted, feed.orders_with_several_rows(in_one_drop=True))
+        if rows[1:]
+    ]
     for column in plan.addends if orders else ():
         addend = feed.addend(column)
         copying = []
@@ -7378,12 +7471,15 @@ def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
     ledger = feed.ledger
     again: dict[int, int] = {}
     for rows in ledger.same_ids if feed.plan.amount.uses_first else ():
-        own = [row for row in ledger.counted(rows) if ledger.file_at(row) in feed.drops]
+        # Under a --key, a later drop may replace the first row and leave the others.
+        own = ledger.counted(rows)
+        own += [row for row in rows if feed.plan.keys and own and row > own[-1]]
+        own = [row for row in own if ledger.file_at(row) in feed.drops]
         again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
     if again:
         row = min(again)
         seen = (
-            f"order {_quote(ledger.id_at(row))} also counts at {ledger.place_of(again[row])}, and "
+            f"order {_quote(ledger.id_at(row))} is also at {ledger.place_of(again[row])}, and "
             "first() is true once in each drop"
         )
         finding = feed.question("repeated_total", list(again), seen, "Is that meant?")
@@ -7461,7 +7557,7 @@ def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> d
     rows_by_value = feed.rows_by_value(column, [key for key in values if sayings[key]], parts)
     found = {}
     for key, rows in rows_by_value.items():
-        sign = -1 if sayings[key] == "payout" else 1
+        sign = -1 if cast(_Saying, sayings[key]).kind == "payout" else 1
         found[values[key]] = [row for row in ledger.counted(rows) if ledger.cents[row] * sign > 0]
     return {value: rows for value, rows in found.items() if rows}
 
@@ -7485,48 +7581,71 @@ def _columns_of_labels(feed: _Feed) -> list[str]:
     return [name for name in columns.values() if not feed.is_settled(name)]
 
 
+def _as_shown(column: str, value: str) -> str:
+    """Of a free text, only the word that raised the question."""
+    return cast(_Saying, _what_it_says(column, value)).word if _is_free_text(value) else value
+
+
 def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
     ledger, plan = feed.ledger, feed.plan
     for column in _columns_of_labels(feed):
-        asked_of = feed.parts if _same_column(column, plan.params["exclude"]) else feed.exports
-        plain = [
-            part for part in feed.parts if asked_of is feed.exports and not part.clues.is_export
-        ]
+        is_excluding = _same_column(column, plan.params["exclude"])
+        plain = [] if is_excluding else [part for part in feed.parts if not part.clues.is_export]
         for value, rows in _rows_that_say_no_sale(feed, column, plain).items():
-            seen = f"rows whose {column} is {_quote(value)} count like any other"
+            seen = (
+                f"rows whose {column} says {_quote(_as_shown(column, value))} count like any other"
+            )
             yield _Doubt(ledger.finding("not_revenue", "note", rows, seen, column))
 
-        found = _rows_that_say_no_sale(feed, column, asked_of)
-        unsettled = [name for name in found if not feed.allows("not_revenue", f"{column}={name}")]
-        values = unsettled or list(found)
-        if not values:
-            continue
-        sums = [f"{_quote(value)} {plan.money(ledger.money(found[value]))}" for value in values]
-        seen = f"counted rows have the {column} {', '.join(sums)}"
-        rows = [row for value in values for row in found[value]]
-        finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
-        scopes = [f"{column}={value}" for value in values]
-        yield _Doubt(finding, _ways_with_no_sales(column, values, plan), "yes", scopes)
+        found = _rows_that_say_no_sale(feed, column, feed.parts if is_excluding else feed.exports)
+        scopes = {value: f"{column}={_as_shown(column, value)}" for value in found}
+        values = [one for one in found if not feed.allows("not_revenue", scopes[one])] or list(
+            found
+        )
+        if values:
+            sums = [
+                f"{_quote(_as_shown(column, one))} {plan.money(ledger.money(found[one]))}"
+                for one in values
+            ]
+            seen = f"in counted rows, {column} says {', '.join(sums)}"
+            rows = [row for value in values for row in found[value]]
+            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
+            choices = _ways_with_no_sales(column, values, plan)
+            yield _Doubt(finding, choices, "yes", _distinct(scopes[value] for value in values))
 
 
 def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Choice]:
-    choices = [_Choice("no, leave them out", {"exclude": {column: values}})]
-    refunds = [value for value in values if _what_it_says(column, value) == "refund"]
-    others = [value for value in values if value not in refunds]
-    if not refunds:
-        return choices
-    texts = ", ".join(f"'{value}'" if '"' in value else f'"{value}"' for value in refunds)
-    test = f"== {texts}" if len(refunds) == 1 else f"in ({texts})"
-    turning = _letting(plan.roles["amount"], f"-abs(@@) if {_in_formula(column)} {test} else @@")
-    if not others:
-        return [*choices, _Choice("no, money that was paid back", turning)]
-    without_others = {"exclude": {column: others}}
-    allowing = {"allow": [f"not_revenue:{column}={value}" for value in refunds]}
-    return [
-        *choices,
-        _Choice("no, and the refunds are money that was paid back", turning | without_others),
-        _Choice("only those that were refunded later", without_others | allowing),
-    ]
+    name = _in_formula(column)
+
+    def test_for(texts: list[str]) -> str:
+        tests = []
+        for text in texts:
+            if _is_free_text(text):
+                tests.append(f'find("{_as_shown(column, text).replace(" ", ".?")}", {name})')
+            else:
+                tests.append(f"{name} == '{text}'" if '"' in text else f'{name} == "{text}"')
+        return " or ".join(_distinct(tests))
+
+    def leaving_out(texts: list[str]) -> dict[str, Any]:
+        if "=" in column or any(_is_free_text(text) for text in texts):
+            return {"where": [f"not ({test_for(texts)})"]}
+        return {"exclude": {column: texts}}
+
+    choices = [_Choice("no, leave them out", leaving_out(values))]
+    refunds = [one for one in values if cast(_Saying, _what_it_says(column, one)).kind == "refund"]
+    others = [one for one in values if one not in refunds]
+    turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
+    if refunds and others:
+        allowing = {"allow": [f"not_revenue:{column}={_as_shown(column, one)}" for one in refunds]}
+        choices.append(
+            _Choice("no, and the refunds are money paid back", turning | leaving_out(others))
+        )
+        choices.append(
+            _Choice("only those that were refunded later", leaving_out(others) | allowing)
+        )
+    elif refunds:
+        choices.append(_Choice("no, money that was paid back", turning))
+    return choices
 
 
 def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
@@ -7573,12 +7692,16 @@ def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
         values = feed.values_of(column)
         others = sorted(values.keys() - {_fold(value) for value in match.values})
         for value in match.values:
-            if _fold(value) in values:
+            if _fold(value) in values or re.search(_LABEL_IN_TEXT, _fold(value)):  # totals are off
                 continue
             seen = f"no row has {_quote(value)} in {column}"
             near = _find_near_spelling(_fold(value), others)
-            if not near or (match.excludes and _what_it_says(column, near)):  # as is asked anyway
-                yield _Doubt(_finding("no_match", "note", seen, column=column))
+            if not near or (
+                match.excludes and values[near] in _rows_that_say_no_sale(feed, column, feed.parts)
+            ):
+                yield _Doubt(
+                    _finding("no_match", "note", seen, column=column)
+                )  # or it is asked anyway
                 continue
             rows = feed.rows_by_value(column, [near])[near]
             seen += f", but {_quote(values[near])} occurs"
@@ -7592,8 +7715,9 @@ def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
 def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
     ledger = feed.ledger
     suspects = {part.span[one.at]: one for part in feed.parts for one in part.clues.suspects}
-    for file in feed.drops:
-        suspects = _last_row_if_a_sum(feed, file) | suspects
+    for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
+        for row, suspect in _last_row_if_a_sum(feed, parts).items():
+            suspects.setdefault(row, suspect)
     rows = ledger.counted(sorted(suspects))
     if not rows:
         return
@@ -7611,16 +7735,15 @@ def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
     yield _Doubt(finding, choices, "yes", scopes)
 
 
-def _last_row_if_a_sum(feed: _Feed, file: str) -> dict[int, _Suspect]:
-    """A total that has an id, a shop and no label shows by its sum alone."""
-    ledger = feed.ledger
-    parts = [part for part in feed.parts if part.rows.file == file and part.span]
-    if not parts or ledger.parts_by_file[file][-1].are_totals:  # then the drop has another total
-        return {}
+def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
+    """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
     last = parts[-1]
     at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
     above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
     if at < 0 or above < _MIN_ROWS_IN_TOTAL or not last.rows.cents[at]:
+        return {}
+    rejected = feed.ledger.parts_by_file[last.rows.file][-1]
+    if rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]:  # a total includes it
         return {}
 
     own = last.rows.cents[at]
@@ -7630,10 +7753,16 @@ def _last_row_if_a_sum(feed: _Feed, file: str) -> dict[int, _Suspect]:
             totals.append(sum(sum(part.clues.addends[column]) for part in parts))
     if 2 * own not in totals:
         return {}
-    has_all_qty = sum(sum(part.rows.qtys) for part in parts) == 2 * last.rows.qtys[at]
-    if not last.clues.is_export and not has_all_qty:  # in a plain drop, a row is an order
+    qtys = [zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts]
+    all_qty = sum(qty for qty, fate in chain(*qtys) if fate != _REJECTED)
+    if not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]:  # a plain row is an order
         return {}
-    mark = (feed.plan.roles["order_id"], last.rows.ids.at(at))
+    # A line's number would leave out another row tomorrow.
+    mark = (
+        None
+        if feed.plan.fills_with("{row}")
+        else (feed.plan.roles["order_id"], last.rows.ids.at(at))
+    )
     return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
 
 
@@ -7686,39 +7815,41 @@ def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
         values.pop("", None)
         plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
         is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
-        if len(values) < 2 or is_converted:
+        is_chosen = all(_same_column(column, plan.params["only"]) for plan in plans)
+        if len(values) < 2 or is_converted or is_chosen:
             continue
         groups = feed.rows_by_value(column, values).items()
         counted = {values[key]: ledger.counted(rows) for key, rows in groups}
         names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
-        if len(names) > 1:
+        if len({_currency_code(name) for name in names}) > 1:
             sums = [
                 f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names
             ]
             seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
             rarer = [row for name in names[1:] for row in counted[name]]
             finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
-            choices = [
-                _Choice(f"only {name}", {"only": {column: [name]}})
-                for name in ([] if _same_column(column, feed.plan.params["only"]) else names)
-            ]
+            choices = [_Choice(f"only {name}", {"only": {column: [name]}}) for name in names]
             scopes = [f"{column}={name}" for name in names]
             yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
 
 
-def _currencies_of_sources(feed: _Feed) -> Iterator[_Doubt]:
-    """Each source may have one currency, under a heading of its own."""
-    firsts: dict[str, tuple[int, str]] = {}  # by currency: a row, and its column
-    for part in feed.parts if feed.plan.sources else ():
-        columns = part.clues.currencies
-        rows = feed.with_fate(_COUNTED, [part]) if len(columns) == 1 else []
-        if rows:
-            currency = part.clues.cells[columns[0]].at(rows[0] - part.span.start)
-            firsts.setdefault(_fold(currency).upper(), (rows[0], _column_key(columns[0])))
-    firsts.pop("", None)
-    if len({column for _, column in firsts.values()}) > 1:
-        places = [f"{name} in {feed.ledger.file_at(row)}" for name, (row, _) in firsts.items()]
-        cause = f"the sources have several currencies: {', '.join(places)}. Is that meant?"
+def _currencies_of_columns(feed: _Feed) -> Iterator[_Doubt]:
+    """Each drop, or each column of money, may have one currency under a heading of its own."""
+    firsts: dict[str, tuple[str, str]] = {}  # by currency: a drop, and its column
+    for part in feed.parts:
+        formats = [name for name in part.clues.currencies if name.endswith("(currency)")]
+        others = [name for name in part.clues.currencies if name not in formats]
+        for column in others if len(others) == 1 and len(formats) < 2 else formats:
+            cells = part.clues.cells[column]
+            counted = (row for row in part.span if feed.ledger.fates[row] == _COUNTED)
+            currency = next(
+                filter(str.strip, (cells.at(row - part.span.start) for row in counted)), ""
+            )
+            if currency:
+                firsts.setdefault(_currency_code(currency), (part.rows.file, column))
+    if len({_column_key(column) for _, column in firsts.values()}) > 1:
+        places = [f"{name} in {column} of {file}" for name, (file, column) in firsts.items()]
+        cause = f"counted rows have several currencies: {', '.join(places[:20])}. Is that meant?"
         finding = _finding("mixed_currency", "stop", cause)
         yield _Doubt(finding, [], "yes, they count as one money", sorted(firsts))
 
@@ -7838,21 +7969,21 @@ def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
 def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     found = {}
     for name, path in feed.batch.unread.items():
-        pattern = _pattern_for_orders_in(name, path, feed.batch)
-        if pattern:
-            found[name] = pattern
+        patterns = _patterns_for_orders_in(name, path, feed.batch)
+        if patterns:
+            found[name] = patterns
     names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
     if not names:
         return
     cause = f"{_quote_list(names)} may hold orders, and would not be read. Is that meant?"
     finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
     usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
-    globs = _distinct([*usual, *(found[name] for name in names)])
+    globs = _distinct([*usual, *(glob for name in names for glob in found[name])])
     choices = [_Choice("no, they are drops too", {"glob": globs})]
     if len(names) > 3 and usual:
-        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})])
+        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=True)
     else:
-        yield _Doubt(finding, choices, "yes", names)
+        yield _Doubt(finding, choices, "yes", names, may_lapse=True)
 
 
 def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
@@ -7867,10 +7998,9 @@ def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
 
 def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
     ledger = feed.ledger
-    files = {part.rows.file for part in feed.parts if part.clues.has_rounded_ids}
-    groups = ledger.same_ids if files else []
-    rounded = [rows for rows in groups if _is_rounded_id(ledger.id_at(rows[0]))]
-    colliding = [row for rows in rounded for row in rows if ledger.file_at(row) in files]
+    rounded = {part.span[at] for part in feed.parts for at in part.clues.rounded_ids}
+    groups = ledger.duplicates if rounded else []
+    colliding = [row for rows in groups for row in rows if row in rounded]
     for rows in _group_by(ledger.file_at, sorted(colliding)).values():
         seen = f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
         yield ledger.finding("damaged_rows", "stop", rows, seen, feed.plan.roles["order_id"])
@@ -7924,7 +8054,8 @@ def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
     nights = feed.batch.kept.nights_by_value("key")
     lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
     if lost and "key" not in feed.batch.options.given:
-        cause = f"some nights had {_quote_command(*_spell('key', lost))}, and the newest has not. Does it hold for all?"
+        flags = _quote_command(*_spell("key", lost))
+        cause = f"some nights had {flags}, and the newest has not. Does it hold for all?"
         finding = _finding("read_otherwise", "stop", cause)
         scopes = [f"key={column}" for column in lost]
         yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, may_lapse=True)
@@ -8085,7 +8216,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (_unit_price, "source"),
     (_double_negatives, "source"),
     (_mixed_currencies, "run"),
-    (_currencies_of_sources, "run"),
+    (_currencies_of_columns, "run"),
     (_unit, "source"),
     (_drops_in_cents, "run"),
     (_zones, "run"),
@@ -9632,7 +9763,8 @@ class _Values:
     @staticmethod
     def _says_no_sale(key: tuple[_Side, str, str]) -> bool:
         _, column, value = key
-        return _what_it_says(column, value) == "unsold"
+        saying = _what_it_says(column, value)
+        return saying is not None and saying.kind == "unsold"
 
     def _find_in_agreeing_orders(self, side: _Side, column: str) -> set[str]:
         """The values of its rows that have money, and that both sides count."""
@@ -10701,6 +10833,7 @@ def _rebuild_as_recorded(
     """The result behind a stored output. Raises unless it gives that very output."""
     sources, findings = _recorded_sources(stored, drops)
     result = _build(sources, stored.plan(), _Task(keeps=keeps))
+    _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
     if result.errors or not stored.is_borne_out_by(result):
         cause = f"this code does not rebuild it{_both_totals(stored, result)}"
         raise LineageError(
@@ -11091,14 +11224,17 @@ class _Listing:
         self.ranks: dict[str, int] = {}  # of each drop's path: which of the given paths it is in
         self.unread: dict[str, str] = {}  # the paths of other files and of folders, by their names
         self.findings: list[Finding] = []
-        self.entered: set[str] = set()
+        self.entered: set[tuple[str, str]] = set()
+        firsts: dict[tuple[str, str], str] = {}
         for rank, path in enumerate(paths):
             drops = [path] if is_digest and path == _STDIN else self._list(path)
             if not drops and os.path.isdir(path) and len(paths) > 1:
                 cause = "holds no drops"
                 self.findings.append(_finding("no_drops", "warn", cause, _path_to_text(path)))
             for drop in drops:
-                self.ranks.setdefault(drop, rank)
+                folder, name = os.path.split(drop)
+                firsts.setdefault((os.path.realpath(folder), name), drop)  # however it is reached
+                self.ranks.setdefault(firsts[os.path.realpath(folder), name], rank)
         self.paths = list(self.ranks)
         read = {os.path.realpath(path) for path in self.paths} if self.unread else set()
         self.unread = {
@@ -11129,11 +11265,14 @@ class _Listing:
     def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, str]]:
         """The name and path of all but clutter and outputs. It enters the folders that a glob may.
 
-        It enters each once, however many links lead there.
+        It enters one again only if more patterns may match below it, so a loop of links ends.
         """
-        self.entered.add(os.path.realpath(folder))
         passed_over = {*self.own_files, *_outputs_in(folder)}
         globs = [*self.globs, *self.more_globs]
+        visit = os.path.realpath(folder), repr([_places_in_glob(prefix, glob) for glob in globs])
+        if visit in self.entered:
+            return
+        self.entered.add(visit)
         names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
         for name in names:
             path = os.path.join(folder, name)
@@ -11144,7 +11283,7 @@ class _Listing:
             may_hold_drops = any(_matches_glob(name, glob, as_folder=True) for glob in globs)
             if not os.path.isdir(path) or not may_hold_drops:
                 yield name, path
-            elif real_path not in self.entered and not _is_kept_run(path):
+            elif not _is_kept_run(path):
                 yield from self._walk(path, f"{name}/")
 
     def check_not_empty(self) -> None:
@@ -11306,40 +11445,41 @@ _UNFINISHED_SUFFIXES = r"(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)$"
 _MAX_FILES_LOOKED_AT = 200
 
 
-def _pattern_for_orders_in(name: str, path: str, batch: _Batch) -> str | None:
-    """A --glob that takes a file or a folder, if that may hold orders."""
+def _patterns_for_orders_in(name: str, path: str, batch: _Batch) -> list[str]:
+    """The patterns for --glob that take a file or a folder, if that may hold orders."""
     if name.startswith("."):
-        return None
+        return []
     if os.path.isdir(path):
         try:
-            return _pattern_for_folder(_as_glob(name), path, batch)
+            return _patterns_for_folder(_as_glob(name), path, batch)
         except PermissionError:
-            return None if name == "lost+found" else f"{_as_glob(name)}/**"
+            return [] if name == "lost+found" else [f"{_as_glob(name)}/**"]
     if not _may_hold_orders(name, path, batch.plan):
-        return None
+        return []
     suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
     is_a_format = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES) and not name.endswith("json")
-    # Other files with the suffix of a .txt may be anything.
-    return f"*{suffixes[0]}" if suffixes and is_a_format else re.sub(r"\d+", "*", _as_glob(name))
+    if suffixes and is_a_format:
+        return [f"*{suffixes[0]}"]
+    return [re.sub(r"\d+", "*", _as_glob(name))]  # another .txt may be anything
 
 
-def _pattern_for_folder(name: str, path: str, batch: _Batch) -> str | None:
+def _patterns_for_folder(name: str, path: str, batch: _Batch) -> list[str]:
     if _is_kept_run(path):  # beside drops, which are then all that is read
-        sources = {
-            event.source for event in _Store(os.path.dirname(path), is_thorough=False).nights()
-        }
-        return None if sources <= {"."} else f"{name}/drops/*"
+        nights = _Store(os.path.dirname(path), is_thorough=False).nights()
+        return [] if {night.source for night in nights} <= {"."} else [f"{name}/drops/*"]
     if _classify(path) == "home":
-        return None
+        return []
     read = {os.path.realpath(source.path) for source in batch.sources}
-    listing = _Listing([path], ["**"], batch.own_files)
-    unread = [file for file in listing.paths if os.path.realpath(file) not in read]
-    unread = [file for file in unread if _is_likely_drop(file)]
-    for number, file in enumerate(unread):
-        base = os.path.basename(file)
-        if number >= _MAX_FILES_LOOKED_AT or _may_hold_orders(base, file, batch.plan):
-            return f"{name}/**/*{os.path.splitext(base)[1]}"
-    return None
+    files = _Listing([path], ["**"], batch.own_files).paths
+    unread = [
+        file for file in files if _is_likely_drop(file) and os.path.realpath(file) not in read
+    ]
+    patterns = []
+    for suffix, alike in _group_by(lambda file: os.path.splitext(file)[1], unread).items():
+        looks = (_may_hold_orders(os.path.basename(file), file, batch.plan) for file in alike)
+        if len(alike) > _MAX_FILES_LOOKED_AT or any(looks):
+            patterns.append(f"{name}/**/*{suffix}")
+    return patterns
 
 
 def _may_hold_orders(name: str, path: str, plan: _Plan) -> bool:
@@ -13534,6 +13674,12 @@ def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
 
 def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
     """In any letter case. A folder matches if a file in it could."""
+    parts_left = _places_in_glob(name, glob)
+    return any(parts_left) if as_folder else 0 in parts_left
+
+
+def _places_in_glob(name: str, glob: str) -> list[int]:
+    """For each way in which a name fits the start of a pattern, how many of its parts are left."""
     from fnmatch import fnmatchcase
 
     name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
@@ -13546,19 +13692,13 @@ def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
                 places.add(place + 1)
         return places
 
-    places = with_skips({0})  # how far into the pattern the parts so far can have come
-    for part in name.split("/"):
-        fitting = [
-            place
-            for place in places
-            if place < len(patterns) and fnmatchcase(part, patterns[place])
-        ]
+    places = with_skips({0})
+    for part in filter(None, name.split("/")):
+        fitting = [at for at in places if at < len(patterns) and fnmatchcase(part, patterns[at])]
         if part.startswith("."):
-            fitting = [place for place in fitting if patterns[place].startswith(".")]
-        places = with_skips({place + (patterns[place] != "**") for place in fitting})
-    return (
-        min(places, default=len(patterns)) < len(patterns) if as_folder else len(patterns) in places
-    )
+            fitting = [at for at in fitting if patterns[at].startswith(".")]
+        places = with_skips({at if patterns[at] == "**" else at + 1 for at in fitting})
+    return sorted(len(patterns) - place for place in places)
 
 
 def _leads_out(name: str) -> bool:
@@ -14022,7 +14162,8 @@ def _take_zone_letters(cell: str, codes: str, calendar: _Calendar) -> tuple[str,
     if not match or not re.search(r"\d[:時시]", cell) or codes.upper().endswith(match[1]):
         return cell, None
     letters = match[1]
-    if (
+    follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d ?$", cell.rstrip()[: -len(match[0])])
+    if follows_offset or (
         letters in _ZONE_LETTERS
         or letters in _AMBIGUOUS_ZONES
         or letters in _letters_of(calendar.zone)
@@ -14481,6 +14622,21 @@ def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) ->
     return _Numbers(values, scale, faults)
 
 
+def _currency_code(text: str) -> str:
+    """One spelling for a currency's code and its usual sign."""
+    signs = {
+        "€": "EUR",
+        "£": "GBP",
+        "¥": "JPY",
+        "円": "JPY",
+        "\\": "JPY",
+        "₩": "KRW",
+        "원": "KRW",
+        "$": "USD",
+    }
+    return signs.get(_fold(text), _fold(text).upper())
+
+
 # ==== 26. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
@@ -14632,6 +14788,7 @@ class _Patience:
         self.pattern = pattern
         self.cell = ""
         self.seconds = 0  # spent on that cell
+        self.overtime = 0.0  # spent on all cells, beyond what so many characters may take
 
     @staticmethod
     @contextmanager
@@ -14653,6 +14810,7 @@ class _Patience:
             found = []
             for self.cell in cells:
                 self.seconds = 0
+                self.overtime -= len(self.cell) / 50_000
                 found.append(search(self.cell))
             return found
         finally:
@@ -14661,10 +14819,12 @@ class _Patience:
 
     def _count_second(self, *signal_and_frame: object) -> None:
         self.seconds += 1
-        if self.seconds >= _MAX_PATTERN_SECONDS - 1:  # so that the whole command ends within them
+        self.overtime += 1
+        # One less, so that the whole command ends within the limit.
+        if max(self.seconds, self.overtime + 0.5) >= _MAX_PATTERN_SECONDS - 1:
             cause = (
-                f"the pattern {_quote(self.pattern.pattern)} is too slow: it has taken "
-                f"{self.seconds} seconds on one cell of {_plural(len(self.cell), 'character')}"
+                f"the pattern {_quote(self.pattern.pattern)} is too slow: it was stopped after "
+                f"some seconds, at a cell of {_plural(len(self.cell), 'character')}"
             )
             raise _cannot_run("limit", cause)
 
@@ -15948,16 +16108,6 @@ def _protect_values(words: Sequence[str]) -> list[str]:
         else:
             protected.append(word)
     return protected
-
-
-_FLAGS_WITH_SIGNED_VALUES = (
-    "--shop",
-    "--order",
-    "--expect",
-    "--where",
-    "--timezone",
-    "--source-timezone",
-)
 
 
 def _make_parser(words: list[str]) -> Any:
