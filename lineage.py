@@ -10,44 +10,47 @@ ledger    every row of a run with its fate; its money adds up to all that was re
 output    shops.csv, which holds the counted rows summed by shop
 manifest  the record beside an output: hashes of drops, code and output, the params, the fates
 params    the options that can change a result, as a manifest records them
-plan      the params, worked out once: the formulas for a row's money, its qty and each filter
+plan      the params for one source, worked out once: formulas for a row's id, money and filters
 build     drops and a plan in, a result out; every command but digest rests on it
+question  a stop that gives the total under each way to read the drops, where no option says which
 contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
 kept run  a folder that stands alone, with an output, its manifest, its drops and its code
-night     one time that a run on live drops was kept; its home is the folder of kept runs
+night     one time that a run on live drops was kept; the store is the folder of kept runs
 finding   an error ("stop"), a warning or a note
 
  1. Records            findings, errors, and the data that crosses sections
  2. The five commands  each a short list of steps: start here
 The engine:
- 3. Options            one table of flags, and the plan that is made from them
- 4. The build          drops to a result, in worker processes where that pays
- 5. Doubts             warnings about a total whose rows were all readable
- 6. The ledger         rows to final fates and totals, and the questions that it answers
- 7. Rows               a table to rows with first fates; footers, fills and bad rows
- 8. Formulas           --let, --where and the shorter flags, parsed and computed by column
- 9. Contract files     TOML, JSON, YAML and Iceberg tables to one form
-10. Contracts          holding a drop against one, and casting cells to its types
-11. Readers            bytes to a table of cells, with one reader for each format
+ 3. Options            one table of flags, and the layers in which they are given
+ 4. The plan           the params as formulas, and the column lineage that follows from them
+ 5. The build          drops to a result, in worker processes where that pays
+ 6. The ledger         rows to final fates and totals
+ 7. Rows               a table to rows with first fates; totals rows, fills and bad rows
+ 8. Clues              the cells of a drop that could raise a question
+ 9. Formulas           --let, --where and the shorter flags, parsed and computed by column
+10. Contract files     TOML, JSON, YAML and Iceberg tables to one form
+11. Contracts          holding a drop against one, and casting cells to its types
+12. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
-12. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
-13. Explanations       a number to its rows, and a difference to its causes
-14. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-15. Evidence           finding a stored run's bytes again, and the checks of verify
-16. Folders            which files are drops, which may be replaced, and saving a run
-17. Nights             keeping a run, judging it beside earlier ones, and summing them all
-18. The catalogue      what a folder of kept runs holds, in order
-19. Stored runs        what a path is, and manifests
+13. Questions          doubts about a total, and the price of each answer
+14. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
+15. Explanations       a number to its rows, and a difference to its causes
+16. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+17. Evidence           finding a stored run's bytes again, and the checks of verify
+18. Folders            which files are drops, which may be replaced, and saving a run
+19. Nights             judging a run beside earlier ones, and summing them all
+20. The store          what a folder of kept runs holds, in order, and keeping a run there
+21. Stored runs        what a path is, and manifests
 Underneath:
-20. Files              hashing, paths and safe writing
-21. Shapes             parsed data against a type
-22. Dates              cells to days
-23. Numbers            cells to exact integers
-24. Text               cleaning, folding and quoting
-25. Columns            packed lists
+22. Files              hashing, paths and safe writing
+23. Shapes             parsed data against a type
+24. Dates              cells to days
+25. Numbers            cells to exact integers
+26. Text               cleaning, folding and quoting
+27. Columns            packed lists
 Outside:
-26. Presentation       reports to a terminal, a page or a sheet
-27. Command line       the only place that parses arguments, prints or picks an exit code
+28. Presentation       reports to a terminal, a page or a sheet
+29. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
@@ -57,7 +60,7 @@ A feature is an entry in a table, and one function:
 an option            `_Params` and `_OPTION_GROUPS`
 an input format      `_FORMATS`
 a word for --fill    `_FILL_WORDS`
-a warning on a run   `_LEDGER_CHECKS`, and its kind in `_WARNING_KINDS`
+a question           `_DOUBTS`
 a cause of a gap     `_ORDER_RULES`, and its wording in `_PLAIN_WORDS`
 a kind of answer     `_LAYOUTS`
 
@@ -7726,13 +7729,26 @@ def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
     asked = "Are they orders?"
     finding = feed.question("totals_row", rows, seen, asked, feed.plan.money_columns[0])
     marks = _distinct(suspects[row].mark for row in rows)
-    excluded: dict[str, list[str]] = defaultdict(list)
-    for column, value in filter(None, marks):
-        excluded[column].append(value)
-    choices = [] if None in marks else [_Choice("no, totals", {"exclude": dict(excluded)})]
     shops = [mark for mark in marks if mark and _same_column(mark[0], [feed.plan.roles["shop"]])]
     scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scope_of(rows)
-    yield _Doubt(finding, choices, "yes", scopes)
+    options = _leaving_out_totals(feed, {row: suspects[row].mark for row in rows})
+    yield _Doubt(finding, [_Choice("no, totals", options)] if options else [], "yes", scopes)
+
+
+def _leaving_out_totals(feed: _Feed, marks: dict[int, tuple[str, str] | None]) -> dict[str, Any]:
+    """A row with no mark is known by its id and its amount, which tomorrow's rows will not share."""
+    plan = feed.plan
+    excluded: dict[str, list[str]] = defaultdict(list)
+    for column, value in _distinct(filter(None, marks.values())):
+        excluded[column].append(value)
+    order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
+    tests = []
+    for row in [row for row in marks if not marks[row]]:
+        number = plan.money(feed.ledger.cents[row]).replace(",", "")
+        tests.append(f'not ({order_id} == "{feed.ledger.id_at(row)}" and {amount} == {number})')
+    if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
+        return {}
+    return {key: value for key, value in [("exclude", dict(excluded)), ("where", tests)] if value}
 
 
 def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
@@ -7979,11 +7995,13 @@ def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
     usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
     globs = _distinct([*usual, *(glob for name in names for glob in found[name])])
-    choices = [_Choice("no, they are drops too", {"glob": globs})]
+    paths = [feed.batch.unread[name] for name in names]
+    can_be_taken = all(os.path.isfile(path) or _classify(path) == "folder" for path in paths)
+    choices = [_Choice("no, they are drops too", {"glob": globs})] if can_be_taken else []
     if len(names) > 3 and usual:
-        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=True)
+        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=can_be_taken)
     else:
-        yield _Doubt(finding, choices, "yes", names, may_lapse=True)
+        yield _Doubt(finding, choices, "yes", names, may_lapse=can_be_taken)
 
 
 def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:

@@ -237,7 +237,8 @@ def test_an_unsupported_type_is_refused_by_name(kind):
 )
 def test_a_table_folder_stands_for_its_newest_metadata(newest):
     write("orders/metadata/v9.metadata.json", metadata())
-    data = metadata(field("x", "int")).encode()
+    log = {"metadata-log": [{"metadata-file": "s3://lake/orders/metadata/v9.metadata.json"}]}
+    data = json.dumps(json.loads(metadata(field("x", "int"))) | log).encode()
     write(f"orders/metadata/{newest}", gzip.compress(data) if "gz" in newest else data)
     outcome = cli(
         "run",
