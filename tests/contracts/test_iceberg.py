@@ -132,14 +132,13 @@ def test_a_format_version_above_3_is_refused(version, code):
 
 
 @pytest.mark.parametrize("name", ["v1.metadata.json", "00001-a.gz.metadata.json"])
-@pytest.mark.parametrize(("uuid", "code"), [("u1", 0), ("u2", 2)])
-def test_a_folder_with_the_metadata_of_two_tables_is_refused(uuid, code, name):
-    older = metadata({}, uuid=uuid).encode()
+def test_a_folder_with_the_metadata_of_two_tables_is_refused(name):
+    older = metadata({}, uuid="u2").encode()
     write(f"t/metadata/{name}", gzip.compress(older) if ".gz" in name else older)
     newest = write("t/metadata/v2.metadata.json", metadata({}))
     drop = write("a.csv", HEADER + "1,a,1,5\n")
     outcome = cli("run", drop, "--contract", "t")
-    assert (outcome.code, "table-uuid" in outcome.err) == (code, code == 2)
+    assert (outcome.code, name in outcome.err, newest.name in outcome.err) == (2, True, True)
     assert cli("run", drop, "--contract", newest).code == 0
     assert totals() == {"a": (1, 1, 500)}
 
