@@ -4,6 +4,7 @@ Each README runs from top to bottom in a folder of its own, which stands for a f
 
 console   `$ command` lines, each followed by its stderr and stdout. A line of `...` stands for any
           number of lines. A command must exit 0, unless the next one is `echo $?`.
+          A block that runs a program of fixtures/table/ is skipped without PyIceberg.
 python    is executed.
 crontab   the command after `&&` must exit 0.
 
@@ -12,12 +13,15 @@ With UPDATE_EXAMPLES=1, output that differs is rewritten in place, and the `...`
 
 import contextlib
 import difflib
+import importlib.util
 import io
 import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -30,6 +34,8 @@ BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 EXAMPLE = re.compile(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)")
 GAP = re.compile(r"(?m)^( *\.\.\.\n)")
 OUR_COMMAND = re.compile(r"(?:(\w+)=(\S+) )?python3 lineage\.py (.*?)(?: > (\S+))?")
+NEEDS_PYICEBERG = re.compile(r"(?m)^\$ python fixtures/table/")
+HAS_PYICEBERG = all(map(importlib.util.find_spec, ["fastavro", "pyarrow", "pyiceberg"]))
 TEST_COMMAND = "python3 -m venv .venv && .venv/bin/pip install -q pytest && .venv/bin/pytest -q"
 
 each_page = pytest.mark.parametrize(
@@ -43,6 +49,10 @@ def read(page):
 
 def execute(command):
     """A command's exit code and what a terminal shows. Only other programs get a process."""
+    if command.startswith("export "):
+        variable, _, value = command.removeprefix("export ").partition("=")
+        os.environ[variable] = value
+        return 0, ""
     ours = OUR_COMMAND.fullmatch(command.replace("\\\n", ""))
     if not ours:
         done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -106,6 +116,8 @@ def replayed_console(text):
 def replayed(block):
     """Run a fenced block, and return it as it should read."""
     language, text = block.groups()
+    if NEEDS_PYICEBERG.search(text) and not HAS_PYICEBERG:
+        return block[0]
     if language == "console":
         text = replayed_console(text)
     elif language == "python":
@@ -122,10 +134,14 @@ def replayed(block):
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("fixtures").symlink_to(ROOT / "fixtures")
-    replay = BLOCK.sub(replayed, read(page))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    with mock.patch.dict(os.environ):  # which undoes each `export`
+        replay = BLOCK.sub(replayed, read(page))
     if os.environ.get("UPDATE_EXAMPLES") == "1" and replay != read(page):
         page.write_bytes(replay.encode())
     assert read(page) == replay, "to rewrite the shown output, set UPDATE_EXAMPLES=1"
+    if NEEDS_PYICEBERG.search(replay) and not HAS_PYICEBERG:
+        pytest.skip("its other examples need PyIceberg")
 
 
 @pytest.mark.parametrize(
