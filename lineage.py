@@ -21,8 +21,8 @@ finding   an error ("stop"), a warning or a note
  1. Records            findings, errors, and the data that crosses sections
  2. The five commands  each a short list of steps: start here
 The engine:
- 3. Options            one table of flags, and the layers in which they are given
- 4. The plan           the params as formulas, and the column lineage that follows from them
+ 3. The plan           the params as formulas, and the column lineage that follows from them
+ 4. Options            one table of flags, and the layers in which they are given
  5. The build          drops to a result, in worker processes where that pays
  6. The ledger         rows to final fates and totals
  7. Rows               a table to rows with first fates; totals rows, fills and bad rows
@@ -32,8 +32,8 @@ The engine:
 11. Contracts          holding a drop against one, and casting cells to its types
 12. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
-13. Questions          doubts about a total, and the price of each answer
-14. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
+13. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
+14. Questions          doubts about a total, and the price of each answer
 15. Explanations       a number to its rows, and a difference to its causes
 16. Experiments        column lineage by disturbing cells, and contracts drafted from drops
 17. Evidence           finding a stored run's bytes again, and the checks of verify
@@ -190,6 +190,7 @@ _FORMULA_HELP = (
 
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
 _MAX_LIKE_FINDINGS = 20
+_MIN_ORDERS_FOR_PATTERN = 3  # fewer are alike by chance
 
 _SHOW_PROGRESS: ContextVar[Callable[[str], None]] = ContextVar("progress", default=lambda _: None)
 
@@ -630,7 +631,311 @@ def probe(
     return report
 
 
-# ==== 3. Options ==================================================================================
+# ==== 3. The plan =================================================================================
+#
+# The params say in short flags what to do with a row. In come the params. Out goes a plan, in
+# which a row's id, shop, qty and money, and each filter, are formulas over the file's columns.
+#
+#     --unit-price --subtract fee   ->   money = amount * qty - fee
+#
+# So a flag and a --let are computed by the same code, and the column lineage is simply the columns
+# that the formulas name. A plan belongs to a drop: each source of a run has one of its own.
+
+
+class _Filter(NamedTuple):
+    """A reason to leave rows out."""
+
+    leaves_out: _Term
+    fate: int
+    spares: bool = False  # whether such a row may be unreadable
+
+
+class _CellMatch(NamedTuple):
+    """A column of --exclude or of --only, with its values."""
+
+    column: str
+    values: list[str]
+    excludes: bool
+
+
+class _Edge(NamedTuple):
+    """A claim that an input column feeds an output column."""
+
+    input: str
+    output: str
+    how: str  # in OpenLineage's words
+
+
+class _Plan:
+    """The options for one source, with its formulas parsed."""
+
+    def __init__(self, params: _Params, own_keys: Collection[str] = ()) -> None:
+        self.params = params
+        self.own_keys = own_keys  # of a source's plan: the options that the source names
+        for zone in (params["timezone"], params["source_timezone"]):
+            if zone:
+                _load_zone(zone)
+
+        in_use = [*_ROLES, "date"] if params["period"] else _ROLES
+        self.roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+        self.made: dict[str, _Term] = {}  # the columns that --let makes
+        for text in params["let"]:
+            self._make_column(text)
+
+        self.order_id = self.term(self.roles["order_id"])
+        self.shop = self.term(self.roles["shop"])
+        self.qty = _number_term(1)
+        if "qty" in self.roles:
+            self.qty = _Term(_whole_number, "number", self.term(self.roles["qty"]))
+        self.addends = self._make_addends()
+        self.amount, *others = self.addends.values()  # a row's money
+        for addend in others:
+            self.amount = _operation(add, self.amount, addend)
+        self.keys = [self.term(column) for column in params["key"]]
+        self.filters = list(self._make_filters())
+        self._check_formulas()
+
+        self.needed = self._find_needed_columns()
+        self.table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
+        self.aliases = self._find_aliases()
+        self.sources = _Sources(params["sources"])
+        self.source_plans = [self._plan_for(source) for source in params["sources"]]
+
+    # ---- Making the plan
+
+    def _make_column(self, text: str) -> None:
+        """A column that is made again keeps its first spelling."""
+        match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^-+*/=`<>!:]+))=(?!=)(.*)", text)
+        name = match and _clean_text(match[1] or match[2])
+        if not match or not name:
+            raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
+        for role, column in self.params["columns"].items():
+            usual = _DEFAULT_COLUMNS[role]
+            if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
+                cause = f"--let makes {name}, but --column {role}={column} reads another"
+                raise _usage_error(f"{cause}; make that one")
+
+        term = _FormulaParser("--let", match[3], self.term).parse()
+        filled = _same_column(name, self.params["fill"])
+        if filled and term.kind != "number":
+            term = _Term(_filled_result, "cell", term, value=filled)
+            term.needs_orders |= self.fill_of(name) == "{order}"
+        self.made[_same_column(name, self.made) or name] = term
+
+    def _make_addends(self) -> dict[str, _Term]:
+        """The parts of a row's money, each with its sign, by their columns."""
+        params = self.params
+        amount = self.term(self.roles["amount"])
+        if params["unit_price"]:
+            if not params["add"] and not params["subtract"]:
+                amount = _Term(_not_blank, "number", amount)
+            amount = _operation(mul, amount, self.qty)
+        addends = {self.roles["amount"]: amount}
+        for column in params["add"]:
+            addends[column] = _operation(add, _number_term(0), self.term(column))
+        for column in params["subtract"]:
+            addends[column] = _operation(sub, _number_term(0), self.term(column))
+        return addends
+
+    def _make_filters(self) -> Iterator[_Filter]:
+        """Where several leave a row out, the last gives it its fate."""
+        params = self.params
+        if params["min_qty"] is not None:
+            yield _Filter(_operation(lt, self.qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
+        for match in self.cell_matches:
+            among = _is_among(self.term(match.column), [_text_term(text) for text in match.values])
+            yield _Filter(among if match.excludes else _negation(among), _EXCLUDED)
+        for text in params["where"]:
+            test = _FormulaParser("--where", text, self.term).parse()
+            yield _Filter(_negation(test), _EXCLUDED, spares=True)
+        if params["period"]:
+            date = self.term(self.roles["date"])
+            outside = _Term(_outside_period, "number", date, value=params["period"])
+            yield _Filter(outside, _OUT_OF_PERIOD)
+
+    def _check_formulas(self) -> None:
+        date = self.roles.get("date")
+        if date and self.computes("date") and not self.computes(date):
+            raise _usage_error(f"--let makes date, but --period reads {date}; make that one")
+
+        others = [self.order_id, self.shop, self.qty, *self.keys, *self.tests]
+        is_misplaced = any(term.uses_first for term in others)
+        if is_misplaced or (self.amount.uses_first and not self.allows_line_items):
+            cause = "first() may feed only the amount, under --duplicates sum or last-drop"
+            raise _usage_error(cause)
+
+        for role in self.roles_of_an_order:
+            if self.term(self.roles[role]).needs_orders:
+                raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
+
+    def _find_needed_columns(self) -> list[str]:
+        """Every column of the file that the run reads."""
+        terms = [self.term(column) for column in self.roles.values()]
+        terms += [self.amount, *self.tests, *self.keys]
+        for column, value in self.params["fill"].items():
+            if value in _COPYING_WORDS:
+                terms.append(self.term(column))
+        terms += self.made.values()
+        return _distinct(column for term in terms for column in term.columns)
+
+    def _find_aliases(self) -> dict[str, list[str]]:
+        """For a column's key, the keys that it may go by in a file, best first."""
+        names = [*self.needed, *self.params["fill"]]
+        aliases = {_column_key(name): [_column_key(name)] for name in names}
+        for field in _contract_fields(self.params["contract"]):
+            keys = _field_keys(field)
+            aliases |= {key: _distinct([key, *keys]) for key in keys}
+        # As a last resort `_shop` supplies `shop`, and the other way round. But never in an Iceberg
+        # table, where a document's `_id` is not the order's `id`.
+        for key, keys in aliases.items():
+            twins = [alias[1:] if alias.startswith("_") else f"_{alias}" for alias in keys]
+            if key not in self.table_fields:
+                keys += [twin for twin in twins if twin not in aliases]
+        return aliases
+
+    # ---- Its columns
+
+    def term(self, column: str) -> _Term:
+        """What a name stands for: a column that --let made, or else the file's."""
+        made = _same_column(column, self.made)
+        return self.made[made] if made else _column_term(column)
+
+    def computes(self, column: str) -> bool:
+        return bool(_same_column(column, self.made))
+
+    def keys_of(self, column: str) -> list[str]:
+        key = _column_key(column)
+        return self.aliases.get(key, [key])
+
+    def fill_of(self, column: str) -> str | None:
+        filled = _same_column(column, self.params["fill"])
+        return self.params["fill"][filled] if filled else None
+
+    def fills_with(self, *words: str) -> bool:
+        return any(value in words for value in self.params["fill"].values())
+
+    @property
+    def required(self) -> list[str]:
+        """The needed columns that no fill supplies."""
+        return [name for name in self.needed if self.fill_of(name) in (None, *_COPYING_WORDS)]
+
+    @property
+    def money_columns(self) -> list[str]:
+        """The file's own that hold a row's money."""
+        columns = [name for name in self.amount.summed if not self.is_qty(name)]
+        return columns or [self.roles["amount"]]
+
+    def is_qty(self, column: str) -> bool:
+        return bool(_same_column(column, self.qty.summed))
+
+    def is_a_sum(self, column: str) -> bool:
+        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
+        has_qty = any(self.is_qty(factor) for factor in self.amount.factors_of(column))
+        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
+
+    # ---- Which rows count
+
+    @property
+    def tests(self) -> list[_Term]:
+        return [row_filter.leaves_out for row_filter in self.filters]
+
+    @property
+    def cell_matches(self) -> list[_CellMatch]:
+        only = self.params["only"]
+        matches = [_CellMatch(*pair, excludes=True) for pair in self.params["exclude"].items()]
+        for spellings in _group_by(_column_key, only).values():  # Status is status
+            values = [value for column in spellings for value in only[column]]
+            matches.append(_CellMatch(spellings[0], values, excludes=False))
+        return matches
+
+    @property
+    def allows_line_items(self) -> bool:
+        return self.params["duplicates"] in ("sum", "last-drop")
+
+    @property
+    def is_keyed_by_shop(self) -> bool:
+        return bool(_same_column(self.roles["shop"], self.params["key"]))
+
+    @property
+    def roles_of_an_order(self) -> list[str]:
+        """Those by which the fill {order} tells one order from another."""
+        if self.is_keyed_by_shop and self.fill_of(self.roles["shop"]) != "{order}":
+            return ["order_id", "shop"]
+        return ["order_id"]
+
+    # ---- How its cells are written
+
+    @property
+    def money_notation(self) -> _Notation:
+        params = self.params
+        is_wary = not params["round"] and params["decimals"] < 3
+        return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary)
+
+    @property
+    def count_notation(self) -> _Notation:
+        return _Notation(self.params["decimal_mark"], None, is_wary=not self.params["round"])
+
+    @property
+    def calendar(self) -> _Calendar:
+        params = self.params
+        return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
+
+    def as_money(self, cells: list[str]) -> _Numbers:
+        """A column that the run does not use, in minor units. A blank is 0."""
+        params = self.params
+        notation = _Notation(params["decimal_mark"], params["currency_sign"] or "")
+        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
+        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+
+    def money(self, cents: int) -> str:
+        return _money(cents, self.params["decimals"])
+
+    def size(self, rows: int, cents: int) -> str:
+        return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
+
+    # ---- Its column lineage
+
+    @cached_property
+    def edges(self) -> list[_Edge]:
+        """What the formulas claim, and probe puts to the test."""
+        identity = [self.order_id, *self.keys]
+        claims = [
+            (self.shop, "shop", "TRANSFORMATION" if self.shop.parts else "IDENTITY"),
+            (self.order_id, "orders", "AGGREGATION"),
+            (self.qty, "qty", "AGGREGATION"),
+            (self.amount, "amount_cents", "AGGREGATION"),
+        ]
+        claims += [(self.shop, output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]]
+        claims += [(test, _EVERY_ROW, "FILTER") for test in self.tests]
+        if self.params["duplicates"] != "sum":
+            claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
+
+        edges = []
+        for term, output, how in claims:
+            edges += [_Edge(column, output, how) for column in term.columns]
+            for part in identity if term.needs_orders else []:
+                edges += [_Edge(column, output, "WINDOW") for column in part.columns]
+        return _distinct(edges)
+
+    # ---- Its sources
+
+    def _plan_for(self, source: _Json) -> _Plan:
+        own = {key: value for key, value in source.items() if key != "files"}
+        params = _Options(own, _Options({**self.params, "sources": []})).params
+        # A --key that is the run's shop, or another of its roles, is that role in each source.
+        roles = self.params["columns"]
+        for role, column in roles.items():
+            key = _same_column(column, self.params["key"])
+            if key and params["columns"][role]:
+                params["key"][self.params["key"].index(key)] = params["columns"][role]
+        return _Plan(params, own_keys=own.keys())
+
+    def for_drop(self, name: str) -> _Plan:
+        place = self.sources.find(name)
+        return self if place is None else self.source_plans[place]
+
+
+# ==== 4. Options ==================================================================================
 #
 # An option can come from a command line, from a program, from --like or from a manifest. In come
 # values in any of these spellings. Out go the params, and what the user has said in so many words.
@@ -1462,310 +1767,6 @@ def _check_query(query: _Query, about_history: bool) -> None:
         else:
             why = "goes with --reconcile; an output is traced under its recorded options"
         raise _usage_error(f"{_flag_name(key)} {why}")
-
-
-# ==== 4. The plan =================================================================================
-#
-# The params say in short flags what to do with a row. In come the params. Out goes a plan, in
-# which a row's id, shop, qty and money, and each filter, are formulas over the file's columns.
-#
-#     --unit-price --subtract fee   ->   money = amount * qty - fee
-#
-# So a flag and a --let are computed by the same code, and the column lineage is simply the columns
-# that the formulas name. A plan belongs to a drop: each source of a run has one of its own.
-
-
-class _Filter(NamedTuple):
-    """A reason to leave rows out."""
-
-    leaves_out: _Term
-    fate: int
-    spares: bool = False  # whether such a row may be unreadable
-
-
-class _CellMatch(NamedTuple):
-    """A column of --exclude or of --only, with its values."""
-
-    column: str
-    values: list[str]
-    excludes: bool
-
-
-class _Edge(NamedTuple):
-    """A claim that an input column feeds an output column."""
-
-    input: str
-    output: str
-    how: str  # in OpenLineage's words
-
-
-class _Plan:
-    """The options for one source, with its formulas parsed."""
-
-    def __init__(self, params: _Params, own_keys: Collection[str] = ()) -> None:
-        self.params = params
-        self.own_keys = own_keys  # of a source's plan: the options that the source names
-        for zone in (params["timezone"], params["source_timezone"]):
-            if zone:
-                _load_zone(zone)
-
-        in_use = [*_ROLES, "date"] if params["period"] else _ROLES
-        self.roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
-        self.made: dict[str, _Term] = {}  # the columns that --let makes
-        for text in params["let"]:
-            self._make_column(text)
-
-        self.order_id = self.term(self.roles["order_id"])
-        self.shop = self.term(self.roles["shop"])
-        self.qty = _number_term(1)
-        if "qty" in self.roles:
-            self.qty = _Term(_whole_number, "number", self.term(self.roles["qty"]))
-        self.addends = self._make_addends()
-        self.amount, *others = self.addends.values()  # a row's money
-        for addend in others:
-            self.amount = _operation(add, self.amount, addend)
-        self.keys = [self.term(column) for column in params["key"]]
-        self.filters = list(self._make_filters())
-        self._check_formulas()
-
-        self.needed = self._find_needed_columns()
-        self.table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
-        self.aliases = self._find_aliases()
-        self.sources = _Sources(params["sources"])
-        self.source_plans = [self._plan_for(source) for source in params["sources"]]
-
-    # ---- Making the plan
-
-    def _make_column(self, text: str) -> None:
-        """A column that is made again keeps its first spelling."""
-        match = re.fullmatch(r"(?s)\s*(?:`([^`]+)`\s*|([^-+*/=`<>!:]+))=(?!=)(.*)", text)
-        name = match and _clean_text(match[1] or match[2])
-        if not match or not name:
-            raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
-        for role, column in self.params["columns"].items():
-            usual = _DEFAULT_COLUMNS[role]
-            if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
-                cause = f"--let makes {name}, but --column {role}={column} reads another"
-                raise _usage_error(f"{cause}; make that one")
-
-        term = _FormulaParser("--let", match[3], self.term).parse()
-        filled = _same_column(name, self.params["fill"])
-        if filled and term.kind != "number":
-            term = _Term(_filled_result, "cell", term, value=filled)
-            term.needs_orders |= self.fill_of(name) == "{order}"
-        self.made[_same_column(name, self.made) or name] = term
-
-    def _make_addends(self) -> dict[str, _Term]:
-        """The parts of a row's money, each with its sign, by their columns."""
-        params = self.params
-        amount = self.term(self.roles["amount"])
-        if params["unit_price"]:
-            if not params["add"] and not params["subtract"]:
-                amount = _Term(_not_blank, "number", amount)
-            amount = _operation(mul, amount, self.qty)
-        addends = {self.roles["amount"]: amount}
-        for column in params["add"]:
-            addends[column] = _operation(add, _number_term(0), self.term(column))
-        for column in params["subtract"]:
-            addends[column] = _operation(sub, _number_term(0), self.term(column))
-        return addends
-
-    def _make_filters(self) -> Iterator[_Filter]:
-        """Where several leave a row out, the last gives it its fate."""
-        params = self.params
-        if params["min_qty"] is not None:
-            yield _Filter(_operation(lt, self.qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
-        for match in self.cell_matches:
-            among = _is_among(self.term(match.column), [_text_term(text) for text in match.values])
-            yield _Filter(among if match.excludes else _negation(among), _EXCLUDED)
-        for text in params["where"]:
-            test = _FormulaParser("--where", text, self.term).parse()
-            yield _Filter(_negation(test), _EXCLUDED, spares=True)
-        if params["period"]:
-            date = self.term(self.roles["date"])
-            outside = _Term(_outside_period, "number", date, value=params["period"])
-            yield _Filter(outside, _OUT_OF_PERIOD)
-
-    def _check_formulas(self) -> None:
-        date = self.roles.get("date")
-        if date and self.computes("date") and not self.computes(date):
-            raise _usage_error(f"--let makes date, but --period reads {date}; make that one")
-
-        others = [self.order_id, self.shop, self.qty, *self.keys, *self.tests]
-        is_misplaced = any(term.uses_first for term in others)
-        if is_misplaced or (self.amount.uses_first and not self.allows_line_items):
-            cause = "first() may feed only the amount, under --duplicates sum or last-drop"
-            raise _usage_error(cause)
-
-        for role in self.roles_of_an_order:
-            if self.term(self.roles[role]).needs_orders:
-                raise _usage_error(f"--fill with {{order}} needs the {role} that is made from it")
-
-    def _find_needed_columns(self) -> list[str]:
-        """Every column of the file that the run reads."""
-        terms = [self.term(column) for column in self.roles.values()]
-        terms += [self.amount, *self.tests, *self.keys]
-        for column, value in self.params["fill"].items():
-            if value in _COPYING_WORDS:
-                terms.append(self.term(column))
-        terms += self.made.values()
-        return _distinct(column for term in terms for column in term.columns)
-
-    def _find_aliases(self) -> dict[str, list[str]]:
-        """For a column's key, the keys that it may go by in a file, best first."""
-        names = [*self.needed, *self.params["fill"]]
-        aliases = {_column_key(name): [_column_key(name)] for name in names}
-        for field in _contract_fields(self.params["contract"]):
-            keys = _field_keys(field)
-            aliases |= {key: _distinct([key, *keys]) for key in keys}
-        # As a last resort `_shop` supplies `shop`, and the other way round. But never in an Iceberg
-        # table, where a document's `_id` is not the order's `id`.
-        for key, keys in aliases.items():
-            twins = [alias[1:] if alias.startswith("_") else f"_{alias}" for alias in keys]
-            if key not in self.table_fields:
-                keys += [twin for twin in twins if twin not in aliases]
-        return aliases
-
-    # ---- Its columns
-
-    def term(self, column: str) -> _Term:
-        """What a name stands for: a column that --let made, or else the file's."""
-        made = _same_column(column, self.made)
-        return self.made[made] if made else _column_term(column)
-
-    def computes(self, column: str) -> bool:
-        return bool(_same_column(column, self.made))
-
-    def keys_of(self, column: str) -> list[str]:
-        key = _column_key(column)
-        return self.aliases.get(key, [key])
-
-    def fill_of(self, column: str) -> str | None:
-        filled = _same_column(column, self.params["fill"])
-        return self.params["fill"][filled] if filled else None
-
-    def fills_with(self, *words: str) -> bool:
-        return any(value in words for value in self.params["fill"].values())
-
-    @property
-    def required(self) -> list[str]:
-        """The needed columns that no fill supplies."""
-        return [name for name in self.needed if self.fill_of(name) in (None, *_COPYING_WORDS)]
-
-    @property
-    def money_columns(self) -> list[str]:
-        """The file's own that hold a row's money."""
-        columns = [name for name in self.amount.summed if not self.is_qty(name)]
-        return columns or [self.roles["amount"]]
-
-    def is_qty(self, column: str) -> bool:
-        return bool(_same_column(column, self.qty.summed))
-
-    def is_a_sum(self, column: str) -> bool:
-        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
-        has_qty = any(self.is_qty(factor) for factor in self.amount.factors_of(column))
-        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
-
-    # ---- Which rows count
-
-    @property
-    def tests(self) -> list[_Term]:
-        return [row_filter.leaves_out for row_filter in self.filters]
-
-    @property
-    def cell_matches(self) -> list[_CellMatch]:
-        only = self.params["only"]
-        matches = [_CellMatch(*pair, excludes=True) for pair in self.params["exclude"].items()]
-        for spellings in _group_by(_column_key, only).values():  # Status is status
-            values = [value for column in spellings for value in only[column]]
-            matches.append(_CellMatch(spellings[0], values, excludes=False))
-        return matches
-
-    @property
-    def allows_line_items(self) -> bool:
-        return self.params["duplicates"] in ("sum", "last-drop")
-
-    @property
-    def is_keyed_by_shop(self) -> bool:
-        return bool(_same_column(self.roles["shop"], self.params["key"]))
-
-    @property
-    def roles_of_an_order(self) -> list[str]:
-        """Those by which the fill {order} tells one order from another."""
-        if self.is_keyed_by_shop and self.fill_of(self.roles["shop"]) != "{order}":
-            return ["order_id", "shop"]
-        return ["order_id"]
-
-    # ---- How its cells are written
-
-    @property
-    def money_notation(self) -> _Notation:
-        params = self.params
-        is_wary = not params["round"] and params["decimals"] < 3
-        return _Notation(params["decimal_mark"], params["currency_sign"] or "", is_wary)
-
-    @property
-    def count_notation(self) -> _Notation:
-        return _Notation(self.params["decimal_mark"], None, is_wary=not self.params["round"])
-
-    @property
-    def calendar(self) -> _Calendar:
-        params = self.params
-        return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
-
-    def as_money(self, cells: list[str]) -> _Numbers:
-        """A column that the run does not use, in minor units. A blank is 0."""
-        params = self.params
-        notation = _Notation(params["decimal_mark"], params["currency_sign"] or "")
-        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
-        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
-
-    def money(self, cents: int) -> str:
-        return _money(cents, self.params["decimals"])
-
-    def size(self, rows: int, cents: int) -> str:
-        return f"{_plural(rows, 'row')}, {self.money(cents)} in all"
-
-    # ---- Its column lineage
-
-    @cached_property
-    def edges(self) -> list[_Edge]:
-        """What the formulas claim, and probe puts to the test."""
-        identity = [self.order_id, *self.keys]
-        claims = [
-            (self.shop, "shop", "TRANSFORMATION" if self.shop.parts else "IDENTITY"),
-            (self.order_id, "orders", "AGGREGATION"),
-            (self.qty, "qty", "AGGREGATION"),
-            (self.amount, "amount_cents", "AGGREGATION"),
-        ]
-        claims += [(self.shop, output, "GROUP_BY") for output in _OUTPUT_COLUMNS[1:]]
-        claims += [(test, _EVERY_ROW, "FILTER") for test in self.tests]
-        if self.params["duplicates"] != "sum":
-            claims += product(identity, _OUTPUT_COLUMNS, ["WINDOW"])
-
-        edges = []
-        for term, output, how in claims:
-            edges += [_Edge(column, output, how) for column in term.columns]
-            for part in identity if term.needs_orders else []:
-                edges += [_Edge(column, output, "WINDOW") for column in part.columns]
-        return _distinct(edges)
-
-    # ---- Its sources
-
-    def _plan_for(self, source: _Json) -> _Plan:
-        own = {key: value for key, value in source.items() if key != "files"}
-        params = _Options(own, _Options({**self.params, "sources": []})).params
-        # A --key that is the run's shop, or another of its roles, is that role in each source.
-        roles = self.params["columns"]
-        for role, column in roles.items():
-            key = _same_column(column, self.params["key"])
-            if key and params["columns"][role]:
-                params["key"][self.params["key"].index(key)] = params["columns"][role]
-        return _Plan(params, own_keys=own.keys())
-
-    def for_drop(self, name: str) -> _Plan:
-        place = self.sources.find(name)
-        return self if place is None else self.source_plans[place]
 
 
 # ==== 5. The build ================================================================================
@@ -2700,128 +2701,6 @@ class _Ledger:
             yield self.finding("nothing_counted", "note", range(len(self.fates)), cause)
 
 
-# ---- Finding the ids that repeat -----------------------------------------------------------------
-
-_MAX_EXPECTED_ROWS = 1 << 25
-_MAX_SHORT_ID = 18
-# A line break becomes a comma, and any other byte a digit.
-_LINES_AS_DIGITS = bytes(44 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
-_TO_SIX_BITS = bytes(range(64)) * 4
-
-
-class _IdIndex:
-    """Finds the rows whose ids have the same hash. Those of 007, 7 and 7.0 are the same.
-
-    With a plain dict of all ids, a quarter takes twice the time and four times the memory. So an
-    open hash table holds the latest row with each hash, and each row points to the one before it.
-    Rows count from 1 here. Two more tricks each save a tenth of a quarter's run or more: a short
-    id is hashed as a number, so that consecutive ids share the processor's cache, and a hash has
-    30 bits, with which Python computes in half the time.
-    """
-
-    def __init__(self) -> None:
-        self.parts: list[_Rows] = []
-        self.slots = array("I", [0])
-        self.hashes = array("I", [0])
-        self.earlier = array("I", [0])
-        self.repeats = array("I")
-
-    @staticmethod
-    def of(parts: list[_Rows]) -> _IdIndex:
-        index = _IdIndex()
-        expected = sum(len(rows.lines) for rows in parts)
-        for rows in parts:
-            index.add(rows, expected)
-        return index
-
-    def holds(self, parts: list[_Rows]) -> bool:
-        """Not so if a drop had to be read again."""
-        return self.parts == parts
-
-    def add(self, rows: _Rows, expected: int) -> None:
-        """A poor guess at the number of all rows costs time, and changes no answer."""
-        self.parts.append(rows)
-        start = len(self.hashes)
-        codes = bytearray(rows.id_hashes)
-        codes[3::4] = codes[3::4].translate(_TO_SIX_BITS)
-        self.hashes.frombytes(codes)
-        self.earlier += array("I", [0]) * len(rows.lines)
-        if 2 * len(self.hashes) > len(self.slots):
-            room = max(len(self.hashes), min(expected, _MAX_EXPECTED_ROWS))
-            self.slots = array("I", [0]) * (4 * room + 1)
-            del self.repeats[:]
-            start = 1
-        self._insert(start)
-
-    def _insert(self, start: int) -> None:
-        slots = self.slots
-        hashes = self.hashes
-        size = len(slots)
-        step = size // 4  # far, so that it leaves a stretch of consecutive ids at once
-        for row, code in enumerate(hashes[start:], start):
-            slot = code % size
-            while other := slots[slot]:
-                if hashes[other] == code:
-                    self.earlier[row] = other
-                    self.repeats.append(row)
-                    break
-                slot = (slot + step) % size
-            slots[slot] = row
-
-    def rows_with_one_hash(self) -> Iterator[list[int]]:
-        """In groups of two or more, counted from 0. It can be asked only once."""
-        del self.slots, self.hashes  # which makes room for the ledger's columns
-        for row in reversed(self.repeats):
-            group = [row - 1]
-            while self.earlier[row]:
-                self.earlier[row], row = 0, self.earlier[row]
-                group.append(row - 1)
-            if len(group) > 1:
-                yield group[::-1]
-
-    @staticmethod
-    def stem(order_id: str) -> str:
-        """What is left of an id once a spreadsheet has taken it for a number."""
-        whole, _, fraction = order_id.rpartition(".")
-        return (whole if whole and fraction and not fraction.strip("0") else order_id).lstrip("0")
-
-    @staticmethod
-    def hash_one(stem: str) -> int:
-        """The same in every process."""
-        data = stem.encode()
-        if len(data) > _MAX_SHORT_ID or b"\n" in data or not stem.isascii():
-            return zlib.crc32(data)
-        return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
-
-    @staticmethod
-    def hash_all(ids: list[str], packed: _PackedTexts) -> array[int]:
-        """That of each id's stem, a column at a time where they are all short or all long."""
-        if "." in packed.joined and ".0" in packed.joined:
-            ids = [_IdIndex.stem(order_id) for order_id in ids]
-        hashes = _IdIndex._hash_short(ids)
-        if hashes:
-            return hashes
-        stems = list(map(str.lstrip, ids, repeat("0")))
-        if min(map(len, stems), default=0) > _MAX_SHORT_ID:
-            numbers = map(zlib.crc32, map(str.encode, stems))
-        elif hashes := _IdIndex._hash_short(stems):
-            return hashes
-        else:
-            numbers = map(_IdIndex.hash_one, stems)
-        return array("I", struct.pack(f"<{len(ids)}I", *numbers))  # in half of array's own time
-
-    @staticmethod
-    def _hash_short(stems: list[str]) -> array[int] | None:
-        lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
-        if not lines or not lines.isascii() or "\n10" in lines:
-            return None
-        try:
-            numbers = _parse_integers(lines[1:].encode().translate(_LINES_AS_DIGITS))
-            return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
-        except (struct.error, ValueError):  # an id is long after all, or has a line break
-            return None
-
-
 # ---- The output file -----------------------------------------------------------------------------
 
 _OUTPUT_HEADER = ",".join(_OUTPUT_COLUMNS)
@@ -3151,13 +3030,6 @@ _MIN_ROWS_IN_TOTAL = 3  # without a label, fewer add up to the next one too ofte
 _MAX_CLOSING_ROWS = 10
 _ROWS_SAMPLED_FOR_SUBTOTALS = 200
 
-# A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
-_BARE_LABEL = (
-    "(grand|sub|net|gross)?totals?|(gesamt|zwischen|end)?summe|gesamt"
-    "|(総合|[小合総累])?計|(총합|[소합총누])?계"
-)
-_LABEL_IN_TEXT = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
-
 
 class _TotalsRows:
     """The rows of a drop that add up other rows.
@@ -3444,6 +3316,128 @@ class _TotalsRows:
         return False
 
 
+# ---- Finding the ids that repeat -----------------------------------------------------------------
+
+_MAX_EXPECTED_ROWS = 1 << 25
+_MAX_SHORT_ID = 18
+# A line break becomes a comma, and any other byte a digit.
+_LINES_AS_DIGITS = bytes(44 if byte == 10 else 48 + (byte - 48) % 10 for byte in range(256))
+_TO_SIX_BITS = bytes(range(64)) * 4
+
+
+class _IdIndex:
+    """Finds the rows whose ids have the same hash. Those of 007, 7 and 7.0 are the same.
+
+    With a plain dict of all ids, a quarter takes twice the time and four times the memory. So an
+    open hash table holds the latest row with each hash, and each row points to the one before it.
+    Rows count from 1 here. Two more tricks each save a tenth of a quarter's run or more: a short
+    id is hashed as a number, so that consecutive ids share the processor's cache, and a hash has
+    30 bits, with which Python computes in half the time.
+    """
+
+    def __init__(self) -> None:
+        self.parts: list[_Rows] = []
+        self.slots = array("I", [0])
+        self.hashes = array("I", [0])
+        self.earlier = array("I", [0])
+        self.repeats = array("I")
+
+    @staticmethod
+    def of(parts: list[_Rows]) -> _IdIndex:
+        index = _IdIndex()
+        expected = sum(len(rows.lines) for rows in parts)
+        for rows in parts:
+            index.add(rows, expected)
+        return index
+
+    def holds(self, parts: list[_Rows]) -> bool:
+        """Not so if a drop had to be read again."""
+        return self.parts == parts
+
+    def add(self, rows: _Rows, expected: int) -> None:
+        """A poor guess at the number of all rows costs time, and changes no answer."""
+        self.parts.append(rows)
+        start = len(self.hashes)
+        codes = bytearray(rows.id_hashes)
+        codes[3::4] = codes[3::4].translate(_TO_SIX_BITS)
+        self.hashes.frombytes(codes)
+        self.earlier += array("I", [0]) * len(rows.lines)
+        if 2 * len(self.hashes) > len(self.slots):
+            room = max(len(self.hashes), min(expected, _MAX_EXPECTED_ROWS))
+            self.slots = array("I", [0]) * (4 * room + 1)
+            del self.repeats[:]
+            start = 1
+        self._insert(start)
+
+    def _insert(self, start: int) -> None:
+        slots = self.slots
+        hashes = self.hashes
+        size = len(slots)
+        step = size // 4  # far, so that it leaves a stretch of consecutive ids at once
+        for row, code in enumerate(hashes[start:], start):
+            slot = code % size
+            while other := slots[slot]:
+                if hashes[other] == code:
+                    self.earlier[row] = other
+                    self.repeats.append(row)
+                    break
+                slot = (slot + step) % size
+            slots[slot] = row
+
+    def rows_with_one_hash(self) -> Iterator[list[int]]:
+        """In groups of two or more, counted from 0. It can be asked only once."""
+        del self.slots, self.hashes  # which makes room for the ledger's columns
+        for row in reversed(self.repeats):
+            group = [row - 1]
+            while self.earlier[row]:
+                self.earlier[row], row = 0, self.earlier[row]
+                group.append(row - 1)
+            if len(group) > 1:
+                yield group[::-1]
+
+    @staticmethod
+    def stem(order_id: str) -> str:
+        """What is left of an id once a spreadsheet has taken it for a number."""
+        whole, _, fraction = order_id.rpartition(".")
+        return (whole if whole and fraction and not fraction.strip("0") else order_id).lstrip("0")
+
+    @staticmethod
+    def hash_one(stem: str) -> int:
+        """The same in every process."""
+        data = stem.encode()
+        if len(data) > _MAX_SHORT_ID or b"\n" in data or not stem.isascii():
+            return zlib.crc32(data)
+        return int(b"1" + data.translate(_LINES_AS_DIGITS)) % 2**32
+
+    @staticmethod
+    def hash_all(ids: list[str], packed: _PackedTexts) -> array[int]:
+        """That of each id's stem, a column at a time where they are all short or all long."""
+        if "." in packed.joined and ".0" in packed.joined:
+            ids = [_IdIndex.stem(order_id) for order_id in ids]
+        hashes = _IdIndex._hash_short(ids)
+        if hashes:
+            return hashes
+        stems = list(map(str.lstrip, ids, repeat("0")))
+        if min(map(len, stems), default=0) > _MAX_SHORT_ID:
+            numbers = map(zlib.crc32, map(str.encode, stems))
+        elif hashes := _IdIndex._hash_short(stems):
+            return hashes
+        else:
+            numbers = map(_IdIndex.hash_one, stems)
+        return array("I", struct.pack(f"<{len(ids)}I", *numbers))  # in half of array's own time
+
+    @staticmethod
+    def _hash_short(stems: list[str]) -> array[int] | None:
+        lines = "\n1".join(["", *stems]) if stems and len(stems[0]) <= _MAX_SHORT_ID else ""
+        if not lines or not lines.isascii() or "\n10" in lines:
+            return None
+        try:
+            numbers = _parse_integers(lines[1:].encode().translate(_LINES_AS_DIGITS))
+            return array("I", struct.pack(f"<{len(stems)}q", *numbers))[::2]
+        except (struct.error, ValueError):  # an id is long after all, or has a line break
+            return None
+
+
 # ==== 8. Clues ====================================================================================
 #
 # A question may rest on a column that the run does not use, and the ledger holds none of those. In
@@ -3475,6 +3469,13 @@ _PAYOUT_WORDS = r"""(?x)
 """
 _DENIED = r"\b(?:not|no|non|never) (?!paid)(?:yet |been )?\w+|\w+ ?(?:不可|なし|無し|불가|없음)"
 _YES = ("true", "yes", "y", "1")  # under a heading such as "Cancelled"
+
+# A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
+_BARE_LABEL = (
+    "(grand|sub|net|gross)?totals?|(gesamt|zwischen|end)?summe|gesamt"
+    "|(総合|[小合総累])?計|(총합|[소합총누])?계"
+)
+_LABEL_IN_TEXT = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
 
 _PRICE_NAME = r"price|preis|prix|precio|prezzo|unit ?cost|単価|価格|値段|단가|가격|판매가"
 _TOTAL_NAME = r"total|gesamt|\b(?:line(?! item)|extended|sum)\b|合計|小計|総|합계|총"
@@ -3820,7 +3821,7 @@ class _Calculator:
         cells = self.read(term, "text")
         texts = cells.values
         faults = {}
-        if max(map(len, texts), default=0) > _MAX_NAME_CHARS:
+        if _may_be_longer(_MAX_NAME_CHARS, "\0".join(texts) + "\0", "\0"):
             too_long = [at for at, text in enumerate(texts) if len(text.strip()) > _MAX_NAME_CHARS]
             faults = _longer_than(_MAX_NAME_CHARS, too_long)
             texts = _with_values_at(too_long, "?", texts)
@@ -5558,7 +5559,8 @@ class _Table:
 def _may_hold_label(text: str, start: int = 0) -> bool:
     """A quick look for parts of the words for a total."""
     parts = ("otal", "OTAL", "umme", "UMME", "esamt", "計", "계")
-    return any(text.find(part, start) >= 0 for part in parts)
+    # One character is found ten times as fast, and its absence settles it.
+    return any(text.find(part[-1], start) >= 0 and text.find(part, start) >= 0 for part in parts)
 
 
 def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
@@ -5850,7 +5852,7 @@ def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
     text = _unify_line_ends(text)
     if not text.endswith("\n") or text.endswith("\n\n"):
         text = text.rstrip("\n") + "\n"
-    if _may_hold_oversized_cell(text):
+    if _may_be_longer(_MAX_CELL_CHARS, text, "\n"):
         return None
     stretches = text.split('"') if '"' in text else [text]  # every second one is inside quotes
     outside = '"'.join(stretches[::2])
@@ -5904,11 +5906,6 @@ def _split_around_odd_lines(
     }
     numbers = _without_indexes(odd, range(header_line, header_line + len(shapes)))
     return separator.join(_without_indexes(odd, lines)).split(separator), numbers[1:], broken
-
-
-def _may_hold_oversized_cell(text: str) -> bool:
-    span = _MAX_CELL_CHARS // 2
-    return any(text.find("\n", start, start + span) < 0 for start in range(0, len(text), span))
 
 
 def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
@@ -6143,7 +6140,11 @@ def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
     """The fast path: one parse, if each line is a flat object and all have the same keys."""
     rows = text.count("\n") + 1
     is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
-    if not is_flat or re.search(r"\\u[dD]", text) or _may_hold_oversized_cell(f"{text}\n"):
+    if (
+        not is_flat
+        or re.search(r"\\u[dD]", text)
+        or _may_be_longer(_MAX_CELL_CHARS, f"{text}\n", "\n")
+    ):
         return None
     try:
         objects = _exact_json_decoder(list).decode("[{}]".format(text.replace("\n", ",\n")))
@@ -6837,1413 +6838,7 @@ _DROP_SUFFIXES = tuple(
 _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-# ==== 13. Questions ===============================================================================
-#
-# Every row may be readable and the total still wrong, since only the user knows what a file means.
-# In comes a result. Out go questions, each with what was seen and the total under each answer.
-#
-#     A 10.00, A 25.00   ->   another item?  --duplicates sum   35.00
-#                             a correction?  --duplicates last  25.00
-#
-# A function in `_DOUBTS` names some rows, a sentence, and the options of each answer. `_Inquiry`
-# does the rest: it passes over what is allowed, and prices each answer by a build with its options.
-
-_MAX_ANSWERS = 6
-_MIN_ORDERS_FOR_PATTERN = 3
-
-
-class _Choice(NamedTuple):
-    """An answer that is yet to be priced."""
-
-    meaning: str
-    options: dict[str, Any]  # to be added to the run's
-
-
-class _Doubt(NamedTuple):
-    """A question that is yet to be priced, or a mere note."""
-
-    finding: Finding
-    choices: Sequence[_Choice] = ()
-    as_it_is: str = ""  # the meaning of the default reading, where no option says it
-    scopes: Sequence[str] = ()  # the narrow forms of --allow that together say it
-    may_lapse: bool = False  # the choices are all the readings, so if they agree there is no doubt
-
-
-class _Inquiry:
-    """Asks the questions of one run."""
-
-    def __init__(self, result: _Result, batch: _Batch, jobs: int | None = None) -> None:
-        self.result = result
-        self.batch = batch
-        self.options = batch.options
-        self.jobs = jobs
-
-    def findings(self, severity: _Severity = "stop") -> list[Finding]:
-        if self.result.errors:  # a question would judge by a part of the rows
-            return []
-        notes = []
-        doubts = []
-        for feed, doubt in self._find_doubts():
-            finding = doubt.finding
-            scopes: Sequence[str | None] = doubt.scopes or [None]
-            if finding["severity"] == "note":
-                notes.append(finding)
-            elif all(feed.allows(finding["kind"], scope) for scope in scopes):
-                message = f"{finding['message'].rpartition('. ')[0]}; --allow settles it"
-                notes.append(finding | {"severity": "note", "message": message})
-            else:
-                doubts.append((feed, doubt))
-        questions = [question | {"severity": severity} for question in self._ask(doubts)]
-        return notes + questions
-
-    def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
-        result, batch = self.result, self.batch
-        whole = _Feed(result, batch, result.drops, result.plan)
-
-        def treatment(drop: _Drop) -> object:
-            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
-
-        sources = [
-            _Feed(result, batch, drops, result.plan.for_drop(drops[0].name))
-            for drops in _group_by(treatment, result.drops).values()
-        ]
-        for find, scope in _DOUBTS:
-            for feed in sources if scope == "source" else [whole]:
-                for doubt in find(feed):
-                    yield feed, doubt
-
-    def _ask(self, doubts: list[tuple[_Feed, _Doubt]]) -> Iterator[Finding]:
-        """All answers are priced in one go, so that the drops are read only once more."""
-        offers = [self._offers(feed, doubt) for feed, doubt in doubts]
-        variants = [offer.variant for own in offers for offer in own]
-        outcomes = self.result.under_each(variants, self.jobs)
-        for (feed, doubt), own in zip(doubts, offers, strict=True):
-            answers = []
-            message = doubt.finding["message"]
-            changes_nothing = doubt.may_lapse and len(own) == len(doubt.choices)
-            for offer, outcome in zip(own, outcomes, strict=False):
-                changes_nothing = changes_nothing and self._is_the_same(outcome)
-                if feed.spares_others(outcome):
-                    answers.append(offer.answer(outcome.ledger.total()))
-                elif len(feed.drops) < len(self.result.drops):
-                    message += offer.as_advice_for_one_source()
-            if changes_nothing:
-                continue
-            if doubt.as_it_is:
-                answers[_MAX_ANSWERS - 1 :] = [self._allowing(doubt)]
-            question = doubt.finding | {"message": message}
-            decimals = self.result.plan.params["decimals"]
-            yield question | {"answers": answers, "decimals": decimals} if answers else question
-
-    def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
-        offers = []
-        for choice in doubt.choices:
-            sources = [drop.source for drop in self.result.drops]
-            try:
-                words, options = self.options.with_answer(choice.options, feed.plan.params)
-                if choice.options.keys() & {"glob", "in_order"}:
-                    sources = self.batch.under(options).sources
-                offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
-            except LineageError:  # the run could not even start with it
-                continue
-        return offers
-
-    def _is_the_same(self, other: _Result) -> bool:
-        if other.errors or other.ledger.total() != self.result.ledger.total():
-            return False
-        return other.ledger.totals == self.result.ledger.totals
-
-    def _allowing(self, doubt: _Doubt) -> _Answer:
-        allowed = [f"{doubt.finding['kind']}:{scope}" for scope in doubt.scopes]
-        words, _ = self.options.with_answer({"allow": allowed}, {})
-        total = self.result.ledger.total()
-        return _Answer(meaning=doubt.as_it_is, arguments=words, amount_cents=total)
-
-
-class _Offer(NamedTuple):
-    """A choice, with the words that say it and what they make of the run."""
-
-    choice: _Choice
-    words: list[str]
-    variant: _Variant
-
-    def answer(self, cents: int) -> _Answer:
-        return _Answer(meaning=self.choice.meaning, arguments=self.words, amount_cents=cents)
-
-    def as_advice_for_one_source(self) -> str:
-        words = [word for key, value in self.choice.options.items() for word in _spell(key, value)]
-        return (
-            f" For {self.choice.meaning}, give {_quote_command(*words)} to these drops alone, "
-            "in their [[source]] or on their night."
-        )
-
-
-class _Stretch(NamedTuple):
-    """A part of a drop, with its clues, and where its rows are in the ledger."""
-
-    span: range
-    rows: _Rows
-    clues: _Clues
-
-
-class _Feed:
-    """Drops that a doubt looks at together: all of a run, or those that are read alike."""
-
-    def __init__(self, result: _Result, batch: _Batch, drops: list[_Drop], plan: _Plan) -> None:
-        self.result = result
-        self.ledger = ledger = result.ledger
-        self.batch = batch
-        self.plan = plan
-        self.drops = {drop.name: drop for drop in drops}
-        self.parts = [
-            _Stretch(range(start, start + len(rows.lines)), rows, rows.clues)
-            for start, rows in zip(ledger.starts, ledger.parts, strict=False)
-            if rows.clues and rows.file in self.drops
-        ]
-        self.exports = [part for part in self.parts if part.clues.is_export]
-
-    # ---- What the user has said
-
-    def is_given(self, key: str) -> bool:
-        return key in self.batch.given or key in self.plan.own_keys
-
-    def allows(self, kind: str, scope: str | None = None, files: Iterable[str] = ()) -> bool:
-        """Now, or on the nights of these drops, which by default are all of the feed's."""
-        if _allows(self.batch.options.allowed, kind, scope):
-            return True
-        nights = [self.batch.allowed_for(file) for file in files or self.drops]
-        return all(_allows(allowed, kind, scope) for allowed in nights)
-
-    def is_settled(self, column: str) -> bool:
-        """Whether --only, --where or --let uses it."""
-        plan = self.plan
-        terms = [*plan.made.values(), *(one.leaves_out for one in plan.filters if one.spares)]
-        used = [*plan.params["only"], *plan.made, *(name for one in terms for name in one.columns)]
-        return bool(_same_column(column, used))
-
-    def spares_others(self, outcome: _Result) -> bool:
-        """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
-        if outcome.errors or len(self.drops) == len(self.result.drops):
-            return not outcome.errors
-        pairs = zip(self.ledger.parts, outcome.ledger.parts, strict=False)
-        others = [(old, new) for old, new in pairs if old.file not in self.drops]
-        return all(old.cents == new.cents and old.fates == new.fates for old, new in others)
-
-    # ---- Its rows
-
-    def with_fate(self, fate: int, parts: Iterable[_Stretch] | None = None) -> list[int]:
-        fates = self.ledger.fates
-        return [
-            part.span.start + at
-            for part in (self.parts if parts is None else parts)
-            for at in _places_of(fate, fates[part.span.start : part.span.stop])
-        ]
-
-    def orders_with_several_rows(self, in_one_drop: bool = False) -> Iterator[Sequence[int]]:
-        """Under a --key, another shop or drop may use the id for another order."""
-        ledger = self.ledger
-        for rows in ledger.same_ids:
-            file = ledger.file_at(rows[0])
-            if file == ledger.file_at(rows[-1]) and not self.plan.keys:  # as nearly all are
-                yield rows if file in self.drops else []
-                continue
-            orders = defaultdict(list)
-            for row in rows:
-                file = ledger.file_at(row)
-                shop = ledger.shop_at(row) if self.plan.keys else ""
-                if file in self.drops:
-                    orders[shop, file if in_one_drop or self.plan.keys else ""].append(row)
-            yield from orders.values()
-
-    def cells_of(self, column: str, parts: Iterable[_Stretch]) -> Iterator[tuple[_Stretch, _Texts]]:
-        for part in parts:
-            name = _same_column(column, part.clues.cells)
-            if name:
-                yield part, part.clues.cells[name]
-
-    def values_of(self, column: str, parts: Iterable[_Stretch] | None = None) -> dict[str, str]:
-        """By their folded form, each in its first spelling."""
-        values: dict[str, str] = {}
-        for _, cells in self.cells_of(column, self.parts if parts is None else parts):
-            for cell in _distinct(cells.distinct()):
-                values.setdefault(_fold(cell), _clean_text(cell))
-        return values
-
-    def rows_by_value(
-        self, column: str, wanted: Collection[str], parts: Iterable[_Stretch] | None = None
-    ) -> dict[str, list[int]]:
-        """The rows, of any fate, that have each of these folded values."""
-        rows: dict[str, list[int]] = {value: [] for value in wanted}
-        for part, cells in self.cells_of(column, self.parts if parts is None else parts):
-            folded = {cell: _fold(cell) for cell in cells.distinct() if _fold(cell) in wanted}
-            for row, cell in zip(part.span, cells.unpack() if folded else (), strict=False):
-                if cell in folded:
-                    rows[folded[cell]].append(row)
-        return rows
-
-    def addend(self, column: str) -> dict[_Rows, Sequence[int]]:
-        """That part of the rows' money, by the ledger's parts."""
-        return {part.rows: part.clues.addends.get(column, part.rows.cents) for part in self.parts}
-
-    def contents_of(self, rows: Iterable[int]) -> dict[int, str]:
-        """A text for each row that is equal only where every cell is. It reads the drops again."""
-        contents: dict[int, str] = {}
-        for file, own in _group_by(self.ledger.file_at, rows).items():
-            table = self.result.table_of(self.drops[file])
-            in_table = dict(
-                zip(table.lines, _contents(table, self.plan.for_drop(file)), strict=True)
-            )
-            contents |= {row: in_table[self.ledger.line_at(row)] for row in own}
-        return contents
-
-    # ---- Wording a doubt
-
-    def question(
-        self, kind: str, rows: Sequence[int], seen: str, asked: str, column: str | None = None
-    ) -> Finding:
-        finding = self.ledger.finding(kind, "stop", rows, seen, column)
-        return finding | {"message": f"{finding['message']}. {asked}"}
-
-    def hash_of(self, file: str) -> str:
-        return self.drops[file].input["sha256"][:12]
-
-    def scope_of(self, rows: Iterable[int]) -> list[str]:
-        """A narrow form of --allow that holds only for the drops with these rows."""
-        hashes = sorted({self.hash_of(self.ledger.file_at(row)) for row in rows})
-        return _few_scopes(hashes)
-
-
-def _few_scopes(scopes: list[str]) -> list[str]:
-    """Those, or one hash of them all where they are too many to type."""
-    return scopes if len(scopes) <= 3 else [_sha256(json.dumps(scopes).encode())[:12]]
-
-
-def _in_formula(column: str) -> str:
-    from keyword import iskeyword
-
-    is_plain = re.fullmatch(r"(?!\d)\w+", column) and not iskeyword(column)
-    return column if is_plain else f"`{column}`"
-
-
-def _letting(column: str, formula: str) -> dict[str, Any]:
-    """The option that makes a column anew. In the formula, @@ stands for its name."""
-    return {"let": [f"@@ = {formula}".replace("@@", _in_formula(column))]}
-
-
-# ---- Which rows are one order --------------------------------------------------------------------
-
-
-class _Repeats:
-    """Judges the rows that share an id, where no --duplicates was given.
-
-    In plain drops, a copy is a resend and a later drop corrects an earlier one. Of an export,
-    nothing is assumed but that a later drop may send a row again.
-    """
-
-    def __init__(self, feed: _Feed) -> None:
-        self.feed = feed
-        self.ledger = feed.ledger
-        self.clashes: list[tuple[int, int, str]] = []  # two rows, and how they differ
-        self.copies: list[tuple[int, int]] = []  # equal as far as the ledger shows
-        self.corrections: dict[str, list[tuple[int, int]]] = defaultdict(list)  # by the later drop
-        self.copies_in: Counter[str] = Counter()  # within each drop
-        self.exports = {part.rows.file for part in feed.exports}
-
-    def doubts(self) -> Iterator[_Doubt]:
-        feed, ledger = self.feed, self.ledger
-        settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
-        for rows in ledger.duplicates:
-            may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
-            is_settled = ledger.file_at(rows[-1]) in settled
-            if may_count and not is_settled and not _spans_channels(feed, rows):
-                self._judge(rows)
-        self._check_copies()
-        self._check_corrections()
-        if self.clashes:
-            yield self._doubt()
-
-    def _judge(self, rows: Sequence[int]) -> None:
-        files = [self.ledger.file_at(row) for row in rows]
-        is_export = not self.exports.isdisjoint(files)
-        if len(rows) > 2 and not is_export and len(set(files)) > 2:
-            # A version with 0 or no date may stand between two that clash.
-            telling = [row for row in rows if self.ledger.cents[row]]
-            for old, new in [*pairwise(telling), *pairwise(filter(self._date_at, rows))]:
-                difference = self._difference(old, new)
-                if difference in ("date", "sign"):
-                    self.clashes.append((old, new, f"with another {difference}"))
-                    return
-        for (old, old_file), (new, new_file) in pairwise(zip(rows, files, strict=True)):
-            difference = self._difference(old, new)
-            in_one_drop = old_file == new_file
-            if not difference and (in_one_drop != is_export):
-                self.copies.append((old, new))
-                self.copies_in[new_file] += in_one_drop
-            elif in_one_drop or is_export or difference in ("shop", "date", "sign"):
-                how = f"another {difference}" if difference else "the same amount"
-                self.clashes.append((old, new, f"with {how}"))
-                return
-            elif difference == "amount":
-                self.corrections[new_file].append((old, new))
-
-    def _difference(self, old: int, new: int) -> str | None:
-        """The first thing in which two rows differ."""
-        (one, at), (other, other_at) = self.ledger.locate(old), self.ledger.locate(new)
-        if one.shops.at(at) != other.shops.at(other_at):
-            return "shop"
-        if self._are_other_days(old, new):
-            return "date"
-        if one.cents[at] * other.cents[other_at] < 0 or one.qtys[at] * other.qtys[other_at] < 0:
-            return "sign"
-        if one.cents[at] != other.cents[other_at]:
-            return "amount"
-        return "qty" if one.qtys[at] != other.qtys[other_at] else None
-
-    def _date_at(self, row: int) -> str:
-        rows, at = self.ledger.locate(row)
-        return rows.clues.cells[rows.clues.date].at(at) if rows.clues and rows.clues.date else ""
-
-    def _are_other_days(self, old: int, new: int) -> bool:
-        cells = [self._date_at(old), self._date_at(new)]
-        if cells[0] == cells[1] or not all(cell.strip() for cell in cells):
-            return False
-        calendars = [self.feed.plan.for_drop(self.ledger.file_at(at)).calendar for at in (old, new)]
-        try:
-            return _parse_day(cells[0], calendars[0]) != _parse_day(cells[1], calendars[1])
-        except ValueError:  # as with the day first, and no --date-format
-            return cells[0].split()[0] != cells[1].split()[0]
-
-    def _check_copies(self) -> None:
-        contents = self.feed.contents_of(row for pair in self.copies for row in pair)
-        for old, new in self.copies:
-            if contents[old] != contents[new]:
-                self.clashes.append((old, new, "with the same amount, but other cells"))
-
-    def _check_corrections(self) -> None:
-        for file, pairs in self.corrections.items():
-            ids = len(self.ledger.spans[file]) - self.copies_in[file]
-            ids -= self.ledger.by_fate(file)["rejected"]["rows"]
-            if len(pairs) >= _MIN_ORDERS_FOR_PATTERN and 2 * len(pairs) >= ids:
-                how = f"with another amount, as are {len(pairs):,} of that drop's {ids:,} ids"
-                self.clashes += [(old, new, how) for old, new in pairs]
-
-    def _doubt(self) -> _Doubt:
-        ledger, plan = self.ledger, self.feed.plan
-        self.clashes.sort()
-        old, new, how = self.clashes[0]
-        seen = f"order {_quote(ledger.id_at(old))} is also at {ledger.place_of(new)}, {how}"
-        clashing = {row for row, _, _ in self.clashes}
-        orders = [rows for rows in ledger.duplicates if not clashing.isdisjoint(rows)]
-        if len(orders) > 1:
-            seen += f"; {len(orders):,} orders have such rows"
-        rows = [row for order in orders for row in order]
-        asked = "What is a second row of an order?"
-        finding = self.feed.question("repeated_id", rows, seen, asked, plan.roles["order_id"])
-
-        choices = [
-            _Choice("another item", {"duplicates": "sum"}),
-            _Choice("a correction of the first", {"duplicates": "last"}),
-            _Choice("a repeat, to be ignored", {"duplicates": "first"}),
-        ]
-        if len(self.feed.drops) > 1:
-            meaning = "another item, unless a later drop sends the order again"
-            choices.append(_Choice(meaning, {"duplicates": "last-drop"}))
-        sample = self.clashes[:: 1 + len(self.clashes) // 1000]
-        if any(ledger.shop_at(old) != ledger.shop_at(new) for old, new, _ in sample):
-            choices.append(_keying_by_shop(plan))
-        dated = [old for old, new, _ in sample if self._are_other_days(old, new)]
-        if dated:
-            clues = cast(_Clues, ledger.locate(dated[0])[0].clues)
-            joined = f'join(@@, " ", {_in_formula(str(clues.date))})'
-            meaning = "another order, if its date is another"
-            choices.append(_Choice(meaning, _letting(plan.roles["order_id"], joined)))
-        return _Doubt(finding, choices, may_lapse=True)
-
-
-def _keying_by_shop(plan: _Plan) -> _Choice:
-    return _Choice("another order, if its shop is another", {"key": [plan.roles["shop"]]})
-
-
-def _repeated_ids(feed: _Feed) -> Iterator[_Doubt]:
-    if not feed.is_given("duplicates"):
-        yield from _Repeats(feed).doubts()
-
-
-def _spans_channels(feed: _Feed, rows: Sequence[int]) -> bool:
-    """Whether two sources have this id, for different shops."""
-    if not feed.batch.has_channels:
-        return False
-    channels = {feed.batch.channel_of(feed.ledger.file_at(row)) for row in rows}
-    return len(channels) > 1 and len({feed.ledger.shop_at(row) for row in rows}) > 1
-
-
-def _ids_of_two_sources(feed: _Feed) -> Iterator[_Doubt]:
-    """Whatever --duplicates says, it was said of one source's ids."""
-    ledger = feed.ledger
-    groups = ledger.duplicates if feed.batch.has_channels else []
-    shared = [rows for rows in groups if _spans_channels(feed, rows)]
-    shared = [rows for rows in shared if _COUNTED in [ledger.first_fates[row] for row in rows]]
-    if shared:
-        first, *_, last = shared[0]
-        seen = (
-            f"order {_quote(ledger.id_at(first))} is also at {ledger.place_of(last)}, "
-            "in another source and for another shop"
-        )
-        rows = [row for group in shared for row in group]
-        channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
-        finding = feed.question("repeated_id", rows, seen, "Is it one order?")
-        as_it_is = f"one order, under --duplicates {feed.plan.params['duplicates']}"
-        yield _Doubt(finding, [_keying_by_shop(feed.plan)], as_it_is, ["+".join(channels)])
-
-
-def _pairs_of_rivals(ledger: _Ledger) -> set[tuple[str, str]]:
-    """The earlier and the later drop, wherever a row supersedes another."""
-    return {
-        (ledger.file_at(min(rivals)), ledger.file_at(max(rivals)))
-        for rivals in zip(ledger.superseded, ledger.winners, strict=True)
-    }
-
-
-def _contested_orders(
-    ledger: _Ledger, pairs: Collection[tuple[str, str]]
-) -> Iterator[tuple[int, tuple[str, str]]]:
-    """A row of each order that would count otherwise if a pair changed places, and that pair."""
-    for rows in ledger.duplicates if pairs else ():
-        versions = _group_by(ledger.file_at, rows)
-        winner = ledger.file_at(rows[0 if ledger.plan.params["duplicates"] == "first" else -1])
-        for file, own in versions.items():
-            pair = (file, winner) if own[0] < versions[winner][0] else (winner, file)
-            if pair in pairs and _effect(ledger, own) != _effect(ledger, versions[winner]):
-                yield own[0], pair
-
-
-def _drop_order(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    unknown = {pair for pair in _pairs_of_rivals(ledger) if not feed.batch.knows_order(*pair)}
-    contested = list(_contested_orders(ledger, unknown))
-    scopes = {"<".join(pair) for _, pair in contested}
-    if contested:
-        row, (earlier, later) = min(contested)
-        seen = (
-            f"order {_quote(ledger.id_at(row))} differs between {earlier} and {later}, whose names "
-            "do not say which is the later"
-        )
-        asked = f"Is it {later}? If not, name the files, oldest first, and add --in-order"
-        finding = feed.question("drop_order", [row for row, _ in contested], seen, asked)
-        choices = [_Choice("the files are named oldest first", {"in_order": True})]
-        names_files = not any(os.path.isdir(path) for path in feed.batch.paths)
-        as_it_is = f"{later} is the later"
-        yield _Doubt(finding, choices if names_files else [], as_it_is, _few_scopes(sorted(scopes)))
-
-
-def _effect(ledger: _Ledger, rows: list[int]) -> list[tuple[str, int, int]]:
-    """What one drop's rows of an order would add to the output, if that drop won."""
-    if not ledger.plan.allows_line_items:
-        rows = rows[:1] if ledger.plan.params["duplicates"] == "first" else rows[-1:]
-    counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
-    return [
-        (shop, sum(ledger.qtys[row] for row in own), ledger.money(own))
-        for shop, own in sorted(_group_by(ledger.shop_at, counted).items())
-    ]
-
-
-def _rows_sent_again(ledger: _Ledger, groups: Iterable[Sequence[int]]) -> dict[int, int]:
-    """Of rows that are alike, each that a later drop has, with the first."""
-    again: dict[int, int] = {}
-    for first, *others in groups:
-        again |= {row: first for row in others if ledger.file_at(row) != ledger.file_at(first)}
-    return again
-
-
-def _overlap(feed: _Feed) -> Iterator[_Doubt]:
-    if len(feed.drops) < 2:
-        return
-    ledger, plan = feed.ledger, feed.plan
-
-    def figures(row: int) -> tuple[str, int, int]:
-        return ledger.shop_at(row), ledger.qtys[row], ledger.cents[row]
-
-    again: dict[int, int] = {}
-    choices = []
-    for rows in ledger.duplicates if plan.params["duplicates"] == "sum" else ():
-        if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
-            again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
-    if again:
-        choices.append(_Choice("sent again: the last drop that has an order counts", _LAST_DROP))
-
-    without_ids = _rows_without_ids(feed)
-    alike = _group_by(figures, without_ids).values()
-    in_two_drops = [rows for rows in alike if ledger.file_at(rows[0]) != ledger.file_at(rows[-1])]
-    contents = feed.contents_of(row for rows in in_two_drops for row in rows)
-    copies = _rows_sent_again(ledger, _group_by(contents.get, sorted(contents)).values())
-    twins = [] if plan.is_keyed_by_shop else feed.result.twins()
-    for first, twin in twins:  # whose names, as a fill, may be all that differs
-        pairs = zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False)
-        copies |= {new: old for new, old in pairs if len(ledger.counted([old, new])) == 2}
-    if without_ids and copies:
-        fills = plan.for_drop(ledger.file_at(without_ids[0])).params["fill"]
-        options = {"fill": {name: "{cells}" for name in fills if fills[name] == "{row}"}}
-        options |= _LAST_DROP if plan.params["duplicates"] == "sum" else {}
-        choices.append(_Choice("sent again: a row is known by its cells", options))
-
-    again = {
-        row: first
-        for row, first in (again | copies).items()
-        if not feed.allows("overlap", files=[ledger.file_at(row)])
-    }
-    if again:
-        seen = f"this row is also at {ledger.place_of(again[min(again)])}, and both count"
-        finding = feed.question("overlap", list(again), seen, "Was it sent again?")
-        yield _Doubt(finding, choices, "sold again: both count", feed.scope_of(again))
-
-
-_LAST_DROP: dict[str, Any] = {"duplicates": "last-drop"}
-
-
-def _rows_without_ids(feed: _Feed) -> list[int]:
-    """The counted ones whose ids come from the fill {row}, and so can match no other."""
-    rows = []
-    for part in feed.parts:
-        if feed.plan.for_drop(part.rows.file).fills_with("{row}"):
-            places = zip(part.span, part.rows.ids.unpack(), strict=True)
-            rows += [row for row, order_id in places if f"{part.rows.file}:" in order_id]
-    return feed.ledger.counted(rows)
-
-
-def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-
-    def identity(row: int) -> tuple[str, str]:
-        return _IdIndex.stem(ledger.id_at(row)), ledger.key_at(row)
-
-    respelt = {}
-    for rows in ledger.like_ids:
-        for first, *others in _group_by(identity, sorted(rows)).values():
-            for row in others:
-                is_elsewhere = ledger.file_at(row) != ledger.file_at(first)
-                if is_elsewhere and ledger.id_at(row) != ledger.id_at(first):
-                    respelt[row] = first
-    if respelt:
-        row = min(respelt)
-        seen = (
-            f"the id {_quote(ledger.id_at(row))} is {_quote(ledger.id_at(respelt[row]))} at "
-            f"{ledger.place_of(respelt[row])}, as after a spreadsheet has saved it"
-        )
-        column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
-        finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
-        stem = _letting(column, r'find("^0*(.+?)(?:\.0+)?$", @@)')
-        choices = [_Choice("one order", stem)]
-        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), may_lapse=True)
-
-
-def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, plan = feed.ledger, feed.plan
-    if not plan.allows_line_items:
-        return
-    orders = [
-        rows
-        for rows in map(ledger.counted, feed.orders_with_several_rows(in_one_drop=True))
-        if rows[1:]
-    ]
-    for column in plan.addends if orders else ():
-        addend = feed.addend(column)
-        copying = []
-        others = 0
-        for rows in orders:
-            figures = {addend[part][at] for part, at in map(ledger.locate, rows)}
-            if len(figures) > 1:
-                others += 1
-            elif figures != {0}:  # as with free shipping, which shows nothing either way
-                copying.append(rows)
-            if 10 * others > len(orders):
-                break
-        total = len(copying) + others
-        if total >= _MIN_ORDERS_FOR_PATTERN and 10 * others <= total:
-            seen = (
-                f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
-                "that have it and several rows"
-            )
-            later = [row for rows in copying for row in rows[1:]]
-            finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
-            choices = [_Choice("the order's, once", _letting(column, "@@ if first() else 0"))]
-            yield _Doubt(finding, choices, "each row's own", [column])
-
-
-def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
-    """first() knows only its own drop."""
-    ledger = feed.ledger
-    again: dict[int, int] = {}
-    for rows in ledger.same_ids if feed.plan.amount.uses_first else ():
-        # Under a --key, a later drop may replace the first row and leave the others.
-        own = ledger.counted(rows)
-        own += [row for row in rows if feed.plan.keys and own and row > own[-1]]
-        own = [row for row in own if ledger.file_at(row) in feed.drops]
-        again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
-    if again:
-        row = min(again)
-        seen = (
-            f"order {_quote(ledger.id_at(row))} is also at {ledger.place_of(again[row])}, and "
-            "first() is true once in each drop"
-        )
-        finding = feed.question("repeated_total", list(again), seen, "Is that meant?")
-        yield _Doubt(finding, [], "once in each drop", ["first()"])
-
-
-def _partly_excluded(feed: _Feed) -> Iterator[_Doubt]:
-    """Exports often give an order's status on its first line only."""
-    ledger = feed.ledger
-    for match in feed.plan.cell_matches if feed.plan.allows_line_items else ():
-        values = feed.values_of(match.column)
-        if "" not in values:
-            continue
-        named = {_fold(value) for value in match.values}
-        fates = {
-            value: _EXCLUDED if (value in named) == match.excludes else _COUNTED for value in values
-        }
-        by_value = feed.rows_by_value(match.column, values)
-        blank = {row for row in by_value[""] if ledger.fates[row] == fates[""]}
-        opposed = {
-            row
-            for value, rows in by_value.items()
-            for row in rows
-            if ledger.fates[row] == fates[value] != fates[""]
-        }
-        split = [rows for rows in feed.orders_with_several_rows() if not opposed.isdisjoint(rows)]
-        rows = [row for order in split for row in order if row in blank]
-        if rows:
-            seen = (
-                f"order {_quote(ledger.id_at(min(rows)))} is excluded only in part, since "
-                f"{match.column} is blank in some of its rows"
-            )
-            asked = "What does a blank mean?"
-            finding = feed.question("partly_excluded", rows, seen, asked, match.column)
-            filling = _Choice("as in the order's first row", {"fill": {match.column: "{order}"}})
-            choices = [] if feed.plan.fill_of(match.column) else [filling]
-            yield _Doubt(finding, choices, "no value", [match.column])
-
-
-# ---- Which rows are sales ------------------------------------------------------------------------
-
-
-def _below_min_qty(feed: _Feed) -> Iterator[_Doubt]:
-    if feed.is_given("min_qty"):
-        return
-    ledger = feed.ledger
-    rows = []
-    for part in feed.parts:
-        if part.clues.is_export or _has_negatives(part.rows.qtys):
-            for row in feed.with_fate(_BELOW_MIN_QTY, [part]):
-                if ledger.cents[row] and (part.clues.is_export or ledger.qtys[row] < 0):
-                    rows.append(row)
-    if rows:
-        seen = (
-            f"order {_quote(ledger.id_at(rows[0]))} has money, and a qty of {ledger.qtys[rows[0]]}"
-        )
-        asked = "Do rows with a qty below 1 count?"
-        finding = feed.question("below_min_qty", rows, seen, asked, feed.plan.roles.get("qty"))
-        choices = [
-            _Choice("yes, as returns or charges", {"min_qty": None}),
-            _Choice("no", {"min_qty": 1}),
-        ]
-        yield _Doubt(finding, choices)
-
-
-def _has_negatives(numbers: Sequence[int]) -> bool:
-    return not isinstance(numbers, bytes) and min(numbers, default=0) < 0
-
-
-def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> dict[str, list[int]]:
-    """The counted ones, by their value: payouts with negative money, and others with positive."""
-    ledger = feed.ledger
-    values = feed.values_of(column, parts)
-    sayings = {key: _what_it_says(column, value) for key, value in values.items()}
-    rows_by_value = feed.rows_by_value(column, [key for key in values if sayings[key]], parts)
-    found = {}
-    for key, rows in rows_by_value.items():
-        sign = -1 if cast(_Saying, sayings[key]).kind == "payout" else 1
-        found[values[key]] = [row for row in ledger.counted(rows) if ledger.cents[row] * sign > 0]
-    return {value: rows for value, rows in found.items() if rows}
-
-
-def _columns_of_labels(feed: _Feed) -> list[str]:
-    """The unused ones that have few values in all drops together, and those of --exclude."""
-    labels: dict[str, set[str]] = defaultdict(set)
-    crowded = {_column_key(name) for part in feed.parts for name in part.clues.crowded}
-    names: dict[str, str] = {}
-    for part in feed.parts:
-        for name, values in part.clues.labels.items():
-            labels[_column_key(name)] |= values
-            names.setdefault(_column_key(name), name)
-    few = [
-        key for key in labels if key not in crowded and len(labels[key]) <= _MAX_LABELS_IN_COLUMN
-    ]
-    columns = {key: names[key] for key in few}
-    for name in feed.plan.params["exclude"]:
-        if not _same_column(name, feed.plan.roles.values()):
-            columns[_column_key(name)] = name
-    return [name for name in columns.values() if not feed.is_settled(name)]
-
-
-def _as_shown(column: str, value: str) -> str:
-    """Of a free text, only the word that raised the question."""
-    return cast(_Saying, _what_it_says(column, value)).word if _is_free_text(value) else value
-
-
-def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, plan = feed.ledger, feed.plan
-    for column in _columns_of_labels(feed):
-        is_excluding = _same_column(column, plan.params["exclude"])
-        plain = [] if is_excluding else [part for part in feed.parts if not part.clues.is_export]
-        for value, rows in _rows_that_say_no_sale(feed, column, plain).items():
-            seen = (
-                f"rows whose {column} says {_quote(_as_shown(column, value))} count like any other"
-            )
-            yield _Doubt(ledger.finding("not_revenue", "note", rows, seen, column))
-
-        found = _rows_that_say_no_sale(feed, column, feed.parts if is_excluding else feed.exports)
-        scopes = {value: f"{column}={_as_shown(column, value)}" for value in found}
-        values = [one for one in found if not feed.allows("not_revenue", scopes[one])] or list(
-            found
-        )
-        if values:
-            sums = [
-                f"{_quote(_as_shown(column, one))} {plan.money(ledger.money(found[one]))}"
-                for one in values
-            ]
-            seen = f"in counted rows, {column} says {', '.join(sums)}"
-            rows = [row for value in values for row in found[value]]
-            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
-            choices = _ways_with_no_sales(column, values, plan)
-            yield _Doubt(finding, choices, "yes", _distinct(scopes[value] for value in values))
-
-
-def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Choice]:
-    name = _in_formula(column)
-
-    def test_for(texts: list[str]) -> str:
-        tests = []
-        for text in texts:
-            if _is_free_text(text):
-                tests.append(f'find("{_as_shown(column, text).replace(" ", ".?")}", {name})')
-            else:
-                tests.append(f"{name} == '{text}'" if '"' in text else f'{name} == "{text}"')
-        return " or ".join(_distinct(tests))
-
-    def leaving_out(texts: list[str]) -> dict[str, Any]:
-        if "=" in column or any(_is_free_text(text) for text in texts):
-            return {"where": [f"not ({test_for(texts)})"]}
-        return {"exclude": {column: texts}}
-
-    choices = [_Choice("no, leave them out", leaving_out(values))]
-    refunds = [one for one in values if cast(_Saying, _what_it_says(column, one)).kind == "refund"]
-    others = [one for one in values if one not in refunds]
-    turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
-    if refunds and others:
-        allowing = {"allow": [f"not_revenue:{column}={_as_shown(column, one)}" for one in refunds]}
-        choices.append(
-            _Choice("no, and the refunds are money paid back", turning | leaving_out(others))
-        )
-        choices.append(
-            _Choice("only those that were refunded later", leaving_out(others) | allowing)
-        )
-    elif refunds:
-        choices.append(_Choice("no, money that was paid back", turning))
-    return choices
-
-
-def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
-    plan = feed.plan
-    if any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed):
-        return
-    names = [name for part in feed.exports for name in part.clues.refunds]
-    for column, *_ in _group_by(_column_key, names).values():
-        figures: dict[int, int] = {}
-        for part, cells in feed.cells_of(column, feed.exports):
-            cents = plan.as_money(cells.unpack()).values
-            figures |= {
-                row: cents[row - part.span.start] for row in feed.with_fate(_COUNTED, [part])
-            }
-        rows = [row for row, cents in figures.items() if cents]
-        if rows and not feed.is_settled(column):
-            total = sum(figures.values())
-            seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
-            finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
-            choices = [_Choice("yes", {"subtract" if total > 0 else "add": [column]})]
-            yield _Doubt(finding, choices, "no", [column])
-
-
-def _returns_with_positive_money(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, roles = feed.ledger, feed.plan.roles
-    parts = [part for part in feed.parts if _has_negatives(part.rows.qtys)]
-    rows = [
-        row for row in feed.with_fate(_COUNTED, parts) if ledger.qtys[row] < 0 < ledger.cents[row]
-    ]
-    if rows:
-        seen = f"order {_quote(ledger.id_at(rows[0]))} has a negative qty and positive money"
-        finding = feed.question("not_revenue", rows, seen, "Is it a sale?", roles["qty"])
-        negative = "abs(@@)" if feed.plan.params["unit_price"] else "-abs(@@)"
-        turning = _letting(
-            roles["amount"], f"{negative} if {_in_formula(roles['qty'])} < 0 else @@"
-        )
-        choices = [_Choice("no, money that was paid back", turning)]
-        yield _Doubt(finding, choices, "yes", [f"{roles['qty']}<0"])
-
-
-def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
-    for match in feed.plan.cell_matches:
-        column = match.column
-        values = feed.values_of(column)
-        others = sorted(values.keys() - {_fold(value) for value in match.values})
-        for value in match.values:
-            if _fold(value) in values or re.search(_LABEL_IN_TEXT, _fold(value)):  # totals are off
-                continue
-            seen = f"no row has {_quote(value)} in {column}"
-            near = _find_near_spelling(_fold(value), others)
-            if not near or (
-                match.excludes and values[near] in _rows_that_say_no_sale(feed, column, feed.parts)
-            ):
-                yield _Doubt(
-                    _finding("no_match", "note", seen, column=column)
-                )  # or it is asked anyway
-                continue
-            rows = feed.rows_by_value(column, [near])[near]
-            seen += f", but {_quote(values[near])} occurs"
-            finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
-            choices = [
-                _Choice("yes", {"exclude" if match.excludes else "only": {column: [values[near]]}})
-            ]
-            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], may_lapse=True)
-
-
-def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    suspects = {part.span[one.at]: one for part in feed.parts for one in part.clues.suspects}
-    for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
-        for row, suspect in _last_row_if_a_sum(feed, parts).items():
-            suspects.setdefault(row, suspect)
-    rows = ledger.counted(sorted(suspects))
-    if not rows:
-        return
-    whys = [f"{ledger.place_of(row)} {suspects[row].why}" for row in rows[:3]]
-    seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
-    asked = "Are they orders?"
-    finding = feed.question("totals_row", rows, seen, asked, feed.plan.money_columns[0])
-    marks = _distinct(suspects[row].mark for row in rows)
-    shops = [mark for mark in marks if mark and _same_column(mark[0], [feed.plan.roles["shop"]])]
-    scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scope_of(rows)
-    options = _leaving_out_totals(feed, {row: suspects[row].mark for row in rows})
-    yield _Doubt(finding, [_Choice("no, totals", options)] if options else [], "yes", scopes)
-
-
-def _leaving_out_totals(feed: _Feed, marks: dict[int, tuple[str, str] | None]) -> dict[str, Any]:
-    """A row with no mark is known by its id and its amount, which tomorrow's rows will not share."""
-    plan = feed.plan
-    excluded: dict[str, list[str]] = defaultdict(list)
-    for column, value in _distinct(filter(None, marks.values())):
-        excluded[column].append(value)
-    order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
-    tests = []
-    for row in [row for row in marks if not marks[row]]:
-        number = plan.money(feed.ledger.cents[row]).replace(",", "")
-        tests.append(f'not ({order_id} == "{feed.ledger.id_at(row)}" and {amount} == {number})')
-    if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
-        return {}
-    return {key: value for key, value in [("exclude", dict(excluded)), ("where", tests)] if value}
-
-
-def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
-    """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
-    last = parts[-1]
-    at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
-    above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
-    if at < 0 or above < _MIN_ROWS_IN_TOTAL or not last.rows.cents[at]:
-        return {}
-    rejected = feed.ledger.parts_by_file[last.rows.file][-1]
-    if rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]:  # a total includes it
-        return {}
-
-    own = last.rows.cents[at]
-    totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
-    for column, cents in last.clues.addends.items():
-        if cents[at] == own:  # the only part of the money that this row has
-            totals.append(sum(sum(part.clues.addends[column]) for part in parts))
-    if 2 * own not in totals:
-        return {}
-    qtys = [zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts]
-    all_qty = sum(qty for qty, fate in chain(*qtys) if fate != _REJECTED)
-    if not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]:  # a plain row is an order
-        return {}
-    # A line's number would leave out another row tomorrow.
-    mark = (
-        None
-        if feed.plan.fills_with("{row}")
-        else (feed.plan.roles["order_id"], last.rows.ids.at(at))
-    )
-    return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
-
-
-# ---- What the money is ---------------------------------------------------------------------------
-
-
-def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, plan = feed.ledger, feed.plan
-    column = plan.money_columns[0]
-    words = _words_of(column)
-    if feed.is_given("unit_price") or any(plan.is_qty(name) for name in plan.amount.summed):
-        return
-    if not re.search(_PRICE_NAME, words) or re.search(_TOTAL_NAME, words):
-        return
-    rows = [row for part in feed.exports for row in part.span if ledger.qtys[row] != 1]
-    rows = [row for row in rows if ledger.cents[row] and ledger.fates[row] != _REJECTED]
-    if rows:
-        seen = f"the amount is called {column}, and here the qty is {ledger.qtys[rows[0]]:,}"
-        finding = feed.question("unit_price", rows, seen, "What is it the price of?", column)
-        choices = [
-            _Choice("one unit", {"unit_price": True}),
-            _Choice("the whole row", {"unit_price": False}),
-        ]
-        yield _Doubt(finding, choices, may_lapse=True)
-
-
-def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
-    for column in feed.plan.params["subtract"]:
-        addend = feed.addend(column)
-        if feed.plan.computes(column) or any(_has_negatives(cents) for cents in addend.values()):
-            continue
-        rows = [row for part in feed.parts for row in compress(part.span, addend[part.rows])]
-        rows = feed.ledger.counted(rows)
-        if rows:
-            seen = f"{column} has negative values and no positive one, so subtracting it adds"
-            finding = feed.question("double_negative", rows, seen, "Is that meant?", column)
-            choices = [_Choice("no, it is to be taken off", _letting(column, "-@@"))]
-            yield _Doubt(finding, choices, "yes", [column])
-
-
-def _currency_columns(parts: list[_Stretch]) -> list[str]:
-    names = [name for part in parts for name in part.clues.currencies]
-    return [first for first, *_ in _group_by(_column_key, names).values()]
-
-
-def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    for column in _currency_columns(feed.parts):
-        values = feed.values_of(column)
-        values.pop("", None)
-        plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
-        is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
-        is_chosen = all(_same_column(column, plan.params["only"]) for plan in plans)
-        if len(values) < 2 or is_converted or is_chosen:
-            continue
-        groups = feed.rows_by_value(column, values).items()
-        counted = {values[key]: ledger.counted(rows) for key, rows in groups}
-        names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
-        if len({_currency_code(name) for name in names}) > 1:
-            sums = [
-                f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names
-            ]
-            seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
-            rarer = [row for name in names[1:] for row in counted[name]]
-            finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
-            choices = [_Choice(f"only {name}", {"only": {column: [name]}}) for name in names]
-            scopes = [f"{column}={name}" for name in names]
-            yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
-
-
-def _currencies_of_columns(feed: _Feed) -> Iterator[_Doubt]:
-    """Each drop, or each column of money, may have one currency under a heading of its own."""
-    firsts: dict[str, tuple[str, str]] = {}  # by currency: a drop, and its column
-    for part in feed.parts:
-        formats = [name for name in part.clues.currencies if name.endswith("(currency)")]
-        others = [name for name in part.clues.currencies if name not in formats]
-        for column in others if len(others) == 1 and len(formats) < 2 else formats:
-            cells = part.clues.cells[column]
-            counted = (row for row in part.span if feed.ledger.fates[row] == _COUNTED)
-            currency = next(
-                filter(str.strip, (cells.at(row - part.span.start) for row in counted)), ""
-            )
-            if currency:
-                firsts.setdefault(_currency_code(currency), (part.rows.file, column))
-    if len({_column_key(column) for _, column in firsts.values()}) > 1:
-        places = [f"{name} in {column} of {file}" for name, (file, column) in firsts.items()]
-        cause = f"counted rows have several currencies: {', '.join(places[:20])}. Is that meant?"
-        finding = _finding("mixed_currency", "stop", cause)
-        yield _Doubt(finding, [], "yes, they count as one money", sorted(firsts))
-
-
-def _unit(feed: _Feed) -> Iterator[_Doubt]:
-    plan = feed.plan
-    why = None if feed.is_given("decimals") else _why_no_cents(feed)
-    rows = feed.with_fate(_COUNTED) if why else []
-    amounts = {feed.ledger.cents[row] for row in rows}
-    if any(amounts) and not any(cents % 10 ** plan.params["decimals"] for cents in amounts):
-        seen = f"{why}, and all amounts are whole"
-        finding = feed.question("unit", rows, seen, "What is 1 in the file?", plan.money_columns[0])
-        choices = [
-            _Choice("1 in amount_cents", {"decimals": 0}),
-            _Choice("100 in amount_cents", {"decimals": 2}),
-        ]
-        yield _Doubt(finding, choices)
-
-
-def _why_no_cents(feed: _Feed) -> str | None:
-    plan = feed.plan
-    column = plan.money_columns[0]
-    field = _amount_field(plan)
-    currencies = [field.get("unit", "")] if field else []
-    if feed.exports:
-        if re.search(_CENTS_NAME, _words_of(column)) and not plan.computes(plan.roles["amount"]):
-            return f"the amount is called {column}"
-        currencies += [_words_of(column), plan.params["currency_sign"] or ""]
-    for name in _currency_columns(feed.exports):
-        values = feed.values_of(name, feed.exports)
-        if any(re.search(_WHOLE_CURRENCY, value) for value in values):
-            groups = feed.rows_by_value(name, values, feed.exports).items()
-            currencies += [values[key] for key, rows in groups if feed.ledger.counted(rows)]
-    for currency in currencies:
-        match = re.search(_WHOLE_CURRENCY, currency)
-        if match:
-            return f"{match[0].upper()} has no minor unit"
-    return None
-
-
-def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
-    marked = [part for part in feed.parts if part.clues.has_decimal_marks]
-    files = {part.rows.file for part in marked}
-    unmarked = [part for part in feed.parts if part.rows.file not in files]
-    usual = _median_size(marked) if unmarked else 0
-    for file, parts in _group_by(lambda part: part.rows.file, unmarked if usual else []).items():
-        plan = feed.plan.for_drop(file)
-        size = _median_size(parts)
-        is_settled = "decimals" in plan.own_keys or feed.allows("unit", feed.hash_of(file), [file])
-        if 40 * usual <= size <= 300 * usual and not is_settled:
-            seen = (
-                f"its amounts have no decimal marks and a median of {plan.money(size)}, against "
-                f"{plan.money(usual)} in the other drops"
-            )
-            asked = "Are they in cents? If so, give this drop a [[source]] with decimals = 0"
-            rows = [row for part in parts for row in part.span]
-            finding = feed.question("unit", rows, seen, asked, plan.money_columns[0])
-            yield _Doubt(finding, [], "no", [feed.hash_of(file)])
-
-
-def _median_size(parts: list[_Stretch]) -> int:
-    """Of a sample of the amounts that are not 0."""
-    samples = (part.rows.cents[:: 1 + len(part.span) // 200] for part in parts)
-    sizes = sorted(abs(cents) for sample in samples for cents in sample if cents)
-    return sizes[len(sizes) // 2] if sizes else 0
-
-
-# ---- Which day a row is on -----------------------------------------------------------------------
-
-
-def _zones(feed: _Feed) -> Iterator[_Doubt]:
-    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
-    known = sorted(offset for offset in offsets if offset is not None)
-    column = feed.plan.roles.get("date")
-    if known and known[-1] - known[0] > 60 and not feed.is_given("timezone"):
-        zones = [_offset_text(minutes) for minutes in known]
-        cause = f"the times have the offsets {', '.join(zones)}. Whose days count?"
-        choices = [_Choice(f"those at {zone}", {"timezone": zone}) for zone in zones]
-        finding = _finding("mixed_zones", "stop", cause, column=column)
-        ends = choices if len(choices) < _MAX_ANSWERS else choices[:3] + choices[-2:]
-        yield _Doubt(finding, ends, "each time's own, as written", zones, may_lapse=True)
-
-
-def _unused_zone(feed: _Feed) -> Iterator[_Doubt]:
-    params = feed.plan.params
-    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
-    if offsets != {None} or not params["timezone"] or not params["period"]:
-        return
-    first, last = (_day_number(day) for day in params["period"])
-    days = {day for part in feed.parts for day in part.clues.days}
-    if days & {first - 1, first, last, last + 1}:  # no zone moves another across an end
-        cause = (
-            f"no time has an offset, so --timezone {params['timezone']} moves none. "
-            "In which zone are they written? --source-timezone takes any"
-        )
-        zones = _distinct([params["timezone"], "UTC"])
-        choices = [_Choice(zone, {"source_timezone": zone}) for zone in zones]
-        column = feed.plan.roles["date"]
-        yield _Doubt(_finding("timezone_unused", "stop", cause, column=column), choices)
-
-
-def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
-    params = feed.plan.params
-    if params["period"]:
-        first, last = (_day_number(day) for day in params["period"])
-        today = _parse_day(_now(), _Calendar(zone=params["timezone"]))
-        days = {day for part in feed.parts for day in part.clues.days}
-        gaps = _gaps_between(days, first, min(last, today))
-        if gaps:
-            cause = f"no row falls on {_describe_gaps(gaps)}"
-            yield _Doubt(_finding("empty_days", "note", cause, column=feed.plan.roles["date"]))
-
-
-# ---- Whether all of it was read ------------------------------------------------------------------
-
-
-def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
-    found = {}
-    for name, path in feed.batch.unread.items():
-        patterns = _patterns_for_orders_in(name, path, feed.batch)
-        if patterns:
-            found[name] = patterns
-    names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
-    if not names:
-        return
-    cause = f"{_quote_list(names)} may hold orders, and would not be read. Is that meant?"
-    finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
-    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
-    globs = _distinct([*usual, *(glob for name in names for glob in found[name])])
-    paths = [feed.batch.unread[name] for name in names]
-    can_be_taken = all(os.path.isfile(path) or _classify(path) == "folder" for path in paths)
-    choices = [_Choice("no, they are drops too", {"glob": globs})] if can_be_taken else []
-    if len(names) > 3 and usual:
-        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=can_be_taken)
-    else:
-        yield _Doubt(finding, choices, "yes", names, may_lapse=can_be_taken)
-
-
-def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
-    rounded = _group_by(itemgetter("file"), _collisions_of_rounded_ids(feed))
-    for file, drop in feed.drops.items():
-        signs = [*drop.damage, *rounded.get(file, [])]
-        if signs:
-            seen = "; ".join(sign["message"] for sign in signs[:5])
-            message = f"{seen}. Is the file sound as it is read? If not, have it exported again"
-            yield _Doubt(signs[0] | {"message": message}, [], "yes", [feed.hash_of(file)])
-
-
-def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
-    ledger = feed.ledger
-    rounded = {part.span[at] for part in feed.parts for at in part.clues.rounded_ids}
-    groups = ledger.duplicates if rounded else []
-    colliding = [row for rows in groups for row in rows if row in rounded]
-    for rows in _group_by(ledger.file_at, sorted(colliding)).values():
-        seen = f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
-        yield ledger.finding("damaged_rows", "stop", rows, seen, feed.plan.roles["order_id"])
-
-
-# ---- Whether a sum of kept runs is whole ---------------------------------------------------------
-
-
-def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
-    kept = feed.batch.kept
-    for night, lacking in kept.refused.items():
-        cause = (
-            f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
-            f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(kept.withdrawn)}` "
-            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop. "
-            "Is it to be left out?"
-        )
-        yield _Doubt(_finding("refused_night", "stop", cause), [], "yes", [night.run_id])
-
-
-def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
-    gone = feed.batch.kept.gone
-    if gone:
-        cause = "; ".join(list(gone.values())[:5]) + (
-            f" ({len(gone):,} such runs)" if len(gone) > 5 else ""
-        )
-        finding = _finding("run_gone", "stop", f"{cause}. Is the total to go without?")
-        yield _Doubt(finding, [], "yes", _few_scopes(list(gone)))
-
-
-def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
-    for key in ("decimals", "duplicates"):
-        nights = feed.batch.kept.nights_by_value(key)
-        if len(nights) < 2 or key in feed.batch.options.given:
-            continue
-        flag = _flag_name(key)
-        uses = [f"{flag} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
-        cause = f"the nights were summed in different ways: {'; '.join(uses)}. Which holds for all?"
-        choices = [_Choice(f"as on {days[-1]}", {key: value}) for value, days in nights.items()]
-        finding = _finding("read_otherwise", "stop", cause)
-        if key == "duplicates":
-            yield _Doubt(finding, choices, may_lapse=True)
-        else:
-            scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
-            yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
-
-
-def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
-    """A --key that only some nights had may have told two of their orders apart."""
-    keys = feed.plan.params["key"]
-    nights = feed.batch.kept.nights_by_value("key")
-    lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
-    if lost and "key" not in feed.batch.options.given:
-        flags = _quote_command(*_spell("key", lost))
-        cause = f"some nights had {flags}, and the newest has not. Does it hold for all?"
-        finding = _finding("read_otherwise", "stop", cause)
-        scopes = [f"key={column}" for column in lost]
-        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, may_lapse=True)
-
-
-class _Versions:
-    """Kept drops of one name are taken for different nights. But one may replace another."""
-
-    def __init__(self, feed: _Feed) -> None:
-        self.feed = feed
-        self.ledger = feed.ledger
-        self.kept = feed.batch.kept_by_name
-
-    def doubts(self) -> Iterator[_Doubt]:
-        resent = dict(self._find_resent())
-        returned = {new: old for old, new in resent.items() if self._came_back(new, old)}
-        contested = self._find_contested()
-        for earlier, later in contested:
-            if self._came_back(later, earlier):
-                returned[later] = earlier
-        yield from self._ask_which_holds("resent", resent, "has most of the orders of")
-        seen = "was kept before, and has come back after it was replaced by"
-        yield from self._ask_which_holds("came_back", returned, seen)
-        yield from self._ask_about_order(contested)
-
-    def _came_back(self, file: str, after: str) -> bool:
-        """Whether a version that counts as the later one was first kept before the other."""
-        is_version = self.kept[file].name == self.kept[after].name
-        return is_version and self.kept[file].place < self.kept[after].place
-
-    def _orders_in(self, rows: _Rows) -> Iterable[Any]:
-        if self.feed.plan.for_drop(rows.file).fills_with("{row}"):
-            return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
-        columns: list[Iterable[Any]] = [
-            rows.ids.unpack(),
-            rows.keys.unpack() if rows.keys else repeat(""),
-        ]
-        if self.feed.plan.params["duplicates"] == "sum":  # a night of fees is no resend
-            columns.append(cents < 0 for cents in rows.cents)
-        return zip(*columns, strict=False)
-
-    def _marks(self, file: str) -> list[Any]:
-        """Equal for equal orders, and quicker to get."""
-        has_ids = not self.feed.plan.for_drop(file).fills_with("{row}")
-        return self.ledger.join(attrgetter("id_hashes") if has_ids else self._orders_in, file)
-
-    def _find_resent(self) -> Iterator[tuple[str, str]]:
-        """Each version that matters, with the first later one that has most of its orders."""
-        ledger = self.ledger
-        by_name = _group_by(lambda file: self.kept[file].name, self.kept)
-        for versions in [files for files in by_name.values() if len(files) > 1]:
-            # A sample of each version spares most pairs the comparison.
-            samples = {
-                file: set(self._marks(file)[:: 1 + len(ledger.spans[file]) // 200])
-                for file in versions
-            }
-            sampled = set(chain(*samples.values()))
-            present = {file: sampled.intersection(self._marks(file)) for file in versions}
-            for place, old in enumerate(versions, 1):
-                likely = (
-                    new
-                    for new in versions[place:]
-                    if 3 * len(samples[old] & present[new]) > len(samples[old])
-                )
-                still_counts = ledger.by_fate(old)["counted"]["rows"]
-                for new in (new for new in likely if still_counts or self._came_back(new, old)):
-                    orders = set(ledger.join(self._orders_in, old))
-                    if 2 * len(orders.intersection(ledger.join(self._orders_in, new))) > len(
-                        orders
-                    ):
-                        yield old, new
-                        break
-
-    def _find_contested(self) -> list[tuple[str, str]]:
-        """The pairs of kept drops whose order decides what some order adds."""
-        ledger = self.ledger
-        in_doubt = {
-            (earlier, later)
-            for earlier, later in _pairs_of_rivals(ledger)
-            if earlier != later and earlier in self.kept and later in self.kept
-            if self._came_back(later, earlier) or not self._is_order_logged(earlier, later)
-        }
-        return _distinct(pair for _, pair in _contested_orders(ledger, in_doubt))
-
-    def _is_order_logged(self, earlier: str, later: str) -> bool:
-        one, other = self.kept[earlier].night, self.kept[later].night
-        if one is other:
-            return True
-        is_a_tie = one.kept_at == other.kept_at and not (one.source and other.source)
-        return one.store.is_log_whole and other.store.is_log_whole and not is_a_tie
-
-    def _ask_which_holds(self, kind: str, others: dict[str, str], seen: str) -> Iterator[_Doubt]:
-        """`others` has each version that may not belong, with the one that would stand for it."""
-        feed, ledger = self.feed, self.ledger
-        if not others:
-            return
-        rest = _Ledger(feed.plan, [rows for rows in ledger.parts if rows.file not in others])
-        if rest.totals == ledger.totals:
-            return
-        doubtful, other = next(iter(others.items()))
-        subject, target = (other, doubtful) if kind == "resent" else (doubtful, other)
-        lines = [f"`{feed.hash_of(one)} replaced by {feed.hash_of(others[one])}`" for one in others]
-        cause = (
-            f"{seen} {target} ({_plural(len(others), 'such version')}). The total would be "
-            f"{feed.plan.money(rest.total())} with these lines in {_WITHDRAWN}: "
-            f"{', '.join(lines[:100])}. Do all versions count?"
-        )
-        rows = ledger.counted(row for file in others for row in ledger.spans[file])
-        finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
-        is_summed = kind == "resent" and feed.plan.params["duplicates"] == "sum"
-        choices = (
-            [_Choice("yes, but of each order only the last version", _LAST_DROP)]
-            if is_summed
-            else []
-        )
-        yield _Doubt(finding, choices, "yes", _few_scopes([feed.hash_of(file) for file in others]))
-
-    def _ask_about_order(self, contested: list[tuple[str, str]]) -> Iterator[_Doubt]:
-        unlogged = [pair for pair in contested if not self._is_order_logged(*pair)]
-        if unlogged:
-            earlier, later = unlogged[0]
-            cause = (
-                f"differs from {earlier} in an order, and the log, which is gone or torn, does not "
-                "say which was kept later. Do the times in their manifests hold?"
-            )
-            scopes = _few_scopes(_distinct(self.feed.hash_of(later) for _, later in unlogged))
-            yield _Doubt(_finding("unknown_sequence", "stop", cause, later), [], "yes", scopes)
-
-
-def _kept_versions(feed: _Feed) -> Iterator[_Doubt]:
-    if feed.batch.kept.nights:
-        yield from _Versions(feed).doubts()
-
-
-# Each doubt, in the order of asking, and whether it looks at a whole run or at each source.
-_DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"]]] = [
-    (_refused_nights, "run"),
-    (_runs_gone, "run"),
-    (_other_readings, "run"),
-    (_other_keys, "run"),
-    (_kept_versions, "run"),
-    (_unread_files, "run"),
-    (_damaged_rows, "source"),
-    (_totals_rows, "source"),
-    (_repeated_ids, "run"),
-    (_ids_of_two_sources, "run"),
-    (_drop_order, "run"),
-    (_overlap, "run"),
-    (_similar_ids, "run"),
-    (_repeated_totals, "source"),
-    (_firsts_in_two_drops, "source"),
-    (_partly_excluded, "source"),
-    (_below_min_qty, "source"),
-    (_not_revenue, "source"),
-    (_refunds_in_a_column, "source"),
-    (_returns_with_positive_money, "source"),
-    (_misspelt_values, "source"),
-    (_unit_price, "source"),
-    (_double_negatives, "source"),
-    (_mixed_currencies, "run"),
-    (_currencies_of_columns, "run"),
-    (_unit, "source"),
-    (_drops_in_cents, "run"),
-    (_zones, "run"),
-    (_unused_zone, "source"),
-    (_empty_days, "run"),
-]
-
-
-# ==== 14. Reconciliation ==========================================================================
+# ==== 13. Reconciliation ==========================================================================
 #
 # Our total is not accounting's. In come our ledger and their files. Out goes a bridge: steps, each
 # with a cause and its orders, that add up to the difference exactly.
@@ -9934,6 +8529,1425 @@ def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tup
         if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
             yield "rate", f"{formula} × {_money(percent, 2)}"
             return
+
+
+# ==== 14. Questions ===============================================================================
+#
+# Every row may be readable and the total still wrong, since only the user knows what a file means.
+# In comes a result. Out go questions, each with what was seen and the total under each answer.
+#
+#     A 10.00, A 25.00   ->   another item?  --duplicates sum   35.00
+#                             a correction?  --duplicates last  25.00
+#
+# A function in `_DOUBTS` names some rows, a sentence, and the options of each answer. `_Inquiry`
+# does the rest: it passes over what is allowed, and prices each answer by a build with its options.
+
+_MAX_ANSWERS = 6
+
+
+class _Choice(NamedTuple):
+    """An answer that is yet to be priced."""
+
+    meaning: str
+    options: dict[str, Any]  # to be added to the run's
+
+
+class _Doubt(NamedTuple):
+    """A question that is yet to be priced, or a mere note."""
+
+    finding: Finding
+    choices: Sequence[_Choice] = ()
+    as_it_is: str = ""  # the meaning of the default reading, where no option says it
+    scopes: Sequence[str] = ()  # the narrow forms of --allow that together say it
+    may_lapse: bool = False  # the choices are all the readings, so if they agree there is no doubt
+
+
+class _Inquiry:
+    """Asks the questions of one run."""
+
+    def __init__(self, result: _Result, batch: _Batch, jobs: int | None = None) -> None:
+        self.result = result
+        self.batch = batch
+        self.options = batch.options
+        self.jobs = jobs
+
+    def findings(self, severity: _Severity = "stop") -> list[Finding]:
+        if self.result.errors:  # a question would judge by a part of the rows
+            return []
+        notes = []
+        doubts = []
+        for feed, doubt in self._find_doubts():
+            finding = doubt.finding
+            scopes: Sequence[str | None] = doubt.scopes or [None]
+            if finding["severity"] == "note":
+                notes.append(finding)
+            elif all(feed.allows(finding["kind"], scope) for scope in scopes):
+                message = f"{finding['message'].rpartition('. ')[0]}; --allow settles it"
+                notes.append(finding | {"severity": "note", "message": message})
+            else:
+                doubts.append((feed, doubt))
+        questions = [question | {"severity": severity} for question in self._ask(doubts)]
+        return notes + questions
+
+    def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
+        result, batch = self.result, self.batch
+        whole = _Feed(result, batch, result.drops, result.plan)
+
+        def treatment(drop: _Drop) -> object:
+            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
+
+        sources = [
+            _Feed(result, batch, drops, result.plan.for_drop(drops[0].name))
+            for drops in _group_by(treatment, result.drops).values()
+        ]
+        for find, scope in _DOUBTS:
+            for feed in sources if scope == "source" else [whole]:
+                for doubt in find(feed):
+                    yield feed, doubt
+
+    def _ask(self, doubts: list[tuple[_Feed, _Doubt]]) -> Iterator[Finding]:
+        """All answers are priced in one go, so that the drops are read only once more."""
+        offers = [self._offers(feed, doubt) for feed, doubt in doubts]
+        variants = [offer.variant for own in offers for offer in own]
+        outcomes = self.result.under_each(variants, self.jobs)
+        for (feed, doubt), own in zip(doubts, offers, strict=True):
+            answers = []
+            message = doubt.finding["message"]
+            changes_nothing = doubt.may_lapse and len(own) == len(doubt.choices)
+            for offer, outcome in zip(own, outcomes, strict=False):
+                changes_nothing = changes_nothing and self._is_the_same(outcome)
+                if feed.spares_others(outcome):
+                    answers.append(offer.answer(outcome.ledger.total()))
+                elif len(feed.drops) < len(self.result.drops):
+                    message += offer.as_advice_for_one_source()
+            if changes_nothing:
+                continue
+            if doubt.as_it_is:
+                answers[_MAX_ANSWERS - 1 :] = [self._allowing(doubt)]
+            question = doubt.finding | {"message": message}
+            decimals = self.result.plan.params["decimals"]
+            yield question | {"answers": answers, "decimals": decimals} if answers else question
+
+    def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
+        offers = []
+        for choice in doubt.choices:
+            sources = [drop.source for drop in self.result.drops]
+            try:
+                words, options = self.options.with_answer(choice.options, feed.plan.params)
+                if choice.options.keys() & {"glob", "in_order"}:
+                    sources = self.batch.under(options).sources
+                offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
+            except LineageError:  # the run could not even start with it
+                continue
+        return offers
+
+    def _is_the_same(self, other: _Result) -> bool:
+        if other.errors or other.ledger.total() != self.result.ledger.total():
+            return False
+        return other.ledger.totals == self.result.ledger.totals
+
+    def _allowing(self, doubt: _Doubt) -> _Answer:
+        allowed = [f"{doubt.finding['kind']}:{scope}" for scope in doubt.scopes]
+        words, _ = self.options.with_answer({"allow": allowed}, {})
+        total = self.result.ledger.total()
+        return _Answer(meaning=doubt.as_it_is, arguments=words, amount_cents=total)
+
+
+class _Offer(NamedTuple):
+    """A choice, with the words that say it and what they make of the run."""
+
+    choice: _Choice
+    words: list[str]
+    variant: _Variant
+
+    def answer(self, cents: int) -> _Answer:
+        return _Answer(meaning=self.choice.meaning, arguments=self.words, amount_cents=cents)
+
+    def as_advice_for_one_source(self) -> str:
+        words = [word for key, value in self.choice.options.items() for word in _spell(key, value)]
+        return (
+            f" For {self.choice.meaning}, give {_quote_command(*words)} to these drops alone, "
+            "in their [[source]] or on their night."
+        )
+
+
+class _Stretch(NamedTuple):
+    """A part of a drop, with its clues, and where its rows are in the ledger."""
+
+    span: range
+    rows: _Rows
+    clues: _Clues
+
+
+class _Feed:
+    """Drops that a doubt looks at together: all of a run, or those that are read alike."""
+
+    def __init__(self, result: _Result, batch: _Batch, drops: list[_Drop], plan: _Plan) -> None:
+        self.result = result
+        self.ledger = ledger = result.ledger
+        self.batch = batch
+        self.plan = plan
+        self.drops = {drop.name: drop for drop in drops}
+        self.parts = [
+            _Stretch(range(start, start + len(rows.lines)), rows, rows.clues)
+            for start, rows in zip(ledger.starts, ledger.parts, strict=False)
+            if rows.clues and rows.file in self.drops
+        ]
+        self.exports = [part for part in self.parts if part.clues.is_export]
+
+    # ---- What the user has said
+
+    def is_given(self, key: str) -> bool:
+        return key in self.batch.given or key in self.plan.own_keys
+
+    def allows(self, kind: str, scope: str | None = None, files: Iterable[str] = ()) -> bool:
+        """Now, or on the nights of these drops, which by default are all of the feed's."""
+        if _allows(self.batch.options.allowed, kind, scope):
+            return True
+        nights = [self.batch.allowed_for(file) for file in files or self.drops]
+        return all(_allows(allowed, kind, scope) for allowed in nights)
+
+    def is_settled(self, column: str) -> bool:
+        """Whether --only, --where or --let uses it."""
+        plan = self.plan
+        terms = [*plan.made.values(), *(one.leaves_out for one in plan.filters if one.spares)]
+        used = [*plan.params["only"], *plan.made, *(name for one in terms for name in one.columns)]
+        return bool(_same_column(column, used))
+
+    def spares_others(self, outcome: _Result) -> bool:
+        """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
+        if outcome.errors or len(self.drops) == len(self.result.drops):
+            return not outcome.errors
+        pairs = zip(self.ledger.parts, outcome.ledger.parts, strict=False)
+        others = [(old, new) for old, new in pairs if old.file not in self.drops]
+        return all(old.cents == new.cents and old.fates == new.fates for old, new in others)
+
+    # ---- Its rows
+
+    def with_fate(self, fate: int, parts: Iterable[_Stretch] | None = None) -> list[int]:
+        fates = self.ledger.fates
+        return [
+            part.span.start + at
+            for part in (self.parts if parts is None else parts)
+            for at in _places_of(fate, fates[part.span.start : part.span.stop])
+        ]
+
+    def orders_with_several_rows(self, in_one_drop: bool = False) -> Iterator[Sequence[int]]:
+        """Under a --key, another shop or drop may use the id for another order."""
+        ledger = self.ledger
+        for rows in ledger.same_ids:
+            file = ledger.file_at(rows[0])
+            if file == ledger.file_at(rows[-1]) and not self.plan.keys:  # as nearly all are
+                yield rows if file in self.drops else []
+                continue
+            orders = defaultdict(list)
+            for row in rows:
+                file = ledger.file_at(row)
+                shop = ledger.shop_at(row) if self.plan.keys else ""
+                if file in self.drops:
+                    orders[shop, file if in_one_drop or self.plan.keys else ""].append(row)
+            yield from orders.values()
+
+    def cells_of(self, column: str, parts: Iterable[_Stretch]) -> Iterator[tuple[_Stretch, _Texts]]:
+        for part in parts:
+            name = _same_column(column, part.clues.cells)
+            if name:
+                yield part, part.clues.cells[name]
+
+    def values_of(self, column: str, parts: Iterable[_Stretch] | None = None) -> dict[str, str]:
+        """By their folded form, each in its first spelling."""
+        values: dict[str, str] = {}
+        for _, cells in self.cells_of(column, self.parts if parts is None else parts):
+            for cell in _distinct(cells.distinct()):
+                values.setdefault(_fold(cell), _clean_text(cell))
+        return values
+
+    def rows_by_value(
+        self, column: str, wanted: Collection[str], parts: Iterable[_Stretch] | None = None
+    ) -> dict[str, list[int]]:
+        """The rows, of any fate, that have each of these folded values."""
+        rows: dict[str, list[int]] = {value: [] for value in wanted}
+        for part, cells in self.cells_of(column, self.parts if parts is None else parts):
+            folded = {cell: _fold(cell) for cell in cells.distinct() if _fold(cell) in wanted}
+            for row, cell in zip(part.span, cells.unpack() if folded else (), strict=False):
+                if cell in folded:
+                    rows[folded[cell]].append(row)
+        return rows
+
+    def addend(self, column: str) -> dict[_Rows, Sequence[int]]:
+        """That part of the rows' money, by the ledger's parts."""
+        return {part.rows: part.clues.addends.get(column, part.rows.cents) for part in self.parts}
+
+    def contents_of(self, rows: Iterable[int]) -> dict[int, str]:
+        """A text for each row that is equal only where every cell is. It reads the drops again."""
+        contents: dict[int, str] = {}
+        for file, own in _group_by(self.ledger.file_at, rows).items():
+            table = self.result.table_of(self.drops[file])
+            in_table = dict(
+                zip(table.lines, _contents(table, self.plan.for_drop(file)), strict=True)
+            )
+            contents |= {row: in_table[self.ledger.line_at(row)] for row in own}
+        return contents
+
+    # ---- Wording a doubt
+
+    def question(
+        self, kind: str, rows: Sequence[int], seen: str, asked: str, column: str | None = None
+    ) -> Finding:
+        finding = self.ledger.finding(kind, "stop", rows, seen, column)
+        return finding | {"message": f"{finding['message']}. {asked}"}
+
+    def hash_of(self, file: str) -> str:
+        return self.drops[file].input["sha256"][:12]
+
+    def scope_of(self, rows: Iterable[int]) -> list[str]:
+        """A narrow form of --allow that holds only for the drops with these rows."""
+        hashes = sorted({self.hash_of(self.ledger.file_at(row)) for row in rows})
+        return _few_scopes(hashes)
+
+
+def _few_scopes(scopes: list[str]) -> list[str]:
+    """Those, or one hash of them all where they are too many to type."""
+    return scopes if len(scopes) <= 3 else [_sha256(json.dumps(scopes).encode())[:12]]
+
+
+def _in_formula(column: str) -> str:
+    from keyword import iskeyword
+
+    is_plain = re.fullmatch(r"(?!\d)\w+", column) and not iskeyword(column)
+    return column if is_plain else f"`{column}`"
+
+
+def _letting(column: str, formula: str) -> dict[str, Any]:
+    """The option that makes a column anew. In the formula, @@ stands for its name."""
+    return {"let": [f"@@ = {formula}".replace("@@", _in_formula(column))]}
+
+
+# ---- Which rows are one order --------------------------------------------------------------------
+
+
+class _Version(NamedTuple):
+    """One of the rows that share an id."""
+
+    row: int
+    file: str
+    shop: str
+    date: str
+    qty: int
+    cents: int
+
+
+class _Repeats:
+    """Judges the rows that share an id, where no --duplicates was given.
+
+    In plain drops, a copy is a resend and a later drop corrects an earlier one. Of an export,
+    nothing is assumed but that a later drop may send a row again.
+    """
+
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.exports = {part.rows.file for part in feed.exports}
+        self.dates = {part.rows: part.clues.cells.get(part.clues.date or "") for part in feed.parts}
+        self.clashes: list[tuple[int, int, str]] = []  # two rows, and how they differ
+        self.copies: list[tuple[int, int]] = []  # equal as far as the ledger shows
+        self.corrections: dict[str, list[tuple[int, int]]] = defaultdict(list)  # by the later drop
+        self.copies_in: Counter[str] = Counter()  # within each drop
+
+    def doubts(self) -> Iterator[_Doubt]:
+        feed, ledger = self.feed, self.ledger
+        settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
+        for rows in ledger.duplicates if len(settled) < len(feed.drops) else ():
+            may_count = _COUNTED in map(ledger.first_fates.__getitem__, rows)
+            is_settled = settled and ledger.file_at(rows[-1]) in settled
+            if may_count and not is_settled and not _spans_channels(feed, rows):
+                self._judge(rows)
+        self._check_copies()
+        self._check_corrections()
+        if self.clashes:
+            yield self._doubt()
+
+    def _version(self, row: int) -> _Version:
+        rows, at = self.ledger.locate(row)
+        dates = self.dates[rows]
+        date = dates.at(at) if dates else ""
+        return _Version(row, rows.file, rows.shops.at(at), date, rows.qtys[at], rows.cents[at])
+
+    def _judge(self, rows: Sequence[int]) -> None:
+        """Each row beside the one before it, until two clash."""
+        is_export = self.exports and any(self.ledger.file_at(row) in self.exports for row in rows)
+        old = telling = self._version(rows[0])
+        for row in rows[1:]:
+            new = self._version(row)
+            difference = self._difference(old, new)
+            # A version with 0 or no date must not hide what the one before it had.
+            if telling is not old and self._difference(telling, new) in ("date", "sign"):
+                old, difference = telling, self._difference(telling, new)
+            in_one_drop = old.file == new.file
+            if not difference and in_one_drop != bool(is_export):
+                self.copies.append((old.row, row))
+                self.copies_in[new.file] += in_one_drop
+            elif in_one_drop or is_export or difference in ("shop", "date", "sign"):
+                how = f"another {difference}" if difference else "the same amount"
+                self.clashes.append((old.row, row, f"with {how}"))
+                return
+            elif difference == "amount":
+                self.corrections[new.file].append((old.row, row))
+            old = new
+            if new.cents and (new.date or not telling.date):
+                telling = new
+
+    def _difference(self, old: _Version, new: _Version) -> str | None:
+        """The first thing in which two rows differ."""
+        if old.shop != new.shop:
+            return "shop"
+        if old.date != new.date and self._are_other_days(old, new):
+            return "date"
+        if old.cents * new.cents < 0 or old.qty * new.qty < 0:
+            return "sign"
+        if old.cents != new.cents:
+            return "amount"
+        return "qty" if old.qty != new.qty else None
+
+    def _are_other_days(self, old: _Version, new: _Version) -> bool:
+        if not old.date.strip() or not new.date.strip():
+            return False
+        plan = self.feed.plan
+        try:
+            days = {_parse_day(one.date, plan.for_drop(one.file).calendar) for one in (old, new)}
+        except ValueError:  # as with the day first, and no --date-format
+            return old.date.split()[0] != new.date.split()[0]
+        return len(days) > 1
+
+    def _check_copies(self) -> None:
+        contents = self.feed.contents_of(row for pair in self.copies for row in pair)
+        for old, new in self.copies:
+            if contents[old] != contents[new]:
+                self.clashes.append((old, new, "with the same amount, but other cells"))
+
+    def _check_corrections(self) -> None:
+        for file, pairs in self.corrections.items():
+            ids = len(self.ledger.spans[file]) - self.copies_in[file]
+            ids -= self.ledger.by_fate(file)["rejected"]["rows"]
+            if len(pairs) >= _MIN_ORDERS_FOR_PATTERN and 2 * len(pairs) >= ids:
+                how = f"with another amount, as are {len(pairs):,} of that drop's {ids:,} ids"
+                self.clashes += [(old, new, how) for old, new in pairs]
+
+    def _doubt(self) -> _Doubt:
+        ledger, plan = self.ledger, self.feed.plan
+        self.clashes.sort()
+        old, new, how = self.clashes[0]
+        seen = f"order {_quote(ledger.id_at(old))} is also at {ledger.place_of(new)}, {how}"
+        clashing = {row for row, _, _ in self.clashes}
+        orders = [rows for rows in ledger.duplicates if not clashing.isdisjoint(rows)]
+        if len(orders) > 1:
+            seen += f"; {len(orders):,} orders have such rows"
+        rows = [row for order in orders for row in order]
+        asked = "What is a second row of an order?"
+        finding = self.feed.question("repeated_id", rows, seen, asked, plan.roles["order_id"])
+
+        choices = [
+            _Choice("another item", {"duplicates": "sum"}),
+            _Choice("a correction of the first", {"duplicates": "last"}),
+            _Choice("a repeat, to be ignored", {"duplicates": "first"}),
+        ]
+        if len(self.feed.drops) > 1:
+            meaning = "another item, unless a later drop sends the order again"
+            choices.append(_Choice(meaning, {"duplicates": "last-drop"}))
+        sample = self.clashes[:: 1 + len(self.clashes) // 1000]
+        pairs = [(self._version(old), self._version(new)) for old, new, _ in sample]
+        if any(old.shop != new.shop for old, new in pairs):
+            choices.append(_keying_by_shop(plan))
+        dated = [old.row for old, new in pairs if self._are_other_days(old, new)]
+        if dated:
+            clues = cast(_Clues, ledger.locate(dated[0])[0].clues)
+            joined = f'join(@@, " ", {_in_formula(str(clues.date))})'
+            meaning = "another order, if its date is another"
+            choices.append(_Choice(meaning, _letting(plan.roles["order_id"], joined)))
+        return _Doubt(finding, choices, may_lapse=True)
+
+
+def _keying_by_shop(plan: _Plan) -> _Choice:
+    return _Choice("another order, if its shop is another", {"key": [plan.roles["shop"]]})
+
+
+def _repeated_ids(feed: _Feed) -> Iterator[_Doubt]:
+    if not feed.is_given("duplicates"):
+        yield from _Repeats(feed).doubts()
+
+
+def _spans_channels(feed: _Feed, rows: Sequence[int]) -> bool:
+    """Whether two sources have this id, for different shops."""
+    if not feed.batch.has_channels:
+        return False
+    channels = {feed.batch.channel_of(feed.ledger.file_at(row)) for row in rows}
+    return len(channels) > 1 and len({feed.ledger.shop_at(row) for row in rows}) > 1
+
+
+def _ids_of_two_sources(feed: _Feed) -> Iterator[_Doubt]:
+    """Whatever --duplicates says, it was said of one source's ids."""
+    ledger = feed.ledger
+    groups = ledger.duplicates if feed.batch.has_channels else []
+    shared = [rows for rows in groups if _spans_channels(feed, rows)]
+    shared = [rows for rows in shared if _COUNTED in [ledger.first_fates[row] for row in rows]]
+    if shared:
+        first, *_, last = shared[0]
+        seen = (
+            f"order {_quote(ledger.id_at(first))} is also at {ledger.place_of(last)}, "
+            "in another source and for another shop"
+        )
+        rows = [row for group in shared for row in group]
+        channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
+        finding = feed.question("repeated_id", rows, seen, "Is it one order?")
+        as_it_is = f"one order, under --duplicates {feed.plan.params['duplicates']}"
+        yield _Doubt(finding, [_keying_by_shop(feed.plan)], as_it_is, ["+".join(channels)])
+
+
+def _pairs_of_rivals(ledger: _Ledger) -> set[tuple[str, str]]:
+    """The earlier and the later drop, wherever a row supersedes another."""
+    return {
+        (ledger.file_at(min(rivals)), ledger.file_at(max(rivals)))
+        for rivals in zip(ledger.superseded, ledger.winners, strict=True)
+    }
+
+
+def _contested_orders(
+    ledger: _Ledger, pairs: Collection[tuple[str, str]]
+) -> Iterator[tuple[int, tuple[str, str]]]:
+    """A row of each order that would count otherwise if a pair changed places, and that pair."""
+    for rows in ledger.duplicates if pairs else ():
+        versions = _group_by(ledger.file_at, rows)
+        winner = ledger.file_at(rows[0 if ledger.plan.params["duplicates"] == "first" else -1])
+        for file, own in versions.items():
+            pair = (file, winner) if own[0] < versions[winner][0] else (winner, file)
+            if pair in pairs and _effect(ledger, own) != _effect(ledger, versions[winner]):
+                yield own[0], pair
+
+
+def _drop_order(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    unknown = {pair for pair in _pairs_of_rivals(ledger) if not feed.batch.knows_order(*pair)}
+    contested = list(_contested_orders(ledger, unknown))
+    scopes = {"<".join(pair) for _, pair in contested}
+    if contested:
+        row, (earlier, later) = min(contested)
+        seen = (
+            f"order {_quote(ledger.id_at(row))} differs between {earlier} and {later}, whose names "
+            "do not say which is the later"
+        )
+        asked = f"Is it {later}? If not, name the files, oldest first, and add --in-order"
+        finding = feed.question("drop_order", [row for row, _ in contested], seen, asked)
+        choices = [_Choice("the files are named oldest first", {"in_order": True})]
+        names_files = not any(os.path.isdir(path) for path in feed.batch.paths)
+        as_it_is = f"{later} is the later"
+        yield _Doubt(finding, choices if names_files else [], as_it_is, _few_scopes(sorted(scopes)))
+
+
+def _effect(ledger: _Ledger, rows: list[int]) -> list[tuple[str, int, int]]:
+    """What one drop's rows of an order would add to the output, if that drop won."""
+    if not ledger.plan.allows_line_items:
+        rows = rows[:1] if ledger.plan.params["duplicates"] == "first" else rows[-1:]
+    counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
+    return [
+        (shop, sum(ledger.qtys[row] for row in own), ledger.money(own))
+        for shop, own in sorted(_group_by(ledger.shop_at, counted).items())
+    ]
+
+
+def _rows_sent_again(ledger: _Ledger, groups: Iterable[Sequence[int]]) -> dict[int, int]:
+    """Of rows that are alike, each that a later drop has, with the first."""
+    again: dict[int, int] = {}
+    for first, *others in groups:
+        again |= {row: first for row in others if ledger.file_at(row) != ledger.file_at(first)}
+    return again
+
+
+def _overlap(feed: _Feed) -> Iterator[_Doubt]:
+    if len(feed.drops) < 2:
+        return
+    ledger, plan = feed.ledger, feed.plan
+
+    def figures(row: int) -> tuple[str, int, int]:
+        return ledger.shop_at(row), ledger.qtys[row], ledger.cents[row]
+
+    again: dict[int, int] = {}
+    choices = []
+    for rows in ledger.duplicates if plan.params["duplicates"] == "sum" else ():
+        if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
+            again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
+    if again:
+        choices.append(_Choice("sent again: the last drop that has an order counts", _LAST_DROP))
+
+    without_ids = _rows_without_ids(feed)
+    alike = _group_by(figures, without_ids).values()
+    in_two_drops = [rows for rows in alike if ledger.file_at(rows[0]) != ledger.file_at(rows[-1])]
+    contents = feed.contents_of(row for rows in in_two_drops for row in rows)
+    copies = _rows_sent_again(ledger, _group_by(contents.get, sorted(contents)).values())
+    twins = [] if plan.is_keyed_by_shop else feed.result.twins()
+    for first, twin in twins:  # whose names, as a fill, may be all that differs
+        pairs = zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False)
+        copies |= {new: old for new, old in pairs if len(ledger.counted([old, new])) == 2}
+    if without_ids and copies:
+        fills = plan.for_drop(ledger.file_at(without_ids[0])).params["fill"]
+        options = {"fill": {name: "{cells}" for name in fills if fills[name] == "{row}"}}
+        options |= _LAST_DROP if plan.params["duplicates"] == "sum" else {}
+        choices.append(_Choice("sent again: a row is known by its cells", options))
+
+    again = {
+        row: first
+        for row, first in (again | copies).items()
+        if not feed.allows("overlap", files=[ledger.file_at(row)])
+    }
+    if again:
+        seen = f"this row is also at {ledger.place_of(again[min(again)])}, and both count"
+        finding = feed.question("overlap", list(again), seen, "Was it sent again?")
+        yield _Doubt(finding, choices, "sold again: both count", feed.scope_of(again))
+
+
+_LAST_DROP: dict[str, Any] = {"duplicates": "last-drop"}
+
+
+def _rows_without_ids(feed: _Feed) -> list[int]:
+    """The counted ones whose ids come from the fill {row}, and so can match no other."""
+    rows = []
+    for part in feed.parts:
+        if feed.plan.for_drop(part.rows.file).fills_with("{row}"):
+            places = zip(part.span, part.rows.ids.unpack(), strict=True)
+            rows += [row for row, order_id in places if f"{part.rows.file}:" in order_id]
+    return feed.ledger.counted(rows)
+
+
+def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+
+    def identity(row: int) -> tuple[str, str]:
+        return _IdIndex.stem(ledger.id_at(row)), ledger.key_at(row)
+
+    respelt = {}
+    for rows in ledger.like_ids:
+        for first, *others in _group_by(identity, sorted(rows)).values():
+            for row in others:
+                is_elsewhere = ledger.file_at(row) != ledger.file_at(first)
+                if is_elsewhere and ledger.id_at(row) != ledger.id_at(first):
+                    respelt[row] = first
+    if respelt:
+        row = min(respelt)
+        seen = (
+            f"the id {_quote(ledger.id_at(row))} is {_quote(ledger.id_at(respelt[row]))} at "
+            f"{ledger.place_of(respelt[row])}, as after a spreadsheet has saved it"
+        )
+        column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
+        finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
+        stem = _letting(column, r'find("^0*(.+?)(?:\.0+)?$", @@)')
+        choices = [_Choice("one order", stem)]
+        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), may_lapse=True)
+
+
+def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    if not plan.allows_line_items:
+        return
+    orders = [
+        rows
+        for rows in map(ledger.counted, feed.orders_with_several_rows(in_one_drop=True))
+        if rows[1:]
+    ]
+    for column in plan.addends if orders else ():
+        addend = feed.addend(column)
+        copying = []
+        others = 0
+        for rows in orders:
+            figures = {addend[part][at] for part, at in map(ledger.locate, rows)}
+            if len(figures) > 1:
+                others += 1
+            elif figures != {0}:  # as with free shipping, which shows nothing either way
+                copying.append(rows)
+            if 10 * others > len(orders):
+                break
+        total = len(copying) + others
+        if total >= _MIN_ORDERS_FOR_PATTERN and 10 * others <= total:
+            seen = (
+                f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
+                "that have it and several rows"
+            )
+            later = [row for rows in copying for row in rows[1:]]
+            finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
+            choices = [_Choice("the order's, once", _letting(column, "@@ if first() else 0"))]
+            yield _Doubt(finding, choices, "each row's own", [column])
+
+
+def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
+    """first() knows only its own drop."""
+    ledger = feed.ledger
+    again: dict[int, int] = {}
+    for rows in ledger.same_ids if feed.plan.amount.uses_first else ():
+        # Under a --key, a later drop may replace the first row and leave the others.
+        own = ledger.counted(rows)
+        own += [row for row in rows if feed.plan.keys and own and row > own[-1]]
+        own = [row for row in own if ledger.file_at(row) in feed.drops]
+        again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
+    if again:
+        row = min(again)
+        seen = (
+            f"order {_quote(ledger.id_at(row))} is also at {ledger.place_of(again[row])}, and "
+            "first() is true once in each drop"
+        )
+        finding = feed.question("repeated_total", list(again), seen, "Is that meant?")
+        yield _Doubt(finding, [], "once in each drop", ["first()"])
+
+
+def _partly_excluded(feed: _Feed) -> Iterator[_Doubt]:
+    """Exports often give an order's status on its first line only."""
+    ledger = feed.ledger
+    for match in feed.plan.cell_matches if feed.plan.allows_line_items else ():
+        values = feed.values_of(match.column)
+        if "" not in values:
+            continue
+        named = {_fold(value) for value in match.values}
+        fates = {
+            value: _EXCLUDED if (value in named) == match.excludes else _COUNTED for value in values
+        }
+        by_value = feed.rows_by_value(match.column, values)
+        blank = {row for row in by_value[""] if ledger.fates[row] == fates[""]}
+        opposed = {
+            row
+            for value, rows in by_value.items()
+            for row in rows
+            if ledger.fates[row] == fates[value] != fates[""]
+        }
+        split = [rows for rows in feed.orders_with_several_rows() if not opposed.isdisjoint(rows)]
+        rows = [row for order in split for row in order if row in blank]
+        if rows:
+            seen = (
+                f"order {_quote(ledger.id_at(min(rows)))} is excluded only in part, since "
+                f"{match.column} is blank in some of its rows"
+            )
+            asked = "What does a blank mean?"
+            finding = feed.question("partly_excluded", rows, seen, asked, match.column)
+            filling = _Choice("as in the order's first row", {"fill": {match.column: "{order}"}})
+            choices = [] if feed.plan.fill_of(match.column) else [filling]
+            yield _Doubt(finding, choices, "no value", [match.column])
+
+
+# ---- Which rows are sales ------------------------------------------------------------------------
+
+
+def _below_min_qty(feed: _Feed) -> Iterator[_Doubt]:
+    if feed.is_given("min_qty"):
+        return
+    ledger = feed.ledger
+    rows = []
+    for part in feed.parts:
+        if part.clues.is_export or _has_negatives(part.rows.qtys):
+            for row in feed.with_fate(_BELOW_MIN_QTY, [part]):
+                if ledger.cents[row] and (part.clues.is_export or ledger.qtys[row] < 0):
+                    rows.append(row)
+    if rows:
+        seen = (
+            f"order {_quote(ledger.id_at(rows[0]))} has money, and a qty of {ledger.qtys[rows[0]]}"
+        )
+        asked = "Do rows with a qty below 1 count?"
+        finding = feed.question("below_min_qty", rows, seen, asked, feed.plan.roles.get("qty"))
+        choices = [
+            _Choice("yes, as returns or charges", {"min_qty": None}),
+            _Choice("no", {"min_qty": 1}),
+        ]
+        yield _Doubt(finding, choices)
+
+
+def _has_negatives(numbers: Sequence[int]) -> bool:
+    return not isinstance(numbers, bytes) and min(numbers, default=0) < 0
+
+
+def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> dict[str, list[int]]:
+    """The counted ones, by their value: payouts with negative money, and others with positive."""
+    ledger = feed.ledger
+    values = feed.values_of(column, parts)
+    sayings = {key: _what_it_says(column, value) for key, value in values.items()}
+    rows_by_value = feed.rows_by_value(column, [key for key in values if sayings[key]], parts)
+    found = {}
+    for key, rows in rows_by_value.items():
+        sign = -1 if cast(_Saying, sayings[key]).kind == "payout" else 1
+        found[values[key]] = [row for row in ledger.counted(rows) if ledger.cents[row] * sign > 0]
+    return {value: rows for value, rows in found.items() if rows}
+
+
+def _columns_of_labels(feed: _Feed) -> list[str]:
+    """The unused ones that have few values in all drops together, and those of --exclude."""
+    labels: dict[str, set[str]] = defaultdict(set)
+    crowded = {_column_key(name) for part in feed.parts for name in part.clues.crowded}
+    names: dict[str, str] = {}
+    for part in feed.parts:
+        for name, values in part.clues.labels.items():
+            labels[_column_key(name)] |= values
+            names.setdefault(_column_key(name), name)
+    few = [
+        key for key in labels if key not in crowded and len(labels[key]) <= _MAX_LABELS_IN_COLUMN
+    ]
+    columns = {key: names[key] for key in few}
+    for name in feed.plan.params["exclude"]:
+        if not _same_column(name, feed.plan.roles.values()):
+            columns[_column_key(name)] = name
+    return [name for name in columns.values() if not feed.is_settled(name)]
+
+
+def _as_shown(column: str, value: str) -> str:
+    """Of a free text, only the word that raised the question."""
+    return cast(_Saying, _what_it_says(column, value)).word if _is_free_text(value) else value
+
+
+def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    for column in _columns_of_labels(feed):
+        is_excluding = _same_column(column, plan.params["exclude"])
+        plain = [] if is_excluding else [part for part in feed.parts if not part.clues.is_export]
+        for value, rows in _rows_that_say_no_sale(feed, column, plain).items():
+            seen = (
+                f"rows whose {column} says {_quote(_as_shown(column, value))} count like any other"
+            )
+            yield _Doubt(ledger.finding("not_revenue", "note", rows, seen, column))
+
+        found = _rows_that_say_no_sale(feed, column, feed.parts if is_excluding else feed.exports)
+        scopes = {value: f"{column}={_as_shown(column, value)}" for value in found}
+        values = [one for one in found if not feed.allows("not_revenue", scopes[one])] or list(
+            found
+        )
+        if values:
+            sums = [
+                f"{_quote(_as_shown(column, one))} {plan.money(ledger.money(found[one]))}"
+                for one in values
+            ]
+            seen = f"in counted rows, {column} says {', '.join(sums)}"
+            rows = [row for value in values for row in found[value]]
+            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
+            choices = _ways_with_no_sales(column, values, plan)
+            yield _Doubt(finding, choices, "yes", _distinct(scopes[value] for value in values))
+
+
+def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Choice]:
+    name = _in_formula(column)
+
+    def test_for(texts: list[str]) -> str:
+        tests = []
+        for text in texts:
+            if _is_free_text(text):
+                tests.append(f'find("{_as_shown(column, text).replace(" ", ".?")}", {name})')
+            else:
+                tests.append(f"{name} == '{text}'" if '"' in text else f'{name} == "{text}"')
+        return " or ".join(_distinct(tests))
+
+    def leaving_out(texts: list[str]) -> dict[str, Any]:
+        if "=" in column or any(_is_free_text(text) for text in texts):
+            return {"where": [f"not ({test_for(texts)})"]}
+        return {"exclude": {column: texts}}
+
+    choices = [_Choice("no, leave them out", leaving_out(values))]
+    refunds = [one for one in values if cast(_Saying, _what_it_says(column, one)).kind == "refund"]
+    others = [one for one in values if one not in refunds]
+    turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
+    if refunds and others:
+        allowing = {"allow": [f"not_revenue:{column}={_as_shown(column, one)}" for one in refunds]}
+        choices.append(
+            _Choice("no, and the refunds are money paid back", turning | leaving_out(others))
+        )
+        choices.append(
+            _Choice("only those that were refunded later", leaving_out(others) | allowing)
+        )
+    elif refunds:
+        choices.append(_Choice("no, money that was paid back", turning))
+    return choices
+
+
+def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
+    plan = feed.plan
+    if any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed):
+        return
+    names = [name for part in feed.exports for name in part.clues.refunds]
+    for column, *_ in _group_by(_column_key, names).values():
+        figures: dict[int, int] = {}
+        for part, cells in feed.cells_of(column, feed.exports):
+            cents = plan.as_money(cells.unpack()).values
+            figures |= {
+                row: cents[row - part.span.start] for row in feed.with_fate(_COUNTED, [part])
+            }
+        rows = [row for row, cents in figures.items() if cents]
+        if rows and not feed.is_settled(column):
+            total = sum(figures.values())
+            seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
+            finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
+            choices = [_Choice("yes", {"subtract" if total > 0 else "add": [column]})]
+            yield _Doubt(finding, choices, "no", [column])
+
+
+def _returns_with_positive_money(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, roles = feed.ledger, feed.plan.roles
+    parts = [part for part in feed.parts if _has_negatives(part.rows.qtys)]
+    rows = [
+        row for row in feed.with_fate(_COUNTED, parts) if ledger.qtys[row] < 0 < ledger.cents[row]
+    ]
+    if rows:
+        seen = f"order {_quote(ledger.id_at(rows[0]))} has a negative qty and positive money"
+        finding = feed.question("not_revenue", rows, seen, "Is it a sale?", roles["qty"])
+        negative = "abs(@@)" if feed.plan.params["unit_price"] else "-abs(@@)"
+        turning = _letting(
+            roles["amount"], f"{negative} if {_in_formula(roles['qty'])} < 0 else @@"
+        )
+        choices = [_Choice("no, money that was paid back", turning)]
+        yield _Doubt(finding, choices, "yes", [f"{roles['qty']}<0"])
+
+
+def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
+    for match in feed.plan.cell_matches:
+        column = match.column
+        values = feed.values_of(column)
+        others = sorted(values.keys() - {_fold(value) for value in match.values})
+        for value in match.values:
+            if _fold(value) in values or re.search(_LABEL_IN_TEXT, _fold(value)):  # totals are off
+                continue
+            seen = f"no row has {_quote(value)} in {column}"
+            near = _find_near_spelling(_fold(value), others)
+            if not near or (
+                match.excludes and values[near] in _rows_that_say_no_sale(feed, column, feed.parts)
+            ):
+                yield _Doubt(
+                    _finding("no_match", "note", seen, column=column)
+                )  # or it is asked anyway
+                continue
+            rows = feed.rows_by_value(column, [near])[near]
+            seen += f", but {_quote(values[near])} occurs"
+            finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
+            choices = [
+                _Choice("yes", {"exclude" if match.excludes else "only": {column: [values[near]]}})
+            ]
+            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], may_lapse=True)
+
+
+def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    suspects = {part.span[one.at]: one for part in feed.parts for one in part.clues.suspects}
+    for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
+        for row, suspect in _last_row_if_a_sum(feed, parts).items():
+            suspects.setdefault(row, suspect)
+    rows = ledger.counted(sorted(suspects))
+    if not rows:
+        return
+    whys = [f"{ledger.place_of(row)} {suspects[row].why}" for row in rows[:3]]
+    seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
+    asked = "Are they orders?"
+    finding = feed.question("totals_row", rows, seen, asked, feed.plan.money_columns[0])
+    marks = _distinct(suspects[row].mark for row in rows)
+    shops = [mark for mark in marks if mark and _same_column(mark[0], [feed.plan.roles["shop"]])]
+    scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scope_of(rows)
+    options = _leaving_out_totals(feed, {row: suspects[row].mark for row in rows})
+    yield _Doubt(finding, [_Choice("no, totals", options)] if options else [], "yes", scopes)
+
+
+def _leaving_out_totals(feed: _Feed, marks: dict[int, tuple[str, str] | None]) -> dict[str, Any]:
+    """A row with no mark is known by its id and its amount, which no later row will share."""
+    plan = feed.plan
+    excluded: dict[str, list[str]] = defaultdict(list)
+    for column, value in _distinct(filter(None, marks.values())):
+        excluded[column].append(value)
+    order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
+    tests = []
+    for row in [row for row in marks if not marks[row]]:
+        number = plan.money(feed.ledger.cents[row]).replace(",", "")
+        tests.append(f'not ({order_id} == "{feed.ledger.id_at(row)}" and {amount} == {number})')
+    if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
+        return {}
+    return {key: value for key, value in [("exclude", dict(excluded)), ("where", tests)] if value}
+
+
+def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
+    """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
+    last = parts[-1]
+    at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
+    above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
+    if at < 0 or above < _MIN_ROWS_IN_TOTAL or not last.rows.cents[at]:
+        return {}
+    rejected = feed.ledger.parts_by_file[last.rows.file][-1]
+    if rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]:  # a total includes it
+        return {}
+
+    own = last.rows.cents[at]
+    totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
+    for column, cents in last.clues.addends.items():
+        if cents[at] == own:  # the only part of the money that this row has
+            totals.append(sum(sum(part.clues.addends[column]) for part in parts))
+    if 2 * own not in totals:
+        return {}
+    qtys = [zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts]
+    all_qty = sum(qty for qty, fate in chain(*qtys) if fate != _REJECTED)
+    if not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]:  # a plain row is an order
+        return {}
+    # A line's number would leave out another row tomorrow.
+    mark = (
+        None
+        if feed.plan.fills_with("{row}")
+        else (feed.plan.roles["order_id"], last.rows.ids.at(at))
+    )
+    return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
+
+
+# ---- What the money is ---------------------------------------------------------------------------
+
+
+def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
+    ledger, plan = feed.ledger, feed.plan
+    column = plan.money_columns[0]
+    words = _words_of(column)
+    if feed.is_given("unit_price") or any(plan.is_qty(name) for name in plan.amount.summed):
+        return
+    if not re.search(_PRICE_NAME, words) or re.search(_TOTAL_NAME, words):
+        return
+    rows = [row for part in feed.exports for row in part.span if ledger.qtys[row] != 1]
+    rows = [row for row in rows if ledger.cents[row] and ledger.fates[row] != _REJECTED]
+    if rows:
+        seen = f"the amount is called {column}, and here the qty is {ledger.qtys[rows[0]]:,}"
+        finding = feed.question("unit_price", rows, seen, "What is it the price of?", column)
+        choices = [
+            _Choice("one unit", {"unit_price": True}),
+            _Choice("the whole row", {"unit_price": False}),
+        ]
+        yield _Doubt(finding, choices, may_lapse=True)
+
+
+def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
+    for column in feed.plan.params["subtract"]:
+        addend = feed.addend(column)
+        if feed.plan.computes(column) or any(_has_negatives(cents) for cents in addend.values()):
+            continue
+        rows = [row for part in feed.parts for row in compress(part.span, addend[part.rows])]
+        rows = feed.ledger.counted(rows)
+        if rows:
+            seen = f"{column} has negative values and no positive one, so subtracting it adds"
+            finding = feed.question("double_negative", rows, seen, "Is that meant?", column)
+            choices = [_Choice("no, it is to be taken off", _letting(column, "-@@"))]
+            yield _Doubt(finding, choices, "yes", [column])
+
+
+def _currency_columns(parts: list[_Stretch]) -> list[str]:
+    names = [name for part in parts for name in part.clues.currencies]
+    return [first for first, *_ in _group_by(_column_key, names).values()]
+
+
+def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    for column in _currency_columns(feed.parts):
+        values = feed.values_of(column)
+        values.pop("", None)
+        plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
+        is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
+        is_chosen = all(_same_column(column, plan.params["only"]) for plan in plans)
+        if len(values) < 2 or is_converted or is_chosen:
+            continue
+        groups = feed.rows_by_value(column, values).items()
+        counted = {values[key]: ledger.counted(rows) for key, rows in groups}
+        names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
+        if len({_currency_code(name) for name in names}) > 1:
+            sums = [
+                f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names
+            ]
+            seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
+            rarer = [row for name in names[1:] for row in counted[name]]
+            finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
+            choices = [_Choice(f"only {name}", {"only": {column: [name]}}) for name in names]
+            scopes = [f"{column}={name}" for name in names]
+            yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
+
+
+def _currencies_of_columns(feed: _Feed) -> Iterator[_Doubt]:
+    """Each drop, or each column of money, may have one currency under a heading of its own."""
+    firsts: dict[str, tuple[str, str]] = {}  # by currency: a drop, and its column
+    for part in feed.parts:
+        formats = [name for name in part.clues.currencies if name.endswith("(currency)")]
+        others = [name for name in part.clues.currencies if name not in formats]
+        for column in others if len(others) == 1 and len(formats) < 2 else formats:
+            cells = part.clues.cells[column]
+            counted = (row for row in part.span if feed.ledger.fates[row] == _COUNTED)
+            currency = next(
+                filter(str.strip, (cells.at(row - part.span.start) for row in counted)), ""
+            )
+            if currency:
+                firsts.setdefault(_currency_code(currency), (part.rows.file, column))
+    if len({_column_key(column) for _, column in firsts.values()}) > 1:
+        places = [f"{name} in {column} of {file}" for name, (file, column) in firsts.items()]
+        cause = f"counted rows have several currencies: {', '.join(places[:20])}. Is that meant?"
+        finding = _finding("mixed_currency", "stop", cause)
+        yield _Doubt(finding, [], "yes, they count as one money", sorted(firsts))
+
+
+def _unit(feed: _Feed) -> Iterator[_Doubt]:
+    plan = feed.plan
+    why = None if feed.is_given("decimals") else _why_no_cents(feed)
+    rows = feed.with_fate(_COUNTED) if why else []
+    amounts = {feed.ledger.cents[row] for row in rows}
+    if any(amounts) and not any(cents % 10 ** plan.params["decimals"] for cents in amounts):
+        seen = f"{why}, and all amounts are whole"
+        finding = feed.question("unit", rows, seen, "What is 1 in the file?", plan.money_columns[0])
+        choices = [
+            _Choice("1 in amount_cents", {"decimals": 0}),
+            _Choice("100 in amount_cents", {"decimals": 2}),
+        ]
+        yield _Doubt(finding, choices)
+
+
+def _why_no_cents(feed: _Feed) -> str | None:
+    plan = feed.plan
+    column = plan.money_columns[0]
+    field = _amount_field(plan)
+    currencies = [field.get("unit", "")] if field else []
+    if feed.exports:
+        if re.search(_CENTS_NAME, _words_of(column)) and not plan.computes(plan.roles["amount"]):
+            return f"the amount is called {column}"
+        currencies += [_words_of(column), plan.params["currency_sign"] or ""]
+    for name in _currency_columns(feed.exports):
+        values = feed.values_of(name, feed.exports)
+        if any(re.search(_WHOLE_CURRENCY, value) for value in values):
+            groups = feed.rows_by_value(name, values, feed.exports).items()
+            currencies += [values[key] for key, rows in groups if feed.ledger.counted(rows)]
+    for currency in currencies:
+        match = re.search(_WHOLE_CURRENCY, currency)
+        if match:
+            return f"{match[0].upper()} has no minor unit"
+    return None
+
+
+def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
+    marked = [part for part in feed.parts if part.clues.has_decimal_marks]
+    files = {part.rows.file for part in marked}
+    unmarked = [part for part in feed.parts if part.rows.file not in files]
+    usual = _median_size(marked) if unmarked else 0
+    for file, parts in _group_by(lambda part: part.rows.file, unmarked if usual else []).items():
+        plan = feed.plan.for_drop(file)
+        size = _median_size(parts)
+        is_settled = "decimals" in plan.own_keys or feed.allows("unit", feed.hash_of(file), [file])
+        if 40 * usual <= size <= 300 * usual and not is_settled:
+            seen = (
+                f"its amounts have no decimal marks and a median of {plan.money(size)}, against "
+                f"{plan.money(usual)} in the other drops"
+            )
+            asked = "Are they in cents? If so, give this drop a [[source]] with decimals = 0"
+            rows = [row for part in parts for row in part.span]
+            finding = feed.question("unit", rows, seen, asked, plan.money_columns[0])
+            yield _Doubt(finding, [], "no", [feed.hash_of(file)])
+
+
+def _median_size(parts: list[_Stretch]) -> int:
+    """Of a sample of the amounts that are not 0."""
+    samples = (part.rows.cents[:: 1 + len(part.span) // 200] for part in parts)
+    sizes = sorted(abs(cents) for sample in samples for cents in sample if cents)
+    return sizes[len(sizes) // 2] if sizes else 0
+
+
+# ---- Which day a row is on -----------------------------------------------------------------------
+
+
+def _zones(feed: _Feed) -> Iterator[_Doubt]:
+    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
+    known = sorted(offset for offset in offsets if offset is not None)
+    column = feed.plan.roles.get("date")
+    if known and known[-1] - known[0] > 60 and not feed.is_given("timezone"):
+        zones = [_offset_text(minutes) for minutes in known]
+        cause = f"the times have the offsets {', '.join(zones)}. Whose days count?"
+        choices = [_Choice(f"those at {zone}", {"timezone": zone}) for zone in zones]
+        finding = _finding("mixed_zones", "stop", cause, column=column)
+        ends = choices if len(choices) < _MAX_ANSWERS else choices[:3] + choices[-2:]
+        yield _Doubt(finding, ends, "each time's own, as written", zones, may_lapse=True)
+
+
+def _unused_zone(feed: _Feed) -> Iterator[_Doubt]:
+    params = feed.plan.params
+    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
+    if offsets != {None} or not params["timezone"] or not params["period"]:
+        return
+    first, last = (_day_number(day) for day in params["period"])
+    days = {day for part in feed.parts for day in part.clues.days}
+    if days & {first - 1, first, last, last + 1}:  # no zone moves another across an end
+        cause = (
+            f"no time has an offset, so --timezone {params['timezone']} moves none. "
+            "In which zone are they written? --source-timezone takes any"
+        )
+        zones = _distinct([params["timezone"], "UTC"])
+        choices = [_Choice(zone, {"source_timezone": zone}) for zone in zones]
+        column = feed.plan.roles["date"]
+        yield _Doubt(_finding("timezone_unused", "stop", cause, column=column), choices)
+
+
+def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
+    params = feed.plan.params
+    if params["period"]:
+        first, last = (_day_number(day) for day in params["period"])
+        today = _parse_day(_now(), _Calendar(zone=params["timezone"]))
+        days = {day for part in feed.parts for day in part.clues.days}
+        gaps = _gaps_between(days, first, min(last, today))
+        if gaps:
+            cause = f"no row falls on {_describe_gaps(gaps)}"
+            yield _Doubt(_finding("empty_days", "note", cause, column=feed.plan.roles["date"]))
+
+
+# ---- Whether all of it was read ------------------------------------------------------------------
+
+
+def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
+    found = {}
+    for name, path in feed.batch.unread.items():
+        patterns = _patterns_for_orders_in(name, path, feed.batch)
+        if patterns:
+            found[name] = patterns
+    names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
+    if not names:
+        return
+    cause = f"{_quote_list(names)} may hold orders, and would not be read. Is that meant?"
+    finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
+    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
+    globs = _distinct([*usual, *(glob for name in names for glob in found[name])])
+    paths = [feed.batch.unread[name] for name in names]
+    can_be_taken = all(os.path.isfile(path) or _classify(path) == "folder" for path in paths)
+    choices = [_Choice("no, they are drops too", {"glob": globs})] if can_be_taken else []
+    if len(names) > 3 and usual:
+        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=can_be_taken)
+    else:
+        yield _Doubt(finding, choices, "yes", names, may_lapse=can_be_taken)
+
+
+def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
+    rounded = _group_by(itemgetter("file"), _collisions_of_rounded_ids(feed))
+    for file, drop in feed.drops.items():
+        signs = [*drop.damage, *rounded.get(file, [])]
+        if signs:
+            seen = "; ".join(sign["message"] for sign in signs[:5])
+            message = f"{seen}. Is the file sound as it is read? If not, have it exported again"
+            yield _Doubt(signs[0] | {"message": message}, [], "yes", [feed.hash_of(file)])
+
+
+def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
+    ledger = feed.ledger
+    rounded = {part.span[at] for part in feed.parts for at in part.clues.rounded_ids}
+    groups = ledger.duplicates if rounded else []
+    colliding = [row for rows in groups for row in rows if row in rounded]
+    for rows in _group_by(ledger.file_at, sorted(colliding)).values():
+        seen = f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
+        yield ledger.finding("damaged_rows", "stop", rows, seen, feed.plan.roles["order_id"])
+
+
+# ---- Whether a sum of kept runs is whole ---------------------------------------------------------
+
+
+def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
+    kept = feed.batch.kept
+    for night, lacking in kept.refused.items():
+        cause = (
+            f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
+            f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(kept.withdrawn)}` "
+            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop. "
+            "Is it to be left out?"
+        )
+        yield _Doubt(_finding("refused_night", "stop", cause), [], "yes", [night.run_id])
+
+
+def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
+    gone = feed.batch.kept.gone
+    if gone:
+        cause = "; ".join(list(gone.values())[:5]) + (
+            f" ({len(gone):,} such runs)" if len(gone) > 5 else ""
+        )
+        finding = _finding("run_gone", "stop", f"{cause}. Is the total to go without?")
+        yield _Doubt(finding, [], "yes", _few_scopes(list(gone)))
+
+
+def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
+    for key in ("decimals", "duplicates"):
+        nights = feed.batch.kept.nights_by_value(key)
+        if len(nights) < 2 or key in feed.batch.options.given:
+            continue
+        flag = _flag_name(key)
+        uses = [f"{flag} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
+        cause = f"the nights were summed in different ways: {'; '.join(uses)}. Which holds for all?"
+        choices = [_Choice(f"as on {days[-1]}", {key: value}) for value, days in nights.items()]
+        finding = _finding("read_otherwise", "stop", cause)
+        if key == "duplicates":
+            yield _Doubt(finding, choices, may_lapse=True)
+        else:
+            scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
+            yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
+
+
+def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
+    """A --key that only some nights had may have told two of their orders apart."""
+    keys = feed.plan.params["key"]
+    nights = feed.batch.kept.nights_by_value("key")
+    lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
+    if lost and "key" not in feed.batch.options.given:
+        flags = _quote_command(*_spell("key", lost))
+        cause = f"some nights had {flags}, and the newest has not. Does it hold for all?"
+        finding = _finding("read_otherwise", "stop", cause)
+        scopes = [f"key={column}" for column in lost]
+        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, may_lapse=True)
+
+
+class _Versions:
+    """Kept drops of one name are taken for different nights. But one may replace another."""
+
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.kept = feed.batch.kept_by_name
+
+    def doubts(self) -> Iterator[_Doubt]:
+        resent = dict(self._find_resent())
+        returned = {new: old for old, new in resent.items() if self._came_back(new, old)}
+        contested = self._find_contested()
+        for earlier, later in contested:
+            if self._came_back(later, earlier):
+                returned[later] = earlier
+        yield from self._ask_which_holds("resent", resent, "has most of the orders of")
+        seen = "was kept before, and has come back after it was replaced by"
+        yield from self._ask_which_holds("came_back", returned, seen)
+        yield from self._ask_about_order(contested)
+
+    def _came_back(self, file: str, after: str) -> bool:
+        """Whether a version that counts as the later one was first kept before the other."""
+        is_version = self.kept[file].name == self.kept[after].name
+        return is_version and self.kept[file].place < self.kept[after].place
+
+    def _orders_in(self, rows: _Rows) -> Iterable[Any]:
+        if self.feed.plan.for_drop(rows.file).fills_with("{row}"):
+            return zip(rows.lines, rows.shops.unpack(), rows.cents, strict=True)
+        columns: list[Iterable[Any]] = [
+            rows.ids.unpack(),
+            rows.keys.unpack() if rows.keys else repeat(""),
+        ]
+        if self.feed.plan.params["duplicates"] == "sum":  # a night of fees is no resend
+            columns.append(cents < 0 for cents in rows.cents)
+        return zip(*columns, strict=False)
+
+    def _marks(self, file: str) -> list[Any]:
+        """Equal for equal orders, and quicker to get."""
+        has_ids = not self.feed.plan.for_drop(file).fills_with("{row}")
+        return self.ledger.join(attrgetter("id_hashes") if has_ids else self._orders_in, file)
+
+    def _find_resent(self) -> Iterator[tuple[str, str]]:
+        """Each version that matters, with the first later one that has most of its orders."""
+        ledger = self.ledger
+        by_name = _group_by(lambda file: self.kept[file].name, self.kept)
+        for versions in [files for files in by_name.values() if len(files) > 1]:
+            # A sample of each version spares most pairs the comparison.
+            samples = {
+                file: set(self._marks(file)[:: 1 + len(ledger.spans[file]) // 200])
+                for file in versions
+            }
+            sampled = set(chain(*samples.values()))
+            present = {file: sampled.intersection(self._marks(file)) for file in versions}
+            for place, old in enumerate(versions, 1):
+                likely = (
+                    new
+                    for new in versions[place:]
+                    if 3 * len(samples[old] & present[new]) > len(samples[old])
+                )
+                still_counts = ledger.by_fate(old)["counted"]["rows"]
+                for new in (new for new in likely if still_counts or self._came_back(new, old)):
+                    orders = set(ledger.join(self._orders_in, old))
+                    if 2 * len(orders.intersection(ledger.join(self._orders_in, new))) > len(
+                        orders
+                    ):
+                        yield old, new
+                        break
+
+    def _find_contested(self) -> list[tuple[str, str]]:
+        """The pairs of kept drops whose order decides what some order adds."""
+        ledger = self.ledger
+        in_doubt = {
+            (earlier, later)
+            for earlier, later in _pairs_of_rivals(ledger)
+            if earlier != later and earlier in self.kept and later in self.kept
+            if self._came_back(later, earlier) or not self._is_order_logged(earlier, later)
+        }
+        return _distinct(pair for _, pair in _contested_orders(ledger, in_doubt))
+
+    def _is_order_logged(self, earlier: str, later: str) -> bool:
+        one, other = self.kept[earlier].night, self.kept[later].night
+        if one is other:
+            return True
+        is_a_tie = one.kept_at == other.kept_at and not (one.source and other.source)
+        return one.store.is_log_whole and other.store.is_log_whole and not is_a_tie
+
+    def _ask_which_holds(self, kind: str, others: dict[str, str], seen: str) -> Iterator[_Doubt]:
+        """`others` has each version that may not belong, with the one that would stand for it."""
+        feed, ledger = self.feed, self.ledger
+        if not others:
+            return
+        rest = _Ledger(feed.plan, [rows for rows in ledger.parts if rows.file not in others])
+        if rest.totals == ledger.totals:
+            return
+        doubtful, other = next(iter(others.items()))
+        subject, target = (other, doubtful) if kind == "resent" else (doubtful, other)
+        lines = [f"`{feed.hash_of(one)} replaced by {feed.hash_of(others[one])}`" for one in others]
+        cause = (
+            f"{seen} {target} ({_plural(len(others), 'such version')}). The total would be "
+            f"{feed.plan.money(rest.total())} with these lines in {_WITHDRAWN}: "
+            f"{', '.join(lines[:100])}. Do all versions count?"
+        )
+        rows = ledger.counted(row for file in others for row in ledger.spans[file])
+        finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
+        is_summed = kind == "resent" and feed.plan.params["duplicates"] == "sum"
+        choices = (
+            [_Choice("yes, but of each order only the last version", _LAST_DROP)]
+            if is_summed
+            else []
+        )
+        yield _Doubt(finding, choices, "yes", _few_scopes([feed.hash_of(file) for file in others]))
+
+    def _ask_about_order(self, contested: list[tuple[str, str]]) -> Iterator[_Doubt]:
+        unlogged = [pair for pair in contested if not self._is_order_logged(*pair)]
+        if unlogged:
+            earlier, later = unlogged[0]
+            cause = (
+                f"differs from {earlier} in an order, and the log, which is gone or torn, does not "
+                "say which was kept later. Do the times in their manifests hold?"
+            )
+            scopes = _few_scopes(_distinct(self.feed.hash_of(later) for _, later in unlogged))
+            yield _Doubt(_finding("unknown_sequence", "stop", cause, later), [], "yes", scopes)
+
+
+def _kept_versions(feed: _Feed) -> Iterator[_Doubt]:
+    if feed.batch.kept.nights:
+        yield from _Versions(feed).doubts()
+
+
+# Each doubt, in the order of asking, and whether it looks at a whole run or at each source.
+_DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"]]] = [
+    (_refused_nights, "run"),
+    (_runs_gone, "run"),
+    (_other_readings, "run"),
+    (_other_keys, "run"),
+    (_kept_versions, "run"),
+    (_unread_files, "run"),
+    (_damaged_rows, "source"),
+    (_totals_rows, "source"),
+    (_repeated_ids, "run"),
+    (_ids_of_two_sources, "run"),
+    (_drop_order, "run"),
+    (_overlap, "run"),
+    (_similar_ids, "run"),
+    (_repeated_totals, "source"),
+    (_firsts_in_two_drops, "source"),
+    (_partly_excluded, "source"),
+    (_below_min_qty, "source"),
+    (_not_revenue, "source"),
+    (_refunds_in_a_column, "source"),
+    (_returns_with_positive_money, "source"),
+    (_misspelt_values, "source"),
+    (_unit_price, "source"),
+    (_double_negatives, "source"),
+    (_mixed_currencies, "run"),
+    (_currencies_of_columns, "run"),
+    (_unit, "source"),
+    (_drops_in_cents, "run"),
+    (_zones, "run"),
+    (_unused_zone, "source"),
+    (_empty_days, "run"),
+]
 
 
 # ==== 15. Explanations ============================================================================
@@ -14694,6 +14708,12 @@ def _clean_texts(cells: list[str]) -> list[str]:
         return texts
     normalize: Any = _normalize if max(map(len, texts)) > _LONG_TEXT else unicodedata.normalize
     return list(map(normalize, repeat("NFC"), texts))
+
+
+def _may_be_longer(limit: int, text: str, ending: str) -> bool:
+    """Whether a part of the text between two endings may be. It looks only here and there."""
+    span = limit // 2
+    return any(text.find(ending, start, start + span) < 0 for start in range(0, len(text), span))
 
 
 def _fold(text: str) -> str:

@@ -68,6 +68,12 @@ def test_a_bad_file_is_exit_2_and_names_the_key_and_what_is_allowed(text, said):
     assert [word for word in ["feed.toml", *said] if word not in done.err] == []
 
 
+def test_a_bad_file_has_a_kind_of_its_own():
+    write("feed.toml", "colour = 1")
+    outcome = cli("run", ".", "--options", "feed.toml", "--json")
+    assert [found["kind"] for found in outcome.json["findings"]] == ["bad_options"]
+
+
 @pytest.mark.parametrize(
     "line", ['duplicates = "sum"', 'key = "shop"', 'period = "2026"', "bom = true", 'out = "x.csv"']
 )

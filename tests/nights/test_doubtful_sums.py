@@ -125,3 +125,11 @@ def test_what_a_night_allowed_does_not_hide_that_another_is_missing():
     keep(1, HEADER + "1,a,1,10\n", allow="came_back")
     refuse(2, 2)
     assert list(asked("--allow", "came_back")) == ["refused_night"]
+
+
+def test_a_deleted_run_whose_drop_another_holds_is_only_noted():
+    first = keep(1, {1: 10})
+    keep(2, min_qty=None)
+    shutil.rmtree(folder(first))
+    findings = lineage.verify("kept")["findings"]
+    assert [(found["severity"], found["kind"]) for found in findings] == [("note", "run_deleted")]

@@ -1,4 +1,22 @@
-"""Checks against public files, which tests/README.md lists."""
+"""Checks against public files, which tests/README.md lists.
+
+They skip unless LINEAGE_PUBLIC_DATA names a folder with these, none of which is in the repository:
+
+supermarket/supermarket_sales.csv
+    plotly/datasets (MIT)
+online-retail/2010-12-01.csv, 2010-12-02.csv
+    UCI Online Retail, by day, from databricks/Spark-The-Definitive-Guide (Apache-2.0)
+supermarket.expected.csv, online-retail.expected.csv
+    their totals, computed with DuckDB in decimal arithmetic
+csv-spectrum/
+    max-mapper/csv-spectrum 2.0.0 (BSD-2-Clause)
+workbooks/
+    the test files of dilshod/xlsx2csv (MIT), each beside the cells that openpyxl finds in it
+iceberg-orders.metadata.json
+    the metadata of an orders table, written by PyIceberg 0.12
+orders.yml
+    a YAML contract from a public article on data contracts
+"""
 
 import csv
 import json

@@ -42,18 +42,33 @@ def defined_in(section):
     return names
 
 
-def test_calls_go_down_the_map():
+def names_used_in(section):
+    """An annotation calls nothing."""
+    nodes = list(ast.walk(section))
+    hints = [getattr(node, key, None) for node in nodes for key in ("annotation", "returns")]
+    in_hints = {id(part) for hint in hints if hint for part in ast.walk(hint)}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in in_hints}
+
+
+def calls_against_the_map():
     _records, *sections = sections_by_group()
+    found = {}
     for place, (group, section) in enumerate(sections):
-        used = {node.id for node in ast.walk(section) if isinstance(node, ast.Name)}
+        used = names_used_in(section)
         for other_place, (other_group, other) in enumerate(sections):
             if group == "Around the engine:" and other_group == "The engine:":
                 continue
             is_above = other_place < place and group != "Outside:"
             is_beyond_the_engine = group == "The engine:" and other_group == "Around the engine:"
             is_outside = other_group == "Outside:" and group not in ("top", "Outside:")
-            if is_above or is_beyond_the_engine or is_outside:
-                assert {name for name in used & defined_in(other) if name[0] == "_"} == set()
+            names = {name for name in used & defined_in(other) if name[0] == "_"}
+            if names and (is_above or is_beyond_the_engine or is_outside):
+                found[place + 2, other_place + 2] = names
+    return found
+
+
+def test_calls_go_down_the_map():
+    assert calls_against_the_map() == {}
 
 
 def test_an_older_python_gets_one_line_and_exit_2():

@@ -17,7 +17,10 @@ def totals_without_and_with(outcome):
     """What the question about a totals row gives if the row is none of the orders, and if it is."""
     assert (outcome.code, list(questions(outcome.json))) == (1, ["totals_row"])
     answers = offers(questions(outcome.json)["totals_row"])
-    assert [words.split()[0] for words in answers] in (["--exclude", "--allow"], ["--where", "--allow"])
+    assert [words.split()[0] for words in answers] in (
+        ["--exclude", "--allow"],
+        ["--where", "--allow"],
+    )
     return tuple(answers.values())
 
 

@@ -168,7 +168,7 @@ def test_the_page_says_it_without_flags():
 
 
 def planted_month(rng):
-    """Sales on every day, paid on the next business day. One day is a holiday, two are paid short."""
+    """Each day is paid on the next business day. One is a holiday, and two are paid short."""
     holiday = rng.choice([10, 11, 12, 17, 18])
     sales = [(when, rng.randrange(500, 90000)) for when in range(2, 31) for _ in range(3)]
     deposits, first_days = {}, {}
