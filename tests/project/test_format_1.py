@@ -4,7 +4,9 @@ Made by 1.0: `contract` under a TOML contract and kept, `table` under an Iceberg
 `options` with the remaining options. Made by 1.1: `export` and `workbook` with the options that it
 added, and `nights`, a kept folder with its log and the sum of it. Made by 1.2: `formulas` with
 --let and --where, and `refusals`, a kept folder with a refused night and a withdrawn drop, and its
-sum. The kept runs lack their lineage.py, which these tests would not execute.
+sum. Made by 2.0: `sources`, from an options file that is gone and with answers to questions, and
+`quarter`, a kept folder whose nights were read in different ways, and its sum.
+The kept runs lack their lineage.py, which these tests would not execute.
 """
 
 import json
@@ -37,6 +39,11 @@ SHOPS = {
     "formulas": {"Harbor": (1, 3, 2 * 1000 + 300 + 450), "서울상회": (2, 31, -800 + 30 * 34)},
     # The second night was refused, and the third is withdrawn.
     "refusals": {"Harbor": (1, 1, 1000), "서울상회": (2, 2, 2000 + 8000)},
+    # The web's amounts are in cents, and its failed order is left out. Of the till's equal rows,
+    # two are in one drop and count, and the later drop sends one of them again.
+    "sources": {"Harbor": (3, 2 + 2 + 1, 2 * 2 * 350 + 900), "web": (2, 2, 1250 + 4000)},
+    # The first night excludes a test order, the second has another heading, the third was refused.
+    "quarter": {"Harbor": (1, 1, 1000), "서울상회": (1, 2, 2050)},
 }
 
 
@@ -157,3 +164,18 @@ def test_a_stored_refusal_and_withdrawal_still_hold_and_the_night_can_be_run_aga
     assert typed(night["command"] + " --bad-rows skip").code == 0
     assert "refused_night" not in kinds(lineage.run("kept"))
     assert totals() == SHOPS["refusals"] | {"Harbor": (2, 1 + 2, 1000 + 4000)}
+
+
+def test_stored_sources_and_answers_are_carried():
+    enter("sources")
+    lineage.run("drops", like="shops.csv", out="again.csv")
+    assert Path("again.csv").read_bytes() == Path("shops.csv").read_bytes()
+
+
+def test_stored_nights_are_read_as_then_and_a_file_beside_a_refused_one_is_missed():
+    enter("quarter")
+    (night,) = lineage.trace("kept")["refused"]
+    assert {file["name"] for file in night["inputs"]} == {"orders.csv", "late.txt"}
+    assert cli("run", "kept", "--out", "again.csv").code == 1
+    lineage.run("kept", out="again.csv", allow="refused_night")
+    assert totals("again.csv") == SHOPS["quarter"]
