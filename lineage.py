@@ -36,11 +36,11 @@ Around the engine:
 14. Questions          doubts about a total, and the price of each answer
 15. Explanations       a number to its rows, and a difference to its causes
 16. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-17. Evidence           finding a stored run's bytes again, and the checks of verify
+17. Verification       the checks of verify, on one run or on a store of them
 18. Folders            which files are drops, which may be replaced, and saving a run
 19. Nights             judging a run beside earlier ones, and summing them all
 20. The store          what a folder of kept runs holds, in order, and keeping a run there
-21. Stored runs        what a path is, and manifests
+21. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
 Underneath:
 22. Files              hashing, paths and safe writing
 23. Shapes             parsed data against a type
@@ -371,6 +371,11 @@ def _named_hashes(files: Iterable[_File]) -> list[_NamedHash]:
     return [_NamedHash(name=file["name"], sha256=file["sha256"]) for file in files]
 
 
+def _sum_of(sums: Collection[_Sum]) -> _Sum:
+    rows = sum(one["rows"] for one in sums)
+    return _Sum(rows=rows, amount_cents=sum(one["amount_cents"] for one in sums))
+
+
 def _place(row: _Json) -> str:
     return f"{row['file']}:{row['line']}"
 
@@ -510,35 +515,18 @@ def run(
 @_public
 def verify(
     output: _Path, *, drops: _Path | None = None, ignore_code: bool = False
-) -> _Verdict | _HistoryVerdict:
+) -> _Verdict | _StoreVerdict:
     """Rehash, rebuild and compare one run, or each in a folder of kept runs.
 
     A check that fails raises nothing: it makes `ok` false.
     """
     path = _as_path(output)
-    if drops is None and _classify(path) == "home":
-        return _verify_history(path, partial(_verify_run, drops=None, ignore_code=True))
-    stored = _load_run(path)
-    verdict = _verify_run(stored, drops, ignore_code)
-    if not verdict["checks"]["code"] and not list(_check_run_id(stored)):
-        _offer_kept_code(stored, verdict)
+    if drops is None and _classify(path) == "store":
+        return _StoreVerification(_Store(path)).verdict()
+    verification = _Verification(_Run.load(path), drops, ignore_code)
+    verdict = verification.verdict()
+    verification.offer_kept_code(verdict)
     return verdict
-
-
-def _verify_run(stored: _StoredRun, drops: _Path | None, ignore_code: bool) -> _Verdict:
-    evidence = _gather_evidence(stored, drops)
-    if list(_check_run_id(stored)):  # then nobody vouches for its patterns, so they are not run
-        return _verdict_without_rebuild(stored, evidence, ignore_code)
-    rebuilt = _rebuild(stored, evidence)
-    drift = _measure_drift(stored, evidence, rebuilt)
-    checks = {
-        "manifest": _check_figures(stored, evidence, rebuilt),
-        "code": _check_code(stored, "warn" if ignore_code else "stop"),
-        "inputs": _check_inputs(stored, evidence, "stop", drift.by_drop),
-        "output": _check_outputs(stored, rebuilt),
-        "rebuild": _check_rebuild(stored, evidence, rebuilt),
-    }
-    return _verdict(stored, evidence, checks, drift)
 
 
 @_public
@@ -582,22 +570,22 @@ def trace(
         all=all,
         options=options,
     )
-    if _classify(path) == "home":
+    if _classify(path) == "store":
         _check_query(query, about_history=True)
-        return _list_history(path, query)
+        return _History(_Store(path), query).report()
 
     _check_query(query, about_history=False)
-    stored = _load_run(path)
+    stored = _Run.load(path)
     answer: _TraceReport | _Difference | _Reconciliation
     if query.against is not None:
-        answer = _explain_difference(_load_run(query.against), stored, query)
+        answer = _Comparison(_Run.load(query.against), stored, query).report()
     elif query.reconcile is not None or query.expect is not None:
         answer = _reconcile(stored, query)
     else:
-        answer = _trace_rows(stored, query)
+        answer = _Trace(stored, query).report()
     if query.report is not None:
         _write_report(query.report, answer, _repeat_command(path, query))
-        answer["findings"] += _check_place(query.report, [stored.source_folder()], "--report")
+        answer["findings"] += _check_place(query.report, [stored.source_folder], "--report")
     return answer
 
 
@@ -614,20 +602,10 @@ def probe(
 
     One that the code does not declare makes `ok` false.
     """
-    sources, plan, findings = _probe_subject(_as_paths(paths), drops, options)
-    result = _build(sources, plan)
-    _raise_if_stopped(result.findings)
-
-    by_plan = _group_by(lambda drop: plan.for_drop(drop.name), result.drops)
-    benches = [_Bench(result, own_plan, own, rows) for own_plan, own in by_plan.items()]
-    report = _compare_with_declared(benches, findings)
+    experiment = _Probe(_as_paths(paths), drops, options)
+    report = experiment.report(rows)
     if draft_contract:
-        if len(benches) > 1:
-            raise _usage_error("--draft-contract takes the drops of one source")
-        report["contract"], notes = _draft_contract(
-            _Result(benches[0].plan, result.drops, result.ledger), report
-        )
-        report["findings"] += notes
+        experiment.add_draft(report)
     return report
 
 
@@ -825,6 +803,13 @@ class _Plan:
         columns = [name for name in self.amount.summed if not self.is_qty(name)]
         return columns or [self.roles["amount"]]
 
+    @property
+    def amount_field(self) -> _Field | None:
+        """What the contract says of the first column of money."""
+        keys = self.keys_of(self.money_columns[0])
+        fields = _contract_fields(self.params["contract"])
+        return next((field for field in fields if _column_key(field["name"]) in keys), None)
+
     def is_qty(self, column: str) -> bool:
         return bool(_same_column(column, self.qty.summed))
 
@@ -916,6 +901,11 @@ class _Plan:
             for part in identity if term.needs_orders else []:
                 edges += [_Edge(column, output, "WINDOW") for column in part.columns]
         return _distinct(edges)
+
+    def outputs_fed_by(self, column: str) -> list[str]:
+        keys = self.keys_of(column)
+        outputs = {edge.output for edge in self.edges if _column_key(edge.input) in keys}
+        return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
 
     # ---- Its sources
 
@@ -1737,6 +1727,13 @@ class _Query(NamedTuple):
         del flags["options"]
         return flags | self.options
 
+    def check_shop(self, shops: set[str]) -> None:
+        if self.shop is not None and self.shop not in shops:
+            others = _quote_list(sorted(shops), 20) or "none"
+            raise _data_error(
+                "unknown_shop", f"there is no shop {_quote(self.shop)}; there are {others}"
+            )
+
 
 _NARROWING_FLAGS = ("shop", "report")
 _HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
@@ -2035,8 +2032,9 @@ def _parse_drop(source: _Source, content: _Content, plan: _Plan, task: _Task) ->
         skips = plan.params["bad_rows"] == "skip"
         skipped = {line for rows in parts for line in rows.rejected_lines()} if skips else set()
         checked = filled.without_lines(skipped)
-        conformed, breaches = _enforce_contract(checked, size, plan, task.conforms)
-        findings += breaches
+        inspection = _Inspection(checked, size, plan, task.conforms)
+        conformed = inspection.conformed
+        findings += inspection.findings
 
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
     return _Drop(
@@ -2661,6 +2659,37 @@ class _Ledger:
             values += days.values
         return _Numbers(values, 0, faults)
 
+    def labels_by(self, by: str, whose: str) -> list[str]:
+        """What --by takes from each row: a column's cell, or the day."""
+        columns = self.plan.params["columns"]
+        if by == "order_id" or _same_column(by, [columns["order_id"]]):
+            return self.ids()
+        if by == "date":
+            return _day_texts(self.days_for(whose, "--by date"))
+        if self.plan.sources and _same_column(by, ["shop", columns["shop"]]):
+            return self.shops  # under whichever heading each source has them
+        for name in [by, columns.get(by, "")]:
+            if self.has_column(name):
+                return self.labels(name)
+        raise self._no_such_column(f"--by {by}", whose)
+
+    def days_for(self, whose: str, flag: str) -> list[int]:
+        days = self.days()
+        if self.fates and not days.values:
+            raise self._no_such_column(flag, whose, "; --column date=NAME names one")
+        for row in self.counted(days.faults):
+            is_blank = days.faults[row] == _IS_BLANK
+            cause = f"{flag}: {'its date ' if is_blank else ''}{days.faults[row]}"
+            if whose != "their":
+                cause += ". An output is read under its recorded options, so others take a new run"
+            if whose != "the" or not is_blank:  # a blank is a group, but can match no day
+                raise _cannot_run("usage", cause, self.file_at(row), self.line_at(row))
+        return days.values
+
+    def _no_such_column(self, flag: str, whose: str, remedy: str = "") -> LineageError:
+        found = _quote_list(_distinct([*self.plan.required, *self.columns]), 80)
+        return _usage_error(f"{flag}: {whose} drops have no such column{remedy}. They have {found}")
+
     # ---- Findings
 
     def finding(
@@ -2742,6 +2771,28 @@ def _parse_output(output: bytes) -> dict[str, _Totals]:
 
 def _amounts_in(shops: dict[str, _Totals]) -> dict[str, int]:
     return {shop: totals["amount_cents"] for shop, totals in shops.items()}
+
+
+class _ShopChange(TypedDict):
+    shop: str
+    delta_cents: int
+
+
+def _shop_changes(
+    before: Mapping[str, int], after: Mapping[str, int], only: str | None = None
+) -> list[_ShopChange]:
+    """The shops whose money differs, largest difference first."""
+    shops = {*before, *after} if only is None else [only]
+    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in shops}
+    changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
+    return _largest_first(changes, then_by="shop")
+
+
+_Change = TypeVar("_Change", bound=_Json)
+
+
+def _largest_first(changes: list[_Change], then_by: str) -> list[_Change]:
+    return sorted(changes, key=lambda change: (-abs(change["delta_cents"]), change[then_by]))
 
 
 # ==== 7. Rows =====================================================================================
@@ -3734,6 +3785,7 @@ class _Term:
         self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
         self.needs_orders: bool = compute is _first or any(part.needs_orders for part in parts)
         self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
+        self.texts: list[str] = [leaf.value for leaf in self.leaves if leaf.kind == "text"]
         # The columns whose figures reach the result.
         self.summed: list[str] = (
             _gathered(self._reaching_parts(), "summed") if parts else self.columns
@@ -4460,7 +4512,7 @@ def _rule_faults(field: _Field, kind: str) -> Iterator[str]:
     if "max" in rules and rules.get("min", []) > rules["max"]:
         yield "min must not be above max"
     if "default" in field:
-        caster = _Caster(_Notation(), [])
+        caster = _Caster(_Notation())
         caster.cast(_ABSENT, field, field["name"])
         yield from (
             f"default: {breach.column} {breach.cell} {breach.cause}" for breach in caster.breaches
@@ -4896,208 +4948,285 @@ def _rule_values(field: _Field, rule: str) -> list[Any]:
     if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
         kind = "decimal"
     texts = map(_json_cell, _as_list(field.get(rule)))
-    return [_cast_scalar(_clean_text(text), kind, _Notation()) for text in texts]
+    return [_Caster(_Notation()).cast_scalar(_clean_text(text), kind) for text in texts]
 
 
 # ---- Holding a drop against its contract ---------------------------------------------------------
 
 
-def _enforce_contract(
-    table: _Table, rows: int, plan: _Plan, conform: bool
-) -> tuple[bytes, list[Finding]]:
-    """The conformed rows, if they were asked for, and the findings. `rows` counts bad rows too."""
-    contract = cast(_Contract, plan.params["contract"])
-    breaches = [
-        *_check_column_names(table, rows, contract, plan),
-        *_check_row_count(rows, contract),
-    ]
-    columns = {}
-    for field in _contract_fields(contract):
+class _Inspection:
+    """One drop against its contract. `rows` counts its bad rows too, which the table lacks."""
+
+    def __init__(self, table: _Table, rows: int, plan: _Plan, conforms: bool) -> None:
+        self.table = table
+        self.rows = rows
+        self.plan = plan
+        self.contract = cast(_Contract, plan.params["contract"])
+        self.fields = _contract_fields(self.contract)
+        self.columns: dict[str, list[Any]] = {}  # cast to the fields
+
+        breaches = [*self._check_column_names(), *self._check_row_count()]
+        for field in self.fields:
+            breaches += self._check_field(field)
+        if conforms:
+            breaches = self._with_dropped_fields(breaches)
+        self.findings = [self._describe(breach) for breach in breaches]
+        self.conformed = self._format_rows() if conforms and not _stops(self.findings) else b""
+
+    def _check_field(self, field: _Field) -> Iterator[_Breach]:
         name = field["name"]
-        if table.find(name):
-            columns[name], column_breaches = _check_column(table, name, field, plan)
-            breaches += column_breaches
-            if field == _amount_field(plan):
-                breaches += _check_shop_medians(table, columns[name], field, plan)
-        else:
-            columns[name] = [_Caster(_Notation(), []).cast(_ABSENT, field, name)] * len(table.lines)
-    if conform:
-        breaches = _with_dropped_fields(breaches, table, contract)
-    findings = [_breach_finding(breach, table.file, contract, plan) for breach in breaches]
-    if not conform or _stops(findings):
-        return b"", findings
-    return _format_conformed(columns, len(table.lines)), findings
+        if not self.table.find(name):
+            default = _Caster(_Notation()).cast(_ABSENT, field, name)
+            self.columns[name] = [default] * len(self.table.lines)
+            return
+        column = _CastColumn(self.table, name, field, self.plan)
+        self.columns[name] = column.values
+        yield from column.breaches()
+        if field == self.plan.amount_field:
+            yield from column.check_shops()
+
+    def _check_column_names(self) -> Iterator[_Breach]:
+        """The columns that are missing or new. A missing one was renamed if a new one fits it."""
+        table, plan = self.table, self.plan
+        known = {key for keys in plan.aliases.values() for key in keys}
+        known |= {_column_key(name) for name in self.contract.get("known_columns", [])}
+        known |= {_exact_key(name) for names in plan.table_fields.values() for name in names}
+        new_names = [name for key, name in table.names.items() if key not in known]
+
+        required = self._required_columns()
+        missing = [name for name in required if not table.find(name)]
+        for name in missing:
+            field = required[name]
+            new_name = field and self._likely_new_name(field, new_names)
+            if new_name:
+                new_names.remove(new_name)
+                cause = (
+                    f"is missing, and the new column {_quote(new_name)} fits its rules; "
+                    "if it is the same, add an alias"
+                )
+                yield _Breach("rename_column", name, cause, self.rows)
+            else:
+                cause = _why_missing(table, name, plan, lists_columns=name == missing[-1])
+                yield _Breach("drop_column", name, cause, self.rows)
+        for name in new_names:
+            yield _Breach("add_column", name, "is new", table.count_filled(name))
+
+    def _required_columns(self) -> dict[str, _Field | None]:
+        """The columns that the contract or the run needs, with the contract's field for each."""
+        by_key = {key: field for field in self.fields for key in _field_keys(field)}
+        required: dict[str, Any] = {
+            one["name"]: one for one in self.contract.get("required_columns", [])
+        }
+        for name in self.plan.needed:
+            field = by_key.get(_column_key(name))
+            required[field["name"] if field else name] = field
+        return required
+
+    def _likely_new_name(self, field: _Field, new_names: list[str]) -> str | None:
+        from difflib import SequenceMatcher
+
+        def unlikeness(name: str) -> tuple[float, str]:
+            return -SequenceMatcher(None, _fold(field["name"]), _fold(name)[:200]).ratio(), name
+
+        for name in sorted(new_names, key=unlikeness):
+            column = _CastColumn(self.table, name, field, self.plan)
+            if self.table.count_filled(name) and not any(column.breaches()):
+                return name
+        return None
+
+    def _check_row_count(self) -> Iterator[_Breach]:
+        for rule, limit in self.contract.get("row_count", {}).items():
+            if self.rows < limit if rule == "daily_min" else self.rows > limit:
+                cause = f"it has {_plural(self.rows, 'row')}, and {rule} is {limit:,}"
+                yield _Breach("row_count", None, cause, self.rows)
+
+    def _with_dropped_fields(self, breaches: list[_Breach]) -> list[_Breach]:
+        """Add each field that the conformed file will lack, in place of a note that it is new."""
+        others = self.table.names_other_than(field["name"] for field in self.fields)
+        lacking = {name: self.table.count_filled(name) for name in others}
+        new = [breach for breach in breaches if breach.kind == "add_column" and breach.rows]
+        lacking |= {str(breach.column): breach.rows for breach in new}
+        if self._severity_of("add_column") == "note":
+            breaches = [one for one in breaches if one.kind != "add_column" or not one.rows]
+        cause = "is not in the contract, so the conformed file lacks it"
+        return breaches + [
+            _Breach("dropped_field", path, cause, n) for path, n in lacking.items() if n
+        ]
+
+    def _severity_of(self, kind: _BreachKind) -> _Severity:
+        reaction = self.contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(
+            kind, "stop"
+        )
+        return "note" if reaction == "pass" else reaction
+
+    def _describe(self, breach: _Breach) -> Finding:
+        """With what was agreed, which of our figures it reaches, and whom to call."""
+        kind, column = breach.kind, breach.column
+        affects = self.plan.outputs_fed_by(column) if column else sorted(_OUTPUT_COLUMNS)
+        cause = f"{breach.cell} {breach.cause}" if breach.cell and affects else breach.cause
+        owner = self.contract.get("owner")
+        sentences = {
+            kind: f"{column} {cause} ({_plural(breach.rows, 'row')})" if column else cause,
+            "Agreed": self.contract.get("change_policy", {}).get(kind),
+            "Affects": ", ".join(affects) or "no output column",
+            "Owner": owner,
+        }
+        message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
+        lacks_needed_column = affects and kind in ("drop_column", "rename_column")
+        severity = "stop" if lacks_needed_column else self._severity_of(kind)
+        finding = _finding(kind, severity, message, self.table.file, breach.line, column)
+        return finding | {"rows": breach.rows, "affects": affects, "owner": owner}
+
+    def _format_rows(self) -> bytes:
+        encoder = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}")
+        lines = []
+        for index in range(len(self.table.lines)):
+            record = {name: values[index] for name, values in self.columns.items()}
+            lines.append(f"{encoder.encode(record)}\n")
+        return "".join(lines).encode("utf-8", "backslashreplace")
 
 
-def _format_conformed(columns: dict[str, list[Any]], rows: int) -> bytes:
-    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda decimal: f"{decimal:f}")
-    records = ({name: values[index] for name, values in columns.items()} for index in range(rows))
-    text = "".join(f"{encoder.encode(record)}\n" for record in records)
-    return text.encode("utf-8", "backslashreplace")
+class _CastColumn:
+    """A column of a drop, cast to a field, and held against that field's rules."""
 
+    def __init__(self, table: _Table, name: str, field: _Field, plan: _Plan) -> None:
+        self.table = table
+        self.field = field
+        self.plan = plan
+        self.cells = table.column(name)
+        params = plan.params
+        self.notation = _Notation(
+            params["decimal_mark"], params["currency_sign"], not params["round"]
+        )
+        self.misfits: list[_Breach] = []  # of its type, one for each kind and path
+        is_plain = not table.is_json and not table.faults_in(name)
+        # A value is None where the cell is blank, or does not fit.
+        self.values: list[Any] = (is_plain and self._cast_at_once()) or self._cast_each()
+        self.present = [value for value in self.values if value is not None]
 
-def _check_column_names(
-    table: _Table, rows: int, contract: _Contract, plan: _Plan
-) -> Iterator[_Breach]:
-    """The columns that are missing or new. A missing one was renamed if a new one fits it."""
-    known = {
-        *chain(*plan.aliases.values()),
-        *map(_column_key, contract.get("known_columns", [])),
-        *map(_exact_key, chain(*plan.table_fields.values())),
-    }
-    new_names = [name for key, name in table.names.items() if key not in known]
-    required = _required_columns(contract, plan)
-    missing = [name for name in required if not table.find(name)]
-    for name in missing:
-        field = required[name]
-        new_name = field and _likely_new_name(table, field, new_names, plan)
-        if new_name:
-            new_names.remove(new_name)
-            cause = (
-                f"is missing, and the new column {_quote(new_name)} fits its rules; "
-                "if it is the same, add an alias"
+    def _cast_at_once(self) -> list[Any] | None:
+        """The fast path, where one look shows that every cell fits."""
+        from decimal import Decimal
+
+        kind, cells = _field_type(self.field), self.cells
+        if kind == "string":
+            texts = _clean_texts(cells)
+            return texts if all(texts) else None
+        if kind == "integer":
+            numbers = _parse_numbers(cells, self.notation)
+            return numbers.values if not numbers.faults and numbers.scale == 0 else None
+        is_plain = kind == "decimal" and self.notation.mark == "."
+        if is_plain and _all_match(rb"-?0{1,15}(\.0{1,15})?", _distinct_shapes(cells)):
+            return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
+        return None
+
+    def _cast_each(self) -> list[Any]:
+        def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
+            caster = _Caster(self.notation, self.plan.params["date_format"])
+            value: Any = cell.value if isinstance(cell, _Nested) else cell
+            if type(value) is str:  # another's class says what it is, and cleaning would lose that
+                value = _clean_text(value) or None
+            return caster.cast(value, self.field, self.field["name"]), caster.breaches
+
+        outcomes = _convert_cached(cast_cell, self.cells)
+        found = defaultdict(list)
+        for line, (_, breaches) in zip(self.table.lines, outcomes, strict=True):
+            for breach in breaches:
+                found[breach.kind, breach.column].append((line, breach))
+        for alike in found.values():
+            line, first = alike[0]
+            rows = len({line for line, breach in alike if breach.rows})
+            self.misfits.append(
+                _Breach(first.kind, first.column, first.cause, rows, line, first.cell)
             )
-            yield _Breach("rename_column", name, cause, rows)
-        else:
-            yield _Breach(
-                "drop_column", name, _why_missing(table, name, plan, name == missing[-1]), rows
-            )
-    for name in new_names:
-        yield _Breach("add_column", name, "is new", table.count_filled(name))
+        return [value for value, _ in outcomes]
 
+    def breaches(self) -> Iterator[_Breach]:
+        yield from self.misfits
+        yield from self._check_range()
+        yield from self._check_unique()
+        yield from self._check_allowed()
+        yield from self._check_null_rate()
+        why = self._why_unit_changed(self.present)
+        if why:
+            yield _Breach("change_unit", self.field["name"], why, len(self.present))
 
-def _required_columns(contract: _Json, plan: _Plan) -> dict[str, _Field | None]:
-    """The columns that the contract or the run needs, with the contract's field for each."""
-    fields = {key: field for field in _contract_fields(contract) for key in _field_keys(field)}
-    required = {field["name"]: field for field in contract.get("required_columns", [])}
-    for name in plan.needed:
-        field = fields.get(_column_key(name))
-        required[field["name"] if field else name] = field
-    return required
-
-
-def _likely_new_name(table: _Table, field: _Field, new_names: list[str], plan: _Plan) -> str | None:
-    for name in _most_alike_first(field["name"], new_names):
-        _, breaches = _check_column(table, name, field, plan)
-        if table.count_filled(name) and not breaches:
-            return name
-    return None
-
-
-def _check_row_count(rows: int, contract: _Contract) -> Iterator[_Breach]:
-    for rule, limit in contract.get("row_count", {}).items():
-        is_beyond = lt if rule == "daily_min" else gt
-        if is_beyond(rows, limit):
-            cause = f"it has {_plural(rows, 'row')}, and {rule} is {limit:,}"
-            yield _Breach("row_count", None, cause, rows)
-
-
-class _CastColumn(NamedTuple):
-    name: str  # in the contract
-    lines: Sequence[int]
-    cells: list[str]
-    values: list[Any]  # None where the cell is blank, or does not fit
-    present: list[Any]  # the values that are not None
-
-    def breach(
+    def _breach(
         self, kind: _BreachKind, indexes: Iterable[int], cause: str, cell: str = ""
     ) -> _Breach:
-        lines = [self.lines[index] for index in indexes]
-        return _Breach(kind, self.name, cause, len(lines), lines[0], cell)
+        lines = [self.table.lines[index] for index in indexes]
+        return _Breach(kind, self.field["name"], cause, len(lines), lines[0], cell)
 
+    def _check_range(self) -> Iterator[_Breach]:
+        for rule, is_beyond in (("min", lt), ("max", gt)):
+            for bound in _rule_values(self.field, rule):
+                beyond = [value for value in self.present if is_beyond(value, bound)]
+                if beyond:
+                    cause = f"is beyond the {rule} of {self.field.get(rule)}"
+                    yield self._breach(
+                        "range", _indexes_of(set(beyond), self.values), cause, str(beyond[0])
+                    )
 
-def _check_column(
-    table: _Table, name: str, field: _Field, plan: _Plan
-) -> tuple[list[Any], list[_Breach]]:
-    """Cast a column, and hold its values against the field's rules."""
-    values, breaches = _cast_column(table, name, field, plan)
-    present = [value for value in values if value is not None]
-    column = _CastColumn(field["name"], table.lines, table.column(name), values, present)
-    for check in (_check_range, _check_unique, _check_allowed, _check_null_rate):
-        breaches += check(column, field)
-    if why := _why_unit_changed(present, field):
-        breaches.append(_Breach("change_unit", field["name"], why, len(present)))
-    return values, breaches
+    def _check_unique(self) -> Iterator[_Breach]:
+        if not self.field.get("unique") or len(set(self.present)) == len(self.present):
+            return
+        firsts: dict[Any, int] = {}
+        repeats = []
+        for index, value in enumerate(self.values):
+            if value is not None and firsts.setdefault(value, index) != index:
+                repeats.append(index)
+        value = self.values[repeats[0]]
+        cause = f"is also on line {self.table.lines[firsts[value]]}, and must be unique"
+        yield self._breach("unique", repeats, cause, _quote(str(value)))
 
+    def _check_allowed(self) -> Iterator[_Breach]:
+        if "allowed" not in self.field:
+            return
+        new = set(self.present) - set(_rule_values(self.field, "allowed"))
+        if new:
+            seen = f"the new value {_quote_list(sorted(map(str, new)))}"
+            if len(new) > _MAX_NEW_VALUES_SHOWN:
+                seen = f"{len(new):,} new values"
+            cause = f"has {seen}; allowed: {_quote_list(map(str, self.field['allowed']))}"
+            yield self._breach("add_allowed_value", _indexes_of(new, self.values), cause)
 
-def _check_range(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
-    for rule, extreme, is_beyond in (("min", min, lt), ("max", max, gt)):
-        for bound in _rule_values(field, rule):
-            if is_beyond(extreme(column.present, default=bound), bound):
-                beyond = [value for value in column.present if is_beyond(value, bound)]
-                cause = f"is beyond the {rule} of {field.get(rule)}"
-                yield column.breach(
-                    "range", _indexes_of(set(beyond), column.values), cause, str(beyond[0])
-                )
-
-
-def _check_unique(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
-    if not field.get("unique") or len(set(column.present)) == len(column.present):
-        return
-    firsts: dict[Any, int] = {}
-    repeats = [
-        index
-        for index, value in enumerate(column.values)
-        if value is not None and firsts.setdefault(value, index) != index
-    ]
-    value = column.values[repeats[0]]
-    cause = f"is also on line {column.lines[firsts[value]]}, and must be unique"
-    yield column.breach("unique", repeats, cause, _quote(str(value)))
-
-
-def _check_allowed(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
-    if "allowed" in field and (new := set(column.present) - set(_rule_values(field, "allowed"))):
-        seen = f"the new value {_quote_list(sorted(map(str, new)))}"
-        if len(new) > _MAX_NEW_VALUES_SHOWN:
-            seen = f"{len(new):,} new values"
-        cause = f"has {seen}; allowed: {_quote_list(map(str, field['allowed']))}"
-        yield column.breach("add_allowed_value", _indexes_of(new, column.values), cause)
-
-
-def _check_null_rate(column: _CastColumn, field: _Field) -> Iterator[_Breach]:
-    rows = len(column.values)
-    for rate in _rule_values(field, "max_null_rate"):
-        if field.get("nullable", True) and len(column.present) < rows:
-            blanks = list(_indexes_of({""}, map(str.strip, column.cells)))
+    def _check_null_rate(self) -> Iterator[_Breach]:
+        rows = len(self.values)
+        for rate in (
+            _rule_values(self.field, "max_null_rate") if self.field.get("nullable", True) else ()
+        ):
+            blanks = [index for index, cell in enumerate(self.cells) if not cell.strip()]
             allowed, among = rate.as_integer_ratio()
             if len(blanks) * among > allowed * rows:
                 cause = f"is empty in {len(blanks) / rows:.1%} of rows; max_null_rate is {rate}"
-                yield column.breach("null", blanks, cause)
+                yield self._breach("null", blanks, cause)
 
+    def check_shops(self) -> Iterator[_Breach]:
+        """One shop's change of unit barely moves the drop's median."""
+        if "median" not in self.field or self._why_unit_changed(self.present):
+            return
+        shops = _clean_texts(self.table.column(self.plan.roles["shop"]))
+        with_value = (index for index, value in enumerate(self.values) if value is not None)
+        for shop, indexes in _group_by(shops.__getitem__, with_value).items():
+            if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
+                why = self._why_unit_changed([self.values[index] for index in indexes])
+                if why:
+                    yield self._breach("shop_unit", indexes, f"of the shop {_quote(shop)} {why}")
 
-def _check_shop_medians(
-    table: _Table, amounts: list[Any], field: _Field, plan: _Plan
-) -> Iterator[_Breach]:
-    """One shop's change of unit barely moves the drop's median."""
-    with_amount = [index for index, amount in enumerate(amounts) if amount is not None]
-    if "median" not in field or _why_unit_changed(_look_up_all(with_amount, amounts), field):
-        return
-    shops = _clean_texts(table.column(plan.roles["shop"]))
-    for shop, indexes in _group_by(shops.__getitem__, with_amount).items():
-        if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
-            why = _why_unit_changed(_look_up_all(indexes, amounts), field)
-            if why:
-                cause = f"of the shop {_quote(shop)} {why}"
-                yield _Breach(
-                    "shop_unit", field["name"], cause, len(indexes), table.lines[indexes[0]]
-                )
-
-
-def _why_unit_changed(values: list[Any], field: _Field) -> str | None:
-    if "median" not in field or not values:
-        return None
-    low, high = _rule_values(field, "median")
-    below = sum(map(low.__gt__, values))
-    above = sum(map(high.__lt__, values))
-    if 2 * max(below, above) < len(values):  # counting spares most drops the sort
-        return None
-    median = _exact_median(values)
-    if low <= median <= high:
-        return None
-    return (
-        f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}, "
-        f"so it may no longer be in {field.get('unit', 'the same unit')}"
-    )
+    def _why_unit_changed(self, values: list[Any]) -> str | None:
+        if "median" not in self.field or not values:
+            return None
+        low, high = _rule_values(self.field, "median")
+        outside = max(sum(value < low for value in values), sum(value > high for value in values))
+        if 2 * outside < len(values):  # counting spares most drops the sort
+            return None
+        median = _exact_median(values)
+        if low <= median <= high:
+            return None
+        return (
+            f"has a median of {float(median):,.12g}, outside {low:,f} to {high:,f}, "
+            f"so it may no longer be in {self.field.get('unit', 'the same unit')}"
+        )
 
 
 def _exact_median(values: list[Any]) -> Any:
@@ -5105,63 +5234,6 @@ def _exact_median(values: list[Any]) -> Any:
     from statistics import median_high, median_low
 
     return (Fraction(median_low(values)) + Fraction(median_high(values))) / 2
-
-
-def _with_dropped_fields(
-    breaches: list[_Breach], table: _Table, contract: _Contract
-) -> list[_Breach]:
-    """Add each field that the conformed file will lack, in place of a mere note that it is new."""
-    defined = [field["name"] for field in _contract_fields(contract)]
-    undefined = {name: table.count_filled(name) for name in table.names_other_than(defined)}
-    is_mere_note = _breach_severity("add_column", contract) == "note"
-    kept = []
-    for breach in breaches:
-        if breach.kind == "add_column" and breach.rows:
-            undefined[str(breach.column)] = breach.rows
-            if is_mere_note:
-                continue
-        kept.append(breach)
-    cause = "is not in the contract, so the conformed file lacks it"
-    return kept + [_Breach("dropped_field", path, cause, n) for path, n in undefined.items() if n]
-
-
-def _breach_severity(kind: _BreachKind, contract: _Contract) -> _Severity:
-    reaction = contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(kind, "stop")
-    return "note" if reaction == "pass" else reaction
-
-
-def _breach_finding(breach: _Breach, file: str, contract: _Contract, plan: _Plan) -> Finding:
-    """A breach, with what was agreed, which of our figures it reaches, and whom to call."""
-    kind, column, cause, rows, line, cell = breach
-    affects = _outputs_affected_by(column, plan)
-    if cell and column and affects:
-        cause = f"{cell} {cause}"
-    owner = contract.get("owner")
-    sentences = {
-        kind: f"{column} {cause} ({_plural(rows, 'row')})" if column else cause,
-        "Agreed": contract.get("change_policy", {}).get(kind),
-        "Affects": ", ".join(affects) or "no output column",
-        "Owner": owner,
-    }
-    message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
-    lacks_needed_column = affects and kind in ("drop_column", "rename_column")
-    severity = "stop" if lacks_needed_column else _breach_severity(kind, contract)
-    finding = _finding(kind, severity, message, file, line, column)
-    return finding | {"rows": rows, "affects": affects, "owner": owner}
-
-
-def _outputs_affected_by(column: str | None, plan: _Plan) -> list[str]:
-    if not column:
-        return sorted(_OUTPUT_COLUMNS)
-    keys = plan.keys_of(column)
-    outputs = {edge.output for edge in plan.edges if _column_key(edge.input) in keys}
-    return sorted(_OUTPUT_COLUMNS if _EVERY_ROW in outputs else outputs)
-
-
-def _amount_field(plan: _Plan) -> _Field | None:
-    keys = plan.keys_of(plan.money_columns[0])
-    fields = _contract_fields(plan.params["contract"])
-    return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
 
 # ---- Casts, which check a type and conform a value in one step -----------------------------------
@@ -5175,6 +5247,10 @@ _SUPPORTED_TYPE = r"""(?x)
     | struct | list | map
 """
 _INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
+_BOOLEANS = dict.fromkeys(["true", "t", "yes", "1"], True) | dict.fromkeys(
+    ["false", "f", "no", "0"], False
+)
+_MAX_DIGITS_IN_TABLE = 400  # there the type sets the limit; the smallest double has some 340
 
 
 @cache
@@ -5182,72 +5258,22 @@ def _is_supported_type(kind: str) -> bool:
     return bool(re.fullmatch(_SUPPORTED_TYPE, kind))
 
 
-def _cast_column(
-    table: _Table, name: str, field: _Field, plan: _Plan
-) -> tuple[list[Any], list[_Breach]]:
-    """A column cast to a field, and what did not fit."""
-    cells = table.column(name)
-    notation = plan.count_notation._replace(
-        sign=plan.params["currency_sign"], date_format=plan.params["date_format"]
-    )
-    if not table.is_json and not table.faults_in(name):
-        plain = _cast_plain_column(cells, _field_type(field), notation)
-        if plain:
-            return plain, []
-
-    def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
-        caster = _Caster(notation, [])
-        return caster.cast(_cell_value(cell), field, field["name"]), caster.breaches
-
-    outcomes = _convert_cached(cast_cell, cells)
-    values = [value for value, _ in outcomes]
-    by_line = zip(table.lines, outcomes, strict=True)
-    found = (breach._replace(line=line) for line, (_, breaches) in by_line for breach in breaches)
-    return values, list(_merge_breaches(found))
-
-
-def _cast_plain_column(cells: list[str], kind: str, notation: _Notation) -> list[Any] | None:
-    """The fast path: a whole column at once, where one look shows that every cell fits."""
-    if kind == "string":
-        texts = _clean_texts(cells)
-        return texts if all(texts) else None
-    if kind == "integer":
-        numbers = _parse_numbers(cells, notation)
-        return numbers.values if not numbers.faults and numbers.scale == 0 else None
-    plain = rb"-?0{1,15}(\.0{1,15})?"
-    if kind == "decimal" and notation.mark == "." and _all_match(plain, _distinct_shapes(cells)):
-        from decimal import Decimal
-
-        return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
-    return None
-
-
-def _cell_value(cell: str) -> Any:
-    if isinstance(cell, _Nested):
-        return cell.value
-    if type(cell) is not str:  # its class says what it is, and cleaning would lose that
-        return cell
-    return _clean_text(cell) or None
-
-
-def _merge_breaches(breaches: Iterable[_Breach]) -> Iterator[_Breach]:
-    """One breach for each kind and path: the first, with the number of lines that have one."""
-    for alike in _group_by(attrgetter("kind", "column"), breaches).values():
-        lines = {breach.line for breach in alike if breach.rows}
-        yield alike[0]._replace(rows=len(lines))
-
-
-class _Caster(NamedTuple):
+class _Caster:
     """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
 
-    notation: _Notation
-    breaches: list[_Breach]
-    is_default: bool = False  # the value is the table's own, and not a drop's
+    def __init__(self, notation: _Notation, date_format: str | None = None) -> None:
+        self.notation = notation
+        self.trusting = _Notation(notation.mark, notation.sign)  # which takes 4.000 for four
+        self.date_format = date_format
+        self.breaches: list[_Breach] = []
+        self.is_default = False  # the value is the table's own, and not a drop's
 
     def cast(self, value: Any, field: _Field, path: str) -> Any:
         kind = _field_type(field)
         if value is _ABSENT and "default" in field:
-            return _Caster(_Notation(), self.breaches, True).cast(field["default"], field, path)
+            caster = _Caster(_Notation())
+            caster.breaches, caster.is_default = self.breaches, True
+            return caster.cast(field["default"], field, path)
         if self.is_default and not _is_supported_type(kind):
             return value  # as the table spells it
         is_blank = kind != "string" and isinstance(value, str) and not value.strip()
@@ -5258,7 +5284,7 @@ class _Caster(NamedTuple):
         try:
             if kind in ("struct", "list", "map"):
                 return self._cast_nested(value, kind, field.get("fields", []), path)
-            return _cast_scalar(_json_cell(value), kind, self.notation)
+            return self.cast_scalar(_json_cell(value), kind)
         except (ValueError, OverflowError, RecursionError) as error:
             cause = f"{error}; its type is {kind}"
             self.breaches.append(
@@ -5275,12 +5301,9 @@ class _Caster(NamedTuple):
             return self._cast_struct(value, parts, path)
         if kind == "map" and isinstance(value, dict):
             value = [{"key": key, "value": item} for key, item in value.items()]
-        if kind == "map" and _has_shape(value, list[dict[str, Any]]):
-            return self._cast_map(value, parts, path)
-        raise ValueError(f"is not a {kind}")
-
-    def _cast_map(self, pairs: list[dict[str, Any]], parts: list[_Field], path: str) -> list[Any]:
-        entries = [self._cast_struct(pair, parts, path) for pair in pairs]
+        if kind != "map" or not _has_shape(value, list[dict[str, Any]]):
+            raise ValueError(f"is not a {kind}")
+        entries = [self._cast_struct(pair, parts, path) for pair in value]
         keys = [repr(entry["key"]) for entry in entries if entry["key"] is not None]
         if len(set(keys)) < len(keys):
             raise ValueError("has a key twice")
@@ -5303,87 +5326,78 @@ class _Caster(NamedTuple):
             self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
         return struct
 
+    def cast_scalar(self, cell: str, kind: str) -> Any:
+        """A ValueError completes the sentence "The cell ..."."""
+        if not _is_supported_type(kind):
+            raise ValueError("is of a type that is not supported, and so can only be left empty")
+        if isinstance(cell, _Nested):
+            raise ValueError("is not a single value")
+        if isinstance(cell, _Faulty):
+            raise ValueError(cell.why)
+        if kind == "string":
+            return str(cell)
+        if kind in ("float", "double"):
+            return self._cast_float(cell, kind)
+        if kind == "decimal":
+            return self._as_decimal(*_parse_number(cell, self.trusting))
+        if kind.startswith(_NUMERIC_TYPES):
+            return self._cast_fixed_point(cell, kind)
+        if kind.startswith(("date", "time")):
+            return self._cast_time(cell, kind)
+        text = _fold(cell)
+        if kind == "boolean" and text in _BOOLEANS:
+            return _BOOLEANS[text]
+        if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
+            return text
+        raise ValueError(f"is not a {kind}")
 
-def _cast_scalar(cell: str, kind: str, notation: _Notation) -> Any:
-    """A ValueError completes the sentence "The cell ..."."""
-    if not _is_supported_type(kind):
-        raise ValueError("is of a type that is not supported, and so can only be left empty")
-    if isinstance(cell, _Nested):
-        raise ValueError("is not a single value")
-    if isinstance(cell, _Faulty):
-        raise ValueError(cell.why)
-    if kind == "string":
-        return str(cell)
-    if kind in ("float", "double"):
-        return _cast_float(cell, kind, notation._replace(is_wary=False))
-    if kind == "decimal":
-        return _as_decimal(*_parse_number(cell, notation._replace(is_wary=False)))
-    if kind.startswith(_NUMERIC_TYPES):
-        return _cast_fixed_point(cell, kind, notation)
-    if kind.startswith(("date", "time")):
-        return _cast_time(cell, kind, notation.date_format)
-    text = _fold(cell)
-    if kind == "boolean" and text in ("true", "t", "yes", "1"):
-        return True
-    if kind == "boolean" and text in ("false", "f", "no", "0"):
-        return False
-    if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
-        return text
-    raise ValueError(f"is not a {kind}")
+    @staticmethod
+    def _as_decimal(value: int, scale: int) -> Any:
+        from decimal import Decimal
 
+        return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
 
-def _as_decimal(value: int, scale: int) -> Any:
-    from decimal import Decimal
+    def _cast_float(self, cell: str, kind: str) -> float:
+        if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
+            return float(_fold(cell))
+        value, scale = _parse_number(cell, self.trusting, _MAX_DIGITS_IN_TABLE)
+        number = float(self._as_decimal(value, scale))
+        (stored,) = array("f" if kind == "float" else "d", [number])
+        if abs(stored) == float("inf") or (value and not stored):
+            raise ValueError("is out of range")
+        return number
 
-    return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
+    def _cast_fixed_point(self, cell: str, kind: str) -> Any:
+        """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
+        precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
+        notation = self.notation if places < 3 else self.trusting
+        value, scale = _parse_number(cell, notation, _MAX_DIGITS_IN_TABLE)
+        value, lost = divmod(value * 10**places, 10**scale)
+        if lost:
+            raise ValueError("would lose digits")
+        bound = _INTEGER_BOUNDS.get(kind)
+        fits = -bound <= value < bound if bound else abs(value) < 10**precision
+        if not fits:
+            raise ValueError("is too large")
+        return self._as_decimal(value, places) if kind.startswith("decimal") else value
 
-
-def _cast_float(cell: str, kind: str, notation: _Notation) -> float:
-    if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
-        return float(_fold(cell))
-    value, scale = _parse_table_number(cell, notation)
-    exact = _as_decimal(value, scale)
-    (stored,) = array("f" if kind == "float" else "d", [float(exact)])
-    if abs(stored) == float("inf") or (value and not stored):
-        raise ValueError("is out of range")
-    return float(exact)
-
-
-def _parse_table_number(cell: str, notation: _Notation) -> tuple[int, int]:
-    """The type sets the limit here. The smallest double has some 340 decimals."""
-    return _parse_number(cell, notation, 400)
-
-
-def _cast_fixed_point(cell: str, kind: str, notation: _Notation) -> Any:
-    """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
-    precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
-    notation = notation._replace(is_wary=notation.is_wary and places < 3)
-    value, scale = _parse_table_number(cell, notation)
-    value, lost = divmod(value * 10**places, 10**scale)
-    if lost:
-        raise ValueError("would lose digits")
-    bound = _INTEGER_BOUNDS.get(kind)
-    fits = -bound <= value < bound if bound else abs(value) < 10**precision
-    if not fits:
-        raise ValueError("is too large")
-    return _as_decimal(value, places) if kind.startswith("decimal") else value
-
-
-def _cast_time(cell: str, kind: str, date_format: str | None) -> str:
-    """ISO text, in UTC where there is a zone, so that it sorts as time does."""
-    moment = _parse_formatted(cell, date_format) if date_format and kind != "time" else None
-    moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
-    if moment.tzinfo:
-        if kind not in ("timestamp", "timestamptz"):
-            raise ValueError("has a time zone, which would be lost")
-        moment = _in_zone(moment, "UTC")
-    elif kind == "timestamptz":
-        raise ValueError("has no time zone")
-    iso: str = moment.isoformat()
-    day, clock = iso.split("T")
-    if kind == "date" and clock != "00:00:00":
-        raise ValueError("has a time of day, which would be lost")
-    return {"date": day, "time": clock}.get(kind, iso)
+    def _cast_time(self, cell: str, kind: str) -> str:
+        """ISO text, in UTC where there is a zone, so that it sorts as time does."""
+        moment = None
+        if self.date_format and kind != "time":
+            moment = _parse_formatted(cell, self.date_format)
+        moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
+        if moment.tzinfo:
+            if kind not in ("timestamp", "timestamptz"):
+                raise ValueError("has a time zone, which would be lost")
+            moment = _in_zone(moment, "UTC")
+        elif kind == "timestamptz":
+            raise ValueError("has no time zone")
+        iso: str = moment.isoformat()
+        day, clock = iso.split("T")
+        if kind == "date" and clock != "00:00:00":
+            raise ValueError("has a time of day, which would be lost")
+        return {"date": day, "time": clock}.get(kind, iso)
 
 
 # ==== 12. Readers =================================================================================
@@ -6912,9 +6926,9 @@ class _Reconciliation(_Report):
     leads: list[_Lead]
 
 
-def _reconcile(stored: _StoredRun, query: _Query) -> _Reconciliation:
+def _reconcile(stored: _Run, query: _Query) -> _Reconciliation:
     pattern = _if_given(partial(_compile_pattern, "--match"), query.match)
-    result, findings = _rebuild_as_recorded(stored, query.drops, keeps="others")
+    result, findings = stored.rebuild(query.drops, keeps="others")
     ours = _Side(_OURS, result)
     our_cents = _money_of(query.shop, ours.amounts())
     report = _Reconciliation(
@@ -6941,7 +6955,7 @@ def _reconcile(stored: _StoredRun, query: _Query) -> _Reconciliation:
     if query.expect is None:
         _compare_with_files(report, ours, query, pattern)
     else:
-        _check_shop_exists(query.shop, ours.ledger.all_shops)
+        query.check_shop(ours.ledger.all_shops)
         report["theirs_cents"] = _parse_expected(query.expect, result.plan)
     report["delta_cents"] = our_cents - report["theirs_cents"]
     if report["level"] != "order":
@@ -6975,7 +6989,7 @@ def _compare_with_files(
         *_match_sides(ours, theirs, query, pattern),
     ]
     their_amounts = theirs.amounts()
-    _check_shop_exists(query.shop, {*ours.ledger.all_shops, *their_amounts})
+    query.check_shop({*ours.ledger.all_shops, *their_amounts})
     report["theirs_cents"] = _money_of(query.shop, their_amounts)
     if theirs.has_shops:
         report["shops"] = _shop_changes(their_amounts, ours.amounts(), query.shop)
@@ -7148,11 +7162,11 @@ class _Side:
 def _read_their_side(query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
     paths = query.reconcile or []
     try:
-        if not _names_one_run(paths):
+        if not _Run.is_named_by(paths):
             return _read_their_files(paths, query, ours)
         if query.options:
             raise _usage_error("is an output, and is read under its recorded options", paths[0])
-        result, findings = _rebuild_as_recorded(_load_run(paths[0]), None, keeps="others")
+        result, findings = _Run.load(paths[0]).rebuild(None, keeps="others")
         return _Side(_THEIRS, result), findings
     except LineageError as error:
         raise LineageError(error.findings, exit_code=2) from None  # 1 says that the sides differ
@@ -7354,14 +7368,14 @@ def _key_by_column(ours: _Side, theirs: _Side, by: str) -> None:
     ours.is_grouped = theirs.is_grouped = True
     roles = ours.plan.roles
     is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
-    ours.labels = ours.shops if is_shop else _labels_by(by, ours.ledger, "our")
+    ours.labels = ours.shops if is_shop else ours.ledger.labels_by(by, "our")
     ours.keyless = set()
     they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
     names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
     if by != "date" and theirs.has_ids and (names_other_ids or not they_have_it):
         return
     theirs.labels = (
-        theirs.shops if is_shop and they_have_it else _labels_by(by, theirs.ledger, "their")
+        theirs.shops if is_shop and they_have_it else theirs.ledger.labels_by(by, "their")
     )
     theirs.keyless = set()
 
@@ -7554,7 +7568,7 @@ def _match_amounts(ours: _Side, theirs: _Side, lag: int | None) -> Finding:
     else:
         for side, whose in ((ours, "our"), (theirs, "their")):
             if not side.days or not all(compress(side.days, side.counted_mask(None))):
-                side.days = _days_by(side.ledger, whose, "--lag")  # which says what is wrong
+                side.days = side.ledger.days_for(whose, "--lag")  # which says what is wrong
         size = _Deposits(ours, theirs, lag).match()
     cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
     for name in undated:
@@ -9595,7 +9609,7 @@ def _unit(feed: _Feed) -> Iterator[_Doubt]:
 def _why_no_cents(feed: _Feed) -> str | None:
     plan = feed.plan
     column = plan.money_columns[0]
-    field = _amount_field(plan)
+    field = plan.amount_field
     currencies = [field.get("unit", "")] if field else []
     if feed.exports:
         if re.search(_CENTS_NAME, _words_of(column)) and not plan.computes(plan.roles["amount"]):
@@ -9992,144 +10006,113 @@ class _TraceReport(_Report):
     events: NotRequired[list[dict[str, Any]]]
 
 
-def _trace_rows(stored: _StoredRun, query: _Query) -> _TraceReport:
-    keeps: _Keeps = "none" if query.by is None else "all"
-    result, findings = _rebuild_as_recorded(stored, query.drops, keeps)
-    ledger = result.ledger
-    manifest = stored.manifest
-    _check_shop_exists(query.shop, ledger.all_shops)
-    rows = _rows_asked_about(ledger, query)
-    shops = [totals for name, totals in ledger.totals.items() if query.shop in (None, name)]
-    report = _TraceReport(
-        ok=True,
-        findings=findings,
-        run_id=manifest["run_id"],
-        created_at=manifest["created_at"],
-        code_sha256=manifest["code_sha256"],
-        params=stored.params,
-        shop=query.shop,
-        totals=_add_up(_Totals, shops),
-        inputs=[],
-        rows=[],
-    )
-    is_whole = query.shop is None and query.order is None
-    by_file = _group_by(ledger.files.__getitem__, rows)
-    kept_at = manifest["context"].get("kept_at", {})
-    for drop in result.drops:
-        name = drop.source.name
-        its_rows = by_file.get(name, [])
-        counted = ledger.counted(ledger.spans[name] if is_whole else its_rows)
+class _Trace:
+    """The rows behind a run's total, one shop's, or one order's."""
+
+    def __init__(self, run: _Run, query: _Query) -> None:
+        self.run = run
+        self.query = query
+        self.result, self.findings = run.rebuild(query.drops, "none" if query.by is None else "all")
+        self.ledger = self.result.ledger
+        self.is_whole = query.shop is None and query.order is None
+        query.check_shop(self.ledger.all_shops)
+        self.rows = self._select_rows()
+
+    def report(self) -> _TraceReport:
+        query, manifest = self.query, self.run.manifest
+        report = _TraceReport(
+            ok=True,
+            findings=self.findings,
+            run_id=self.run.id,
+            created_at=manifest["created_at"],
+            code_sha256=manifest["code_sha256"],
+            params=self.run.params,
+            shop=query.shop,
+            totals=self._totals(),
+            inputs=[],
+            rows=[],
+        )
+        by_file = _group_by(self.ledger.files.__getitem__, self.rows)
+        for drop in self.result.drops:
+            report["inputs"].append(self._share(drop, by_file.get(drop.name, [])))
+            report["rows"] += self._describe(drop, by_file.get(drop.name, []))
+        if self.is_whole:
+            report["ledger"] = self.ledger.by_fate()
+        if query.order is not None:
+            report["order_id"] = query.order
+        if query.by is not None:
+            report["groups"] = list(self._group(query.by))
+        if query.openlineage:
+            report["events"] = _OpenLineage(self.run, self.result).events()
+        return report
+
+    def _select_rows(self) -> list[int]:
+        """An order's or a shop's rows or, for neither, the rejected ones. A report can have all."""
+        query, ledger = self.query, self.ledger
+        if query.order is not None:
+            in_any_shop = _indexes_of({query.order} - {""}, ledger.ids())
+            rows = [row for row in in_any_shop if query.shop in (None, ledger.shop_at(row))]
+            if not rows:
+                raise _data_error("unknown_order", f"no row has the order {_quote(query.order)}")
+            return rows
+        if query.shop is not None:
+            return list(_indexes_of({query.shop}, ledger.shops))
+        if query.all and query.report:
+            return list(range(len(ledger.fates)))
+        return _places_of(_REJECTED, ledger.fates)
+
+    def _totals(self) -> _Totals:
+        ledger, shop = self.ledger, self.query.shop
+        if self.query.order is not None:
+            rows = ledger.counted(self.rows)
+            qty = sum(ledger.qtys[row] for row in rows)
+            return _Totals(
+                orders=ledger.count_orders_among(rows), qty=qty, amount_cents=ledger.money(rows)
+            )
+        if shop is not None:
+            return ledger.totals.get(shop, _Totals(orders=0, qty=0, amount_cents=0))
+        qty = sum(totals["qty"] for totals in ledger.totals.values())
+        return _Totals(orders=ledger.count_orders(), qty=qty, amount_cents=ledger.total())
+
+    def _share(self, drop: _Drop, rows: list[int]) -> _DropShare:
+        counted = self.ledger.counted(rows)
         share = _DropShare(
-            name=name,
+            name=drop.name,
             sha256=drop.input["sha256"],
             rows=len(counted),
-            amount_cents=ledger.money(counted),
+            amount_cents=self.ledger.money(counted),
         )
-        if is_whole:
-            share["ledger"] = ledger.by_fate(name)
-        if name in kept_at:
-            share["kept_at"] = kept_at[name]
-        report["inputs"].append(share)
-        report["rows"] += _describe_rows(drop, its_rows, result)
-    if is_whole:
-        report["ledger"] = ledger.by_fate()
-        report["totals"]["orders"] = ledger.count_orders()
-    if query.order is not None:
-        report["order_id"] = query.order
-        report["totals"] = _totals_of_order(ledger, ledger.counted(rows))
-    if query.by is not None:
-        counted = ledger.counted(None if is_whole else rows)
-        report["groups"] = list(_group_money(ledger, counted, query.by))
-    if query.openlineage:
-        report["events"] = _openlineage_events(stored, result)
-    return report
+        if self.is_whole:
+            share["ledger"] = fates = self.ledger.by_fate(drop.name)
+            share["rows"] = fates["counted"]["rows"]
+            share["amount_cents"] = fates["counted"]["amount_cents"]
+        kept_at = self.run.manifest["context"].get("kept_at", {})
+        if drop.name in kept_at:
+            share["kept_at"] = kept_at[drop.name]
+        return share
 
-
-def _rows_asked_about(ledger: _Ledger, query: _Query) -> list[int]:
-    """An order's or a shop's rows or, for neither, the rejected ones. A report can have all."""
-    if query.order is not None:
-        in_any_shop = _indexes_of({query.order} - {""}, ledger.ids())
-        if rows := [row for row in in_any_shop if query.shop in (None, ledger.shops[row])]:
-            return rows
-        raise _data_error("unknown_order", f"no row has the order {_quote(query.order)}")
-    if query.shop is not None:
-        return list(_indexes_of({query.shop}, ledger.shops))
-    if query.all and query.report:
-        return list(range(len(ledger.fates)))
-    return _places_of(_REJECTED, ledger.fates)
-
-
-def _describe_rows(drop: _Drop, rows: list[int], result: _Result) -> list[_Row]:
-    """Where --let makes the amount, each row also shows the cells behind it."""
-    described = sorted(map(result.ledger.row, rows), key=itemgetter("line"))
-    plan = result.plan.for_drop(drop.name)
-    if rows and any(map(plan.computes, plan.addends)):
-        table = result.table_of(drop)
-        columns = {name: table.column(name) for name in plan.amount.columns}
-        for row in described:
-            if row["fate"] != "rejected":
+    def _describe(self, drop: _Drop, rows: list[int]) -> list[_Row]:
+        """Where --let makes the amount, each row also shows the cells behind it."""
+        described = sorted((self.ledger.row(row) for row in rows), key=itemgetter("line"))
+        plan = self.result.plan.for_drop(drop.name)
+        if rows and any(plan.computes(column) for column in plan.addends):
+            table = self.result.table_of(drop)
+            columns = {name: table.column(name) for name in plan.amount.columns}
+            for row in [row for row in described if row["fate"] != "rejected"]:
                 at = bisect_left(table.lines, row["line"])
                 row["cells"] = {name: _clean_text(cells[at]) for name, cells in columns.items()}
-    return described
+        return described
 
-
-def _totals_of_order(ledger: _Ledger, counted: list[int]) -> _Totals:
-    return _Totals(
-        orders=ledger.count_orders_among(counted),
-        qty=sum(_look_up_all(counted, ledger.qtys)),
-        amount_cents=ledger.money(counted),
-    )
-
-
-def _group_money(ledger: _Ledger, rows: list[int], by: str) -> Iterator[_Group]:
-    for column in ledger.columns if by == "*" else [by]:
-        labels = ledger.labels(column) if by == "*" else _labels_by(by, ledger, "the")
-        if by != "*" or 2 <= len(set(_look_up_all(rows, labels))) <= _MAX_VALUES_SHOWN:
-            sums = ledger.sums_by(labels, rows).items()
-            for value, total in sorted(sums, key=itemgetter(0)) if by == "date" else sums:
-                yield _Group(column=column, value=value, **total)
-
-
-def _check_shop_exists(shop: str | None, shops: set[str]) -> None:
-    if shop is not None and shop not in shops:
-        cause = (
-            f"there is no shop {_quote(shop)}; there are {_quote_list(sorted(shops), 20) or 'none'}"
-        )
-        raise _data_error("unknown_shop", cause)
-
-
-def _labels_by(by: str, ledger: _Ledger, whose: str) -> list[str]:
-    """What --by takes from each row: a column's cell, or the day."""
-    columns = ledger.plan.params["columns"]
-    if by == "order_id" or _same_column(by, [columns["order_id"]]):
-        return ledger.ids()
-    if by == "date":
-        return _day_texts(_days_by(ledger, whose, "--by date"))
-    if ledger.plan.sources and _same_column(by, ["shop", columns["shop"]]):
-        return ledger.shops  # under whichever heading each source has them
-    for name in [by, columns.get(by, "")]:
-        if ledger.has_column(name):
-            return ledger.labels(name)
-    raise _no_such_column(f"--by {by}", ledger, whose)
-
-
-def _days_by(ledger: _Ledger, whose: str, flag: str) -> list[int]:
-    days = ledger.days()
-    if ledger.fates and not days.values:
-        raise _no_such_column(flag, ledger, whose, "; --column date=NAME names one")
-    for row in ledger.counted(days.faults):
-        is_blank = days.faults[row] == _IS_BLANK
-        cause = f"{flag}: {'its date ' if is_blank else ''}{days.faults[row]}"
-        if whose != "their":
-            cause += ". An output is read under its recorded options, so others take a new run"
-        if whose != "the" or not is_blank:  # a blank is a group, but can match no day
-            raise _cannot_run("usage", cause, ledger.file_at(row), ledger.line_at(row))
-    return days.values
-
-
-def _no_such_column(flag: str, ledger: _Ledger, whose: str, remedy: str = "") -> LineageError:
-    found = _quote_list(_distinct([*ledger.plan.required, *ledger.columns]), 80)
-    return _usage_error(f"{flag}: {whose} drops have no such column{remedy}. They have {found}")
+    def _group(self, by: str) -> Iterator[_Group]:
+        ledger = self.ledger
+        rows = ledger.counted(None if self.is_whole else self.rows)
+        for column in ledger.columns if by == "*" else [by]:
+            labels = ledger.labels(column) if by == "*" else ledger.labels_by(by, "the")
+            if by == "*" and not 2 <= len({labels[row] for row in rows}) <= _MAX_VALUES_SHOWN:
+                continue
+            sums = ledger.sums_by(labels, rows)
+            for value in sorted(sums) if by == "date" else sums:
+                yield _Group(column=column, value=value, **sums[value])
 
 
 # ---- From a difference between two runs to its causes --------------------------------------------
@@ -10159,140 +10142,124 @@ class _Difference(_Report):
     orders: list[_OrderChange]
 
 
-def _explain_difference(old: _StoredRun, new: _StoredRun, query: _Query) -> _Difference:
-    shop = query.shop
-    drops = query.drops
-    if old.params["decimals"] != new.params["decimals"]:
-        raise _incomparable(old, new, "their money is in different units", [])
-    old_sources, findings = _recorded_sources(old, drops if _moved_along(old, new) else None)
-    new_sources, new_findings = _recorded_sources(new, drops)
-
-    old_run, new_drops, new_run = walk = _walk_between(old, old_sources, new, new_sources)
-    old_amounts = _recorded_amounts(old, old_run)
-    new_amounts = _recorded_amounts(new, new_run)
-    if old_amounts is None or new_amounts is None:
-        cause = "an output changed while this command was reading it; try again"
-        raise _data_error("output_edited", cause)
-    rebuilt_shops = (name for stage in walk for name in stage.ledger.all_shops)
-    _check_shop_exists(shop, {*old_amounts, *new_amounts, *rebuilt_shops})
-
-    stages = [old_amounts, *(stage.ledger.amounts() for stage in walk), new_amounts]
-    old_total, before, between, after, new_total = (_money_of(shop, stage) for stage in stages)
-    return _Difference(
-        ok=True,
-        findings=_without_repeats(findings + new_findings),
-        shop=shop,
-        old=_compared_run(old, old_total),
-        new=_compared_run(new, new_total),
-        delta_cents=new_total - old_total,
-        causes={
-            "code": (before - old_total) + (new_total - after),
-            "inputs": between - before,
-            "params": after - between,
-        },
-        shops=_shop_changes(old_amounts, new_amounts, shop),
-        orders=_order_changes(old_run, new_drops, shop),
-    )
-
-
-def _compared_run(stored: _StoredRun, cents: int) -> _ComparedRun:
-    return _ComparedRun(
-        run_id=stored.manifest["run_id"],
-        params=stored.params,
-        inputs=_named_hashes(stored.manifest["inputs"]),
-        amount_cents=cents,
-    )
-
-
-def _moved_along(old: _StoredRun, new: _StoredRun) -> bool:
-    """Whether --drops, which says where the new run's drops are, speaks for the old run too."""
-    folder = old.source_folder()
-    return not os.path.isdir(folder) or _is_same_path(folder, new.source_folder())
-
-
-def _walk_between(
-    old: _StoredRun, old_sources: list[_Source], new: _StoredRun, new_sources: list[_Source]
-) -> list[_Result]:
+class _Comparison:
     """Under today's code: the old run, the new drops under the old options, and the new run."""
-    old_run = _build(old_sources, _Plan(old.params))
-    _raise_if_stopped(old_run.findings)
 
-    new_drops = old_run if new_sources == old_sources else _build(new_sources, old_run.plan)
-    if new_drops.errors and (old.params["sources"] or new.params["sources"]):
-        # The old options say nothing of a source that has come since, so it is read with its own.
-        new_plan = new.plan()
-        added = [
-            {
-                "files": [_as_glob(name)],
-                **_source_between(old.params, new_plan.for_drop(name).params),
-            }
-            for name in _distinct(str(error["file"]) for error in new_drops.errors)
-        ]
-        new_drops = _build(
-            new_sources, _Plan(old.params | {"sources": added + old.params["sources"]})
+    def __init__(self, old: _Run, new: _Run, query: _Query) -> None:
+        self.old = old
+        self.new = new
+        self.query = query
+        if old.params["decimals"] != new.params["decimals"]:
+            raise self._incomparable("their money is in different units", [])
+        # --drops says where the new run's drops are, and so where the old one's may be too.
+        folder = old.source_folder
+        has_moved_along = not os.path.isdir(folder) or _is_same_path(folder, new.source_folder)
+        old_sources, old_findings = old.recorded_sources(query.drops if has_moved_along else None)
+        new_sources, new_findings = new.recorded_sources(query.drops)
+        self.findings = _without_repeats(old_findings + new_findings)
+
+        self.before = _build(old_sources, old.plan)
+        _raise_if_stopped(self.before.findings)
+        self.between = self.before if new_sources == old_sources else self._as_before(new_sources)
+        is_alike = new.params == self.between.plan.params
+        self.after = self.between if is_alike else _build(new_sources, new.plan)
+        _raise_if_stopped(self.after.findings)
+
+    def _as_before(self, sources: list[_Source]) -> _Result:
+        """The old options say nothing of a source that has come since, so that keeps its own."""
+        old, new = self.old.params, self.new.plan
+        result = _build(sources, self.old.plan)
+        if result.errors and (old["sources"] or new.sources):
+            added = [
+                {"files": [_as_glob(name)], **_source_between(old, new.for_drop(name).params)}
+                for name in _distinct(str(error["file"]) for error in result.errors)
+            ]
+            result = _build(sources, _Plan(old | {"sources": added + old["sources"]}))
+        if result.errors:
+            why = "the new drops cannot be read under the old options"
+            raise self._incomparable(why, _stops(result.findings))
+        return result
+
+    def _incomparable(self, why: str, findings: list[Finding]) -> LineageError:
+        changes = _describe_option_changes(self.old.params, self.new.params)
+        cause = f"these runs cannot be compared: {why} ({changes})"
+        return LineageError([*findings, _finding("incomparable", "stop", cause)], exit_code=2)
+
+    def report(self) -> _Difference:
+        shop = self.query.shop
+        old_amounts, new_amounts = self.old.amounts(self.before), self.new.amounts(self.after)
+        if old_amounts is None or new_amounts is None:
+            cause = "an output changed while this command was reading it; try again"
+            raise _data_error("output_edited", cause)
+        ledgers = [self.before.ledger, self.between.ledger, self.after.ledger]
+        shops = {name for ledger in ledgers for name in ledger.all_shops}
+        self.query.check_shop({*old_amounts, *new_amounts, *shops})
+
+        old_total, new_total = _money_of(shop, old_amounts), _money_of(shop, new_amounts)
+        before, between, after = (_money_of(shop, ledger.amounts()) for ledger in ledgers)
+        return _Difference(
+            ok=True,
+            findings=self.findings,
+            shop=shop,
+            old=self._describe(self.old, old_total),
+            new=self._describe(self.new, new_total),
+            delta_cents=new_total - old_total,
+            causes={
+                "code": (before - old_total) + (new_total - after),
+                "inputs": between - before,
+                "params": after - between,
+            },
+            shops=_shop_changes(old_amounts, new_amounts, shop),
+            orders=_largest_first(list(self._changed_orders()), then_by="order_id"),
         )
-    if stops := _stops(new_drops.findings):
-        raise _incomparable(old, new, "the new drops cannot be read under the old options", stops)
 
-    new_run = (
-        new_drops if new.params == new_drops.plan.params else _build(new_sources, _Plan(new.params))
-    )
-    _raise_if_stopped(new_run.findings)
-    return [old_run, new_drops, new_run]
+    @staticmethod
+    def _describe(run: _Run, cents: int) -> _ComparedRun:
+        inputs = _named_hashes(run.manifest["inputs"])
+        return _ComparedRun(run_id=run.id, params=run.params, inputs=inputs, amount_cents=cents)
 
+    def _changed_orders(self) -> Iterator[_OrderChange]:
+        """Those whose counted money the new drops change in some shop."""
+        old, new, shop = self.before.ledger, self.between.ledger, self.query.shop
+        hashes = self._id_hashes_in_changed_drops()
+        old_orders, new_orders = self._orders(old, hashes), self._orders(new, hashes)
+        for order_id in old_orders | new_orders:
+            old_rows, new_rows = old_orders.get(order_id, []), new_orders.get(order_id, [])
+            moves: Counter[str] = Counter()
+            for row in old.counted(old_rows):
+                moves[old.shops[row]] -= old.cents[row]
+            for row in new.counted(new_rows):
+                moves[new.shops[row]] += new.cents[row]
+            if any(cents for name, cents in moves.items() if shop in (None, name)):
+                yield _OrderChange(
+                    order_id=order_id,
+                    delta_cents=_money_of(shop, moves),
+                    before=[old.row(row) for row in old_rows],
+                    after=[new.row(row) for row in new_rows],
+                )
 
-def _incomparable(
-    old: _StoredRun, new: _StoredRun, why: str, findings: list[Finding]
-) -> LineageError:
-    changes = _describe_option_changes(old.params, new.params)
-    cause = f"these runs cannot be compared: {why} ({changes})"
-    return LineageError([*findings, _finding("incomparable", "stop", cause)], exit_code=2)
+    @staticmethod
+    def _orders(ledger: _Ledger, hashes: set[int]) -> dict[str, list[int]]:
+        rows = _indexes_of(hashes, chain.from_iterable(part.id_hashes for part in ledger.parts))
+        return _group_by(ledger.id_at, (row for row in rows if ledger.fates[row] != _REJECTED))
 
+    def _id_hashes_in_changed_drops(self) -> set[int]:
+        """An order that is only in drops that both runs share, in the same order, cannot differ."""
+        plan = self.between.plan
 
-def _order_changes(before: _Result, after: _Result, shop: str | None) -> list[_OrderChange]:
-    """The orders whose counted money differs in some shop, largest difference first."""
-    hashes = _id_hashes_in_changed_drops(before, after)
-    old, new = before.ledger, after.ledger
-    old_orders, new_orders = _orders_with_hashes(old, hashes), _orders_with_hashes(new, hashes)
-    changes = []
-    for order_id in old_orders | new_orders:
-        old_rows = old_orders.get(order_id, [])
-        new_rows = new_orders.get(order_id, [])
-        moves: Counter[str] = Counter()
-        for row in old.counted(old_rows):
-            moves[old.shops[row]] -= old.cents[row]
-        for row in new.counted(new_rows):
-            moves[new.shops[row]] += new.cents[row]
-        if any(cents for name, cents in moves.items() if shop in (None, name)):
-            change = _OrderChange(
-                order_id=order_id,
-                delta_cents=_money_of(shop, moves),
-                before=list(map(old.row, old_rows)),
-                after=list(map(new.row, new_rows)),
-            )
-            changes.append(change)
-    return _largest_first(changes, then_by="order_id")
+        def identify(drop: _Drop) -> tuple[str, str]:
+            name_matters = plan.sources or plan.fills_with(*_NAMING_WORDS)
+            return drop.input["sha256"], drop.name if name_matters else ""
 
-
-def _orders_with_hashes(ledger: _Ledger, hashes: set[int]) -> dict[str, list[int]]:
-    rows = _indexes_of(hashes, chain.from_iterable(part.id_hashes for part in ledger.parts))
-    return _group_by(ledger.id_at, (row for row in rows if ledger.fates[row] != _REJECTED))
-
-
-def _id_hashes_in_changed_drops(before: _Result, after: _Result) -> set[int]:
-    """An order that is only in drops that both runs share, in the same order, cannot differ."""
-
-    def identify(drop: _Drop) -> object:
-        name = drop.source.name if before.plan.fills_with(*_NAMING_WORDS) else ""
-        return drop.source.sha256, name
-
-    old = list(map(identify, before.drops))
-    new = list(map(identify, after.drops))
-    shared = set(old) & set(new)
-    if [drop for drop in old if drop in shared] != [drop for drop in new if drop in shared]:
-        shared = set()
-    changed = [drop for drop in before.drops + after.drops if identify(drop) not in shared]
-    return {code for drop in changed for rows in drop.parts for code in rows.id_hashes}
+        old = [identify(drop) for drop in self.before.drops]
+        new = [identify(drop) for drop in self.between.drops]
+        shared = set(old) & set(new)
+        if [drop for drop in old if drop in shared] != [drop for drop in new if drop in shared]:
+            shared = set()
+        changed = [
+            one for one in self.before.drops + self.between.drops if identify(one) not in shared
+        ]
+        return {code for drop in changed for rows in drop.parts for code in rows.id_hashes}
 
 
 # ---- A run as OpenLineage events -----------------------------------------------------------------
@@ -10308,113 +10275,99 @@ _FACET_SCHEMAS = {
 }
 
 
-def _openlineage_events(stored: _StoredRun, result: _Result) -> list[dict[str, Any]]:
-    import uuid
+class _OpenLineage:
+    def __init__(self, run: _Run, result: _Result) -> None:
+        self.run = run
+        self.result = result
+        self.inputs = [
+            self._dataset(_resolve_name(run.source_folder, entry["name"]), entry, "input")
+            for entry in result.inputs
+        ]
 
-    manifest = stored.manifest
-    settings = {"run_id": manifest["run_id"], "code_sha256": manifest["code_sha256"]}
-    parameters = [
-        {"key": key, "value": value if isinstance(value, str) else _json_text(value)}
-        for key, value in {**settings, **stored.params}.items()
-    ]
-    output = _path_to_text(os.path.abspath(stored.output_path))
-    urn = f"urn:lineage-py:run:{manifest['run_id']}:{manifest['created_at']}:{output}"
-    inputs = [
-        _dataset(_resolve_name(stored.source_folder(), entry["name"]), entry, "input")
-        for entry in result.inputs
-    ]
-    event = {
-        "eventTime": manifest["created_at"],
-        "producer": _PRODUCER,
-        "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
-        "run": {
-            "runId": str(uuid.uuid5(uuid.NAMESPACE_URL, urn)),
-            "facets": _facet("executionParameters", parameters=parameters),
-        },
-        "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
-        "inputs": inputs,
-        "outputs": list(_written_datasets(stored, result, [dataset["name"] for dataset in inputs])),
-    }
-    return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
+    def events(self) -> list[dict[str, Any]]:
+        import uuid
 
+        run, manifest = self.run, self.run.manifest
+        settings = {"run_id": run.id, "code_sha256": manifest["code_sha256"], **run.params}
+        parameters = [
+            {"key": key, "value": value if isinstance(value, str) else _json_text(value)}
+            for key, value in settings.items()
+        ]
+        outputs = [self._output(), *map(self._conformed, run.written_files[1:])]
+        urn = f"urn:lineage-py:run:{run.id}:{manifest['created_at']}:{outputs[0]['name']!a}"
+        event = {
+            "eventTime": manifest["created_at"],
+            "producer": _PRODUCER,
+            "schemaURL": "https://openlineage.io/spec/2-0-2/OpenLineage.json#/$defs/RunEvent",
+            "run": {
+                "runId": str(uuid.uuid5(uuid.NAMESPACE_URL, urn)),
+                "facets": self._facet("executionParameters", parameters=parameters),
+            },
+            "job": {"namespace": "lineage.py", "name": manifest["output"]["name"]},
+            "inputs": self.inputs,
+            "outputs": outputs,
+        }
+        return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
 
-def _written_datasets(
-    stored: _StoredRun, result: _Result, input_names: list[str]
-) -> Iterator[_Json]:
-    def input_fields(edges: Sequence[_Edge], output: str) -> list[_Json]:
-        """Each drop's columns that feed the output, under the names that the drop gives them."""
-        fields: list[_Json] = []
-        for dataset, drop in zip(input_names, result.drops, strict=True):
-            own = [
-                edge
-                for edge in edges or result.plan.for_drop(drop.name).edges
-                if edge.output == output
-            ]
-            for column, ways in sorted(_group_by(attrgetter("input"), own).items()):
-                how = [_transformation(edge) for edge in ways]
-                for name in drop.names_in_file[column]:
-                    fields.append(
-                        {
-                            "namespace": "file",
-                            "name": dataset,
-                            "field": name,
-                            "transformations": how,
-                        }
-                    )
-        return fields
-
-    def describe(
-        path: str, entry: _Output, schema: list[_Json], edges: Sequence[_Edge], **more: Any
-    ) -> _Json:
-        names = map(itemgetter("name"), schema)
-        fields = {name: {"inputFields": input_fields(edges, name)} for name in names}
-        dataset = _dataset(path, entry, "output")
-        dataset["facets"] |= _facet("schema", fields=schema)
-        dataset["facets"] |= _facet("columnLineage", fields=fields, **more)
+    def _output(self) -> _Json:
+        entry = _describe_output("", self.result.output, len(self.result.ledger.totals))
+        dataset = self._dataset(self.run.output_path, entry, "output")
+        types = dict.fromkeys(_OUTPUT_COLUMNS, "integer") | {"shop": "string"}
+        schema = [{"name": name, "type": kind} for name, kind in types.items()]
+        fields = {name: {"inputFields": self._input_fields(name)} for name in types}
+        dataset["facets"] |= self._facet("schema", fields=schema)
+        filters = self._input_fields(_EVERY_ROW)
+        dataset["facets"] |= self._facet("columnLineage", fields=fields, dataset=filters)
         return dataset
 
-    entry = _describe_output("", result.output, len(result.ledger.totals))
-    schema: list[_Json] = [
-        {"name": name, "type": "string" if name == "shop" else "integer"}
-        for name in _OUTPUT_COLUMNS
-    ]
-    edges: list[_Edge] = []  # which stands for those of each drop's plan
-    yield describe(
-        stored.output_path, entry, schema, edges, dataset=input_fields(edges, _EVERY_ROW)
-    )
-    if "conformed" in stored.manifest:
-        entry = stored.manifest["conformed"]
-        schema = list(map(_schema_field, _contract_fields(stored.params["contract"])))
-        edges = [_Edge(field["name"], field["name"], "TRANSFORMATION") for field in schema]
-        yield describe(stored.path_of(entry["name"]), entry, schema, edges)
+    def _conformed(self, entry: _Output) -> _Json:
+        dataset = self._dataset(self.run.path_of(entry["name"]), entry, "output")
+        schema = [self._schema_field(one) for one in _contract_fields(self.run.params["contract"])]
+        fields = {}
+        for name in [field["name"] for field in schema]:
+            fields[name] = {
+                "inputFields": self._input_fields(name, [_Edge(name, name, "TRANSFORMATION")])
+            }
+        dataset["facets"] |= self._facet("schema", fields=schema)
+        dataset["facets"] |= self._facet("columnLineage", fields=fields)
+        return dataset
 
+    def _input_fields(self, output: str, edges: Sequence[_Edge] = ()) -> list[_Json]:
+        """Each drop's columns that feed an output, by default as its plan declares."""
+        fields: list[_Json] = []
+        for dataset, drop in zip(self.inputs, self.result.drops, strict=True):
+            ways = defaultdict(list)
+            for edge in edges or self.result.plan.for_drop(drop.name).edges:
+                is_direct = edge.how in ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
+                if edge.output == output:
+                    ways[edge.input].append(
+                        {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
+                    )
+            place = {"namespace": "file", "name": dataset["name"]}
+            for column in sorted(ways):
+                for name in drop.names_in_file[column]:
+                    fields.append({**place, "field": name, "transformations": ways[column]})
+        return fields
 
-def _transformation(edge: _Edge) -> _Json:
-    is_direct = edge.how in ("IDENTITY", "TRANSFORMATION", "AGGREGATION")
-    return {"type": "DIRECT" if is_direct else "INDIRECT", "subtype": edge.how}
+    def _schema_field(self, field: _Field) -> _Json:
+        described = {"name": field["name"], "type": _field_type(field).removesuffix("_ntz")}
+        parts = [self._schema_field(part) for part in field.get("fields", [])]
+        return {**described, "fields": parts} if parts else described
 
+    def _dataset(self, path: str, entry: _Output, side: str) -> dict[str, Any]:
+        statistics = {"rowCount": entry["rows"], "size": entry["bytes"], "fileCount": 1}
+        return {
+            "namespace": "file",
+            "name": _path_to_text(os.path.abspath(path)).replace(os.sep, "/"),
+            "facets": self._facet("version", datasetVersion=entry["sha256"]),
+            f"{side}Facets": self._facet(f"{side}Statistics", **statistics),
+        }
 
-def _schema_field(field: _Field) -> _Json:
-    described = {"name": field["name"], "type": _field_type(field).removesuffix("_ntz")}
-    parts = list(map(_schema_field, field.get("fields", [])))
-    return {**described, "fields": parts} if parts else described
-
-
-def _dataset(path: str, entry: _Output, side: Literal["input", "output"]) -> dict[str, Any]:
-    return {
-        "namespace": "file",
-        "name": _path_to_text(os.path.abspath(path)).replace(os.sep, "/"),
-        "facets": _facet("version", datasetVersion=entry["sha256"]),
-        f"{side}Facets": _facet(
-            f"{side}Statistics", rowCount=entry["rows"], size=entry["bytes"], fileCount=1
-        ),
-    }
-
-
-def _facet(key: str, **content: Any) -> dict[str, Any]:
-    version, schema = _FACET_SCHEMAS[key]
-    url = f"https://openlineage.io/spec/facets/{version}/{schema}.json#/$defs/{schema}"
-    return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
+    @staticmethod
+    def _facet(key: str, **content: Any) -> dict[str, Any]:
+        version, schema = _FACET_SCHEMAS[key]
+        url = f"https://openlineage.io/spec/facets/{version}/{schema}.json#/$defs/{schema}"
+        return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
 # ==== 16. Experiments =============================================================================
@@ -10427,6 +10380,110 @@ def _facet(key: str, **content: Any) -> dict[str, Any]:
 #
 # The hard part is a column that decides which rows count, since it then moves every output. Such an
 # experiment shows only that the column is a filter, and is repeated on the counted rows alone.
+
+
+class _Effect(TypedDict):
+    input: str
+    output: str
+    experiment: str
+
+
+class _ProbeReport(_Report):
+    rows: int
+    total_rows: int
+    measured: dict[str, list[str]]
+    row_filters: list[str]
+    moves: dict[str, list[str]]  # every output column that an input moves, through filters too
+    evidence: list[_Effect]
+    unused: list[str]
+    undeclared: list[list[str]]
+    unconfirmed: list[list[str]]
+    contract: NotRequired[str]
+
+
+class _Probe:
+    """Holds what the plans declare against what a bench measures, one for each source."""
+
+    def __init__(self, paths: list[str], drops: _Path | None, options: _Json) -> None:
+        if _Run.is_named_by(paths):
+            if options:
+                cause = "an output is probed under its recorded options"
+                raise _usage_error(f"{cause}; to try others, name the drops")
+            run = _Run.load(paths[0])
+            sources, self.findings = run.recorded_sources(drops)
+            self.result = _build(sources, run.plan)
+        elif drops is not None:
+            raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
+        else:
+            batch = _Batch(paths, _settle_options(options))
+            self.findings = batch.findings
+            self.result = _build(batch.sources, batch.plan)
+        _raise_if_stopped(self.result.findings)
+        self.drops = _group_by(lambda drop: self.result.plan.for_drop(drop.name), self.result.drops)
+
+    def report(self, most_rows: int) -> _ProbeReport:
+        benches = [_Bench(self.result, plan, own, most_rows) for plan, own in self.drops.items()]
+        trials: dict[str, list[_Trial]] = defaultdict(list)
+        declared: set[tuple[str, str]] = set()
+        for bench in benches:
+            for name, own in bench.run_experiments().items():
+                trials[name] += own
+            declared |= {(bench.name_of(edge.input), edge.output) for edge in bench.plan.edges}
+
+        first_experiments: dict[tuple[str, str], str] = {}
+        moves = {}
+        for name, own in trials.items():
+            for trial in own:
+                for output in [_EVERY_ROW] if trial.crosses_filter else trial.moved:
+                    first_experiments.setdefault((name, output), trial.experiment)
+            moves[name] = [
+                one for one in _OUTPUT_COLUMNS if any(one in trial.moved for trial in own)
+            ]
+        measured = set(first_experiments)
+        undeclared, unconfirmed = sorted(measured - declared), sorted(declared - measured)
+        return _ProbeReport(
+            ok=not undeclared,
+            findings=[*self.findings, *self._disagreements(undeclared, unconfirmed)],
+            rows=sum(bench.rows for bench in benches),
+            total_rows=sum(bench.total_rows for bench in benches),
+            measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
+            row_filters=_inputs_feeding(measured, _EVERY_ROW),
+            moves=moves,
+            evidence=[
+                _Effect(input=name, output=output, experiment=experiment)
+                for (name, output), experiment in sorted(first_experiments.items())
+            ],
+            unused=sorted(trials.keys() - {name for name, _ in measured}),
+            undeclared=[list(pair) for pair in undeclared],
+            unconfirmed=[list(pair) for pair in unconfirmed],
+        )
+
+    @staticmethod
+    def _disagreements(
+        undeclared: list[tuple[str, str]], unconfirmed: list[tuple[str, str]]
+    ) -> Iterator[Finding]:
+        def claim(name: str, output: str) -> str:
+            effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
+            return f"{_quote(name)} {effect}"
+
+        for name, output in undeclared:
+            cause = f"{claim(name, output)}, but the code does not declare that"
+            yield _finding("undeclared", "stop", cause, column=name)
+        if unconfirmed:
+            claims = ", ".join(claim(name, output) for name, output in unconfirmed)
+            cause = f"these rows could not show all that the code declares: {claims}"
+            yield _finding("unconfirmed", "note", cause)
+
+    def add_draft(self, report: _ProbeReport) -> None:
+        plan, *others = self.drops
+        if others:
+            raise _usage_error("--draft-contract takes the drops of one source")
+        draft = _Draft(
+            self.result, plan, _distinct(effect["input"] for effect in report["evidence"])
+        )
+        report["contract"] = draft.as_toml(known_columns=report["unused"])
+        if draft.left_out:
+            report["findings"].append(_finding("rule_left_out", "note", draft.left_out))
 
 
 class _Outcome(NamedTuple):
@@ -10449,41 +10506,7 @@ class _Trial(NamedTuple):
         return _Trial(experiment, moved, crosses)
 
 
-class _Effect(TypedDict):
-    input: str
-    output: str
-    experiment: str
-
-
-class _ProbeReport(_Report):
-    rows: int
-    total_rows: int
-    measured: dict[str, list[str]]
-    row_filters: list[str]
-    moves: dict[str, list[str]]  # every output column that an input moves, through filters too
-    evidence: list[_Effect]
-    unused: list[str]
-    undeclared: list[list[str]]
-    unconfirmed: list[list[str]]
-    contract: NotRequired[str]
-
-
-def _probe_subject(
-    paths: list[str], drops: _Path | None, options: dict[str, Any]
-) -> tuple[list[_Source], _Plan, list[Finding]]:
-    """What to probe: a run as it was recorded, or drops under the given options."""
-    if _names_one_run(paths):
-        if options:
-            raise _usage_error(
-                "an output is probed under its recorded options; to try others, name the drops"
-            )
-        stored = _load_run(paths[0])
-        sources, findings = _recorded_sources(stored, drops)
-        return sources, stored.plan(), findings
-    if drops is not None:
-        raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
-    batch = _Batch(paths, _settle_options(options))
-    return batch.sources, batch.plan, batch.findings
+_Columns = dict[str, list[str]]
 
 
 class _Bench:
@@ -10495,9 +10518,10 @@ class _Bench:
         self.total_rows = sum(len(rows.fates) - rows.fates.count(_REJECTED) for rows in parts)
         self.rows = min(most_rows or self.total_rows, self.total_rows)
         self.names = {_column_key(name): name for name in reversed(plan.needed)}
-        self.columns: dict[str, list[str]] = defaultdict(lambda: [_ABSENT] * self.rows)
-        self.drops: dict[str, range] = {}
+        self.columns: _Columns = defaultdict(lambda: [_ABSENT] * self.rows)
+        self.spans: dict[str, range] = {}  # of each drop's rows
         self.columns_read: set[str] = set()
+
         picks = [step * self.total_rows // self.rows for step in range(self.rows)]
         start = 0
         for drop in drops:
@@ -10508,14 +10532,82 @@ class _Bench:
             for name in self.names.values():
                 cells = table.column(name)
                 self.columns[name][first:last] = [cells[pick - start] for pick in picks[first:last]]
-            self.drops[table.file] = range(first, last)
+            self.spans[table.file] = range(first, last)
             start += len(table.lines)
 
-    def outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
-        """None if a row is bad."""
+    def name_of(self, column: str) -> str:
+        return self.names[_column_key(column)]
+
+    def run_experiments(self) -> dict[str, list[_Trial]]:
+        """Disturb each column in turn, knowing nothing of its role."""
+        trials: dict[str, list[_Trial]] = {name: [] for name in sorted(self.columns)}
+        plain = self._outcome({})
+        if not plain or not self.rows:
+            return trials
+        backgrounds: list[_Columns] = [{}]
+        # One shop could never show that a column decides which shops there are.
+        if len(plain.outputs["shop"]) == 1 and self.plan.params["duplicates"] != "sum":
+            backgrounds += [
+                {self.name_of(name): self._distinct_cells()} for name in self.plan.shop.columns
+            ]
+        names = sorted(self.columns_read)  # a column that the code never asked for can move nothing
+        for background in backgrounds:
+            baseline = self._outcome(background)
+            for number, name in enumerate(names, 1):
+                _show_progress("probing column", number, len(names))
+                if baseline and name not in background:
+                    trials[name] += self._experiment_on(name, baseline, background)
+        return trials
+
+    def _experiment_on(
+        self, name: str, baseline: _Outcome, background: _Columns
+    ) -> Iterator[_Trial]:
+        cells = self.columns[name]
+        setting = ", with a shop for each row" if background else ""
+        for experiment, disturbed in self._disturbances(cells, baseline):
+            outcome = disturbed != cells and self._outcome(background | {name: disturbed})
+            if not outcome:
+                continue
+            trial = _Trial.between(baseline, outcome, experiment + setting)
+            yield trial
+            if trial.crosses_filter:
+                rows = zip(baseline.fates, disturbed, cells, strict=True)
+                in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
+                outcome = self._outcome(background | {name: in_counted_rows})
+                if outcome:
+                    yield _Trial.between(
+                        baseline, outcome, f"{experiment}, in the counted rows{setting}"
+                    )
+
+    def _disturbances(
+        self, cells: list[str], baseline: _Outcome
+    ) -> Iterator[tuple[str, list[str]]]:
+        counted = _places_of(_COUNTED, baseline.fates)
+        shifted = list(cells)
+        for index, next_index in pairwise(counted + counted[:1]):
+            shifted[index] = cells[next_index]
+        yield "shift the counted rows' values", shifted
+        yield "make all equal", [cells[counted[0] if counted else 0]] * len(cells)
+        yield "make all distinct", self._distinct_cells()
+        yield "push numbers far down", ["-1000000000000"] * len(cells)
+
+        texts = {
+            text for term in [*self.plan.made.values(), *self.plan.tests] for text in term.texts
+        }
+        period = self.plan.params["period"]
+        if period:
+            texts |= {_TypedDate(period[0]), _TypedDate("0001-01-01")}
+        for text in sorted(texts):
+            yield f"write in {_quote(text)}", [text] * len(cells)
+
+    def _distinct_cells(self) -> list[str]:
+        return [f"{number}000000000" for number in range(1, self.rows + 1)]
+
+    def _outcome(self, replaced: _Columns) -> _Outcome | None:
+        """With these columns in place of the real ones. None if that makes a row bad."""
         parts = []
-        for file, lines in self.drops.items():
-            table = _Table(file, self.names, partial(self._cells, replaced, lines), lines, {})
+        for file, span in self.spans.items():
+            table = _Table(file, self.names, partial(self._cells, replaced, span), span, {})
             try:
                 parts += _Sieve(table, self.plan).parts(_Task())
             except (ValueError, ArithmeticError):  # how an edited rule may refuse a cell
@@ -10527,609 +10619,145 @@ class _Bench:
         outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
         return _Outcome(ledger.fates, outputs)
 
-    def _cells(self, replaced: dict[str, list[str]], lines: range, key: str) -> list[str]:
+    def _cells(self, replaced: _Columns, span: range, key: str) -> list[str]:
         name = self.names[key]
         self.columns_read.add(name)
-        return replaced.get(name, self.columns[name])[lines.start : lines.stop]
-
-
-def _run_experiments(bench: _Bench) -> dict[str, list[_Trial]]:
-    """Disturb each column in turn, knowing nothing of its role."""
-    trials: dict[str, list[_Trial]] = {name: [] for name in sorted(bench.columns)}
-    plain = bench.outcome({})
-    if not plain or not bench.rows:
-        return trials
-    backgrounds: list[dict[str, list[str]]] = [{}]
-    # One shop could never show that a column decides which shops there are.
-    if len(plain.outputs["shop"]) == 1 and bench.plan.params["duplicates"] != "sum":
-        for name in bench.plan.term(bench.plan.roles["shop"]).columns:
-            backgrounds.append({bench.names[_column_key(name)]: _distinct_cells(bench.rows)})
-    names = sorted(bench.columns_read)  # a column that the code never asked for can move nothing
-    for background in backgrounds:
-        baseline = bench.outcome(background)
-        for number, name in enumerate(names, 1):
-            _show_progress("probing column", number, len(names))
-            if baseline and name not in background:
-                trials[name] += _experiment_on(name, bench, baseline, background)
-    return trials
-
-
-def _distinct_cells(size: int) -> list[str]:
-    return [f"{number}000000000" for number in range(1, size + 1)]
-
-
-def _experiment_on(
-    name: str, bench: _Bench, baseline: _Outcome, background: dict[str, list[str]]
-) -> Iterator[_Trial]:
-    cells = bench.columns[name]
-    setting = ", with a shop for each row" if background else ""
-    for experiment, disturbed in _disturbances(cells, baseline, bench.plan):
-        if disturbed == cells or not (outcome := bench.outcome(background | {name: disturbed})):
-            continue
-        trial = _Trial.between(baseline, outcome, experiment + setting)
-        yield trial
-        if trial.crosses_filter:
-            rows = zip(baseline.fates, disturbed, cells, strict=True)
-            in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
-            if outcome := bench.outcome(background | {name: in_counted_rows}):
-                yield _Trial.between(
-                    baseline, outcome, f"{experiment}, in the counted rows{setting}"
-                )
-
-
-def _disturbances(
-    cells: list[str], baseline: _Outcome, plan: _Plan
-) -> Iterator[tuple[str, list[str]]]:
-    counted = _places_of(_COUNTED, baseline.fates)
-    shifted = list(cells)
-    for index, next_index in pairwise(counted + counted[:1]):
-        shifted[index] = cells[next_index]
-    yield "shift the counted rows' values", shifted
-    yield "make all equal", [cells[counted[0] if counted else 0]] * len(cells)
-    yield "make all distinct", _distinct_cells(len(cells))
-    yield "push numbers far down", ["-1000000000000"] * len(cells)
-    terms = [*plan.made.values(), *(row_filter.leaves_out for row_filter in plan.filters)]
-    trials = {leaf.value for term in terms for leaf in term.leaves if leaf.kind == "text"}
-    if plan.params["period"]:
-        trials |= {_TypedDate(plan.params["period"][0]), _TypedDate("0001-01-01")}
-    for cell in sorted(trials):
-        yield f"write in {_quote(cell)}", [cell] * len(cells)
-
-
-def _compare_with_declared(benches: list[_Bench], findings: list[Finding]) -> _ProbeReport:
-    trials: dict[str, list[_Trial]] = {}
-    declared: set[tuple[str, str]] = set()
-    for bench in benches:
-        for name, own in _run_experiments(bench).items():
-            trials.setdefault(name, []).extend(own)
-        declared |= {
-            (bench.names[_column_key(edge.input)], edge.output) for edge in bench.plan.edges
-        }
-    first_experiments = {
-        (name, output): trial.experiment
-        for name in trials
-        for trial in reversed(trials[name])
-        for output in ([_EVERY_ROW] if trial.crosses_filter else trial.moved)
-    }
-    measured = set(first_experiments)
-    undeclared = sorted(map(list, measured - declared))
-    unconfirmed = sorted(map(list, declared - measured))
-    return _ProbeReport(
-        ok=not undeclared,
-        findings=[*findings, *_find_disagreements(undeclared, unconfirmed)],
-        rows=sum(bench.rows for bench in benches),
-        total_rows=sum(bench.total_rows for bench in benches),
-        measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
-        row_filters=_inputs_feeding(measured, _EVERY_ROW),
-        moves={
-            name: [
-                out for out in _OUTPUT_COLUMNS if any(out in trial.moved for trial in trials[name])
-            ]
-            for name in trials
-        },
-        evidence=[
-            _Effect(input=name, output=output, experiment=experiment)
-            for (name, output), experiment in sorted(first_experiments.items())
-        ],
-        unused=sorted(trials.keys() - {name for name, _ in measured}),
-        undeclared=undeclared,
-        unconfirmed=unconfirmed,
-    )
-
-
-def _find_disagreements(
-    undeclared: list[list[str]], unconfirmed: list[list[str]]
-) -> Iterator[Finding]:
-    def claim(name: str, output: str) -> str:
-        effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
-        return f"{_quote(name)} {effect}"
-
-    for name, output in undeclared:
-        cause = f"{claim(name, output)}, but the code does not declare that"
-        yield _finding("undeclared", "stop", cause, column=name)
-    if unconfirmed:
-        claims = ", ".join(starmap(claim, unconfirmed))
-        cause = f"these rows could not show all that the code declares: {claims}"
-        yield _finding("unconfirmed", "note", cause)
+        return replaced.get(name, self.columns[name])[span.start : span.stop]
 
 
 # ---- A contract drafted from drops ---------------------------------------------------------------
 
 _MIN_ROWS_FOR_RULES = 20
-_MAX_ALLOWED_VALUES = 20
 _MIN_ROWS_PER_ALLOWED_VALUE = 5
 _MEDIAN_LEEWAY = 5  # room for an ordinary day, and not for a hundredfold one
 _ROW_COUNT_LEEWAY = 10
 
 
-def _draft_contract(result: _Result, probed: _ProbeReport) -> tuple[str, list[Finding]]:
-    """A contract that these drops pass, as TOML, and a note of the rules that they cannot give."""
-    plan = result.plan
-    fields = {effect["input"]: _draft_field(effect["input"], plan) for effect in probed["evidence"]}
-    row_counts, medians = _fit_fields_to_drops(fields, result)
-    rows = sum(row_counts)
-    left_out = _why_no_median(rows, medians)
+class _Draft:
+    """A contract that some drops pass, for the columns that were measured as used."""
 
-    tables: list[tuple[str, _Json]] = [("[[required_columns]]", field) for field in fields.values()]
-    if rows >= _MIN_ROWS_FOR_RULES:
-        fewest, most = min(row_counts) // _ROW_COUNT_LEEWAY, max(row_counts) * _ROW_COUNT_LEEWAY
-        tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
-    if not left_out and (amount := _drafted_amount(fields, plan)):
-        ends = (min(medians) / _MEDIAN_LEEWAY, max(medians) * _MEDIAN_LEEWAY)
-        amount["median"] = [f"{float(end):.3g}" for end in ends]
-        if any(_has_unusual_shop(result.table_of(drop), amount, plan) for drop in result.drops):
-            tables.append(("[on_change]", {"shop_unit": "pass"}))
+    def __init__(self, result: _Result, plan: _Plan, columns: list[str]) -> None:
+        self.result = result
+        self.plan = plan
+        self.fields = {name: self._plain_field(name) for name in columns}
+        self.row_counts: list[int] = []
+        self.medians: list[Any] = []  # of each drop's amounts
 
-    notes = []
-    lines = [f"# Drafted from {_plural(rows, 'row')}. Review it, and add an owner."]
-    if left_out:
-        notes.append(_finding("rule_left_out", "note", left_out))
-        lines.append(f"# {left_out}")
-    lines.append(_toml_line("known_columns", probed["unused"]))
-    for heading, content in tables:
-        lines += ["", heading]
-        lines += [_toml_line(key, value) for key, value in content.items() if value != []]
-    return "\n".join(lines) + "\n", notes
+        filtered = self.fields.keys() & {match.column for match in plan.cell_matches}
+        labelled = filtered.difference(plan.roles.values(), plan.addends)
+        self.labels: dict[str, set[Any]] = {name: set() for name in labelled}
+        for drop in result.drops:
+            self._learn_from(result.table_of(drop))
+        self.rows = sum(self.row_counts)
+        for name, values in self.labels.items():
+            self._add_label_rules(self.fields[name], values)
+        self.left_out = self._why_no_median()
 
-
-def _fit_fields_to_drops(fields: dict[str, _Field], result: _Result) -> tuple[list[int], list[Any]]:
-    """Also returns the drops' numbers of rows, and their median amounts."""
-    plan = result.plan
-    filtered = fields.keys() & {*plan.params["exclude"], *plan.params["only"]}
-    labels: dict[str, set[Any]] = {
-        name: set() for name in filtered.difference(plan.roles.values(), plan.addends)
-    }
-    row_counts = []
-    medians = []
-    for drop in result.drops:
-        table = result.table_of(drop)
-        row_counts.append(len(table.lines))
-        for name, values in labels.items():
-            values.update(_cast_column(table, name, fields[name], plan)[0])
-        if plan.params["let"] or plan.params["where"]:  # a formula may spare cells that do not fit
-            for name, field in fields.items():
-                _, breaches = _cast_column(table, name, field, plan)
-                if breaches:
-                    field.update({"type": "string", "nullable": True})
-        if amount := _drafted_amount(fields, plan):
-            amounts, _ = _cast_column(table, amount["name"], amount, plan)
-            if present := [value for value in amounts if value is not None]:
-                medians.append(_exact_median(present))
-    for name, values in labels.items():
-        _draft_label_rules(fields[name], values, sum(row_counts), plan)
-    return row_counts, medians
-
-
-def _drafted_amount(fields: dict[str, _Field], plan: _Plan) -> _Field | None:
-    field = fields.get(plan.money_columns[0])
-    return field if field and field["type"] == "decimal" else None
-
-
-def _draft_field(name: str, plan: _Plan) -> _Field:
-    types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.money_columns, "decimal")
-    keys = plan.keys_of(name)
-    blank_is_zero = name in plan.addends and len(plan.addends) > 1
-    return _Field(
-        name=name,
-        type=types.get(name, "string"),
-        nullable=blank_is_zero or name not in plan.roles.values(),
-        aliases=[key for key in keys[1:] if key.lstrip("_") != keys[0].lstrip("_")],
-    )
-
-
-def _has_unusual_shop(table: _Table, field: _Field, plan: _Plan) -> bool:
-    amounts, _ = _cast_column(table, field["name"], field, plan)
-    return any(_check_shop_medians(table, amounts, field, plan))
-
-
-def _draft_label_rules(field: _Field, values: set[Any], rows: int, plan: _Plan) -> None:
-    has_enough_rows = rows >= _MIN_ROWS_FOR_RULES
-    field["nullable"] = None in values or not has_enough_rows
-    labels = values - {None}
-    most_labels = min(rows // _MIN_ROWS_PER_ALLOWED_VALUE, _MAX_ALLOWED_VALUES)
-    if has_enough_rows and 0 < len(labels) <= most_labels:
-        field["allowed"] = sorted(labels.union(plan.params["exclude"].get(field["name"], [])))
-
-
-def _why_no_median(rows: int, medians: list[Any]) -> str | None:
-    if rows < _MIN_ROWS_FOR_RULES:
-        return (
-            "The draft has no median, allowed or row_count rule: "
-            f"too few rows ({rows}, where they need {_MIN_ROWS_FOR_RULES})."
+    def _plain_field(self, name: str) -> _Field:
+        plan = self.plan
+        types = {plan.roles.get("qty"): "integer"} | dict.fromkeys(plan.money_columns, "decimal")
+        own, *others = plan.keys_of(name)
+        blank_is_zero = name in plan.addends and len(plan.addends) > 1
+        return _Field(
+            name=name,
+            type=types.get(name, "string"),
+            nullable=blank_is_zero or name not in plan.roles.values(),
+            aliases=[key for key in others if key.lstrip("_") != own.lstrip("_")],
         )
-    if medians and 0 < _MEDIAN_LEEWAY * max(medians) < 99 * min(medians):
-        return None
-    return (
-        "The draft has no median, so a change of unit would pass: "
-        "the drops' medians are unknown, not positive, or too far apart."
-    )
+
+    @property
+    def amount(self) -> _Field | None:
+        field = self.fields.get(self.plan.money_columns[0])
+        return field if field and field["type"] == "decimal" else None
+
+    def _learn_from(self, table: _Table) -> None:
+        plan = self.plan
+        self.row_counts.append(len(table.lines))
+        for name, values in self.labels.items():
+            values.update(_CastColumn(table, name, self.fields[name], plan).values)
+        if plan.params["let"] or plan.params["where"]:  # a formula may spare cells that do not fit
+            for name, field in self.fields.items():
+                if _CastColumn(table, name, field, plan).misfits:
+                    field.update({"type": "string", "nullable": True})
+        if self.amount:
+            amounts = _CastColumn(table, self.amount["name"], self.amount, plan).present
+            self.medians += [_exact_median(amounts)] if amounts else []
+
+    def _add_label_rules(self, field: _Field, values: set[Any]) -> None:
+        has_enough_rows = self.rows >= _MIN_ROWS_FOR_RULES
+        field["nullable"] = None in values or not has_enough_rows
+        labels = values - {None}
+        most = min(self.rows // _MIN_ROWS_PER_ALLOWED_VALUE, _MAX_LABELS_IN_COLUMN)
+        if has_enough_rows and 0 < len(labels) <= most:
+            excluded = self.plan.params["exclude"].get(field["name"], [])
+            field["allowed"] = sorted(labels.union(excluded))
+
+    def _why_no_median(self) -> str | None:
+        if self.rows < _MIN_ROWS_FOR_RULES:
+            return (
+                "The draft has no median, allowed or row_count rule: "
+                f"too few rows ({self.rows}, where they need {_MIN_ROWS_FOR_RULES})."
+            )
+        if self.medians and 0 < _MEDIAN_LEEWAY * max(self.medians) < 99 * min(self.medians):
+            return None
+        return (
+            "The draft has no median, so a change of unit would pass: "
+            "the drops' medians are unknown, not positive, or too far apart."
+        )
+
+    def as_toml(self, known_columns: list[str]) -> str:
+        tables: list[tuple[str, _Json]] = [
+            ("[[required_columns]]", one) for one in self.fields.values()
+        ]
+        if self.rows >= _MIN_ROWS_FOR_RULES:
+            fewest = min(self.row_counts) // _ROW_COUNT_LEEWAY
+            most = max(self.row_counts) * _ROW_COUNT_LEEWAY
+            tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
+        if self.amount and not self.left_out:
+            ends = (min(self.medians) / _MEDIAN_LEEWAY, max(self.medians) * _MEDIAN_LEEWAY)
+            self.amount["median"] = [f"{float(end):.3g}" for end in ends]
+            if self._has_unusual_shop(self.amount):
+                tables.append(("[on_change]", {"shop_unit": "pass"}))
+
+        lines = [f"# Drafted from {_plural(self.rows, 'row')}. Review it, and add an owner."]
+        if self.left_out:
+            lines.append(f"# {self.left_out}")
+        lines.append(self._toml_line("known_columns", known_columns))
+        for heading, content in tables:
+            lines += ["", heading]
+            lines += [self._toml_line(key, value) for key, value in content.items() if value != []]
+        return "\n".join(lines) + "\n"
+
+    def _has_unusual_shop(self, amount: _Field) -> bool:
+        tables = (self.result.table_of(drop) for drop in self.result.drops)
+        return any(
+            any(_CastColumn(one, amount["name"], amount, self.plan).check_shops()) for one in tables
+        )
+
+    @staticmethod
+    def _toml_line(key: str, value: Any) -> str:
+        if key == "median":
+            return f"{key} = [{float(value[0]):.12g}, {float(value[1]):.12g}]"
+        chars = (
+            char if char.isprintable() else f"\\U{ord(char):08x}" for char in _json_text(value)
+        )
+        return f"{key} = {''.join(chars)}"
 
 
-def _toml_line(key: str, value: Any) -> str:
-    if key == "median":
-        low, high = map(float, value)
-        return f"{key} = [{low:.12g}, {high:.12g}]"
-    chars = (char if char.isprintable() else f"\\U{ord(char):08x}" for char in _json_text(value))
-    return f"{key} = {''.join(chars)}"
-
-
-# ==== 17. Evidence ================================================================================
+# ==== 17. Verification ============================================================================
 #
-# Months later, a run's drops may have been moved, zipped or overwritten. In comes a stored run. Out
-# go its drops' bytes, wherever they are now, and for verify five checks and a verdict.
+# In comes a stored run, or a store of them. Out go five checks and a verdict.
 #
 #     orders.csv   recorded 3f2a...   today 91bc...   ->   modified, +30.00; the kept copy is used
 #
-# The hard part is to trust nothing but hashes. Names, sizes and times only say where to look, and
+# The hard part is to trust nothing but hashes. A manifest whose run_id is wrong is not rebuilt, and
 # the code in a kept run is never executed.
-
-# ---- Finding a stored run's drops again ----------------------------------------------------------
-
-
-class _Whereabouts(NamedTuple):
-    """What has become of a recorded drop."""
-
-    input: _Input
-    status: Literal["ok", "modified", "renamed", "missing"]
-    today: _Source | None  # the file that stands for it now
-    recorded: _Source | None  # a file that holds the recorded bytes
-
-
-class _Evidence(NamedTuple):
-    folder: str
-    drops: list[_Whereabouts]
-
-    def todays_sources(self) -> list[_Source]:
-        return [drop.today for drop in self.drops if drop.today]
-
-    def is_complete(self) -> bool:
-        return all(drop.recorded for drop in self.drops)
-
-    def best_sources(self) -> list[_Source]:
-        """The recorded bytes if all of them can be had, and otherwise today's."""
-        recorded = [drop.recorded for drop in self.drops if drop.recorded]
-        return recorded if self.is_complete() else self.todays_sources()
-
-
-def _gather_evidence(stored: _StoredRun, drops: _Path | None) -> _Evidence:
-    """Hash what stands in each recorded drop's place, and seek the bytes that are not there."""
-    folder = stored.source_folder() if drops is None else os.fspath(drops)
-    if drops is not None and not os.path.isdir(folder):
-        raise _usage_error("is no folder; --drops names the folder where the drops are now", folder)
-    inputs = stored.manifest["inputs"]
-    places = [_resolve_name(folder, entry["name"]) for entry in inputs]
-    taken = set(map(os.path.normpath, places))
-    parents = _distinct(map(os.path.dirname, places))
-    nearby = chain(chain.from_iterable(map(_files_in, parents)), _files_below(folder))
-    others = _FilesByHash(path for path in nearby if path not in taken)
-    home = stored.kept_folder()
-    kept = _FilesByHash(_files_below(os.path.join(home, "drops")) if home else [])
-
-    found = []
-    for entry, path in zip(inputs, places, strict=True):
-        today = _Source(entry["name"], path, _hash_in_kept_run(path))
-        if today.sha256 == entry["sha256"]:
-            drop = _Whereabouts(entry, "ok", today, today)
-        elif today.sha256:
-            drop = _Whereabouts(entry, "modified", today, kept.find(entry) or others.find(entry))
-        elif renamed := others.take(entry):
-            drop = _Whereabouts(entry, "renamed", renamed, renamed)
-        else:
-            drop = _Whereabouts(entry, "missing", None, kept.find(entry))
-        found.append(drop)
-        _show_progress("hashing drop", len(found), len(inputs))
-    return _Evidence(folder, found)
-
-
-def _recorded_sources(
-    stored: _StoredRun, drops: _Path | None
-) -> tuple[list[_Source], list[Finding]]:
-    """The recorded bytes of a run's drops. Raises unless they and the run's files are sound."""
-    evidence = _gather_evidence(stored, drops)
-    findings = [
-        *_check_run_id(stored),
-        *_check_code(stored, "note"),
-        *_check_inputs(stored, evidence, "warn", {}),
-        *_check_output_file(stored),
-    ]
-    if _stops(findings):
-        cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
-        findings.append(_finding("not_as_recorded", "stop", cause, stored.output_path))
-        raise LineageError(findings)
-    return evidence.best_sources(), findings
-
-
-def _rebuild_as_recorded(
-    stored: _StoredRun, drops: _Path | None, keeps: _Keeps
-) -> tuple[_Result, list[Finding]]:
-    """The result behind a stored output. Raises unless it gives that very output."""
-    sources, findings = _recorded_sources(stored, drops)
-    result = _build(sources, stored.plan(), _Task(keeps=keeps))
-    _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
-    if result.errors or not stored.is_borne_out_by(result):
-        cause = f"this code does not rebuild it{_both_totals(stored, result)}"
-        raise LineageError(
-            [
-                *findings,
-                *result.errors,
-                _finding("rebuild_differs", "stop", cause, stored.output_path),
-            ]
-        )
-    return result, findings
-
-
-def _both_totals(stored: _StoredRun, rebuilt: _Result) -> str:
-    money = rebuilt.plan.money
-    text = (
-        f": the recorded total is {money(stored.cents_of('counted'))}, "
-        f"the rebuilt one {money(rebuilt.ledger.total())}"
-    )
-    if not stored.was_made_by_this_code():
-        text += ", and the code has changed"
-    if recorded := stored.read_amounts():
-        text += _describe_changes(recorded, rebuilt.ledger.amounts(), rebuilt.plan)
-    return text
-
-
-def _rebuild(stored: _StoredRun, evidence: _Evidence) -> _Result:
-    task = _Task(checks=True, conforms="conformed" in stored.manifest)
-    return _build(evidence.best_sources(), stored.plan(), task)
-
-
-# ---- How far the money has moved since a run -----------------------------------------------------
-
-
-class _ShopChange(TypedDict):
-    shop: str
-    delta_cents: int
-
-
-class _Drift(NamedTuple):
-    """Today's drops minus the record."""
-
-    by_drop: dict[str, int | None]  # of the changed ones; None for one that can no longer be read
-    by_shop: list[_ShopChange]
-    by_fate: dict[str, int]  # where the money is not counted
-    new_errors: list[Finding]  # in today's drops, and not in the rebuild
-
-
-def _measure_drift(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> _Drift:
-    changed = [drop.input for drop in evidence.drops if drop.status in ("modified", "missing")]
-    today = rebuilt
-    if (changed and evidence.is_complete()) or _stops(rebuilt.findings):
-        # Without the contract, so that a drop that now breaks it still shows how its money moved.
-        today = _build(evidence.todays_sources(), rebuilt.plan)
-    errors = _stops(today.findings)
-    unreadable = {error["file"] for error in errors}
-    amounts = {entry["name"]: entry["amount_cents"] for entry in today.inputs}
-    by_drop = {}
-    for entry in changed:
-        name = entry["name"]
-        by_drop[name] = None if name in unreadable else amounts.get(name, 0) - entry["amount_cents"]
-    if errors:
-        known = {finding["message"] for finding in rebuilt.findings}
-        return _Drift(by_drop, [], {}, [error for error in errors if error["message"] not in known])
-
-    before = _recorded_amounts(stored, rebuilt)
-    by_shop = [] if before is None else _shop_changes(before, today.ledger.amounts())
-    by_fate = {
-        fate: cents
-        for fate, total in today.ledger.by_fate().items()
-        if changed
-        and fate != "counted"
-        and (cents := total["amount_cents"] - stored.cents_of(fate))
-    }
-    return _Drift(by_drop, by_shop, by_fate, [])
-
-
-def _recorded_amounts(stored: _StoredRun, rebuilt: _Result) -> dict[str, int] | None:
-    """Each shop's money in the recorded output, if those bytes can still be had."""
-    return rebuilt.ledger.amounts() if stored.wrote(rebuilt.output) else stored.read_amounts()
-
-
-def _shop_changes(
-    before: Mapping[str, int], after: Mapping[str, int], only: str | None = None
-) -> list[_ShopChange]:
-    """The shops whose money differs, largest difference first."""
-    shops = {*before, *after} if only is None else [only]
-    deltas = {shop: after.get(shop, 0) - before.get(shop, 0) for shop in shops}
-    changes = [_ShopChange(shop=shop, delta_cents=delta) for shop, delta in deltas.items() if delta]
-    return _largest_first(changes, then_by="shop")
-
-
-_Change = TypeVar("_Change", bound=_Json)
-
-
-def _largest_first(changes: list[_Change], then_by: str) -> list[_Change]:
-    return sorted(changes, key=lambda change: (-abs(change["delta_cents"]), change[then_by]))
-
-
-# ---- The five checks. Each yields what is wrong, and so nothing if all is well -------------------
-
-
-def _check_run_id(stored: _StoredRun) -> Iterator[Finding]:
-    if _compute_run_id(stored.manifest) != stored.manifest["run_id"]:
-        cause = "was edited: its run_id does not follow from its content"
-        yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
-
-
-def _check_figures(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
-    """Compare what run_id does not cover with the manifest of the rebuilt run."""
-    is_misread = not stored.was_made_by_this_code() and not stored.is_borne_out_by(rebuilt)
-    if not evidence.is_complete() or is_misread:  # which is for the other checks to say
-        return
-    recorded = stored.manifest
-    names = [entry["name"] for entry in _written_files(recorded)]
-    again = _describe_run(rebuilt, names, recorded["created_at"], recorded["context"])
-    keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
-    for key in ("output", "conformed"):
-        if _identity(again).get(key) == _identity(recorded).get(key):  # or else the rebuild fails
-            keys.append(key)
-    if stored.was_made_by_this_code():
-        keys += ["findings", *(key for key in recorded if key not in again)]
-        differing = [key for key in keys if again.get(key) != recorded.get(key)]
-        why = "it was edited"
-    else:  # other code may word its findings otherwise, and record less
-        differing = [key for key in keys if not _bears_out(recorded.get(key), again.get(key))]
-        if _rejects_other_rows(recorded["ledger"], again["ledger"]):
-            differing = [key for key in differing if key not in ("ledger", "inputs")]
-        why = "it was edited, or this code counts otherwise"
-    if differing:
-        cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
-        yield _finding("manifest_edited", "stop", cause, stored.manifest_path)
-
-
-def _rejects_other_rows(recorded: dict[str, _Sum], rebuilt: dict[str, _Sum]) -> bool:
-    """Whether two ledgers have the same rows and total, though one rejects more."""
-    old, new = (_add_up(_Sum, ledger.values())["rows"] for ledger in (recorded, rebuilt))
-    if old != new or not {"counted", "rejected"} <= recorded.keys():
-        return False
-    has_total = recorded["counted"]["amount_cents"] == rebuilt["counted"]["amount_cents"]
-    return has_total and recorded["rejected"]["rows"] != rebuilt["rejected"]["rows"]
-
-
-def _bears_out(recorded: Any, rebuilt: Any) -> bool:
-    """Whether a rebuild agrees with all that was recorded.
-
-    It may have more keys, as a later release does, but no rows under a fate that the record lacks.
-    """
-    if isinstance(recorded, list) and isinstance(rebuilt, list):
-        return len(recorded) == len(rebuilt) and all(map(_bears_out, recorded, rebuilt))
-    if isinstance(recorded, dict) and isinstance(rebuilt, dict):
-        if any(rebuilt[fate]["rows"] for fate in rebuilt.keys() & _FATES - recorded.keys()):
-            return False
-        return all(_bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
-    return bool(recorded == rebuilt)
-
-
-def _check_code(stored: _StoredRun, severity: _Severity) -> Iterator[Finding]:
-    if not stored.was_made_by_this_code():
-        ours = _code_sha256()[:12]
-        theirs = stored.manifest["code_sha256"][:12]
-        cause = f"this lineage.py ({ours}) is not the one that made the run ({theirs})"
-        if severity == "stop":
-            cause += "; --ignore-code accepts it if it gives the same figures"
-        yield _finding("code_changed", severity, cause)
-
-
-def _check_inputs(
-    stored: _StoredRun, evidence: _Evidence, if_kept: _Severity, deltas: Mapping[str, int | None]
-) -> Iterator[Finding]:
-    """`if_kept` is how much a changed drop matters where a kept copy stands in for it."""
-    kept_folder = stored.kept_folder()
-    for drop in evidence.drops:
-        if drop.status == "ok":
-            continue
-        name = drop.input["name"]
-        kind = f"input_{drop.status}"
-        copy = drop.recorded and _path_to_text(drop.recorded.path)
-        if drop.status == "renamed":
-            yield _finding(kind, "warn", f"is now named {copy}, with the same bytes", name)
-            continue
-        cause = _explain_changed_drop(drop, deltas.get(name), stored.params["decimals"])
-        if copy:
-            which = "the kept copy" if _kept_run_around(copy) else f"its copy {copy}"
-            yield _finding(kind, if_kept, f"{cause}; {which} is used", name)
-            continue
-        yield _finding(kind, "stop", cause, name)
-        if kept_folder:
-            path = _resolve_name(kept_folder, f"drops/{name}")
-            yield _kept_damaged(path, "stop", "it cannot stand in for the drop")
-
-
-def _explain_changed_drop(drop: _Whereabouts, delta: int | None, decimals: int) -> str:
-    if drop.today is None:
-        return "is missing; if the drops have moved, use --drops DIR"
-    cause = "was modified since the run"
-    if _differs_only_in_line_ends(drop.today.path, drop.input):
-        return f"{cause}, but only in its line ends (LF and CRLF), as git or a file transfer may do"
-    if delta is not None:
-        return f"{cause}, and its money has changed by {_signed_money(delta, decimals)}"
-    return cause
-
-
-def _differs_only_in_line_ends(path: str, recorded: _File) -> bool:
-    if os.path.getsize(path) > min(2 * recorded["bytes"], _MAX_DROP_BYTES):
-        return False
-    with_lf = _read_file(path, _MAX_DROP_BYTES).replace(b"\r\n", b"\n")
-    with_crlf = with_lf.replace(b"\n", b"\r\n")
-    return recorded["sha256"] in (_sha256(with_lf), _sha256(with_crlf))
-
-
-def _check_outputs(stored: _StoredRun, rebuilt: _Result) -> Iterator[Finding]:
-    for finding in _check_output_file(stored):
-        if finding["kind"] == "output_edited" and stored.wrote(rebuilt.output):
-            data = _read_start(stored.output_path, 2 * len(rebuilt.output) + 4096)
-            edited = _amounts_in(_parse_output(data))
-            finding["message"] += _describe_changes(rebuilt.ledger.amounts(), edited, rebuilt.plan)
-        yield finding
-    if entry := stored.manifest.get("conformed"):
-        yield from _check_written_file(stored.path_of(entry["name"]), entry)
-
-
-def _check_output_file(stored: _StoredRun) -> list[Finding]:
-    entry = stored.manifest["output"]
-    faults = _check_written_file(stored.output_path, entry)
-    if not faults and _path_to_text(os.path.basename(stored.output_path)) != entry["name"]:
-        cause = f"was written as {entry['name']}, with the same bytes"
-        return [_finding("output_renamed", "warn", cause, stored.output_path)]
-    return faults
-
-
-def _check_written_file(path: str, entry: _Output) -> list[Finding]:
-    sha256 = _hash_at(path)
-    if sha256 is None:
-        return [_finding("output_missing", "stop", "is missing; `run` writes it again", path)]
-    cause = "is not the file that the run wrote: it was edited, or a run was killed while writing"
-    return [] if sha256 == entry["sha256"] else [_finding("output_edited", "stop", cause, path)]
-
-
-def _describe_changes(before: dict[str, int], after: dict[str, int], plan: _Plan) -> str:
-    decimals = plan.params["decimals"]
-    return "".join(
-        f"; {_quote(change['shop'])} is off by {_signed_money(change['delta_cents'], decimals)}"
-        for change in _shop_changes(before, after)[:3]
-    )
-
-
-def _check_rebuild(stored: _StoredRun, evidence: _Evidence, rebuilt: _Result) -> Iterator[Finding]:
-    yield from _stops(rebuilt.findings)
-    drops = "the recorded drops" if evidence.is_complete() else "today's drops"
-    contents = [rebuilt.output, rebuilt.conformed]
-    for entry, data in zip(_written_files(stored.manifest), contents, strict=False):
-        is_respelt = data is rebuilt.output and stored.is_borne_out_by(rebuilt)
-        if _sha256(data) != entry["sha256"] and not is_respelt:
-            cause = f"this code does not rebuild it from {drops}{_both_totals(stored, rebuilt)}"
-            yield _finding("rebuild_differs", "stop", cause, entry["name"])
-
-
-# ---- The verdict ---------------------------------------------------------------------------------
 
 
 class _DropStatus(TypedDict):
     name: str
     status: str
-    delta_cents: int | None
+    delta_cents: int | None  # None if it can no longer be read
 
 
 class _Verdict(_Report):
@@ -11142,79 +10770,250 @@ class _Verdict(_Report):
     commands: dict[str, list[str]]  # what the user may want to do next, by purpose
 
 
-def _verdict(
-    stored: _StoredRun, evidence: _Evidence, checks: dict[str, Iterator[Finding]], drift: _Drift
-) -> _Verdict:
-    outcomes = {name: list(check) for name, check in checks.items()}
-    passed = {name: not _stops(findings) for name, findings in outcomes.items()}
-    passed["code"] = stored.was_made_by_this_code()  # even where that is tolerated
-    findings = [*chain(*outcomes.values()), *drift.new_errors]
+class _Verification:
+    """The checks of one run. Each yields what is wrong, and so nothing if all is well."""
 
-    folder = evidence.folder
-    todays = [os.path.normpath(source.path) for source in evidence.todays_sources()]
-    listed = (
-        _Listing([folder], stored.globs(), (), stored.options().source_patterns).paths
-        if os.path.isdir(folder)
-        else []
-    )
-    in_folder = list(map(os.path.normpath, listed))
-    for path in filterfalse(set(todays).__contains__, in_folder):
-        name = _relative_name(path, folder)
-        findings.append(_finding("input_new", "note", "is not part of this run", name))
+    def __init__(self, run: _Run, drops: _Path | None, ignore_code: bool) -> None:
+        self.run = run
+        self.ignore_code = ignore_code
+        self.evidence = run.find_drops(drops)
+        self.changed = [one for one in self.evidence.drops if one.status in ("modified", "missing")]
 
-    commands: dict[str, list[str]] = {}
-    if not passed["inputs"] and evidence.is_complete() and todays:
-        paths = [folder] if stored.globs() or in_folder == todays else todays
-        today = stored.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
-        commands["against"] = [
-            _shell_command("run", *paths, "--like", stored.output_path, "--out", today),
-            _shell_command("trace", today, "--against", stored.output_path),
-        ]
+    def verdict(self) -> _Verdict:
+        run = self.run
+        edits = list(run.check_id())
+        deltas = {} if edits else self._deltas_by_drop()
+        outcomes = {
+            "manifest": edits or self._check_figures(),
+            "code": run.check_code("warn" if self.ignore_code else "stop"),
+            "inputs": self.evidence.check("stop", deltas),
+            "output": run.check_output() if edits else self._check_outputs(),
+            "rebuild": [self._not_rebuilt()] if edits else self._check_rebuild(),
+        }
+        verdict = _Verdict(
+            ok=True,
+            findings=[],
+            run_id=run.id,
+            params=run.params,
+            checks={},
+            inputs=[
+                _DropStatus(name=one.name, status=one.status, delta_cents=deltas.get(one.name, 0))
+                for one in self.evidence.drops
+            ],
+            shops=[],
+            uncounted={},
+            commands={},
+        )
+        for name, outcome in outcomes.items():
+            findings = list(outcome)
+            verdict["checks"][name] = not _stops(findings)
+            verdict["findings"] += findings
+        verdict["checks"]["code"] = run.is_by_this_code  # even where that is tolerated
+        if not edits:
+            self._add_drift(verdict)
+        self._add_todays_drops(verdict)
+        verdict["ok"] = not _stops(verdict["findings"])
+        return verdict
 
-    statuses = {drop.input["name"]: drop.status for drop in evidence.drops}
-    return _Verdict(
-        ok=not _stops(findings),
-        findings=findings,
-        run_id=stored.manifest["run_id"],
-        params=stored.params,
-        checks=passed,
-        inputs=[
-            _DropStatus(name=name, status=status, delta_cents=drift.by_drop.get(name, 0))
-            for name, status in statuses.items()
-        ],
-        shops=drift.by_shop,
-        uncounted=drift.by_fate,
-        commands=commands,
-    )
+    @cached_property
+    def rebuilt(self) -> _Result:
+        task = _Task(checks=True, conforms="conformed" in self.run.manifest)
+        return _build(self.evidence.best_sources, self.run.plan, task)
+
+    # ---- The checks that need the rebuild
+
+    def _not_rebuilt(self) -> Finding:
+        cause = "is not rebuilt from an edited manifest"
+        return _finding("not_as_recorded", "stop", cause, self.run.output_path)
+
+    def _check_figures(self) -> Iterator[Finding]:
+        """Compare what the run_id does not cover with the manifest of the rebuilt run."""
+        run = self.run
+        is_misread = not run.is_by_this_code and not run.is_borne_out_by(self.rebuilt)
+        if is_misread or not self.evidence.is_complete:  # which is for the other checks to say
+            return
+        recorded = run.manifest
+        names = [entry["name"] for entry in run.written_files]
+        again = _Run.describe(self.rebuilt, names, recorded["created_at"], recorded["context"])
+
+        keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
+        for key in ("output", "conformed"):
+            if _Run.identity(again).get(key) == _Run.identity(recorded).get(key):
+                keys.append(key)
+        if run.is_by_this_code:
+            keys += ["findings", *(key for key in recorded if key not in again)]
+            differing = [key for key in keys if again.get(key) != recorded.get(key)]
+            why = "it was edited"
+        else:  # other code may word its findings otherwise, and record less
+            if self._rejects_other_rows(recorded["ledger"], again["ledger"]):
+                keys = [key for key in keys if key not in ("ledger", "inputs")]
+            differing = [
+                key for key in keys if not self._bears_out(recorded.get(key), again.get(key))
+            ]
+            why = "it was edited, or this code counts otherwise"
+        if differing:
+            cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
+            yield _finding("manifest_edited", "stop", cause, run.manifest_path)
+
+    @staticmethod
+    def _rejects_other_rows(old: dict[str, _Sum], new: dict[str, _Sum]) -> bool:
+        """Whether two ledgers have the same rows and total, though one rejects more."""
+        if not {"counted", "rejected"} <= old.keys():
+            return False
+        has_rows = _sum_of(old.values())["rows"] == _sum_of(new.values())["rows"]
+        has_total = old["counted"]["amount_cents"] == new["counted"]["amount_cents"]
+        return has_rows and has_total and old["rejected"]["rows"] != new["rejected"]["rows"]
+
+    def _bears_out(self, recorded: Any, rebuilt: Any) -> bool:
+        """A rebuild may have more keys, but no rows under a fate that the record lacks."""
+        if isinstance(recorded, list) and isinstance(rebuilt, list):
+            return len(recorded) == len(rebuilt) and all(map(self._bears_out, recorded, rebuilt))
+        if isinstance(recorded, dict) and isinstance(rebuilt, dict):
+            if any(rebuilt[fate]["rows"] for fate in rebuilt.keys() & _FATES - recorded.keys()):
+                return False
+            return all(self._bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
+        return bool(recorded == rebuilt)
+
+    def _check_outputs(self) -> Iterator[Finding]:
+        run, rebuilt = self.run, self.rebuilt
+        for finding in run.check_output():
+            if finding["kind"] == "output_edited" and run.wrote(rebuilt.output):
+                edited = _parse_output(_read_start(run.output_path, 2 * len(rebuilt.output) + 4096))
+                finding["message"] += run.describe_changes(
+                    rebuilt.ledger.amounts(), _amounts_in(edited)
+                )
+            yield finding
+        for entry in run.written_files[1:]:
+            yield from run.check_file(run.path_of(entry["name"]), entry)
+
+    def _check_rebuild(self) -> Iterator[Finding]:
+        run, rebuilt = self.run, self.rebuilt
+        yield from _stops(rebuilt.findings)
+        output, *conformed = run.written_files
+        differing = [entry for entry in conformed if entry["sha256"] != _sha256(rebuilt.conformed)]
+        drops = "the recorded drops" if self.evidence.is_complete else "today's drops"
+        for entry in differing if run.is_borne_out_by(rebuilt) else [output, *differing]:
+            cause = f"this code does not rebuild it from {drops}{run.both_totals(rebuilt)}"
+            yield _finding("rebuild_differs", "stop", cause, entry["name"])
+
+    # ---- How far the money has moved since the run
+
+    @cached_property
+    def today(self) -> _Result:
+        """Without the contract, so that a drop that now breaks it still shows its money."""
+        if (self.changed and self.evidence.is_complete) or self.rebuilt.errors:
+            return _build(self.evidence.todays_sources, self.run.plan)
+        return self.rebuilt
+
+    def _deltas_by_drop(self) -> dict[str, int | None]:
+        unreadable = {error["file"] for error in self.today.errors}
+        amounts = {entry["name"]: entry["amount_cents"] for entry in self.today.inputs}
+        deltas: dict[str, int | None] = {}
+        for drop in self.changed:
+            delta = amounts.get(drop.name, 0) - drop.input["amount_cents"]
+            deltas[drop.name] = None if drop.name in unreadable else delta
+        return deltas
+
+    def _add_drift(self, verdict: _Verdict) -> None:
+        today = self.today
+        if today.errors:
+            known = [finding["message"] for finding in self.rebuilt.findings]
+            verdict["findings"] += [
+                one for one in _stops(today.findings) if one["message"] not in known
+            ]
+            return
+        before = self.run.amounts(self.rebuilt)
+        if before is not None:
+            verdict["shops"] = _shop_changes(before, today.ledger.amounts())
+        for fate, total in today.ledger.by_fate().items() if self.changed else ():
+            delta = total["amount_cents"] - self.run.cents_of(fate)
+            if delta and fate != "counted":
+                verdict["uncounted"][fate] = delta
+
+    def _add_todays_drops(self, verdict: _Verdict) -> None:
+        """Those that are new, and the commands that show what the changed ones have moved."""
+        run, folder = self.run, self.evidence.folder
+        todays = [os.path.normpath(source.path) for source in self.evidence.todays_sources]
+        listed = []
+        if os.path.isdir(folder):
+            listing = _Listing([folder], run.options.globs, (), run.options.source_patterns)
+            listed = [os.path.normpath(path) for path in listing.paths]
+        known = set(todays)
+        for path in [path for path in listed if path not in known]:
+            name = _relative_name(path, folder)
+            verdict["findings"].append(
+                _finding("input_new", "note", "is not part of this run", name)
+            )
+
+        if not verdict["checks"]["inputs"] and self.evidence.is_complete and todays:
+            paths = [folder] if run.options.globs or listed == todays else todays
+            output = run.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
+            verdict["commands"]["against"] = [
+                _shell_command("run", *paths, "--like", run.output_path, "--out", output),
+                _shell_command("trace", output, "--against", run.output_path),
+            ]
+
+    def offer_kept_code(self, verdict: _Verdict) -> None:
+        """How to verify with the run's own code. That is the user's decision: we never run it."""
+        run = self.run
+        if run.is_by_this_code or not run.has_its_id:
+            return
+        kept = _Run.load_kept(run.kept_folder) if run.kept_folder else run
+        script = kept.path_of("lineage.py") if kept else str(run.kept_folder)
+        if kept and _hash_at(script) == run.manifest["code_sha256"]:
+            command = _shell_command("verify", kept.output_path, script=script)
+            verdict["commands"]["kept_code"] = [command]
+        elif run.kept_folder or _is_kept_run(run.path_of(".")):
+            verdict["findings"].append(_kept_damaged(script, "warn", "do not run it"))
 
 
-def _verdict_without_rebuild(
-    stored: _StoredRun, evidence: _Evidence, ignore_code: bool
-) -> _Verdict:
-    not_tried = _finding(
-        "not_as_recorded", "stop", "is not rebuilt from an edited manifest", stored.output_path
-    )
-    checks = {
-        "manifest": _check_run_id(stored),
-        "code": _check_code(stored, "warn" if ignore_code else "stop"),
-        "inputs": _check_inputs(stored, evidence, "stop", {}),
-        "output": iter(_check_output_file(stored)),
-        "rebuild": iter([not_tried]),
-    }
-    return _verdict(stored, evidence, checks, _Drift({}, [], {}, []))
+class _StoreVerdict(_Report):
+    runs: list[dict[str, Any]]  # run_id and ok
 
 
-def _offer_kept_code(stored: _StoredRun, verdict: _Verdict) -> None:
-    """How to verify with the run's own code. That is the user's decision: we never run it."""
-    folder = stored.kept_folder()
-    kept = _load_kept_run(folder) if folder else stored
-    script = kept.path_of("lineage.py") if kept else str(folder)
-    if kept and _hash_at(script) == stored.manifest["code_sha256"]:
-        verdict["commands"]["kept_code"] = [
-            _shell_command("verify", kept.output_path, script=script)
-        ]
-    elif folder or _is_kept_run(stored.path_of(".")):
-        verdict["findings"].append(_kept_damaged(script, "warn", "do not run it"))
+class _StoreVerification:
+    """Each kept run's hashes, those of its own lineage.py too, and its rebuild by today's code."""
+
+    def __init__(self, store: _Store) -> None:
+        self.store = store
+        self.sound_scripts: dict[str, str] = {}  # a path for each hash; most runs link to one file
+
+    def verdict(self) -> _StoreVerdict:
+        store = self.store
+        gone = store.gone(store.read_withdrawn())
+        findings = store.find_lost([one for one in store.runs() if one.run_id not in gone], "stop")
+        findings += [_finding("run_gone", "warn", cause) for cause in gone.values()]
+
+        present = {one.run_id: one.run for one in store.runs() if os.path.lexists(one.folder)}
+        runs: list[dict[str, Any]] = []
+        for run_id, run in present.items():
+            _show_progress("verifying run", len(runs) + 1, len(present))
+            faults = [*self._check_run(run), *self._check_code(run)] if run else []
+            runs.append({"run_id": run_id, "ok": run is not None and not _stops(faults)})
+            findings += [
+                fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults
+            ]
+        return _StoreVerdict(ok=not _stops(findings), findings=findings, runs=runs)
+
+    @staticmethod
+    def _check_run(run: _Run) -> list[Finding]:
+        try:
+            with _progress_shown_by(lambda _: None):
+                findings = _Verification(run, None, ignore_code=True).verdict()["findings"]
+        except LineageError as error:
+            findings = error.findings
+        return [finding for finding in findings if finding["kind"] != "code_changed"]
+
+    def _check_code(self, run: _Run) -> Iterator[Finding]:
+        script = run.path_of("lineage.py")
+        sha256 = run.manifest["code_sha256"]
+        is_linked = sha256 in self.sound_scripts and _is_same_path(
+            script, self.sound_scripts[sha256]
+        )
+        if is_linked or _hash_at(script) == sha256:
+            self.sound_scripts[sha256] = script
+        else:
+            yield _kept_damaged(script, "stop", "do not run it")
 
 
 # ==== 18. Folders =================================================================================
@@ -11377,7 +11176,7 @@ class _Batch:
 
     def _find_files(self, roots: list[str], patterns: list[str]) -> dict[str, int]:
         """Sets the kept drops, and gives the paths of the others, each with its rank."""
-        for home in [root for root in roots if _classify(root) == "home"]:
+        for home in [root for root in roots if _classify(root) == "store"]:
             if not _Listing([home], self.globs, self.own_files).paths:
                 if len(self.paths) > 1:
                     raise _usage_error("holds kept runs, so name it alone, or name its drops", home)
@@ -11499,7 +11298,7 @@ def _patterns_for_folder(name: str, path: str, batch: _Batch) -> list[str]:
     if _is_kept_run(path):  # beside drops, which are then all that is read
         nights = _Store(os.path.dirname(path), is_thorough=False).nights()
         return [] if {night.source for night in nights} <= {"."} else [f"{name}/drops/*"]
-    if _classify(path) == "home":
+    if _classify(path) == "store":
         return []
     read = {os.path.realpath(source.path) for source in batch.sources}
     files = _Listing([path], ["**"], batch.own_files).paths
@@ -11748,12 +11547,14 @@ class _Attempt:
             _check_replaceable(files, result.plan)  # again, now that no other run can change them
             context = self._describe_context(batch, result)
             names = [_relative_name(path, home) for path in contents]
-            manifest = _describe_run(result, names, _now(), context)
+            manifest = _Run.describe(result, names, _now(), context)
             findings = [*findings, *self._check_surroundings(batch, result)]
             if files.kept is not None:
                 store = _Store(files.kept, is_thorough=False)
                 source = _relative_name(batch.folder, store.path)
-                findings = rules.judge([*findings, *_judge_night(store, manifest, result, source)])
+                findings = rules.judge(
+                    [*findings, *_Tonight(store, manifest, result, source).findings()]
+                )
                 findings += store.keep(manifest, result, source, files.output)
                 paths["kept"] = os.path.join(files.kept, manifest["run_id"])
                 context["kept"] = _relative_name(paths["kept"], home)
@@ -11764,7 +11565,7 @@ class _Attempt:
                 {files.conformed: _Access.of(drops, files.conformed)} if files.conformed else {}
             )
             # The manifest goes first: after a kill, it tells the next run which files are ours.
-            _replace_all({files.manifest: _format_manifest(manifest), **contents}, limits)
+            _replace_all({files.manifest: _Run.as_bytes(manifest), **contents}, limits)
 
         texts = {role: _path_to_text(path) for role, path in paths.items()}
         return _RunReport(ok=True, findings=findings, manifest=manifest, paths=texts)
@@ -11794,7 +11595,7 @@ class _Attempt:
             drop_folders = {os.path.dirname(source.path) for source in batch.sources}
             yield from _check_place(files.conformed, drop_folders, "--conformed")
         try:
-            old = _load_run(files.manifest)
+            old = _Run.load(files.manifest)
         except LineageError:  # there is no earlier run
             return
         yield from _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
@@ -11850,7 +11651,7 @@ class _Attempt:
         batch = self.batch
         if batch is None:  # the options are wrong, so go by what is left of them
             paths = [
-                path for path in self.paths if os.path.exists(path) and _classify(path) != "home"
+                path for path in self.paths if os.path.exists(path) and _classify(path) != "store"
             ]
             globs = self.options.globs if self.options else _as_list(self.keywords.get("glob"))
             listing = _Listing(paths, globs, [home])
@@ -11918,7 +11719,7 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
 
 
-def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
+def _find_rewritten(old: _Run, result: _Result) -> Iterator[Finding]:
     old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
     for entry in result.inputs:
         before = old_inputs.get(entry["name"], entry)
@@ -11932,11 +11733,11 @@ def _find_rewritten(old: _StoredRun, result: _Result) -> Iterator[Finding]:
             yield finding
 
 
-def _find_gone(old: _StoredRun, result: _Result, batch: _Batch) -> Iterator[Finding]:
+def _find_gone(old: _Run, result: _Result, batch: _Batch) -> Iterator[Finding]:
     hashes = {
         sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
     }
-    folder = old.source_folder()
+    folder = old.source_folder
     for entry in old.manifest["inputs"]:
         path = _resolve_name(folder, entry["name"])
         if entry["sha256"] in hashes or os.path.exists(path):
@@ -11967,77 +11768,6 @@ _RECENT_NIGHTS = 13  # their median follows a change once it has lasted a week
 _WEEK = 7
 
 
-def _judge_night(
-    store: _Store, manifest: _Manifest, result: _Result, source: str
-) -> Iterator[Finding]:
-    for refused in store.refused_nights_at(source)[-1:]:
-        yield from _check_rerun(refused, result)
-    if _reads_kept_drops(result):
-        return
-    events = [
-        event for event in store.events if event.source == source and not event.is_from_kept()
-    ]
-    nights = [event for event in events if not event.is_refused]
-    yield from _find_returned_drops(nights, result)
-    today = _day_number(manifest["created_at"])
-    earlier = [night for night in nights if night.day != today]
-    if earlier and _repeats_night(last := earlier[-1], result):
-        cause = (
-            f"the rows are those of run {last.run_id} of {last.kept_at}; "
-            "has upstream not delivered?"
-        )
-        yield _finding("nothing_new", "warn", cause)
-        return
-
-    history = _figures_of(earlier)
-    if len(history) < _MIN_USUAL_NIGHTS:
-        return
-    tonight = _Figures.of(today, manifest, result.output).since(history[-1])
-    usual = _what_each_added(history)
-    if usual:
-        causes = chain(
-            _unusual_rows(tonight, usual),
-            _unusual_means(tonight, usual, result.plan),
-            _absent_shops(tonight, usual),
-            _missed_days(manifest["created_at"], usual, events),
-        )
-        yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
-
-
-def _check_rerun(refused: _Event, result: _Result) -> Iterator[Finding]:
-    """A refused night's drops are evidence too."""
-    for drop in result.drops:
-        if refused.files and drop.source.sha256 not in refused.files.values():
-            yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
-
-
-def _find_returned_drops(nights: list[_Event], result: _Result) -> Iterator[Finding]:
-    for entry in result.inputs:
-        name = f"drops/{entry['name']}"
-        versions = [night for night in nights if name in night.files]
-        same = [night for night in versions if night.files[name] == entry["sha256"]]
-        if same and same[-1] is not versions[-1] and entry["rows"]:
-            cause = (
-                f"has the bytes that were kept on {same[-1].kept_at}, and that another version had "
-                f"replaced by {versions[-1].kept_at}; they hold"
-            )
-            yield _drop_finding("came_back", "warn", cause, entry, result.plan.params)
-
-
-def _repeats_night(night: _Event, result: _Result) -> bool:
-    if {entry["sha256"] for entry in result.inputs} <= set(night.drops().values()):
-        return True
-    if not night.stored or not night.stored.wrote(result.output):
-        return False
-    names = (entry["name"] for entry in night.stored.manifest["inputs"])
-    sources = list(map(_Source, names, night.stored.kept_drops()))
-    try:
-        before = _build(sources, night.stored.plan())
-    except (LineageError, OSError):
-        return False
-    return set(before.ledger.ids()) == set(result.ledger.ids())
-
-
 class _Figures(NamedTuple):
     """What a night's manifest and output say."""
 
@@ -12047,9 +11777,8 @@ class _Figures(NamedTuple):
     cents: Counter[str]
 
     @staticmethod
-    def of(day: int, manifest: _Manifest, output: bytes) -> _Figures:
+    def of(day: int, manifest: _Manifest, shops: dict[str, _Totals]) -> _Figures:
         rows = {entry["sha256"]: entry["rows"] for entry in manifest["inputs"]}
-        shops = _parse_output(output)
         orders = Counter({shop: totals["orders"] for shop, totals in shops.items()})
         return _Figures(day, rows, orders, Counter(_amounts_in(shops)))
 
@@ -12058,115 +11787,186 @@ class _Figures(NamedTuple):
         rows = {sha256: count for sha256, count in self.rows.items() if sha256 not in before.rows}
         if before.rows.keys() < self.rows.keys():
             return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
-        return self._replace(rows=rows)
+        return _Figures(self.day, rows, self.orders, self.cents)
+
+    @property
+    def size(self) -> int:
+        return sum(self.rows.values())
 
     def per_order(self, shop: str | None) -> float:
         return _money_of(shop, self.cents) / max(_money_of(shop, self.orders), 1)
 
 
-def _figures_of(nights: list[_Event]) -> list[_Figures]:
-    """Of the last run on each of the latest days, where its output is intact."""
-    last_of_each_day = list({night.day: night for night in nights}.values())
-    return [
-        _Figures.of(night.day, night.stored.manifest, output)
-        for night in last_of_each_day[-_MAX_USUAL_NIGHTS:]
-        if night.stored and (output := night.stored.read_output())
-    ]
+class _Tonight:
+    """Judges a run that is about to be kept. Medians keep a few odd nights from becoming usual."""
 
+    def __init__(self, store: _Store, manifest: _Manifest, result: _Result, source: str) -> None:
+        self.store = store
+        self.manifest = manifest
+        self.result = result
+        self.source = source
+        self.day = _day_number(manifest["created_at"])
+        self.events = [
+            one for one in store.events if one.source == source and not one.is_from_kept()
+        ]
+        self.nights = [event for event in self.events if not event.is_refused]
 
-def _what_each_added(history: list[_Figures]) -> list[_Figures]:
-    """What the first night added to a folder is unknown, and one that added nothing is no guide."""
-    first, second, *_ = history
-    added = [night.since(before) for before, night in pairwise(history)]
-    if first.rows.keys().isdisjoint(second.rows):
-        added.insert(0, first)
-    return [night for night in added if night.rows]
+    def findings(self) -> Iterator[Finding]:
+        yield from self._check_rerun()
+        if _reads_kept_drops(self.result):
+            return
+        yield from self._find_returned_drops()
+        earlier = [night for night in self.nights if night.day != self.day]
+        if earlier and self._repeats(earlier[-1]):
+            cause = f"the rows are those of run {earlier[-1].run_id} of {earlier[-1].kept_at}"
+            yield _finding("nothing_new", "warn", f"{cause}; has upstream not delivered?")
+            return
 
+        history = self._figures_of(earlier)
+        usual = self._what_each_added(history) if len(history) >= _MIN_USUAL_NIGHTS else []
+        if usual:
+            tonight = _Figures.of(self.day, self.manifest, self.result.ledger.totals).since(
+                history[-1]
+            )
+            causes = [*self._unusual_rows(tonight, usual), *self._unusual_means(tonight, usual)]
+            causes += [*self._absent_shops(tonight, usual), *self._missed_days(usual)]
+            yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
 
-# Four ways to be unusual. Medians keep a few odd nights from shifting what is usual.
+    def _check_rerun(self) -> Iterator[Finding]:
+        """A refused night's drops are evidence too."""
+        for refused in self.store.refused_nights_at(self.source)[-1:]:
+            for drop in self.result.drops:
+                if refused.files and drop.source.sha256 not in refused.files.values():
+                    yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
 
+    def _find_returned_drops(self) -> Iterator[Finding]:
+        for entry in self.result.inputs:
+            name = f"drops/{entry['name']}"
+            versions = [night for night in self.nights if name in night.files]
+            same = [night for night in versions if night.files[name] == entry["sha256"]]
+            if same and same[-1] is not versions[-1] and entry["rows"]:
+                cause = (
+                    f"has the bytes that were kept on {same[-1].kept_at}, and that another version "
+                    f"had replaced by {versions[-1].kept_at}; they hold"
+                )
+                yield _drop_finding("came_back", "warn", cause, entry, self.result.plan.params)
 
-def _unusual_rows(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
-    """It works on logarithms, so a leeway of 0.4 is a factor of 1.5."""
-    from math import exp, log
-    from statistics import median
+    def _repeats(self, night: _Event) -> bool:
+        """In its bytes, or else in its output and its ids."""
+        if {entry["sha256"] for entry in self.result.inputs} <= set(night.drops().values()):
+            return True
+        run = night.run
+        if not run or not run.wrote(self.result.output):
+            return False
+        names = [entry["name"] for entry in run.manifest["inputs"]]
+        try:
+            before = _build(list(map(_Source, names, run.kept_drops())), run.plan)
+        except (LineageError, OSError):
+            return False
+        return set(before.ledger.ids()) == set(self.result.ledger.ids())
 
-    logs = {night.day: log(sum(night.rows.values()) + 1) for night in usual}
-    peers = [day for day in logs if (tonight.day - day) % _WEEK == 0]
+    @staticmethod
+    def _figures_of(nights: list[_Event]) -> list[_Figures]:
+        """Of the last run on each of the latest days, where its output is intact."""
+        figures = []
+        for night in list({night.day: night for night in nights}.values())[-_MAX_USUAL_NIGHTS:]:
+            shops = night.run.read_totals() if night.run else None
+            if night.run and shops is not None:
+                figures.append(_Figures.of(night.day, night.run.manifest, shops))
+        return figures
 
-    def as_of_today(day: int) -> float:
-        """As if it had been today's weekday, by how the two differed in each week."""
-        ahead = (day - tonight.day) % _WEEK
-        steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
-        return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
+    @staticmethod
+    def _what_each_added(history: list[_Figures]) -> list[_Figures]:
+        """What the first added to a folder is unknown, and one that added nothing is no guide."""
+        added = [night.since(before) for before, night in pairwise(history)]
+        if history[0].rows.keys().isdisjoint(history[1].rows):
+            added.insert(0, history[0])
+        return [night for night in added if night.rows]
 
-    middle = median(map(as_of_today, list(logs)[-_RECENT_NIGHTS:]))
-    changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
-    noise = median(changes) if len(changes) >= _WEEK else 0.15
-    # A few rows vary more, by the square root of their number, unless this feed's never have.
-    # The factors were fitted on simulated feeds, for about one false night in 120.
-    jumps = [abs(new - old) * exp(new / 2) for old, new in pairwise(logs.values())]
-    scatter = median(jumps or [0])
-    by_chance = min(max(2, 5 * scatter), 3.3) * exp(-middle / 2)
-    leeway = max(0.36 + noise / 2, 3.5 * noise - 0.15, by_chance)
-    low = int(exp(middle - leeway))
-    high = int(exp(middle + leeway + 0.2))
-    rows = sum(tonight.rows.values())
-    if peers and not low <= rows <= high and not _grows_as_before(rows, usual):
-        yield f"{_plural(rows, 'row')} tonight; usual on this weekday: {low:,} to {high:,}"
+    def _unusual_rows(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
+        """The usual size is the recent median, as on this weekday. Its leeway is the largest of
+        three: a half, three and a half times the change from week to week, and what chance does to
+        a small count. It works on logarithms, so that a leeway of 0.4 is a factor of 1.5.
+        """
+        from math import exp, log
+        from statistics import median
 
+        logs = {night.day: log(night.size + 1) for night in usual}
+        peers = [day for day in logs if (self.day - day) % _WEEK == 0]
 
-def _grows_as_before(rows: int, usual: list[_Figures]) -> bool:
-    """As a file does that holds every order so far, or the month's."""
-    from statistics import median
+        def as_of_today(day: int) -> float:
+            """As if it had been today's weekday, by how the two differed in each week."""
+            ahead = (day - self.day) % _WEEK
+            steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
+            return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
 
-    counts = [sum(night.rows.values()) for night in usual]
-    gains = [new - old for old, new in pairwise(counts) if new > old]
-    is_growing = len(gains) >= 0.9 * (len(counts) - 1) > 0
-    return is_growing and 0 < rows - counts[-1] <= 3 * median(gains)
+        middle = median(as_of_today(day) for day in list(logs)[-_RECENT_NIGHTS:])
+        changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
+        noise = median(changes) if len(changes) >= _WEEK else 0.15
+        is_steady = len({night.size for night in usual}) <= 2  # then chance has no part in it
+        by_chance = (2 if is_steady else 3.3) / exp(middle) ** 0.5
+        leeway = max(0.36 + noise / 2, 3.5 * noise - 0.15, by_chance)
+        low, high = int(exp(middle - leeway)), int(exp(middle + leeway + 0.2))
+        if peers and not low <= tonight.size <= high and not self._grows_as_before(tonight, usual):
+            rows = _plural(tonight.size, "row")
+            yield f"{rows} tonight; usual on this weekday: {low:,} to {high:,}"
 
+    @staticmethod
+    def _grows_as_before(tonight: _Figures, usual: list[_Figures]) -> bool:
+        """As a file does that holds every order so far, or the month's."""
+        from statistics import median
 
-def _unusual_means(tonight: _Figures, usual: list[_Figures], plan: _Plan) -> Iterator[str]:
-    from statistics import median
+        gains = [new.size - old.size for old, new in pairwise(usual) if new.size > old.size]
+        is_growing = len(gains) >= 0.9 * (len(usual) - 1) > 0
+        return is_growing and 0 < tonight.size - usual[-1].size <= 3 * median(gains)
 
-    for shop in [None, *tonight.orders]:
-        means = [mean for night in usual[-_RECENT_NIGHTS:] if (mean := night.per_order(shop)) > 0]
-        mean = tonight.per_order(shop)
-        orders = _money_of(shop, tonight.orders)
-        if len(means) > _WEEK // 2 and orders >= (1 if mean > 0 else 10):  # few may be refunds
+    def _unusual_means(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
+        from statistics import median
+
+        for shop in [None, *tonight.orders]:
+            means = [night.per_order(shop) for night in usual[-_RECENT_NIGHTS:]]
+            means = [mean for mean in means if mean > 0]
+            mean = tonight.per_order(shop)
+            orders = _money_of(shop, tonight.orders)
+            if len(means) <= _WEEK // 2 or orders < (1 if mean > 0 else 10):  # few may be refunds
+                continue
             factor = 3 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
             low, high = median(means) / factor, median(means) * factor
             if not low <= mean <= high:
-                figure, least, most = (plan.money(round(cents)) for cents in (mean, low, high))
+                figure, least, most = (
+                    self.result.plan.money(round(one)) for one in (mean, low, high)
+                )
                 where = "all shops" if shop is None else _quote(shop)
                 yield f"{figure} an order in {where} tonight; usual: {least} to {most}"
 
+    def _absent_shops(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
+        from statistics import median
 
-def _absent_shops(tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
-    from statistics import median
+        recent = usual[-_RECENT_NIGHTS:]
+        peers = [night for night in usual if (self.day - night.day) % _WEEK == 0] or recent
+        for shop in sorted(
+            {shop for night in recent for shop in night.orders} - set(tonight.orders)
+        ):
+            counts = [night.orders[shop] for night in recent]
+            on_this_weekday = median(night.orders[shop] for night in peers)
+            if min(median(counts), on_this_weekday) >= 6:  # a shop with fewer has none now and then
+                fewest = min(filter(None, counts))
+                yield f"no order in {_quote(shop)} tonight; usual: {fewest:,} to {max(counts):,}"
 
-    recent = usual[-_RECENT_NIGHTS:]
-    peers = [night for night in usual if (tonight.day - night.day) % _WEEK == 0] or recent
-    for shop in sorted({shop for night in recent for shop in night.orders} - set(tonight.orders)):
-        counts = [night.orders[shop] for night in recent]
-        on_this_weekday = median(night.orders[shop] for night in peers)
-        if min(median(counts), on_this_weekday) >= 6:  # a shop with fewer has none now and then
-            fewest = min(filter(None, counts))
-            yield f"no order in {_quote(shop)} tonight; usual: {fewest:,} to {max(counts):,}"
+    def _missed_days(self, usual: list[_Figures]) -> Iterator[str]:
+        """A run may be two hours late, and so fall on the other side of midnight."""
+        from datetime import datetime, timedelta
+
+        now = self.manifest["created_at"]
+        last = max((event.kept_at for event in self.events if event.kept_at <= now), default=now)
+        passed = datetime.fromisoformat(now) - datetime.fromisoformat(last) - timedelta(hours=2)
+        gap = range(_day_number(last) + 1, self.day)[: max(passed.days, 0)]
+        if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
+            days = _describe_gaps([gap])
+            yield f"no run was kept on {days}; usual: none is missed on these weekdays"
 
 
-def _missed_days(now: str, usual: list[_Figures], events: list[_Event]) -> Iterator[str]:
-    """A run may be two hours late, and so fall on the other side of midnight."""
-    from datetime import datetime, timedelta
-
-    last = max((event.kept_at for event in events if event.kept_at <= now), default=now)
-    passed = datetime.fromisoformat(now) - datetime.fromisoformat(last) - timedelta(hours=2)
-    gap = range(_day_number(last) + 1, _day_number(now))[: max(passed.days, 0)]
-    if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
-        yield f"no run was kept on {_describe_gaps([gap])}; usual: none is missed on these weekdays"
-
-
-# ---- Listing the runs, and verifying them all ----------------------------------------------------
+# ---- Listing the runs ----------------------------------------------------------------------------
 
 
 class _ListedRun(TypedDict):
@@ -12192,142 +11992,85 @@ class _HistoryReport(_Report):
     refused: list[_RefusedNight]
 
 
-def _list_history(path: str, query: _Query) -> _HistoryReport:
-    home = _Store(path)
-    is_picked = _make_run_picker(query)
-    runs = []
-    before = None
-    for event in home.runs():
-        if is_picked(event):
-            runs.append(_describe_event(event, before, query.shop))
-        before = event.stored or before
-    refused = [
-        _RefusedNight(
-            kept_at=event.kept_at,
-            kinds=event.line["refused"],
-            inputs=event.inputs(),
-            command=event.command_to_rerun(),
+class _History:
+    """The runs and the refused nights of a store that a query picks."""
+
+    def __init__(self, store: _Store, query: _Query) -> None:
+        self.store = store
+        self.query = query
+        params = _make_params(query.options)
+        self.period = params["period"]
+        self.calendar = _Calendar(zone=params["timezone"] or "UTC")
+        _load_zone(self.calendar.zone)
+        self.hashes = () if query.reads is None else self._hashes_meant_by(query.reads)
+
+    def report(self) -> _HistoryReport:
+        store, query = self.store, self.query
+        runs = []
+        before = None
+        for event in store.runs():
+            if self._picks(event):
+                runs.append(self._describe(event, before))
+            before = event.run or before
+        refused = [
+            _RefusedNight(
+                kept_at=night.kept_at,
+                kinds=night.line["refused"],
+                inputs=night.inputs(),
+                command=night.command_to_rerun(),
+            )
+            for night in store.refused()
+            if self._picks(night)
+        ]
+        shown = [event for event in store.runs() if not event.kept_at or self._picks(event)]
+        findings = store.find_lost(shown, "warn")
+        if query.shop is not None and runs and not any(run["amount_cents"] for run in runs):
+            cause = f"none of these runs has money for the shop {_quote(query.shop)}"
+            findings.append(_finding("unknown_shop", "note", cause))
+        if not runs and query.reads and os.path.isfile(query.reads):
+            cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
+            findings.append(_finding("no_match", "note", cause, query.reads))
+        return _HistoryReport(
+            ok=True, findings=findings, shop=query.shop, runs=runs, refused=refused
         )
-        for event in filter(is_picked, home.refused())
-    ]
-    shown = [event for event in home.runs() if not event.kept_at or is_picked(event)]
-    findings = _find_lost_runs(shown, "warn")
-    if query.shop is not None and runs and not any(run["amount_cents"] for run in runs):
-        cause = f"none of these runs has money for the shop {_quote(query.shop)}"
-        findings.append(_finding("unknown_shop", "note", cause))
-    if not runs and query.reads and os.path.isfile(query.reads):
-        cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
-        findings.append(_finding("no_match", "note", cause, query.reads))
-    return _HistoryReport(ok=True, findings=findings, shop=query.shop, runs=runs, refused=refused)
 
+    @staticmethod
+    def _hashes_meant_by(reads: str) -> tuple[str, ...]:
+        """Or the start of one. An archive stands for its bytes, and for what it unpacks to."""
+        if os.path.isfile(reads):
+            return _hash_file(reads)["sha256"], _hash_unpacked(reads)
+        if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
+            raise _usage_error(
+                f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
+            )
+        return (reads.lower(),)
 
-def _make_run_picker(query: _Query) -> Callable[[_Event], bool]:
-    params = _make_params(query.options)
-    calendar = _Calendar(zone=params["timezone"] or "UTC")
-    _load_zone(calendar.zone)
-    starts = _if_given(_hashes_meant_by, query.reads)
-    period = params["period"]
-
-    def is_picked(event: _Event) -> bool:
-        if starts and not any(sha256.startswith(starts) for sha256 in event.drops().values()):
+    def _picks(self, event: _Event) -> bool:
+        if self.hashes and not any(one.startswith(self.hashes) for one in event.drops().values()):
             return False
-        if not event.day or not period:
+        if not event.day or not self.period:
             return bool(event.day)
-        return period[0] <= _day_text(_parse_day(event.kept_at, calendar)) <= period[1]
+        first, last = self.period
+        return first <= _day_text(_parse_day(event.kept_at, self.calendar)) <= last
 
-    return is_picked
-
-
-def _hashes_meant_by(reads: str) -> tuple[str, ...]:
-    """Hashes, or the start of one. An archive stands for its bytes, and for what it unpacks to."""
-    if os.path.isfile(reads):
-        return _hash_file(reads)["sha256"], _hash_unpacked(reads)
-    if not re.fullmatch("[0-9a-fA-F]{8,64}", reads):
-        cause = f"--reads takes a file, or a hash of 8 digits or more, not {_quote(reads)}"
-        raise _usage_error(cause)
-    return (reads.lower(),)
-
-
-def _describe_event(event: _Event, before: _StoredRun | None, shop: str | None) -> _ListedRun:
-    stored = event.stored
-    amounts = stored and stored.read_amounts()
-    return _ListedRun(
-        run_id=event.run_id,
-        kept_at=event.kept_at,
-        output=_path_to_text(stored.output_path) if stored else None,
-        amount_cents=_if_given(partial(_money_of, shop), amounts),
-        decimals=stored.params["decimals"] if stored else None,
-        inputs=event.inputs(),
-        changed=_what_changed(before, stored) if before and stored else [],
-    )
-
-
-def _what_changed(old: _StoredRun, new: _StoredRun) -> list[str]:
-    before, after = (_identity(run.manifest) | {"params": run.params} for run in (old, new))
-    return [name for name in ("code", "inputs", "params") if before[name] != after[name]]
-
-
-def _find_lost_runs(events: list[_Event], if_damaged: _Severity) -> list[Finding]:
-    findings = []
-    for event in _unreadable_runs(events):
-        if os.path.lexists(event.folder):
-            cause = "the manifest of this kept run is damaged or gone; restore it, or move it away"
-            finding = _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder))
-        else:
-            cause = f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
-            finding = _finding("run_deleted", "note", cause)
-        findings.append(finding)
-    return findings
-
-
-def _unreadable_runs(events: list[_Event]) -> Iterable[_Event]:
-    return {event.run_id: event for event in events if not event.stored}.values()
-
-
-class _HistoryVerdict(_Report):
-    runs: list[dict[str, Any]]  # run_id and ok
-
-
-def _verify_history(path: str, verify_run: Callable[[_StoredRun], _Report]) -> _HistoryVerdict:
-    store = _Store(path)
-    events = store.runs()
-    present = {event.run_id: event for event in events if os.path.lexists(event.folder)}
-    gone = store.gone(store.read_withdrawn())
-    findings = _find_lost_runs([event for event in events if event.run_id not in gone], "stop")
-    findings += [_finding("run_gone", "warn", cause) for cause in gone.values()]
-    runs = []
-    sound_scripts: dict[str, str] = {}
-    for number, (run_id, event) in enumerate(present.items(), 1):
-        _show_progress("verifying run", number, len(present))
-        faults = []
-        if event.stored:
-            faults += _check_kept_run(event.stored, verify_run)
-            faults += _check_kept_code(event.stored, sound_scripts)
-        runs.append({"run_id": run_id, "ok": bool(event.stored) and not _stops(faults)})
-        findings += [fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults]
-    return _HistoryVerdict(ok=not _stops(findings), findings=findings, runs=runs)
-
-
-def _check_kept_run(
-    stored: _StoredRun, verify_run: Callable[[_StoredRun], _Report]
-) -> list[Finding]:
-    try:
-        with _progress_shown_by(lambda _: None):
-            findings = verify_run(stored)["findings"]
-    except LineageError as error:
-        findings = error.findings
-    return [found for found in findings if found["kind"] != "code_changed"]
-
-
-def _check_kept_code(stored: _StoredRun, sound: dict[str, str]) -> Iterator[Finding]:
-    """Most runs link to one file, so `sound` holds a path for each hash that has been seen."""
-    script = stored.path_of("lineage.py")
-    sha256 = stored.manifest["code_sha256"]
-    is_linked = sha256 in sound and _is_same_path(script, sound[sha256])
-    if is_linked or _hash_at(script) == sha256:
-        sound[sha256] = script
-    else:
-        yield _kept_damaged(script, "stop", "do not run it")
+    def _describe(self, event: _Event, before: _Run | None) -> _ListedRun:
+        run = event.run
+        amounts = run.amounts() if run else None
+        changed = []
+        if run and before:
+            old, new = (
+                _Run.identity(one.manifest) | {"params": one.params} for one in (before, run)
+            )
+            changed = [name for name in ("code", "inputs", "params") if old[name] != new[name]]
+        return _ListedRun(
+            run_id=event.run_id,
+            kept_at=event.kept_at,
+            output=_path_to_text(run.output_path) if run else None,
+            amount_cents=None if amounts is None else _money_of(self.query.shop, amounts),
+            decimals=run.params["decimals"] if run else None,
+            inputs=event.inputs(),
+            changed=changed,
+        )
 
 
 # ---- Summing the drops that were kept ------------------------------------------------------------
@@ -12345,7 +12088,7 @@ class _KeptDrop(NamedTuple):
 class _NightsInput(NamedTuple):
     """What a kept run made of one of its drops."""
 
-    run: _StoredRun
+    run: _Run
     input: _Input
     kept_at: str
 
@@ -12369,7 +12112,7 @@ class _KeptDrops:
     # ---- Which drops, and in which order
 
     def take_all(self, store: _Store, options: _Options) -> None:
-        _raise_if_stopped(_stops(_find_lost_runs(store.runs(), "stop")))
+        _raise_if_stopped(_stops(_Store.find_lost(store.runs(), "stop")))
         self.is_a_sum = True
         self.nights = store.nights()
         self.withdrawn = store.read_withdrawn()
@@ -12377,11 +12120,11 @@ class _KeptDrops:
         self.gone = store.gone(self.withdrawn)
         sums = [event for event in store.runs() if event.is_from_kept()]
         for event in sums + self.nights:
-            for entry in event.stored.manifest["inputs"] if event.stored else []:
+            for entry in event.run.manifest["inputs"] if event.run else []:
                 self.readings[entry["sha256"]] = _NightsInput(
-                    cast(_StoredRun, event.stored), entry, event.kept_at
+                    cast(_Run, event.run), entry, event.kept_at
                 )
-        options_used = [options.values, *(one.stored.params for one in self.nights if one.stored)]
+        options_used = [options.values, *(one.run.params for one in self.nights if one.run)]
         self.are_named_apart = any(re.search("{file}|{folder}", repr(one)) for one in options_used)
 
         # A drop is read from the first night that still holds it, or else from a kept sum.
@@ -12411,7 +12154,7 @@ class _KeptDrops:
         if len(homes) > 1:
             events.sort(key=attrgetter("kept_at"))
         named = [event for event in events if event.folder in folders]
-        _raise_if_stopped(_find_lost_runs(named, "stop"))
+        _raise_if_stopped(_Store.find_lost(named, "stop"))
         hashes = {path: sha256 for path, sha256 in _hashes_by_path(named) if path in runs}
         for path, folder in runs.items():
             if folder and path not in hashes:
@@ -12489,17 +12232,17 @@ class _KeptDrops:
     # ---- With which options
 
     @cached_property
-    def newest(self) -> _StoredRun:
-        runs = [night.stored for night in self.nights if night.stored]
+    def newest(self) -> _Run:
+        runs = [night.run for night in self.nights if night.run]
         return runs[-1] if runs else self.readings[self.drops[-1].sha256].run
 
     def given(self) -> set[str]:
-        return self.newest.options().given - {"period", "in_order"} if self.is_a_sum else set()
+        return self.newest.options.given - {"period", "in_order"} if self.is_a_sum else set()
 
     def allowed_for(self, drop: _KeptDrop) -> list[str]:
         if not self.is_a_sum:
             return []
-        options = self.readings[drop.sha256].run.options()
+        options = self.readings[drop.sha256].run.options
         return options.allowed + (
             ["repeated_id:duplicates"] if "duplicates" in options.given else []
         )
@@ -12530,7 +12273,7 @@ class _KeptDrops:
         worked_out: dict[str, dict[str, Any]] = {}
         for name, drop in drops.items():
             reading = self.readings[drop.sha256]
-            then = reading.run.options().for_drop(reading.input["name"])
+            then = reading.run.options.for_drop(reading.input["name"])
             today = now | options.source_of(name)
             case = repr([then.values, sorted(then.given), today])
             if case not in worked_out:
@@ -12554,14 +12297,14 @@ class _KeptDrops:
 
 def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
     for event in events:
-        if event.stored:
-            yield from event.stored.kept_drops().items()
+        if event.run:
+            yield from event.run.kept_drops().items()
 
 
 def _check_none_is_deleted(folder: str) -> None:
     """Refuse a folder in a kept run that has lost a drop, which a listing would not notice."""
     around = _kept_run_around(os.path.join(folder, "any"))
-    kept = _load_kept_run(around) if around else None
+    kept = _Run.load_kept(around) if around else None
     if kept:
         _refuse_damaged(path for path in kept.kept_drops() if not os.path.isfile(path))
 
@@ -12641,7 +12384,7 @@ class _Event:
         self.folder = os.path.join(store.path, _REFUSED if self.is_refused else "", self.run_id)
 
     @property
-    def stored(self) -> _StoredRun | None:
+    def run(self) -> _Run | None:
         """None if its folder is gone, or its manifest damaged."""
         return self.store.load(self.folder)
 
@@ -12652,9 +12395,9 @@ class _Event:
             for name, sha256 in self.files.items()
             if name.startswith("drops/")
         }
-        if (logged and not self.store.is_thorough) or not self.stored:
+        if (logged and not self.store.is_thorough) or not self.run:
             return logged
-        recorded = {entry["name"]: entry["sha256"] for entry in self.stored.manifest["inputs"]}
+        recorded = {entry["name"]: entry["sha256"] for entry in self.run.manifest["inputs"]}
         # A run that was kept again may have had other names, unless a torn line has garbled them.
         is_renamed = "again" in self.line and set(logged.values()) == set(recorded.values())
         return logged if is_renamed else recorded
@@ -12665,7 +12408,7 @@ class _Event:
     def is_from_kept(self) -> bool:
         if self.source:
             return "from_kept" in self.line
-        if self.stored and "kept_at" in self.stored.manifest["context"]:
+        if self.run and "kept_at" in self.run.manifest["context"]:
             return True
         return any(_own_name(name) != name for name in self.drops())
 
@@ -12687,7 +12430,7 @@ class _Store:
     def __init__(self, path: str, is_thorough: bool = True) -> None:
         self.path = path
         self.is_thorough = is_thorough
-        self.load = cache(_load_kept_run)
+        self.load = cache(_Run.load_kept)
         self.log = os.path.join(path, _LOG_NAME)
         self.latest_files: dict[str, dict[str, str]] = {}  # by source
         self.events: list[_Event] = []
@@ -12727,7 +12470,7 @@ class _Store:
             if not first or "" < kept_at[:10] < first.kept_at[:10]:
                 event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
                 self._insert_by_time(event)
-                had_no_log = stored is not None and stored.predates_logs()
+                had_no_log = stored is not None and stored.predates_logs
                 self.is_log_whole &= had_no_log or event.is_from_kept()
         for path in _files_below(os.path.join(self.path, _REFUSED)):
             line = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
@@ -12770,9 +12513,7 @@ class _Store:
 
     def gone(self, withdrawn: Collection[str]) -> dict[str, str]:
         """By run_id: what is lost with each deleted night whose drops no other run holds."""
-        held = {
-            sha256 for event in self.runs() if event.stored for sha256 in event.drops().values()
-        }
+        held = {sha256 for event in self.runs() if event.run for sha256 in event.drops().values()}
         held.update(withdrawn)
         losses = {}
         for event in [night for night in self.nights() if not os.path.lexists(night.folder)]:
@@ -12783,6 +12524,25 @@ class _Store:
                     f"{_newest_drops(lost) or 'drops'}"
                 )
         return losses
+
+    @staticmethod
+    def find_lost(events: list[_Event], if_damaged: _Severity) -> list[Finding]:
+        """Those of these runs whose manifests cannot be had."""
+        findings = []
+        for event in {event.run_id: event for event in events if not event.run}.values():
+            if os.path.lexists(event.folder):
+                cause = (
+                    "the manifest of this kept run is damaged or gone; restore it, or move it away"
+                )
+                findings.append(
+                    _finding("kept_damaged", if_damaged, cause, _path_to_text(event.folder))
+                )
+            else:
+                cause = (
+                    f"run {event.run_id} of {event.kept_at} is in the log, but its folder is gone"
+                )
+                findings.append(_finding("run_deleted", "note", cause))
+        return findings
 
     def read_withdrawn(self) -> dict[str, dict[str, str]]:
         """What `context` records of each drop that the user has withdrawn, by its hash."""
@@ -12841,7 +12601,7 @@ class _Store:
         manifest = _standalone_manifest(manifest)
         folder = os.path.join(self.path, manifest["run_id"])
         line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
-        hashes = _kept_hashes(manifest)
+        hashes = _Run.kept_hashes(manifest)
         findings = []
         if _reads_kept_drops(result):
             line["from_kept"] = True
@@ -12851,7 +12611,7 @@ class _Store:
         else:
             written = zip(_written_files(manifest), [result.output, result.conformed], strict=False)
             contents = {entry["name"]: data for entry, data in written}
-            contents[_manifest_path_for(manifest["output"]["name"])] = _format_manifest(manifest)
+            contents[_manifest_path_for(manifest["output"]["name"])] = _Run.as_bytes(manifest)
             drops = [drop.source for drop in result.drops]
             findings = self._store(folder, drops, contents | {"lineage.py": _CODE}, [output])
         self.append(line, hashes)
@@ -12928,11 +12688,12 @@ class _Store:
 
     @staticmethod
     def _check_already_kept(folder: str, manifest: _Manifest) -> None:
-        kept = _load_kept_run(folder)
+        kept = _Run.load_kept(folder)
         damaged = [_manifest_path_for(_resolve_name(folder, manifest["output"]["name"]))]
         if kept and kept.manifest["ledger"] == manifest["ledger"]:
             paths = {
-                kept.path_of(name): sha256 for name, sha256 in _kept_hashes(kept.manifest).items()
+                kept.path_of(name): sha256
+                for name, sha256 in _Run.kept_hashes(kept.manifest).items()
             }
             damaged = [path for path in paths if _hash_at(path) != paths[path]]
         remedy = (
@@ -13002,8 +12763,8 @@ def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
     """A search of a manifest's text takes a small part of the time that loading it does."""
     text = b"".join(_read_start(path, _MAX_DOCUMENT_BYTES) for path in _manifests_in(folder))
     is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
-    kept = _load_kept_run(folder) if is_named else None
-    return _kept_hashes(kept.manifest) if kept else {}
+    kept = _Run.load_kept(folder) if is_named else None
+    return _Run.kept_hashes(kept.manifest) if kept else {}
 
 
 def _newest_drops(inputs: list[_NamedHash]) -> str:
@@ -13014,7 +12775,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
 # ==== 21. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
-# and out goes the run with its params. Or in comes a result, and out goes its manifest.
+# and out goes the run, which can find its drops and be rebuilt.
 #
 #     shops.csv  ->  shops.manifest.json  ->  {"run_id": ..., "params": ..., "inputs": [...]}
 #
@@ -13059,88 +12820,428 @@ class _Manifest(TypedDict):
     not_compared: list[str]
 
 
-class _StoredRun(NamedTuple):
-    """A run as it is found on disk."""
+class _Run:
+    """A manifest, and where its bytes are."""
 
-    manifest_path: str
-    output_path: str
-    manifest: _Manifest
-    params: _Params  # with defaults for those that an older manifest lacks
+    def __init__(self, manifest_path: str, output_path: str, manifest: _Manifest) -> None:
+        self.manifest_path = manifest_path
+        self.output_path = output_path
+        self.manifest = manifest
+        self.id = manifest["run_id"]
+        self.params = self._read_params()  # with defaults for those that an older manifest lacks
+        self._check_names()
 
+    # ---- Finding one
+
+    @staticmethod
+    def load(output: _Path) -> _Run:
+        """Given the output, its manifest, which may have any name, or a kept run."""
+        given = os.fspath(output)
+        kept = _kept_run_named(given)
+        if kept:
+            given = next(iter(_manifests_in(kept)), kept)
+        kind = _classify(given)
+        path = given if kind == "manifest" else _manifest_path_for(given)
+        if os.path.isdir(given) or not os.path.exists(path):
+            cause = {
+                "store": f"holds kept runs; name one as {os.path.join(given, '<run_id>')}",
+                "folder": "is a folder, and has no manifest; name an output, such as shops.csv",
+            }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
+            raise _cannot_run("no_manifest", cause, given)
+        manifest = _Run._read_manifest(path)
+        return _Run(path, _Run._output_beside(path, manifest) if given == path else given, manifest)
+
+    @staticmethod
+    def load_kept(folder: str) -> _Run | None:
+        """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
+        for path in _manifests_in(folder):
+            try:
+                run = _Run.load(path)
+            except LineageError:
+                continue
+            if run.has_its_id and run.id == os.path.basename(os.path.abspath(folder)):
+                return run
+        return None
+
+    @staticmethod
+    def is_named_by(paths: list[str]) -> bool:
+        """Rather than drops, even one that has somebody's manifest beside it."""
+        if len(paths) != 1:
+            return False
+        (path,) = paths
+        kind = _classify(path)
+        if kind in ("output", "absent") and os.path.exists(_manifest_path_for(path)):
+            return True
+        return kind == "manifest" or path.endswith(_MANIFEST_SUFFIX) or bool(_kept_run_named(path))
+
+    @staticmethod
+    def _read_manifest(path: str) -> _Manifest:
+        content = _load_document(path, "manifest")
+        version = content.get("manifest_version", _MANIFEST_VERSION)
+        if version != _MANIFEST_VERSION:
+            cause = f"has manifest_version {version}: a newer lineage.py wrote it"
+            raise _cannot_run("newer_manifest", cause, path)
+        for fault in _shape_errors(content, _Manifest):
+            raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
+        return cast(_Manifest, content)
+
+    @staticmethod
+    def _output_beside(manifest_path: str, manifest: _Manifest) -> str:
+        """The file with the manifest's stem, as when both were renamed, or the recorded one."""
+        name = manifest["output"]["name"]
+        namesake = manifest_path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(name)[1]
+        if manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake):
+            return namesake
+        return _resolve_name(os.path.dirname(manifest_path), name)
+
+    def _read_params(self) -> _Params:
+        unknown = [key for key in self.manifest["params"] if key not in _OPTIONS]
+        if unknown:
+            cause = f"has the parameter {_quote_list(unknown)}: a newer lineage.py wrote it"
+            raise _cannot_run("newer_manifest", cause, self.manifest_path)
+        try:
+            params = _make_params(self.manifest["params"])
+            contracts = [one.get("contract") for one in [params, *params["sources"]]]
+            faults = [fault for one in contracts if one for fault in _contract_faults(one, True)]
+        except LineageError as error:
+            faults = [str(error)]
+        if faults:
+            cause = f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}"
+            raise _cannot_run("bad_manifest", cause, self.manifest_path)
+        return params
+
+    def _check_names(self) -> None:
+        """A run may be a stranger's. Its drops lie in one folder, as does all of a kept run."""
+        names = [entry["name"] for entry in self.manifest["inputs"]]
+        if _is_kept_run(os.path.dirname(self.manifest_path)):
+            context = self.manifest["context"]
+            names += [context["source"], context.get("kept", ""), *self.kept_hashes(self.manifest)]
+        for name in filter(_leads_out, names):
+            cause = f"this run is damaged: the name {_quote(name)} leads out of its folder"
+            raise _data_error("kept_damaged", cause, _path_to_text(self.manifest_path))
+
+    # ---- Describing a new one
+
+    @staticmethod
+    def describe(
+        result: _Result, names: list[str], created_at: str, context: _Context
+    ) -> _Manifest:
+        """`names` are those of the output and, if there is one, of the conformed file."""
+        feeds = {(edge.input, edge.output) for edge in result.edges}
+        manifest = _Manifest(
+            manifest_version=_MANIFEST_VERSION,
+            run_id="",
+            code_sha256=_code_sha256(),
+            params=result.plan.params,
+            inputs=result.inputs,
+            output=_describe_output(names[0], result.output, len(result.ledger.totals)),
+            ledger=result.ledger.by_fate(),
+            column_lineage={output: _inputs_feeding(feeds, output) for output in _OUTPUT_COLUMNS},
+            row_filters=_inputs_feeding(feeds, _EVERY_ROW),
+            findings=result.findings,
+            created_at=created_at,
+            context=context,
+            not_compared=["created_at", "context"],
+        )
+        for name in names[1:]:
+            rows = result.conformed.count(b"\n")
+            manifest["conformed"] = _describe_output(name, result.conformed, rows)
+        manifest["run_id"] = _Run.id_of(manifest)
+        return manifest
+
+    @staticmethod
+    def identity(manifest: _Manifest) -> dict[str, Any]:
+        """All that the run_id covers."""
+        identity = {
+            "code": manifest["code_sha256"],
+            "params": manifest["params"],
+            "inputs": [entry["sha256"] for entry in manifest["inputs"]],
+            "output": manifest["output"]["sha256"],
+        }
+        if "conformed" in manifest:
+            identity["conformed"] = manifest["conformed"]["sha256"]
+        return identity
+
+    @staticmethod
+    def id_of(manifest: _Manifest) -> str:
+        text = _json_text(_Run.identity(manifest), sort_keys=True, separators=(",", ":"))
+        return _sha256(text.encode())[:16]
+
+    @staticmethod
+    def as_bytes(manifest: _Manifest) -> bytes:
+        data = _json_text(manifest, indent=2).encode() + b"\n"
+        if len(data) > _MAX_DOCUMENT_BYTES:
+            cause = "the manifest would be over the limit of 64 MiB; run fewer drops at a time"
+            raise _cannot_run("limit", cause)
+        return data
+
+    @staticmethod
+    def kept_hashes(manifest: _Manifest) -> dict[str, str]:
+        """The hash of each file of a kept run, by its name in the run's folder."""
+        hashes = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
+        hashes |= {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
+        return hashes | {"lineage.py": manifest["code_sha256"]}
+
+    # ---- What it records
+
+    @cached_property
     def plan(self) -> _Plan:
         return _Plan(self.params)
 
+    @cached_property
     def options(self) -> _Options:
         """A manifest before 2.0 does not say which were given: all but the defaults, then."""
         context = self.manifest["context"]
         others = [key for key, value in self.params.items() if value != _OPTIONS[key].default]
-        values = {**self.params, "glob": self.globs(), "allow": context.get("allow", [])}
+        values = {**self.params, "glob": context.get("glob", []), "allow": context.get("allow", [])}
         return _Options(values, given=context.get("given", others))
 
+    @property
+    def has_its_id(self) -> bool:
+        return self.id_of(self.manifest) == self.id
+
+    @property
+    def is_by_this_code(self) -> bool:
+        return self.manifest["code_sha256"] == _code_sha256()
+
+    @property
     def predates_logs(self) -> bool:
         """Version 1.0 wrote none. It shows in the params that it knew."""
         return "currency" not in self.manifest["params"].get("columns", {})
 
-    def path_of(self, name: str) -> str:
-        return _resolve_name(os.path.dirname(self.manifest_path), name)
-
-    def source_folder(self) -> str:
-        return self.path_of(self.manifest["context"]["source"])
-
-    def globs(self) -> list[str]:
-        return self.manifest["context"].get("glob", [])
-
-    def kept_folder(self) -> str | None:
-        return _if_given(self.path_of, self.manifest["context"].get("kept"))
-
-    def wrote(self, output: bytes) -> bool:
-        return _sha256(output) == self.manifest["output"]["sha256"]
+    @property
+    def written_files(self) -> list[_Output]:
+        return _written_files(self.manifest)
 
     def cents_of(self, fate: str) -> int:
         ledger = self.manifest["ledger"]
         return ledger[fate]["amount_cents"] if fate in ledger else 0
 
+    # ---- Where its bytes are
+
+    def path_of(self, name: str) -> str:
+        return _resolve_name(os.path.dirname(self.manifest_path), name)
+
+    @property
+    def source_folder(self) -> str:
+        return self.path_of(self.manifest["context"]["source"])
+
+    @property
+    def kept_folder(self) -> str | None:
+        context = self.manifest["context"]
+        return self.path_of(context["kept"]) if "kept" in context else None
+
     def kept_drops(self) -> dict[str, str]:
         """Of a kept run: the path of each drop, and the hash that it should have."""
-        return {
-            self.path_of(f"drops/{entry['name']}"): entry["sha256"]
-            for entry in self.manifest["inputs"]
-        }
+        inputs = self.manifest["inputs"]
+        return {self.path_of(f"drops/{entry['name']}"): entry["sha256"] for entry in inputs}
 
-    def read_output(self) -> bytes | None:
-        """None unless it still holds the recorded bytes."""
+    def find_drops(self, folder: _Path | None = None) -> _Evidence:
+        """`folder` is where they are now, if they have moved."""
+        if folder is not None and not os.path.isdir(folder):
+            cause = "is no folder; --drops names the folder where the drops are now"
+            raise _usage_error(cause, os.fspath(folder))
+        return _Evidence(self, self.source_folder if folder is None else os.fspath(folder))
+
+    def wrote(self, output: bytes) -> bool:
+        return _sha256(output) == self.manifest["output"]["sha256"]
+
+    def read_totals(self) -> dict[str, _Totals] | None:
+        """None unless the output still holds the recorded bytes."""
         path = self.output_path
         size = min(os.path.getsize(path), _MAX_DOCUMENT_BYTES) if os.path.isfile(path) else 0
         data = _read_start(path, size) if size else b""
-        return data if self.wrote(data) else None
+        return _parse_output(data) if self.wrote(data) else None
 
-    def read_amounts(self) -> dict[str, int] | None:
-        output = self.read_output()
-        return None if output is None else _amounts_in(_parse_output(output))
+    def amounts(self, rebuilt: _Result | None = None) -> dict[str, int] | None:
+        """Each shop's money in the recorded output, if a rebuild or the file still gives that."""
+        if rebuilt and self.wrote(rebuilt.output):
+            return rebuilt.ledger.amounts()
+        totals = self.read_totals()
+        return None if totals is None else _amounts_in(totals)
+
+    # ---- Checks. Each yields what is wrong
+
+    def check_id(self) -> Iterator[Finding]:
+        if not self.has_its_id:
+            cause = "was edited: its run_id does not follow from its content"
+            yield _finding("manifest_edited", "stop", cause, self.manifest_path)
+
+    def check_code(self, severity: _Severity) -> Iterator[Finding]:
+        if not self.is_by_this_code:
+            ours, theirs = _code_sha256()[:12], self.manifest["code_sha256"][:12]
+            cause = f"this lineage.py ({ours}) is not the one that made the run ({theirs})"
+            if severity == "stop":
+                cause += "; --ignore-code accepts it if it gives the same figures"
+            yield _finding("code_changed", severity, cause)
+
+    def check_output(self) -> Iterator[Finding]:
+        entry = self.manifest["output"]
+        faults = list(self.check_file(self.output_path, entry))
+        yield from faults
+        if not faults and _path_to_text(os.path.basename(self.output_path)) != entry["name"]:
+            cause = f"was written as {entry['name']}, with the same bytes"
+            yield _finding("output_renamed", "warn", cause, self.output_path)
+
+    @staticmethod
+    def check_file(path: str, entry: _Output) -> Iterator[Finding]:
+        sha256 = _hash_at(path)
+        if sha256 is None:
+            yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
+        elif sha256 != entry["sha256"]:
+            cause = "it was edited, or a run was killed while writing"
+            yield _finding(
+                "output_edited", "stop", f"is not the file that the run wrote: {cause}", path
+            )
+
+    # ---- Rebuilding, and comparing
+
+    def recorded_sources(self, folder: _Path | None) -> tuple[list[_Source], list[Finding]]:
+        """The recorded bytes of its drops. Raises unless they and the run's files are sound."""
+        evidence = self.find_drops(folder)
+        findings = [*self.check_id(), *self.check_code("note")]
+        findings += [*evidence.check("warn", {}), *self.check_output()]
+        if _stops(findings):
+            cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
+            raise LineageError(
+                [*findings, _finding("not_as_recorded", "stop", cause, self.output_path)]
+            )
+        return evidence.best_sources, findings
+
+    def rebuild(self, folder: _Path | None, keeps: _Keeps) -> tuple[_Result, list[Finding]]:
+        """The result behind its output. Raises unless it gives those very figures."""
+        sources, findings = self.recorded_sources(folder)
+        result = _build(sources, self.plan, _Task(keeps=keeps))
+        _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
+        if result.errors or not self.is_borne_out_by(result):
+            cause = f"this code does not rebuild it{self.both_totals(result)}"
+            differs = _finding("rebuild_differs", "stop", cause, self.output_path)
+            raise LineageError([*findings, *result.errors, differs])
+        return result, findings
 
     def is_borne_out_by(self, rebuilt: _Result) -> bool:
         """In its bytes or, where other code may have spelt them otherwise, in its figures."""
-        if self.wrote(rebuilt.output) or self.was_made_by_this_code():
-            return self.wrote(rebuilt.output)
-        output = self.read_output()
-        return output is not None and _parse_output(output) == rebuilt.ledger.totals
+        if self.wrote(rebuilt.output):
+            return True
+        return not self.is_by_this_code and self.read_totals() == rebuilt.ledger.totals
 
-    def was_made_by_this_code(self) -> bool:
-        return self.manifest["code_sha256"] == _code_sha256()
+    def both_totals(self, rebuilt: _Result) -> str:
+        recorded, today = (
+            self.plan.money(cents) for cents in (self.cents_of("counted"), rebuilt.ledger.total())
+        )
+        text = f": the recorded total is {recorded}, the rebuilt one {today}"
+        if not self.is_by_this_code:
+            text += ", and the code has changed"
+        amounts = self.amounts()
+        return text + self.describe_changes(amounts, rebuilt.ledger.amounts()) if amounts else text
+
+    def describe_changes(self, before: dict[str, int], after: dict[str, int]) -> str:
+        text = ""
+        for change in _shop_changes(before, after)[:3]:
+            delta = _signed_money(change["delta_cents"], self.params["decimals"])
+            text += f"; {_quote(change['shop'])} is off by {delta}"
+        return text
+
+
+class _Whereabouts(NamedTuple):
+    """What has become of a recorded drop."""
+
+    input: _Input
+    status: Literal["ok", "modified", "renamed", "missing"]
+    today: _Source | None  # the file that stands for it now
+    recorded: _Source | None  # a file that holds the recorded bytes
+
+    @property
+    def name(self) -> str:
+        return self.input["name"]
+
+
+class _Evidence:
+    """A run's drops, months later: they may have been moved, zipped or overwritten.
+
+    Names, sizes and times only say where to look. What is found is known by its hash.
+    """
+
+    def __init__(self, run: _Run, folder: str) -> None:
+        self.run = run
+        self.folder = folder
+        inputs = run.manifest["inputs"]
+        places = [_resolve_name(folder, entry["name"]) for entry in inputs]
+        self.others = _FilesByHash(self._files_near(places))
+        kept_drops = _files_below(os.path.join(run.kept_folder, "drops")) if run.kept_folder else []
+        self.kept = _FilesByHash(kept_drops)
+
+        self.drops: list[_Whereabouts] = []
+        for entry, path in zip(inputs, places, strict=True):
+            self.drops.append(self._locate(entry, path))
+            _show_progress("hashing drop", len(self.drops), len(inputs))
+        recorded = [drop.recorded for drop in self.drops if drop.recorded]
+        self.is_complete = len(recorded) == len(inputs)
+        self.todays_sources = [drop.today for drop in self.drops if drop.today]
+        self.best_sources = recorded if self.is_complete else self.todays_sources
+
+    def _files_near(self, places: list[str]) -> Iterator[str]:
+        taken = {os.path.normpath(place) for place in places}
+        for folder in _distinct(os.path.dirname(place) for place in places):
+            yield from (path for path in _files_in(folder) if path not in taken)
+        yield from (path for path in _files_below(self.folder) if path not in taken)
+
+    def _locate(self, entry: _Input, path: str) -> _Whereabouts:
+        today = _Source(entry["name"], path, _hash_in_kept_run(path))
+        if today.sha256 == entry["sha256"]:
+            return _Whereabouts(entry, "ok", today, today)
+        if today.sha256:
+            copy = self.kept.find(entry) or self.others.find(entry)
+            return _Whereabouts(entry, "modified", today, copy)
+        renamed = self.others.take(entry)
+        if renamed:
+            return _Whereabouts(entry, "renamed", renamed, renamed)
+        return _Whereabouts(entry, "missing", None, self.kept.find(entry))
+
+    def check(self, if_copied: _Severity, deltas: Mapping[str, int | None]) -> Iterator[Finding]:
+        """`if_copied` is how much a changed drop matters where a copy stands in for it."""
+        for drop in [drop for drop in self.drops if drop.status != "ok"]:
+            kind = f"input_{drop.status}"
+            copy = drop.recorded and _path_to_text(drop.recorded.path)
+            if drop.status == "renamed":
+                yield _finding(kind, "warn", f"is now named {copy}, with the same bytes", drop.name)
+                continue
+            cause = self._explain_change(drop, deltas.get(drop.name))
+            if copy:
+                which = "the kept copy" if _kept_run_around(copy) else f"its copy {copy}"
+                yield _finding(kind, if_copied, f"{cause}; {which} is used", drop.name)
+                continue
+            yield _finding(kind, "stop", cause, drop.name)
+            if self.run.kept_folder:
+                path = _resolve_name(self.run.kept_folder, f"drops/{drop.name}")
+                yield _kept_damaged(path, "stop", "it cannot stand in for the drop")
+
+    def _explain_change(self, drop: _Whereabouts, delta: int | None) -> str:
+        if drop.today is None:
+            return "is missing; if the drops have moved, use --drops DIR"
+        cause = "was modified since the run"
+        if os.path.getsize(drop.today.path) <= min(2 * drop.input["bytes"], _MAX_DROP_BYTES):
+            with_lf = _read_file(drop.today.path, _MAX_DROP_BYTES).replace(b"\r\n", b"\n")
+            if drop.input["sha256"] in (_sha256(with_lf), _sha256(with_lf.replace(b"\n", b"\r\n"))):
+                return f"{cause}, but only in its line ends (LF and CRLF), as git or FTP may do"
+        if delta is None:
+            return cause
+        change = _signed_money(delta, self.run.params["decimals"])
+        return f"{cause}, and its money has changed by {change}"
 
 
 # ---- What a path is ------------------------------------------------------------------------------
 
-_PathKind = Literal["kept run", "home", "folder", "output", "manifest", "file", "absent"]
+_PathKind = Literal["kept run", "store", "folder", "output", "manifest", "file", "absent"]
 
 
 def _classify(path: str) -> _PathKind:
-    """By its content, even if that is damaged. A home holds kept runs, or did."""
+    """By its content, even if that is damaged. A store holds kept runs, or did."""
     if os.path.isdir(path):
         if _is_kept_run(path):
             return "kept run"
         has_log = os.path.lexists(os.path.join(path, _LOG_NAME))
-        return "home" if has_log or _kept_run_ids(path) else "folder"
+        return "store" if has_log or _kept_run_ids(path) else "folder"
     if not os.path.isfile(path):
         return "absent"
     start = _read_start(path, 1 << 16).removeprefix(codecs.BOM_UTF8)
@@ -13197,17 +13298,6 @@ def _kept_run_named(path: str) -> str | None:
     return os.path.join(home, run_ids[0]) if run_ids else None
 
 
-def _names_one_run(paths: list[str]) -> bool:
-    """Not a drop, even one that has somebody's manifest beside it."""
-    if len(paths) != 1:
-        return False
-    (path,) = paths
-    kind = _classify(path)
-    if kind in ("output", "absent") and os.path.exists(_manifest_path_for(path)):
-        return True
-    return kind == "manifest" or path.endswith(_MANIFEST_SUFFIX) or bool(_kept_run_named(path))
-
-
 def _manifest_path_for(output: str) -> str:
     if output.endswith(_MANIFEST_SUFFIX):
         return output
@@ -13215,69 +13305,20 @@ def _manifest_path_for(output: str) -> str:
     return stem + _MANIFEST_SUFFIX
 
 
-# ---- Writing a manifest --------------------------------------------------------------------------
+# ---- Parts of a manifest -------------------------------------------------------------------------
 
 
-def _describe_run(
-    result: _Result, names: Sequence[str], created_at: str, context: _Context
-) -> _Manifest:
-    """`names` are those of the output and, if there is one, of the conformed file."""
-    edges = result.edges
-    manifest = _Manifest(
-        manifest_version=_MANIFEST_VERSION,
-        run_id="",
-        code_sha256=_code_sha256(),
-        params=result.plan.params,
-        inputs=result.inputs,
-        output=_describe_output(names[0], result.output, len(result.ledger.totals)),
-        ledger=result.ledger.by_fate(),
-        column_lineage={output: _inputs_feeding(edges, output) for output in _OUTPUT_COLUMNS},
-        row_filters=_inputs_feeding(edges, _EVERY_ROW),
-        findings=result.findings,
-        created_at=created_at,
-        context=context,
-        not_compared=["created_at", "context"],
-    )
-    if len(names) > 1:
-        rows = result.conformed.count(b"\n")
-        manifest["conformed"] = _describe_output(names[1], result.conformed, rows)
-    manifest["run_id"] = _compute_run_id(manifest)
-    return manifest
-
-
-def _inputs_feeding(edges: Iterable[Sequence[str]], output: str) -> list[str]:
-    return sorted({name for name, fed, *_ in edges if fed == output})
+def _inputs_feeding(feeds: Iterable[tuple[str, str]], output: str) -> list[str]:
+    return sorted({name for name, fed in feeds if fed == output})
 
 
 def _describe_output(name: str, data: bytes, rows: int) -> _Output:
     return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
 
 
-def _identity(manifest: _Manifest) -> dict[str, Any]:
-    written = zip(["output", "conformed"], _written_files(manifest), strict=False)
-    return {
-        "code": manifest["code_sha256"],
-        "params": manifest["params"],
-        "inputs": [entry["sha256"] for entry in manifest["inputs"]],
-        **{role: entry["sha256"] for role, entry in written},
-    }
-
-
-def _compute_run_id(manifest: _Manifest) -> str:
-    text = _json_text(_identity(manifest), sort_keys=True, separators=(",", ":"))
-    return _sha256(text.encode())[:16]
-
-
 def _written_files(manifest: _Manifest) -> list[_Output]:
     conformed = [manifest["conformed"]] if "conformed" in manifest else []
     return [manifest["output"], *conformed]
-
-
-def _kept_hashes(manifest: _Manifest) -> dict[str, str]:
-    """The hash of each file of a kept run, by its name in the run's folder."""
-    drops = {f"drops/{entry['name']}": entry["sha256"] for entry in manifest["inputs"]}
-    written = {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
-    return drops | written | {"lineage.py": manifest["code_sha256"]}
 
 
 def _now() -> str:
@@ -13289,49 +13330,6 @@ def _now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", moment)
 
 
-def _format_manifest(manifest: _Manifest) -> bytes:
-    data = _json_text(manifest, indent=2).encode() + b"\n"
-    if len(data) > _MAX_DOCUMENT_BYTES:
-        cause = "the manifest would be over the limit of 64 MiB; run fewer drops at a time"
-        raise _cannot_run("limit", cause)
-    return data
-
-
-# ---- Reading a manifest --------------------------------------------------------------------------
-
-
-def _load_run(output: _Path) -> _StoredRun:
-    """Given the output, its manifest, which may have any name, or a kept run."""
-    given = os.fspath(output)
-    kept = _kept_run_named(given)
-    if kept:
-        given = next(iter(_manifests_in(kept)), kept)
-    kind = _classify(given)
-    path = given if kind == "manifest" else _manifest_path_for(given)
-    if os.path.isdir(given) or not os.path.exists(path):
-        cause = {
-            "home": f"holds kept runs; name one as {os.path.join(given, '<run_id>')}",
-            "folder": "is a folder, and has no manifest; name an output, such as shops.csv",
-        }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
-        raise _cannot_run("no_manifest", cause, given)
-    manifest = _load_manifest(path)
-    _check_names_stay_inside(manifest, path)
-    output_path = _output_path_for(path, manifest) if given == path else given
-    return _StoredRun(path, output_path, manifest, _recorded_params(manifest, path))
-
-
-def _check_names_stay_inside(manifest: _Manifest, path: str) -> None:
-    """A run may be somebody else's. Its drops lie in one folder, and so does all of a kept run."""
-    names = [entry["name"] for entry in manifest["inputs"]]
-    if _is_kept_run(os.path.dirname(path)):
-        context = manifest["context"]
-        names += [context["source"], context.get("kept", ""), *_kept_hashes(manifest)]
-    for name in names:
-        if _leads_out(name):
-            cause = f"this run is damaged: the name {_quote(name)} leads out of its folder"
-            raise _data_error("kept_damaged", cause, _path_to_text(path))
-
-
 def _hash_in_kept_run(path: str) -> str | None:
     """Like `_hash_at`, but None also where a link leads out of the kept run around the path."""
     folder = _kept_run_around(path)
@@ -13340,53 +13338,7 @@ def _hash_in_kept_run(path: str) -> str | None:
     return _hash_at(path)
 
 
-def _load_kept_run(folder: str) -> _StoredRun | None:
-    """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
-    run_id = os.path.basename(os.path.abspath(folder))
-    for path in _manifests_in(folder):
-        with suppress(LineageError):
-            kept = _load_run(path)
-            if _compute_run_id(kept.manifest) == kept.manifest["run_id"] == run_id:
-                return kept
-    return None
-
-
-def _output_path_for(manifest_path: str, manifest: _Manifest) -> str:
-    """The file with the manifest's stem, as when both were renamed, or else the recorded one."""
-    name = manifest["output"]["name"]
-    _, suffix = os.path.splitext(name)
-    namesake = manifest_path.removesuffix(_MANIFEST_SUFFIX) + suffix
-    if manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake):
-        return namesake
-    return _resolve_name(os.path.dirname(manifest_path), name)
-
-
-def _load_manifest(path: str) -> _Manifest:
-    content = _load_document(path, "manifest")
-    version = content.get("manifest_version", _MANIFEST_VERSION)
-    if version != _MANIFEST_VERSION:
-        cause = f"has manifest_version {version}: a newer lineage.py wrote it"
-        raise _cannot_run("newer_manifest", cause, path)
-    for fault in _shape_errors(content, _Manifest):
-        raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
-    return cast(_Manifest, content)
-
-
-def _recorded_params(manifest: _Manifest, path: str) -> _Params:
-    unknown = [key for key in manifest["params"] if key not in _OPTIONS]
-    if unknown:
-        cause = f"has the parameter {_quote_list(unknown)}: a newer lineage.py wrote it"
-        raise _cannot_run("newer_manifest", cause, path)
-    try:
-        params = _make_params(manifest["params"])
-        contracts = [one.get("contract") for one in [params, *params["sources"]]]
-        faults = [fault for one in contracts if one for fault in _contract_faults(one, True)]
-    except LineageError as error:
-        faults = [str(error)]
-    if faults:
-        cause = f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}"
-        raise _cannot_run("bad_manifest", cause, path)
-    return params
+# ---- Options that start from those of a run ------------------------------------------------------
 
 
 def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Options:
@@ -13395,9 +13347,9 @@ def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Optio
     if keywords.get("options") is not None:
         layers.insert(0, _OptionsFile(keywords["options"]).options())
     likes = [layer["like"] for layer in layers if layer.get("like") is not None]
-    model = _load_run(likes[-1]) if likes else None
+    model = _Run.load(likes[-1]) if likes else None
 
-    options = model.options() if model else defaults or _Options({})
+    options = model.options if model else defaults or _Options({})
     for layer in layers:
         options = _Options(_as_params(layer), options)
         if "contract" in layer:
@@ -14464,7 +14416,6 @@ class _Notation(NamedTuple):
     mark: str = "."
     sign: str | None = None  # None where the number is not money, "" where no sign was declared
     is_wary: bool = False  # refuse 4.000, which may be four thousand
-    date_format: str | None = None
 
 
 class _Numbers(NamedTuple):
@@ -14760,15 +14711,6 @@ def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
     return None
 
 
-def _most_alike_first(name: str, names: Iterable[str]) -> list[str]:
-    from difflib import SequenceMatcher
-
-    def likeness(other: str) -> float:
-        return SequenceMatcher(None, _fold(name), _fold(other)[:200]).ratio()
-
-    return sorted(names, key=lambda other: (-likeness(other), other))
-
-
 def _quote(text: str) -> str:
     return f'"{text}"' if len(text) <= 60 else f'"{text[:57]}..."'
 
@@ -15031,11 +14973,6 @@ def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_
     return dict(groups)
 
 
-def _add_up(shape: type[_T], records: Collection[Any]) -> _T:
-    """The sums, key by key, of records whose TypedDict holds only numbers."""
-    return shape(**{key: sum(record[key] for record in records) for key in shape.__annotations__})
-
-
 # ==== 28. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
@@ -15231,7 +15168,7 @@ def _run_blocks(report: _RunReport, words: _Wording) -> Iterator[_Block]:
 
 
 def _fates_table(ledger: dict[str, _Sum], words: _Wording) -> _Tabular:
-    sums = ledger | {"all rows read": _add_up(_Sum, ledger.values())}
+    sums = ledger | {"all rows read": _sum_of(ledger.values())}
     records = [
         {"fate": fate, **total}
         for fate, total in sums.items()
@@ -15340,7 +15277,7 @@ def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
         rest = values[_MAX_VALUES_SHOWN:]
         if rest and not words.shows_all and column != "date":
             shown[_MAX_VALUES_SHOWN:] = [
-                {"value": _plural(len(rest), "more value"), **_add_up(_Sum, rest)}
+                {"value": _plural(len(rest), "more value"), **_sum_of(rest)}
             ]
         label = column.replace("|", "¦").lstrip(">")
         yield words.table(f"{label}|>rows|>amount", shown, "value rows amount_cents")
@@ -15579,7 +15516,7 @@ def _listed_run_rows(run: _ListedRun) -> Iterator[_Cells]:
     yield when, run["run_id"], money, ", ".join(run["changed"]) or "-", _newest_drops(run["inputs"])
 
 
-def _history_verdict_blocks(report: _HistoryVerdict, words: _Wording) -> Iterator[_Block]:
+def _history_verdict_blocks(report: _StoreVerdict, words: _Wording) -> Iterator[_Block]:
     runs = _plural(len(report["runs"]), "kept run")
     if failed := [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]:
         yield [*failed, f"NOT VERIFIED: {len(failed):,} of {runs} failed."]

@@ -21,7 +21,7 @@ STEPS = {
     "amounts by shape": "_parse_by_shape",
     "iso days": "_parse_iso_days",
     "uniform json": "_parse_uniform_json",
-    "cast a plain column": "_cast_plain_column",
+    "cast a plain column": "_CastColumn._cast_at_once",
     "join pieces": "_join_pieces",
 }
 SIZES = {
@@ -51,8 +51,10 @@ WHEN_SUMMING = "lineage._IdIndex.add = lambda *args, **named: {}"
 
 def wrap(patch, step, wrapper):
     """wrapper(original, *args, **options) takes the place of the step."""
-    original = getattr(lineage, STEPS[step])
-    patch.setattr(lineage, STEPS[step], lambda *args, **named: wrapper(original, *args, **named))
+    *owners, name = STEPS[step].split(".")
+    owner = getattr(lineage, owners[0]) if owners else lineage
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **named: wrapper(original, *args, **named))
 
 
 def spy_on(patch, step):
