@@ -3019,7 +3019,10 @@ class _Sieve:
             causes[line] = self._explain(index)
             columns[line] = next((name for fault in faults for name in fault.term.columns), None)
         for line, cause in sorted(causes.items()):
-            cause += ". The row is left out" if skips else ""
+            if skips:
+                cause += ". The row is left out"
+            elif self.totals and line in self.totals.subtotals:
+                cause += ". --bad-rows skip leaves it out"
             severity: _Severity = "warn" if skips else "stop"
             yield _finding("bad_row", severity, cause, table.file, line, columns.get(line))
 
@@ -3520,6 +3523,15 @@ _PAYOUT_WORDS = r"""(?x)
 """
 _DENIED = r"\b(?:not|no|non|never) (?!paid)(?:yet |been )?\w+|\w+ ?(?:不可|なし|無し|불가|없음)"
 _YES = ("true", "yes", "y", "1")  # under a heading such as "Cancelled"
+_NO = ("false", "no", "n", "0")  # under one such as "Paid"
+
+# These say "no sale" only in a column of states. Elsewhere a draft may be a beer.
+_STATE_NAME = r"status|\b(?:state|type|impact|\w*art|typ)\b|ステータス|状態|状況|상태"
+_UNSETTLED_WORDS = r"""(?x)
+    \b (?: uncaptured | requires \s (?:payment|action|capture|confirmation) | authori[sz]ation
+         | draft | blocked | incomplete | abandoned | training | memo | abbruch ) \b
+    | (?:決済|支払い?) 待 | 결제 \s? 대기
+"""
 
 # A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
 _BARE_LABEL = (
@@ -3528,14 +3540,17 @@ _BARE_LABEL = (
 )
 _LABEL_IN_TEXT = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
 
-_PRICE_NAME = r"price|preis|prix|precio|prezzo|unit ?cost|単価|価格|値段|단가|가격|판매가"
+_PRICE_NAME = r"price|preis|prix|precio|prezzo|(?:unit|item) ?cost|単価|価格|値段|단가|가격|판매가"
 _TOTAL_NAME = r"total|gesamt|\b(?:line(?! item)|extended|sum)\b|合計|小計|総|합계|총"
+_CANCEL_DATE_NAME = (
+    r"^(?:cancell?ed|voided) (?:at|on)\b|^cancel\w* date|(?:キャンセル|取消)日|취소 ?일"
+)
 _CENTS_NAME = r"(?<!per )\bcents\b"
 _CURRENCY_NAME = r"currency|\bccy\b|währung|devise|moneda|通貨|통화"
 _DATE_NAME = (
     r"\b(?:date|day|ordered|created)\b|datum|日付|注文日|売上日|取引日|일자|날짜|주문일|거래일"
 )
-_OTHER_DATE_NAME = r"updat|modif|export|ship|deliver|更新|発送|수정|배송"
+_OTHER_DATE_NAME = r"updat|modif|export|ship|deliver|cancel|更新|発送|取消|수정|배송|취소"
 _ORDERS_NAME = r"\b(?:amount|total|orders?|invoice|sales)\b|金額|売上|注文|금액|매출|주문"
 
 # ISO 4217, without metals and funds. The first have no minor unit.
@@ -3564,18 +3579,22 @@ class _Saying(NamedTuple):
 @lru_cache(maxsize=1 << 12)
 def _what_it_says(column: str, cell: str) -> _Saying | None:
     """Whether a cell says that its row is no sale. "Not cancelled" does not."""
+    heading = _words_of(column)
     words = "" if "@" in cell else _words_of(cell)
-    if words in _YES:
-        words = _words_of(column)
-    elif words == "pending" and re.search("payment|financial", _fold(column)):
+    if words in _NO and re.fullmatch("(is )?(paid|captured)", heading):
         return _Saying("unsold", words)
-    words = re.sub(_DENIED, "", words)
+    if words == "pending" and re.search("payment|financial", heading):
+        return _Saying("unsold", words)
+
+    words = re.sub(_DENIED, "", heading if words in _YES else words)
     if match := re.search(_REFUND_WORDS, words):
         return _Saying("refund", match[0])
     if match := re.search(_UNSOLD_WORDS, words):
         return _Saying("unsold", match[0])
-    match = re.search(_PAYOUT_WORDS, words)
-    return match and _Saying("payout", match[0])
+    if match := re.search(_PAYOUT_WORDS, words):
+        return _Saying("payout", match[0])
+    match = re.search(_UNSETTLED_WORDS, words)
+    return _Saying("unsold", match[0]) if match and re.search(_STATE_NAME, heading) else None
 
 
 def _is_free_text(cell: str) -> bool:
@@ -3609,6 +3628,7 @@ class _Clues:
         self.crowded: list[str] = []  # the columns that have more
         self.currencies: list[str] = []
         self.refunds: list[str] = []  # unused money that is named so
+        self.cancellations: list[str] = []  # unused dates that are named so
         self.date = self._find_date_column(table, plan)
 
         kept = [match.column for match in plan.cell_matches] + _as_list(self.date)
@@ -3662,6 +3682,9 @@ class _Clues:
         labels = {value.strip() for value in values} - {""}
         if self._is_refunded_money(name, labels, plan):
             self.refunds.append(name)
+            return True
+        if labels and re.search(_CANCEL_DATE_NAME, _words_of(name)):
+            self.cancellations.append(name)
             return True
         if len(labels) > _MAX_LABELS_IN_COLUMN:
             self.crowded.append(name)
@@ -7771,16 +7794,28 @@ class _Calendars:
             side.numbers = [numbers[label] for label in side.labels]
             side.labels = [labels[label] for label in side.labels]
 
-        for day in self.our_sums.keys() - pairs.keys():
-            if self._reaches_beyond(day, day + lag, self.their_sums):
-                self.ours.in_transit.add(entries[our_keys[day]])
-        for day in self.their_sums.keys() - names.keys():
-            if self._reaches_beyond(day - lag, day, self.our_sums):
-                self.theirs.in_transit.add(entries[their_keys[day]])
+        for day in self._at_the_ends(self.our_sums, pairs, self.their_sums, 0, lag):
+            self.ours.in_transit.add(entries[our_keys[day]])
+        for day in self._at_the_ends(self.their_sums, names, self.our_sums, -lag, 0):
+            self.theirs.in_transit.add(entries[their_keys[day]])
 
     @staticmethod
-    def _reaches_beyond(first: int, last: int, days: dict[int, int]) -> bool:
-        return bool(days) and (first < next(iter(days)) or last > next(reversed(days)))
+    def _at_the_ends(
+        days: Iterable[int], paired: Collection[int], others: Collection[int], least: int, most: int
+    ) -> Iterator[int]:
+        """The unpaired days whose partners, `least` to `most` days on, may lie beyond the others.
+
+        Days are settled in order, so one between two paired days is missing, and not on its way.
+        """
+        if not others:
+            return
+        first, last = min(others), max(others)
+        earliest, latest = min(paired, default=None), max(paired, default=None)
+        for day in days:
+            is_early = day + least < first and (earliest is None or day < earliest)
+            is_late = day + most > last and (latest is None or day > latest)
+            if is_early or is_late:
+                yield day
 
     def suggest_lag(self) -> Iterator[Finding]:
         """The least lag that pairs as many days as any does, if that is clearly more than none."""
@@ -8721,12 +8756,21 @@ class _Feed:
         nights = [self.batch.allowed_for(file) for file in files or self.drops]
         return all(_allows(allowed, kind, scope) for allowed in nights)
 
-    def is_settled(self, column: str) -> bool:
-        """Whether --only, --where or --let uses it."""
+    def is_settled(self, column: str, value: str | None = None) -> bool:
+        """Whether --only, --where or --let uses it.
+
+        A --let that only tests it settles the values that it names, and not tomorrow's new ones.
+        """
         plan = self.plan
-        terms = [*plan.made.values(), *(one.leaves_out for one in plan.filters if one.spares)]
-        used = [*plan.params["only"], *plan.made, *(name for one in terms for name in one.columns)]
-        return bool(_same_column(column, used))
+        used = [*plan.params["only"], *plan.made]
+        used += [name for one in plan.filters if one.spares for name in one.leaves_out.columns]
+        used += [name for term in plan.made.values() for name in term.summed]
+        if _same_column(column, used):
+            return True
+        testing = [term for term in plan.made.values() if _same_column(column, term.columns)]
+        if value is None:
+            return bool(testing)
+        return any(_fold(value) == _fold(text) for term in testing for text in term.texts)
 
     def spares_others(self, outcome: _Result) -> bool:
         """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
@@ -9179,7 +9223,10 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
             if 10 * others > len(orders):
                 break
         total = len(copying) + others
-        if total >= _MIN_ORDERS_FOR_PATTERN and 10 * others <= total:
+        # Where first() shows that the export repeats an order's figures, one order is enough.
+        is_likely = plan.amount.uses_first and column != plan.roles["amount"]
+        fewest = 1 if is_likely else _MIN_ORDERS_FOR_PATTERN
+        if total >= fewest and 10 * others <= total:
             seen = (
                 f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
                 "that have it and several rows"
@@ -9277,12 +9324,20 @@ def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> d
     """The counted ones, by their value: payouts with negative money, and others with positive."""
     ledger = feed.ledger
     values = feed.values_of(column, parts)
-    sayings = {key: _what_it_says(column, value) for key, value in values.items()}
-    rows_by_value = feed.rows_by_value(column, [key for key in values if sayings[key]], parts)
+    sayings = {}
+    for key, value in values.items():
+        saying = _what_it_says(column, value)
+        if saying and not feed.is_settled(column, value):
+            sayings[key] = saying
+
     found = {}
-    for key, rows in rows_by_value.items():
-        sign = -1 if cast(_Saying, sayings[key]).kind == "payout" else 1
-        found[values[key]] = [row for row in ledger.counted(rows) if ledger.cents[row] * sign > 0]
+    for key, rows in feed.rows_by_value(column, sayings, parts).items():
+        rows = ledger.counted(rows)
+        if sayings[key].kind == "refund":  # one that has its sign may include a fee that came back
+            orders = _group_by(ledger.id_at, rows).values()
+            rows = sorted(row for order in orders if ledger.money(order) >= 0 for row in order)
+        sign = -1 if sayings[key].kind == "payout" else 1
+        found[values[key]] = [row for row in rows if ledger.cents[row] * sign > 0]
     return {value: rows for value, rows in found.items() if rows}
 
 
@@ -9302,7 +9357,7 @@ def _columns_of_labels(feed: _Feed) -> list[str]:
     for name in feed.plan.params["exclude"]:
         if not _same_column(name, feed.plan.roles.values()):
             columns[_column_key(name)] = name
-    return [name for name in columns.values() if not feed.is_settled(name)]
+    return list(columns.values())
 
 
 def _as_shown(column: str, value: str) -> str:
@@ -9323,22 +9378,24 @@ def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
 
         found = _rows_that_say_no_sale(feed, column, feed.parts if is_excluding else feed.exports)
         scopes = {value: f"{column}={_as_shown(column, value)}" for value in found}
-        values = [one for one in found if not feed.allows("not_revenue", scopes[one])] or list(
-            found
-        )
+        unsettled = [value for value in found if not feed.allows("not_revenue", scopes[value])]
+        values = unsettled or list(found)
         if values:
             sums = [
                 f"{_quote(_as_shown(column, one))} {plan.money(ledger.money(found[one]))}"
                 for one in values
             ]
             seen = f"in counted rows, {column} says {', '.join(sums)}"
+            others = len(feed.values_of(column).keys() - {""}) - len(values)
+            seen += f", beside {_plural(others, 'other value')} with no such word" if others else ""
             rows = [row for value in values for row in found[value]]
             finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
-            choices = _ways_with_no_sales(column, values, plan)
+            choices = _ways_with_no_sales(feed, column, values)
             yield _Doubt(finding, choices, "yes", _distinct(scopes[value] for value in values))
 
 
-def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Choice]:
+def _ways_with_no_sales(feed: _Feed, column: str, values: list[str]) -> list[_Choice]:
+    plan = feed.plan
     name = _in_formula(column)
 
     def test_for(texts: list[str]) -> str:
@@ -9359,25 +9416,37 @@ def _ways_with_no_sales(column: str, values: list[str], plan: _Plan) -> list[_Ch
     refunds = [one for one in values if cast(_Saying, _what_it_says(column, one)).kind == "refund"]
     others = [one for one in values if one not in refunds]
     turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
+    # Where a column holds the refunds, turning the sign would take them off twice.
+    may_turn = refunds and not _sums_refunds(plan) and not _unused_refunds(feed)
+    if may_turn and others:
+        meaning = "no, and the refunds are money paid back"
+        choices.append(_Choice(meaning, turning | leaving_out(others)))
+    elif may_turn:
+        choices.append(_Choice("no, money that was paid back", turning))
     if refunds and others:
         allowing = {"allow": [f"not_revenue:{column}={_as_shown(column, one)}" for one in refunds]}
-        choices.append(
-            _Choice("no, and the refunds are money paid back", turning | leaving_out(others))
-        )
-        choices.append(
-            _Choice("only those that were refunded later", leaving_out(others) | allowing)
-        )
-    elif refunds:
-        choices.append(_Choice("no, money that was paid back", turning))
+        meaning = "only those that were refunded later"
+        choices.append(_Choice(meaning, leaving_out(others) | allowing))
     return choices
+
+
+def _sums_refunds(plan: _Plan) -> bool:
+    return any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed)
+
+
+def _unused_refunds(feed: _Feed) -> list[str]:
+    return _distinct_columns(name for part in feed.exports for name in part.clues.refunds)
+
+
+def _distinct_columns(names: Iterable[str]) -> list[str]:
+    return [first for first, *_ in _group_by(_column_key, names).values()]
 
 
 def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
     plan = feed.plan
-    if any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed):
+    if _sums_refunds(plan):
         return
-    names = [name for part in feed.exports for name in part.clues.refunds]
-    for column, *_ in _group_by(_column_key, names).values():
+    for column in _unused_refunds(feed):
         figures: dict[int, int] = {}
         for part, cells in feed.cells_of(column, feed.exports):
             cents = plan.as_money(cells.unpack()).values
@@ -9391,6 +9460,21 @@ def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
             finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
             choices = [_Choice("yes", {"subtract" if total > 0 else "add": [column]})]
             yield _Doubt(finding, choices, "no", [column])
+
+
+def _dates_of_cancellation(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    names = [name for part in feed.exports for name in part.clues.cancellations]
+    for column in _distinct_columns(names):
+        dates = [value for value in feed.values_of(column) if re.search("[1-9]", value)]
+        dated = chain(*feed.rows_by_value(column, set(dates), feed.exports).values())
+        rows = [row for row in ledger.counted(sorted(dated)) if ledger.cents[row] > 0]
+        if rows and not feed.is_settled(column):
+            seen = f"counted rows have a date in {column}"
+            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
+            undated = sorted(feed.values_of(column).keys() - dates)
+            choices = [_Choice("no, leave them out", {"only": {column: undated or [""]}})]
+            yield _Doubt(finding, choices, "yes", [column])
 
 
 def _returns_with_positive_money(feed: _Feed) -> Iterator[_Doubt]:
@@ -9541,8 +9625,7 @@ def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
 
 
 def _currency_columns(parts: list[_Stretch]) -> list[str]:
-    names = [name for part in parts for name in part.clues.currencies]
-    return [first for first, *_ in _group_by(_column_key, names).values()]
+    return _distinct_columns(name for part in parts for name in part.clues.currencies)
 
 
 def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
@@ -9950,6 +10033,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (_below_min_qty, "source"),
     (_not_revenue, "source"),
     (_refunds_in_a_column, "source"),
+    (_dates_of_cancellation, "source"),
     (_returns_with_positive_money, "source"),
     (_misspelt_values, "source"),
     (_unit_price, "source"),

@@ -6,6 +6,7 @@ from exports import EXPORT, MAPPED, attempt, save
 from helpers import only
 
 STATE = f"{EXPORT},state"
+CANCELLED_AT = f"{EXPORT},Cancelled at\n1,a,1,30,\n2,a,1,6,2026-03-02 10:00\n"
 
 
 def with_state(state, money="6", *flags, name="state"):
@@ -88,7 +89,7 @@ def test_one_failed_row_among_many():
     [
         (["--only", "state=ok", "--only", "state=failed"], 3600),
         (["--where", "state != 'test'"], 3600),
-        (["--let", "paid = 0 if state == 'test' else paid"], 3600),
+        (["--let", "paid = paid if state in ('ok', 'failed') else 0"], 3600),
         (["--exclude", "state=FAILED"], 3000),
         (["--exclude", "ref=2"], 3000),
         (["--allow", "not_revenue"], 3600),
@@ -162,3 +163,69 @@ def test_a_negative_qty_with_positive_money_in_any_drop():
 def test_a_negative_qty_times_a_unit_price_is_negative_already():
     save("1,a,1,30 2,a,-2,6")
     assert settled(attempt("--min-qty", "none", "--unit-price")) == 3000 - 1200
+
+
+def test_a_let_settles_only_the_values_that_it_names():
+    turning = ["--let", 'paid = -abs(paid) if state == "refunded" else paid']
+    assert settled(with_state("refunded", "6", *turning)) == 3000 - 600
+    next_night = with_state("failed", "6", *turning)
+    assert prices(next_night, "not_revenue")["--exclude state=failed"] == 3000
+
+
+@pytest.mark.parametrize(
+    "state", ["Uncaptured", "requires_payment_method", "General Authorization", "Draft", "결제대기"]
+)
+def test_an_unsettled_state_is_asked_about_in_a_column_of_states(state):
+    assert prices(with_state(state), "not_revenue")[f"--exclude state={state}"] == 3000
+    assert settled(with_state(state, name="product")) == 3600
+
+
+def test_a_payment_that_was_not_captured():
+    text = f"{EXPORT},Captured\n1,a,1,30,true\n2,a,1,6,false\n"
+    assert prices(run(text, *MAPPED), "not_revenue")["--exclude Captured=false"] == 3000
+
+
+def test_the_question_counts_the_values_that_it_cannot_judge():
+    message = only(with_state("failed").json, "not_revenue")["message"]
+    assert "1 other value" in message
+    assert '"ok"' not in message
+
+
+def test_a_date_of_cancellation():
+    assert prices(run(CANCELLED_AT, *MAPPED), "not_revenue") == {
+        "--only Cancelled at=": 3000,
+        "--allow not_revenue:Cancelled at": 3600,
+    }
+    assert settled(run(CANCELLED_AT, *MAPPED, "--only", "Cancelled at=")) == 3000
+
+
+def test_a_date_of_cancellation_on_an_orders_first_row_leads_on_to_the_others():
+    flags = [*MAPPED, "--duplicates", "sum", "--only", "Cancelled at="]
+    outcome = run(f"{CANCELLED_AT}2,a,1,4,\n", *flags)
+    assert prices(outcome, "partly_excluded")["--fill Cancelled at={order}"] == 3000
+
+
+def test_a_refund_that_has_its_sign_may_include_a_fee_that_came_back():
+    text = f"{STATE}\n1,a,1,10.50,Order\n2,a,1,-10,Refund\n2,a,1,1.50,Refund\n"
+    assert settled(run(text, *MAPPED, "--duplicates", "sum")) == 1050 - 1000 + 150
+
+
+def test_no_two_answers_take_one_refund_off_twice():
+    text = f"{STATE},Amount Refunded\n1,a,1,30,paid,0\n2,a,1,6,refunded,6\n"
+    findings = run(text, *MAPPED).json["findings"]
+    flags = {answer["arguments"][0] for one in findings for answer in one.get("answers", [])}
+    assert flags == {"--exclude", "--subtract", "--allow"}
+
+
+def test_a_refund_on_each_row_of_one_order_is_asked_about_where_its_total_repeats_too():
+    text = f"{EXPORT},Refund\n1,a,1,30.50,5\n1,a,1,30.50,5\n2,a,1,20,0\n2,a,1,20,0\n"
+    flags = ["--duplicates", "sum", "--let", "paid = paid if first() else 0"]
+    outcome = run(text, *MAPPED, *flags, "--subtract", "Refund")
+    once = "--let Refund = Refund if first() else 0"
+    assert prices(outcome, "repeated_total")[once] == 3050 - 500 + 2000
+
+
+def test_an_items_cost_is_a_price():
+    text = "order_id,shop,qty,Item Cost\n1,a,2,15.50\n"
+    outcome = run(text, "--column", "amount=Item Cost")
+    assert prices(outcome, "unit_price") == {"--unit-price": 3100, "--no-unit-price": 1550}

@@ -80,6 +80,12 @@ def test_only_a_day_near_an_end_may_be_in_transit():
     }
 
 
+def test_a_day_is_not_in_transit_once_a_later_one_is_paid():
+    sell((9, 10), (10, 20), (11, 45))
+    report = compare((10, 10), (12, 45), by="date", lag=3)
+    assert causes(report) == {"2026-03-10": ("only_ours", 2000)}
+
+
 def test_a_lone_deposit_stays_apart_from_our_day_of_the_same_date():
     sell((2, 11), (5, 23), (9, 3))
     report = compare((3, 11), (5, 8), (6, 23), (10, 3), by="date", lag=1)
