@@ -580,7 +580,7 @@ def trace(
     if query.against is not None:
         answer = _Comparison(_Run.load(query.against), stored, query).report()
     elif query.reconcile is not None or query.expect is not None:
-        answer = _reconcile(stored, query)
+        answer = _Reconciler(stored, query).report()
     else:
         answer = _Trace(stored, query).report()
     if query.report is not None:
@@ -2480,7 +2480,7 @@ class _Ledger:
         """The largest first, whatever their sign."""
         sums = {
             label: _Sum(rows=len(group), amount_cents=self.money(group))
-            for label, group in _group_by(labels.__getitem__, rows).items()
+            for label, group in _rows_by(labels, rows).items()
         }
         return dict(sorted(sums.items(), key=lambda item: -abs(item[1]["amount_cents"])))
 
@@ -5230,7 +5230,7 @@ class _CastColumn:
             return
         shops = _clean_texts(self.table.column(self.plan.roles["shop"]))
         with_value = (index for index, value in enumerate(self.values) if value is not None)
-        for shop, indexes in _group_by(shops.__getitem__, with_value).items():
+        for shop, indexes in _rows_by(shops, with_value).items():
             if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
                 why = self._why_unit_changed([self.values[index] for index in indexes])
                 if why:
@@ -6949,140 +6949,149 @@ class _Reconciliation(_Report):
     leads: list[_Lead]
 
 
-def _reconcile(stored: _Run, query: _Query) -> _Reconciliation:
-    pattern = _if_given(partial(_compile_pattern, "--match"), query.match)
-    result, findings = stored.rebuild(query.drops, keeps="others")
-    ours = _Side(_OURS, result)
-    our_cents = _money_of(query.shop, ours.amounts())
-    report = _Reconciliation(
-        ok=True,
-        findings=findings,
-        run_id=stored.manifest["run_id"],
-        params=stored.params,
-        inputs=_named_hashes(result.inputs),
-        other=[],
-        other_params=None,
-        shop=query.shop,
-        level="total",
-        by=query.by,
-        lag=query.lag,
-        ours_cents=our_cents,
-        theirs_cents=0,
-        delta_cents=0,
-        agreed={"orders": 0, "amount_cents": 0},
-        bridge=[],
-        orders=[],
-        shops=[],
-        leads=[],
-    )
-    if query.expect is None:
-        _compare_with_files(report, ours, query, pattern)
-    else:
-        query.check_shop(ours.ledger.all_shops)
-        report["theirs_cents"] = _parse_expected(query.expect, result.plan)
-    report["delta_cents"] = our_cents - report["theirs_cents"]
-    if report["level"] != "order":
-        report["leads"] = _leads_from_totals(ours, report)
-    report["ok"] = not (report["delta_cents"] or report["orders"] or report["shops"])
-    return report
+class _Reconciler:
+    """Answers --reconcile and --expect."""
 
+    def __init__(self, run: _Run, query: _Query) -> None:
+        self.run = run
+        self.query = query
+        self.pattern = None if query.match is None else _compile_pattern("--match", query.match)
+        result, self.findings = run.rebuild(query.drops, keeps="others")
+        self.ours = _Side(_OURS, result)
 
-def _parse_expected(text: str, plan: _Plan) -> int:
-    decimals = plan.params["decimals"]
-    notation = _Notation(".", plan.params["currency_sign"] or "", is_wary=decimals < 3)
-    cents = _rescale(_parse_numbers([text], notation), decimals, None, "is too fine")
-    if cents.faults:
-        example = plan.money(123456789)
-        raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
-    return cents.values[0]
-
-
-def _compare_with_files(
-    report: _Reconciliation, ours: _Side, query: _Query, pattern: re.Pattern[str] | None
-) -> None:
-    theirs, findings = _read_their_side(query, ours.plan)
-    _refuse_incomparable(ours, theirs, query)
-    report["other"] = _named_hashes(theirs.result.inputs)
-    report["other_params"] = theirs.plan.params
-    report["findings"] += [
-        *findings,
-        *_check_periods(ours.plan.params, theirs.plan.params),
-        *_check_keyless_rows(ours, query),
-        *_check_keyless_rows(theirs, query),
-        *_match_sides(ours, theirs, query, pattern),
-    ]
-    their_amounts = theirs.amounts()
-    query.check_shop({*ours.ledger.all_shops, *their_amounts})
-    report["theirs_cents"] = _money_of(query.shop, their_amounts)
-    if theirs.has_shops:
-        report["shops"] = _shop_changes(their_amounts, ours.amounts(), query.shop)
-        report["level"] = "shop"
-    if query.by is not None or (ours.has_ids and theirs.has_ids):
-        _compare_orders(report, ours, theirs)
-
-
-def _compare_orders(report: _Reconciliation, ours: _Side, theirs: _Side) -> None:
-    shop = report["shop"]
-    journal = list(_check_balanced_journal(theirs))
-    rules = [rule for rule in _ORDER_RULES if not journal or rule is not _refund]
-    if report["by"] == "amount":  # with no key, nothing more can be proved
-        rules = [_on_one_side]
-    differing, counted_orders = _find_differing_orders(ours, theirs, shop)
-    _explain_orders(differing, rules, shop)
-    gaps = list(map(_describe_gap, differing))
-    report["findings"] += journal
-    report["level"] = "order"
-    report["orders"] = _largest_first(gaps, then_by="order_id")
-    report["bridge"] = _build_bridge(gaps)
-    report["agreed"] = {
-        "orders": counted_orders - len(differing),
-        "amount_cents": report["ours_cents"] - sum(order.ours.asked_cents for order in differing),
-    }
-    for side in (ours, theirs):
-        report["leads"] += _leads_for_lone_orders(side, differing, shop)
-
-
-def _describe_gap(order: _Order) -> _OrderGap:
-    half = order.ours if order.ours.rows else order.theirs
-    main, *others = order.parts
-    gap = _OrderGap(
-        order_id=half.side.labels[half.rows[0]],
-        cause=main.cause,
-        detail=main.detail,
-        delta_cents=order.asked_gap,
-        ours=order.ours.describe(),
-        theirs=order.theirs.describe(),
-    )
-    if others:
-        gap["parts"] = [
-            _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
-            for part in order.parts
-        ]
-    return gap
-
-
-def _booked_parts(orders: list[_OrderGap]) -> dict[tuple[str, str | None], list[_CausePart]]:
-    """What the bridge books under each cause and detail."""
-    parts = []
-    for gap in orders:
-        whole = _CausePart(
-            cause=gap["cause"], amount_cents=gap["delta_cents"], detail=gap["detail"]
+    def report(self) -> _Reconciliation:
+        ours, query = self.ours, self.query
+        report = _Reconciliation(
+            ok=True,
+            findings=self.findings,
+            run_id=self.run.manifest["run_id"],
+            params=self.run.params,
+            inputs=_named_hashes(ours.result.inputs),
+            other=[],
+            other_params=None,
+            shop=query.shop,
+            level="total",
+            by=query.by,
+            lag=query.lag,
+            ours_cents=_money_of(query.shop, ours.amounts()),
+            theirs_cents=0,
+            delta_cents=0,
+            agreed={"orders": 0, "amount_cents": 0},
+            bridge=[],
+            orders=[],
+            shops=[],
+            leads=[],
         )
-        parts += gap.get("parts", [whole])
-    return _group_by(itemgetter("cause", "detail"), parts)
+        if query.expect is None:
+            self._compare_with_files(report)
+        else:
+            query.check_shop(ours.ledger.all_shops)
+            report["theirs_cents"] = self._parse_expected(query.expect)
+        report["delta_cents"] = report["ours_cents"] - report["theirs_cents"]
+        if report["level"] != "order":
+            report["leads"] = _TotalLeads(ours, report).find()
+        report["ok"] = not (report["delta_cents"] or report["orders"] or report["shops"])
+        return report
+
+    def _parse_expected(self, text: str) -> int:
+        plan = self.ours.plan
+        decimals = plan.params["decimals"]
+        notation = _Notation(".", plan.params["currency_sign"] or "", is_wary=decimals < 3)
+        cents = _rescale(_parse_numbers([text], notation), decimals, None, "is too fine")
+        if cents.faults:
+            example = plan.money(123456789)
+            raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
+        return cents.values[0]
+
+    def _compare_with_files(self, report: _Reconciliation) -> None:
+        ours, query = self.ours, self.query
+        books = _Books(query, ours.plan)
+        theirs = books.read()
+        self._check_comparable(theirs)
+        report["other"] = _named_hashes(theirs.result.inputs)
+        report["other_params"] = theirs.plan.params
+        report["findings"] += books.findings
+        report["findings"] += self._note_period(theirs)
+        for side in (ours, theirs):
+            report["findings"] += side.note_keyless_rows(query.by)
+        report["findings"] += _Matcher(ours, theirs, query, self.pattern).match()
+
+        their_amounts = theirs.amounts()
+        query.check_shop({*ours.ledger.all_shops, *their_amounts})
+        report["theirs_cents"] = _money_of(query.shop, their_amounts)
+        if theirs.has_shops:
+            report["shops"] = _shop_changes(their_amounts, ours.amounts(), query.shop)
+            report["level"] = "shop"
+        if query.by is not None or (ours.has_ids and theirs.has_ids):
+            self._compare_orders(theirs, report)
+
+    def _check_comparable(self, theirs: _Side) -> None:
+        plan = self.ours.plan
+        decimals = plan.params["decimals"]
+        if decimals != theirs.plan.params["decimals"]:
+            cause = f"the two sides have other --decimals; ours has {decimals}"
+            raise _cannot_run("incomparable", cause)
+        if theirs.has_shops:
+            return
+        need = "needs their shops; name the column with --column shop=NAME"
+        if self.query.shop is not None:
+            raise _usage_error(f"--shop {need}")
+        is_by_id = self.query.by is None and self.ours.has_ids and theirs.has_ids
+        if is_by_id and plan.is_keyed_by_shop:
+            raise _usage_error(f"our --key {plan.roles['shop']} {need}")
+
+    def _note_period(self, theirs: _Side) -> Iterator[Finding]:
+        days = self.ours.plan.params["period"]
+        if days and not theirs.plan.params["period"]:
+            period = "..".join(days)
+            cause = f"we count {period}, and their rows of every day count"
+            yield _finding("no_period", "note", f"{cause}; --period {period} cuts theirs")
+
+    def _compare_orders(self, theirs: _Side, report: _Reconciliation) -> None:
+        journal = list(theirs.warn_if_balanced())
+        rules = _ORDER_RULES
+        if self.query.by == "amount":  # with no key, nothing more can be proved
+            rules = [_on_one_side]
+        elif journal:  # whose negative rows are credits
+            rules = [rule for rule in rules if rule is not _refund]
+        gaps = _Gaps(self.ours, theirs, self.query.shop)
+        gaps.explain(rules)
+
+        orders = [order.describe() for order in gaps.orders]
+        differing_cents = sum(order.ours.asked_cents for order in gaps.orders)
+        report["findings"] += journal
+        report["level"] = "order"
+        report["orders"] = _largest_first(orders, then_by="order_id")
+        report["bridge"] = _build_bridge(orders)
+        report["agreed"] = {
+            "orders": gaps.counted_orders - len(orders),
+            "amount_cents": report["ours_cents"] - differing_cents,
+        }
+        for side in (self.ours, theirs):
+            report["leads"] += _LoneOrders(side, gaps).find_leads()
+
+
+def _booked_parts(orders: list[_OrderGap]) -> dict[tuple[str, str | None], list[int]]:
+    """The amounts that the bridge books under each cause and detail."""
+    booked = defaultdict(list)
+    for gap in orders:
+        for part in gap.get("parts", []):
+            booked[part["cause"], part["detail"]].append(part["amount_cents"])
+        if "parts" not in gap:
+            booked[gap["cause"], gap["detail"]].append(gap["delta_cents"])
+    return booked
 
 
 def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
     steps = [
-        _BridgeStep(
-            cause=cause,
-            detail=detail,
-            orders=len(parts),
-            delta_cents=sum(part["amount_cents"] for part in parts),
-        )
-        for (cause, detail), parts in _booked_parts(orders).items()
+        _BridgeStep(cause=cause, detail=detail, orders=len(amounts), delta_cents=sum(amounts))
+        for (cause, detail), amounts in _booked_parts(orders).items()
     ]
     return _largest_first(steps, then_by="cause")
+
+
+def _has_few_matches(findings: list[Finding]) -> bool:
+    return any(finding["kind"] == "few_matches" for finding in findings)
 
 
 # ---- The two sides -------------------------------------------------------------------------------
@@ -7090,57 +7099,74 @@ def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
 _NO_SHOP = "(no shop)"
 _STAND_INS = {"order_id": "{row}", "shop": _NO_SHOP}  # the fills for columns that they lack
 _SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
+_MAX_LABELS = 50  # a column with more values holds no labels, so one of them alone says nothing
 
 
 class _Side:
-    """A ledger, and what matching adds to it."""
+    """A ledger, and what matching adds to it: for each row a label, and its order's number."""
 
     def __init__(self, name: str, result: _Result, has_shops: bool = True) -> None:
         self.name = name
         self.result = result
         self.plan = result.plan
-        self.ledger = ledger = result.ledger
+        self.ledger = result.ledger
         self.has_shops = has_shops
-        self.shops = ledger.shops  # by our names for them
+        self.shops = self.ledger.shops  # by our names for them
         self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
+        self.ids = self.ledger.ids()
         self.labels = self.ids  # each row's key, as the answer shows it
-        self.keyless = set() if all(self.labels) else set(_indexes_of({""}, self.labels))
-        for file, span in ledger.spans.items():
+        self.keyless = self._find_keyless_rows()
+        self.has_ids = not self.ids or len(self.keyless) < len(self.ids)
+        self.is_grouped = False  # whether a key stands for many orders
+        self.numbers: list[int] = []  # shared with the other side
+        self.in_transit: set[int] = set()  # orders whose partners may lie beyond the other's days
+
+    def _find_keyless_rows(self) -> set[int]:
+        """Their id is blank, or made up by a fill, so that no other file knows it."""
+        rows = set() if all(self.ids) else set(_indexes_of({""}, self.ids))
+        for file, span in self.ledger.spans.items():
             plan = self.plan.for_drop(file)
             fill = plan.fill_of(plan.roles["order_id"])
-            made_up = {"{row}": rf"{re.escape(file)}:\d+", "{cells}": r"[0-9a-f]{16}-\d+"}.get(
-                fill or ""
-            )
-            if made_up:  # which no other file knows
-                is_made_up = re.compile(made_up).fullmatch
-                self.keyless.update(row for row in span if is_made_up(self.ids[row]))
-        self.has_ids = not self.labels or len(self.keyless) < len(self.labels)
-        self.is_grouped = False  # whether a key stands for many orders
-        self.numbers: list[int] = []  # of each row's order, shared with the other side
-        self.in_transit: set[int] = (
-            set()
-        )  # the orders whose partners may lie beyond the other's days
+            shapes = {"{row}": rf"{re.escape(file)}:\d+", "{cells}": r"[0-9a-f]{16}-\d+"}
+            if fill in shapes:
+                made_up = re.compile(shapes[fill])
+                rows.update(row for row in span if made_up.fullmatch(self.ids[row]))
+        return rows
+
+    # ---- What matching changes
+
+    def group_by(self, labels: list[str]) -> None:
+        self.labels = labels
+        self.keyless = set()
 
     def number_orders(
         self, numbers: dict[str, int], start: int, by_shop: bool, ignores_case: bool = False
     ) -> None:
         """A key that `numbers` lacks gets the place of its first row, counted from `start`."""
-        keys = list(map(str.casefold, self.labels)) if ignores_case else self.labels.copy()
+        keys = [label.casefold() for label in self.labels] if ignores_case else self.labels.copy()
         for row in self.keyless:
             keys[row] = f"{self.name}{row}\0{self.labels[row]}"
-        scoped = map("{}\0{}".format, self.shops, keys) if by_shop else keys
-        self.numbers = list(map(numbers.setdefault, scoped, count(start)))
+        if by_shop:
+            keys = [f"{shop}\0{key}" for shop, key in zip(self.shops, keys, strict=True)]
+        self.numbers = [numbers.setdefault(key, place) for place, key in enumerate(keys, start)]
 
     def renumber(self, numbers: dict[int, int]) -> None:
         if numbers:
-            self.numbers = list(map(numbers.get, self.numbers, self.numbers))
+            self.numbers = [numbers.get(number, number) for number in self.numbers]
+
+    def rename_shops(self, our_names: dict[str, str]) -> None:
+        if our_names:
+            self.our_shop_names |= our_names
+            self.shops = [our_names.get(shop, shop) for shop in self.shops]
+
+    # ---- Its rows
 
     def counted_mask(self, shop: str | None) -> bytearray:
         """1 for each row that is counted, in this shop or in any."""
         counted = self.ledger.fates.translate(_ONE_IF_COUNTED)
         if shop is None:
             return counted
-        return bytearray(map(mul, counted, map(shop.__eq__, self.shops)))
+        return bytearray(one and own == shop for one, own in zip(counted, self.shops, strict=True))
 
     def amounts(self) -> dict[str, int]:
         amounts: Counter[str] = Counter()
@@ -7148,20 +7174,16 @@ class _Side:
             amounts[self.our_shop_names.get(shop, shop)] += cents
         return amounts
 
-    def rename_shops(self, our_names: dict[str, str]) -> None:
-        if our_names:
-            self.our_shop_names |= our_names
-            self.shops = list(map(our_names.get, self.shops, self.shops))
+    def real_keys(self) -> list[str]:
+        """The distinct labels that another file could know."""
+        labels = _with_values_at(self.keyless, "", self.labels)
+        return [label for label in _distinct(labels) if label]
 
     @cached_property
     def days(self) -> list[int]:
         """Of each row, or none at all if there is no column of dates."""
         days = self.ledger.days(may_guess=True).values
         return days if any(days) else []
-
-    @cached_property
-    def ids(self) -> list[str]:
-        return self.ledger.ids()
 
     @cached_property
     def unused_money_columns(self) -> list[str]:
@@ -7181,508 +7203,560 @@ class _Side:
         """Of the columns that the run does not sum."""
         return {name: self.ledger.labels(name) for name in self.ledger.columns}
 
+    def groupings(self) -> Iterator[_Grouping]:
+        ledger = self.ledger
+        yield _Grouping("drop", None, ledger.files)
+        if self.has_shops:
+            yield _Grouping("value", self.plan.roles["shop"], self.shops)
+        if self.days:
+            yield _Grouping("day", None, _day_texts(self.days))
+        date_columns = [ledger.date_column(rows, may_guess=True) for rows in ledger.parts]
+        for name in ledger.columns:
+            if name not in date_columns:
+                yield _Grouping("value", name, ledger.labels(name))
 
-def _read_their_side(query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
-    paths = query.reconcile or []
-    try:
-        if not _Run.is_named_by(paths):
-            return _read_their_files(paths, query, ours)
-        if query.options:
-            raise _usage_error("is an output, and is read under its recorded options", paths[0])
-        result, findings = _Run.load(paths[0]).rebuild(None, keeps="others")
-        return _Side(_THEIRS, result), findings
-    except LineageError as error:
-        raise LineageError(error.findings, exit_code=2) from None  # 1 says that the sides differ
+    # ---- What is worth a word
+
+    def note_keyless_rows(self, by: str | None) -> Iterator[Finding]:
+        ledger = self.ledger
+        rejected = [row for row in self.keyless if ledger.fates[row] == _REJECTED]
+        rejected = [row for row in rejected if not ledger.locate(row)[0].are_totals]
+        if rejected:
+            cause = (
+                f"rejected rows of {self.name} with no readable id match no order, so one that "
+                "seems to be on the other side only may be among them"
+            )
+            yield ledger.finding("unmatched_rows", "note", rejected, cause)
+        rows = len(ledger.counted(self.keyless))
+        if rows and by is None and (self.name == _OURS or self.has_ids):
+            cause = f"{_plural(rows, 'row')} of {self.name} cannot be matched by an id{_SEE_BY}"
+            yield _finding("not_compared", "note", cause)
+
+    def warn_if_balanced(self) -> Iterator[Finding]:
+        """In a whole journal, each entry's debits and credits cancel."""
+        ledger = self.ledger
+        if min(ledger.cents[:1000], default=0) >= 0:
+            return
+        rows = [row for row in ledger.counted() if ledger.cents[row]]
+        keys: Sequence[Any] = self.ids if self.is_grouped and self.has_ids else self.numbers
+        entries = _rows_by(keys, rows).values()
+        balanced = sum(ledger.money(entry) == 0 for entry in entries)
+        if balanced < 2 or 10 * balanced < 9 * len(entries):
+            return
+        column, sums = self._sum_accounts(rows)
+        accounts = [
+            f"{_quote(account)} {self.plan.money(total['amount_cents'])}"
+            for account, total in islice(sums.items(), _MAX_LABELS)
+        ]
+        cause = (
+            f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, as in a whole "
+            f"journal. By {column}: {', '.join(accounts)}. --where picks rows"
+        )
+        yield _finding("balanced_journal", "warn", cause, column=column)
+
+    def _sum_accounts(self, rows: list[int]) -> tuple[str, dict[str, _Sum]]:
+        """The column that looks most like the accounts, with the sum of each."""
+        ledger = self.ledger
+        columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
+        columns[self.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
+
+        def likeness(name: str) -> tuple[bool, int, int, bool]:
+            """Accounts are so named, keep debits and credits apart, are few, and are no amounts."""
+            sums = [abs(total["amount_cents"]) for total in columns[name].values()]
+            is_named = any(sums) and bool(re.search("account|konto|科目|계정", _fold(name)))
+            return is_named, sum(sums), -len(sums), name not in self.unused_money_columns
+
+        best = max(columns, key=likeness)
+        return best, columns[best]
 
 
-def _read_their_files(paths: list[str], query: _Query, ours: _Plan) -> tuple[_Side, list[Finding]]:
-    """Like any drops, but that they may lack the id or the shop."""
-    options = query.options
-    named = options["columns"] if _has_shape(options.get("columns"), dict[str, str]) else {}
-    waived = []
-    if named.get("shop") == "":
-        waived = ["shop"]
-        options = options | {"columns": named | {"shop": _NO_SHOP}}
-    asked = _settle_options(options, _defaults_for_books(options, ours))
-    batch, result = _build_with_stand_ins(waived, paths, asked)
-    lacking = [role for role in _STAND_INS if role not in named and _all_lack(role, result)]
-    if lacking:
-        batch, result = _build_with_stand_ins(lacking + waived, paths, asked)
-    findings = [*batch.findings, *result.findings]
-    if not asked.params["fill"]:
-        findings = [finding for finding in findings if finding["kind"] != "filled"]
-    _raise_if_stopped(findings)
-    findings += _Inquiry(result, batch).findings("warn")
-    if "order_id" in lacking and query.by is None:
-        findings.append(_not_compared("order_id", f"orders are not compared{_SEE_BY}", result))
-    if "shop" in lacking:
-        findings.append(_not_compared("shop", "shops are not compared", result))
-    return _Side(_THEIRS, result, has_shops="shop" not in lacking + waived), findings
+class _Books:
+    """Reads their side: another output, or files like any drops that may lack an id or a shop."""
 
+    def __init__(self, query: _Query, our_plan: _Plan) -> None:
+        self.query = query
+        self.paths = query.reconcile or []
+        self.our_plan = our_plan
+        self.findings: list[Finding] = []
 
-def _defaults_for_books(options: _Json, ours: _Plan) -> _Options:
-    """All their rows count, in our unit of money, and need a qty only if an option uses it."""
-    makes_qty = re.search(r"(?im)^\W*qty\W*=", "\n".join(map(str, _as_list(options.get("let")))))
-    needs_qty = makes_qty or options.get("unit_price") or options.get("min_qty") is not None
-    return _Options(
-        {
+    def read(self) -> _Side:
+        try:
+            return self._read_run() if _Run.is_named_by(self.paths) else self._read_files()
+        except LineageError as error:  # exit 1 would say that the sides differ
+            raise LineageError(error.findings, exit_code=2) from None
+
+    def _read_run(self) -> _Side:
+        if self.query.options:
+            cause = "is an output, and is read under its recorded options"
+            raise _usage_error(cause, self.paths[0])
+        result, self.findings = _Run.load(self.paths[0]).rebuild(None, keeps="others")
+        return _Side(_THEIRS, result)
+
+    def _read_files(self) -> _Side:
+        given = self.query.options
+        named = given["columns"] if _has_shape(given.get("columns"), dict[str, str]) else {}
+        waived = []
+        if named.get("shop") == "":
+            waived = ["shop"]
+            given = given | {"columns": named | {"shop": _NO_SHOP}}
+        options = _settle_options(given, self._defaults())
+
+        batch, result = self._build(options, waived)
+        lacking = [role for role in _STAND_INS if role not in named and self._lacks(role, result)]
+        if lacking:
+            batch, result = self._build(options, lacking + waived)
+        for finding in [*batch.findings, *result.findings]:
+            if finding["kind"] != "filled" or options.params["fill"]:
+                self.findings.append(finding)
+        _raise_if_stopped(self.findings)
+
+        self.findings += _Inquiry(result, batch).findings("warn")
+        if "order_id" in lacking and self.query.by is None:
+            self._note_lack("order_id", f"orders are not compared{_SEE_BY}", result)
+        if "shop" in lacking:
+            self._note_lack("shop", "shops are not compared", result)
+        return _Side(_THEIRS, result, has_shops="shop" not in lacking + waived)
+
+    def _defaults(self) -> _Options:
+        """All their rows count, in our unit of money, and need a qty only if an option uses it."""
+        given = self.query.options
+        makes_qty = any(re.match(r"(?i)\W*qty\W*=", str(let)) for let in _as_list(given.get("let")))
+        needs_qty = makes_qty or given.get("unit_price") or given.get("min_qty") is not None
+        defaults = {
             "duplicates": "sum",
             "min_qty": None,
-            "decimals": ours.params["decimals"],
+            "decimals": self.our_plan.params["decimals"],
             "columns": {} if needs_qty else {"qty": ""},
         }
-    )
+        return _Options(defaults)
 
+    def _build(self, options: _Options, lacking: list[str]) -> tuple[_Batch, _Result]:
+        fill = {options.params["columns"][role]: _STAND_INS[role] for role in lacking}
+        _, filled = options.with_answer({"fill": fill} if fill else {}, options.params)
+        batch = _Batch(self.paths, filled)
+        task = _Task(checks=True, seeks_clues=True, keeps="others")
+        return batch, _build(batch.sources, batch.plan, task)
 
-def _all_lack(role: str, result: _Result) -> bool:
-    """Whether no drop has the role's own column, and no option names another."""
-    missing = {
-        finding["file"]
-        for finding in result.errors
-        if finding["kind"] in ("missing_column", "drop_column") and finding["column"] == role
-    }
-    return result.plan.params["columns"][role] == role and len(missing) == len(result.drops)
-
-
-def _build_with_stand_ins(
-    roles: list[str], paths: list[str], asked: _Options
-) -> tuple[_Batch, _Result]:
-    fill = {asked.params["columns"][role]: _STAND_INS[role] for role in roles}
-    _, options = asked.with_answer({"fill": fill} if fill else {}, asked.params)
-    batch = _Batch(paths, options)
-    task = _Task(checks=True, seeks_clues=True, keeps="others")
-    return batch, _build(batch.sources, batch.plan, task)
-
-
-def _not_compared(role: str, consequence: str, theirs: _Result) -> Finding:
-    cause = (
-        f'their side has no column "{role}", so {consequence}. --column {role}=NAME names one. '
-        f"Other columns: {_quote_list(theirs.ledger.columns, 80) or 'none'}"
-    )
-    return _finding("not_compared", "note", cause, column=role)
-
-
-def _refuse_incomparable(ours: _Side, theirs: _Side, query: _Query) -> None:
-    decimals = ours.plan.params["decimals"]
-    if decimals != theirs.plan.params["decimals"]:
-        raise _cannot_run(
-            "incomparable", f"the two sides have other --decimals; ours has {decimals}"
-        )
-    if theirs.has_shops:
-        return
-    need = "needs their shops; name the column with --column shop=NAME"
-    if query.shop is not None:
-        raise _usage_error(f"--shop {need}")
-    if query.by is None and ours.has_ids and theirs.has_ids and ours.plan.is_keyed_by_shop:
-        raise _usage_error(f"our --key {ours.plan.roles['shop']} {need}")
-
-
-def _check_periods(ours: _Params, theirs: _Params) -> Iterator[Finding]:
-    if ours["period"] and not theirs["period"]:
-        period = "..".join(ours["period"])
-        cause = (
-            f"we count {period}, and their rows of every day count; --period {period} cuts theirs"
-        )
-        yield _finding("no_period", "note", cause)
-
-
-def _check_keyless_rows(side: _Side, query: _Query) -> Iterator[Finding]:
-    ledger = side.ledger
-    rejected = [
-        row
-        for row in side.keyless
-        if ledger.fates[row] == _REJECTED and not ledger.locate(row)[0].are_totals
-    ]
-    if rejected:
-        cause = (
-            f"rejected rows of {side.name} with no readable id match no order, so one that "
-            "seems to be on the other side only may be among them"
-        )
-        yield ledger.finding("unmatched_rows", "note", rejected, cause)
-    rows = len(ledger.counted(side.keyless))
-    if rows and query.by is None and (side.name == _OURS or side.has_ids):
-        cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
-        yield _finding("not_compared", "note", cause)
-
-
-def _check_balanced_journal(theirs: _Side) -> Iterator[Finding]:
-    ledger = theirs.ledger
-    if min(ledger.cents[:1000], default=0) >= 0:
-        return
-    rows = list(filter(ledger.cents.__getitem__, ledger.counted()))
-    keys: Sequence[Any] = ledger.ids() if theirs.is_grouped and theirs.has_ids else theirs.numbers
-    entries = _group_by(keys.__getitem__, rows).values()
-    balanced = list(map(ledger.money, entries)).count(0)
-    if balanced < 2 or 10 * balanced < 9 * len(entries):
-        return
-
-    columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
-    columns[ledger.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
-    of_money = theirs.unused_money_columns
-
-    def likeness_to_accounts(name: str) -> tuple[bool, int, int, bool]:
-        """Accounts are so named, keep debits and credits apart, are few, and are not amounts."""
-        sums = [abs(total["amount_cents"]) for total in columns[name].values()]
-        is_named = any(sums) and bool(re.search("account|konto|科目|계정", _fold(name)))
-        return is_named, sum(sums), -len(sums), name not in of_money
-
-    column = max(columns, key=likeness_to_accounts)
-    accounts = [
-        f"{_quote(account)} {ledger.plan.money(total['amount_cents'])}"
-        for account, total in islice(columns[column].items(), _MAX_LABELS)
-    ]
-    cause = (
-        f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, as in a whole "
-        f"journal. By {column}: {', '.join(accounts)}. --where picks rows"
-    )
-    yield _finding("balanced_journal", "warn", cause, column=column)
-
-
-# ---- Keys ----------------------------------------------------------------------------------------
-
-_MIN_ORDERS_FOR_SHOP_NAME = 5
-
-
-def _match_sides(
-    ours: _Side, theirs: _Side, query: _Query, pattern: re.Pattern[str] | None
-) -> list[Finding]:
-    """Change both sides: their shops get our names, and all orders get shared numbers."""
-    by = query.by
-    if theirs.has_shops:
-        theirs.rename_shops(_pair_shops_by_spelling(ours, theirs))
-    if by is not None and by != "amount":
-        _key_by_column(ours, theirs, by)
-    our_keys = ours.labels
-    findings = list(_key_by_pattern(ours, theirs, pattern)) if pattern else []
-
-    if by == "amount":
-        findings.append(_match_amounts(ours, theirs, query.lag))
-    elif by == "date" and query.lag is not None:
-        _Calendars(ours, theirs, query.shop).match(query.lag)
-    elif by is not None:
-        findings += _match_keys(ours, theirs, bool(pattern), by_shop=query.shop is not None)
-        findings += _Calendars(ours, theirs, query.shop).suggest_lag() if by == "date" else []
-    elif ours.has_ids and theirs.has_ids:
-        findings += _match_ids(ours, theirs, bool(pattern))
-
-    lacks_key = _has_few_matches(findings) or (by is None and not theirs.has_ids)
-    if lacks_key and by != "date":
-        wanted = set(_with_values_at(ours.keyless, "", our_keys)) - {""}
-        findings += _find_key(wanted, theirs, as_it_is=["--match", ".+"] if pattern else [])
-    return [*findings, *_describe_shop_names(theirs)]
-
-
-def _match_ids(ours: _Side, theirs: _Side, ignores_case: bool) -> list[Finding]:
-    """The ids show which of their shops are ours. Only then can shops tell equal ids apart."""
-    findings = _match_keys(ours, theirs, ignores_case, by_shop=False)
-    if theirs.has_shops:
-        theirs.rename_shops(_pair_shops_by_orders(ours, theirs))
-    if ours.plan.is_keyed_by_shop:
-        return _match_keys(ours, theirs, ignores_case, by_shop=True)
-    return findings
-
-
-def _has_few_matches(findings: list[Finding]) -> bool:
-    return any(finding["kind"] == "few_matches" for finding in findings)
-
-
-def _key_by_column(ours: _Side, theirs: _Side, by: str) -> None:
-    """Their key is their id column, unless they have our column too and name no other ids."""
-    ours.is_grouped = theirs.is_grouped = True
-    roles = ours.plan.roles
-    is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
-    ours.labels = ours.shops if is_shop else ours.ledger.labels_by(by, "our")
-    ours.keyless = set()
-    they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
-    names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
-    if by != "date" and theirs.has_ids and (names_other_ids or not they_have_it):
-        return
-    theirs.labels = (
-        theirs.shops if is_shop and they_have_it else theirs.ledger.labels_by(by, "their")
-    )
-    theirs.keyless = set()
-
-
-def _key_by_pattern(ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> Iterator[Finding]:
-    """Where one cell names several of our orders, they all get one key, such as "A+B"."""
-    our_ids, their_ids = _find_ids(ours, pattern), _find_ids(theirs, pattern)
-    known = {_fold_id(found): found for ids in our_ids.values() for found in ids}
-    joins = _find_joins(ours, our_ids, known) | _find_joins(theirs, their_ids, known)
-    their_ids |= {cell: [known[orders[0]]] for cell, orders in joins.items()}
-    keys = _keys_of_groups(joins.values(), known)
-    for side, found in ((ours, our_ids), (theirs, their_ids)):
-        labels = {
-            cell: keys.get(_fold_id(ids[0]), "+".join(_distinct(ids)))
-            for cell, ids in found.items()
+    @staticmethod
+    def _lacks(role: str, result: _Result) -> bool:
+        """Whether no drop has the role's own column, and no option names another."""
+        missing = {
+            finding["file"]
+            for finding in result.errors
+            if finding["kind"] in ("missing_column", "drop_column") and finding["column"] == role
         }
-        side.labels = list(map(labels.get, side.labels, side.labels))
+        return result.plan.params["columns"][role] == role and len(missing) == len(result.drops)
 
-    by_id = _group_by(lambda cell: our_ids[cell][0].casefold(), our_ids)
-    clashes = [cells for cells in by_id.values() if len(cells) > 1]
-    # A year or a count in every memo may also be an id of ours, and then it links them all.
-    joined = {frozenset(orders) for orders in joins.values() if len(orders) > 1}
-    times = Counter(chain(*joined))
-    links = [order for order in times if times[order] > 2]  # two transfers may well share one
-    clashes += [key.split("+") for key in sorted(set(_look_up_all(links, keys)))]
-    if clashes:
+    def _note_lack(self, role: str, consequence: str, result: _Result) -> None:
         cause = (
-            f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared as "
-            f"one order ({_plural(len(clashes), 'such id')})"
+            f'their side has no column "{role}", so {consequence}. --column {role}=NAME names one. '
+            f"Other columns: {_quote_list(result.ledger.columns, 80) or 'none'}"
         )
-        yield _finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}
-
-
-def _find_ids(side: _Side, pattern: re.Pattern[str]) -> dict[str, list[str]]:
-    """What the pattern finds in each id cell, at any width. One with no match stays as it is."""
-
-    def find(text: str) -> list[str]:
-        return list(filter(None, map(_text_found, pattern.finditer(text))))
-
-    cells = filter(None, _distinct(_with_values_at(side.keyless, "", side.labels)))
-
-    def find_at_any_width(cell: str) -> tuple[str, list[str]]:
-        return cell, find(cell) or find(cell.translate(_TO_NARROW)) or [cell]
-
-    return dict(_Patience(pattern).apply(find_at_any_width, cells))
-
-
-def _find_joins(
-    side: _Side, found: dict[str, list[str]], known: Collection[str]
-) -> dict[str, list[str]]:
-    """Our orders in each cell that has several ids. A date in a memo may be one, but is no order.
-
-    An excluded row, as of another account, joins no orders that this side counts: it would hide
-    their differences. If it names only such orders, it goes with the first.
-    """
-    ledger = side.ledger
-    several = {cell: _distinct(map(_fold_id, ids)) for cell, ids in found.items() if len(ids) > 1}
-    included = {
-        side.labels[row] for row in _indexes_of(several, side.labels) if not ledger.is_excluded(row)
-    }
-    counted = compress(side.labels, side.counted_mask(None)) if several.keys() - included else ()
-    booked = {_fold_id(order) for cell in counted for order in found.get(cell, [])}
-    joins = {}
-    for cell, ids in several.items():
-        if orders := [order for order in ids if order in known]:
-            free = [order for order in orders if cell in included or order not in booked]
-            joins[cell] = free or orders[:1]
-    return joins
-
-
-def _keys_of_groups(joins: Iterable[list[str]], known: dict[str, str]) -> dict[str, str]:
-    groups: dict[str, list[str]] = {}  # each member's entry is the one list of its whole group
-    for members in joins:
-        largest = max((groups.setdefault(member, [member]) for member in members), key=len)
-        for member in members:
-            if groups[member] is not largest:
-                largest += groups[member]
-                groups.update(dict.fromkeys(groups[member], largest))
-    keys: dict[str, str] = {}
-    for order, group in groups.items():
-        if order not in keys:
-            names = sorted(known[member] for member in group)
-            more = f"+{len(names) - _MAX_LABELS:,} more" if len(names) > _MAX_LABELS else ""
-            keys |= dict.fromkeys(group, "+".join(names[:_MAX_LABELS]) + more)
-    return keys
-
-
-def _find_key(ids: set[str], theirs: _Side, as_it_is: list[str]) -> Iterator[Finding]:
-    """Try each of their columns, as it is and through a pattern of the shape of our ids."""
-    wanted = set(map(_fold_id, ids))
-    shape = _pattern_for(ids)
-    columns = {theirs.plan.roles["order_id"]: set(theirs.ledger.ids())} if theirs.has_ids else {}
-    columns |= {name: set(theirs.ledger.labels(name)) for name in theirs.ledger.columns}
-    trials = []
-    for name, cells in columns.items():
-        text = "\n".join(cells)
-        inside = re.findall(f"(?i){shape}", f"{text}\n{text.translate(_TO_NARROW)}")
-        for texts, match in ((cells, as_it_is), (inside, ["--match", shape])):
-            trials.append((len(wanted.intersection(map(_fold_id, texts))), name, match))
-    found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
-    is_in_use = column == theirs.plan.roles["order_id"] and not match
-    if found and 2 * found >= min(len(wanted), len(theirs.labels)) and not is_in_use:
-        fill = ["--fill", f"{column}={{row}}"] if "" in columns[column] else []
-        arguments = ["--column", f"order_id={column}", *fill, *match]
-        cause = (
-            f"their column {_quote(column)} holds {found:,} of our {_plural(len(wanted), 'id')} "
-            f"({found / len(wanted):.0%}); {_quote_command(*arguments)} reads them"
-        )
-        yield _finding("key_found", "note", cause, column=column) | {"arguments": arguments}
-
-
-def _pattern_for(ids: Collection[str]) -> str:
-    """Such as WEB\\-\\d{4,5}. Where ids have many shapes, their letters vary too."""
-    for varying in (r"\d", "[0-9A-Za-z]"):
-        shapes = {tuple(re.split(f"{varying}+", order_id.removeprefix("#"))) for order_id in ids}
-        if len(shapes) <= 10:
-            break
-    lengths = set(map(len, re.findall(f"{varying}+", "\n".join(ids)))) or {1}
-    run = f"{varying}{{{min(lengths)},{max(lengths)}}}"
-    longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
-    choices = "|".join(run.join(map(re.escape, shape)) for shape in longest_first)
-    if choices == run:  # a bare number, which must not be a part of a date or a time
-        before, after = r"(?<!\b\d[-/.:])(?<!\b\d\d[-/.:])", r"[-/.:]\d\d?(?!\d)|[年月日년월일]"
-        return f"(?<!{varying}){before}{run}(?!{varying}|{after})"
-    return f"(?<!{varying})(?:{choices})(?!{varying})"
+        self.findings.append(_finding("not_compared", "note", cause, column=role))
 
 
 # ---- Matching ------------------------------------------------------------------------------------
 
-
-def _match_keys(ours: _Side, theirs: _Side, ignores_case: bool, by_shop: bool) -> list[Finding]:
-    numbers: dict[str, int] = {}
-    ours.number_orders(numbers, 0, by_shop, ignores_case)
-    our_orders = len(numbers)
-    theirs.number_orders(numbers, len(ours.labels), by_shop, ignores_case)
-    they_lack = bytearray([True]) * (len(ours.labels) + len(theirs.labels))
-    for number in theirs.numbers:
-        they_lack[number] = False
-    only_ours = {key: number for key, number in numbers.items() if they_lack[number]}
-    only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
-
-    pairs = _pair_ids_by_spelling(only_ours, only_theirs)
-    renumbered = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
-    theirs.renumber(renumbered | _pair_by_amount(ours, theirs, ours.keyless, theirs.keyless))
-    findings = []
-    if pairs:
-        their, our = map(_quote_key, pairs[0])
-        cause = f"{_plural(len(pairs), 'id')} matched in another spelling, as {their} does {our}"
-        findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
-    if not only_ours:  # then their rows without an id can be none of ours
-        theirs.keyless = set()
-    matched = our_orders - len(only_ours)
-    if matched < min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless)):
-        cause = (
-            f"only {_plural(matched, 'order')} matched: our ids are like "
-            f"{_quote_key(min(only_ours))}, and theirs like {_quote_key(min(only_theirs))}. "
-            "Without --match, ids may differ only in case, width, a # or zeros at the very start, "
-            "and a closing .0"
-        )
-        findings.append(_finding("few_matches", "warn", cause))
-    return findings
+_MIN_ORDERS_FOR_SHOP_NAME = 5
 
 
-def _quote_key(key: str) -> str:
-    _scope, _, order_id = key.rpartition("\0")
-    return _quote(order_id)
+class _Matcher:
+    """Changes both sides: their shops get our names, and all orders get shared numbers."""
 
+    def __init__(
+        self, ours: _Side, theirs: _Side, query: _Query, pattern: re.Pattern[str] | None
+    ) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.query = query
+        self.pattern = pattern
 
-def _pair_ids_by_spelling(ours: Collection[str], theirs: Collection[str]) -> list[tuple[str, str]]:
-    def fold(key: str) -> tuple[str, str]:
-        prefix, _, order_id = key.rpartition("\0")
-        return prefix, _fold_id(order_id)
+    def match(self) -> list[Finding]:
+        ours, theirs, by = self.ours, self.theirs, self.query.by
+        if theirs.has_shops:
+            theirs.rename_shops(self._pair_shops_by_spelling())
+        if by is not None and by != "amount":
+            self._key_by_column(by)
+        our_labels = ours.labels
+        findings = _Memos(ours, theirs, self.pattern).key_both_sides() if self.pattern else []
+        findings += self._number_orders()
 
-    our_keys = _group_by(fold, ours if theirs else [])
-    return [
-        (their_keys[0], our_keys[folded][0])
-        for folded, their_keys in _group_by(fold, theirs).items()
-        if len(their_keys) == len(our_keys.get(folded, [])) == 1
-    ]
+        lacks_key = _has_few_matches(findings) or (by is None and not theirs.has_ids)
+        if lacks_key and by != "date":
+            our_keys = set(_with_values_at(ours.keyless, "", our_labels)) - {""}
+            findings += _KeySearch(our_keys, theirs).suggest(has_pattern=bool(self.pattern))
+        return [*findings, *self._describe_shop_names()]
 
+    def _key_by_column(self, by: str) -> None:
+        """Their key is their id column, unless they have our column too and name no other ids."""
+        ours, theirs = self.ours, self.theirs
+        ours.is_grouped = theirs.is_grouped = True
+        roles = ours.plan.roles
+        is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
+        ours.group_by(ours.shops if is_shop else ours.ledger.labels_by(by, "our"))
 
-def _match_amounts(ours: _Side, theirs: _Side, lag: int | None) -> Finding:
-    ours.number_orders({}, 0, by_shop=theirs.has_shops)
-    theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
-    undated = [side.name for side in (ours, theirs) if side.labels and not side.days]
-    if lag is None:
-        pairs = _pair_by_amount(ours, theirs, range(len(ours.labels)), range(len(theirs.labels)))
-        theirs.renumber(pairs)
-        size = len(pairs)
-    else:
-        for side, whose in ((ours, "our"), (theirs, "their")):
-            if not side.days or not all(compress(side.days, side.counted_mask(None))):
-                side.days = side.ledger.days_for(whose, "--lag")  # which says what is wrong
-        size = _Deposits(ours, theirs, lag).match()
-    cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
-    for name in undated:
-        cause += f". No dates were read in {name}, so equal amounts pair in their order"
-    return _finding("pairs_inferred", "note", cause) | {"rows": size}
+        they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
+        names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
+        if by != "date" and theirs.has_ids and (names_other_ids or not they_have_it):
+            return
+        if is_shop and they_have_it:
+            theirs.group_by(theirs.shops)
+        else:
+            theirs.group_by(theirs.ledger.labels_by(by, "their"))
 
+    def _number_orders(self) -> list[Finding]:
+        ours, theirs, query = self.ours, self.theirs, self.query
+        if query.by == "amount":
+            return [self._match_amounts()]
+        if query.by == "date" and query.lag is not None:
+            _Calendars(ours, theirs, query.shop).match(query.lag)
+            return []
+        if query.by is not None:
+            findings = self._match_keys(by_shop=query.shop is not None)
+            if query.by == "date":
+                findings += _Calendars(ours, theirs, query.shop).suggest_lag()
+            return findings
+        if not ours.has_ids or not theirs.has_ids:
+            return []
 
-def _pair_by_amount(
-    ours: _Side, theirs: _Side, our_rows: Collection[int], their_rows: Collection[int]
-) -> dict[int, int]:
-    """Our number for each of their orders that has the shop and the money of one of ours."""
-    if not our_rows or not their_rows:
-        return {}
-    are_dated = ours.days and theirs.days
-    alike: dict[tuple[str, int], _Waiting] = defaultdict(dict)
-    for side, rows in ((ours, our_rows), (theirs, their_rows)):
-        orders = _group_by(side.numbers.__getitem__, side.ledger.counted(sorted(rows)))
-        for number, order in reversed(orders.items()):
-            shop = side.shops[order[0]] if theirs.has_shops else ""
-            day = side.days[order[0]] if are_dated else 0
-            alike[shop, side.ledger.money(order)].setdefault((day, side.name), []).append(number)
-    return dict(chain.from_iterable(map(_pair_nearest_days, alike.values())))
+        # The ids show which of their shops are ours. Only then can shops tell equal ids apart.
+        findings = self._match_keys(by_shop=False)
+        if theirs.has_shops:
+            theirs.rename_shops(self._pair_shops_by_orders())
+        return self._match_keys(by_shop=True) if ours.plan.is_keyed_by_shop else findings
 
+    # ---- By keys
 
-_Waiting = dict[tuple[int, str], list[int]]  # order numbers by day and side, the first at the end
+    def _match_keys(self, by_shop: bool) -> list[Finding]:
+        ours, theirs = self.ours, self.theirs
+        numbers: dict[str, int] = {}
+        ours.number_orders(numbers, 0, by_shop, ignores_case=bool(self.pattern))
+        our_orders = len(numbers)
+        theirs.number_orders(numbers, len(ours.labels), by_shop, ignores_case=bool(self.pattern))
+        they_lack = bytearray([True]) * (len(ours.labels) + len(theirs.labels))
+        for number in theirs.numbers:
+            they_lack[number] = False
+        only_ours = {key: number for key, number in numbers.items() if they_lack[number]}
+        only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
 
+        pairs = self._pair_keys_by_spelling(only_ours, only_theirs)
+        respelt = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
+        theirs.renumber(respelt | self._pair_by_amount(ours.keyless, theirs.keyless))
+        findings = []
+        if pairs:
+            their, our = (self._quote_key(key) for key in pairs[0])
+            ids = _plural(len(pairs), "id")
+            cause = f"{ids} matched in another spelling, as {their} does {our}"
+            findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
 
-def _pair_nearest_days(waiting: _Waiting) -> Iterator[tuple[int, int]]:
-    """Their number and ours. The nearest two of opposite sides are always neighbours in time."""
-    while neighbours := [
-        (next_day - day, {side: waiting[day, side], next_side: waiting[next_day, next_side]})
-        for (day, side), (next_day, next_side) in pairwise(sorted(filter(waiting.get, waiting)))
-        if side != next_side
-    ]:
-        nearest = min(distance for distance, _ in neighbours)
-        for distance, numbers in neighbours:
-            while distance == nearest and all(numbers.values()):
-                yield numbers[_THEIRS].pop(), numbers[_OURS].pop()
+        if not only_ours:  # then their rows without an id can be none of ours
+            theirs.keyless = set()
+        matched = our_orders - len(only_ours)
+        unmatched = min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless))
+        if matched < unmatched:
+            our, their = self._quote_key(min(only_ours)), self._quote_key(min(only_theirs))
+            cause = (
+                f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs "
+                f"like {their}. Without --match, ids may differ only in case, width, a # or zeros "
+                "at the very start, and a closing .0"
+            )
+            findings.append(_finding("few_matches", "warn", cause))
+        return findings
 
+    @staticmethod
+    def _quote_key(key: str) -> str:
+        _shop, _, order_id = key.rpartition("\0")
+        return _quote(order_id)
 
-def _describe_shop_names(theirs: _Side) -> Iterator[Finding]:
-    names = theirs.our_shop_names
-    if not names:
-        return
-    pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
-    cause = f"their shops by our names: {', '.join(pairs)}"
-    doubtful = [
-        their
-        for their, our in names.items()
-        if our in theirs.ledger.all_shops and _fold_id(their) != _fold_id(our)
-    ]
-    if doubtful:
-        cause += (
-            f". They also use our name for {_quote_list(doubtful)}, "
-            "so these may be orders that were booked under another shop"
-        )
-    yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
+    @staticmethod
+    def _pair_keys_by_spelling(
+        ours: Collection[str], theirs: Collection[str]
+    ) -> list[tuple[str, str]]:
+        """Their key and ours, where each is the only one that folds to the other."""
 
+        def fold(key: str) -> tuple[str, str]:
+            shop, _, order_id = key.rpartition("\0")
+            return shop, _fold_id(order_id)
 
-def _pair_shops_by_spelling(ours: _Side, theirs: _Side) -> dict[str, str]:
-    our_names = _group_by(_fold_id, ours.ledger.all_shops)
-    strange = sorted(theirs.ledger.all_shops - ours.ledger.all_shops)
-    alike = {name: our_names.get(_fold_id(name), []) for name in strange}
-    return {name: names[0] for name, names in alike.items() if len(names) == 1}
+        our_keys = _group_by(fold, ours if theirs else [])
+        return [
+            (their_keys[0], our_keys[folded][0])
+            for folded, their_keys in _group_by(fold, theirs).items()
+            if len(their_keys) == len(our_keys.get(folded, [])) == 1
+        ]
 
+    # ---- By amounts
 
-def _pair_shops_by_orders(ours: _Side, theirs: _Side) -> dict[str, str]:
-    """A name that only they use stands for our shop that has nine in ten of its orders."""
-    strange = theirs.ledger.all_shops.difference(ours.ledger.all_shops, theirs.our_shop_names)
-    if not strange:
-        return {}
+    def _match_amounts(self) -> Finding:
+        ours, theirs, lag = self.ours, self.theirs, self.query.lag
+        ours.number_orders({}, 0, by_shop=theirs.has_shops)
+        theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
+        undated = [side.name for side in (ours, theirs) if side.labels and not side.days]
+        if lag is None:
+            pairs = self._pair_by_amount(range(len(ours.labels)), range(len(theirs.labels)))
+            theirs.renumber(pairs)
+            size = len(pairs)
+        else:
+            for side, whose in ((ours, "our"), (theirs, "their")):
+                if not side.days or not all(compress(side.days, side.counted_mask(None))):
+                    side.days = side.ledger.days_for(whose, "--lag")  # which says what is wrong
+            size = _Deposits(ours, theirs, lag).match()
+        cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
+        for name in undated:
+            cause += f". No dates were read in {name}, so equal amounts pair in their order"
+        return _finding("pairs_inferred", "note", cause) | {"rows": size}
 
-    def orders_and_shops(side: _Side) -> Iterator[tuple[Any, str]]:
+    def _pair_by_amount(
+        self, our_rows: Collection[int], their_rows: Collection[int]
+    ) -> dict[int, int]:
+        """Our number for each of their orders that has the shop and the money of one of ours."""
+        ours, theirs = self.ours, self.theirs
+        if not our_rows or not their_rows:
+            return {}
+        are_dated = ours.days and theirs.days
+        alike: dict[tuple[str, int], _Waiting] = defaultdict(_Waiting)
+        for side, rows in ((ours, our_rows), (theirs, their_rows)):
+            orders = _rows_by(side.numbers, side.ledger.counted(sorted(rows)))
+            for number, order in reversed(orders.items()):
+                shop = side.shops[order[0]] if theirs.has_shops else ""
+                day = side.days[order[0]] if are_dated else 0
+                alike[shop, side.ledger.money(order)].add(day, side.name, number)
+        return {their: our for waiting in alike.values() for their, our in waiting.pair_nearest()}
+
+    # ---- Their names for our shops
+
+    def _pair_shops_by_spelling(self) -> dict[str, str]:
+        our_shops = self.ours.ledger.all_shops
+        our_names = _group_by(_fold_id, our_shops)
+        strange = sorted(self.theirs.ledger.all_shops - our_shops)
+        alike = {name: our_names.get(_fold_id(name), []) for name in strange}
+        return {name: names[0] for name, names in alike.items() if len(names) == 1}
+
+    def _pair_shops_by_orders(self) -> dict[str, str]:
+        """A name that only they use stands for our shop that has nine in ten of its orders."""
+        ours, theirs = self.ours, self.theirs
+        strange = theirs.ledger.all_shops - ours.ledger.all_shops - theirs.our_shop_names.keys()
+        if not strange:
+            return {}
+        our_rows = zip(self._orders_of(ours), ours.shops, ours.ledger.fates, strict=True)
+        our_shops = {order: shop for order, shop, fate in our_rows if fate != _SUPERSEDED}
+        booked = set(zip(self._orders_of(theirs), theirs.shops, strict=True))
+        votes: dict[str, Counter[str]] = defaultdict(Counter)
+        for order, name in booked:
+            our_shop = our_shops.get(order)
+            # An order that they also have under our name says nothing.
+            if name in strange and our_shop and (order, our_shop) not in booked:
+                votes[name][our_shop] += 1
+
+        names = {}
+        for name, shops in sorted(votes.items()):
+            ((our_name, orders),) = shops.most_common(1)
+            if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * shops.total():
+                names[name] = our_name
+        return names
+
+    def _orders_of(self, side: _Side) -> Iterable[Any]:
         """Where shops share ids, the money tells their orders apart."""
-        priced = zip(side.numbers, side.ledger.cents, strict=True)
-        return zip(priced if ours.plan.is_keyed_by_shop else side.numbers, side.shops, strict=True)
+        if self.ours.plan.is_keyed_by_shop:
+            return zip(side.numbers, side.ledger.cents, strict=True)
+        return side.numbers
 
-    is_current = map(_SUPERSEDED.__ne__, ours.ledger.fates)
-    our_shops = dict(compress(orders_and_shops(ours), is_current))
-    booked = set(orders_and_shops(theirs))
-    votes = defaultdict(list)
-    for order, name in booked:
-        # An order that they also have under our name says nothing.
-        if name in strange and our_shops.get(order) and (order, our_shops[order]) not in booked:
-            votes[name].append(our_shops[order])
-    return {
-        name: our_name
-        for name, shops in sorted(votes.items())
-        for our_name, orders in Counter(shops).most_common(1)
-        if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * len(shops)
-    }
+    def _describe_shop_names(self) -> Iterator[Finding]:
+        names = self.theirs.our_shop_names
+        if not names:
+            return
+        pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
+        cause = f"their shops by our names: {', '.join(pairs)}"
+        doubtful = [
+            their
+            for their, our in names.items()
+            if our in self.theirs.ledger.all_shops and _fold_id(their) != _fold_id(our)
+        ]
+        if doubtful:
+            cause += (
+                f". They also use our name for {_quote_list(doubtful)}, "
+                "so these may be orders that were booked under another shop"
+            )
+        yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
+
+
+class _Waiting:
+    """The orders of both sides that have one amount."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[int, str], list[int]] = {}  # by day and side; the first is last
+
+    def add(self, day: int, side: str, number: int) -> None:
+        self.numbers.setdefault((day, side), []).append(number)
+
+    def pair_nearest(self) -> Iterator[tuple[int, int]]:
+        """Their number and ours. The nearest two of opposite sides are neighbours in time."""
+        while neighbours := self._neighbours():
+            nearest = min(distance for distance, _ in neighbours)
+            for distance, numbers in neighbours:
+                while distance == nearest and numbers[_THEIRS] and numbers[_OURS]:
+                    yield numbers[_THEIRS].pop(), numbers[_OURS].pop()
+
+    def _neighbours(self) -> list[tuple[int, dict[str, list[int]]]]:
+        """How many days lie between each two, and the orders of each by its side."""
+        left = sorted(key for key, numbers in self.numbers.items() if numbers)
+        neighbours = []
+        for (day, side), (next_day, other) in pairwise(left):
+            if side != other:
+                numbers = {side: self.numbers[day, side], other: self.numbers[next_day, other]}
+                neighbours.append((next_day - day, numbers))
+        return neighbours
+
+
+class _Memos:
+    """Takes the keys from longer texts, with --match.
+
+    Where one cell names several of our orders, they all get one key, such as "A+B".
+    """
+
+    def __init__(self, ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.pattern = pattern
+        self.our_ids = self._find_ids(ours)  # by the cell that holds them
+        self.their_ids = self._find_ids(theirs)
+        self.known = {_fold_id(one): one for ids in self.our_ids.values() for one in ids}
+        self.joins = self._find_joins(ours, self.our_ids) | self._find_joins(theirs, self.their_ids)
+
+    def key_both_sides(self) -> list[Finding]:
+        for cell, orders in self.joins.items():
+            self.their_ids[cell] = [self.known[orders[0]]]
+        keys = self._keys_of_joined_orders()
+        for side, found in ((self.ours, self.our_ids), (self.theirs, self.their_ids)):
+            labels = {
+                cell: keys.get(_fold_id(ids[0]), "+".join(_distinct(ids)))
+                for cell, ids in found.items()
+            }
+            side.labels = [labels.get(cell, cell) for cell in side.labels]
+        return list(self._warn_of_merged_ids(keys))
+
+    def _find_ids(self, side: _Side) -> dict[str, list[str]]:
+        """What the pattern finds in each id cell, at any width. With no match, a cell stays."""
+
+        def find(text: str) -> list[str]:
+            texts = [_text_found(match) for match in self.pattern.finditer(text)]
+            return [text for text in texts if text]
+
+        def find_at_any_width(cell: str) -> list[str]:
+            return find(cell) or find(cell.translate(_TO_NARROW)) or [cell]
+
+        cells = side.real_keys()
+        found = _Patience(self.pattern).apply(find_at_any_width, cells)
+        return dict(zip(cells, found, strict=True))
+
+    def _find_joins(self, side: _Side, found: dict[str, list[str]]) -> dict[str, list[str]]:
+        """Our orders in each cell that has several ids, of which some may be mere dates.
+
+        An excluded row, as of another account, joins no orders that this side counts: it would
+        hide their differences. If it names only such orders, it goes with the first.
+        """
+        several = [cell for cell, ids in found.items() if len(ids) > 1]
+        rows = _indexes_of(set(several), side.labels)
+        included = {side.labels[row] for row in rows if not side.ledger.is_excluded(row)}
+        booked: set[str] = set()
+        if len(included) < len(several):
+            for cell in compress(side.labels, side.counted_mask(None)):
+                booked.update(_fold_id(order) for order in found.get(cell, []))
+
+        joins = {}
+        for cell in several:
+            ids = _distinct(_fold_id(one) for one in found[cell])
+            orders = [order for order in ids if order in self.known]
+            free = [order for order in orders if cell in included or order not in booked]
+            if orders:
+                joins[cell] = free or orders[:1]
+        return joins
+
+    def _keys_of_joined_orders(self) -> dict[str, str]:
+        groups: dict[str, list[str]] = {}  # each member's entry is the one list of its whole group
+        for members in self.joins.values():
+            largest = max((groups.setdefault(member, [member]) for member in members), key=len)
+            for member in members:
+                if groups[member] is not largest:
+                    largest += groups[member]
+                    groups.update(dict.fromkeys(groups[member], largest))
+
+        keys: dict[str, str] = {}
+        for order, group in groups.items():
+            if order not in keys:
+                names = sorted(self.known[member] for member in group)
+                more = f"+{len(names) - _MAX_LABELS:,} more" if len(names) > _MAX_LABELS else ""
+                keys |= dict.fromkeys(group, "+".join(names[:_MAX_LABELS]) + more)
+        return keys
+
+    def _warn_of_merged_ids(self, keys: dict[str, str]) -> Iterator[Finding]:
+        by_id = _group_by(lambda cell: self.our_ids[cell][0].casefold(), self.our_ids)
+        clashes = [cells for cells in by_id.values() if len(cells) > 1]
+        # A year or a count in every memo may also be an id of ours, and then it links them all.
+        joined = {frozenset(orders) for orders in self.joins.values() if len(orders) > 1}
+        times = Counter(chain(*joined))
+        linked = {keys[order] for order in times if times[order] > 2}  # two may well share one
+        clashes += [key.split("+") for key in sorted(linked)]
+        if clashes:
+            cause = (
+                f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared "
+                f"as one order ({_plural(len(clashes), 'such id')})"
+            )
+            rows = sum(len(cells) for cells in clashes)
+            yield _finding("merged_ids", "warn", cause) | {"rows": rows}
+
+
+class _KeySearch:
+    """Tries each of their columns for our ids, as it is and through a pattern of their shape."""
+
+    def __init__(self, ids: set[str], theirs: _Side) -> None:
+        self.ids = ids
+        self.wanted = {_fold_id(order_id) for order_id in ids}
+        self.theirs = theirs
+
+    def suggest(self, has_pattern: bool) -> Iterator[Finding]:
+        theirs = self.theirs
+        id_column = theirs.plan.roles["order_id"]
+        columns = {id_column: set(theirs.ids)} if theirs.has_ids else {}
+        columns |= {name: set(theirs.ledger.labels(name)) for name in theirs.ledger.columns}
+        shape = self._pattern()
+        trials = []
+        for name, cells in columns.items():
+            text = "\n".join(cells)
+            inside = re.findall(f"(?i){shape}", f"{text}\n{text.translate(_TO_NARROW)}")
+            trials.append((self._count(cells), name, ["--match", ".+"] if has_pattern else []))
+            trials.append((self._count(inside), name, ["--match", shape]))
+
+        found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
+        is_in_use = column == id_column and not match
+        if found and 2 * found >= min(len(self.wanted), len(theirs.labels)) and not is_in_use:
+            fill = ["--fill", f"{column}={{row}}"] if "" in columns[column] else []
+            arguments = ["--column", f"order_id={column}", *fill, *match]
+            cause = (
+                f"their column {_quote(column)} holds {found:,} of our "
+                f"{_plural(len(self.wanted), 'id')} ({found / len(self.wanted):.0%}); "
+                f"{_quote_command(*arguments)} reads them"
+            )
+            yield _finding("key_found", "note", cause, column=column) | {"arguments": arguments}
+
+    def _count(self, texts: Iterable[str]) -> int:
+        return len(self.wanted.intersection(_fold_id(text) for text in texts))
+
+    def _pattern(self) -> str:
+        """Such as WEB\\-\\d{4,5}. Where ids have many shapes, their letters vary too."""
+        for varying in (r"\d", "[0-9A-Za-z]"):
+            shapes = {tuple(re.split(f"{varying}+", one.removeprefix("#"))) for one in self.ids}
+            if len(shapes) <= 10:
+                break
+        lengths = {len(run) for run in re.findall(f"{varying}+", "\n".join(self.ids))} or {1}
+        run = f"{varying}{{{min(lengths)},{max(lengths)}}}"
+        longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
+        choices = "|".join(run.join(re.escape(text) for text in shape) for shape in longest_first)
+        if choices == run:  # a bare number, which must not be a part of a date or a time
+            before = r"(?<!\b\d[-/.:])(?<!\b\d\d[-/.:])"
+            after = r"[-/.:]\d\d?(?!\d)|[年月日년월일]"
+            return f"(?<!{varying}){before}{run}(?!{varying}|{after})"
+        return f"(?<!{varying})(?:{choices})(?!{varying})"
 
 
 # ---- Matching with a bank, which pays later ------------------------------------------------------
@@ -7699,6 +7773,10 @@ class _Settlement(NamedTuple):
     score: tuple[int, int]  # of the whole chain: their days, and ours
     before: _Settlement | None
 
+    def followed_by(self, their_day: int, our_days: range) -> _Settlement:
+        their_count, our_count = self.score
+        return _Settlement(their_day, our_days, (their_count + 1, our_count + len(our_days)), self)
+
 
 class _Calendars:
     """The money of each day on both sides, where a day of theirs may settle several of ours."""
@@ -7713,9 +7791,8 @@ class _Calendars:
     def _sum_days(side: _Side, shop: str | None) -> dict[int, int]:
         """In order. A day whose rows are all left out has 0."""
         sums = dict.fromkeys(set(side.labels) - {""}, 0)
-        for day, cents in compress(
-            zip(side.labels, side.ledger.cents, strict=True), side.counted_mask(shop)
-        ):
+        rows = zip(side.labels, side.ledger.cents, strict=True)
+        for day, cents in compress(rows, side.counted_mask(shop)):
             sums[day] += cents
         return {_day_number(day): sums[day] for day in sorted(sums)}
 
@@ -7736,15 +7813,8 @@ class _Calendars:
                 starts[before[place]] = place
                 start = starts.get(before[place + 1] - cents)
                 if start is not None:
-                    base = chains[
-                        bisect_right(chains, start, key=lambda one: one.our_days.stop) - 1
-                    ]
-                    run = range(start, place + 1)
-                    longer.append(
-                        _Settlement(
-                            their_day, run, (base.score[0] + 1, base.score[1] + len(run)), base
-                        )
-                    )
+                    base = self._best_ending_by(start, chains)
+                    longer.append(base.followed_by(their_day, range(start, place + 1)))
             for settlement in longer:
                 self._insert(settlement, chains)
 
@@ -7756,15 +7826,15 @@ class _Calendars:
         return pairs
 
     @staticmethod
-    def _insert(chain: _Settlement, chains: list[_Settlement]) -> None:
+    def _best_ending_by(place: int, chains: list[_Settlement]) -> _Settlement:
+        return chains[bisect_right(chains, place, key=attrgetter("our_days.stop")) - 1]
+
+    def _insert(self, chain: _Settlement, chains: list[_Settlement]) -> None:
         """Unless one that ends no later is as good. It displaces those that end no earlier."""
         stop = chain.our_days.stop
-        if (
-            chains[bisect_right(chains, stop, key=lambda one: one.our_days.stop) - 1].score
-            < chain.score
-        ):
-            start = bisect_left(chains, stop, key=lambda one: one.our_days.stop)
-            end = bisect_right(chains, chain.score, key=lambda one: one.score)
+        if self._best_ending_by(stop, chains).score < chain.score:
+            start = bisect_left(chains, stop, key=attrgetter("our_days.stop"))
+            end = bisect_right(chains, chain.score, key=attrgetter("score"))
             chains[start:end] = [chain]
 
     def match(self, lag: int) -> None:
@@ -7866,7 +7936,7 @@ class _Deposits:
     def _entries(self, side: _Side) -> dict[str, list[_Entry]]:
         """By shop, and in the order of their days."""
         entries = defaultdict(list)
-        for number, rows in _group_by(side.numbers.__getitem__, side.ledger.counted()).items():
+        for number, rows in _rows_by(side.numbers, side.ledger.counted()).items():
             shop = side.shops[rows[0]] if self.theirs.has_shops else ""
             entries[shop].append(_Entry(side.days[rows[0]], number, side.ledger.money(rows)))
         return {shop: sorted(own) for shop, own in entries.items()}
@@ -7904,11 +7974,10 @@ class _Deposits:
         # Amounts that are a cent or two off show how often a set fits by chance.
         step = 1 + len(searches) // 200
         decoys = product(searches[::step], (-2, -1, 1, 2))
-        by_chance = (
-            step
-            * sum(bool(self._only_set(one.cents + off, others)) for (one, others), off in decoys)
-            / 4
+        fitting = sum(
+            bool(self._only_set(one.cents + off, others)) for (one, others), off in decoys
         )
+        by_chance = step * fitting / 4
         if by_chance >= 1 and len(found) < 3 * by_chance:
             return
         wanted = Counter(entry for entries in found for entry in entries)
@@ -7932,6 +8001,137 @@ class _Deposits:
 # ---- The orders that differ ----------------------------------------------------------------------
 
 
+class _Part(NamedTuple):
+    """A cause, and the money that it would account for."""
+
+    cause: str
+    cents: int  # of the gap
+    detail: str | None = None
+    side: str = ""
+    rows: Sequence[int] = ()  # of that side, that it rests on
+
+    def rank(self) -> tuple[int, str, str]:
+        return abs(self.cents), self.cause, str(self.detail)
+
+    def shares_rows(self, other: _Part) -> bool:
+        return self.side == other.side and not set(self.rows).isdisjoint(other.rows)
+
+
+class _Gaps:
+    """The orders that differ, in one shop or in all, and the search for their causes."""
+
+    def __init__(self, ours: _Side, theirs: _Side, shop: str | None) -> None:
+        self.shop = shop
+        numbers, self.counted_orders = self._find_differing(ours, theirs)
+        our_halves, their_halves = self._halves(ours, numbers), self._halves(theirs, numbers)
+        self.orders = [_Order(*halves) for halves in zip(our_halves, their_halves, strict=True)]
+
+    def _find_differing(self, ours: _Side, theirs: _Side) -> tuple[set[int], int]:
+        """Their numbers, and how many orders either side counts."""
+        size = len(ours.labels) + len(theirs.labels)
+        first_shops: list[str | None] = [None] * size
+        gaps = [0] * size  # of each order in its first shop, which is nearly always its only one
+        gaps_elsewhere: Counter[tuple[int, str]] = Counter()
+        for side, signed in ((ours, ours.ledger.cents), (theirs, map(neg, theirs.ledger.cents))):
+            shops = side.shops if theirs.has_shops else repeat("")
+            rows = zip(side.numbers, shops, signed, strict=False)
+            for number, shop, cents in compress(rows, side.counted_mask(self.shop)):
+                if first_shops[number] is None:
+                    first_shops[number] = shop
+                    gaps[number] = cents
+                elif first_shops[number] == shop:
+                    gaps[number] += cents
+                else:
+                    gaps_elsewhere[number, shop] += cents
+        differing = set(compress(count(), gaps))
+        differing.update(number for (number, _), gap in gaps_elsewhere.items() if gap)
+        return differing, size - first_shops.count(None)
+
+    def _halves(self, side: _Side, numbers: set[int]) -> list[_Half]:
+        rows = _rows_by(side.numbers, _indexes_of(numbers, side.numbers))
+        return [_Half(side, rows.get(number, []), self.shop) for number in sorted(numbers)]
+
+    def explain(self, rules: list[_Rule]) -> None:
+        """Give each order its parts."""
+        for order in self.orders:
+            order.consider(part for rule in rules for part in rule(order))
+        for find_pattern in _PATTERNS:
+            while offers := find_pattern([order for order in self.orders if not order.parts]):
+                for order, part in offers:
+                    order.consider([part])
+        _Values(self.orders, self.shop).explain()
+        for order in self.orders:
+            order.settle()
+
+
+class _Order:
+    """What shares a key on both sides."""
+
+    def __init__(self, ours: _Half, theirs: _Half) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.halves = ours, theirs
+        self.gap = ours.cents - theirs.cents
+        self.asked_gap = ours.asked_cents - theirs.asked_cents
+        # How far rounding each row can move it. Over a day's many rows, most of that cancels.
+        rows = max(len(ours.counted), len(theirs.counted))
+        self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
+        self.parts: list[_Part] = []  # that explain the gap, the larger first
+        self.spare_parts: list[_Part] = []  # that do not explain it alone
+
+    def consider(self, parts: Iterable[_Part]) -> None:
+        """The first that equals the gap is its cause."""
+        for part in parts:
+            if part.cents == self.gap:
+                self.parts = [part]
+                return
+            if part.cents:
+                self.spare_parts.append(part)
+
+    def settle(self) -> None:
+        """With no cause yet, it takes two parts that add up to the gap, if no other two do."""
+        if self.parts:
+            return
+        pairs = self._find_pairs() if self.asked_gap == self.gap else []
+        self.parts = pairs[0] if len(pairs) == 1 else [_Part("amount", self.gap)]
+
+    def _find_pairs(self) -> list[list[_Part]]:
+        parts = {(part.cause, part.cents, part.detail): part for part in self.spare_parts}.values()
+        by_cents = _group_by(attrgetter("cents"), parts)
+        pairs = []
+        for one in parts:
+            for other in by_cents.get(self.gap - one.cents, []):
+                is_other_cause = (one.cause, one.detail) != (other.cause, other.detail)
+                if one.rank() > other.rank() and is_other_cause and not one.shares_rows(other):
+                    pairs.append([one, other])
+        return pairs
+
+    def describe(self) -> _OrderGap:
+        half = self.ours if self.ours.rows else self.theirs
+        gap = _OrderGap(
+            order_id=half.side.labels[half.rows[0]],
+            cause=self.parts[0].cause,
+            detail=self.parts[0].detail,
+            delta_cents=self.asked_gap,
+            ours=self.ours.describe(),
+            theirs=self.theirs.describe(),
+        )
+        if len(self.parts) > 1:
+            gap["parts"] = [
+                _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
+                for part in self.parts
+            ]
+        return gap
+
+
+_LEFT_OUT_FATES = (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED)
+_DEDUCTION = r"""(?x)
+    ^ (?! .* (?: refund | return | 返金 | 返品 | 取消 | 환불 | 반품 | 취소 ) )
+    .* (?: (?<! f ) fees? \b | commission | discount | coupon | withh[eo]ld
+         | 手数料 | 値引 | 割引 | クーポン | 源泉 | 수수료 | 할인 | 쿠폰 )
+"""
+
+
 class _Half:
     """What one side has of an order.
 
@@ -7952,15 +8152,14 @@ class _Half:
             self.asked_cents = ledger.money(self.asked)
 
     def describe(self) -> list[_Row]:
-        rejected = self.with_fates(_REJECTED)
-        rows = (
-            [row for row in self.rows if self.ledger.fates[row] != _REJECTED]
-            if rejected
-            else self.rows
-        )
-        described = [self.ledger.row(row) for row in rows + rejected]
-        for row in [] if self.side.has_shops else described:
-            row["shop"] = None
+        """The rejected rows come last."""
+        rows = self.rows
+        if self.uncounted:
+            rows = sorted(rows, key=lambda row: self.ledger.fates[row] == _REJECTED)
+        described = [self.ledger.row(row) for row in rows]
+        if not self.side.has_shops:
+            for row in described:
+                row["shop"] = None
         return described
 
     def with_fates(self, *fates: int) -> list[int]:
@@ -7978,204 +8177,111 @@ class _Half:
         key = ledger.key_at(row) if side.plan.keys else ""
         return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], key
 
-    def copies(self) -> list[int]:
-        """The counted rows that equal an earlier one."""
-        by_cents = Counter(map(self.ledger.cents.__getitem__, self.counted))
-        rows = [row for row in self.counted if by_cents[self.ledger.cents[row]] > 1]
-        return [row for alike in _group_by(self.content, rows).values() for row in alike[1:]]
-
-    def split_by_each_column(self) -> Iterator[tuple[str, str, list[int]]]:
-        """Each column and value with its counted rows, where these are only some of them."""
-        for name, labels in self.side.labels_by_column.items() if len(self.counted) > 1 else ():
-            groups = _group_by(labels.__getitem__, self.counted)
-            if 1 < len(groups) <= _MAX_LABELS:
-                for value, rows in groups.items():
-                    yield name, value, rows
-
     def part(self, cause: str, cents: int, rows: list[int], detail: str | None = None) -> _Part:
         """`cents` is how much more this side counts for that reason."""
         name = self.side.name
         return _Part(cause, cents if name == _OURS else -cents, detail, name, rows)
 
+    def copies(self) -> list[int]:
+        """The counted rows that equal an earlier one."""
+        cents = self.ledger.cents
+        times = Counter(cents[row] for row in self.counted)
+        rows = [row for row in self.counted if times[cents[row]] > 1]
+        return [row for alike in _group_by(self.content, rows).values() for row in alike[1:]]
 
-class _Order:
-    def __init__(self, ours: _Half, theirs: _Half) -> None:
-        self.ours = ours
-        self.theirs = theirs
-        self.halves = ours, theirs
-        self.gap = ours.cents - theirs.cents
-        self.asked_gap = ours.asked_cents - theirs.asked_cents
-        # How far rounding each row can move it. Over a day's many rows, most of that cancels.
-        rows = max(len(ours.counted), len(theirs.counted))
-        self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
-        self.parts: list[_Part] = []  # that explain the gap, the larger first
-        self.spare_parts: list[_Part] = []  # that do not explain it alone
+    def split_by_each_column(self) -> Iterator[tuple[str, str, list[int]]]:
+        """Each column and value with its counted rows, where these are only some of them."""
+        if len(self.counted) < 2:
+            return
+        for name, labels in self.side.labels_by_column.items():
+            groups = _rows_by(labels, self.counted)
+            if 1 < len(groups) <= _MAX_LABELS:
+                for value, rows in groups.items():
+                    yield name, value, rows
 
-    def consider(self, parts: Iterable[_Part]) -> None:
-        for part in parts:
-            if part.cents == self.gap:
-                self.parts = [part]
-                return
-            if part.cents:
-                self.spare_parts.append(part)
+    def are_called_deductions(self, rows: list[int]) -> bool:
+        """In cells that not all rows of the order share, as they do a customer's name."""
+        columns = self.side.labels_by_column.values()
+        telling = [labels for labels in columns if len({labels[row] for row in self.counted}) > 1]
+        texts = (" ".join(labels[row][:200] for labels in telling) for row in rows)
+        return all(re.match(_DEDUCTION, _fold(text).replace("_", " ")) for text in texts)
+
+    def left_out(self, other: _Half) -> Iterator[_Part]:
+        """What this side has, but does not count."""
+        if not self.uncounted:
+            return
+        ledger = self.ledger
+        for fate in _LEFT_OUT_FATES:
+            rows = self.with_fates(fate)
+            yield self.part(_FATES[fate], -ledger.money(rows), rows, self._also_excluded(rows))
+        if other.rows:
+            for change in self._changes_by_older_versions():
+                yield self.part("superseded", -change, self.rows)
+        if not self.counted and self.with_fates(*_LEFT_OUT_FATES):
+            yield self._wholly_left_out(other)
+
+    def _wholly_left_out(self, other: _Half) -> _Part:
+        """Then that is the cause, whatever the amounts are."""
+        ledger = self.ledger
+        rows = self.with_fates(*_LEFT_OUT_FATES)
+        main = max(rows, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row])))
+        own_amounts = {ledger.money(rows), ledger.money(self.rows)}
+        other_rows = other.with_fates(_COUNTED, *_LEFT_OUT_FATES)
+        detail = self._also_excluded([main])
+        if ledger.is_unpriced(main):
+            detail = "the amount cannot be read"
+        elif own_amounts.isdisjoint([other.cents, other.ledger.money(other_rows)]):
+            detail = "the amount differs too"
+        return self.part(_FATES[ledger.fates[main]], -other.cents, rows, detail)
+
+    def _also_excluded(self, rows: list[int]) -> str | None:
+        ledger = self.ledger
+        if all(ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_excluded(row) for row in rows):
+            return "also excluded"
+        return None
+
+    def _changes_by_older_versions(self) -> Iterator[int]:
+        """What this side's money would change by, if superseded rows counted as well or instead."""
+        ledger = self.ledger
+        superseded = self.with_fates(_SUPERSEDED)
+        if not superseded:
+            return
+        copies = self._mere_copies(superseded)
+        versions = [row for row in superseded if row not in copies]
+        yield ledger.money(versions)  # all of them as well
+        if ledger.plan.params["duplicates"] != "last-drop":
+            for row in versions:  # one row instead of its winner
+                yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
+        for in_one_drop in _rows_by(ledger.files, superseded).values():
+            if not copies.issuperset(in_one_drop) or ledger.plan.allows_line_items:
+                yield ledger.money(in_one_drop) - self.cents  # one drop's rows instead of all
+
+    def _mere_copies(self, superseded: list[int]) -> set[int]:
+        """Those that the winner's drop has again, unchanged."""
+        ledger = self.ledger
+        amounts = {ledger.cents[row] for row in superseded}
+        alike = [row for row in self.rows if ledger.cents[row] in amounts]
+        in_drops = {(ledger.files[row], self.content(row)) for row in alike}
+        copies = set()
+        for row in superseded:
+            winners_file = ledger.files[ledger.winner_of[row]]
+            if winners_file != ledger.files[row] and (winners_file, self.content(row)) in in_drops:
+                copies.add(row)
+        return copies
 
 
-def _find_differing_orders(
-    ours: _Side, theirs: _Side, shop: str | None
-) -> tuple[list[_Order], int]:
-    """Also returns how many orders either side counts."""
-    size = len(ours.labels) + len(theirs.labels)
-    first_shops: list[str | None] = [None] * size
-    gaps = [0] * size  # of each order in its first shop, which is nearly always its only one
-    gaps_elsewhere: Counter[tuple[int, str]] = Counter()
-    for side, signed in ((ours, ours.ledger.cents), (theirs, map(neg, theirs.ledger.cents))):
-        rows = zip(
-            side.numbers, side.shops if theirs.has_shops else repeat(""), signed, strict=False
-        )
-        for number, row_shop, cents in compress(rows, side.counted_mask(shop)):
-            if first_shops[number] is None:
-                first_shops[number] = row_shop
-                gaps[number] = cents
-            elif first_shops[number] == row_shop:
-                gaps[number] += cents
-            else:
-                gaps_elsewhere[number, row_shop] += cents
-    differing = set(compress(count(), gaps))
-    differing.update(number for (number, _), gap in gaps_elsewhere.items() if gap)
-
-    def halves(side: _Side) -> list[_Half]:
-        rows = _group_by(side.numbers.__getitem__, _indexes_of(differing, side.numbers))
-        return [_Half(side, rows.get(number, []), shop) for number in sorted(differing)]
-
-    return list(map(_Order, halves(ours), halves(theirs))), size - first_shops.count(None)
-
-
-# ---- Causes --------------------------------------------------------------------------------------
+# ---- Causes that one order proves ----------------------------------------------------------------
 #
-# A rule offers parts: a cause, and the money that it would account for. A part that equals the gap
-# is the order's cause. Failing that, so are two parts that add up to it, if no other two do.
+# A rule offers parts. A part that equals the gap is the order's cause. Failing that, so are two
+# parts that add up to it, if no other two do.
 
 _SCALES = (10, 100, 1000)
-_MIN_AMOUNTS_FOR_RATE = 5
-_MIN_CENTS_FOR_RATE = 2000  # below this, any gap fits some rate
-_LEFT_OUT_FATES = (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED)
-
-
-class _Part(NamedTuple):
-    cause: str
-    cents: int  # of the gap
-    detail: str | None = None
-    side: str = ""
-    rows: Sequence[int] = ()  # of that side, that it rests on
-
-    def rank(self) -> tuple[int, str, str]:
-        return abs(self.cents), self.cause, str(self.detail)
-
-
 _Rule = Callable[[_Order], Iterator[_Part]]
 
 
-def _explain_orders(orders: list[_Order], rules: list[_Rule], shop: str | None) -> None:
-    """Give each order its parts."""
-    for order in orders:
-        order.consider(part for rule in rules for part in rule(order))
-    for find_pattern in (_by_column, _by_rate):
-        while pattern := find_pattern([order for order in orders if not order.parts]):
-            for order, part in pattern:
-                order.consider([part])
-    _Values(orders, shop).explain()
-    for order in orders:
-        order.parts = order.parts or _find_only_pair(order) or [_Part("amount", order.gap)]
-
-
-def _find_only_pair(order: _Order) -> list[_Part]:
-    """The two parts that add up to the gap, if no other two do and it is all in the asked shop."""
-    distinct = {(part.cause, part.cents, part.detail): part for part in order.spare_parts}.values()
-    by_cents = _group_by(attrgetter("cents"), distinct)
-    pairs = [
-        [one, other]
-        for one in distinct
-        for other in by_cents.get(order.gap - one.cents, [])
-        if one.rank() > other.rank()
-        if (one.cause, one.detail) != (other.cause, other.detail)
-        if one.side != other.side or set(one.rows).isdisjoint(other.rows)
-    ]
-    return pairs[0] if len(pairs) == 1 and order.asked_gap == order.gap else []
-
-
 def _other_shop(order: _Order) -> Iterator[_Part]:
+    """An order with no gap differs only in where its money is."""
     yield _Part("other_shop", 0)
-
-
-def _left_out(order: _Order) -> Iterator[_Part]:
-    """Rows that one side has, but does not count."""
-    yield from _left_out_by(order.ours, order.theirs)
-    params = order.theirs.side.plan.params
-    if not order.ours.rows and (params["where"] or params["only"]):
-        return  # the other account of a journal's entry cancels it, and yet explains nothing
-    for part in _left_out_by(order.theirs, order.ours):
-        yield part._replace(cause="their_left_out", detail=part.cause)
-
-
-def _left_out_by(half: _Half, other: _Half) -> Iterator[_Part]:
-    ledger = half.ledger
-    if half.counted == half.rows:
-        return
-    for fate in _LEFT_OUT_FATES:
-        rows = half.with_fates(fate)
-        yield half.part(_FATES[fate], -ledger.money(rows), rows, _also_excluded(ledger, rows))
-    if other.rows:
-        for change in _changes_by_older_versions(half):
-            yield half.part("superseded", -change, half.rows)
-    current = half.with_fates(*_LEFT_OUT_FATES)
-    if current and not half.counted:  # then that is the cause, whatever the amounts are
-        main = max(
-            current, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row]))
-        )
-        amounts = {other.cents, other.ledger.money(other.with_fates(_COUNTED, *_LEFT_OUT_FATES))}
-        detail = _also_excluded(ledger, [main])
-        if ledger.is_unpriced(main):
-            detail = "the amount cannot be read"
-        elif amounts.isdisjoint(map(ledger.money, [current, half.rows])):
-            detail = "the amount differs too"
-        yield half.part(_FATES[ledger.fates[main]], -other.cents, current, detail)
-
-
-def _also_excluded(ledger: _Ledger, rows: list[int]) -> str | None:
-    are_both = all(ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_excluded(row) for row in rows)
-    return "also excluded" if are_both else None
-
-
-def _changes_by_older_versions(half: _Half) -> Iterator[int]:
-    """What this side's money would change by, if superseded rows counted as well or instead."""
-    ledger = half.ledger
-    superseded = half.with_fates(_SUPERSEDED)
-    if not superseded:
-        return
-    amounts = {ledger.cents[row] for row in superseded}
-    in_drops = {
-        (ledger.files[row], half.content(row)) for row in half.rows if ledger.cents[row] in amounts
-    }
-
-    def is_mere_copy(row: int) -> bool:
-        winners_file = ledger.files[ledger.winner_of[row]]
-        return winners_file != ledger.files[row] and (winners_file, half.content(row)) in in_drops
-
-    versions = list(filterfalse(is_mere_copy, superseded))
-    yield ledger.money(versions)  # all of them as well
-    if ledger.plan.params["duplicates"] != "last-drop":
-        for row in versions:  # one row instead of its winner
-            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
-    for in_one_drop in _group_by(ledger.files.__getitem__, superseded).values():
-        if not all(map(is_mere_copy, in_one_drop)) or ledger.plan.allows_line_items:
-            yield ledger.money(in_one_drop) - half.cents  # one drop's rows instead of all
-
-
-def _on_one_side(order: _Order) -> Iterator[_Part]:
-    if not order.theirs.rows:
-        yield _Part("only_ours", order.gap)
-    if not order.ours.rows:
-        yield _Part("only_theirs", order.gap)
 
 
 def _without_id(order: _Order) -> Iterator[_Part]:
@@ -8185,9 +8291,25 @@ def _without_id(order: _Order) -> Iterator[_Part]:
             yield _Part("amount", order.gap, "it has no id")
 
 
+def _left_out(order: _Order) -> Iterator[_Part]:
+    yield from order.ours.left_out(order.theirs)
+    params = order.theirs.side.plan.params
+    if not order.ours.rows and (params["where"] or params["only"]):
+        return  # the other account of a journal's entry cancels it, and yet explains nothing
+    for part in order.theirs.left_out(order.ours):
+        yield _Part("their_left_out", part.cents, part.cause, part.side, part.rows)
+
+
 def _in_transit(order: _Order) -> Iterator[_Part]:
     if any(half.is_in_transit() for half in order.halves):
         yield _Part("in_transit", order.gap)
+
+
+def _on_one_side(order: _Order) -> Iterator[_Part]:
+    if not order.theirs.rows:
+        yield _Part("only_ours", order.gap)
+    if not order.ours.rows:
+        yield _Part("only_theirs", order.gap)
 
 
 def _repeated(order: _Order) -> Iterator[_Part]:
@@ -8200,23 +8322,8 @@ def _repeated(order: _Order) -> Iterator[_Part]:
 def _refund(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
         refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
-        if refunds and not _are_called_deductions(half, refunds):
+        if refunds and not half.are_called_deductions(refunds):
             yield half.part("refund", half.ledger.money(refunds), refunds)
-
-
-_DEDUCTION = r"""(?x)
-    ^ (?! .* (?: refund | return | 返金 | 返品 | 取消 | 환불 | 반품 | 취소 ) )
-    .* (?: (?<! f ) fees? \b | commission | discount | coupon | withh[eo]ld
-         | 手数料 | 値引 | 割引 | クーポン | 源泉 | 수수료 | 할인 | 쿠폰 )
-"""
-
-
-def _are_called_deductions(half: _Half, rows: list[int]) -> bool:
-    """In cells that not all rows of the order share, as they do a customer's name."""
-    columns = half.side.labels_by_column.values()
-    telling = [labels for labels in columns if len({labels[row] for row in half.counted}) > 1]
-    texts = (" ".join(labels[row][:200] for labels in telling) for row in rows)
-    return all(re.match(_DEDUCTION, _fold(text).replace("_", " ")) for text in texts)
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
@@ -8241,41 +8348,87 @@ _ORDER_RULES: list[_Rule] = [
     _misread,
 ]
 
-# The others could fit one order by chance. So each gives only the offers of the cause that
-# fits the most of these orders, if that is enough of them.
+
+# ---- Causes that could fit one order by chance ---------------------------------------------------
+#
+# Each gives only the offers of the cause that fits the most orders, if that is enough of them.
+
+_MIN_AMOUNTS_FOR_RATE = 5
+_MIN_CENTS_FOR_RATE = 2000  # below this, any gap fits some rate
+_MAX_COLUMNS_IN_SET = 20
+_ORDERS_TRIED = 30
 _Offers = list[tuple[_Order, _Part]]
 
 
-def _best_pattern(by_detail: Mapping[str, _Offers], fewest: float) -> _Offers:
+def _best_pattern(by_detail: Mapping[str, _Offers], orders: list[_Order]) -> _Offers:
     def fitting(offers: _Offers) -> int:
         return len({order for order, part in offers if part.cents == order.gap})
 
     best = max(by_detail.values(), key=fitting, default=[])
-    return best if fitting(best) >= max(fewest, _MIN_ORDERS_FOR_PATTERN) else []
+    return best if fitting(best) >= max(len(orders) / 10, _MIN_ORDERS_FOR_PATTERN) else []
 
 
 def _by_column(orders: list[_Order]) -> _Offers:
+    """The gap is what an unused column holds, or several together."""
     offers: dict[str, _Offers] = defaultdict(list)
     for halves in zip(*(order.halves for order in orders), strict=True):
         side = halves[0].side
         rows = [row for half in halves for row in half.counted]
-        columns = {}
+        columns = {}  # each with its money in each order
         for name in side.unused_money_columns:
             values = iter(side.ledger.money_at(name, rows).values)
             columns[name] = [sum(islice(values, len(half.counted))) for half in halves]
-        several = _ColumnSets(columns, [order.gap for order in orders]).find()
-        for names in [[name] for name in columns] + ([several] if several else []):
+        sets = [[name] for name in columns]
+        if several := _ColumnSets(columns, [order.gap for order in orders]).find():
+            sets.append(several)
+        for names in sets:
             detail = " + ".join(names)
-            sums = map(sum, zip(*(columns[name] for name in names), strict=True))
-            for order, cents in zip(orders, sums, strict=True):
-                offers[detail] += [
-                    (order, _Part("column", part, detail)) for part in (cents, -cents)
-                ]
-    return _best_pattern(offers, len(orders) / 10)
+            for place, order in enumerate(orders):
+                cents = sum(columns[name][place] for name in names)
+                offers[detail].append((order, _Part("column", cents, detail)))
+                offers[detail].append((order, _Part("column", -cents, detail)))
+    return _best_pattern(offers, orders)
 
 
-_MAX_COLUMNS_IN_SET = 20
-_ORDERS_TRIED = 30
+def _by_rate(orders: list[_Order]) -> _Offers:
+    """One side is the other times a rate, as with a tax."""
+    ways = {
+        "ours = theirs": [(order, order.ours.cents, order.theirs.cents) for order in orders],
+        "theirs = ours": [(order, order.theirs.cents, order.ours.cents) for order in orders],
+    }
+    rates = []
+    for formula, amounts in ways.items():
+        nearest = Counter(
+            (2000 * cents + base) // (2 * base)
+            for _, cents, base in amounts
+            if abs(base) >= _MIN_CENTS_FOR_RATE
+        )
+        rates += [(per_mille, formula) for per_mille, _ in nearest.most_common(3) if per_mille > 0]
+    offers = {}
+    # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
+    for per_mille, formula in sorted(rates, key=lambda rate: (rate[0] % 10 != 0, rate[0] < 1000)):
+        bases = {
+            order: base
+            for order, cents, base in ways[formula]
+            if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway
+        }
+        if _prove_a_rate(bases):
+            detail = f"{formula} × {_money(per_mille, 3)}"
+            offers[detail] = [(order, _Part("rate", order.gap, detail)) for order in bases]
+    return _best_pattern(offers, orders)
+
+
+def _prove_a_rate(bases: dict[_Order, int]) -> bool:
+    """Gaps of a few cents fit some small rate by chance, and so does one flat fee."""
+    gaps = {
+        base: abs(order.gap)
+        for order, base in bases.items()
+        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap) >= 10 * order.leeway
+    }
+    return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
+
+
+_PATTERNS = (_by_column, _by_rate)
 
 
 class _ColumnSets:
@@ -8346,43 +8499,6 @@ class _ColumnSets:
         return list(islice(sets, 300))
 
 
-def _by_rate(orders: list[_Order]) -> _Offers:
-    ways = {
-        "ours = theirs": [(order, order.ours.cents, order.theirs.cents) for order in orders],
-        "theirs = ours": [(order, order.theirs.cents, order.ours.cents) for order in orders],
-    }
-    rates = []
-    for formula, amounts in ways.items():
-        nearest = Counter(
-            (2000 * cents + base) // (2 * base)
-            for _, cents, base in amounts
-            if abs(base) >= _MIN_CENTS_FOR_RATE
-        )
-        rates += [(per_mille, formula) for per_mille, _ in nearest.most_common(3) if per_mille > 0]
-    offers = {}
-    # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
-    for per_mille, formula in sorted(rates, key=lambda rate: (rate[0] % 10 != 0, rate[0] < 1000)):
-        bases = {
-            order: base
-            for order, cents, base in ways[formula]
-            if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway
-        }
-        if _prove_a_rate(bases):
-            detail = f"{formula} × {_money(per_mille, 3)}"
-            offers[detail] = [(order, _Part("rate", order.gap, detail)) for order in bases]
-    return _best_pattern(offers, len(orders) / 10)
-
-
-def _prove_a_rate(bases: dict[_Order, int]) -> bool:
-    """Gaps of a few cents fit some small rate by chance, and so does one flat fee."""
-    gaps = {
-        base: abs(order.gap)
-        for order, base in bases.items()
-        if abs(base) >= _MIN_CENTS_FOR_RATE and abs(order.gap) >= 10 * order.leeway
-    }
-    return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
-
-
 class _Values:
     """Seeks a value, such as kind=postage, whose rows on one side are the gap of several orders.
 
@@ -8407,7 +8523,7 @@ class _Values:
 
         # Of two that fit as many, one that says "no sale" comes first.
         worth = {key: (self._fitting(key), self._says_no_sale(key)) for key in self.offers}
-        for key in sorted(self.offers, key=worth.__getitem__, reverse=True):
+        for key in sorted(self.offers, key=lambda key: worth[key], reverse=True):
             side, column, value = key
             fewest = 1 if self._says_no_sale(key) else _MIN_ORDERS_FOR_PATTERN
             if self._fitting(key) >= fewest and value not in self.in_agreeing_orders(side, column):
@@ -8441,7 +8557,6 @@ class _Values:
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
 
 _MAX_LEADS = 5
-_MAX_LABELS = 50  # a column with more values holds no labels, so one of them alone says nothing
 
 
 class _Grouping(NamedTuple):
@@ -8471,113 +8586,120 @@ class _Grouping(NamedTuple):
         )
 
 
-def _groupings(side: _Side) -> Iterator[_Grouping]:
-    ledger = side.ledger
-    yield _Grouping("drop", None, ledger.files)
-    if side.has_shops:
-        yield _Grouping("value", side.plan.roles["shop"], side.shops)
-    if side.days:
-        yield _Grouping("day", None, _day_texts(side.days))
-    date_columns = [ledger.date_column(rows, may_guess=True) for rows in ledger.parts]
-    for name in ledger.columns:
-        if name not in date_columns:
-            yield _Grouping("value", name, ledger.labels(name))
+class _LoneOrders:
+    """The orders that only one side has. They may have a drop, a day or a value in common."""
 
+    def __init__(self, side: _Side, gaps: _Gaps) -> None:
+        self.side = side
+        self.shop = gaps.shop
+        self.cause = f"only_{side.name}"
+        self.orders = [order for order in gaps.orders if order.parts[0].cause == self.cause]
+        halves = [half for order in self.orders for half in order.halves]
+        self.rows = sorted(row for half in halves for row in half.asked)
 
-def _leads_for_lone_orders(side: _Side, orders: list[_Order], shop: str | None) -> list[_Lead]:
-    """The groups nine in ten of whose orders only this side has."""
-    cause = f"only_{side.name}"
-    lone = [order for order in orders if order.parts[0].cause == cause]
-    if len(lone) < _MIN_ORDERS_FOR_PATTERN:
-        return []
-    lone_rows = sorted(row for order in lone for row in order.ours.asked + order.theirs.asked)
-    is_other = side.counted_mask(shop)
-    for row in lone_rows:
-        is_other[row] = False
-    leads = []
-    for grouping in _groupings(side):
-        groups = _group_by(grouping.values.__getitem__, lone_rows)
-        sizes = {
-            value: len(set(_look_up_all(rows, side.numbers))) for value, rows in groups.items()
-        }
-        likely = {value for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN}
+    def find_leads(self) -> list[_Lead]:
+        if len(self.orders) < _MIN_ORDERS_FOR_PATTERN:
+            return []
+        is_other = self.side.counted_mask(self.shop)
+        for row in self.rows:
+            is_other[row] = False
+        leads: list[_Lead] = []
+        for grouping in self.side.groupings():
+            leads += self._leads_in(grouping, is_other)
+        return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
+
+    def _leads_in(self, grouping: _Grouping, is_other: bytearray) -> Iterator[_Lead]:
+        """The groups of whose orders nine in ten are lone."""
+        numbers, values = self.side.numbers, grouping.values
+        groups = _rows_by(values, self.rows)
+        lone = {value: len({numbers[row] for row in rows}) for value, rows in groups.items()}
+        likely = {value for value in lone if lone[value] >= _MIN_ORDERS_FOR_PATTERN}
         for step in (97, 1):  # one row in a hundred rules out most groups
-            sample = compress(range(0, len(is_other), step), is_other[::step]) if likely else ()
-            other_orders = {
-                (grouping.values[row], side.numbers[row])
-                for row in sample
-                if grouping.values[row] in likely
-            }
-            others = Counter(value for value, _ in other_orders)
-            likely = {value for value in likely if 9 * others[value] <= sizes[value]}
-        for value in filter(likely.__contains__, groups):
-            lead = grouping.lead(value, shop, len(groups[value]), side.ledger.money(groups[value]))
-            lead["cause"] = cause
-            leads.append(lead | {"orders": sizes[value], "of_orders": sizes[value] + others[value]})
-    return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
+            if not likely:
+                return
+            sample = compress(range(0, len(is_other), step), is_other[::step])
+            orders = {(values[row], numbers[row]) for row in sample if values[row] in likely}
+            others = Counter(value for value, _ in orders)
+            likely = {value for value in likely if 9 * others[value] <= lone[value]}
+
+        for value, rows in groups.items():
+            if value in likely:
+                lead = grouping.lead(value, self.shop, len(rows), self.side.ledger.money(rows))
+                lead["cause"] = self.cause
+                yield lead | {"orders": lone[value], "of_orders": lone[value] + others[value]}
 
 
-def _leads_from_totals(ours: _Side, report: _Reconciliation) -> list[_Lead]:
-    """For the whole, and then for each shop that differs."""
-    totals: list[_Json] = [report, *report["shops"]]
-    gaps = {total["shop"]: total["delta_cents"] for total in totals if total["delta_cents"]}
-    if not gaps:
+class _TotalLeads:
+    """Where only totals are known, seeks the groups of our rows that have just the gap's money."""
+
+    def __init__(self, ours: _Side, report: _Reconciliation) -> None:
+        self.ours = ours
+        self.ledger = ours.ledger
+        totals: list[_Json] = [report, *report["shops"]]
+        self.gaps: dict[str | None, int] = {  # of the whole, and then of each shop that differs
+            total["shop"]: total["delta_cents"] for total in totals if total["delta_cents"]
+        }
+
+    def find(self) -> list[_Lead]:
+        if not self.gaps:
+            return []
+        ledger = self.ledger
+        fates = _Grouping("fate", None, [_FATES[fate] for fate in ledger.fates])
+        orders = _Grouping("order", None, self.ours.ids)
+        leads: list[_Lead] = []
+        for grouping in chain([fates], self.ours.groupings(), [orders]):
+            leads += self._groups_that_equal(grouping, ledger.cents)
+        rows = range(len(ledger.fates))
+        for name in self.ours.unused_money_columns:
+            whole = _Grouping("column", name, [None] * len(rows))
+            leads += self._groups_that_equal(whole, ledger.money_at(name, rows).values)
+        for shop in self.gaps:
+            leads += self._ratio(shop)
+        by_shop = _group_by(itemgetter("shop"), leads)
+        return [lead for shop in self.gaps for lead in by_shop.get(shop, [])]
+
+    def _groups_that_equal(self, grouping: _Grouping, cents: Sequence[int]) -> Iterator[_Lead]:
+        """A group is the rows of one fate with one value, in one shop or in all."""
+        ledger = self.ledger
+        groups: dict[str | None, dict[Any, list[int]]] = {}
+        for scope in self.gaps:
+            groups[scope] = defaultdict(list)
+        rows = zip(ledger.shops, grouping.values, ledger.fates, cents, strict=True)
+        for shop, value, fate, amount in rows:
+            for scope in (None, shop):
+                if scope in groups:
+                    groups[scope][value, fate].append(amount)
+
+        holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
+        for scope, gap in self.gaps.items():
+            leads = [
+                grouping.lead(value, scope, len(amounts), sum(amounts)) | {"fate": _FATES[fate]}
+                for (value, fate), amounts in groups[scope].items()
+                if abs(sum(amounts)) == abs(gap)
+                if grouping.is_telling(value, fate) and (holds_labels or len(amounts) > 1)
+            ]
+            yield from leads[:_MAX_LEADS]
+
+    def _ratio(self, shop: str | None) -> list[_Lead]:
+        """A scale, or else a whole percent, that leads from one total to the other."""
+        gap = self.gaps[shop]
+        ours = _money_of(shop, self.ledger.amounts())
+        theirs = ours - gap
+        if ours * theirs <= 0:
+            return []
+        rows = self.ours.counted_mask(shop).count(1)
+        ways = [("ours = theirs", ours, theirs), ("theirs = ours", theirs, ours)]
+        for formula, cents, base in sorted(ways, key=lambda way: -abs(way[1])):
+            if cents in [base * factor for factor in _SCALES]:
+                scaled = f"{formula} × {cents // base:,}"
+                return [_Grouping("scale", None, []).lead(scaled, shop, None, gap)]
+            percent = (200 * cents + base) // (2 * base)
+            # Rounding each row moves a total, but the leeway must stay far below one percent.
+            leeway = min(rows, max(int(rows**0.5), abs(base) // 400_000), abs(base) // 80_000)
+            if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
+                rated = f"{formula} × {_money(percent, 2)}"
+                return [_Grouping("rate", None, []).lead(rated, shop, None, gap)]
         return []
-    ledger = ours.ledger
-    fates = _Grouping("fate", None, _look_up_all(ledger.fates, _FATES))
-    leads: list[_Lead] = []
-    for grouping in chain([fates], _groupings(ours), [_Grouping("order", None, ledger.ids())]):
-        leads += _groups_that_equal(gaps, ledger, grouping, ledger.cents)
-    for name in ours.unused_money_columns:
-        whole = _Grouping("column", name, [None] * len(ledger.fates))
-        leads += _groups_that_equal(
-            gaps, ledger, whole, ledger.money_at(name, range(len(ledger.fates))).values
-        )
-    for shop, gap in gaps.items():
-        cents = _money_of(shop, ledger.amounts())
-        for by, formula in _ratios_between(cents, cents - gap, ours.counted_mask(shop).count(1)):
-            leads.append(_Grouping(by, None, []).lead(formula, shop, None, gap))
-    by_shop = _group_by(itemgetter("shop"), leads)
-    return [lead for shop in gaps for lead in by_shop.get(shop, [])]
-
-
-def _groups_that_equal(
-    gaps: dict[str | None, int], ledger: _Ledger, grouping: _Grouping, cents: Sequence[int]
-) -> Iterator[_Lead]:
-    """A group is the rows of one fate with one value, in one shop or in all."""
-    by_scope: dict[str | None, dict[Any, list[int]]] = {shop: defaultdict(list) for shop in gaps}
-    for shop, value, fate, amount in zip(
-        ledger.shops, grouping.values, ledger.fates, cents, strict=True
-    ):
-        for scope in (None, shop):
-            if scope in gaps:
-                by_scope[scope][value, fate].append(amount)
-    holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
-    for scope, groups in by_scope.items():
-        leads = [
-            grouping.lead(value, scope, len(amounts), sum(amounts)) | {"fate": _FATES[fate]}
-            for (value, fate), amounts in groups.items()
-            if abs(sum(amounts)) == abs(gaps[scope])
-            if grouping.is_telling(value, fate) and (holds_labels or len(amounts) > 1)
-        ]
-        yield from leads[:_MAX_LEADS]
-
-
-def _ratios_between(our_cents: int, their_cents: int, rows: int) -> Iterator[tuple[str, str]]:
-    """A scale, or else a whole percent, that leads from one total to the other."""
-    if our_cents * their_cents <= 0:
-        return
-    ways = [("ours = theirs", our_cents, their_cents), ("theirs = ours", their_cents, our_cents)]
-    for formula, cents, base in sorted(ways, key=lambda way: -abs(way[1])):
-        if cents in [base * factor for factor in _SCALES]:
-            yield "scale", f"{formula} × {cents // base:,}"
-            return
-        percent = (200 * cents + base) // (2 * base)
-        # Rounding each row moves a total, but the leeway must stay far below one percent.
-        leeway = min(rows, max(int(rows**0.5), abs(base) // 400_000), abs(base) // 80_000)
-        if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
-            yield "rate", f"{formula} × {_money(percent, 2)}"
-            return
 
 
 # ==== 14. Questions ===============================================================================
@@ -10116,7 +10238,7 @@ class _Trace:
             inputs=[],
             rows=[],
         )
-        by_file = _group_by(self.ledger.files.__getitem__, self.rows)
+        by_file = _rows_by(self.ledger.files, self.rows)
         for drop in self.result.drops:
             report["inputs"].append(self._share(drop, by_file.get(drop.name, [])))
             report["rows"] += self._describe(drop, by_file.get(drop.name, []))
@@ -15057,6 +15179,14 @@ def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_
     return dict(groups)
 
 
+def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
+    """These rows, by their values in a column."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[column[row]].append(row)
+    return dict(groups)
+
+
 # ==== 28. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
@@ -15481,13 +15611,12 @@ def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> s
 
 def _cause_steps(orders: list[_OrderGap], noun: str, words: _Wording) -> Iterator[_Step]:
     """Pluses and minuses stay apart, since together they could hide each other."""
-    for (cause, detail), parts in _booked_parts(orders).items():
+    for (cause, detail), amounts in _booked_parts(orders).items():
         if cause not in ("column", "value"):  # whose detail is the user's text
             detail = words.term(detail or "", is_ours=False)
         elif cause == "column" and " + " in str(detail) and words.is_page:
             cause = "columns"
         remark = f" ({detail})" if detail else ""
-        amounts = map(itemgetter("amount_cents"), parts)
         for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
             yield _Step(cause, -sum(same_sign), _plural(len(same_sign), noun) + remark)
 
