@@ -445,6 +445,26 @@ def test_nested_uuids(lake):
     ]
 
 
+@pytest.mark.parametrize(
+    ("kind", "empty"),
+    [(list_of(record({"n": "int"}, 100)), []), (map_of("string", record({"n": "int"}, 100)), {})],
+    ids=["list", "map"],
+)
+def test_a_null_that_is_stored_as_empty_is_a_warning(lake, kind, empty):
+    lake.create(cart=record({"items": kind}, 200))
+    outcome = lake.load(jsonl("a.jsonl", {"cart": {"items": empty}}, {"order_id": "2"}))
+    assert (outcome.code, outcome.err) == (0, "")
+    drop = jsonl("b.jsonl", {"order_id": "3", "cart": {"items": None}})
+    assert (lake.load(drop, "--strict").code, lake.ids()) == (1, ["1", "2"])
+    outcome = lake.load(drop)
+    assert outcome.code == 0
+    assert outcome.err.startswith("warning: cart.items: PyIceberg stores a null")
+    assert [row["cart"] for row in lake.rows()] == [{"items": []}, None, {"items": []}]
+    drop = jsonl("c.jsonl", {"order_id": "4", "cart": {"items": None}})
+    outcome = lake.load(drop, "--strict", "--allow", "null_as_empty")
+    assert (outcome.code, outcome.err) == (0, "")
+
+
 def test_defaults_fill_what_is_missing_but_not_a_null(lake):
     with lake.create().update_schema() as update:
         update.add_column("region", StringType(), default_value="KR")
@@ -487,6 +507,7 @@ def test_an_unread_file_stops_a_load_even_if_no_drop_is_new(lake, name):
     write("drops/README.md", "Orders land here.")
     assert lake.load().code == 0
     write(f"drops/{name}", "?")
+    name = Path(name).parts[0]  # a folder is named as a whole, as in a run
     outcome = lake.load()
     assert (outcome.code, name in outcome.err) == (1, True)
     for answer in (["--allow", f"unread_file:{name}"], ["--glob", "*.csv"]):
@@ -505,6 +526,24 @@ def test_a_glob_chooses_what_it_does_in_a_run(lake, glob):
     inputs = cli("run", "drops", "--glob", glob, "--json").json["manifest"]["inputs"]
     report = lake.load("drops", "--glob", glob, "--json").json
     assert report["appended"] == [entry["name"] for entry in inputs]
+
+
+def test_folders_without_orders_are_no_question(lake):
+    lake.create()
+    write("drops/docs/README.md", "Orders land here.")
+    orders("drops/.trash/old.csv", 9)
+    for number in (1, 2):
+        orders(f"drops/{number}.csv", number)
+        assert lake.load("drops", "--keep", "drops/kept").code == 0
+    assert lake.ids() == ["1", "2"]
+
+
+def test_like_a_load_of_avro_does_not_read_every_file(lake):
+    lake.create()
+    avro("drops/1.avro", {})
+    assert lake.load("drops", "--out", "shops.csv").code == 0
+    orders("drops/old/2.csv", 2)
+    assert (lake.load("drops", "--like", "shops.csv").code, lake.ids()) == (1, ["1"])
 
 
 def test_a_drop_keeps_its_folder_when_it_is_the_only_new_one(lake):
@@ -543,6 +582,7 @@ def test_kept_runs_verify_and_are_not_loaded(lake):
         avro("drops/a.avro", {"order_id": number})
         assert lake.load("drops", "--keep", "kept").code == 0
     assert cli("verify", "kept").code == 0
+    assert lake.load("kept").code == 2
     assert (lake.load("kept", "--glob", "**/*.ndjson").code, lake.ids()) == (2, ["1", "2"])
 
 
