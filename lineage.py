@@ -2,21 +2,34 @@
 """Sum order files by shop, exactly, and prove where each number came from.
 
 The five commands are also functions. Each returns the object that `--json` prints, and prints
-nothing. These words are used throughout:
+nothing. All but digest rest on one build:
+
+    bytes --read--> Table --plan--> rows with first fates --all drops--> Ledger --> output
+
+`run` asks its questions of that, and saves it. `verify` builds again and compares. `trace` selects
+from the ledger. `probe` disturbs a table. `--against` swaps drops or plans, an answer is priced
+with another plan, and `--reconcile` matches two ledgers. Six things carry it all:
+
+_Plan    the options for one source as formulas: a row's id, money and filters
+_Table   one drop as columns of text, with line numbers; a format's quirks end here
+_Ledger  every row of a run with its final fate; its money adds up to all that was read
+Finding  what was seen and where: an error ("stop"), a warning or a note
+_Run     a manifest, and where its bytes are
+_Store   a folder of kept runs, with its log
+
+One row goes through `run`, `_build`, `_read_drop`, `_read_table`, `_parse_drop`, `_Sieve`,
+`_Ledger.totals`, `_format_output` and `_Attempt.save`. These words are used throughout:
 
 drop      one file of order rows
 fate      what became of a row: it was counted, or left out for one reason
-ledger    every row of a run with its fate; its money adds up to all that was read
 output    shops.csv, which holds the counted rows summed by shop
 manifest  the record beside an output: hashes of drops, code and output, the params, the fates
 params    the options that can change a result, as a manifest records them
-plan      the params for one source, worked out once: formulas for a row's id, money and filters
-build     drops and a plan in, a result out; every command but digest rests on it
+source    the drops that are read with the same options, as under [[source]]
 question  a stop that gives the total under each way to read the drops, where no option says which
 contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
 kept run  a folder that stands alone, with an output, its manifest, its drops and its code
-night     one time that a run on live drops was kept; the store is the folder of kept runs
-finding   an error ("stop"), a warning or a note
+night     one time that a run on live drops was kept
 
  1. Records            findings, errors, and the data that crosses sections
  2. The five commands  each a short list of steps: start here
@@ -105,14 +118,11 @@ from itertools import (
     count,
     cycle,
     dropwhile,
-    filterfalse,
     islice,
     pairwise,
     permutations,
     product,
     repeat,
-    starmap,
-    takewhile,
 )
 from operator import (
     add,
@@ -123,7 +133,6 @@ from operator import (
     itemgetter,
     le,
     lt,
-    methodcaller,
     mul,
     ne,
     neg,
@@ -217,6 +226,7 @@ class Finding(_BasicFinding, total=False):
     amount_cents: int
     affects: list[str]
     owner: str | None
+    detail: str  # the figures of the message, for a page that words the rest anew
     arguments: list[str]
     answers: list[_Answer]  # of a question
     decimals: int  # of the answers' money, unless their arguments set it
@@ -331,12 +341,12 @@ class _Strictness(NamedTuple):
     allowed: Collection[str]
 
     def soften(self, findings: list[Finding]) -> list[Finding]:
-        return [
-            finding | {"severity": "note"}
-            if finding["severity"] == "warn" and finding["kind"] in self.allowed
-            else finding
-            for finding in findings
-        ]
+        """A warning that is allowed becomes a note."""
+        softened = []
+        for finding in findings:
+            is_allowed = finding["severity"] == "warn" and finding["kind"] in self.allowed
+            softened.append(finding | {"severity": "note"} if is_allowed else finding)
+        return softened
 
     def judge(self, findings: list[Finding]) -> list[Finding]:
         findings = self.soften(findings)
@@ -555,26 +565,26 @@ def trace(
     """
     path = _as_path(output)
     query = _Query(
-        shop=_if_given(_clean_text, shop),
-        order=_if_given(_clean_text, order),
-        by=_if_given(_clean_text, by),
-        against=_if_given(os.fspath, against),
-        reconcile=_if_given(_as_paths, reconcile),
+        shop=None if shop is None else _clean_text(shop),
+        order=None if order is None else _clean_text(order),
+        by=None if by is None else _clean_text(by),
+        against=None if against is None else os.fspath(against),
+        reconcile=None if reconcile is None else _as_paths(reconcile),
         match=match,
         lag=lag,
-        expect=_if_given(lambda amount: str(amount).strip(), expect),
-        reads=_if_given(os.fspath, reads),
+        expect=None if expect is None else str(expect).strip(),
+        reads=None if reads is None else os.fspath(reads),
         openlineage=openlineage,
-        drops=_if_given(os.fspath, drops),
-        report=_if_given(os.fspath, report),
+        drops=None if drops is None else os.fspath(drops),
+        report=None if report is None else os.fspath(report),
         all=all,
         options=options,
     )
     if _classify(path) == "store":
-        _check_query(query, about_history=True)
+        query.check(about_history=True)
         return _History(_Store(path), query).report()
 
-    _check_query(query, about_history=False)
+    query.check(about_history=False)
     stored = _Run.load(path)
     answer: _TraceReport | _Difference | _Reconciliation
     if query.against is not None:
@@ -664,7 +674,7 @@ class _Plan:
         self.shop = self.term(self.roles["shop"])
         self.qty = _number_term(1)
         if "qty" in self.roles:
-            self.qty = _Term(_whole_number, "number", self.term(self.roles["qty"]))
+            self.qty = _Term(_Calculator.whole_number, "number", self.term(self.roles["qty"]))
         self.addends = self._make_addends()
         self.amount, *others = self.addends.values()  # a row's money
         for addend in others:
@@ -696,7 +706,7 @@ class _Plan:
         term = _FormulaParser("--let", match[3], self.term).parse()
         filled = _same_column(name, self.params["fill"])
         if filled and term.kind != "number":
-            term = _Term(_filled_result, "cell", term, value=filled)
+            term = _Term(_Calculator.filled, "cell", term, value=filled)
             term.needs_orders |= self.fill_of(name) == "{order}"
         self.made[_same_column(name, self.made) or name] = term
 
@@ -706,7 +716,7 @@ class _Plan:
         amount = self.term(self.roles["amount"])
         if params["unit_price"]:
             if not params["add"] and not params["subtract"]:
-                amount = _Term(_not_blank, "number", amount)
+                amount = _Term(_Calculator.not_blank, "number", amount)
             amount = _operation(mul, amount, self.qty)
         addends = {self.roles["amount"]: amount}
         for column in params["add"]:
@@ -728,7 +738,7 @@ class _Plan:
             yield _Filter(_negation(test), _EXCLUDED, spares=True)
         if params["period"]:
             date = self.term(self.roles["date"])
-            outside = _Term(_outside_period, "number", date, value=params["period"])
+            outside = _Term(_Calculator.outside_period, "number", date, value=params["period"])
             yield _Filter(outside, _OUT_OF_PERIOD)
 
     def _check_formulas(self) -> None:
@@ -869,8 +879,8 @@ class _Plan:
         """A column that the run does not use, in minor units. A blank is 0."""
         params = self.params
         notation = _Notation(params["decimal_mark"], params["currency_sign"] or "")
-        numbers = _parse_numbers([cell if cell.strip() else "0" for cell in cells], notation)
-        return _rescale(numbers, params["decimals"], params["round"] or "half-up", "")
+        numbers = notation.read_column([cell if cell.strip() else "0" for cell in cells])
+        return numbers.rescaled(params["decimals"], params["round"] or "half-up", "")
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -1015,7 +1025,7 @@ _DATE_OPTIONS = {
         "strptime codes, such as %d/%m/%Y; month names are English under any locale, and %p also "
         "takes 午後 and 오후 (default: the year first, as in 2026/3/1, 20260301 or 2026년 3월 1일)",
         rule="strptime codes for a year, a month and a day, such as %d/%m/%Y (not %c, %x or %X)",
-        is_valid=lambda codes: _is_date_format(codes),
+        is_valid=lambda codes: _DateFormat(codes).is_valid(),
     ),
     "timezone": _zone(
         "the zone whose days count, such as Asia/Seoul or +09:00: a time with an offset, or with "
@@ -1042,7 +1052,7 @@ _OPTION_GROUPS = {
             "digits of the minor unit; 0 for yen, won, or amounts that are in cents already",
             2,
             "0 to 18",
-            range(19).__contains__,
+            lambda decimals: 0 <= decimals <= 18,
         ),
         "duplicates": _Flag(
             "text",
@@ -1372,9 +1382,10 @@ def _spell(key: str, value: Any) -> list[str]:
     spelt = []
     for word in map(str, words):
         looks_like_a_flag = word.startswith("-") and name not in _FLAGS_WITH_SIGNED_VALUES
-        spelt += (
-            [f"{name}={word}"] if looks_like_a_flag and not word[1:].isdigit() else [name, word]
-        )
+        if looks_like_a_flag and not word[1:].isdigit():
+            spelt.append(f"{name}={word}")
+        else:
+            spelt += [name, word]
     return spelt
 
 
@@ -1416,10 +1427,10 @@ def _parse_words(key: str, words: Any) -> Any:
     if not flag.form.startswith("path"):
         words = list(map(_decode_argument, words))
     if key in ("period", "by") and len(set(words)) > 1:
-        remedy = (
-            f"; a span is written A..B, as in {words[0]}..{words[-1]}" if key == "period" else ""
-        )
-        raise _usage_error(f"{_flag_name(key)} can be given only once{remedy}")
+        cause = f"{_flag_name(key)} can be given only once"
+        if key == "period":
+            cause += f"; a span is written A..B, as in {words[0]}..{words[-1]}"
+        raise _usage_error(cause)
     if flag.form in ("texts", "lists") and "none" in words[:-1]:  # an answer has come after it
         words = words[words.index("none") + 1 :]
     last = words[-1]
@@ -1586,11 +1597,9 @@ class _Options:
         """The options of the first source that a drop belongs to."""
         sources = self.sources
         place = _Sources(sources).find(name)
-        return (
-            {}
-            if place is None
-            else {key: value for key, value in sources[place].items() if key != "files"}
-        )
+        if place is None:
+            return {}
+        return {key: value for key, value in sources[place].items() if key != "files"}
 
     def for_drop(self, name: str) -> _Options:
         return _Options(self.source_of(name) | {"sources": []}, self)
@@ -1734,6 +1743,28 @@ class _Query(NamedTuple):
                 "unknown_shop", f"there is no shop {_quote(self.shop)}; there are {others}"
             )
 
+    def check(self, about_history: bool) -> None:
+        given = self.given()
+        if self.lag is not None and (self.by not in ("date", "amount") or self.match):
+            raise _usage_error(
+                "--lag goes with --reconcile and --by date or --by amount, not with ids"
+            )
+        asked = next((key for key in _QUERIES if key in given), None)
+        takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
+        allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
+        for key in given:
+            if key in allowed or key == "all":
+                continue
+            if about_history:
+                why = "takes one run; name it as DIR/<run_id>, or by its start"
+            elif key == "reads":
+                why = "picks runs, so it takes a folder of kept runs"
+            elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
+                why = f"does not go with {_flag_name(asked)}; ask one question at a time"
+            else:
+                why = "goes with --reconcile; an output is traced under its recorded options"
+            raise _usage_error(f"{_flag_name(key)} {why}")
+
 
 _NARROWING_FLAGS = ("shop", "report")
 _HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
@@ -1743,27 +1774,6 @@ _QUERIES = {
     "openlineage": (),
     **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
 }
-
-
-def _check_query(query: _Query, about_history: bool) -> None:
-    given = query.given()
-    if query.lag is not None and (query.by not in ("date", "amount") or query.match):
-        raise _usage_error("--lag goes with --reconcile and --by date or --by amount, not with ids")
-    asked = next(filter(given.__contains__, _QUERIES), None)
-    takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
-    allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
-    for key in given:
-        if key in allowed or key == "all":
-            continue
-        if about_history:
-            why = "takes one run; name it as DIR/<run_id>, or by its start"
-        elif key == "reads":
-            why = "picks runs, so it takes a folder of kept runs"
-        elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
-            why = f"does not go with {_flag_name(asked)}; ask one question at a time"
-        else:
-            why = "goes with --reconcile; an output is traced under its recorded options"
-        raise _usage_error(f"{_flag_name(key)} {why}")
 
 
 # ==== 5. The build ================================================================================
@@ -2641,7 +2651,7 @@ class _Ledger:
         for name, cells in rows.cells.items() if may_guess else ():
             start = [cells.at(at) for at in range(len(rows.lines))[:20]]
             start = [cell for cell in start if cell.strip()][:1]
-            if start and not start[0].isdigit() and not _parse_days(start, plan.calendar).faults:
+            if start and not start[0].isdigit() and not plan.calendar.read_column(start).faults:
                 return name
         return None
 
@@ -2652,7 +2662,7 @@ class _Ledger:
         columns = [self.date_column(rows, may_guess) for rows in self.parts]
         for rows, column in zip(self.parts, columns, strict=True) if any(columns) else ():
             cells = rows.cells[column].unpack() if column else [""] * len(rows.lines)
-            days = _parse_days(cells, self.plan.for_drop(rows.file).calendar)
+            days = self.plan.for_drop(rows.file).calendar.read_column(cells)
             for at, why in days.faults.items():
                 shown = f"{column} {_quote(cells[at])} {why}"
                 faults[len(values) + at] = _IS_BLANK if why == _IS_BLANK else shown
@@ -3060,7 +3070,8 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
         is_only_made = plan.computes(column) and column not in plan.needed
         if table.find(column) or not (is_only_made or value in _COPYING_WORDS):
             filled_before = table.count_filled(column)
-            table = table.with_column(column, _filled(table.column(column), value, table, plan))
+            cells = _Filler(table, plan).fill(table.column(column), value)
+            table = table.with_column(column, cells)
             counts[column] = table.count_filled(column) - filled_before
     filled = [f"{column} in {_plural(rows, 'row')}" for column, rows in counts.items() if rows]
     if not filled:
@@ -3138,7 +3149,7 @@ class _TotalsRows:
 
     def _written(self, column: str, rows: int | None = None) -> _Numbers:
         cells = self.table.column_once(column)[:rows]
-        return _parse_numbers(cells, self.plan.money_notation)
+        return self.plan.money_notation.read_column(cells)
 
     @cached_property
     def _columns_of_money(self) -> list[_Numbers]:
@@ -3296,7 +3307,7 @@ class _TotalsRows:
                     columns.append(end.column(name))
         for term in (plan.order_id, plan.shop):
             if term.parts:
-                unfilled = term.parts[0] if term.compute is _filled_result else term
+                unfilled = term.parts[0] if term.compute is _Calculator.filled else term
                 columns.append(_Calculator(end, plan).read(unfilled, "text").values)
 
         size = 0
@@ -3703,7 +3714,7 @@ class _Clues:
         )
         if is_count or not re.search(_REFUND_WORDS, words) or labels <= {"0", "1"}:
             return False
-        return len(_parse_numbers(sorted(labels), plan.money_notation).faults) < len(labels)
+        return len(plan.money_notation.read_column(sorted(labels)).faults) < len(labels)
 
     @staticmethod
     def _is_currency(name: str, labels: set[str], plan: _Plan) -> bool:
@@ -3738,9 +3749,9 @@ class _Clues:
             cells = sieve.calculator.read(term, "text").values
             readable = _without_indexes(sorted(days.faults), cells)
             if plan.params["timezone"]:  # then one offset is enough to show that it is used
-                self.offsets = _offsets_in(readable[:1], plan.calendar)
+                self.offsets = plan.calendar.offsets_in(readable[:1])
             if self.offsets <= {None}:
-                self.offsets = _offsets_in(readable, plan.calendar)
+                self.offsets = plan.calendar.offsets_in(readable)
 
     @staticmethod
     def _mark_suspects(sieve: _Sieve) -> list[_Suspect]:
@@ -3804,31 +3815,36 @@ class _Term:
         self.parts = parts
         self.value = value
         self.depth: int = 1 + max((part.depth for part in parts), default=0)
-        self.leaves: list[_Term] = _gathered(parts, "leaves") or [self]
-        self.uses_first = any(leaf.compute is _first for leaf in self.leaves)
-        self.needs_orders: bool = compute is _first or any(part.needs_orders for part in parts)
-        self.columns = _distinct(leaf.value for leaf in self.leaves if leaf.compute is _cells)
+        leaves = _distinct(leaf for part in parts for leaf in part.leaves)
+        self.leaves: list[_Term] = leaves or [self]
+        self.uses_first = any(leaf.compute is _Calculator.first for leaf in self.leaves)
+        self.needs_orders: bool = compute is _Calculator.first or any(
+            part.needs_orders for part in parts
+        )
+        self.columns = _distinct(
+            leaf.value for leaf in self.leaves if leaf.compute is _Calculator.cells
+        )
         self.texts: list[str] = [leaf.value for leaf in self.leaves if leaf.kind == "text"]
         # The columns whose figures reach the result.
-        self.summed: list[str] = (
-            _gathered(self._reaching_parts(), "summed") if parts else self.columns
-        )
+        summed = _distinct(name for part in self._reaching_parts() for name in part.summed)
+        self.summed: list[str] = summed if parts else self.columns
 
     @cached_property
     def products(self) -> list[tuple[str, str]]:
         """Each pair of columns that multiply each other, in both orders."""
         sides = permutations(self.parts) if self.value is mul else ()
         own = (pair for one, other in sides for pair in product(one.summed, other.summed))
-        return _distinct([*own, *_gathered(self._reaching_parts(), "products")])
+        inner = (pair for part in self._reaching_parts() for pair in part.products)
+        return _distinct([*own, *inner])
 
     def factors_of(self, column: str) -> set[str]:
         return {other for own, other in self.products if own == column}
 
     def _reaching_parts(self) -> Sequence[_Term]:
         """A test or a divisor only steers the result."""
-        if self.compute in (_comparison, _membership):
+        if self.compute in (_Calculator.comparison, _Calculator.membership):
             return ()
-        if self.compute is _choice:
+        if self.compute is _Calculator.choice:
             return self.parts[1:]
         return self.parts[:1] if self.value is truediv else self.parts
 
@@ -3843,7 +3859,7 @@ class _Fault(NamedTuple):
     def describe(self, table: _Table, index: int) -> str:
         cells = {name: _clean_text(table.column(name)[index]) for name in self.term.columns}
         shown = ", ".join(f"{name} {_quote(cell)}" for name, cell in cells.items())
-        if self.term.compute is not _cells:
+        if self.term.compute is not _Calculator.cells:
             return f"what is computed{shown and ' from '}{shown} {self.why}"
         return f"{self.term.value if self.why == _IS_BLANK else shown} {self.why}"
 
@@ -3856,20 +3872,69 @@ class _Computed(NamedTuple):
     scale: int = 0
     is_text: bool = False
 
+    def blaming(self, term: _Term, faults: Mapping[int, str]) -> _Computed:
+        """With these faults too, in rows that have none yet."""
+        blamed = {index: _Fault(term, why) for index, why in faults.items()}
+        return _Computed(self.values, blamed | self.faults, self.scale, self.is_text)
+
+    def taking(self, numbers: _Numbers, term: _Term) -> _Computed:
+        """The numbers that were made of this column, with the faults of both."""
+        return _Computed(numbers.values, self.faults, numbers.scale).blaming(term, numbers.faults)
+
     def at_scale(self, scale: int) -> list[Any]:
         return _times(self.values, 10 ** (scale - self.scale))
 
-    def blaming(self, term: _Term, faults: Mapping[int, str]) -> _Computed:
-        blamed = {index: _Fault(term, why) for index, why in faults.items()}
-        return self._replace(faults=blamed | self.faults)
-
-    def taking(self, numbers: _Numbers, term: _Term) -> _Computed:
-        return _Computed(numbers.values, self.faults, numbers.scale).blaming(term, numbers.faults)
-
     def rescaled(self, scale: int, rounding: str | None, term: _Term, why: str = "") -> _Computed:
-        return self.taking(
-            _rescale(_Numbers(self.values, self.scale, {}), scale, rounding, why), term
-        )
+        numbers = _Numbers(self.values, self.scale, {})
+        return self.taking(numbers.rescaled(scale, rounding, why), term)
+
+    def combined(self, operator: Callable[[Any, Any], Any], other: _Computed) -> _Computed:
+        """A sum, a difference or a comparison, which need one scale."""
+        scale = max(self.scale, other.scale)
+        values = list(map(operator, self.at_scale(scale), other.at_scale(scale)))
+        return _Computed(values, other.faults | self.faults, scale)
+
+    def times(self, other: _Computed) -> _Computed:
+        values = list(map(mul, self.values, other.values))
+        return _Computed(values, other.faults | self.faults, self.scale + other.scale)
+
+    def divided_by(self, other: _Computed, term: _Term) -> _Computed:
+        from fractions import Fraction
+
+        zeros = dict.fromkeys(_indexes_of({0}, other.values), "is a division by 0")
+        dividends = _times(self.values, 10 ** (other.scale + _QUOTIENT_SCALE))
+        values = list(map(Fraction, dividends, _with_values_at(zeros, 1, other.values)))
+        quotients = _Computed(values, other.faults | self.faults, self.scale + _QUOTIENT_SCALE)
+        return quotients.blaming(term, zeros)
+
+    def as_texts(self, term: _Term) -> _Computed:
+        from decimal import MAX_PREC, Context
+
+        scale = self.scale + 99  # a quotient's decimals have ended by then, or never do
+        values = self.at_scale(scale)
+        exactly = Context(MAX_PREC)
+
+        def spell(value: Any) -> str:
+            return _TypedNumber(f"{exactly.scaleb(int(value), -scale).normalize(exactly):f}")
+
+        endless = {at: "has no end to its decimals" for at, value in enumerate(values) if value % 1}
+        texts = _Computed(_convert_cached(spell, values), self.faults, is_text=True)
+        return texts.blaming(term, endless)
+
+    def within(self, digits: int, term: _Term) -> _Computed:
+        """A chain of --let could square a number until it fills the memory."""
+        if term.depth < 5:  # too few steps to grow that far
+            return self
+        bound = 10**digits
+        is_too_fine = self.scale > digits
+        too_long = [
+            index
+            for index, value in enumerate(self.values)
+            if is_too_fine or abs(value.numerator) >= bound or value.denominator >= bound
+        ]
+        values = _with_values_at(too_long, 0, self.values)
+        within = _Computed(values, self.faults, 0 if is_too_fine else self.scale)
+        return within.blaming(term, _longer_than(digits, too_long, "digits"))
 
 
 class _Calculator:
@@ -3886,8 +3951,8 @@ class _Calculator:
             column = term.compute(self, term, reading)
             if column.is_text:
                 column = self._read_texts(column, term, reading)
-            elif reading in ("text", "folded", "day") and term.compute is not _choice:
-                column = self._read_texts(_as_texts(column, term), term, reading)
+            elif reading in ("text", "folded", "day") and term.compute is not _Calculator.choice:
+                column = self._read_texts(column.as_texts(term), term, reading)
             self.known[term, reading] = column
         return self.known[term, reading]
 
@@ -3908,7 +3973,7 @@ class _Calculator:
         decimals = self.plan.params["decimals"]
         why = f"is finer than the minor unit ({decimals} decimals); see --round and --decimals"
         money = self.read(term, "amount").rescaled(decimals, rounding, term, why)
-        return _within_limit(money, term, digits=900)
+        return money.within(900, term)
 
     def _read_texts(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
         cells = texts.values
@@ -3918,282 +3983,218 @@ class _Calculator:
         if reading == "folded":
             return _Computed(_convert_cached(_fold, cells), texts.faults)
         if reading == "day":
-            return texts.taking(_parse_days(cells, self.plan.calendar), term)
+            return texts.taking(self.plan.calendar.read_column(cells), term)
         if reading == "amount":
-            return texts.taking(_parse_numbers(cells, money), term)
+            return texts.taking(money.read_column(cells), term)
         if reading == "count":
-            return texts.taking(_parse_numbers(cells, self.plan.count_notation), term)
+            return texts.taking(self.plan.count_notation.read_column(cells), term)
 
         if reading == "number":
             numbers = self.read(term, "amount")
         else:
-            numbers = texts.taking(_parse_numbers(cells, money._replace(is_wary=False)), term)
+            numbers = texts.taking(_Notation(money.mark, money.sign).read_column(cells), term)
         faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
         if reading == "test":  # text that is no number is true, but for a sheet's or JSON's false
             true = [at for at in faults if _fold(cells[at]) != "false"]
             return _Computed(_with_values_at(true, 1, numbers.values), texts.faults)
-        return numbers._replace(faults=faults)
+        return _Computed(numbers.values, faults, numbers.scale)
+
+    # ---- What a term can compute. Each gives the column in whatever form comes naturally.
+
+    def cells(self, term: _Term, reading: _Reading) -> _Computed:
+        table = self.table
+        cells = _Computed(table.column(term.value), {}, is_text=True)
+        return cells.blaming(term, table.faults_in(term.value))
+
+    def constant(self, term: _Term, reading: _Reading) -> _Computed:
+        size = len(self.table.lines)
+        if term.kind == "text":
+            return _Computed([term.value] * size, {}, is_text=True)
+        value, scale = term.value
+        return _Computed([value] * size, {}, scale)
+
+    def first(self, term: _Term, reading: _Reading) -> _Computed:
+        return _Computed(self.first_rows, {})
+
+    def choice(self, term: _Term, reading: _Reading) -> _Computed:
+        """Both branches are computed, but only the one that is taken can make a row bad."""
+        test = self.read(term.parts[0], "test")
+        yes, no = (self.read(part, reading) for part in term.parts[1:])
+        scale = max(yes.scale, no.scale)
+        rows = zip(test.values, yes.at_scale(scale), no.at_scale(scale), strict=True)
+        faults = {index: fault for index, fault in yes.faults.items() if test.values[index]}
+        faults |= {index: fault for index, fault in no.faults.items() if not test.values[index]}
+        values = [one if holds else other for holds, one, other in rows]
+        return _Computed(values, faults | test.faults, scale, yes.is_text)
+
+    def arithmetic(self, term: _Term, reading: _Reading) -> _Computed:
+        how: _Reading = "fine" if reading == "fine" else "number"
+        left, right = (self.read(part, how) for part in term.parts)
+        if term.value is mul:
+            result = left.times(right)
+        elif term.value is truediv:
+            result = left.divided_by(right, term)
+        else:
+            result = left.combined(term.value, right)
+        return result.within(_MAX_COMPUTED_DIGITS, term)
+
+    def comparison(self, term: _Term, reading: _Reading) -> _Computed:
+        def compare(how: _Reading) -> _Computed:
+            left, right = (self.read(part, how) for part in term.parts)
+            verdicts = left.combined(term.value, right)
+            return _Computed(verdicts.values, verdicts.faults)
+
+        kinds = {part.kind for part in term.parts}
+        if "text" in kinds:
+            return compare("folded")
+        result = compare("fine" if reading == "fine" else "number")
+        if "number" not in kinds and result.faults:  # two cells, of which one may be text
+            as_texts = compare("folded")
+            for index in compare("fine").faults.keys() - as_texts.faults:
+                result.values[index] = as_texts.values[index]
+                result.faults.pop(index, None)
+        return result
+
+    def membership(self, term: _Term, reading: _Reading) -> _Computed:
+        """Whether a cell is among the texts that follow it. Each distinct cell is judged once."""
+        cells = self.read(term.parts[0], "text")
+        texts = {_fold(part.value) for part in term.parts[1:]}
+        verdicts = {cell: (_fold(cell) in texts) == term.value for cell in set(cells.values)}
+        return _Computed([verdicts[cell] for cell in cells.values], cells.faults)
+
+    def outside_period(self, term: _Term, reading: _Reading) -> _Computed:
+        days = self.read(term.parts[0], "day")
+        first, last = map(_day_number, term.value)
+        verdicts = {day: day and not first <= day <= last for day in set(days.values)}
+        return _Computed([verdicts[day] for day in days.values], days.faults)
+
+    def rounded(self, term: _Term, reading: _Reading) -> _Computed:
+        rounding = self.plan.params["round"] or "half-up"
+        rounded = self.read(term.parts[0], "fine").rescaled(term.value, rounding, term)
+        return rounded.rescaled(max(term.value, 0), None, term)
+
+    def whole_number(self, term: _Term, reading: _Reading) -> _Computed:
+        (part,) = term.parts
+        whole = self.read(part, "count").rescaled(0, None, part, "is not a whole number")
+        return whole.within(90, part)
+
+    def not_blank(self, term: _Term, reading: _Reading) -> _Computed:
+        return self.read(term.parts[0], "amount")
+
+    def joined(self, term: _Term, reading: _Reading) -> _Computed:
+        parts = [self.read(part, "text") for part in term.parts]
+        columns = [
+            part.values if own.kind == "text" else _clean_texts(part.values)
+            for own, part in zip(term.parts, parts, strict=True)
+        ]
+        rows = list(zip(*columns, strict=True))
+        too_long = [at for at, row in enumerate(rows) if sum(map(len, row)) > _MAX_COMPUTED_CHARS]
+        texts = list(map("".join, _with_values_at(too_long, (), rows)))
+        faults = {index: fault for part in parts for index, fault in part.faults.items()}
+        joined = _Computed(texts, faults, is_text=True)
+        return joined.blaming(term, _longer_than(_MAX_COMPUTED_CHARS, too_long))
+
+    def found(self, term: _Term, reading: _Reading) -> _Computed:
+        cells = self.read(term.parts[0], "text")
+        texts = _clean_texts(cells.values)
+        distinct = _distinct(texts)
+        results = _Patience(term.value).apply(term.value.search, distinct)
+        match_of = dict(zip(distinct, results, strict=True))
+        matches = [match_of[text] for text in texts]
+        if reading == "test":
+            return _Computed([match is not None for match in matches], cells.faults)
+        found = [_text_found(match) if match else "" for match in matches]
+        return _Computed(found, cells.faults, is_text=True)
+
+    def filled(self, term: _Term, reading: _Reading) -> _Computed:
+        table, plan = self.table, self.plan
+        cells = self.read(term.parts[0], "text")
+        if table.find(term.value):  # then the fill came first
+            return cells
+        texts = _Filler(table, plan).fill(cells.values, plan.params["fill"][term.value])
+        return _Computed(texts, cells.faults, is_text=True)
 
 
 _Compute = Callable[[_Calculator, _Term, _Reading], _Computed]
-
-
-def _as_texts(numbers: _Computed, term: _Term) -> _Computed:
-    from decimal import MAX_PREC, Context
-
-    scale = numbers.scale + 99  # a quotient's decimals have ended by then, or never do
-    values = numbers.at_scale(scale)
-    exactly = Context(MAX_PREC)
-
-    def spell(value: int) -> str:
-        return _TypedNumber(f"{exactly.scaleb(value, -scale).normalize(exactly):f}")
-
-    endless = {at: "has no end to its decimals" for at, value in enumerate(values) if value % 1}
-    texts = _convert_cached(spell, map(int, values))
-    return _Computed(texts, numbers.faults, is_text=True).blaming(term, endless)
-
-
-def _within_limit(numbers: _Computed, term: _Term, digits: int) -> _Computed:
-    """A chain of --let could square a number until it fills the memory."""
-    if term.depth < 5:  # too few steps to grow that far
-        return numbers
-    bound = 10**digits
-    is_too_fine = numbers.scale > digits
-    too_long = [
-        index
-        for index, value in enumerate(numbers.values)
-        if is_too_fine or abs(value.numerator) >= bound or value.denominator >= bound
-    ]
-    values = _with_values_at(too_long, 0, numbers.values)
-    within = _Computed(values, numbers.faults, 0 if is_too_fine else numbers.scale)
-    return within.blaming(term, _longer_than(digits, too_long, "digits"))
 
 
 def _longer_than(limit: int, indexes: list[int], unit: str = "characters") -> dict[int, str]:
     return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} {unit}")
 
 
-# ---- What a term can compute ---------------------------------------------------------------------
-
-
-def _cells(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    table = calculator.table
-    cells = _Computed(table.column(term.value), {}, is_text=True)
-    return cells.blaming(term, table.faults_in(term.value))
-
-
-def _constant(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    size = len(calculator.table.lines)
-    if term.kind == "text":
-        return _Computed([term.value] * size, {}, is_text=True)
-    value, scale = term.value
-    return _Computed([value] * size, {}, scale)
-
-
-def _first(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    return _Computed(calculator.first_rows, {})
-
-
-def _choice(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    """Both branches are computed, but only the one that is taken can make a row bad."""
-    test = calculator.read(term.parts[0], "test")
-    yes, no = (calculator.read(part, reading) for part in term.parts[1:])
-    scale = max(yes.scale, no.scale)
-    rows = zip(test.values, yes.at_scale(scale), no.at_scale(scale), strict=True)
-    faults = {index: fault for index, fault in yes.faults.items() if test.values[index]}
-    faults |= {index: fault for index, fault in no.faults.items() if not test.values[index]}
-    values = [one if holds else other for holds, one, other in rows]
-    return _Computed(values, faults | test.faults, scale, yes.is_text)
-
-
-def _arithmetic(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    left, right = (calculator.read(part, _as_operand(reading)) for part in term.parts)
-    if term.value is mul:
-        values = list(map(mul, left.values, right.values))
-        result = _Computed(values, right.faults | left.faults, left.scale + right.scale)
-    elif term.value is truediv:
-        result = _divide(left, right, term)
-    else:
-        result = _at_one_scale(term.value, left, right)
-    return _within_limit(result, term, _MAX_COMPUTED_DIGITS)
-
-
-def _as_operand(reading: _Reading) -> _Reading:
-    return "fine" if reading == "fine" else "number"
-
-
-def _at_one_scale(operator: Any, left: _Computed, right: _Computed) -> _Computed:
-    scale = max(left.scale, right.scale)
-    values = list(map(operator, left.at_scale(scale), right.at_scale(scale)))
-    return _Computed(values, right.faults | left.faults, scale)
-
-
-def _divide(left: _Computed, right: _Computed, term: _Term) -> _Computed:
-    from fractions import Fraction
-
-    zeros = dict.fromkeys(_indexes_of({0}, right.values), "is a division by 0")
-    dividends = _times(left.values, 10 ** (right.scale + _QUOTIENT_SCALE))
-    values = list(map(Fraction, dividends, _with_values_at(zeros, 1, right.values)))
-    quotients = _Computed(values, right.faults | left.faults, left.scale + _QUOTIENT_SCALE)
-    return quotients.blaming(term, zeros)
-
-
-def _comparison(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    def compare(how: _Reading) -> _Computed:
-        sides = (calculator.read(part, how) for part in term.parts)
-        return _at_one_scale(term.value, *sides)._replace(scale=0)
-
-    kinds = {part.kind for part in term.parts}
-    if "text" in kinds:
-        return compare("folded")
-    result = compare(_as_operand(reading))
-    if "number" not in kinds and result.faults:  # two cells, of which one may be text
-        as_texts = compare("folded")
-        for index in compare("fine").faults.keys() - as_texts.faults:
-            result.values[index] = as_texts.values[index]
-            result.faults.pop(index, None)
-    return result
-
-
-def _membership(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    """Whether a cell is among the texts that follow it. Each distinct cell is judged once."""
-    cells = calculator.read(term.parts[0], "text")
-    texts = {_fold(part.value) for part in term.parts[1:]}
-    verdicts = {cell: (_fold(cell) in texts) == term.value for cell in set(cells.values)}
-    return _Computed(_look_up_all(cells.values, verdicts), cells.faults)
-
-
-def _outside_period(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    days = calculator.read(term.parts[0], "day")
-    first, last = map(_day_number, term.value)
-    verdicts = {day: day and not first <= day <= last for day in set(days.values)}
-    return _Computed(_look_up_all(days.values, verdicts), days.faults)
-
-
-def _rounded(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    rounding = calculator.plan.params["round"] or "half-up"
-    rounded = calculator.read(term.parts[0], "fine").rescaled(term.value, rounding, term)
-    return rounded.rescaled(max(term.value, 0), None, term)
-
-
-def _whole_number(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    (part,) = term.parts
-    whole = calculator.read(part, "count").rescaled(0, None, part, "is not a whole number")
-    return _within_limit(whole, part, digits=90)
-
-
-def _not_blank(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    return calculator.read(term.parts[0], "amount")
-
-
-def _joined(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    parts = [calculator.read(part, "text") for part in term.parts]
-    columns = [
-        part.values if own.kind == "text" else _clean_texts(part.values)
-        for own, part in zip(term.parts, parts, strict=True)
-    ]
-    rows = list(zip(*columns, strict=True))
-    too_long = [at for at, row in enumerate(rows) if sum(map(len, row)) > _MAX_COMPUTED_CHARS]
-    texts = list(map("".join, _with_values_at(too_long, (), rows)))
-    faults = {index: fault for part in parts for index, fault in part.faults.items()}
-    joined = _Computed(texts, faults, is_text=True)
-    return joined.blaming(term, _longer_than(_MAX_COMPUTED_CHARS, too_long))
-
-
-def _found(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    cells = calculator.read(term.parts[0], "text")
-    texts = _clean_texts(cells.values)
-    distinct = _distinct(texts)
-    match_of = dict(
-        zip(distinct, _Patience(term.value).apply(term.value.search, distinct), strict=True)
-    )
-    matches = [match_of[text] for text in texts]
-    if reading == "test":
-        return _Computed(list(map(bool, matches)), cells.faults)
-    return cells._replace(values=[_text_found(match) if match else "" for match in matches])
-
-
 def _text_found(match: re.Match[str]) -> str:
     return next(filter(None, match.groups()), match[0])
-
-
-def _filled_result(calculator: _Calculator, term: _Term, reading: _Reading) -> _Computed:
-    table, plan = calculator.table, calculator.plan
-    cells = calculator.read(term.parts[0], "text")
-    if table.find(term.value):  # then the fill came first
-        return cells
-    value = plan.params["fill"][term.value]
-    return cells._replace(values=_filled(cells.values, value, table, plan))
 
 
 # ---- What --fill offers for a blank cell ---------------------------------------------------------
 
 
-def _filled(cells: list[str], value: str, table: _Table, plan: _Plan) -> list[str]:
-    offers = _FILL_WORDS[value](table, cells, plan) if value in _FILL_WORDS else repeat(value)
-    return [cell if cell.strip() else offer for cell, offer in zip(cells, offers, strict=False)]
+class _Filler:
+    """Each word offers a value for every row of a table, which is taken where the cell is blank."""
+
+    def __init__(self, table: _Table, plan: _Plan) -> None:
+        self.table = table
+        self.plan = plan
+
+    def fill(self, cells: list[str], value: str) -> list[str]:
+        offers = _FILL_WORDS[value](self, cells) if value in _FILL_WORDS else repeat(value)
+        return [cell if cell.strip() else offer for cell, offer in zip(cells, offers, strict=False)]
+
+    def places(self, cells: list[str]) -> Iterable[str]:
+        file = self.table.file
+        return (f"{file}:{line}" for line in self.table.lines)
+
+    def file_name(self, cells: list[str]) -> Iterable[str]:
+        stem, _ = os.path.splitext(_strip_gz(self.table.file).split("/")[-1])
+        return repeat(stem)
+
+    def folder_name(self, cells: list[str]) -> Iterable[str]:
+        return repeat(_own_name(self.table.file).split("/")[-2])
+
+    def values_above(self, cells: list[str]) -> Iterable[str]:
+        # A broken line may have held a new value, so none is carried past it.
+        after_broken = {bisect_left(self.table.lines, line) for line in self.table.broken}
+        above = ""
+        for index, cell in enumerate(cells):
+            if cell.strip() or index in after_broken:
+                above = cell
+            yield above
+
+    def values_of_order(self, cells: list[str]) -> Iterable[str]:
+        calculator = _Calculator(self.table, self.plan)
+        orders = calculator.name(self.plan.order_id).values
+        if "shop" in self.plan.roles_of_an_order:
+            shops = calculator.name(self.plan.shop).values
+            orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
+        firsts = {"": ""}  # rows with no id are not one order
+        return [firsts.setdefault(order, cell) for order, cell in zip(orders, cells, strict=True)]
+
+    def hashes_of_contents(self, cells: list[str]) -> Iterable[str]:
+        """Hashed, since the cells may be private."""
+        ranks: Counter[str] = Counter()
+        for content in self.contents():
+            ranks[content] += 1
+            yield f"{_sha256(content.encode())[:16]}-{ranks[content]}"
+
+    def contents(self) -> list[str]:
+        """A text for each row that is the same in any drop, whatever the order of its columns."""
+        table = self.table
+        columns = [[""] * len(table.lines)]
+        for key, name in sorted(table.names.items()):
+            cells = _clean_texts(table.cells(key))
+            if self.plan.fill_of(name) == "{row}":
+                cells = ["" if cell.startswith(f"{table.file}:") else cell for cell in cells]
+            columns.append([cell and f"{key}={cell}" for cell in cells])
+        return ["\0".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
 
 
-def _offer_places(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    return (f"{table.file}:{line}" for line in table.lines)
-
-
-def _offer_file_name(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    stem, _ = os.path.splitext(_strip_gz(table.file).split("/")[-1])
-    return repeat(stem)
-
-
-def _offer_folder_name(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    return repeat(_own_name(table.file).split("/")[-2])
-
-
-def _offer_values_above(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    # A broken line may have held a new value, so none is carried past it.
-    after_broken = {bisect_left(table.lines, line) for line in table.broken}
-    above = ""
-    for index, cell in enumerate(cells):
-        if cell.strip() or index in after_broken:
-            above = cell
-        yield above
-
-
-def _offer_values_of_order(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    calculator = _Calculator(table, plan)
-    orders = calculator.name(plan.order_id).values
-    if "shop" in plan.roles_of_an_order:
-        shops = calculator.name(plan.shop).values
-        orders = [order and (order, shop) for order, shop in zip(orders, shops, strict=True)]
-    firsts = {"": ""}  # rows with no id are not one order
-    return map(firsts.setdefault, orders, cells)
-
-
-def _offer_contents(table: _Table, cells: list[str], plan: _Plan) -> Iterable[str]:
-    """A hash, since the cells may be private."""
-    ranks: Counter[str] = Counter()
-    for content in _contents(table, plan):
-        ranks[content] += 1
-        yield f"{_sha256(content.encode())[:16]}-{ranks[content]}"
-
-
-def _contents(table: _Table, plan: _Plan) -> list[str]:
-    """A text for each row that is the same in any drop, whatever the order of its columns."""
-    columns = [[""] * len(table.lines)]
-    for key, name in sorted(table.names.items()):
-        cells = _clean_texts(table.cells(key))
-        if plan.fill_of(name) == "{row}":
-            cells = ["" if cell.startswith(f"{table.file}:") else cell for cell in cells]
-        columns.append([cell and f"{key}={cell}" for cell in cells])
-    return ["\0".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
-
-
-# Each offers a value for every row, which is taken where the cell is blank.
 _FILL_WORDS = {
-    "{row}": _offer_places,
-    "{file}": _offer_file_name,
-    "{folder}": _offer_folder_name,
-    "{above}": _offer_values_above,
-    "{order}": _offer_values_of_order,
-    "{cells}": _offer_contents,
+    "{row}": _Filler.places,
+    "{file}": _Filler.file_name,
+    "{folder}": _Filler.folder_name,
+    "{above}": _Filler.values_above,
+    "{order}": _Filler.values_of_order,
+    "{cells}": _Filler.hashes_of_contents,
 }
 _COPYING_WORDS = ("{above}", "{order}")
 _NAMING_WORDS = ("{row}", "{file}", "{folder}")
@@ -4204,32 +4205,33 @@ _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 
 @cache
 def _column_term(name: str) -> _Term:
-    return _Term(_cells, "cell", value=name)
+    return _Term(_Calculator.cells, "cell", value=name)
 
 
 def _number_term(value: int, scale: int = 0) -> _Term:
-    return _Term(_constant, "number", value=(value, scale))
+    return _Term(_Calculator.constant, "number", value=(value, scale))
 
 
 def _text_term(text: str) -> _Term:
-    return _Term(_constant, "text", value=text)
+    return _Term(_Calculator.constant, "text", value=text)
 
 
 def _operation(operator: Any, left: _Term, right: _Term) -> _Term:
     if operator in (eq, ne) and right.is_quoted():
-        return _Term(_membership, "number", left, right, value=operator is eq)
-    compute = _arithmetic if operator in (add, sub, mul, truediv) else _comparison
-    return _Term(compute, "number", left, right, value=operator)
+        return _Term(_Calculator.membership, "number", left, right, value=operator is eq)
+    if operator in (add, sub, mul, truediv):
+        return _Term(_Calculator.arithmetic, "number", left, right, value=operator)
+    return _Term(_Calculator.comparison, "number", left, right, value=operator)
 
 
 def _either(test: _Term, yes: _Term, no: _Term) -> _Term:
     kind = min(yes.kind, no.kind, key=["number", "cell", "text"].index)
-    return _Term(_choice, kind, test, yes, no)
+    return _Term(_Calculator.choice, kind, test, yes, no)
 
 
 def _negation(test: _Term) -> _Term:
-    if test.compute is _membership:
-        return _Term(_membership, "number", *test.parts, value=not test.value)
+    if test.compute is _Calculator.membership:
+        return _Term(_Calculator.membership, "number", *test.parts, value=not test.value)
     return _either(test, _number_term(0), _number_term(1))
 
 
@@ -4244,7 +4246,7 @@ def _chained(terms: list[_Term], is_or: bool) -> _Term:
 
 def _is_among(term: _Term, choices: list[_Term]) -> _Term:
     if all(choice.is_quoted() for choice in choices):
-        return _Term(_membership, "number", term, *choices, value=True)
+        return _Term(_Calculator.membership, "number", term, *choices, value=True)
     return _chained([_operation(eq, term, choice) for choice in choices], is_or=True)
 
 
@@ -4278,7 +4280,8 @@ class _FormulaParser:
         if len(self.text) > _MAX_FORMULA_CHARS:
             raise self._error(f"it is over the limit of {_MAX_FORMULA_CHARS:,} characters")
         # ast would rewrite names, escapes and numbers. So it sees only their lengths.
-        masked = re.sub(rf"{_QUOTED}|(?:{_PLAIN_NUMBER})(?!\w)|\w+|[\s#\\]", _mask_token, self.text)
+        tokens = rf"{_QUOTED}|(?:{_PLAIN_NUMBER})(?!\w)|\w+|[\s#\\]"
+        masked = re.sub(tokens, self._mask, self.text)
         open_brackets = accumulate({"(": 1, ")": -1}.get(char, 0) for char in masked)
         if max(open_brackets, default=0) > _MAX_FORMULA_DEPTH:
             raise self._too_deep()
@@ -4308,7 +4311,7 @@ class _FormulaParser:
         if depth > _MAX_FORMULA_DEPTH:
             raise self._too_deep()
         read = getattr(self, f"_read_{type(node).__name__.lower()}", None)
-        term: _Term | None = read and read(node, partial(self._term, depth=depth + 1))
+        term: _Term | None = read(node, lambda part: self._term(part, depth + 1)) if read else None
         if term is None:
             source = _quote(self._source(node))
             raise self._error(f"{source} at character {node.col_offset + 1} is not allowed")
@@ -4319,7 +4322,7 @@ class _FormulaParser:
     def _read_name(self, node: Any, inner: _Inner) -> _Term | None:
         source = self._source(node)
         if re.fullmatch(_PLAIN_NUMBER, source):
-            return _number_term(*_parse_number(source, _Notation()))
+            return _number_term(*_Notation().read(source))
         return self.term_of(source) if re.fullmatch(r"(?!\d)\w+", source) else None
 
     def _read_constant(self, node: Any, inner: _Inner) -> _Term | None:
@@ -4342,7 +4345,7 @@ class _FormulaParser:
         return operator and _operation(operator, _number_term(0), inner(node.operand))
 
     def _read_boolop(self, node: Any, inner: _Inner) -> _Term:
-        return _chained(list(map(inner, node.values)), is_or=type(node.op).__name__ == "Or")
+        return _chained([inner(part) for part in node.values], is_or=type(node.op).__name__ == "Or")
 
     def _read_ifexp(self, node: Any, inner: _Inner) -> _Term:
         return _either(inner(node.test), inner(node.body), inner(node.orelse))
@@ -4355,7 +4358,7 @@ class _FormulaParser:
             if name in _OPERATORS:
                 tests.append(_operation(_OPERATORS[name], inner(left), inner(right)))
             elif name in ("In", "NotIn") and type(right).__name__ == "Tuple":
-                among = _is_among(inner(left), list(map(inner, right.elts)))
+                among = _is_among(inner(left), [inner(part) for part in right.elts])
                 tests.append(among if name == "In" else _negation(among))
             else:
                 return None
@@ -4363,40 +4366,39 @@ class _FormulaParser:
 
     def _read_call(self, node: Any, inner: _Inner) -> _Term | None:
         name = "" if node.keywords else self._source(node.func)
-        parts = list(map(inner, node.args))
+        parts = [inner(part) for part in node.args]
         if name == "first" and not parts:
-            return _Term(_first, "number")
+            return _Term(_Calculator.first, "number")
         if name == "join" and parts:
-            return _Term(_joined, "cell", *parts)
+            return _Term(_Calculator.joined, "cell", *parts)
         if name == "abs" and len(parts) == 1:
             zero = _number_term(0)
             number = _operation(add, zero, parts[0])
             return _either(_operation(lt, number, zero), _operation(sub, zero, parts[0]), number)
         if name == "round" and len(parts) in (1, 2):
-            digits = "".join(map(self._source, node.args[1:])) or "0"
-            is_plain = re.fullmatch("-?(1[0-8]|[0-9])", digits)
-            return _Term(_rounded, "number", parts[0], value=int(digits)) if is_plain else None
+            digits = self._source(node.args[1]) if len(parts) == 2 else "0"
+            if re.fullmatch("-?(1[0-8]|[0-9])", digits):
+                return _Term(_Calculator.rounded, "number", parts[0], value=int(digits))
         if name == "find" and len(parts) == 2 and parts[0].is_quoted():
-            return _Term(
-                _found, "cell", parts[1], value=_compile_pattern(self.flag, parts[0].value)
-            )
+            pattern = _compile_pattern(self.flag, parts[0].value)
+            return _Term(_Calculator.found, "cell", parts[1], value=pattern)
         return None
+
+    @staticmethod
+    def _mask(token: re.Match[str]) -> str:
+        from keyword import iskeyword
+
+        text = token[0]
+        if text.isspace():
+            return " "
+        if text in ("#", "\\"):  # no comments, and no joined lines
+            return "?"
+        if text[0] in "\"'`":
+            return f'"{"x" * (len(text) - 2)}"'
+        return text if iskeyword(text) else "x" * len(text)
 
 
 _Inner = Callable[[Any], _Term]
-
-
-def _mask_token(token: re.Match[str]) -> str:
-    from keyword import iskeyword
-
-    text = token[0]
-    if text.isspace():
-        return " "
-    if text in ("#", "\\"):  # no comments, and no joined lines
-        return "?"
-    if text[0] in "\"'`":
-        return f'"{"x" * (len(text) - 2)}"'
-    return text if iskeyword(text) else "x" * len(text)
 
 
 def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
@@ -4417,49 +4419,63 @@ def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
 # else is refused with its line. A scalar gets the type that its key calls for, so NO stays text.
 
 
-def _find_contract_file(path: _Path) -> str:
-    path = _as_path(path, "contract")
-    return _current_table_metadata(path) if os.path.isdir(path) else path
+class _ContractFile:
+    """A file, an earlier run's manifest, or an Iceberg table's folder."""
 
+    def __init__(self, path: _Path) -> None:
+        self.path = _as_path(path, "contract")
+        if os.path.isdir(self.path):
+            self.path = _IcebergTable.find_metadata(self.path)
 
-def _load_contract(path: str) -> dict[str, Any]:
-    content = _load_document(path, "contract", _contract_parser(path))
-    may_be_table = "format-version" in content or "manifest_version" in content
-    if not content:
-        raise _bad_contract(path, "is empty, so it would let every change pass")
-    try:
+    def load(self) -> dict[str, Any]:
+        content = _load_document(self.path, "contract", self._choose_parser())
+        if not content:
+            raise _bad_contract(self.path, "is empty, so it would let every change pass")
+        may_be_table = "format-version" in content or "manifest_version" in content
+        try:
+            contract = self._contract_in(content)
+            faults = _ContractCheck(may_be_table).faults_of(contract)
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise _bad_contract(self.path, f"holds no readable schema ({error!r})") from None
+        if faults:
+            raise _bad_contract(self.path, *faults)
+        return contract
+
+    def _choose_parser(self) -> Callable[[str], Any]:
+        """Each leaves fractions and dates as text, which is how params holds them."""
+        name = self.path.lower()
+        if name.endswith(".toml"):
+            return _parse_toml
+        if name.endswith((".yml", ".yaml")):
+            return self._parse_yaml
+        start = _read_start(self.path, 50) if os.path.isfile(self.path) else b""
+        if name.endswith((".json", ".json.gz")) or re.match(rb'\s*{\s+"manifest_version":', start):
+            return self._parse_json
+        cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
+        raise _bad_contract(self.path, cause)
+
+    @staticmethod
+    def _parse_yaml(text: str) -> Any:
+        return _type_yaml(_YamlReader(text).read_document())
+
+    @staticmethod
+    def _parse_json(text: str) -> Any:
+        return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
+
+    def _contract_in(self, content: dict[str, Any]) -> dict[str, Any]:
         if content.get("format-version", 0) > _NEWEST_ICEBERG_FORMAT:
             cause = f"has a format-version above {_NEWEST_ICEBERG_FORMAT}, which is not supported"
-            raise _bad_contract(path, cause)
+            raise _bad_contract(self.path, cause)
         if "format-version" in content:
-            content = _table_contract(content)
-        elif "manifest_version" in content:
-            content = content["params"]["contract"]
-        faults = _contract_faults(content, may_be_table)
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        faults = [f"holds no readable schema ({error!r})"]
-    if faults:
-        raise _bad_contract(path, *faults)
-    return content
+            return _IcebergTable(content).contract()
+        if "manifest_version" in content:
+            return cast(dict[str, Any], content["params"]["contract"])
+        return content
 
 
 def _bad_contract(path: str, *faults: str) -> LineageError:
     findings = (_finding("bad_contract", "stop", fault, path) for fault in faults)
     return LineageError(_cap_findings(findings), exit_code=2)
-
-
-def _contract_parser(path: str) -> Callable[[str], Any]:
-    """Each leaves fractions and dates as text, which is how params holds them."""
-    name = path.lower()
-    if name.endswith(".toml"):
-        return _parse_toml
-    if name.endswith((".yml", ".yaml")):
-        return _parse_yaml_contract
-    if name.endswith((".json", ".json.gz")):
-        return _parse_contract_json
-    if os.path.isfile(path) and re.match(rb'\s*{\s+"manifest_version":', _read_start(path, 50)):
-        return _parse_contract_json
-    raise _bad_contract(path, "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table")
 
 
 def _parse_toml(text: str) -> Any:
@@ -4469,77 +4485,82 @@ def _parse_toml(text: str) -> Any:
     return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
 
 
-def _parse_contract_json(text: str) -> Any:
-    return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
+class _ContractCheck:
+    """Finds what is wrong with a contract itself. A table's may have more types than a file's."""
 
+    def __init__(self, may_be_table: bool) -> None:
+        self.may_be_table = may_be_table
 
-def _contract_faults(contract: Any, may_be_table: bool) -> list[str]:
-    faults = list(_shape_errors(contract, _Contract, closed=True))
-    if faults:
-        return faults
-    for group in ("required_columns", "optional_columns"):
-        for index, field in enumerate(contract.get(group, [])):
-            faults += _field_faults(field, f"{group}[{index}]", may_be_table)
-    if faults:
-        return faults
-    keys = Counter(key for field in _contract_fields(contract) for key in _field_keys(field))
-    table_names = _table_field_names(contract)  # a table may have both ship_to and shipTo
-    for key, times in (Counter(table_names) or keys).items():
-        if times > 1:
-            faults.append(f"the name or alias {_quote(key)} belongs to two columns")
-    limits = contract.get("row_count", {})
-    if limits.get("daily_min", 0) > limits.get("daily_max", sys.maxsize):
-        faults.append("row_count.daily_min is above daily_max")
-    return faults
+    def faults_of(self, contract: Any) -> list[str]:
+        """Each step relies on those before it."""
+        faults = list(_shape_errors(contract, _Contract, closed=True))
+        if faults:
+            return faults
+        for group in ("required_columns", "optional_columns"):
+            for index, field in enumerate(contract.get(group, [])):
+                faults += self._faults_of_field(field, f"{group}[{index}]", is_optional=False)
+        return faults or list(self._clashes_in(contract))
 
+    @staticmethod
+    def _clashes_in(contract: Any) -> Iterator[str]:
+        keys = [key for field in _contract_fields(contract) for key in _field_keys(field)]
+        names = _table_field_names(contract) or keys  # a table may have both ship_to and shipTo
+        for name, times in Counter(names).items():
+            if times > 1:
+                yield f"the name or alias {_quote(name)} belongs to two columns"
+        limits = contract.get("row_count", {})
+        if limits.get("daily_min", 0) > limits.get("daily_max", sys.maxsize):
+            yield "row_count.daily_min is above daily_max"
 
-def _field_faults(
-    field: Any, path: str, may_be_table: bool, is_optional: bool = False
-) -> list[str]:
-    """`is_optional` says that a field around this one may be null."""
-    faults = list(_shape_errors(field, _Field if may_be_table else _FileField, path, closed=True))
-    if faults:
-        return faults
-    kind = _field_type(field)
-    is_optional = is_optional or field.get("nullable", False) or "default" in field
-    is_usable = (is_optional or _is_supported_type(kind)) if may_be_table else kind in _FILE_TYPES
-    if not is_usable:
-        cause = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
-        return [cause if may_be_table else f"{cause} (use {', '.join(_FILE_TYPES)})"]
-    parts = field.get("fields", [])
-    expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
-    if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
-        return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
-    for index, part in enumerate(parts):
-        faults += _field_faults(part, f"{path}.fields[{index}]", may_be_table, is_optional)
-    return faults or [f"{path}.{fault}" for fault in _rule_faults(field, kind)]
+    def _faults_of_field(self, field: Any, path: str, is_optional: bool) -> list[str]:
+        """`is_optional` says that a field around this one may be null."""
+        shape = _Field if self.may_be_table else _FileField
+        faults = list(_shape_errors(field, shape, path, closed=True))
+        if faults:
+            return faults
+        kind = _field_type(field)
+        is_optional = is_optional or field.get("nullable", False) or "default" in field
+        unfit = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
+        if not self.may_be_table and kind not in _FILE_TYPES:
+            return [f"{unfit} (use {', '.join(_FILE_TYPES)})"]
+        if not is_optional and not _is_supported_type(kind):
+            return [unfit]
 
+        parts = field.get("fields", [])
+        expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
+        if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
+            return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
+        for index, part in enumerate(parts):
+            faults += self._faults_of_field(part, f"{path}.fields[{index}]", is_optional)
+        return faults or [f"{path}.{fault}" for fault in self._faults_of_rules(field, kind)]
 
-def _rule_faults(field: _Field, kind: str) -> Iterator[str]:
-    rules = {}
-    for rule in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
-        try:
-            rules[rule] = _rule_values(field, rule)
-        except ValueError as error:
-            yield f"{rule} {_json_text(field.get(rule))} {error}"
-    if not field["name"].strip():
-        yield "name is blank"
-    if "median" in rules:
-        ends = rules["median"]
-        if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends != sorted(ends):
-            yield "median must be [low, high], on a number"
-    if not all(0 <= rate <= 1 for rate in rules.get("max_null_rate", [])):
-        yield "max_null_rate must be from 0 to 1"
-    if rules.keys() & {"min", "max"} and kind in ("string", "boolean"):
-        yield "min and max need a type with an order"
-    if "max" in rules and rules.get("min", []) > rules["max"]:
-        yield "min must not be above max"
-    if "default" in field:
-        caster = _Caster(_Notation())
-        caster.cast(_ABSENT, field, field["name"])
-        yield from (
-            f"default: {breach.column} {breach.cell} {breach.cause}" for breach in caster.breaches
-        )
+    @staticmethod
+    def _faults_of_rules(field: _Field, kind: str) -> Iterator[str]:
+        rules = {}
+        for rule in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
+            try:
+                rules[rule] = _rule_values(field, rule)
+            except ValueError as error:
+                yield f"{rule} {_json_text(field.get(rule))} {error}"
+        if not field["name"].strip():
+            yield "name is blank"
+        if "median" in rules:
+            ends = rules["median"]
+            if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends != sorted(ends):
+                yield "median must be [low, high], on a number"
+        if not all(0 <= rate <= 1 for rate in rules.get("max_null_rate", [])):
+            yield "max_null_rate must be from 0 to 1"
+        if rules.keys() & {"min", "max"} and kind in ("string", "boolean"):
+            yield "min and max need a type with an order"
+        if "max" in rules and rules.get("min", []) > rules["max"]:
+            yield "min must not be above max"
+        if "default" in field:
+            caster = _Caster(_Notation())
+            caster.cast(_ABSENT, field, field["name"])
+            yield from (
+                f"default: {breach.column} {breach.cell} {breach.cause}"
+                for breach in caster.breaches
+            )
 
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
@@ -4576,10 +4597,6 @@ _YAML_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": F
 
 class _Unquoted(str):
     """A YAML scalar that gets the type which its key calls for."""
-
-
-def _parse_yaml_contract(text: str) -> Any:
-    return _type_yaml(_YamlReader(text).read_document())
 
 
 def _is_yaml_null(node: Any) -> bool:
@@ -4741,31 +4758,8 @@ _NEWEST_ICEBERG_FORMAT = 3
 _TABLE_CONTRACT_KEYS = {"source", "required_columns", "optional_columns"}
 
 
-def _current_table_metadata(table: str) -> str:
-    """The one that no other lists among its forerunners. A number in a name proves nothing."""
-    folder = os.path.join(table, "metadata")
-    if not os.path.isdir(folder):
-        folder = table
-    names = [name for name in sorted(os.listdir(folder)) if re.fullmatch(_METADATA_NAME, name)]
-    if not names:
-        raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
-    forerunners = set()
-    for name in names:
-        log = _peek_at_document(os.path.join(folder, name)).get("metadata-log")
-        for entry in cast(Any, log) if _has_shape(log, list[dict[str, Any]]) else []:
-            forerunners.add(re.split(r"[/\\]", str(entry.get("metadata-file")))[-1])
-    current = [name for name in names if name not in forerunners]
-    if len(current) != 1:
-        cause = (
-            f"has no one current file: no metadata-log lists {_quote_list(current or names)}. "
-            "Only the catalog knows which holds; name that one with --contract"
-        )
-        raise _bad_contract(folder, cause)
-    return os.path.join(folder, current[0])
-
-
 def _table_field_names(contract: _Json | None) -> list[str]:
-    """Empty unless the contract has just the form that `_table_contract` gives it."""
+    """Empty unless the contract has just the form that `_IcebergTable` gives it."""
     if contract is None or contract.keys() - {"owner"} != _TABLE_CONTRACT_KEYS:
         return []
     fields = _contract_fields(contract)
@@ -4775,91 +4769,116 @@ def _table_field_names(contract: _Json | None) -> list[str]:
     return [field["name"] for field in fields]
 
 
-def _table_contract(metadata: dict[str, Any]) -> dict[str, Any]:
-    contract = {
-        "source": metadata.get("location", ""),
-        "required_columns": [],
-        "optional_columns": [],
-    }
-    if "owner" in metadata.get("properties", {}):
-        contract["owner"] = metadata["properties"]["owner"]
-    mapping = json.loads(metadata.get("properties", {}).get("schema.name-mapping.default", "[]"))
-    names: dict[int, list[str]] = defaultdict(list)
-    for field_id, name in _names_by_field_id([metadata.get("schemas", []), mapping]):
-        names[field_id].append(name)
-    for field in _table_fields(_current_schema(metadata)["fields"], names):
-        may_be_absent = field["nullable"] or "default" in field
-        contract["optional_columns" if may_be_absent else "required_columns"].append(field)
-    return contract
+class _IcebergTable:
+    """Turns a table's metadata into a contract."""
 
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self.metadata = metadata
+        self.properties = metadata.get("properties", {})
+        self.names: dict[int, list[str]] = defaultdict(list)  # all that a field's id has had
+        self._collect_names(metadata.get("schemas", []))
+        self._collect_names(json.loads(self.properties.get("schema.name-mapping.default", "[]")))
 
-def _names_by_field_id(node: Any) -> Iterator[tuple[int, str]]:
-    """At any depth of schemas, and of a name mapping."""
-    if isinstance(node, dict):
-        if "id" in node and "name" in node:
-            yield node["id"], node["name"]
-        if "field-id" in node:
-            yield from ((node["field-id"], name) for name in node.get("names", []))
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            yield from _names_by_field_id(child)
+    @staticmethod
+    def find_metadata(table: str) -> str:
+        """The file that no other lists among its forerunners. A number in a name proves nothing."""
+        folder = os.path.join(table, "metadata")
+        if not os.path.isdir(folder):
+            folder = table
+        names = [name for name in sorted(os.listdir(folder)) if re.fullmatch(_METADATA_NAME, name)]
+        if not names:
+            raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
+        forerunners: set[str] = set()
+        for name in names:
+            log: Any = _peek_at_document(os.path.join(folder, name)).get("metadata-log")
+            if _has_shape(log, list[dict[str, Any]]):
+                paths = [str(entry.get("metadata-file")) for entry in log]
+                forerunners.update(re.split(r"[/\\]", path)[-1] for path in paths)
+        current = [name for name in names if name not in forerunners]
+        if len(current) != 1:
+            cause = (
+                f"has no one current file: no metadata-log lists {_quote_list(current or names)}. "
+                "Only the catalog knows which holds; name that one with --contract"
+            )
+            raise _bad_contract(folder, cause)
+        return os.path.join(folder, current[0])
 
+    def contract(self) -> dict[str, Any]:
+        contract = {
+            "source": self.metadata.get("location", ""),
+            "required_columns": [],
+            "optional_columns": [],
+        }
+        if "owner" in self.properties:
+            contract["owner"] = self.properties["owner"]
+        for field in self._fields(self._current_schema()["fields"]):
+            may_be_absent = field["nullable"] or "default" in field
+            contract["optional_columns" if may_be_absent else "required_columns"].append(field)
+        return contract
 
-def _current_schema(metadata: dict[str, Any]) -> Any:
-    if "current-schema-id" not in metadata:  # format version 1 may have a lone schema
-        return metadata["schema"]
-    schemas = {schema.get("schema-id"): schema for schema in metadata.get("schemas", [])}
-    return schemas[metadata["current-schema-id"]]
+    def _collect_names(self, node: Any) -> None:
+        """At any depth of schemas, or of a name mapping."""
+        if isinstance(node, dict):
+            if "id" in node and "name" in node:
+                self.names[node["id"]].append(node["name"])
+            if "field-id" in node:
+                self.names[node["field-id"]] += node.get("names", [])
+            node = list(node.values())
+        if isinstance(node, list):
+            for child in node:
+                self._collect_names(child)
 
+    def _current_schema(self) -> Any:
+        if "current-schema-id" not in self.metadata:  # format version 1 may have a lone schema
+            return self.metadata["schema"]
+        schemas = {schema.get("schema-id"): schema for schema in self.metadata.get("schemas", [])}
+        return schemas[self.metadata["current-schema-id"]]
 
-def _table_fields(sources: list[Any], names_by_id: dict[int, list[str]]) -> Iterator[_Field]:
-    """A field keeps its id when it is renamed, so all names of that id are its aliases."""
-    taken = {_column_key(source["name"]) for source in sources}
-    for source in sources:
-        kind = source["type"]
-        type_name = kind if isinstance(kind, str) else kind["type"]
-        field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
-        if type_name == "timestamp":  # it must have no zone, while a contract file's may
-            field["type"] = "timestamp_ntz"
-        names = names_by_id.get(source.get("id"), [])
-        older = {_column_key(name): name for name in names if _column_key(name) not in taken}
-        if older:
-            field["aliases"] = list(older.values())
-            taken.update(older)
-        if parts := _table_type_parts(kind):
-            field["fields"] = list(_table_fields(parts, names_by_id))
-        if source.get("write-default") is not None:
-            field["default"] = _table_default(source["write-default"], kind)
-        yield field
+    def _fields(self, sources: list[Any]) -> Iterator[_Field]:
+        """A field keeps its id when it is renamed, so all names of that id are its aliases."""
+        taken = {_column_key(source["name"]) for source in sources}
+        for source in sources:
+            kind = source["type"]
+            type_name = kind if isinstance(kind, str) else kind["type"]
+            field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
+            if type_name == "timestamp":  # it must have no zone, while a contract file's may
+                field["type"] = "timestamp_ntz"
+            names = self.names.get(source.get("id"), [])
+            older = {_column_key(name): name for name in names if _column_key(name) not in taken}
+            if older:
+                field["aliases"] = list(older.values())
+                taken.update(older)
+            if parts := self._parts_of(kind):
+                field["fields"] = list(self._fields(parts))
+            if source.get("write-default") is not None:
+                field["default"] = self._default(source["write-default"], kind)
+            yield field
 
-
-def _table_type_parts(kind: Any) -> list[dict[str, Any]]:
-    if isinstance(kind, str):
-        return []
-    if kind["type"] == "struct":
-        return list(kind["fields"])
-    names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
-    return [
-        {"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)}
-        for name in names
-    ]
-
-
-def _table_default(value: Any, kind: Any) -> Any:
-    """A default as a drop would spell it. Iceberg has a struct by id, and a map as two lists."""
-    parts = _table_type_parts(kind)
-    if value is None or not parts:
-        return value
-    if kind["type"] == "list":
-        return [_table_default(item, kind["element"]) for item in value]
-    if kind["type"] == "map":
+    @staticmethod
+    def _parts_of(kind: Any) -> list[dict[str, Any]]:
+        if isinstance(kind, str):
+            return []
+        if kind["type"] == "struct":
+            return list(kind["fields"])
+        names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
         return [
-            {"key": _table_default(key, kind["key"]), "value": _table_default(item, kind["value"])}
-            for key, item in zip(value["keys"], value["values"], strict=False)
+            {"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)}
+            for name in names
         ]
-    given = [part for part in parts if str(part["id"]) in value]
-    return {part["name"]: _table_default(value[str(part["id"])], part["type"]) for part in given}
+
+    def _default(self, value: Any, kind: Any) -> Any:
+        """As a drop would spell it. Iceberg has a struct by id, and a map as two lists."""
+        parts = self._parts_of(kind)
+        if value is None or not parts:
+            return value
+        if kind["type"] == "list":
+            return [self._default(item, kind["element"]) for item in value]
+        if kind["type"] == "map":
+            keys = [self._default(key, kind["key"]) for key in value["keys"]]
+            items = [self._default(item, kind["value"]) for item in value["values"]]
+            return [{"key": key, "value": item} for key, item in zip(keys, items, strict=False)]
+        given = [part for part in parts if str(part["id"]) in value]
+        return {part["name"]: self._default(value[str(part["id"])], part["type"]) for part in given}
 
 
 # ==== 11. Contracts ===============================================================================
@@ -5136,7 +5155,7 @@ class _CastColumn:
             texts = _clean_texts(cells)
             return texts if all(texts) else None
         if kind == "integer":
-            numbers = _parse_numbers(cells, self.notation)
+            numbers = self.notation.read_column(cells)
             return numbers.values if not numbers.faults and numbers.scale == 0 else None
         is_plain = kind == "decimal" and self.notation.mark == "."
         if is_plain and _all_match(rb"-?0{1,15}(\.0{1,15})?", _distinct_shapes(cells)):
@@ -5362,7 +5381,7 @@ class _Caster:
         if kind in ("float", "double"):
             return self._cast_float(cell, kind)
         if kind == "decimal":
-            return self._as_decimal(*_parse_number(cell, self.trusting))
+            return self._as_decimal(*self.trusting.read(cell))
         if kind.startswith(_NUMERIC_TYPES):
             return self._cast_fixed_point(cell, kind)
         if kind.startswith(("date", "time")):
@@ -5383,7 +5402,7 @@ class _Caster:
     def _cast_float(self, cell: str, kind: str) -> float:
         if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
             return float(_fold(cell))
-        value, scale = _parse_number(cell, self.trusting, _MAX_DIGITS_IN_TABLE)
+        value, scale = self.trusting.read(cell, _MAX_DIGITS_IN_TABLE)
         number = float(self._as_decimal(value, scale))
         (stored,) = array("f" if kind == "float" else "d", [number])
         if abs(stored) == float("inf") or (value and not stored):
@@ -5394,7 +5413,7 @@ class _Caster:
         """For the integer types, and for a decimal with a precision, such as decimal(9,2)."""
         precision, places = map(int, re.findall(r"\d+", kind) or (_MAX_DIGITS, 0))
         notation = self.notation if places < 3 else self.trusting
-        value, scale = _parse_number(cell, notation, _MAX_DIGITS_IN_TABLE)
+        value, scale = notation.read(cell, _MAX_DIGITS_IN_TABLE)
         value, lost = divmod(value * 10**places, 10**scale)
         if lost:
             raise ValueError("would lose digits")
@@ -5408,7 +5427,7 @@ class _Caster:
         """ISO text, in UTC where there is a zone, so that it sorts as time does."""
         moment = None
         if self.date_format and kind != "time":
-            moment = _parse_formatted(cell, self.date_format)
+            moment = _DateFormat(self.date_format).fit(cell)
         moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
         if moment.tzinfo:
             if kind not in ("timestamp", "timestamptz"):
@@ -5612,14 +5631,12 @@ def _format_of(file: str) -> _Format:
     return next(fitting, _DELIMITED)
 
 
-def _read_text(
-    parse: Callable[[str, str, _Plan], _Table], file: str, data: bytes, plan: _Plan
-) -> _Table:
+def _read_text(file: str, data: bytes, plan: _Plan) -> str:
     text = _decode(file, data, plan.params["encoding"])
     if not text or text.isspace():
         cause = f"is empty ({len(data)} bytes); has its export or upload failed?"
         raise _data_error("empty_file", cause, file)
-    return parse(file, text, plan)
+    return text
 
 
 def _decode(file: str, data: bytes, encoding: str) -> str:
@@ -5764,57 +5781,12 @@ _WAYS_TO_DO_WITHOUT = {
 # ---- Delimited text: CSV and its kin -------------------------------------------------------------
 
 _SEPARATORS = ",;\t|"
-
-
-class _Grid(NamedTuple):
-    """Delimited text, cut up."""
-
-    header: list[str]
-    cells: list[str]  # row after row
-    lines: Sequence[int]
-    broken: dict[int, str]
-    rows_in_cells: list[int]  # the lines whose quoted cells hold lines that are shaped like rows
-    has_spare_separator: bool = False  # after every row, but not after the header
-
-
-_Records = dict[int, list[str]]  # the cells of each record, by the line on which it starts
-
-
-def _parse_delimited(file: str, text: str, plan: _Plan) -> _Table:
-    with _csv_cell_limit():
-        above: list[str] = []
-        if plan.params["no_header"]:
-            letters, separator = _make_up_header(text, plan)
-            body = f"{letters}\n{text}"
-            header_line = 0
-        else:
-            above, separator = _find_header(file, text, plan)
-            body = text.removeprefix("".join(above))
-            header_line = len(above) + 1
-        grid = _split_quickly(body, separator, header_line)
-        grid = grid or _split_any(file, body, separator, header_line)
-        rows_above = [next(csv.reader([line], delimiter=separator), []) for line in above]
-    header, flat = grid.header, grid.cells
-    if "=" in text and '="' in text:  # the first search is far quicker
-        header, flat = _strip_guards(header), _strip_guards(flat)
-    names = _name_columns(header, plan, file, header_line)
-    places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
-    table = _Table(file, names, cache(lambda key: flat[places[key]]), grid.lines, plan.aliases)
-    table.broken = grid.broken
-    table.may_hold_label = _may_hold_label(body, len(_first_lines(body, 1)[0]))
-
-    _doubt_rows_above_header(table, enumerate(rows_above, 1), plan)
-    if grid.rows_in_cells:
-        cause = "a quoted cell holds lines shaped like rows, as after a stray quote"
-        table.doubt(grid.rows_in_cells, cause)
-    if separator == ",":
-        _doubt_split_amounts(table, grid.has_spare_separator, plan)
-    if not text.endswith(("\n", "\r", '"')):
-        _doubt_cut_amount(table, plan)
-    return table
-
-
 _CSV_LIMIT_LOCK = threading.Lock()
+
+
+def _read_delimited(file: str, data: bytes, plan: _Plan) -> _Table:
+    with _csv_cell_limit():
+        return _DelimitedText(file, _read_text(file, data, plan), plan).read()
 
 
 @contextmanager
@@ -5828,220 +5800,159 @@ def _csv_cell_limit() -> Iterator[None]:
             csv.field_size_limit(old_limit)
 
 
-def _strip_guards(cells: list[str]) -> list[str]:
-    """Exporters write ="00452" so that a spreadsheet keeps the zeros."""
-    guarded = re.compile(r'\s*="([^"]*(?:""[^"]*)*)"\s*').fullmatch
-    return [
-        match[1].replace('""', '"') if '="' in cell and (match := guarded(cell)) else cell
-        for cell in cells
-    ]
-
-
-def _find_header(file: str, text: str, plan: _Plan) -> tuple[list[str], str]:
-    """The lines above the header, and its separator.
-
-    The header is the first line that has all the needed columns or, failing that, the closest one.
-    """
-    lines = _first_lines(text, 2 * _MAX_HEADER_LINE)  # a header cell may hold line breaks
-    best_fit = _HeaderFit(0, 0)
-    closest: tuple[list[str], str] = ([], ",")
-    for start, separator in product(range(min(len(lines), _MAX_HEADER_LINE)), _SEPARATORS):
-        try:
-            cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
-        except csv.Error:  # a cell over the limit: if no header turns up, splitting will say so
-            fit = _HeaderFit(len(plan.needed), 0)
-        else:
-            spare_cells = cells[-1:].count("")
-            _check_width(len(cells) - spare_cells, file, start + 1)
-            fit = _header_fit(_strip_guards(cells), plan)
-            if fit.needed_columns == len(plan.needed):
-                return lines[:start], separator
-        if fit > best_fit:
-            best_fit = fit
-            closest = (lines[:start], separator)
-    return closest
-
-
 def _first_lines(text: str, most: int) -> list[str]:
     """With their ends. `str.splitlines` would also split at a form feed or U+2028."""
     line = re.compile(r"(?=[\s\S])[^\r\n]*(?:\r\n?|\n)?")
     return [match[0] for match in islice(line.finditer(text, 0, 8 * _MAX_CELL_CHARS), most)]
 
 
-def _make_up_header(text: str, plan: _Plan) -> tuple[str, str]:
-    """A line of column letters, and the separator that splits the text's lines most evenly."""
-    lines = _first_lines(text, _MAX_HEADER_LINE)
-    fits = {}
-    for separator in "\t;|,":  # a comma is the likeliest to stand inside a cell too
-        records = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        widths = Counter({1: 0})
-        with suppress(csv.Error):  # splitting will report it
-            widths.update(len(cells) for cells in records if cells)
-        ((width, rows),) = widths.most_common(1)
-        letters = _column_letters(min(width, _MAX_COLUMNS + 1))
-        found = _header_fit(letters, plan).needed_columns
-        fits[separator.join(letters), separator] = (found, width > 1, rows)
-    return max(fits, key=fits.__getitem__)
+class _DelimitedText:
+    """Finds the header and the separator, has the rest cut up, and looks for signs of damage."""
 
-
-def _split_quickly(text: str, separator: str, header_line: int) -> _Grid | None:
-    """The fast path: one split, if each line is a row. It makes no list for each, as csv does."""
-    text = _unify_line_ends(text)
-    if not text.endswith("\n") or text.endswith("\n\n"):
-        text = text.rstrip("\n") + "\n"
-    if _may_be_longer(_MAX_CELL_CHARS, text, "\n"):
-        return None
-    stretches = text.split('"') if '"' in text else [text]  # every second one is inside quotes
-    outside = '"'.join(stretches[::2])
-    skeleton = outside.encode().translate(None, bytes(set(range(256)) - {ord(separator), 10}))
-    width = skeleton.find(b"\n") + 1
-    rows = skeleton.count(f"{separator * (width - 1)}\n".encode())
-    lines: Sequence[int] = range(header_line + 1, header_line + rows)
-    broken: dict[int, str] = {}
-    if len(stretches) > 1:
-        is_regular = rows * width == len(skeleton) and rows == text.count("\n")
-        cells = _split_quoted(stretches, outside, separator) if is_regular else None
-    elif rows * width == len(skeleton):
-        cells = text.replace("\n", separator).split(separator)
-    else:
-        cells, lines, broken = _split_around_odd_lines(text, skeleton, separator, header_line)
-    if not cells or not lines or len(cells) != (1 + len(lines)) * width + 1:  # a cell holds a NUL
-        return None
-    header = cells[:width]
-    del cells[:width], cells[-1]
-    has_spare_separator = not header[-1].strip()
-    has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
-    if has_spare_separator or not has_full_column:  # then a row may be blank
-        return None
-    return _Grid(header, cells, lines, broken, [])
-
-
-def _split_quoted(stretches: list[str], outside: str, separator: str) -> list[str] | None:
-    """NUL takes the place of each separator outside quotes. None unless quotes wrap whole cells."""
-    marked = outside.replace("\n", "\0").replace(separator, "\0")
-    between = marked.split('"')
-    quoted_cells = len(between) - 1 - between[1:].count("")  # nothing lies between a doubled quote
-    opening = marked.count('\0"') + marked.startswith('"')
-    if len(stretches) % 2 == 0 or not opening == marked.count('"\0') == quoted_cells:
-        return None
-    stretches[::2] = [between[0], *[text or '"' for text in between[1:]]]
-    return "".join(stretches).split("\0")
-
-
-def _split_around_odd_lines(
-    text: str, skeleton: bytes, separator: str, header_line: int
-) -> tuple[list[str], list[int], dict[int, str]]:
-    """Keeps a drop that has a few blank or broken lines on the fast path."""
-    lines = text.split("\n")
-    shapes = skeleton.split(b"\n")[:-1]
-    odd = list(_indexes_of(set(shapes) - {shapes[0]}, shapes))
-    rows = {header_line + index: lines[index].split(separator) for index in odd}
-    broken = {
-        line: _explain_row_length(row, len(shapes[0]) + 1, separator)
-        for line, row in rows.items()
-        if "".join(row).strip()
-    }
-    numbers = _without_indexes(odd, range(header_line, header_line + len(shapes)))
-    return separator.join(_without_indexes(odd, lines)).split(separator), numbers[1:], broken
-
-
-def _split_any(file: str, text: str, separator: str, header_line: int) -> _Grid:
-    try:
-        records = _read_records(file, text, separator, header_line)
-    except LineageError:
-        records = _read_bare_tabs(text, header_line) if separator == "\t" else {}
-        if not records:
-            raise
-    if separator == "\t" and not _are_one_width(records):
-        records = _read_bare_tabs(text, header_line) or records
-    return _arrange_records(records, separator, has_quotes='"' in text)
-
-
-def _are_one_width(records: _Records) -> bool:
-    return len(set(map(len, records.values()))) == 1
-
-
-def _read_bare_tabs(text: str, first_line: int) -> _Records:
-    """Tab-separated text in which a quote is just a character. Nothing, unless all lines fit."""
-    lines = _unify_line_ends(text).split("\n")
-    records = {at: line.split("\t") for at, line in enumerate(lines, first_line) if line.strip()}
-    is_bare = '"' not in lines[0] and max(map(len, lines)) <= _MAX_CELL_CHARS
-    return records if is_bare and _are_one_width(records) else {}
-
-
-def _arrange_records(records: _Records, separator: str, has_quotes: bool) -> _Grid:
-    header, *rows = records.values() or [[]]
-    width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
-    length = _usual_row_length(Counter(map(len, rows)), width, len(header))
-    cells = []
-    lines = []
-    broken = {}
-    for line, row in islice(records.items(), 1, None):
-        overflows = len(row) > width and "".join(row[width:]).strip()
-        if len(row) == length and not overflows:
-            cells += row[:width]
-            lines.append(line)
+    def __init__(self, file: str, text: str, plan: _Plan) -> None:
+        self.file = file
+        self.text = text
+        self.plan = plan
+        self.above: list[str] = []  # the lines above the header
+        if plan.params["no_header"]:
+            letters, self.separator = self._make_up_header()
+            self.body = f"{letters}\n{text}"
+            self.header_line = 0
         else:
-            broken[line] = _explain_row_length(row, width if overflows else length, separator)
-    in_cells = list(_find_rows_in_cells(records, separator, width)) if has_quotes else []
-    return _Grid(header[:width], cells, lines, broken, in_cells, length > len(header))
+            self.above, self.separator = self._find_header()
+            self.body = text.removeprefix("".join(self.above))
+            self.header_line = len(self.above) + 1
 
+    def read(self) -> _Table:
+        splitter = _Splitter(self.file, self.body, self.separator, self.header_line)
+        grid = splitter.split()
+        header, flat = grid.header, grid.cells
+        if "=" in self.text and '="' in self.text:  # the first search is far quicker
+            header, flat = self._strip_guards(header), self._strip_guards(flat)
+        names = _name_columns(header, self.plan, self.file, self.header_line)
+        places = {key: slice(place, None, len(names)) for place, key in enumerate(names)}
+        cells = cache(lambda key: flat[places[key]])
+        table = _Table(self.file, names, cells, grid.lines, self.plan.aliases)
+        table.broken = grid.broken
+        table.may_hold_label = _may_hold_label(self.body, len(_first_lines(self.body, 1)[0]))
+        self._look_for_damage(table, grid)
+        return table
 
-def _usual_row_length(lengths: Counter[int], width: int, header_length: int) -> int:
-    """All rows end in a spare separator, or none does: on one alone, it is an unquoted 1,234."""
-    expected = [length for length in (width, header_length) if length in lengths]
-    return max(width, max(expected or lengths, key=lengths.__getitem__, default=0))
+    @staticmethod
+    def _strip_guards(cells: list[str]) -> list[str]:
+        """Exporters write ="00452" so that a spreadsheet keeps the zeros."""
+        guarded = re.compile(r'\s*="([^"]*(?:""[^"]*)*)"\s*')
+        stripped = cells.copy()
+        for index, cell in enumerate(cells):
+            if '="' in cell and (match := guarded.fullmatch(cell)):
+                stripped[index] = match[1].replace('""', '"')
+        return stripped
 
+    # ---- The header
 
-def _explain_row_length(row: list[str], expected: int, separator: str) -> str:
-    """It quotes no cell, since nothing tells which are private."""
-    fault = "too few cells"
-    if len(row) >= expected:
-        fault = f"too many cells (an unquoted {_quote(separator)}?)"
-    return f"the line has {fault}: {len(row)} instead of {expected}"
+    def _find_header(self) -> tuple[list[str], str]:
+        """The lines above it, and its separator.
 
+        It is the first line that has all the needed columns or, failing that, the closest one.
+        """
+        lines = _first_lines(self.text, 2 * _MAX_HEADER_LINE)  # a header cell may hold line breaks
+        needed = len(self.plan.needed)
+        best_fit = _HeaderFit(0, 0)
+        closest: tuple[list[str], str] = ([], ",")
+        for start, separator in product(range(min(len(lines), _MAX_HEADER_LINE)), _SEPARATORS):
+            try:
+                cells = next(csv.reader(lines[start:], delimiter=separator, skipinitialspace=True))
+            except csv.Error:  # a cell over the limit: if no header turns up, splitting says so
+                fit = _HeaderFit(needed, 0)
+            else:
+                spare_cells = cells[-1:].count("")
+                _check_width(len(cells) - spare_cells, self.file, start + 1)
+                fit = _header_fit(self._strip_guards(cells), self.plan)
+                if fit.needed_columns == needed:
+                    return lines[:start], separator
+            if fit > best_fit:
+                best_fit = fit
+                closest = (lines[:start], separator)
+        return closest
 
-def _read_records(file: str, text: str, separator: str, first_line: int) -> _Records:
-    """Every record that is not blank."""
-    stream = io.StringIO(_strip_around_quotes(text, separator), newline="")
-    reader = csv.reader(stream, delimiter=separator, strict=True)
-    records = {}
-    line = first_line
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                records[line] = cells
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        if "limit" in str(error):
-            cause = "a cell is over the limit of 1 MiB, or a quote is never closed"
-            raise _data_error("limit", cause, file, line) from None
-        cause = (
-            'unclosed quote: a cell that starts with " must end with one, '
-            'and a " inside it is written twice'
-        )
-        raise _data_error("unclosed_quote", cause, file, line) from None
-    return records
+    def _make_up_header(self) -> tuple[str, str]:
+        """A line of column letters, and the separator that splits the lines most evenly."""
+        lines = _first_lines(self.text, _MAX_HEADER_LINE)
+        fits = {}
+        for separator in "\t;|,":  # a comma is the likeliest to stand inside a cell too
+            records = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            widths = Counter({1: 0})
+            with suppress(csv.Error):  # splitting will report it
+                widths.update(len(cells) for cells in records if cells)
+            ((width, rows),) = widths.most_common(1)
+            letters = _column_letters(min(width, _MAX_COLUMNS + 1))
+            found = _header_fit(letters, self.plan).needed_columns
+            fits[separator.join(letters), separator] = (found, width > 1, rows)
+        return max(fits, key=lambda header: fits[header])
 
+    # ---- Signs of damage
 
-def _strip_around_quotes(text: str, separator: str) -> str:
-    """csv cannot read spaces outside a cell's quotes."""
-    space = rf"[^\S\r\n{separator}]"
-    if not re.search(rf'"(?:{space}|(?<={space}"))', text):
-        return text
-    in_cell = rf"[^\r\n{separator}]"
-    quoted = r'"[^"]*(?:""[^"]*)*"'
-    return re.sub(rf"(?<!{in_cell}){space}*({quoted}){space}*(?!{in_cell})", r"\1", text)
+    def _look_for_damage(self, table: _Table, grid: _Grid) -> None:
+        rows = [next(csv.reader([line], delimiter=self.separator), []) for line in self.above]
+        _doubt_rows_above_header(table, enumerate(rows, 1), self.plan)
+        if grid.rows_in_cells:
+            cause = "a quoted cell holds lines shaped like rows, as after a stray quote"
+            table.doubt(grid.rows_in_cells, cause)
+        if self.separator == ",":
+            self._doubt_split_amounts(table, grid.has_spare_separator)
+        if not self.text.endswith(("\n", "\r", '"')):  # as when an upload was cut off
+            for name in self.plan.money_columns:
+                if table.find(name) == list(table.names)[-1:] and len(table.lines) > 3:
+                    self._doubt_last_amount(table, name)
 
+    def _doubt_last_amount(self, table: _Table, name: str) -> None:
+        *others, last = table.column(name)
+        mark = re.escape(self.plan.params["decimal_mark"])
+        fraction = re.search(rf"{mark}(\d*)\D*$", last[-99:])
+        decimals = len(fraction[1]) if fraction else 0
+        has_more = re.compile(rf"{mark}\d{{{decimals + 1},}}\D*$")
+        above = [cell[-99:] for cell in others if cell.strip()]
+        if last.strip() and len(above) >= 3 and all(has_more.search(cell) for cell in above):
+            cause = (
+                f"the file ends without a line break, in the amount {_quote(last)}, which "
+                "has fewer decimals than all above it"
+            )
+            table.doubt([table.lines[-1]], cause, name)
 
-def _find_rows_in_cells(records: _Records, separator: str, width: int) -> Iterator[int]:
-    def holds_a_row(texts: list[str]) -> bool:
-        return any(text.count(separator) >= width - 1 for text in texts)
+    def _doubt_split_amounts(self, table: _Table, has_spare_comma: bool) -> None:
+        """An unquoted 1,200.00 falls into two cells, unnoticed if a blank cell makes way."""
+        money = {key: name for name in self.plan.money_columns for key in table.find(name)}
+        used = {*money, *(key for name in self.plan.roles.values() for key in table.find(name))}
+        for key, next_key in pairwise(table.names):
+            if key not in money or (next_key in used and not has_spare_comma):
+                continue
+            heads = table.cells(key)
+            if "".join(heads).count(".") == len(heads):  # each has its decimals
+                continue
+            tails = table.cells(next_key)
+            cut = self._find_cut_numbers(heads, tails, has_spare_comma)
+            if cut:
+                cause = f'"{heads[cut[0]]},{tails[cut[0]]}" looks like one amount, cut at its comma'
+                table.doubt([table.lines[index] for index in cut], cause, money[key])
 
-    for line, cells in records.items():
-        _, *later_lines = _unify_line_ends(separator.join(cells)).split("\n")
-        if later_lines and holds_a_row(later_lines) and holds_a_row(cells):
-            yield line
+    @staticmethod
+    def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
+        """The rows in which two cells make one number, if no other row has a number for a tail.
+
+        If all rows are so, it may well be a column of numbers, unless a cell is left over.
+        """
+        is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
+        is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
+        is_number = re.compile(r"[-+]?[\d.]+").fullmatch
+        if not re.search(r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])):
+            return []  # which spares most other drops the loop
+        cut = []
+        for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
+            if is_tail(tail) and is_head(head):
+                cut.append(index)
+            elif is_number(tail.strip()):
+                return []
+        return cut if has_spare_comma or len(cut) < len(heads) else []
 
 
 def _doubt_rows_above_header(
@@ -6059,58 +5970,194 @@ def _doubt_rows_above_header(
             table.doubt([line], "this line looks like a row, but stands above the header")
 
 
-def _doubt_cut_amount(table: _Table, plan: _Plan) -> None:
-    """For a text that ends without a line break, as one does whose upload was cut off."""
-    last_key = list(table.names)[-1:]
-    for name in plan.money_columns:
-        if table.find(name) == last_key and len(table.lines) > 3:
-            cells = table.column(name)
-            mark = re.escape(plan.params["decimal_mark"])
-            fraction = re.search(rf"{mark}(\d*)\D*$", cells[-1][-99:])
-            more = re.compile(rf"{mark}\d{{{len(fraction[1]) + 1 if fraction else 1},}}\D*$")
-            above = [cell[-99:] for cell in cells[:-1] if cell.strip()]
-            if cells[-1].strip() and len(above) >= 3 and all(map(more.search, above)):
-                cause = (
-                    f"the file ends without a line break, in the amount {_quote(cells[-1])}, which "
-                    "has fewer decimals than all above it"
-                )
-                table.doubt([table.lines[-1]], cause, name)
+class _Grid(NamedTuple):
+    """Delimited text, cut up."""
+
+    header: list[str]
+    cells: list[str]  # row after row
+    lines: Sequence[int]
+    broken: dict[int, str]
+    rows_in_cells: list[int]  # the lines whose quoted cells hold lines that are shaped like rows
+    has_spare_separator: bool = False  # after every row, but not after the header
 
 
-def _doubt_split_amounts(table: _Table, has_spare_comma: bool, plan: _Plan) -> None:
-    """An unquoted 1,200.00 falls into two cells. It goes unnoticed if a blank cell makes way."""
-    money = {key: name for name in plan.money_columns for key in table.find(name)}
-    used = {*money, *(key for name in plan.roles.values() for key in table.find(name))}
-    for key, next_key in pairwise(table.names):
-        if key not in money or (next_key in used and not has_spare_comma):
-            continue
-        heads = table.cells(key)
-        if "".join(heads).count(".") == len(heads):  # each has its decimals
-            continue
-        tails = table.cells(next_key)
-        split = _find_cut_numbers(heads, tails, has_spare_comma)
-        if split:
-            cause = f'"{heads[split[0]]},{tails[split[0]]}" looks like one amount, cut at its comma'
-            table.doubt([table.lines[index] for index in split], cause, money[key])
+_Records = dict[int, list[str]]  # the cells of each record, by the line on which it starts
 
 
-def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool) -> list[int]:
-    """The rows in which two cells make one number, if that is the only reason for a tail's digits.
+class _Splitter:
+    """Cuts text that starts with its header into cells."""
 
-    Where that is so in every row, it may well be a column of numbers, unless a cell is left over.
-    """
-    is_tail = re.compile(r"(\d\d|\d{3}(\.\d+)?)[^\w.,:/-]*[円원]?").fullmatch
-    is_head = re.compile(r"\D*\d{1,3}" if not has_spare_comma else r"\D*\d+").fullmatch
-    is_number = re.compile(r"[-+]?[\d.]+").fullmatch
-    if not re.search(r"\n\d\d\d?(?![\d:/-])", "\n".join(["", *tails])):
-        return []  # which spares most other drops the loop
-    cut = []
-    for index, (head, tail) in enumerate(zip(heads, tails, strict=True)):
-        if is_tail(tail) and is_head(head):
-            cut.append(index)
-        elif is_number(tail.strip()):
-            return []
-    return cut if has_spare_comma or len(cut) < len(heads) else []
+    def __init__(self, file: str, text: str, separator: str, header_line: int) -> None:
+        self.file = file
+        self.text = text
+        self.separator = separator
+        self.header_line = header_line
+
+    def split(self) -> _Grid:
+        return self._split_quickly() or self._arrange(self._read_records())
+
+    def _why_broken(self, row: list[str], expected: int) -> str:
+        """It quotes no cell, since nothing tells which are private."""
+        fault = "too few cells"
+        if len(row) >= expected:
+            fault = f"too many cells (an unquoted {_quote(self.separator)}?)"
+        return f"the line has {fault}: {len(row)} instead of {expected}"
+
+    # ---- Any text, with the csv module
+
+    def _read_records(self) -> _Records:
+        """Between tabs, a quote may be just a character."""
+        may_be_bare = self.separator == "\t"
+        try:
+            records = self._read_quoted()
+        except LineageError:
+            records = self._read_bare() if may_be_bare else {}
+            if not records:
+                raise
+        if may_be_bare and not self._are_one_width(records):
+            return self._read_bare() or records
+        return records
+
+    @staticmethod
+    def _are_one_width(records: _Records) -> bool:
+        return len({len(cells) for cells in records.values()}) == 1
+
+    def _read_quoted(self) -> _Records:
+        """Every record that is not blank."""
+        stream = io.StringIO(self._strip_around_quotes(), newline="")
+        reader = csv.reader(stream, delimiter=self.separator, strict=True)
+        records = {}
+        line = self.header_line
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    records[line] = cells
+                line = self.header_line + reader.line_num
+        except csv.Error as error:
+            if "limit" in str(error):
+                cause = "a cell is over the limit of 1 MiB, or a quote is never closed"
+                raise _data_error("limit", cause, self.file, line) from None
+            cause = (
+                'unclosed quote: a cell that starts with " must end with one, '
+                'and a " inside it is written twice'
+            )
+            raise _data_error("unclosed_quote", cause, self.file, line) from None
+        return records
+
+    def _strip_around_quotes(self) -> str:
+        """csv cannot read spaces outside a cell's quotes."""
+        space = rf"[^\S\r\n{self.separator}]"
+        if not re.search(rf'"(?:{space}|(?<={space}"))', self.text):
+            return self.text
+        in_cell = rf"[^\r\n{self.separator}]"
+        quoted = r'"[^"]*(?:""[^"]*)*"'
+        return re.sub(rf"(?<!{in_cell}){space}*({quoted}){space}*(?!{in_cell})", r"\1", self.text)
+
+    def _read_bare(self) -> _Records:
+        """Nothing, unless all lines have one width."""
+        lines = _unify_line_ends(self.text).split("\n")
+        numbered = enumerate(lines, self.header_line)
+        records = {number: line.split("\t") for number, line in numbered if line.strip()}
+        is_bare = '"' not in lines[0] and all(len(line) <= _MAX_CELL_CHARS for line in lines)
+        return records if is_bare and self._are_one_width(records) else {}
+
+    def _arrange(self, records: _Records) -> _Grid:
+        header, *rows = records.values() or [[]]
+        width = max((place for place, name in enumerate(header, 1) if name.strip()), default=0)
+        # All rows end in a spare separator, or none does: on one alone, it is an unquoted 1,234.
+        lengths = Counter(len(row) for row in rows)
+        expected = [length for length in (width, len(header)) if length in lengths]
+        usual = max(width, max(expected or lengths, key=lambda one: lengths[one], default=0))
+
+        cells = []
+        lines = []
+        broken = {}
+        for line, row in islice(records.items(), 1, None):
+            overflows = len(row) > width and "".join(row[width:]).strip()
+            if len(row) == usual and not overflows:
+                cells += row[:width]
+                lines.append(line)
+            else:
+                broken[line] = self._why_broken(row, width if overflows else usual)
+        in_cells = list(self._find_rows_in_cells(records, width)) if '"' in self.text else []
+        return _Grid(header[:width], cells, lines, broken, in_cells, usual > len(header))
+
+    def _find_rows_in_cells(self, records: _Records, width: int) -> Iterator[int]:
+        def holds_a_row(texts: list[str]) -> bool:
+            return any(text.count(self.separator) >= width - 1 for text in texts)
+
+        for line, cells in records.items():
+            _, *later_lines = _unify_line_ends(self.separator.join(cells)).split("\n")
+            if later_lines and holds_a_row(later_lines) and holds_a_row(cells):
+                yield line
+
+    # ---- The fast path, for text in which each line is a row
+
+    def _split_quickly(self) -> _Grid | None:
+        """One split of the whole text, where csv would make a list for each row."""
+        separator = self.separator
+        text = _unify_line_ends(self.text)
+        if not text.endswith("\n") or text.endswith("\n\n"):
+            text = text.rstrip("\n") + "\n"
+        if _may_be_longer(_MAX_CELL_CHARS, text, "\n"):
+            return None
+
+        # The skeleton is what is left of the text outside quotes: its separators and line breaks.
+        stretches = text.split('"') if '"' in text else [text]  # every second is inside quotes
+        outside = '"'.join(stretches[::2])
+        skeleton = outside.encode().translate(None, bytes(set(range(256)) - {ord(separator), 10}))
+        width = skeleton.find(b"\n") + 1
+        rows = skeleton.count(f"{separator * (width - 1)}\n".encode())
+        is_regular = rows * width == len(skeleton)
+
+        lines: Sequence[int] = range(self.header_line + 1, self.header_line + rows)
+        broken: dict[int, str] = {}
+        if len(stretches) > 1:
+            is_regular = is_regular and rows == text.count("\n")
+            cells = self._split_quoted(stretches, outside) if is_regular else None
+        elif is_regular:
+            cells = text.replace("\n", separator).split(separator)
+        else:
+            cells, lines, broken = self._split_around_odd_lines(text, skeleton)
+        if not cells or not lines or len(cells) != (1 + len(lines)) * width + 1:  # as with a NUL
+            return None
+
+        header = cells[:width]
+        del cells[:width], cells[-1]
+        has_spare_separator = not header[-1].strip()
+        has_full_column = any(all(map(str.strip, cells[place::width])) for place in range(width))
+        if has_spare_separator or not has_full_column:  # then a row may be blank
+            return None
+        return _Grid(header, cells, lines, broken, [])
+
+    def _split_quoted(self, stretches: list[str], outside: str) -> list[str] | None:
+        """NUL stands in for each separator outside quotes. None unless quotes wrap whole cells."""
+        marked = outside.replace("\n", "\0").replace(self.separator, "\0")
+        between = marked.split('"')
+        quoted_cells = (
+            len(between) - 1 - between[1:].count("")
+        )  # nothing lies between a doubled quote
+        opening = marked.count('\0"') + marked.startswith('"')
+        if len(stretches) % 2 == 0 or not opening == marked.count('"\0') == quoted_cells:
+            return None
+        stretches[::2] = [between[0], *[text or '"' for text in between[1:]]]
+        return "".join(stretches).split("\0")
+
+    def _split_around_odd_lines(
+        self, text: str, skeleton: bytes
+    ) -> tuple[list[str], list[int], dict[int, str]]:
+        """Keeps a drop that has a few blank or broken lines on the fast path."""
+        lines = text.split("\n")
+        shapes = skeleton.split(b"\n")[:-1]
+        odd = list(_indexes_of(set(shapes) - {shapes[0]}, shapes))
+        broken = {}
+        for index in odd:
+            row = lines[index].split(self.separator)
+            if "".join(row).strip():
+                broken[self.header_line + index] = self._why_broken(row, len(shapes[0]) + 1)
+        numbers = _without_indexes(odd, range(self.header_line, self.header_line + len(shapes)))
+        cells = self.separator.join(_without_indexes(odd, lines)).split(self.separator)
+        return cells, numbers[1:], broken
 
 
 # ---- JSON ----------------------------------------------------------------------------------------
@@ -6119,160 +6166,165 @@ def _find_cut_numbers(heads: list[str], tails: list[str], has_spare_comma: bool)
 _TOO_DEEP = f"is nested deeper than the limit of {_MAX_DEPTH} levels"
 
 
-def _parse_json_lines(file: str, text: str, plan: _Plan) -> _Table:
-    if text.lstrip().startswith("["):
-        cause = "is a JSON array, where JSON Lines has one object on each line; name it .json"
-        raise _data_error("not_json_lines", cause, file)
-    text = _unify_line_ends(text).rstrip("\n")
-    table = _parse_uniform_json(file, text, plan)
-    return table or _parse_any_json(file, enumerate(text.split("\n"), 1), plan)
+def _read_json_lines(file: str, data: bytes, plan: _Plan) -> _Table:
+    return _JsonText(file, _read_text(file, data, plan), plan).read_lines()
 
 
-def _parse_json_array(file: str, text: str, plan: _Plan) -> _Table:
-    """A row's line is that of its opening brace or, if rows share lines, its place in the array."""
-    if re.match(r"\s*\{.*\}\s*$", text.lstrip().partition("\n")[0]):
-        return _parse_json_lines(file, text, plan)
-    if not text.lstrip().startswith("["):
-        raise _data_error("bad_json", "is neither a JSON array of objects nor JSON Lines", file)
-    text = _unify_line_ends(text)
-    items = []
-    lines = []
-    line = 1
-    previous = 0
-    try:
-        for start, end in _spans_of_items(text):
-            line += text.count("\n", previous, start)
-            previous = start
-            lines.append(line)
-            items.append(text[start:end])
-    except json.JSONDecodeError as error:
-        cause = f"is no whole JSON array: {error.msg[0].lower()}{error.msg[1:]}"
-        raise _data_error("bad_json", cause, file, error.lineno) from None
-    except RecursionError:
-        raise _data_error("limit", _TOO_DEEP, file, line) from None
-    if not items:
-        names = {_column_key(name): name for name in plan.needed}
-        return _json_table(file, names, lambda key: [], [], plan)
-    places = lines if len(set(lines)) == len(lines) else range(1, len(items) + 1)
-    return _parse_any_json(file, zip(places, items, strict=True), plan)
+def _read_json(file: str, data: bytes, plan: _Plan) -> _Table:
+    return _JsonText(file, _read_text(file, data, plan), plan).read_array()
 
 
-def _spans_of_items(text: str) -> Iterator[tuple[int, int]]:
-    decoder = _exact_json_decoder(len)
-    separator = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
-    at = len(text) - len(text.lstrip()[1:].lstrip())
-    is_at_end = text[at:].rstrip() == "]"
-    while not is_at_end:
-        _, end = decoder.raw_decode(text, at)
-        yield at, end
-        match = separator.match(text, end)
-        if not match:
-            raise json.JSONDecodeError(
-                "Expecting a comma, or a bracket that ends the file", text, end
-            )
-        at, is_at_end = match.end(), bool(match["end"])
+class _JsonText:
+    """Objects, one on each line or all in an array. Their keys are the columns."""
 
+    def __init__(self, file: str, text: str, plan: _Plan) -> None:
+        self.file = file
+        self.text = _unify_line_ends(text)
+        self.plan = plan
+        self.is_array = text.lstrip().startswith("[")
+        roles = [name for name in plan.roles.values() if not plan.computes(name)]
+        self.role_keys = {key for name in roles for key in plan.keys_of(name)}
+        self.names: dict[str, str] = {}
+        self.names_by_layout: dict[tuple[str, ...], dict[str, str]] = {}
 
-def _parse_uniform_json(file: str, text: str, plan: _Plan) -> _Table | None:
-    """The fast path: one parse, if each line is a flat object and all have the same keys."""
-    rows = text.count("\n") + 1
-    is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
-    if (
-        not is_flat
-        or re.search(r"\\u[dD]", text)
-        or _may_be_longer(_MAX_CELL_CHARS, f"{text}\n", "\n")
-    ):
-        return None
-    try:
-        objects = _exact_json_decoder(list).decode("[{}]".format(text.replace("\n", ",\n")))
-    except ValueError:
-        return None
-    if set(map(type, objects)) != {list} or len(set(map(len, objects))) != 1:
-        return None
-    flat = list(chain.from_iterable(chain.from_iterable(objects)))  # key, value, key, value
-    layout = [key for key, _ in objects[0]]
-    if flat[::2] != layout * rows or len(set(layout)) < len(layout):
-        return None
-    names = _name_columns(layout, plan, file, 1)
-    places = {key: slice(2 * place + 1, None, 2 * len(names)) for place, key in enumerate(names)}
-    if any(bool in map(type, flat[places[key]]) for key in _role_keys(plan) & names.keys()):
-        return None
+    def read_lines(self) -> _Table:
+        if self.is_array:
+            cause = "is a JSON array, where JSON Lines has one object on each line; name it .json"
+            raise _data_error("not_json_lines", cause, self.file)
+        text = self.text.rstrip("\n")
+        return self._read_uniform(text) or self._read_objects(enumerate(text.split("\n"), 1))
 
-    @cache
-    def cells(key: str) -> list[str]:
-        values = flat[places[key]]
-        are_texts = set(map(type, values)) <= {str, _TypedNumber}
-        return values if are_texts else list(map(_json_cell, values))
+    def read_array(self) -> _Table:
+        """A row's line is that of its opening brace or, if rows share lines, its place."""
+        first_line, _, _ = self.text.lstrip().partition("\n")
+        if re.fullmatch(r"\{.*\}\s*", first_line):
+            return self.read_lines()
+        if not self.is_array:
+            cause = "is neither a JSON array of objects nor JSON Lines"
+            raise _data_error("bad_json", cause, self.file)
 
-    return _json_table(file, names, cells, range(1, rows + 1), plan)
-
-
-def _role_keys(plan: _Plan) -> set[str]:
-    names = filterfalse(plan.computes, plan.roles.values())
-    return {key for name in names for key in plan.keys_of(name)}
-
-
-def _parse_any_json(file: str, sources: Iterable[tuple[int, str]], plan: _Plan) -> _Table:
-    role_keys = _role_keys(plan)
-    layouts: dict[tuple[str, ...], dict[str, str]] = {}
-    names: dict[str, str] = {}
-    records = {}
-    broken = {}
-    for line, source in sources:
-        if not source.strip():
-            continue
+        items = []
+        lines = []
+        line = 1
+        previous = 0
         try:
-            record = _parse_json_object(source.strip())
-        except (RecursionError, OverflowError) as error:
-            raise _data_error("limit", str(error), file, line) from None
+            for start, end in self._spans_of_items():
+                line += self.text.count("\n", previous, start)
+                previous = start
+                lines.append(line)
+                items.append(self.text[start:end])
+        except json.JSONDecodeError as error:
+            cause = f"is no whole JSON array: {error.msg[0].lower()}{error.msg[1:]}"
+            raise _data_error("bad_json", cause, self.file, error.lineno) from None
+        except RecursionError:
+            raise _data_error("limit", _TOO_DEEP, self.file, line) from None
+        if not items:
+            self.names = {_column_key(name): name for name in self.plan.needed}
+            return self._table(lambda key: [], [])
+        places = lines if len(set(lines)) == len(lines) else range(1, len(items) + 1)
+        return self._read_objects(zip(places, items, strict=True))
+
+    def _spans_of_items(self) -> Iterator[tuple[int, int]]:
+        text = self.text
+        decoder = _exact_json_decoder(len)
+        separator = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
+        at = len(text) - len(text.lstrip()[1:].lstrip())
+        is_at_end = text[at:].rstrip() == "]"
+        while not is_at_end:
+            _, end = decoder.raw_decode(text, at)
+            yield at, end
+            match = separator.match(text, end)
+            if not match:
+                expected = "Expecting a comma, or a bracket that ends the file"
+                raise json.JSONDecodeError(expected, text, end)
+            at = match.end()
+            is_at_end = bool(match["end"])
+
+    def _table(self, cells: Callable[[str], list[str]], lines: Sequence[int]) -> _Table:
+        table = _Table(self.file, self.names, cache(cells), lines, self.plan.aliases)
+        table.is_json = table.has_typed_cells = True
+        return table
+
+    def _read_objects(self, sources: Iterable[tuple[int, str]]) -> _Table:
+        records = {}
+        broken = {}
+        for line, source in sources:
+            try:
+                if source.strip():
+                    records[line] = self._read_object(source.strip(), line)
+            except RecursionError as error:
+                raise _data_error("limit", str(error), self.file, line) from None
+            except ValueError as error:
+                broken[line] = str(error)
+        if not records:
+            bad = [_finding("bad_row", "stop", why, self.file, at) for at, why in broken.items()]
+            raise LineageError(_cap_findings(bad))
+        filled = sum(len(record) for record in records.values())
+        _check_density(self.file, len(records), len(self.names), filled)
+
+        def cells(key: str) -> list[str]:
+            return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
+
+        table = self._table(cells, list(records))
+        table.broken = broken
+        return table
+
+    def _read_object(self, source: str, line: int) -> dict[str, Any]:
+        """Its values by their columns' keys. A ValueError says why it is no row."""
+        try:
+            record = _parse_json(source)
         except ValueError as error:
-            broken[line] = f"the line {error}"
-            continue
-        layout = tuple(record)
-        if layout not in layouts:
-            layouts[layout] = _name_columns(layout, plan, file, line)
-            names |= {key: name for key, name in layouts[layout].items() if key not in names}
-            _check_width(len(names), file, line)
-        by_key = dict(zip(layouts[layout], record.values(), strict=True))
-        unfit = [names[key] for key in role_keys if isinstance(by_key.get(key), (dict, list, bool))]
+            raise ValueError(f"the line {error}") from None
+        if not isinstance(record, dict):
+            raise ValueError("the line is not a JSON object")
+        is_long = len(source) > _MAX_CELL_CHARS
+        if is_long and any(len(_json_cell(value)) > _MAX_CELL_CHARS for value in record.values()):
+            raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file, line)
+
+        by_key = dict(zip(self._keys_for(tuple(record), line), record.values(), strict=True))
+        unfit = [key for key in self.role_keys if isinstance(by_key.get(key), (dict, list, bool))]
         if unfit:
-            broken[line] = f"{min(unfit)} is neither text nor a number"
-        else:
-            records[line] = by_key
-    if not records:
-        bad_rows = (_finding("bad_row", "stop", why, file, line) for line, why in broken.items())
-        raise LineageError(_cap_findings(bad_rows))
-    _check_density(file, len(records), len(names), sum(map(len, records.values())))
+            name = min(self.names[key] for key in unfit)
+            raise ValueError(f"{name} is neither text nor a number")
+        return by_key
 
-    @cache
-    def cells(key: str) -> list[str]:
-        return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
+    def _keys_for(self, layout: tuple[str, ...], line: int) -> Iterable[str]:
+        if layout not in self.names_by_layout:
+            self.names_by_layout[layout] = _name_columns(layout, self.plan, self.file, line)
+            for key, name in self.names_by_layout[layout].items():
+                self.names.setdefault(key, name)
+            _check_width(len(self.names), self.file, line)
+        return self.names_by_layout[layout]
 
-    table = _json_table(file, names, cells, list(records), plan)
-    table.broken = broken
-    return table
+    def _read_uniform(self, text: str) -> _Table | None:
+        """The fast path: one parse, if each line is a flat object and all have the same keys."""
+        rows = text.count("\n") + 1
+        is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
+        if not is_flat or re.search(r"\\u[dD]", text):  # which may be half of a pair
+            return None
+        if _may_be_longer(_MAX_CELL_CHARS, f"{text}\n", "\n"):
+            return None
+        try:
+            objects = _exact_json_decoder(list).decode("[" + text.replace("\n", ",\n") + "]")
+        except ValueError:
+            return None
+        if set(map(type, objects)) != {list} or len(set(map(len, objects))) != 1:
+            return None
+        flat = list(chain.from_iterable(chain.from_iterable(objects)))  # key, value, key, value
+        layout = [key for key, _ in objects[0]]
+        if flat[::2] != layout * rows or len(set(layout)) < len(layout):
+            return None
+        keys = self._keys_for(tuple(layout), 1)
+        places = {key: slice(2 * at + 1, None, 2 * len(layout)) for at, key in enumerate(keys)}
+        if any(bool in map(type, flat[places[key]]) for key in self.role_keys & places.keys()):
+            return None
 
+        def cells(key: str) -> list[str]:
+            values = flat[places[key]]
+            are_texts = set(map(type, values)) <= {str, _TypedNumber}
+            return values if are_texts else [_json_cell(value) for value in values]
 
-def _json_table(
-    file: str,
-    names: dict[str, str],
-    cells: Callable[[str], list[str]],
-    lines: Sequence[int],
-    plan: _Plan,
-) -> _Table:
-    table = _Table(file, names, cells, lines, plan.aliases)
-    table.is_json = table.has_typed_cells = True
-    return table
-
-
-def _parse_json_object(source: str) -> dict[str, Any]:
-    record = _parse_json(source)
-    if not isinstance(record, dict):
-        raise ValueError("is not a JSON object")
-    is_long = len(source) > _MAX_CELL_CHARS
-    if is_long and any(len(_json_cell(value)) > _MAX_CELL_CHARS for value in record.values()):
-        raise OverflowError("a cell is over the limit of 1 MiB")
-    return record
+        return self._table(cells, range(1, rows + 1))
 
 
 def _parse_json(text: str) -> Any:
@@ -6660,11 +6712,9 @@ class _Workbook:
         if not saved:
             formula = cell.find(f"{namespace}f")
             gives_blank_text = kind == "str" and saved == ""
-            return (
-                ""
-                if formula is None or gives_blank_text
-                else _UnsavedFormula(f"={formula.text or ''}")
-            )
+            if formula is None or gives_blank_text:
+                return ""
+            return _UnsavedFormula(f"={formula.text or ''}")
         if kind == "s":
             return self.strings[saved.strip()]
         if kind == "b":
@@ -6862,11 +6912,11 @@ class _Format(NamedTuple):
 
 
 # This one is also for a file of any other suffix that the user names.
-_DELIMITED = _Format((".csv", ".tsv"), partial(_read_text, _parse_delimited))
+_DELIMITED = _Format((".csv", ".tsv"), _read_delimited)
 _FORMATS = (
     _DELIMITED,
-    _Format((".jsonl", ".ndjson"), partial(_read_text, _parse_json_lines)),
-    _Format((".json",), partial(_read_text, _parse_json_array), is_default=False),
+    _Format((".jsonl", ".ndjson"), _read_json_lines),
+    _Format((".json",), _read_json, is_default=False),
     _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False),
 )
 _DROP_SUFFIXES = tuple(
@@ -6997,7 +7047,7 @@ class _Reconciler:
         plan = self.ours.plan
         decimals = plan.params["decimals"]
         notation = _Notation(".", plan.params["currency_sign"] or "", is_wary=decimals < 3)
-        cents = _rescale(_parse_numbers([text], notation), decimals, None, "is too fine")
+        cents = notation.read_column([text]).rescaled(decimals, None, "is too fine")
         if cents.faults:
             example = plan.money(123456789)
             raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
@@ -7248,11 +7298,12 @@ class _Side:
             f"{_quote(account)} {self.plan.money(total['amount_cents'])}"
             for account, total in islice(sums.items(), _MAX_LABELS)
         ]
+        detail = f"By {column}: {', '.join(accounts)}"
         cause = (
             f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, as in a whole "
-            f"journal. By {column}: {', '.join(accounts)}. --where picks rows"
+            f"journal. {detail}. --where picks rows"
         )
-        yield _finding("balanced_journal", "warn", cause, column=column)
+        yield _finding("balanced_journal", "warn", cause, column=column) | {"detail": detail}
 
     def _sum_accounts(self, rows: list[int]) -> tuple[str, dict[str, _Sum]]:
         """The column that looks most like the accounts, with the sum of each."""
@@ -8963,9 +9014,8 @@ class _Feed:
         contents: dict[int, str] = {}
         for file, own in _group_by(self.ledger.file_at, rows).items():
             table = self.result.table_of(self.drops[file])
-            in_table = dict(
-                zip(table.lines, _contents(table, self.plan.for_drop(file)), strict=True)
-            )
+            texts = _Filler(table, self.plan.for_drop(file)).contents()
+            in_table = dict(zip(table.lines, texts, strict=True))
             contents |= {row: in_table[self.ledger.line_at(row)] for row in own}
         return contents
 
@@ -9038,7 +9088,7 @@ class _Repeats:
         feed, ledger = self.feed, self.ledger
         settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
         for rows in ledger.duplicates if len(settled) < len(feed.drops) else ():
-            may_count = _COUNTED in map(ledger.first_fates.__getitem__, rows)
+            may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
             is_settled = settled and ledger.file_at(rows[-1]) in settled
             if may_count and not is_settled and not _spans_channels(feed, rows):
                 self._judge(rows)
@@ -9094,7 +9144,7 @@ class _Repeats:
             return False
         plan = self.feed.plan
         try:
-            days = {_parse_day(one.date, plan.for_drop(one.file).calendar) for one in (old, new)}
+            days = {plan.for_drop(one.file).calendar.read(one.date) for one in (old, new)}
         except ValueError:  # as with the day first, and no --date-format
             return old.date.split()[0] != new.date.split()[0]
         return len(days) > 1
@@ -9626,19 +9676,15 @@ def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
                 continue
             seen = f"no row has {_quote(value)} in {column}"
             near = _find_near_spelling(_fold(value), others)
-            if not near or (
-                match.excludes and values[near] in _rows_that_say_no_sale(feed, column, feed.parts)
-            ):
-                yield _Doubt(
-                    _finding("no_match", "note", seen, column=column)
-                )  # or it is asked anyway
+            asked_anyway = _rows_that_say_no_sale(feed, column, feed.parts) if near else {}
+            if not near or (match.excludes and values[near] in asked_anyway):
+                yield _Doubt(_finding("no_match", "note", seen, column=column))
                 continue
             rows = feed.rows_by_value(column, [near])[near]
             seen += f", but {_quote(values[near])} occurs"
             finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
-            choices = [
-                _Choice("yes", {"exclude" if match.excludes else "only": {column: [values[near]]}})
-            ]
+            key = "exclude" if match.excludes else "only"
+            choices = [_Choice("yes", {key: {column: [values[near]]}})]
             yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], may_lapse=True)
 
 
@@ -9700,12 +9746,9 @@ def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect
     all_qty = sum(qty for qty, fate in chain(*qtys) if fate != _REJECTED)
     if not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]:  # a plain row is an order
         return {}
-    # A line's number would leave out another row tomorrow.
-    mark = (
-        None
-        if feed.plan.fills_with("{row}")
-        else (feed.plan.roles["order_id"], last.rows.ids.at(at))
-    )
+    mark = None
+    if not feed.plan.fills_with("{row}"):  # whose number would leave out another row tomorrow
+        mark = (feed.plan.roles["order_id"], last.rows.ids.at(at))
     return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
 
 
@@ -9897,7 +9940,7 @@ def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
     params = feed.plan.params
     if params["period"]:
         first, last = (_day_number(day) for day in params["period"])
-        today = _parse_day(_now(), _Calendar(zone=params["timezone"]))
+        today = _Calendar(zone=params["timezone"]).read(_now())
         days = {day for part in feed.parts for day in part.clues.days}
         gaps = _gaps_between(days, first, min(last, today))
         if gaps:
@@ -9909,11 +9952,7 @@ def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
 
 
 def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
-    found = {}
-    for name, path in feed.batch.unread.items():
-        patterns = _patterns_for_orders_in(name, path, feed.batch)
-        if patterns:
-            found[name] = patterns
+    found = _UnreadFiles(feed.batch).patterns()
     names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
     if not names:
         return
@@ -9968,9 +10007,9 @@ def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
 def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
     gone = feed.batch.kept.gone
     if gone:
-        cause = "; ".join(list(gone.values())[:5]) + (
-            f" ({len(gone):,} such runs)" if len(gone) > 5 else ""
-        )
+        cause = "; ".join(list(gone.values())[:5])
+        if len(gone) > 5:
+            cause += f" ({len(gone):,} such runs)"
         finding = _finding("run_gone", "stop", f"{cause}. Is the total to go without?")
         yield _Doubt(finding, [], "yes", _few_scopes(list(gone)))
 
@@ -10048,30 +10087,32 @@ class _Versions:
 
     def _find_resent(self) -> Iterator[tuple[str, str]]:
         """Each version that matters, with the first later one that has most of its orders."""
-        ledger = self.ledger
-        by_name = _group_by(lambda file: self.kept[file].name, self.kept)
-        for versions in [files for files in by_name.values() if len(files) > 1]:
-            # A sample of each version spares most pairs the comparison.
-            samples = {
-                file: set(self._marks(file)[:: 1 + len(ledger.spans[file]) // 200])
-                for file in versions
-            }
-            sampled = set(chain(*samples.values()))
-            present = {file: sampled.intersection(self._marks(file)) for file in versions}
-            for place, old in enumerate(versions, 1):
-                likely = (
-                    new
-                    for new in versions[place:]
-                    if 3 * len(samples[old] & present[new]) > len(samples[old])
-                )
-                still_counts = ledger.by_fate(old)["counted"]["rows"]
-                for new in (new for new in likely if still_counts or self._came_back(new, old)):
-                    orders = set(ledger.join(self._orders_in, old))
-                    if 2 * len(orders.intersection(ledger.join(self._orders_in, new))) > len(
-                        orders
-                    ):
-                        yield old, new
-                        break
+        for versions in _group_by(lambda file: self.kept[file].name, self.kept).values():
+            if len(versions) > 1:
+                yield from self._find_resent_among(versions)
+
+    def _find_resent_among(self, versions: list[str]) -> Iterator[tuple[str, str]]:
+        """A sample of each version spares most pairs the comparison."""
+        samples = {}
+        for file in versions:
+            step = 1 + len(self.ledger.spans[file]) // 200
+            samples[file] = set(self._marks(file)[::step])
+        sampled = set(chain(*samples.values()))
+        present = {file: sampled.intersection(self._marks(file)) for file in versions}
+
+        for place, old in enumerate(versions, 1):
+            still_counts = self.ledger.by_fate(old)["counted"]["rows"]
+            for new in versions[place:]:
+                is_likely = 3 * len(samples[old] & present[new]) > len(samples[old])
+                matters = is_likely and (still_counts or self._came_back(new, old))
+                if matters and self._has_most_orders(new, old):
+                    yield old, new
+                    break
+
+    def _has_most_orders(self, file: str, of: str) -> bool:
+        orders = set(self.ledger.join(self._orders_in, of))
+        shared = orders.intersection(self.ledger.join(self._orders_in, file))
+        return 2 * len(shared) > len(orders)
 
     def _find_contested(self) -> list[tuple[str, str]]:
         """The pairs of kept drops whose order decides what some order adds."""
@@ -10109,12 +10150,9 @@ class _Versions:
         )
         rows = ledger.counted(row for file in others for row in ledger.spans[file])
         finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
-        is_summed = kind == "resent" and feed.plan.params["duplicates"] == "sum"
-        choices = (
-            [_Choice("yes, but of each order only the last version", _LAST_DROP)]
-            if is_summed
-            else []
-        )
+        choices = []
+        if kind == "resent" and feed.plan.params["duplicates"] == "sum":
+            choices.append(_Choice("yes, but of each order only the last version", _LAST_DROP))
         yield _Doubt(finding, choices, "yes", _few_scopes([feed.hash_of(file) for file in others]))
 
     def _ask_about_order(self, contested: list[tuple[str, str]]) -> Iterator[_Doubt]:
@@ -10944,9 +10982,8 @@ class _Draft:
     def _toml_line(key: str, value: Any) -> str:
         if key == "median":
             return f"{key} = [{float(value[0]):.12g}, {float(value[1]):.12g}]"
-        chars = (
-            char if char.isprintable() else f"\\U{ord(char):08x}" for char in _json_text(value)
-        )
+        text = _json_text(value)
+        chars = (char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
         return f"{key} = {''.join(chars)}"
 
 
@@ -11382,11 +11419,13 @@ class _Batch:
 
     def _find_files(self, roots: list[str], patterns: list[str]) -> dict[str, int]:
         """Sets the kept drops, and gives the paths of the others, each with its rank."""
-        for home in [root for root in roots if _classify(root) == "store"]:
-            if not _Listing([home], self.globs, self.own_files).paths:
+        for store in [root for root in roots if _classify(root) == "store"]:
+            if not _Listing([store], self.globs, self.own_files).paths:
                 if len(self.paths) > 1:
-                    raise _usage_error("holds kept runs, so name it alone, or name its drops", home)
-                self.kept.take_all(_Store(home), self.options)
+                    raise _usage_error(
+                        "holds kept runs, so name it alone, or name its drops", store
+                    )
+                self.kept.take_all(_Store(store), self.options)
                 self.findings += self.kept.findings
                 return {}
 
@@ -11482,93 +11521,117 @@ _UNFINISHED_SUFFIXES = r"(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)$"
 _MAX_FILES_LOOKED_AT = 200
 
 
-def _patterns_for_orders_in(name: str, path: str, batch: _Batch) -> list[str]:
-    """The patterns for --glob that take a file or a folder, if that may hold orders."""
-    if name.startswith("."):
-        return []
-    if os.path.isdir(path):
+class _UnreadFiles:
+    """Looks into what lies beside the drops, to see whether it may hold orders."""
+
+    def __init__(self, batch: _Batch) -> None:
+        self.batch = batch
+        self.plan = batch.plan
+
+    def patterns(self) -> dict[str, list[str]]:
+        """For each name that may, the patterns for --glob that take it."""
+        found = {}
+        for name, path in self.batch.unread.items():
+            if name.startswith("."):
+                continue
+            if os.path.isdir(path):
+                found[name] = self._patterns_for_folder(name, path)
+            elif self._may_hold_orders(name, path):
+                found[name] = [self._pattern_for_file(name)]
+        return {name: patterns for name, patterns in found.items() if patterns}
+
+    @staticmethod
+    def _pattern_for_file(name: str) -> str:
+        """Another workbook is a drop too, while another .txt or .json may be anything."""
+        suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
+        is_readable = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)
+        if suffixes and is_readable and not name.endswith("json"):
+            return f"*{suffixes[0]}"
+        return re.sub(r"\d+", "*", _as_glob(name))
+
+    def _patterns_for_folder(self, name: str, path: str) -> list[str]:
+        glob = _as_glob(name)
         try:
-            return _patterns_for_folder(_as_glob(name), path, batch)
+            if _is_kept_run(path):  # beside drops, which are then all that is read
+                nights = _Store(os.path.dirname(path), is_thorough=False).nights()
+                return [] if {night.source for night in nights} <= {"."} else [f"{glob}/drops/*"]
+            if _classify(path) == "store":
+                return []
+            return [f"{glob}/**/*{suffix}" for suffix in self._suffixes_of_orders_below(path)]
         except PermissionError:
-            return [] if name == "lost+found" else [f"{_as_glob(name)}/**"]
-    if not _may_hold_orders(name, path, batch.plan):
-        return []
-    suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
-    is_a_format = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES) and not name.endswith("json")
-    if suffixes and is_a_format:
-        return [f"*{suffixes[0]}"]
-    return [re.sub(r"\d+", "*", _as_glob(name))]  # another .txt may be anything
+            return [] if name == "lost+found" else [f"{glob}/**"]
 
+    def _suffixes_of_orders_below(self, folder: str) -> Iterator[str]:
+        read = {os.path.realpath(source.path) for source in self.batch.sources}
+        files = _Listing([folder], ["**"], self.batch.own_files).paths
+        likely = [file for file in files if _is_likely_drop(file)]
+        unread = [file for file in likely if os.path.realpath(file) not in read]
+        for suffix, alike in _group_by(lambda file: os.path.splitext(file)[1], unread).items():
+            looks = (self._may_hold_orders(os.path.basename(file), file) for file in alike)
+            if len(alike) > _MAX_FILES_LOOKED_AT or any(looks):
+                yield suffix
 
-def _patterns_for_folder(name: str, path: str, batch: _Batch) -> list[str]:
-    if _is_kept_run(path):  # beside drops, which are then all that is read
-        nights = _Store(os.path.dirname(path), is_thorough=False).nights()
-        return [] if {night.source for night in nights} <= {"."} else [f"{name}/drops/*"]
-    if _classify(path) == "store":
-        return []
-    read = {os.path.realpath(source.path) for source in batch.sources}
-    files = _Listing([path], ["**"], batch.own_files).paths
-    unread = [
-        file for file in files if _is_likely_drop(file) and os.path.realpath(file) not in read
-    ]
-    patterns = []
-    for suffix, alike in _group_by(lambda file: os.path.splitext(file)[1], unread).items():
-        looks = (_may_hold_orders(os.path.basename(file), file, batch.plan) for file in alike)
-        if len(alike) > _MAX_FILES_LOOKED_AT or any(looks):
-            patterns.append(f"{name}/**/*{suffix}")
-    return patterns
-
-
-def _may_hold_orders(name: str, path: str, plan: _Plan) -> bool:
-    """Also if it is of a sort that does, and cannot be opened to see."""
-    lower = _strip_gz(name).lower()
-    if re.search(_UNFINISHED_SUFFIXES, lower):
-        return False
-    if re.search(_CLOSED_SUFFIXES, lower) or not (
-        os.path.isfile(path) and os.access(path, os.R_OK)
-    ):
-        return _is_likely_drop(name)
-    try:
-        start = _start_of_table(name, path)
-        if lower.endswith(".json"):  # whose rows may lie at any depth
-            keys = set(re.findall(r'"([^"]{1,40})"\s*:', start.decode(errors="replace")))
-            has_rows = re.search(rb"\[\s*\{", start) and _are_headings_of_orders(keys, plan)
-            return bool(has_rows) or _found_in(keys, plan.required, plan) == plan.required
-        table = _read_table(name, start, plan)
-    except LineageError as error:
-        kind = error.findings[0]["kind"]
+    def _may_hold_orders(self, name: str, path: str) -> bool:
+        """Also if it is of a sort that does, and cannot be opened to see."""
+        lower = _strip_gz(name).lower()
+        if re.search(_UNFINISHED_SUFFIXES, lower):
+            return False
+        is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+        if re.search(_CLOSED_SUFFIXES, lower) or not is_readable:
+            return _is_likely_drop(name)
+        try:
+            start = self._start_of(name, path)
+            if lower.endswith(".json"):
+                return self._has_keys_of_orders(start)
+            return self._has_columns_of_orders(name, _read_table(name, start, self.plan))
+        except LineageError as error:
+            kind = error.findings[0]["kind"]
         if kind == "encoding" and lower.endswith(".txt"):  # a table, or somebody's notes
             lines = start.split(b"\n")[:2]
             return len(lines) > 1 and all(len(re.findall(rb"[\t,;|]", line)) > 1 for line in lines)
         return _is_likely_drop(name) and kind not in ("empty_file", "unclosed_quote")
-    if tuple(table.names.values()) == _OUTPUT_COLUMNS or not table.lines:
-        return False
-    if all(table.find(column) for column in plan.required):
-        return True
-    is_table = len(table.names) > 1 and len(table.lines) > len(table.broken)
-    return (
-        _is_likely_drop(name) and is_table and _are_headings_of_orders(table.names.values(), plan)
-    )
 
+    @staticmethod
+    def _start_of(name: str, path: str) -> bytes:
+        """Its first whole lines, or all of a format that cannot be cut."""
+        if _strip_gz(name).lower().endswith((".xlsx", ".xlsm")):
+            return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
+        with open(path, "rb") as file:
+            blocks = _unpacked_blocks(name, file) if _is_archive(path) else _blocks_in(file)
+            start = next(blocks, b"")
+        if len(start) == _BLOCK_BYTES and b"\n" in start:
+            return start[: start.rfind(b"\n") + 1]
+        return start
 
-def _start_of_table(name: str, path: str) -> bytes:
-    """Its first whole lines, or all of a format that cannot be cut."""
-    if _strip_gz(name).lower().endswith((".xlsx", ".xlsm")):
-        return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
-    with open(path, "rb") as file:
-        blocks = _unpacked_blocks(name, file) if _is_archive(path) else _blocks_in(file)
-        start = next(blocks, b"")
-    return start if len(start) < _BLOCK_BYTES else start[: start.rfind(b"\n") + 1] or start
+    def _has_keys_of_orders(self, start: bytes) -> bool:
+        """Of JSON, whose rows may lie at any depth."""
+        keys = set(re.findall(r'"([^"]{1,40})"\s*:', start.decode(errors="replace")))
+        if re.search(rb"\[\s*\{", start) and self._are_headings_of_orders(keys):
+            return True
+        return _found_in(keys, self.plan.required, self.plan) == self.plan.required
 
+    def _has_columns_of_orders(self, name: str, table: _Table) -> bool:
+        names = tuple(table.names.values())
+        if names == _OUTPUT_COLUMNS or not table.lines:
+            return False
+        if all(table.find(column) for column in self.plan.required):
+            return True
+        is_table = len(names) > 1 and len(table.lines) > len(table.broken)
+        return is_table and _is_likely_drop(name) and self._are_headings_of_orders(names)
 
-def _are_headings_of_orders(names: Collection[str], plan: _Plan) -> bool:
-    words = " ".join(_words_of(name) for name in names if len(name.split()) <= 3)
-    return bool(_found_in(names, plan.money_columns, plan) or re.search(_ORDERS_NAME, words))
+    def _are_headings_of_orders(self, names: Collection[str]) -> bool:
+        if _found_in(names, self.plan.money_columns, self.plan):
+            return True
+        words = " ".join(_words_of(name) for name in names if len(name.split()) <= 3)
+        return bool(re.search(_ORDERS_NAME, words))
 
 
 def _outputs_in(folder: str) -> Iterator[str]:
     """The real paths of files that a manifest here names, and that really are outputs."""
-    for claims in filter(None, map(_claims_of, _manifests_in(folder))):
+    for manifest in _manifests_in(folder):
+        claims = _Claims.of(manifest)
+        if claims is None:
+            continue
         if _classify(claims.output) == "output":
             yield claims.output
         if claims.conformed and _hash_at(claims.conformed) in claims.conformed_hashes:
@@ -11597,6 +11660,76 @@ class _RunFiles(NamedTuple):
     def by_role(self) -> dict[str, str]:
         return {role: path for role, path in self._asdict().items() if path is not None}
 
+    def check_replaceable(self, plan: _Plan) -> None:
+        """Refuse to write over anything but an earlier run's files."""
+        conformed = _as_list(self.conformed)
+        for path in [self.output, *conformed]:
+            if os.path.isdir(path) or not os.path.basename(path):
+                raise _usage_error("is a folder; --out and --conformed take a file", path)
+        written = [self.output, self.manifest, *conformed]
+        if len({os.path.realpath(path).casefold() for path in written}) < len(written):
+            raise _usage_error(
+                "the output, its manifest and the conformed file each need a file name of their own"
+            )
+        claims = _Claims.of(self.manifest)
+        for path in filter(os.path.exists, written):
+            if cause := self._why_not_replaceable(path, claims, plan):
+                raise _would_overwrite(path, cause)
+
+    def _why_not_replaceable(self, path: str, claims: _Claims | None, plan: _Plan) -> str:
+        if not _is_writable_file(path):  # kept files are read-only
+            return "is read-only or not an ordinary file"
+        if not os.path.getsize(path) or (path == self.output and _classify(path) == "output"):
+            return ""
+        if path == self.manifest:
+            if claims:
+                is_ours = _is_same_path(claims.output, self.output)
+            else:
+                is_ours = self._is_manifest_spoiled()
+            return "" if is_ours else "is the manifest of something else"
+        if claims and _hash_at(path) in claims.conformed_hashes:
+            return ""
+        if self._reads_as_drop(path, plan):
+            return "reads as a drop, which a run never replaces"
+        is_claimed = claims and os.path.realpath(path) in (claims.output, claims.conformed)
+        return "" if is_claimed else "exists and is not an earlier output"
+
+    def _is_manifest_spoiled(self) -> bool:
+        """Whether the file in its place, which names no output, is a damaged one of ours."""
+        if _classify(self.manifest) == "manifest":
+            return True
+        start = _read_start(self.manifest, 1 << 20)
+        try:
+            known = list(_Manifest.__annotations__)
+            is_foreign = any(type(key) is not int and key not in known for key in json.loads(start))
+        except (ValueError, RecursionError, TypeError):
+            is_foreign = len(start) == 1 << 20  # it may be JSON that goes on
+        return not is_foreign and _classify(self.output) == "output"
+
+    @staticmethod
+    def _reads_as_drop(path: str, plan: _Plan) -> bool:
+        """Or would, under other options: it is a table, and not a spoiled output."""
+        start = _read_start(path, 1 << 20)
+        if start.startswith(_BINARY_MAGICS):
+            return True
+        # Commas and line ends are ASCII in every encoding, once UTF-16's NULs are out of the way.
+        texts = [
+            start.decode(plan.params["encoding"], "replace"),
+            start.replace(b"\0", b"").decode("ascii", "ignore"),
+        ]
+        return any(_RunFiles._is_table_of_orders(path, text, plan) for text in texts)
+
+    @staticmethod
+    def _is_table_of_orders(name: str, text: str, plan: _Plan) -> bool:
+        try:
+            table = _read_table(name, text.encode(plan.params["encoding"], "replace"), plan)
+        except LineageError as error:
+            return error.findings[0]["kind"] in ("duplicate_column", "unclosed_quote")
+        has_columns = all(table.find(column) for column in plan.required)
+        if table.find("orders") and table.find("amount_cents"):
+            return has_columns
+        return has_columns or (len(table.names) > 2 and len(table.lines) > len(table.broken))
+
 
 class _Claims(NamedTuple):
     """What a manifest says is ours, even if the rest of it is damaged."""
@@ -11610,97 +11743,27 @@ class _Claims(NamedTuple):
     def hashes(self) -> list[str]:
         return [self.output_hash, *self.conformed_hashes]
 
+    @staticmethod
+    def of(path: str) -> _Claims | None:
+        """None if the manifest is absent, another program's, or too damaged to say."""
 
-def _claims_of(path: str) -> _Claims | None:
-    """None if the manifest is absent, another program's, or too damaged to say."""
+        def real_path(entry: _File) -> str:
+            return os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
 
-    def real_path(entry: _File) -> str:
-        return os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
-
-    try:
-        content = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
-        output, output_hash = real_path(content["output"]), content["output"].get("sha256", "")
-        if "conformed" not in content:
-            return _Claims(output, output_hash)
-        conformed = content["conformed"]
-        hashes = [conformed["sha256"], content["context"].get("replaced_conformed", "")]
-        return _Claims(output, output_hash, real_path(conformed), hashes)
-    except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
-        return None
-
-
-def _check_replaceable(files: _RunFiles, plan: _Plan) -> None:
-    """Refuse to write over anything but an earlier run's files."""
-    conformed = _as_list(files.conformed)
-    for path in [files.output, *conformed]:
-        if os.path.isdir(path) or not os.path.basename(path):
-            raise _usage_error("is a folder; --out and --conformed take a file", path)
-    written = [files.output, files.manifest, *conformed]
-    if len({os.path.realpath(path).casefold() for path in written}) < len(written):
-        raise _usage_error(
-            "the output, its manifest and the conformed file each need a file name of their own"
-        )
-    claims = _claims_of(files.manifest)
-    for path in filter(os.path.exists, written):
-        if cause := _why_not_replaceable(path, files, claims, plan):
-            raise _would_overwrite(path, cause)
-
-
-def _why_not_replaceable(path: str, files: _RunFiles, claims: _Claims | None, plan: _Plan) -> str:
-    if not _is_writable_file(path):  # kept files are read-only
-        return "is read-only or not an ordinary file"
-    if not os.path.getsize(path) or (path == files.output and _classify(path) == "output"):
-        return ""
-    if path == files.manifest:
-        is_ours = _is_same_path(claims.output, files.output) if claims else _is_spoiled(files)
-        return "" if is_ours else "is the manifest of something else"
-    if claims and _hash_at(path) in claims.conformed_hashes:
-        return ""
-    if _reads_as_drop(path, plan):
-        return "reads as a drop, which a run never replaces"
-    is_claimed = claims and os.path.realpath(path) in (claims.output, claims.conformed)
-    return "" if is_claimed else "exists and is not an earlier output"
-
-
-def _is_spoiled(files: _RunFiles) -> bool:
-    """Whether a file in the manifest's place, which names no output, is a damaged one of ours."""
-    if _classify(files.manifest) == "manifest":
-        return True
-    start = _read_start(files.manifest, 1 << 20)
-    try:
-        known = list(_Manifest.__annotations__)
-        is_foreign = any(type(key) is not int and key not in known for key in json.loads(start))
-    except (ValueError, RecursionError, TypeError):
-        is_foreign = len(start) == 1 << 20  # it may be JSON that goes on
-    return not is_foreign and _classify(files.output) == "output"
+        try:
+            content = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
+            output, output_hash = real_path(content["output"]), content["output"].get("sha256", "")
+            if "conformed" not in content:
+                return _Claims(output, output_hash)
+            conformed = content["conformed"]
+            hashes = [conformed["sha256"], content["context"].get("replaced_conformed", "")]
+            return _Claims(output, output_hash, real_path(conformed), hashes)
+        except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
+            return None
 
 
 def _would_overwrite(path: str, cause: str) -> LineageError:
     return _cannot_run("would_overwrite", f"{cause}; choose another name", path)
-
-
-def _reads_as_drop(path: str, plan: _Plan) -> bool:
-    """Or would, under other options: it is a table, and not a spoiled output."""
-    start = _read_start(path, 1 << 20)
-    if start.startswith(_BINARY_MAGICS):
-        return True
-    # Commas and line ends are ASCII in every encoding, once UTF-16's NULs are out of the way.
-    texts = [
-        start.decode(plan.params["encoding"], "replace"),
-        start.replace(b"\0", b"").decode("ascii", "ignore"),
-    ]
-    return any(_is_table_of_orders(path, text, plan) for text in texts)
-
-
-def _is_table_of_orders(name: str, text: str, plan: _Plan) -> bool:
-    try:
-        table = _read_table(name, text.encode(plan.params["encoding"], "replace"), plan)
-    except LineageError as error:
-        return error.findings[0]["kind"] in ("duplicate_column", "unclosed_quote")
-    has_columns = all(map(table.find, plan.required))
-    if table.find("orders") and table.find("amount_cents"):
-        return has_columns
-    return has_columns or (len(table.names) > 2 and len(table.lines) > len(table.broken))
 
 
 # ---- Making and saving a run ---------------------------------------------------------------------
@@ -11734,7 +11797,7 @@ class _Attempt:
         has_own_contracts = any("contract" in source for source in plan.params["sources"])
         if self.files.conformed and (plan.params["contract"] is None or has_own_contracts):
             raise _usage_error("--conformed needs a --contract to conform to, one for all drops")
-        _check_replaceable(self.files, plan)
+        self.files.check_replaceable(plan)
         return self.batch
 
     def save(self, batch: _Batch, result: _Result, findings: list[Finding]) -> _RunReport:
@@ -11746,30 +11809,29 @@ class _Attempt:
         contents = {files.output: result.output}
         if files.conformed is not None:
             contents[files.conformed] = result.conformed
-        home = os.path.dirname(files.output)
+        folder = os.path.dirname(files.output)
         paths = files.by_role()
 
         with _locked([os.path.dirname(path) for path in contents] + _as_list(files.kept)):
-            _check_replaceable(files, result.plan)  # again, now that no other run can change them
+            files.check_replaceable(result.plan)  # again, now that no other run can change them
             context = self._describe_context(batch, result)
-            names = [_relative_name(path, home) for path in contents]
+            names = [_relative_name(path, folder) for path in contents]
             manifest = _Run.describe(result, names, _now(), context)
             findings = [*findings, *self._check_surroundings(batch, result)]
             if files.kept is not None:
                 store = _Store(files.kept, is_thorough=False)
                 source = _relative_name(batch.folder, store.path)
-                findings = rules.judge(
-                    [*findings, *_Tonight(store, manifest, result, source).findings()]
-                )
+                findings += _Tonight(store, manifest, result, source).findings()
+                findings = rules.judge(findings)
                 findings += store.keep(manifest, result, source, files.output)
                 paths["kept"] = os.path.join(files.kept, manifest["run_id"])
-                context["kept"] = _relative_name(paths["kept"], home)
+                context["kept"] = _relative_name(paths["kept"], folder)
             findings = rules.judge(findings)
             findings += self._save_edits(contents)
-            drops = [source.path for source in batch.sources]
-            limits = (
-                {files.conformed: _Access.of(drops, files.conformed)} if files.conformed else {}
-            )
+            limits = {}
+            if files.conformed:
+                drops = [source.path for source in batch.sources]
+                limits[files.conformed] = _Access.of(drops, files.conformed)
             # The manifest goes first: after a kill, it tells the next run which files are ours.
             _replace_all({files.manifest: _Run.as_bytes(manifest), **contents}, limits)
 
@@ -11804,11 +11866,41 @@ class _Attempt:
             old = _Run.load(files.manifest)
         except LineageError:  # there is no earlier run
             return
-        yield from _cap_findings([*_find_rewritten(old, result), *_find_gone(old, result, batch)])
+        changes = [*self._find_rewritten(old, result), *self._find_gone(old, result, batch)]
+        yield from _cap_findings(changes)
+
+    @staticmethod
+    def _find_rewritten(old: _Run, result: _Result) -> Iterator[Finding]:
+        old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
+        for entry in result.inputs:
+            before = old_inputs.get(entry["name"], entry)
+            if before["sha256"] != entry["sha256"]:
+                cause = (
+                    f"was rewritten since run {old.manifest['run_id']}, "
+                    f"which read {_size_of_input(before, old.params)}; it now has"
+                )
+                finding = _drop_finding("input_changed", "warn", cause, entry, result.plan.params)
+                finding["amount_cents"] -= before["amount_cents"]
+                yield finding
+
+    @staticmethod
+    def _find_gone(old: _Run, result: _Result, batch: _Batch) -> Iterator[Finding]:
+        hashes = {
+            sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
+        }
+        folder = old.source_folder
+        for entry in old.manifest["inputs"]:
+            path = _resolve_name(folder, entry["name"])
+            if entry["sha256"] in hashes or os.path.exists(path):
+                continue
+            places = [folder, os.path.dirname(path)]
+            if any(_is_same_path(place, root) for place in places for root in batch.roots):
+                cause = f"is gone since run {old.manifest['run_id']}, so the total lacks its"
+                yield _drop_finding("input_gone", "warn", cause, entry, old.params)
 
     def _save_edits(self, contents: dict[str, bytes]) -> Iterator[Finding]:
         """A file that no run wrote as it stands may hold somebody's notes."""
-        claims = _claims_of(self.files.manifest)
+        claims = _Claims.of(self.files.manifest)
         for path, data in contents.items():
             standing = _hash_at(path)
             written = [_sha256(b""), _sha256(data), *(claims.hashes if claims else [])]
@@ -11836,56 +11928,53 @@ class _Attempt:
             raise
 
     def _keep_refused(self, findings: list[Finding]) -> None:
-        home = os.fspath(self.flags["keep"])
-        drops, beside, folder = self._files_of_the_night(home, findings)
+        path = os.fspath(self.flags["keep"])
+        drops, beside, folder = self._files_of_the_night(path, findings)
         if not drops and not beside:
             return
         kinds = {finding["kind"] for finding in _stops(findings)}
         if kinds == {"strict"}:
             kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
-        with _locked([home]):
-            store = _Store(home, is_thorough=False)
-            source = _relative_name(folder, home)
+        with _locked([path]):
+            store = _Store(path, is_thorough=False)
+            source = _relative_name(folder, path)
             store.keep_refused(
                 drops, beside, source, sorted(kinds), self._arguments_to_rerun(drops)
             )
 
     def _files_of_the_night(
-        self, home: str, findings: list[Finding]
+        self, store: str, findings: list[Finding]
     ) -> tuple[list[_Source], list[_Source], str]:
         """Its drops, the files beside them that may be drops too, and the folder of their names."""
-        batch = self.batch
-        if batch is None:  # the options are wrong, so go by what is left of them
-            paths = [
-                path for path in self.paths if os.path.exists(path) and _classify(path) != "store"
-            ]
-            globs = self.options.globs if self.options else _as_list(self.keywords.get("glob"))
-            listing = _Listing(paths, globs, [home])
-            found, unread = listing.paths, list(listing.unread.values())
-            folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
-            folder = _common_folder(folders) if folders else ""
+        if self.batch is None:
+            found, unread, folder = self._list_without_options(store)
         else:
-            found, folder = [source.path for source in batch.sources], batch.folder
+            found, folder = [source.path for source in self.batch.sources], self.batch.folder
             is_asked = any(finding["kind"] == "unread_file" for finding in findings)
-            unread = list(batch.unread.values()) if is_asked else []
-
-        unread = [
-            file
-            for path in unread
-            for file in (_files_below(path) if os.path.isdir(path) else [path])
-        ]
-        sources = [
-            _Source(_relative_name(_absolute_path(path), folder), path) for path in found + unread
-        ]
+            unread = list(self.batch.unread.values()) if is_asked else []
         if any(_kept_run_around(path) for path in found):  # and so they are safe already
             return [], [], folder
-        drops = sources[: len(found)]
+
+        def source(path: str) -> _Source:
+            return _Source(_relative_name(_absolute_path(path), folder), path)
+
+        drops = [source(path) for path in found]
         names = {drop.name for drop in drops}
-        return (
-            drops,
-            [one for one in sources if one.name not in names and _is_likely_drop(one.name)],
-            folder,
-        )
+        others = []
+        for path in unread:
+            files = _files_below(path) if os.path.isdir(path) else [path]
+            others += [source(file) for file in files]
+        beside = [one for one in others if one.name not in names and _is_likely_drop(one.name)]
+        return drops, beside, folder
+
+    def _list_without_options(self, store: str) -> tuple[list[str], list[str], str]:
+        """They are wrong, so this goes by what is left of them."""
+        paths = [path for path in self.paths if os.path.exists(path) and _classify(path) != "store"]
+        globs = self.options.globs if self.options else _as_list(self.keywords.get("glob"))
+        listing = _Listing(paths, globs, [store])
+        folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+        folder = _common_folder(folders) if folders else ""
+        return listing.paths, list(listing.unread.values()), folder
 
     def _arguments_to_rerun(self, drops: list[_Source]) -> list[str]:
         """With which a folder that holds just these drops is read as they were."""
@@ -11923,34 +12012,6 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
     elif _is_drop_name(path, []) and any(_is_same_path(folder, other) for other in drop_folders):
         cause = f"lies among the drops, where a later run could read it; move {flag} elsewhere"
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
-
-
-def _find_rewritten(old: _Run, result: _Result) -> Iterator[Finding]:
-    old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
-    for entry in result.inputs:
-        before = old_inputs.get(entry["name"], entry)
-        if before["sha256"] != entry["sha256"]:
-            cause = (
-                f"was rewritten since run {old.manifest['run_id']}, "
-                f"which read {_size_of_input(before, old.params)}; it now has"
-            )
-            finding = _drop_finding("input_changed", "warn", cause, entry, result.plan.params)
-            finding["amount_cents"] -= before["amount_cents"]
-            yield finding
-
-
-def _find_gone(old: _Run, result: _Result, batch: _Batch) -> Iterator[Finding]:
-    hashes = {
-        sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
-    }
-    folder = old.source_folder
-    for entry in old.manifest["inputs"]:
-        path = _resolve_name(folder, entry["name"])
-        if entry["sha256"] in hashes or os.path.exists(path):
-            continue
-        if any(starmap(_is_same_path, product([folder, os.path.dirname(path)], batch.roots))):
-            cause = f"is gone since run {old.manifest['run_id']}, so the total lacks its"
-            yield _drop_finding("input_gone", "warn", cause, entry, old.params)
 
 
 # ==== 19. Nights ==================================================================================
@@ -12257,7 +12318,7 @@ class _History:
         if not event.day or not self.period:
             return bool(event.day)
         first, last = self.period
-        return first <= _day_text(_parse_day(event.kept_at, self.calendar)) <= last
+        return first <= _day_text(self.calendar.read(event.kept_at)) <= last
 
     def _describe(self, event: _Event, before: _Run | None) -> _ListedRun:
         run = event.run
@@ -13108,7 +13169,8 @@ class _Run:
         try:
             params = _make_params(self.manifest["params"])
             contracts = [one.get("contract") for one in [params, *params["sources"]]]
-            faults = [fault for one in contracts if one for fault in _contract_faults(one, True)]
+            check = _ContractCheck(may_be_table=True)
+            faults = [fault for one in contracts if one for fault in check.faults_of(one)]
         except LineageError as error:
             faults = [str(error)]
         if faults:
@@ -13560,12 +13622,11 @@ def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Optio
         options = _Options(_as_params(layer), options)
         if "contract" in layer:
             path = layer["contract"]
-            options.contract_file = None if path is None else _find_contract_file(path)
+            options.contract_file = None if path is None else _ContractFile(path).path
     if model:
         words = options.words()
-        cause = (
-            f"starting from its options gives {_quote_command(*words) if words else 'the defaults'}"
-        )
+        shown = _quote_command(*words) if words else "the defaults"
+        cause = f"starting from its options gives {shown}"
         options.notes.append(_finding("like", "note", cause, _path_to_text(model.output_path)))
     return options
 
@@ -13579,7 +13640,7 @@ def _as_params(keywords: _Json) -> dict[str, Any]:
     if own.pop("no_unit_price", False):
         own["unit_price"] = False
     if own.get("contract") is not None:
-        own["contract"] = _load_contract(_find_contract_file(own["contract"]))
+        own["contract"] = _ContractFile(own["contract"]).load()
     if _has_shape(own.get("sources"), list[dict[str, Any]]):
         own["sources"] = [_as_params(source) for source in own["sources"]]
     return own
@@ -13680,7 +13741,9 @@ class _FilesByHash:
         found = self.hashed[wanted["sha256"]]
         while self.unopened and not found:
             self._add(self.unopened.pop(), is_archived=True)
-        return found[0]._replace(name=wanted["name"]) if found else None
+        if not found:
+            return None
+        return _Source(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
 
     def take(self, wanted: _File) -> _Source | None:
         """Like `find`, but each file is given out once."""
@@ -13977,9 +14040,9 @@ class _Access(NamedTuple):
                     mode &= 0o750 if granted & 0o070 else 0o700
                     groups.add(status.st_gid)
                 path, needed = os.path.dirname(path), 0o011
-        return (
-            _Access(mode, groups.pop()) if len(groups) == 1 else _Access(0o700 if groups else mode)
-        )
+        if len(groups) > 1:  # a file has only one
+            return _Access(0o700)
+        return _Access(mode, groups.pop() if groups else None)
 
     def covers(self, path: str) -> bool:
         """Whether a file is open to nobody else."""
@@ -14209,20 +14272,124 @@ class _Calendar(NamedTuple):
     zone: str | None = None
     source_zone: str | None = None
 
+    def read_column(self, cells: list[str]) -> _Numbers:
+        distinct = list(set(cells)) if _is_repetitive(cells) else cells
+        days = self._read_iso(distinct)
+        if days is None:
+            return self._read_each(cells)
+        if distinct is not cells:
+            day_of = dict(zip(distinct, days, strict=True))
+            days = [day_of[cell] for cell in cells]
+        return _Numbers(days, 0, {})
 
-def _offsets_in(cells: list[str], calendar: _Calendar) -> set[int | None]:
-    """Of the cells that hold a time of day, in minutes. None stands for a time without one."""
-    by_ending = {cell[-7:]: cell for cell in cells}
-    samples = {}
-    for ending, cell in by_ending.items():
-        zone = re.search(r"[-+][\d:]+$|[A-Za-z]*\W*$", ending)
-        samples[zone and zone[0], ":" in ending] = cell
-    offsets: set[int | None] = set()
-    for cell in samples.values():
-        moment, has_clock = _parse_time(cell, calendar)
-        if has_clock:
-            offsets.add(int(moment.utcoffset().total_seconds() / 60) if moment.tzinfo else None)
-    return offsets
+    def _read_iso(self, cells: list[str]) -> list[int] | None:
+        """The fast path: a whole column at once, if all are ISO and alike in having a zone."""
+        from datetime import datetime
+
+        if self.date_format:
+            return None
+        shapes = _distinct_shapes(cells)
+        with_clock = rb"0000-00-00[T ]00:00(:00(\.0{1,6})?)?"
+        moments: Iterator[datetime] = map(datetime.fromisoformat, cells)
+        has_zone = _all_match(with_clock + rb"(Z| ?[-+]00:?00)", shapes)
+        if _all_match(with_clock, shapes):
+            if self.source_zone:
+                zone = _load_zone(self.source_zone)
+                moments = (moment.replace(tzinfo=zone) for moment in moments)
+                has_zone = True
+        elif not has_zone and shapes != {b"0000-00-00"}:
+            return None
+        if has_zone and self.zone:
+            moments = map(datetime.astimezone, moments, repeat(_load_zone(self.zone)))
+        try:
+            return list(map(datetime.toordinal, moments))
+        except (ValueError, OverflowError):
+            return None
+
+    def _read_each(self, cells: list[str]) -> _Numbers:
+        def parse(cell: str) -> int | str:
+            try:
+                return self.read(cell)
+            except ValueError as error:
+                return str(error)
+
+        outcomes = _convert_cached(parse, cells)
+        faults = {index: why for index, why in enumerate(outcomes) if isinstance(why, str)}
+        return _Numbers([0 if isinstance(day, str) else day for day in outcomes], 0, faults)
+
+    def read(self, cell: str) -> int:
+        """A ValueError completes the sentence "The cell ..."."""
+        moment, has_clock = self._read_time(cell)
+        if has_clock and self.source_zone and not moment.tzinfo:
+            moment = moment.replace(tzinfo=_load_zone(self.source_zone))
+        if has_clock and self.zone and moment.tzinfo:
+            moment = _in_zone(moment, self.zone)
+        return int(moment.toordinal())
+
+    def offsets_in(self, cells: list[str]) -> set[int | None]:
+        """Of the cells that hold a time of day, in minutes. None stands for a time without one."""
+        by_ending = {cell[-7:]: cell for cell in cells}
+        samples = {}
+        for ending, cell in by_ending.items():
+            zone = re.search(r"[-+][\d:]+$|[A-Za-z]*\W*$", ending)
+            samples[zone and zone[0], ":" in ending] = cell
+        offsets: set[int | None] = set()
+        for cell in samples.values():
+            moment, has_clock = self._read_time(cell)
+            if has_clock:
+                offsets.add(int(moment.utcoffset().total_seconds() / 60) if moment.tzinfo else None)
+        return offsets
+
+    def _read_time(self, cell: str) -> tuple[Any, bool]:
+        """A datetime, and whether the cell has a time of day."""
+        from datetime import date, timedelta
+
+        if not cell.strip():
+            raise ValueError(_IS_BLANK)
+        if len(cell.strip()) > _MAX_DATE_CHARS:
+            raise ValueError(f"is longer than the limit of {_MAX_DATE_CHARS} characters for a date")
+        cell = cell if isinstance(cell, _TypedDate) else cell.strip()
+        codes = "" if isinstance(cell, _TypedDate) else self.date_format or ""
+        cell, letters = self._take_zone_letters(cell, codes)
+        cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
+        if codes:
+            date_format = _DateFormat(codes)
+            moment, has_clock = (
+                date_format.read(cell, had_letters=bool(letters)),
+                date_format.has_clock,
+            )
+            letters = letters or date_format.zone_letters
+        else:
+            moment, has_clock = _parse_year_first(cell)
+        if letters and not moment.tzinfo:  # an offset outranks them
+            moment = moment.replace(tzinfo=self._zone_for_letters(letters, moment.year))
+        if ends_the_day and moment.date() < date.max:
+            moment += timedelta(days=1)
+        return moment, has_clock
+
+    def _take_zone_letters(self, cell: str, codes: str) -> tuple[str, str | None]:
+        """The text without the letters that follow its time, and the letters."""
+        match = re.search(r"\(?(?<![A-Z])([A-Z]{3,4})\)?$", cell.rstrip().upper()[-7:])
+        if not match or not re.search(r"\d[:時시]", cell) or codes.upper().endswith(match[1]):
+            return cell, None
+        letters = match[1]
+        follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d ?$", cell.rstrip()[: -len(match[0])])
+        is_known = letters in _ZONE_LETTERS or letters in _AMBIGUOUS_ZONES
+        if follows_offset or is_known or letters in _letters_of(self.zone):
+            return cell.rstrip()[: -len(match[0])].rstrip(), letters
+        return cell, None
+
+    def _zone_for_letters(self, letters: str, year: int) -> Any:
+        """The letters of a zone that the user has named outrank their common meaning."""
+        for zone in (self.source_zone, self.zone):
+            if letters in _letters_of(zone, year):
+                return _letters_of(zone, year)[letters]
+        if letters in _ZONE_LETTERS:
+            return _load_zone(_ZONE_LETTERS[letters])
+        if self.zone:
+            places = _AMBIGUOUS_ZONES.get(letters, "several places")
+            raise ValueError(f"ends in {letters}, which may be the time of {places}")
+        return _load_zone("UTC")  # without --timezone no time is moved, so any offset will do
 
 
 def _offset_text(minutes: int) -> str:
@@ -14230,97 +14397,11 @@ def _offset_text(minutes: int) -> str:
     return f"{'-' if minutes < 0 else '+'}{hours:02}:{rest:02}"
 
 
-def _parse_days(cells: list[str], calendar: _Calendar) -> _Numbers:
-    distinct = list(set(cells)) if _is_repetitive(cells) else cells
-    days = _parse_iso_days(distinct, calendar)
-    if days is None:
-        return _parse_each_day(cells, calendar)
-    if distinct is not cells:
-        days = _look_up_all(cells, dict(zip(distinct, days, strict=True)))
-    return _Numbers(days, 0, {})
-
-
-def _parse_iso_days(cells: list[str], calendar: _Calendar) -> list[int] | None:
-    """The fast path: a whole column at once, if all cells are ISO and alike in having a zone."""
-    from datetime import datetime
-
-    if calendar.date_format:
-        return None
-    shapes = _distinct_shapes(cells)
-    with_clock = rb"0000-00-00[T ]00:00(:00(\.0{1,6})?)?"
-    moments = map(datetime.fromisoformat, cells)
-    has_zone = _all_match(with_clock + rb"(Z| ?[-+]00:?00)", shapes)
-    if _all_match(with_clock, shapes):
-        if calendar.source_zone:
-            moments = map(methodcaller("replace", tzinfo=_load_zone(calendar.source_zone)), moments)
-            has_zone = True
-    elif not has_zone and shapes != {b"0000-00-00"}:
-        return None
-    if has_zone and calendar.zone:
-        moments = map(datetime.astimezone, moments, repeat(_load_zone(calendar.zone)))
-    try:
-        return list(map(datetime.toordinal, moments))
-    except (ValueError, OverflowError):
-        return None
-
-
-def _parse_each_day(cells: list[str], calendar: _Calendar) -> _Numbers:
-    def parse(cell: str) -> int | str:
-        try:
-            return _parse_day(cell, calendar)
-        except ValueError as error:
-            return str(error)
-
-    outcomes = _convert_cached(parse, cells)
-    faults = {index: why for index, why in enumerate(outcomes) if isinstance(why, str)}
-    return _Numbers([0 if isinstance(day, str) else day for day in outcomes], 0, faults)
-
-
-def _parse_day(cell: str, calendar: _Calendar) -> int:
-    """A ValueError completes the sentence "The cell ..."."""
-    moment, has_clock = _parse_time(cell, calendar)
-    if has_clock and calendar.source_zone and not moment.tzinfo:
-        moment = moment.replace(tzinfo=_load_zone(calendar.source_zone))
-    if has_clock and calendar.zone and moment.tzinfo:
-        moment = _in_zone(moment, calendar.zone)
-    return int(moment.toordinal())
-
-
 def _in_zone(moment: Any, zone: str) -> Any:
     try:
         return moment.astimezone(_load_zone(zone))
     except OverflowError:
         raise ValueError(_OFF_THE_CALENDAR) from None
-
-
-def _parse_time(cell: str, calendar: _Calendar) -> tuple[Any, bool]:
-    """A datetime, and whether the cell has a time of day."""
-    from datetime import date, timedelta
-
-    if not cell.strip():
-        raise ValueError(_IS_BLANK)
-    if len(cell.strip()) > _MAX_DATE_CHARS:
-        raise ValueError(f"is longer than the limit of {_MAX_DATE_CHARS} characters for a date")
-    cell = cell if isinstance(cell, _TypedDate) else cell.strip()
-    codes = "" if isinstance(cell, _TypedDate) else calendar.date_format or ""
-    cell, letters = _take_zone_letters(cell, codes, calendar)
-    cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
-    if codes:
-        moment = _parse_formatted(cell, re.sub(" ?%Z$", "", codes) if letters else codes)
-        if moment is None and letters:  # they may stand in place of an offset
-            moment = _parse_formatted(cell, re.sub(" ?%z$", "", codes))
-        if moment is None:
-            raise ValueError(f"does not fit --date-format {codes}")
-        has_clock = bool(re.search("%[HI]", codes))
-        closing_letters = re.sub("(?s)%.|[^A-Z]", " ", codes).split(" ")[-1]  # such as Z
-        letters = letters or (closing_letters if closing_letters in _ZONE_LETTERS else None)
-    else:
-        moment, has_clock = _parse_year_first(cell)
-    if letters and not moment.tzinfo:  # an offset outranks them
-        moment = moment.replace(tzinfo=_zone_for_letters(letters, moment.year, calendar))
-    if ends_the_day and moment.date() < date.max:
-        moment += timedelta(days=1)
-    return moment, has_clock
 
 
 _END_OF_DAY = r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))"  # the hour of 24:00
@@ -14346,22 +14427,6 @@ _AMBIGUOUS_ZONES = {
 }
 
 
-def _take_zone_letters(cell: str, codes: str, calendar: _Calendar) -> tuple[str, str | None]:
-    """The text without the letters that follow its time, and the letters."""
-    match = re.search(r"\(?(?<![A-Z])([A-Z]{3,4})\)?$", cell.rstrip().upper()[-7:])
-    if not match or not re.search(r"\d[:時시]", cell) or codes.upper().endswith(match[1]):
-        return cell, None
-    letters = match[1]
-    follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d ?$", cell.rstrip()[: -len(match[0])])
-    if follows_offset or (
-        letters in _ZONE_LETTERS
-        or letters in _AMBIGUOUS_ZONES
-        or letters in _letters_of(calendar.zone)
-    ):
-        return cell.rstrip()[: -len(match[0])].rstrip(), letters
-    return cell, None
-
-
 @cache
 def _letters_of(zone: str | None, year: int = 2026) -> dict[str, Any]:
     """The fixed zone for each set of letters that a named zone goes by, in winter and in summer."""
@@ -14369,19 +14434,6 @@ def _letters_of(zone: str | None, year: int = 2026) -> dict[str, Any]:
 
     moments = [datetime(year, month, 15, tzinfo=_load_zone(zone)) for month in (1, 7) if zone]
     return {str(moment.tzname()): timezone(cast(Any, moment.utcoffset())) for moment in moments}
-
-
-def _zone_for_letters(letters: str, year: int, calendar: _Calendar) -> Any:
-    """The letters of a zone that the user has named outrank their common meaning."""
-    for zone in (calendar.source_zone, calendar.zone):
-        if letters in _letters_of(zone, year):
-            return _letters_of(zone, year)[letters]
-    if letters in _ZONE_LETTERS:
-        return _load_zone(_ZONE_LETTERS[letters])
-    if calendar.zone:
-        places = _AMBIGUOUS_ZONES.get(letters, "several places")
-        raise ValueError(f"ends in {letters}, which may be the time of {places}")
-    return _load_zone("UTC")  # without --timezone no time is moved, so any offset will do
 
 
 def _parse_year_first(cell: str) -> tuple[Any, bool]:
@@ -14426,42 +14478,73 @@ def _in_half_day(moment: Any, start: int | None) -> Any:
     return moment.replace(hour=moment.hour % 12 + start)
 
 
-def _parse_formatted(cell: str, date_format: str) -> Any:
-    """A datetime, or None. strptime would take the locale's names, so it is given only numbers."""
-    from datetime import datetime
-
-    text, codes = (_normalize("NFKC", words) for words in (cell, date_format))
-    half_day = None
-    if "%p" in codes:
-        text, half_day = _take_half_day(text)
-        codes = codes.replace("%p", " ")
-        if half_day is None:
-            return None
-    if re.search("%[aA]", codes):
-        text = re.sub(_WEEKDAY, "", text)
-        codes = re.sub("%[aA]", "", codes)
-    if re.search("%[bB]", codes):
-        text = re.sub("[A-Za-z]{3,9}", _month_as_number, text)
-        codes = re.sub("%[bB]", "<%m>", codes)
-    if re.search("%[zZ]", codes):
-        text = re.sub("UTC$|GMT$", "Z", text.strip())
-        codes = codes.replace("%Z", "%z")
-    try:
-        moment = datetime.strptime(text.strip(), codes.strip())
-    except (ValueError, re.error):
-        return None
-    _check_digits_split_one_way(text.strip(), codes.strip())
-    return _in_half_day(moment, half_day)
-
-
 _WIDTHS_OF_CODES = {"Y": [4], "y": [2], "j": [1, 2, 3], **{code: [1, 2] for code in "dmHIMS"}}
 
 
-def _check_digits_split_one_way(text: str, codes: str) -> None:
-    """strptime takes 1152026 under %m%d%Y for 5 November, and never tries 15 January."""
-    from datetime import datetime
+class _DateFormat:
+    """A --date-format. strptime would take the locale's names, so it is given only numbers."""
 
-    for touching in re.findall("(?:%[YyjdmHIMS]){2,}", codes):
+    def __init__(self, codes: str) -> None:
+        self.codes = codes
+        self.has_clock = "%H" in codes or "%I" in codes
+        closing = re.sub("(?s)%.|[^A-Z]", " ", codes).split(" ")[-1]
+        self.zone_letters = closing if closing in _ZONE_LETTERS else None  # such as a fixed Z
+
+    def is_valid(self) -> bool:
+        """Each code must be known and stand once, and together they must name a day."""
+        codes = re.findall("%(.?)", self.codes.replace("%%", ""))
+        given = set(codes)
+        has_day = "j" in given or ("d" in given and given & set("mbB"))
+        are_known = given <= set("aAbBdfHIjmMpSyYzZ") and len(given) == len(codes)
+        return bool(are_known and has_day and given & set("yY"))
+
+    def read(self, cell: str, had_letters: bool) -> Any:
+        """A datetime. A zone's letters are off already, and may have stood for an offset."""
+        codes = re.sub(" ?%Z$", "", self.codes) if had_letters else self.codes
+        moment = self.fit(cell, codes)
+        if moment is None and had_letters:
+            moment = self.fit(cell, re.sub(" ?%z$", "", self.codes))
+        if moment is None:
+            raise ValueError(f"does not fit --date-format {self.codes}")
+        return moment
+
+    def fit(self, cell: str, codes: str | None = None) -> Any:
+        """A datetime, or None."""
+        text = _normalize("NFKC", cell)
+        codes = _normalize("NFKC", codes or self.codes)
+        half_day = None
+        if "%p" in codes:
+            text, half_day = _take_half_day(text)
+            codes = codes.replace("%p", " ")
+            if half_day is None:
+                return None
+        if re.search("%[aA]", codes):
+            text = re.sub(_WEEKDAY, "", text)
+            codes = re.sub("%[aA]", "", codes)
+        if re.search("%[bB]", codes):
+            text = re.sub("[A-Za-z]{3,9}", self._month_as_number, text)
+            codes = re.sub("%[bB]", "<%m>", codes)
+        if re.search("%[zZ]", codes):
+            text = re.sub("UTC$|GMT$", "Z", text.strip())
+            codes = codes.replace("%Z", "%z")
+        moment = self._strptime(text.strip(), codes.strip())
+        if moment is None:
+            return None
+        for touching in re.findall("(?:%[YyjdmHIMS]){2,}", codes):
+            self._check_one_split(text.strip(), codes.strip(), touching)
+        return _in_half_day(moment, half_day)
+
+    @staticmethod
+    def _strptime(text: str, codes: str) -> Any:
+        from datetime import datetime
+
+        try:
+            return datetime.strptime(text, codes)
+        except (ValueError, re.error):
+            return None
+
+    def _check_one_split(self, text: str, codes: str, touching: str) -> None:
+        """strptime takes 1152026 under %m%d%Y for 5 November, and never tries 15 January."""
         letters = touching[1::2]
         apart = codes.replace(touching, " ".join(f"%{letter}" for letter in letters))
         longest = sum(max(_WIDTHS_OF_CODES[letter]) for letter in letters)
@@ -14471,34 +14554,20 @@ def _check_digits_split_one_way(text: str, codes: str) -> None:
                 cuts = list(accumulate(widths, initial=0))
                 if cuts[-1] == len(run[0]):
                     pieces = " ".join(run[0][start:stop] for start, stop in pairwise(cuts))
-                    with suppress(ValueError):
-                        moments.add(
-                            datetime.strptime(
-                                text[: run.start()] + pieces + text[run.end() :], apart
-                            )
-                        )
-        if len(moments) > 1:
-            readings = " or ".join(
-                str(moment).removesuffix(" 00:00:00") for moment in sorted(moments)
-            )
-            raise ValueError(f"is ambiguous, since its digits can be split as {readings}")
+                    split = text[: run.start()] + pieces + text[run.end() :]
+                    moments.add(self._strptime(split, apart))
+        readings = sorted(str(moment).removesuffix(" 00:00:00") for moment in moments if moment)
+        if len(readings) > 1:
+            either = " or ".join(readings)
+            raise ValueError(f"is ambiguous, since its digits can be split as {either}")
 
-
-def _month_as_number(word: re.Match[str]) -> str:
-    """Fenced in, or 1Nov would run together into 111."""
-    for number, month in enumerate(_MONTHS.split(), 1):
-        if month.startswith(word[0].lower()):
-            return f"<{number}>"
-    return word[0]
-
-
-def _is_date_format(date_format: str) -> bool:
-    """Each code must be known and stand once, and together they must name a day."""
-    codes = re.findall("%(.?)", date_format.replace("%%", ""))
-    given = set(codes)
-    has_day = "j" in given or ("d" in given and given & set("mbB"))
-    are_known = given <= set("aAbBdfHIjmMpSyYzZ") and len(given) == len(codes)
-    return bool(are_known and has_day and given & set("yY"))
+    @staticmethod
+    def _month_as_number(word: re.Match[str]) -> str:
+        """Fenced in, or 1Nov would run together into 111."""
+        for number, month in enumerate(_MONTHS.split(), 1):
+            if month.startswith(word[0].lower()):
+                return f"<{number}>"
+        return word[0]
 
 
 @cache
@@ -14554,7 +14623,8 @@ def _day_number(iso: str) -> int:
 
 def _day_texts(days: list[int]) -> list[str]:
     """A cell that is no date has the number 0, and gets a blank."""
-    return _look_up_all(days, {day: _day_text(day) if day else "" for day in set(days)})
+    texts = {day: _day_text(day) if day else "" for day in set(days)}
+    return [texts[day] for day in days]
 
 
 def _day_text(number: int) -> str:
@@ -14623,6 +14693,125 @@ class _Notation(NamedTuple):
     sign: str | None = None  # None where the number is not money, "" where no sign was declared
     is_wary: bool = False  # refuse 4.000, which may be four thousand
 
+    def read_column(self, cells: list[str]) -> _Numbers:
+        if self.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
+            return self._read_each(cells)
+        if _is_repetitive(cells):  # as quantities are
+            distinct = list(set(cells))
+            few = self._read_by_shape(distinct)
+            if few and not few.faults and few.scale < 3:
+                value_of_cell = dict(zip(distinct, few.values, strict=True))
+                return _Numbers([value_of_cell[cell] for cell in cells], few.scale, {})
+        return self._read_by_shape(cells) or self._read_each(cells)
+
+    def _read_by_shape(self, cells: list[str]) -> _Numbers | None:
+        """The fast path: cells of one shape, such as $0,000.00, share a sign and a scale."""
+        lines = "\n".join(cells).encode()
+        shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
+        distinct = set(shapes)
+        if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
+            return None
+        forms = {shape: form for shape in distinct if (form := _NumberForm.of(shape, self))}
+        digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
+        odd_shapes = distinct - forms.keys()
+        odd = list(_indexes_of(odd_shapes, shapes)) if odd_shapes else []
+        if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
+            odd += _indexes_of(
+                {b"0"}, (line[:1] for line in digits.split(b","))
+            )  # 0,123 is no group
+        others = self._read_each([cells[index] for index in odd])
+
+        scale = max([others.scale, *(form.scale for form in forms.values())])
+        factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
+        values = _parse_integers(b"0" + digits.replace(b",", b",0") if odd else digits)
+        if set(factors.values()) - {1}:
+            values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
+        for index, value in zip(odd, others.values, strict=True):
+            values[index] = value * 10 ** (scale - others.scale)
+        return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+
+    def _read_each(self, cells: list[str]) -> _Numbers:
+        def parse(cell: str) -> tuple[int, int, str]:
+            try:
+                return *self.read(cell), ""
+            except ValueError as error:
+                return 0, 0, str(error)
+
+        parsed = _convert_cached(parse, cells)
+        scale = max((own_scale for _, own_scale, _ in parsed), default=0)
+        values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
+        faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
+        return _Numbers(values, scale, faults)
+
+    def read(self, cell: str, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
+        """A number as people write it, as its value and its scale.
+
+        A ValueError completes the sentence "The cell ...".
+        """
+        if isinstance(cell, _TypedNumber):
+            return _Notation().read(str(cell), max_digits)
+        too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
+        text = self._strip_decoration(cell.translate(_TO_NARROW).strip())
+        if len(text) > 4 * max_digits:
+            raise ValueError(too_long)
+        pointed = text if self.mark == "." else text.translate(_SWAP_MARKS)
+        match = re.fullmatch(_NUMBER, pointed)
+        sign = match and _SIGNS.get(match["lead"] + match["tail"])
+        if not match or not sign:
+            raise ValueError(self._why_no_number(text, pointed))
+
+        whole = match["whole"].replace(match["group"] or " ", "")
+        fraction = match["fraction"] or ""
+        exponent = int(match["exponent"] or 0)
+        scale = len(fraction) - exponent
+        if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
+            raise ValueError(too_long)
+        if self.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
+            raise ValueError(
+                f'is ambiguous: if "{self.mark}" marks thousands, use --decimal-mark '
+                f"{self.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
+            )
+        value = int(whole + fraction) * sign
+        return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
+
+    def _strip_decoration(self, text: str) -> str:
+        """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
+        text = self._strip_currency_sign(text.removeprefix("'"))
+        return re.sub(rf"(?<=\d)[{self.mark}] ?(?:--?|—)(?=\)?$)", "", text)
+
+    def _strip_currency_sign(self, text: str) -> str:
+        """One sign at the start or the end, though a minus or a bracket may stand outside it."""
+        if not self.sign:
+            return text
+        before, found, after = text.partition(self.sign.translate(_TO_NARROW).strip())
+        is_word = found and unicodedata.category(found[-1]) != "Sc"
+        if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
+            longer = found + after[0]
+            raise ValueError(
+                f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}'
+            )
+        before = before.strip()
+        after = after.strip()
+        is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
+        return before + after if found and is_outermost else text
+
+    def _why_no_number(self, text: str, pointed: str) -> str:
+        if not text:
+            return _IS_BLANK
+        if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
+            other = self.mark.translate(_SWAP_MARKS)
+            return (
+                f'is not a number with the decimal mark "{self.mark}"; see --decimal-mark {other}'
+            )
+        sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
+        is_money = self.sign is not None
+        if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
+            return (
+                f'is not a number; if "{sign}" is the currency sign, '
+                "name it with --currency-sign, which allows one"
+            )
+        return "is not a number"
+
 
 class _Numbers(NamedTuple):
     """A column of exact numbers: each is its value divided by 10 ** scale."""
@@ -14631,41 +14820,23 @@ class _Numbers(NamedTuple):
     scale: int
     faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
 
-
-def _parse_numbers(cells: list[str], notation: _Notation) -> _Numbers:
-    if notation.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
-        return _parse_each_number(cells, notation)
-    if _is_repetitive(cells):  # as quantities are
-        distinct = list(set(cells))
-        few = _parse_by_shape(distinct, notation)
-        if few and not few.faults and few.scale < 3:
-            value_of_cell = dict(zip(distinct, few.values, strict=True))
-            return few._replace(values=_look_up_all(cells, value_of_cell))
-    return _parse_by_shape(cells, notation) or _parse_each_number(cells, notation)
-
-
-def _parse_by_shape(cells: list[str], notation: _Notation) -> _Numbers | None:
-    """The fast path: cells of one shape, such as $0,000.00, share their sign and their scale."""
-    lines = "\n".join(cells).encode()
-    shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
-    distinct = set(shapes)
-    if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
-        return None
-    forms = {shape: form for shape in distinct if (form := _read_shape(shape, notation))}
-    digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
-    odd = list(_indexes_of(distinct - forms.keys(), shapes)) if len(forms) < len(distinct) else []
-    if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
-        odd += _indexes_of({b"0"}, (line[:1] for line in digits.split(b",")))  # 0,123 is no group
-    others = _parse_each_number(_look_up_all(odd, cells), notation)
-
-    scale = max([others.scale, *(form.scale for form in forms.values())])
-    factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
-    values = _parse_integers(b"0" + digits.replace(b",", b",0") if odd else digits)
-    if set(factors.values()) - {1}:
-        values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
-    for index, value in zip(odd, others.values, strict=True):
-        values[index] = value * 10 ** (scale - others.scale)
-    return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+    def rescaled(self, scale: int, rounding: str | None, fault: str) -> _Numbers:
+        """Without a rounding, a number that would lose digits gets the fault."""
+        unit = 10 ** abs(scale - self.scale)
+        if scale >= self.scale:
+            return _Numbers(_times(self.values, unit), scale, self.faults)
+        values = []
+        faults = dict(self.faults)
+        for index, value in enumerate(self.values):
+            whole, rest = divmod(abs(value), unit)
+            if rest and not rounding:
+                faults[index] = fault
+            elif 2 * rest > unit:
+                whole += 1
+            elif 2 * rest == unit:
+                whole += 1 if rounding == "half-up" else whole % 2
+            values.append(-whole if value < 0 else whole)
+        return _Numbers(values, scale, faults)
 
 
 class _NumberForm(NamedTuple):
@@ -14673,20 +14844,21 @@ class _NumberForm(NamedTuple):
     scale: int
     is_grouped: bool
 
-
-@lru_cache(maxsize=1 << 12)
-def _read_shape(shape: bytes, notation: _Notation) -> _NumberForm | None:
-    """None if it is no number, or if that depends on its digits."""
-    example = shape.decode().replace("0", "1")
-    try:
-        value, scale = _parse_number(example, notation)
-    except ValueError:
-        return None
-    has_other_digits = str(abs(value)) != "1" * shape.count(b"0")
-    if has_other_digits or re.search(r"e\W?1", _fold(example)) or (notation.is_wary and scale == 3):
-        return None
-    is_grouped = len(re.findall("1+", example)) > (2 if scale else 1) or not example.isascii()
-    return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
+    @staticmethod
+    @lru_cache(maxsize=1 << 12)
+    def of(shape: bytes, notation: _Notation) -> _NumberForm | None:
+        """None if it is no number, or if that depends on its digits."""
+        example = shape.decode().replace("0", "1")
+        try:
+            value, scale = notation.read(example)
+        except ValueError:
+            return None
+        has_other_digits = str(abs(value)) != "1" * shape.count(b"0")
+        has_exponent = re.search(r"e\W?1", _fold(example))
+        if has_other_digits or has_exponent or (notation.is_wary and scale == 3):
+            return None
+        is_grouped = len(re.findall("1+", example)) > (2 if scale else 1) or not example.isascii()
+        return _NumberForm(1 if value > 0 else -1, scale, is_grouped)
 
 
 def _distinct_shapes(cells: list[str]) -> set[bytes]:
@@ -14705,110 +14877,6 @@ def _parse_integers(digits: bytes) -> list[int]:
         return cast(list[int], json.loads(b"[%b]" % digits))
     except ValueError:
         return list(map(int, digits.split(b",")))
-
-
-def _parse_each_number(cells: list[str], notation: _Notation) -> _Numbers:
-    def parse(cell: str) -> tuple[int, int, str]:
-        try:
-            return *_parse_number(cell, notation), ""
-        except ValueError as error:
-            return 0, 0, str(error)
-
-    parsed = _convert_cached(parse, cells)
-    scale = max((own_scale for _, own_scale, _ in parsed), default=0)
-    values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
-    faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
-    return _Numbers(values, scale, faults)
-
-
-def _parse_number(cell: str, notation: _Notation, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
-    """A number as people write it, as its value and its scale.
-
-    A ValueError completes the sentence "The cell ...".
-    """
-    if isinstance(cell, _TypedNumber):
-        notation = _Notation()
-    too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
-    text = _strip_decoration(cell.translate(_TO_NARROW).strip(), notation)
-    if len(text) > 4 * max_digits:
-        raise ValueError(too_long)
-    pointed = text if notation.mark == "." else text.translate(_SWAP_MARKS)
-    match = re.fullmatch(_NUMBER, pointed)
-    sign = match and _SIGNS.get(match["lead"] + match["tail"])
-    if not match or not sign:
-        raise ValueError(_why_no_number(text, pointed, notation))
-
-    whole = match["whole"].replace(match["group"] or " ", "")
-    fraction = match["fraction"] or ""
-    exponent = int(match["exponent"] or 0)
-    scale = len(fraction) - exponent
-    if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
-        raise ValueError(too_long)
-    if notation.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
-        raise ValueError(
-            f'is ambiguous: if "{notation.mark}" marks thousands, use --decimal-mark '
-            f"{notation.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
-        )
-    value = int(whole + fraction) * sign
-    return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
-
-
-def _strip_decoration(text: str, notation: _Notation) -> str:
-    """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
-    text = _strip_currency_sign(text.removeprefix("'"), notation.sign)
-    return re.sub(rf"(?<=\d)[{notation.mark}] ?(?:--?|—)(?=\)?$)", "", text)
-
-
-def _strip_currency_sign(text: str, sign: str | None) -> str:
-    """One sign at the start or the end, where a minus sign or a bracket may stand outside it."""
-    if not sign:
-        return text
-    before, found, after = text.partition(sign.translate(_TO_NARROW).strip())
-    is_word = found and unicodedata.category(found[-1]) != "Sc"
-    if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
-        longer = found + after[0]
-        raise ValueError(f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}')
-    before = before.strip()
-    after = after.strip()
-    is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
-    return before + after if found and is_outermost else text
-
-
-def _why_no_number(text: str, pointed: str, notation: _Notation) -> str:
-    if not text:
-        return _IS_BLANK
-    if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
-        other = notation.mark.translate(_SWAP_MARKS)
-        return (
-            f'is not a number with the decimal mark "{notation.mark}"; see --decimal-mark {other}'
-        )
-    sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
-    is_money = notation.sign is not None
-    if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
-        return (
-            f'is not a number; if "{sign}" is the currency sign, '
-            "name it with --currency-sign, which allows one"
-        )
-    return "is not a number"
-
-
-def _rescale(numbers: _Numbers, scale: int, rounding: str | None, fault: str) -> _Numbers:
-    """Without a rounding, a number that would lose digits gets the fault."""
-    unit = 10 ** abs(scale - numbers.scale)
-    if scale >= numbers.scale:
-        return _Numbers(_times(numbers.values, unit), scale, numbers.faults)
-    values = []
-    faults = dict(numbers.faults)
-    for index, value in enumerate(numbers.values):
-        whole, rest = divmod(abs(value), unit)
-        if rest and not rounding:
-            faults[index] = fault
-        elif 2 * rest > unit:
-            whole += 1
-        elif 2 * rest == unit:
-            whole += 1 if rounding == "half-up" else whole % 2
-        values.append(-whole if value < 0 else whole)
-    return _Numbers(values, scale, faults)
 
 
 def _currency_code(text: str) -> str:
@@ -15035,12 +15103,8 @@ class _PackedTexts(NamedTuple):
     def of(texts: list[str]) -> _PackedTexts:
         joined = "\0".join(texts)
         width = len(texts[0]) if texts else 0
-        # Texts of one width need no table.
-        if (
-            width
-            and joined[width :: width + 1] == "\0" * joined.count("\0")
-            and len(joined) + 1 == (width + 1) * len(texts)
-        ):
+        may_be_even = width and len(joined) + 1 == (width + 1) * len(texts)
+        if may_be_even and joined[width :: width + 1] == "\0" * joined.count("\0"):  # so no table
             return _PackedTexts(joined, range(0, width * len(texts) + 1, width))
         return _PackedTexts(joined, array("I", accumulate(map(len, texts), initial=0)))
 
@@ -15065,14 +15129,15 @@ class _CodedTexts(NamedTuple):
     @staticmethod
     def of(cells: list[str]) -> _CodedTexts:
         code_of: dict[str, int] = defaultdict(count().__next__)
-        codes = _compact_ints(_look_up_all(cells, code_of))
+        codes = _compact_ints([code_of[cell] for cell in cells])
         return _CodedTexts(list(code_of), codes)
 
     def at(self, index: int) -> str:
         return self.values[self.codes[index]]
 
     def unpack(self) -> list[str]:
-        return _look_up_all(self.codes, self.values)
+        values = self.values
+        return [values[code] for code in self.codes]
 
     def distinct(self) -> Iterable[str]:
         return self.values
@@ -15090,12 +15155,16 @@ def _blank_texts(size: int) -> _CodedTexts:
 
 
 def _compact_ints(values: list[int]) -> Sequence[int]:
-    """The smallest kind of sequence that holds them."""
-    with suppress(ValueError):
+    """The smallest kind of sequence that holds them. To try is quicker than to measure."""
+    try:
         return bytes(values)
+    except ValueError:
+        pass
     for code in "iq":
-        with suppress(struct.error):
+        try:
             return array(code, struct.pack(f"{len(values)}{code}", *values))
+        except struct.error:
+            continue
     return values
 
 
@@ -15113,12 +15182,6 @@ def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
 
 def _is_repetitive(cells: list[str]) -> bool:
     return len(set(cells[:200])) < 50
-
-
-def _look_up_all(keys: Sequence[Any], table: Any) -> list[Any]:
-    if len(keys) < 2:
-        return [table[key] for key in keys]
-    return list(itemgetter(*keys)(table))  # faster than any loop
 
 
 def _indexes_of(wanted: Collection[Any], items: Iterable[Any]) -> Iterator[int]:
@@ -15162,14 +15225,6 @@ def _convert_cached(convert: Callable[[Any], _T], cells: Iterable[Any]) -> list[
 
 def _distinct(items: Iterable[_T]) -> list[_T]:
     return list(dict.fromkeys(items))
-
-
-def _gathered(items: Iterable[Any], attribute: str) -> list[Any]:
-    return _distinct(chain(*map(attrgetter(attribute), items)))
-
-
-def _if_given(convert: Callable[[Any], _T], value: object) -> _T | None:
-    return None if value is None else convert(value)
 
 
 def _group_by(key: Callable[[_T], Any], items: Iterable[_T]) -> dict[Any, list[_T]]:
@@ -15234,6 +15289,22 @@ class _Tabular(NamedTuple):
         items = sum(len(group[start:stop]) for group in self.groups)
         return _plural(items, f"more {self.noun}") if items else ""
 
+    def text_lines(self, most: int = sys.maxsize) -> Iterator[str]:
+        rows = self.rows(0, most)
+        if rows and any(self.labels()):
+            rows.insert(0, self.labels())
+        texts = [[_cell_text(cell) for cell in row] for row in rows]
+        widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
+        are_numbers = self.are_numbers()
+        for row in texts:
+            cells = []
+            for text, width, is_number in zip(row, widths, are_numbers, strict=False):
+                padding = " " * (width - _display_width(text))
+                cells.append(padding + text if is_number else text + padding)
+            yield "  ".join(cells).rstrip()
+        if more := self.how_many(most):
+            yield f"... and {more}; --all lists them"
+
 
 class _Step(NamedTuple):
     name: str
@@ -15284,6 +15355,23 @@ _PLAIN_WORDS = {
     "new": "New total",
     "gap": "Gap",
 }
+_PLAIN_NOTES = {
+    "no_period": "We count one period, and their rows of every day count",
+    "not_compared": "Rows that have no id or no shop are not compared by it",
+    "unmatched_rows": "Some unreadable rows have no id, and may be orders that seem to be missing",
+    "few_matches": "Few orders could be matched, since the two sides' ids look different",
+    "key_found": "Our ids seem to be in another of their columns",
+    "lag_found": "They seem to pay some days after we sell, which is not allowed for here",
+    "balanced_journal": "Their rows cancel each other, as in a whole journal",
+    "filled": "Blank cells were filled in",
+    "bad_row": "An unreadable row was left out",
+    "nothing_counted": "No row is in the total",
+    "code_changed": "The total was made with another version of the program",
+    "not_revenue": "Some rows that are in a total may be no sales",
+    "mixed_currency": "A total has several currencies in it",
+    "totals_row": "A row looks like a total of other rows",
+}
+_SEVERITY_LABELS = {"stop": "error", "warn": "warning", "note": "note"}
 
 
 class _Wording:
@@ -15295,8 +15383,12 @@ class _Wording:
         self.shows_all = shows_all
         self.params = report.get("new", report.get("manifest", report)).get("params", {})
         self.decimals = self.params.get("decimals", 0)
-        self.money = partial(_money, decimals=self.decimals)
-        self.signed = partial(_signed_money, decimals=self.decimals)
+
+    def money(self, cents: int) -> str:
+        return _money(cents, self.decimals)
+
+    def signed(self, cents: int) -> str:
+        return _signed_money(cents, self.decimals)
 
     def number(self, cents: int) -> str:
         """Money for a spreadsheet to compute with."""
@@ -15312,24 +15404,29 @@ class _Wording:
             return f"Left out as {' or '.join(values)}"
         return _PLAIN_WORDS.get(name, name)
 
-    def notes(self, findings: list[Finding]) -> Iterator[str]:
-        """An accountant gets no clause that names a flag, and no name of a fate."""
-        plain = {"superseded": "replaced", "rejected": "unreadable", "excluded": "left out"}
-        for line in _render_findings({**found, "answers": []} for found in findings).splitlines():
-            if self.is_for_accountant:
-                clauses = re.findall(r'(?:"[^"]*"|`[^`]*`|[^;.]|[;.]\S)+[;.]?', line)
-                line = "".join(
-                    takewhile(lambda text: "--" not in re.sub('"[^"]*"', "", text), clauses)
-                )
-                line = re.sub(r'"[^"]*"|\S+', lambda word: plain.get(word[0], word[0]), line)
-            if line:
-                yield line.rstrip(";")
+    def note(self, finding: Finding) -> str:
+        """An accountant cannot use a flag, so such a finding is worded again from its data."""
+        plain = _PLAIN_NOTES.get(finding["kind"])
+        if not self.is_for_accountant or (plain is None and " --" not in finding["message"]):
+            return f"{_SEVERITY_LABELS[finding['severity']]}: {finding['message']}"
+        text = plain or "Some rows could be read in another way, which would change the total"
+        if "detail" in finding:
+            return f"{text}. {finding['detail']}."
+        facts = [_place(finding) if finding["line"] else finding["file"]]
+        if finding["column"]:
+            facts.append(f"column {_quote(finding['column'])}")
+        if "rows" in finding:
+            facts.append(_plural(finding["rows"], "row"))
+        if "amount_cents" in finding:
+            facts.append(self.money(finding["amount_cents"]))
+        known = ", ".join(fact for fact in facts if fact)
+        return f"{text} ({known})." if known else f"{text}."
 
     def options(self, params: _Json) -> str:
         words = _spell_options(params)
         if self.is_for_accountant:
             names = {_flag_name(key): f"· {key.replace('_', ' ')}" for key in _OPTIONS}
-            words = list(map(names.get, words, words))
+            words = [names.get(word, word) for word in words]
         return " ".join(words) or "none"
 
     def table(
@@ -15339,7 +15436,7 @@ class _Wording:
         styles: dict[str, Callable[[Any], _Cell]] = {
             "amount_cents": self.money,
             "delta_cents": lambda cents: "unreadable" if cents is None else self.signed(cents),
-            "sha256": itemgetter(slice(12)),
+            "sha256": lambda sha256: sha256[:12],
             "fate": self.term,
         }
 
@@ -15413,7 +15510,8 @@ _COMMAND_PURPOSES = {
 
 def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
-    if ("code_changed", "warn") in map(itemgetter("kind", "severity"), report["findings"]):
+    warned = [finding["kind"] for finding in report["findings"] if finding["severity"] == "warn"]
+    if "code_changed" in warned:
         marks["code"] = "ignored"
     checks = [
         (mark, name, _CHECK_PASSED[name] if mark == "ok" else _CHECK_FAILED[name])
@@ -15424,7 +15522,7 @@ def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     yield words.table("drop|status|>today minus record", drops, "name status delta_cents")
     yield words.table("shop|>today minus record", report["shops"], "shop delta_cents")
     for purpose, commands in report["commands"].items():
-        yield [_COMMAND_PURPOSES[purpose], *map("  {}".format, commands)]
+        yield [_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)]
 
     subject = f"run {report['run_id']}"
     if report["ok"]:
@@ -15537,105 +15635,131 @@ def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]
     yield words.table("shop|>change", report["shops"], "shop delta_cents", 10)
 
 
-def _reconciliation_blocks(report: _Reconciliation, words: _Wording) -> Iterator[_Block]:
+class _BridgeLayout:
     """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
-    ours, theirs = _Step("ours", report["ours_cents"]), _Step("theirs", report["theirs_cents"])
-    whole_gap = [_Step("gap", -report["delta_cents"])] if report["delta_cents"] else []
-    answer = _compare_totals(report, words)
-    if _has_few_matches(report["findings"]):
-        yield [answer, "So few orders could be matched that no causes are shown."]
-        yield _Bridge(ours, whole_gap, theirs)
-        return
-    orders = report["orders"]
-    noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
-    yield [answer, _what_was_compared(report, noun, words)]
-    steps = sorted(_cause_steps(orders, noun, words), key=lambda step: -abs(step.cents))
-    yield _Bridge(ours, steps or whole_gap, theirs)
-    if words.is_page:  # where a long remark is cut short
-        sums = [step["detail"] for step in report["bridge"] if step["cause"] == "column"]
-        yield [
-            f"The columns that together equal the difference: {names}."
-            for names in sums
-            if " + " in str(names)
-        ]
-    if orders:
-        yield _Heading("The largest of each cause")
-        groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
-        header = f"cause|{noun}|shop|>step|our rows|their rows"
-        yield _Tabular(header, groups, partial(_gap_rows, words), 3, noun)
-    if not orders or any(order["cause"] == "other_shop" for order in orders):
-        shops = [change | {"delta_cents": -change["delta_cents"]} for change in report["shops"]]
-        yield words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
-    if report["leads"]:
-        yield _Heading("Leads")
-        leads = [f"  {_describe_lead(lead, noun, words)}" for lead in report["leads"]]
-        yield ["Leads are hints, not proof:", *leads]
-    elif report["level"] != "order" and not report["ok"]:
-        yield ["No lead: no group of our rows has just this money."]
 
+    def __init__(self, report: _Reconciliation, words: _Wording) -> None:
+        self.report = report
+        self.words = words
+        self.noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
 
-def _compare_totals(report: _Reconciliation, words: _Wording) -> str:
-    subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
-    theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
-    if delta := report["delta_cents"]:
-        direction = "above" if delta > 0 else "below"
-        return f"{subject} is {words.money(abs(delta))} {direction} {theirs}."
-    if report["ok"]:
-        return f"{subject} agrees with {theirs}."
-    if _has_few_matches(report["findings"]):
-        reservation = ""
-    elif any(order["delta_cents"] for order in report["orders"]):
-        reservation = ", but only because differences cancel"
-    else:
-        reservation = ", but it is split otherwise among the shops"
-    return f"{subject} equals {theirs}{reservation}."
+    def blocks(self) -> Iterator[_Block]:
+        report = self.report
+        ours, theirs = _Step("ours", report["ours_cents"]), _Step("theirs", report["theirs_cents"])
+        whole_gap = [_Step("gap", -report["delta_cents"])] if report["delta_cents"] else []
+        if _has_few_matches(report["findings"]):
+            yield [self._headline(), "So few orders could be matched that no causes are shown."]
+            yield _Bridge(ours, whole_gap, theirs)
+            return
+        yield [self._headline(), " ".join(self._what_was_compared())]
+        steps = sorted(self._steps(), key=lambda step: -abs(step.cents))
+        yield _Bridge(ours, steps or whole_gap, theirs)
+        if self.words.is_page:  # where a long remark is cut short
+            yield list(self._sets_of_columns())
+        yield from self._orders_and_shops()
+        if report["leads"]:
+            yield _Heading("Leads")
+            leads = [f"  {self._describe_lead(lead)}" for lead in report["leads"]]
+            yield ["Leads are hints, not proof:", *leads]
+        elif report["level"] != "order" and not report["ok"]:
+            yield ["No lead: no group of our rows has just this money."]
 
+    def _headline(self) -> str:
+        report = self.report
+        subject = "Our total" if report["shop"] is None else f"Our total for {report['shop']}"
+        theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
+        if delta := report["delta_cents"]:
+            direction = "above" if delta > 0 else "below"
+            return f"{subject} is {self.words.money(abs(delta))} {direction} {theirs}."
+        if report["ok"]:
+            return f"{subject} agrees with {theirs}."
+        if _has_few_matches(report["findings"]):
+            return f"{subject} equals {theirs}."
+        if any(order["delta_cents"] for order in report["orders"]):
+            return f"{subject} equals {theirs}, but only because differences cancel."
+        return f"{subject} equals {theirs}, but it is split otherwise among the shops."
 
-def _what_was_compared(report: _Reconciliation, noun: str, words: _Wording) -> str:
-    if report["level"] != "order":
-        return f"Only the {report['level']}s could be compared, and not the orders."
-    agreed = report["agreed"]
-    inferred = " The pairs are inferred from equal amounts." if report["by"] == "amount" else ""
-    if report["lag"] is not None:
-        settled = "one or more of our days" if report["by"] == "date" else "up to three sales"
-        inferred += f" A deposit may settle {settled}, up to {_plural(report['lag'], 'day')} later."
-    if any(step["cause"] == "in_transit" for step in report["bridge"]):
-        inferred += (
-            " What is in transit may be booked before or after the days that the other side covers."
-        )
-    return (
-        f"{noun.title()}s that differ: {len(report['orders']):,}. {noun.title()}s that agree: "
-        f"{agreed['orders']:,}, with {words.money(agreed['amount_cents'])}.{inferred}"
-    )
+    def _what_was_compared(self) -> Iterator[str]:
+        report = self.report
+        if report["level"] != "order":
+            yield f"Only the {report['level']}s could be compared, and not the orders."
+            return
+        nouns = f"{self.noun.title()}s"
+        agreed = report["agreed"]
+        money = self.words.money(agreed["amount_cents"])
+        yield f"{nouns} that differ: {len(report['orders']):,}."
+        yield f"{nouns} that agree: {agreed['orders']:,}, with {money}."
+        if report["by"] == "amount":
+            yield "The pairs are inferred from equal amounts."
+        if report["lag"] is not None:
+            settled = "one or more of our days" if report["by"] == "date" else "up to three sales"
+            yield f"A deposit may settle {settled}, up to {_plural(report['lag'], 'day')} later."
+        if any(step["cause"] == "in_transit" for step in report["bridge"]):
+            yield "What is in transit may be booked before or after the other side's days."
 
+    def _steps(self) -> Iterator[_Step]:
+        """Pluses and minuses stay apart, since together they could hide each other."""
+        for (cause, detail), amounts in _booked_parts(self.report["orders"]).items():
+            if cause not in ("column", "value"):  # whose detail is the user's text
+                detail = self.words.term(detail or "", is_ours=False)
+            elif cause == "column" and " + " in str(detail) and self.words.is_page:
+                cause = "columns"
+            remark = f" ({detail})" if detail else ""
+            for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
+                yield _Step(cause, -sum(same_sign), _plural(len(same_sign), self.noun) + remark)
 
-def _cause_steps(orders: list[_OrderGap], noun: str, words: _Wording) -> Iterator[_Step]:
-    """Pluses and minuses stay apart, since together they could hide each other."""
-    for (cause, detail), amounts in _booked_parts(orders).items():
-        if cause not in ("column", "value"):  # whose detail is the user's text
-            detail = words.term(detail or "", is_ours=False)
-        elif cause == "column" and " + " in str(detail) and words.is_page:
-            cause = "columns"
-        remark = f" ({detail})" if detail else ""
-        for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
-            yield _Step(cause, -sum(same_sign), _plural(len(same_sign), noun) + remark)
+    def _sets_of_columns(self) -> Iterator[str]:
+        for step in self.report["bridge"]:
+            if step["cause"] == "column" and " + " in str(step["detail"]):
+                yield f"The columns that together equal the difference: {step['detail']}."
 
+    def _orders_and_shops(self) -> Iterator[_Block]:
+        orders = self.report["orders"]
+        if orders:
+            yield _Heading("The largest of each cause")
+            groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
+            header = f"cause|{self.noun}|shop|>step|our rows|their rows"
+            yield _Tabular(header, groups, self._rows_of, 3, self.noun)
+        if not orders or any(order["cause"] == "other_shop" for order in orders):
+            shops = [one | {"delta_cents": -one["delta_cents"]} for one in self.report["shops"]]
+            yield self.words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
 
-def _gap_rows(words: _Wording, order: _Json) -> Iterator[_Cells]:
-    def describe(side: str) -> str:
-        rows = order[side]
-        text = _describe_places(rows[:4], partial(words.term, is_ours=side == _OURS)) or "none"
+    def _rows_of(self, order: _Json) -> Iterator[_Cells]:
+        words = self.words
+        ours, theirs = _shops_of(order[_OURS]), _shops_of(order[_THEIRS])
+        shop = f"{ours} / {theirs}" if order["cause"] == "other_shop" else ours or theirs
+        cause = " + ".join(words.term(part["cause"]) for part in order.get("parts", [order]))
+        step = words.signed(-order["delta_cents"])
+        our_rows = self._describe_rows(order[_OURS], is_ours=True)
+        their_rows = self._describe_rows(order[_THEIRS], is_ours=False)
+        yield cause, order["order_id"], shop, step, our_rows, their_rows
+
+    def _describe_rows(self, rows: list[_Row], is_ours: bool) -> str:
+        text = _describe_places(rows[:4], lambda fate: self.words.term(fate, is_ours)) or "none"
         if len(rows) > 4:
             text += f"; {len(rows) - 4:,} more"
         if any(row["fate"] == "counted" for row in rows):
-            text += f" = {words.money(_counted_cents(rows))}"
+            text += f" = {self.words.money(_counted_cents(rows))}"
         return text
 
-    ours, theirs = _shops_of(order[_OURS]), _shops_of(order[_THEIRS])
-    shop = f"{ours} / {theirs}" if order["cause"] == "other_shop" else ours or theirs
-    cause = " + ".join(words.term(part["cause"]) for part in order.get("parts", [order]))
-    step = words.signed(-order["delta_cents"])
-    yield cause, order["order_id"], shop, step, describe(_OURS), describe(_THEIRS)
+    def _describe_lead(self, lead: _Lead) -> str:
+        money = self.words.money(lead["amount_cents"])
+        group = {
+            "value": f"{lead['column']}={lead['value']}",
+            "column": f"the column {lead['column']}",
+            "fate": "all rows of one kind",
+        }.get(lead["by"], f"the {lead['by']} {lead['value']}")
+        if lead["cause"]:
+            label = _PLAIN_WORDS[lead["cause"]].lower()
+            return (
+                f"{lead['orders']:,} of the {lead['of_orders']:,} {self.noun}s with {group} "
+                f"are {label} ({money})"
+            )
+        scope = "the whole" if lead["shop"] is None else lead["shop"]
+        if lead["rows"] is None:
+            return f"{scope}: {lead['value']}"
+        rows = _plural(lead["rows"], "row")
+        return f"{scope}: the gap equals {group} ({self.words.term(lead['fate'])}: {rows}, {money})"
 
 
 def _shops_of(rows: list[_Row]) -> str:
@@ -15657,26 +15781,6 @@ def _describe_places(rows: list[_Row], term: Callable[[str], str]) -> str:
     return "; ".join(places)
 
 
-def _describe_lead(lead: _Lead, noun: str, words: _Wording) -> str:
-    money = words.money(lead["amount_cents"])
-    group = {
-        "value": f"{lead['column']}={lead['value']}",
-        "column": f"the column {lead['column']}",
-        "fate": "all rows of one kind",
-    }.get(lead["by"], f"the {lead['by']} {lead['value']}")
-    if lead["cause"]:
-        label = _PLAIN_WORDS[lead["cause"]].lower()
-        return (
-            f"{lead['orders']:,} of the {lead['of_orders']:,} {noun}s with {group} "
-            f"are {label} ({money})"
-        )
-    scope = "the whole" if lead["shop"] is None else lead["shop"]
-    if lead["rows"] is None:
-        return f"{scope}: {lead['value']}"
-    rows = _plural(lead["rows"], "row")
-    return f"{scope}: the gap equals {group} ({words.term(lead['fate'])}: {rows}, {money})"
-
-
 def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
     marks = dict.fromkeys(product(report["row_filters"], _OUTPUT_COLUMNS), "f")
     marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
@@ -15695,15 +15799,13 @@ def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
         "?: declared, but these rows could not show it",
         f"unused: {', '.join(report['unused']) or 'none'}",
     ]
-    scope = (
-        "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
-    )
-    verdict = (
-        "AS DECLARED: nothing moves but what"
-        if report["ok"]
-        else "NOT AS DECLARED: more moves than"
-    )
-    yield [f"{verdict} the code declares, on {scope} {_plural(report['total_rows'], 'row')}."]
+    rows = _plural(report["total_rows"], "row")
+    is_whole = report["rows"] == report["total_rows"]
+    scope = f"all {rows}" if is_whole else f"a sample of {report['rows']:,} of {rows}"
+    if report["ok"]:
+        yield [f"AS DECLARED: nothing moves but what the code declares, on {scope}."]
+    else:
+        yield [f"NOT AS DECLARED: more moves than the code declares, on {scope}."]
 
 
 def _history_blocks(report: _HistoryReport, words: _Wording) -> Iterator[_Block]:
@@ -15737,14 +15839,18 @@ def _history_verdict_blocks(report: _StoreVerdict, words: _Wording) -> Iterator[
         yield [f"VERIFIED: all of {runs} rebuild byte for byte."]
 
 
+def _event_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
+    yield _Verbatim("\n".join(_json_for_terminal(event) for event in report["events"]))
+
+
 # A report gets the layout of the first of these keys that it has.
 _LAYOUTS: dict[str, Callable[[Any, _Wording], Iterable[_Block]]] = {
     "files": _digest_blocks,
     "manifest": _run_blocks,
     "checks": _verdict_blocks,
-    "events": lambda report, _: [_Verbatim("\n".join(map(_json_for_terminal, report["events"])))],
+    "events": _event_blocks,
     "causes": _difference_blocks,
-    "bridge": _reconciliation_blocks,
+    "bridge": lambda report, words: _BridgeLayout(report, words).blocks(),
     "totals": _trace_blocks,
     "refused": _history_blocks,
     "runs": _history_verdict_blocks,
@@ -15755,7 +15861,8 @@ _LAYOUTS: dict[str, Callable[[Any, _Wording], Iterable[_Block]]] = {
 
 
 def _blocks_of(report: _Json, words: _Wording) -> Iterable[_Block]:
-    return _LAYOUTS[next(filter(report.__contains__, _LAYOUTS))](report, words)
+    layout = next(layout for key, layout in _LAYOUTS.items() if key in report)
+    return layout(report, words)
 
 
 # ---- Blocks to text ------------------------------------------------------------------------------
@@ -15777,34 +15884,14 @@ def _text_lines(block: _Block, words: _Wording) -> Iterable[str]:
     if isinstance(block, _Verbatim):
         return [block]
     if isinstance(block, list):
-        return map(_escape_controls, block)
+        return [_escape_controls(line) for line in block]
     if isinstance(block, _Tabular):
-        return _table_lines(block, sys.maxsize if words.shows_all else block.most)
-    first, last = [
-        (name, words.money(cents), remark) for name, cents, remark in (block.first, block.last)
-    ]
-    steps = [
-        (f"  {words.term(name)}", words.signed(cents), remark)
-        for name, cents, remark in block.steps
-    ]
-    return _table_lines(_Tabular("|>|", [[first, *steps, last]]), sys.maxsize)
-
-
-def _table_lines(table: _Tabular, most: int) -> Iterator[str]:
-    rows = table.rows(0, most)
-    if rows and any(table.labels()):
-        rows.insert(0, table.labels())
-    texts = [list(map(_cell_text, row)) for row in rows]
-    widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
-    for row in texts:
-        yield "  ".join(map(_pad, row, widths, table.are_numbers())).rstrip()
-    if more := table.how_many(most):
-        yield f"... and {more}; --all lists them"
-
-
-def _pad(text: str, width: int, is_number: bool) -> str:
-    padding = " " * (width - _display_width(text))
-    return padding + text if is_number else text + padding
+        return block.text_lines(sys.maxsize if words.shows_all else block.most)
+    first, steps, last = block
+    rows = [(first.name, words.money(first.cents), first.remark)]
+    rows += [(f"  {words.term(one.name)}", words.signed(one.cents), one.remark) for one in steps]
+    rows.append((last.name, words.money(last.cents), last.remark))
+    return _Tabular("|>|", [rows]).text_lines()
 
 
 def _cell_text(cell: _Cell) -> str:
@@ -15831,7 +15918,6 @@ def _escape_controls(text: str) -> str:
 
 def _render_findings(findings: Iterable[Finding]) -> str:
     """Questions come last, where the eye is."""
-    labels = {"stop": "error", "warn": "warning", "note": "note"}
     lines = []
     questions = []
     for finding in findings:
@@ -15839,12 +15925,14 @@ def _render_findings(findings: Iterable[Finding]) -> str:
         if finding["severity"] == "stop" and "answers" in finding:
             questions.append(["", message, *_answer_lines(finding)])
         else:
-            lines += [f"{labels[finding['severity']]}: {message}", *_answer_lines(finding)]
+            lines += [
+                f"{_SEVERITY_LABELS[finding['severity']]}: {message}",
+                *_answer_lines(finding),
+            ]
     if questions:
         verb = "changes" if len(questions) == 1 else "change"
-        lines.append(
-            f"Nothing was written: {_plural(len(questions), 'question')} {verb} the total."
-        )
+        how_many = _plural(len(questions), "question")
+        lines.append(f"Nothing was written: {how_many} {verb} the total.")
         lines += chain(*questions)
         lines += ["", "Add the words of your answer to the end of the command."]
     return "".join(f"{line}\n" for line in lines)
@@ -15857,7 +15945,7 @@ def _answer_lines(finding: Finding) -> Iterator[str]:
         decimals = int(words[1]) if words[0] == "--decimals" else finding["decimals"]
         total = _money(answer["amount_cents"], decimals)
         rows.append((f"  {answer['meaning']}", _shell_words(words), total))
-    return _table_lines(_Tabular("||>", [rows]), sys.maxsize)
+    return _Tabular("||>", [rows]).text_lines()
 
 
 # ---- Blocks to a web page ------------------------------------------------------------------------
@@ -15907,64 +15995,91 @@ footer td + td { font-family: ui-monospace, monospace; }
 """
 
 
-def _render_page(answer: _Json, command: str) -> str:
-    """An accountant's page has the command only in its source."""
-    words = _Wording(answer, is_page=True)
-    footer = list(_provenance_blocks(answer, words))
-    if not words.is_for_accountant:
-        footer += [_Heading("To repeat this"), _Tabular("|", [[("command", command)]])]
-    (title, *subtitle), *main = cast(Any, _blocks_of(answer, words))  # it opens with a paragraph
-    part = partial(_page_part, words=words)
-    lines = [
-        f'{_PAGE_START}{_PAGE_HEAD}<meta name="command" content="{_html(command)}">',
-        f"<title>{_html(title)}</title>\n<main>\n<h1>{_html(title)}</h1>",
-        *map(part, [subtitle, *main]),
-        "</main>\n<footer>",
-        *map(part, footer),
-        "</footer>\n</html>\n",
-    ]
-    return "\n".join(lines)
-
-
 def _html(cell: _Cell) -> str:
     from html import escape
 
     return escape(_cell_text(cell))
 
 
-def _page_part(block: _Block, words: _Wording) -> str:
-    if isinstance(block, str):
-        return f"<h2>{_html(block)}</h2>"
-    if isinstance(block, list):
-        return "\n".join(f"<p>{_html(line)}</p>" for line in block)
-    if isinstance(block, _Bridge):
-        return _waterfall(block, words)
-    html = _page_table(block, 0, block.most)
-    if folded := block.how_many(block.most, _MAX_ITEMS_IN_PAGE):
-        table = _page_table(block, block.most, _MAX_ITEMS_IN_PAGE)
-        html += f"\n<details><summary>{folded}</summary>{table}</details>"
-    if omitted := block.how_many(max(block.most, _MAX_ITEMS_IN_PAGE)):
-        html += f'\n<p class="rest">Not on this page: {omitted}. A .csv report lists them all.</p>'
-    return html
+class _Page:
+    """A report for a browser or a printer. An accountant's has the command only in its source."""
 
+    def __init__(self, report: _Json, command: str) -> None:
+        self.report = report
+        self.command = command
+        self.words = _Wording(report, is_page=True)
 
-def _page_table(table: _Tabular, start: int, stop: int) -> str:
-    styles = ["number" if is_number else "text" for is_number in table.are_numbers()]
-    labels = list(map(_html, table.labels()))
-    head = "".join(map('<th class="{}">{}</th>'.format, styles, labels)) if any(labels) else ""
-    body = "".join(
-        f"<tr>{''.join(map(_page_cell, row, styles, labels))}</tr>\n"
-        for row in table.rows(start, stop)
-    )
-    size = "wide" if len(styles) > 4 else ""
-    return f'<table class="{size}"><thead><tr>{head}</tr></thead>\n{body}</table>' if body else ""
+    def render(self) -> str:
+        opening, *main = _blocks_of(self.report, self.words)
+        title, *subtitle = cast(list[str], opening)
+        lines = [
+            f'{_PAGE_START}{_PAGE_HEAD}<meta name="command" content="{_html(self.command)}">',
+            f"<title>{_html(title)}</title>\n<main>\n<h1>{_html(title)}</h1>",
+            *(self._part(block) for block in [subtitle, *main]),
+            "</main>\n<footer>",
+            *(self._part(block) for block in self._footer()),
+            "</footer>\n</html>\n",
+        ]
+        return "\n".join(lines)
 
+    def _footer(self) -> Iterator[_Block]:
+        """The notes, and what the answer rests on."""
+        report = self.report
+        if report["findings"]:
+            yield _Heading("Notes")
+            yield _distinct(self.words.note(finding) for finding in report["findings"])
+        sides = {"Our run": report}
+        if "causes" in report:
+            sides = {"The old run": report["old"], "The new run": report["new"]}
+        if report.get("other"):
+            sides["Their files"] = {"params": report["other_params"], "inputs": report["other"]}
+        for title, side in sides.items():
+            rows = [("run_id", side["run_id"])] if "run_id" in side else []
+            rows.append(("options", self.words.options(side["params"])))
+            rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
+            yield _Heading(title)
+            yield _Tabular("|", [rows], most=10, noun="file")
+        if not self.words.is_for_accountant:
+            yield _Heading("To repeat this")
+            yield _Tabular("|", [[("command", self.command)]])
 
-def _page_cell(cell: _Cell, style: str, label: str) -> str:
-    text = _html(cell)
-    if style == "text" and re.fullmatch(r"\S{1,16}", text):  # an id must not break at its hyphen
-        style = "word"
-    return f'<td class="{style}" data-label="{label}">{text}</td>'
+    def _part(self, block: _Block) -> str:
+        if isinstance(block, str):
+            return f"<h2>{_html(block)}</h2>"
+        if isinstance(block, list):
+            return "\n".join(f"<p>{_html(line)}</p>" for line in block)
+        if isinstance(block, _Bridge):
+            return _Waterfall(block, self.words).render()
+        html = self._table(block, 0, block.most)
+        if folded := block.how_many(block.most, _MAX_ITEMS_IN_PAGE):
+            table = self._table(block, block.most, _MAX_ITEMS_IN_PAGE)
+            html += f"\n<details><summary>{folded}</summary>{table}</details>"
+        if omitted := block.how_many(max(block.most, _MAX_ITEMS_IN_PAGE)):
+            text = f"Not on this page: {omitted}. A .csv report lists them all."
+            html += f'\n<p class="rest">{text}</p>'
+        return html
+
+    def _table(self, table: _Tabular, start: int, stop: int) -> str:
+        styles = ["number" if is_number else "text" for is_number in table.are_numbers()]
+        columns = list(zip(styles, (_html(label) for label in table.labels()), strict=True))
+        body = ""
+        for row in table.rows(start, stop):
+            cells = [self._cell(cell, *column) for cell, column in zip(row, columns, strict=False)]
+            body += f"<tr>{''.join(cells)}</tr>\n"
+        if not body:
+            return ""
+        head = ""
+        if any(table.labels()):
+            head = "".join(f'<th class="{style}">{label}</th>' for style, label in columns)
+        size = "wide" if len(columns) > 4 else ""
+        return f'<table class="{size}"><thead><tr>{head}</tr></thead>\n{body}</table>'
+
+    @staticmethod
+    def _cell(cell: _Cell, style: str, label: str) -> str:
+        text = _html(cell)
+        if style == "text" and re.fullmatch(r"\S{1,16}", text):  # an id must not break at a hyphen
+            style = "word"
+        return f'<td class="{style}" data-label="{label}">{text}</td>'
 
 
 _WATERFALL_ROW = """<g transform="translate(0 {top})">
@@ -15979,50 +16094,58 @@ _WATERFALL_ROW = """<g transform="translate(0 {top})">
 _ROW_PIXELS = 64  # a line of text, a remark and a bar
 
 
-def _waterfall(bridge: _Bridge, words: _Wording) -> str:
-    """Positions are percentages and the text keeps its size, so that it fits any width."""
-    first, steps, last = bridge
-    base, edges = _place_bars([step.cents for step in [first, *steps]])
-    bars = zip([first, *steps, last], map(sorted, pairwise(edges)), strict=True)
-    cut = f'<rect class="cut" x="{3 if base > 0 else 97}%" y="36" width="4" height="14"/>'
-    rows = []
-    for place, (step, (left, right)) in enumerate(bars):
+class _Waterfall:
+    """A bridge as bars. Places are in percent and text keeps its size, so it fits any width."""
+
+    def __init__(self, bridge: _Bridge, words: _Wording) -> None:
+        self.bridge = bridge
+        self.words = words
+        levels = list(accumulate(step.cents for step in [bridge.first, *bridge.steps]))
+        spread = max(levels) - min(levels) or abs(levels[0]) or 1
+        self.base = self._axis_start(min(levels), spread) - self._axis_start(-max(levels), spread)
+        low = min(self.base, *levels)
+        span = max(self.base, *levels) - low or 1
+        # The way from the axis through each level, and back.
+        self.edges = [100 * (level - low) / span for level in [self.base, *levels, self.base]]
+
+    @staticmethod
+    def _axis_start(lowest: int, spread: int) -> int:
+        """A round figure just short of the totals, or small steps would not show."""
+        unit: int = 10 ** (len(str(spread // 5)) - 1)
+        return max(0, (lowest - spread // 5 - 1) // unit * unit)
+
+    def render(self) -> str:
+        steps = [self.bridge.first, *self.bridge.steps, self.bridge.last]
+        height = len(steps) * _ROW_PIXELS
+        lines = [
+            "<figure>",
+            f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">',
+        ]
+        for place, step in enumerate(steps):
+            lines.append(self._row(place, step, is_total=place in (0, len(steps) - 1)))
+        axis = f"The bars are cut: the axis starts at {self.words.money(self.base)}."
+        lines.append(f"</svg><figcaption>{axis if self.base else ''}</figcaption></figure>")
+        return "\n".join(lines)
+
+    def _row(self, place: int, step: _Step, is_total: bool) -> str:
+        left, right = sorted(self.edges[place : place + 2])
         width = max(right - left, 0.5 if step.cents else 0)
-        is_total = step is first or step is last
-        amount = words.money(step.cents) if is_total else words.signed(step.cents)
-        row = _WATERFALL_ROW.format(
+        kind = "total"
+        if step.cents and not is_total:
+            kind = "up" if step.cents > 0 else "down"
+        cut = f'<rect class="cut" x="{3 if self.base > 0 else 97}%" y="36" width="4" height="14"/>'
+        return _WATERFALL_ROW.format(
             top=place * _ROW_PIXELS,
             baseline=15 if step.remark else 30,
             weight=700 if is_total else 400,
-            name=_html(words.term(step.name)),
-            remark=_html(re.sub("(?s)(?<=^.{55}).{2,}", "…", step.remark)),
-            kind="total" if is_total else {"+": "up", "-": "down"}.get(amount[0], "total"),
-            amount=amount,
+            name=_html(self.words.term(step.name)),
+            remark=_html(step.remark if len(step.remark) <= 56 else f"{step.remark[:55]}…"),
+            kind=kind,
+            amount=self.words.money(step.cents) if is_total else self.words.signed(step.cents),
             left=min(left, 100 - width),
             width=width,
-            cut=cut if is_total and base else "",
+            cut=cut if is_total and self.base else "",
         )
-        rows.append(row)
-    axis = f"The bars are cut: the axis starts at {words.money(base)}." if base else ""
-    height = len(rows) * _ROW_PIXELS
-    svg = f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">'
-    return "\n".join(["<figure>", svg, *rows, f"</svg><figcaption>{axis}</figcaption></figure>"])
-
-
-def _place_bars(amounts: list[int]) -> tuple[int, list[float]]:
-    """Where the axis starts, and the way from there through each level and back, in percent."""
-    levels = list(accumulate(amounts))
-    spread = max(levels) - min(levels) or abs(levels[0]) or 1
-    base = _axis_start(min(levels), spread) - _axis_start(-max(levels), spread)
-    low = min(base, *levels)
-    span = max(base, *levels) - low or 1
-    return base, [100 * (level - low) / span for level in [base, *levels, base]]
-
-
-def _axis_start(lowest: int, spread: int) -> int:
-    """A round figure just short of the totals, or steps a thousandth their size would not show."""
-    unit: int = 10 ** (len(str(spread // 5)) - 1)
-    return max(0, (lowest - spread // 5 - 1) // unit * unit)
 
 
 # ---- Reports for someone who has no terminal -----------------------------------------------------
@@ -16030,11 +16153,7 @@ def _axis_start(lowest: int, spread: int) -> int:
 
 def _write_report(path: str, answer: _Json, command: str) -> None:
     is_page = not path.lower().endswith(".csv")
-    if is_page:
-        data = _render_page(answer, command).encode()
-    else:
-        lines = (f"{','.join(map(_sheet_cell, cells))}\r\n" for cells in _sheet_rows(answer))
-        data = "".join(lines).encode("utf-8-sig", "replace")
+    data = _Page(answer, command).render().encode() if is_page else _SheetReport(answer).render()
     with _locked([os.path.dirname(path)]):
         if os.path.lexists(path) and not _is_writable_file(path):
             raise _would_overwrite(path, "is read-only or not an ordinary file")
@@ -16047,88 +16166,78 @@ def _write_report(path: str, answer: _Json, command: str) -> None:
 
 
 def _repeat_command(output: str, query: _Query) -> str:
-    given = query._replace(report=None, options=dict(sorted(query.options.items()))).given()
+    given = query.given()
+    own = [key for key in given if key not in query.options and key != "report"]
     words = ["python", "lineage.py", "trace", output]
-    for key, value in given.items():
-        words += _spell(key, None if value in ([], {}) else value)
-    return _quote_command(*words)[1:-1]
+    for key in [*own, *sorted(query.options)]:
+        words += _spell(key, None if given[key] in ([], {}) else given[key])
+    return _shell_words(words)
 
 
-def _provenance_blocks(answer: _Json, words: _Wording) -> Iterator[_Block]:
-    if answer["findings"]:
-        yield _Heading("Notes")
-        yield list(words.notes(answer["findings"]))
-    sides = {"Our run": answer}
-    if "causes" in answer:
-        sides = {"The old run": answer["old"], "The new run": answer["new"]}
-    if answer.get("other"):
-        sides["Their files"] = {"params": answer["other_params"], "inputs": answer["other"]}
-    for title, side in sides.items():
-        rows = [("run_id", side["run_id"])] if "run_id" in side else []
-        rows.append(("options", words.options(side["params"])))
-        rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
-        yield _Heading(title)
-        yield _Tabular("|", [rows], most=10, noun="file")
+class _SheetReport:
+    """A report as CSV. No column is named order_id, so that it can never be taken for a drop."""
 
+    def __init__(self, report: _Json) -> None:
+        self.report = report
+        self.words = _Wording(report)
 
-def _sheet_rows(answer: _Json) -> Iterator[_Cells]:
-    """No column is named order_id, so that the report can never be taken for a drop."""
-    words = _Wording(answer)
-    if "groups" in answer:
+    def render(self) -> bytes:
+        lines = (",".join(self._cell(cell) for cell in cells) + "\r\n" for cells in self._rows())
+        return "".join(lines).encode("utf-8-sig", "replace")
+
+    @staticmethod
+    def _cell(cell: _Cell) -> str:
+        return str(cell) if isinstance(cell, int | _TypedNumber) else _spreadsheet_cell(cell or "")
+
+    def _rows(self) -> Iterator[_Cells]:
+        if "groups" in self.report:
+            return self._groups()
+        if "rows" in self.report:
+            return self._ledger()
+        if "causes" in self.report:
+            return self._orders(["after", "before"])
+        return self._orders([_OURS, _THEIRS]) if self.report["level"] == "order" else self._shops()
+
+    def _groups(self) -> Iterator[_Cells]:
         yield "column", "value", "rows", "amount"
-        for group in answer["groups"]:
-            yield (
-                group["column"],
-                group["value"],
-                group["rows"],
-                words.number(group["amount_cents"]),
-            )
-    elif "rows" in answer:
+        for group in self.report["groups"]:
+            amount = self.words.number(group["amount_cents"])
+            yield group["column"], group["value"], group["rows"], amount
+
+    def _ledger(self) -> Iterator[_Cells]:
         yield "file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"
-        for row in answer["rows"]:
-            cells = itemgetter("file", "line", "order_id", "shop", "fate")(row)
-            winner = _if_given(_place, row.get("superseded_by"))
-            amount = None if row["qty"] is None else words.number(row["amount_cents"])
+        for row in self.report["rows"]:
+            cells = [row[key] for key in ("file", "line", "order_id", "shop", "fate")]
+            winner = _place(row["superseded_by"]) if "superseded_by" in row else None
+            amount = None if row["qty"] is None else self.words.number(row["amount_cents"])
             yield *cells, winner, row["qty"], amount
-    elif "causes" in answer:
-        yield from _sheet_of_orders(answer["orders"], ["after", "before"], words)
-    elif answer["level"] == "order":
-        yield from _sheet_of_orders(answer["orders"], [_OURS, _THEIRS], words)
-    else:
+
+    def _shops(self) -> Iterator[_Cells]:
         yield "shop", "ours_minus_theirs"
-        for change in answer["shops"] or [answer]:
+        for change in self.report["shops"] or [self.report]:
             if change["delta_cents"]:
-                yield change["shop"], words.number(change["delta_cents"])
+                yield change["shop"], self.words.number(change["delta_cents"])
 
+    def _orders(self, sides: list[str]) -> Iterator[_Cells]:
+        number = self.words.number
+        of_sides = [side + part for side in sides for part in ("", "_shop", "_rows")]
+        yield "order", "cause", "detail", "_minus_".join(sides), *of_sides
+        for order in self.report["orders"]:
+            cause = self.words.term(order.get("cause", "inputs"))
+            cells = [order["order_id"], cause, self._detail(order), number(order["delta_cents"])]
+            for side in sides:
+                rows = order[side]
+                cells.append(number(_counted_cents(rows)))
+                cells.append(_shops_of(rows))
+                cells.append(_describe_places(rows, str))
+            yield cells
 
-def _sheet_of_orders(orders: list[_Json], sides: list[str], words: _Wording) -> Iterator[_Cells]:
-    columns_of_sides = [side + part for side in sides for part in ("", "_shop", "_rows")]
-    yield "order", "cause", "detail", "_minus_".join(sides), *columns_of_sides
-    for order in orders:
-        parts = " and ".join(
-            " ".join(
-                filter(None, [part["cause"], part["detail"], words.number(part["amount_cents"])])
-            )
-            for part in order.get("parts", [])
-        )
-        cause = words.term(order.get("cause", "inputs"))
-        cells = [
-            order["order_id"],
-            cause,
-            parts or order.get("detail"),
-            words.number(order["delta_cents"]),
-        ]
-        for rows in _look_up_all(sides, order):
-            cells += [
-                words.number(_counted_cents(rows)),
-                _shops_of(rows),
-                _describe_places(rows, str),
-            ]
-        yield cells
-
-
-def _sheet_cell(cell: _Cell) -> str:
-    return str(cell) if isinstance(cell, int | _TypedNumber) else _spreadsheet_cell(cell or "")
+    def _detail(self, order: _Json) -> str | None:
+        parts = []
+        for part in order.get("parts", []):
+            words = [part["cause"], part["detail"], self.words.number(part["amount_cents"])]
+            parts.append(" ".join(word for word in words if word))
+        return " and ".join(parts) or order.get("detail")
 
 
 # ==== 29. Command line ============================================================================
@@ -16227,20 +16336,11 @@ def _main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         report, exit_code = _perform(words)
-        words = _protect_values(words)  # so that a shop called --json is no flag
-        is_quiet = "--quiet" in words or _is_quiet_by_file(words)
-        findings = report["findings"]
-        if is_quiet:
-            findings = [finding for finding in findings if finding["severity"] != "note"]
-        _print(sys.stderr, _render_findings(findings))
-        if "--json" in words:
-            _print(sys.stdout, _json_for_terminal(report) + "\n")
-        elif not is_quiet:
-            _print_text(_render_text(report, shows_all="--all" in words))
-        return exit_code
+        _Console(words).show(report)
     except (OSError, KeyboardInterrupt, MemoryError) as error:
-        _give_up_printing(error)
+        _Console.give_up(error)
         return 2
+    return exit_code
 
 
 def _perform(words: list[str]) -> tuple[_Json, int]:
@@ -16268,19 +16368,6 @@ def _parse_command(words: list[str]) -> tuple[str, Any, dict[str, Any]]:
     name, subject = arguments.pop("command"), arguments.pop("subject")
     arguments.pop("json", None)
     return name, subject, {key: _parse_words(key, given) for key, given in arguments.items()}
-
-
-def _is_quiet_by_file(words: list[str]) -> bool:
-    paths = [word for flag, word in pairwise(words) if flag == "--options"]
-    paths += [word.removeprefix("--options=") for word in words if word.startswith("--options=")]
-    try:
-        return (
-            words[:1] == ["run"]
-            and bool(paths)
-            and _OptionsFile(paths[-1]).command_flags().get("quiet", False)
-        )
-    except (LineageError, OSError):  # which the command has reported
-        return False
 
 
 def _protect_values(words: Sequence[str]) -> list[str]:
@@ -16370,6 +16457,48 @@ def _add_flag(parser: Any, key: str) -> None:
     parser.add_argument(name, dest=key, action="append", metavar=flag.placeholder, help=text)
 
 
+class _Console:
+    """Prints a report as the words ask, also where they could not be parsed."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.words = _protect_values(words)  # so that a shop called --json is no flag
+
+    def show(self, report: _Json) -> None:
+        is_quiet = "--quiet" in self.words or self._is_quiet_by_file()
+        findings = report["findings"]
+        if is_quiet:
+            findings = [finding for finding in findings if finding["severity"] != "note"]
+        _print(sys.stderr, _render_findings(findings))
+        if "--json" in self.words:
+            _print(sys.stdout, _json_for_terminal(report) + "\n")
+        elif not is_quiet:
+            text = _render_text(report, shows_all="--all" in self.words)
+            if sys.stdout and sys.stdout.isatty():  # which even verbatim text must not steer
+                text = "\n".join(_escape_controls(line) for line in text.split("\n"))
+            _print(sys.stdout, text)
+
+    def _is_quiet_by_file(self) -> bool:
+        path = None
+        for flag, word in pairwise(self.words):
+            if flag == "--options" or word.startswith("--options="):
+                path = word.removeprefix("--options=")
+        if path is None or self.words[0] != "run":
+            return False
+        try:
+            return bool(_OptionsFile(path).command_flags().get("quiet"))
+        except (LineageError, OSError):  # which the command has reported
+            return False
+
+    @staticmethod
+    def give_up(error: BaseException) -> None:
+        if not isinstance(error, BrokenPipeError):
+            cause = str(error) or type(error).__name__
+            with suppress(OSError):
+                _print(sys.stderr, f"error: the result was not printed: {cause}\n")
+        for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 @contextmanager
 def _progress_line() -> Iterator[None]:
     """Show how far long work has come, if a person is watching."""
@@ -16391,22 +16520,6 @@ def _print(stream: Any, text: str) -> None:
     while stream and data:  # an unbuffered stream may take only a part
         data = data[stream.buffer.write(data) :]
         stream.flush()
-
-
-def _print_text(text: str) -> None:
-    """Verbatim text is for programs, and must not steer a terminal either."""
-    if sys.stdout and sys.stdout.isatty():
-        text = "\n".join(map(_escape_controls, text.split("\n")))
-    _print(sys.stdout, text)
-
-
-def _give_up_printing(error: BaseException) -> None:
-    if not isinstance(error, BrokenPipeError):
-        cause = str(error) or type(error).__name__
-        with suppress(OSError):
-            _print(sys.stderr, f"error: the result was not printed: {cause}\n")
-    for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ STEPS = {
     "read a piece": "_read_piece",
     "load a file": "_read_file",
     # Fast paths, which step aside by giving None.
-    "split quickly": "_split_quickly",
-    "split quoted": "_split_quoted",
-    "split around odd lines": "_split_around_odd_lines",
-    "amounts by shape": "_parse_by_shape",
-    "iso days": "_parse_iso_days",
-    "uniform json": "_parse_uniform_json",
+    "split quickly": "_Splitter._split_quickly",
+    "split quoted": "_Splitter._split_quoted",
+    "split around odd lines": "_Splitter._split_around_odd_lines",
+    "amounts by shape": "_Notation._read_by_shape",
+    "iso days": "_Calendar._read_iso",
+    "uniform json": "_JsonText._read_uniform",
     "cast a plain column": "_CastColumn._cast_at_once",
     "join pieces": "_join_pieces",
 }
@@ -116,12 +116,12 @@ def workbook_number(text):
 def amounts_both_ways(cells, mark, sign, is_rounded):
     """By the fast path and by the plain one, each with its faults, values and scale."""
     notation = lineage._Notation(mark, sign, is_rounded)
-    return lineage._parse_numbers(cells, notation), lineage._parse_each_number(cells, notation)
+    return notation.read_column(cells), notation._read_each(cells)
 
 
 def days_both_ways(cells, zone, source_zone):
     calendar = lineage._Calendar(None, zone, source_zone)
-    return lineage._parse_days(cells, calendar), lineage._parse_each_day(cells, calendar)
+    return calendar.read_column(cells), calendar._read_each(cells)
 
 
 def id_hashes_both_ways(ids):
