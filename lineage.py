@@ -17,10 +17,12 @@ Finding  what was seen and where: an error ("stop"), a warning or a note
 _Run     a manifest, and where its bytes are
 _Store   a folder of kept runs, with its log
 
-One row goes through `run`, `_build`, `_read_drop`, `_read_table`, `_parse_drop`, `_Sieve`,
-`_Ledger.totals`, `_format_output` and `_Attempt.save`. These words are used throughout:
+One row goes through `run`, `_build`, `_read_drop` (or `_read_piece`, in a large drop),
+`_read_table`, `_parse_drop`, `_Sieve`, `_Ledger.by_shop` and `_format_output`, whose bytes
+`_Attempt.save` asks for and writes. These words are used throughout:
 
 drop      one file of order rows
+export    a drop that is not plain: its id, shop, qty or amount is renamed, filled or computed
 fate      what became of a row: it was counted, or left out for one reason
 output    shops.csv, which holds the counted rows summed by shop
 manifest  the record beside an output: hashes of drops, code and output, the params, the fates
@@ -68,14 +70,17 @@ Outside:
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
 
-A feature is an entry in a table, and one function:
+A feature is an entry in a table, and one function. The numbers are those of the sections.
 
-an option            `_Params` and `_OPTION_GROUPS`
-an input format      `_FORMATS`
-a word for --fill    `_FILL_WORDS`
-a question           `_DOUBTS`
-a cause of a gap     `_ORDER_RULES`, and its wording in `_PLAIN_WORDS`
-a kind of answer     `_LAYOUTS`
+an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). If no source can
+                   have it, `_RUN_WIDE` (4). If it looks across rows, `_can_be_cut` (5). One that
+                   changes no result is a keyword of its command, and in `_COMMAND_FLAGS` (4).
+an input format    `_FORMATS` (end of 12)
+a word for --fill  `_FILL_WORDS` (9)
+a question         `_DOUBTS` (end of 14). If it rests on a column that no run uses, `_Clues` (8).
+a cause of a gap   `_ORDER_RULES` (13), or `_PATTERNS` if it takes several orders to prove. An
+                   accountant reads it in `_PLAIN_WORDS` (28).
+a kind of answer   `_LAYOUTS` (28)
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -197,6 +202,7 @@ _FORMULA_HELP = (
 )
 
 
+_OURS, _THEIRS = "ours", "theirs"  # the sides of --reconcile
 _EVERY_ROW = "*"  # stands for the output column where an input decides which rows count
 _MAX_LIKE_FINDINGS = 20
 _MIN_ORDERS_FOR_PATTERN = 3  # fewer are alike by chance
@@ -325,8 +331,8 @@ class _Params(TypedDict):
     sources: list[dict[str, Any]]
 
 
-class _Source(NamedTuple):
-    """A drop that is yet to be read."""
+class _DropFile(NamedTuple):
+    """Where a drop's bytes are."""
 
     name: str  # as the manifest records it
     path: str
@@ -517,7 +523,7 @@ def run(
         batch = attempt.find_drops()
         jobs = attempt.flags.get("jobs")
         task = _Task(checks=True, conforms="conformed" in attempt.flags, seeks_clues=True)
-        result = _build(batch.sources, batch.plan, task, jobs)
+        result = _build(batch.origins, batch.plan, task, jobs)
         questions = _Inquiry(result, batch, jobs).findings()
         return attempt.save(batch, result, [*batch.findings, *result.findings, *questions])
 
@@ -635,7 +641,7 @@ class _Filter(NamedTuple):
 
     leaves_out: _Term
     fate: int
-    spares: bool = False  # whether such a row may be unreadable
+    is_where: bool = False  # then a row that it leaves out may be unreadable
 
 
 class _CellMatch(NamedTuple):
@@ -735,7 +741,7 @@ class _Plan:
             yield _Filter(among if match.excludes else _negation(among), _EXCLUDED)
         for text in params["where"]:
             test = _FormulaParser("--where", text, self.term).parse()
-            yield _Filter(_negation(test), _EXCLUDED, spares=True)
+            yield _Filter(_negation(test), _EXCLUDED, is_where=True)
         if params["period"]:
             date = self.term(self.roles["date"])
             outside = _Term(_Calculator.outside_period, "number", date, value=params["period"])
@@ -823,8 +829,8 @@ class _Plan:
     def is_qty(self, column: str) -> bool:
         return bool(_same_column(column, self.qty.summed))
 
-    def is_a_sum(self, column: str) -> bool:
-        """Whether a merged cell of it is money, whatever multiplies it. Else it may be a price."""
+    def is_row_total(self, column: str) -> bool:
+        """Whether it is the amount, and no qty multiplies it. Any other column may be a price."""
         has_qty = any(self.is_qty(factor) for factor in self.amount.factors_of(column))
         return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
 
@@ -908,8 +914,9 @@ class _Plan:
         edges = []
         for term, output, how in claims:
             edges += [_Edge(column, output, how) for column in term.columns]
-            for part in identity if term.needs_orders else []:
-                edges += [_Edge(column, output, "WINDOW") for column in part.columns]
+            if term.needs_orders:
+                columns = [column for part in identity for column in part.columns]
+                edges += [_Edge(column, output, "WINDOW") for column in columns]
         return _distinct(edges)
 
     def outputs_fed_by(self, column: str) -> list[str]:
@@ -1817,7 +1824,7 @@ class _Result:
 
     @cached_property
     def output(self) -> bytes:
-        return _format_output(self.ledger.totals, self.plan.params["bom"])
+        return _format_output(self.ledger.by_shop, self.plan.params["bom"])
 
     @cached_property
     def conformed(self) -> bytes:
@@ -1848,7 +1855,7 @@ class _Result:
     def table_of(self, drop: _Drop) -> _Table:
         """A drop once more, as cells: filled, and without its rejected rows."""
         plan = self.plan.for_drop(drop.name)
-        table = _Content.load(drop.source, plan).table
+        table = _Content.load(drop.origin, plan).table
         totals_rows = [line for rows in drop.parts if rows.are_totals for line in rows.lines]
         filled, _ = _apply_fills(table.without_lines(totals_rows), plan)
         return filled.without_lines(drop.rejected_lines())
@@ -1857,25 +1864,28 @@ class _Result:
         """The results with other files or plans. No drop is read more than once again."""
         merged = {drop.name for drop in self.drops if drop.has_merged_cells}
 
-        def identify(source: _Source, run_plan: _Plan) -> tuple[str, str, str]:
-            params = run_plan.for_drop(source.name).params
-            idle = ["in_order", "sources"] + ([] if source.name in merged else ["duplicates"])
-            return source.path, source.name, repr({**params, **dict.fromkeys(idle)})
+        def identify(origin: _DropFile, run_plan: _Plan) -> tuple[str, str, str]:
+            """Equal where a drop would be read alike. Only merged cells heed --duplicates."""
+            params = dict(run_plan.for_drop(origin.name).params)
+            del params["in_order"], params["sources"]
+            if origin.name not in merged:
+                del params["duplicates"]
+            return origin.path, origin.name, repr(params)
 
-        known = {identify(drop.source, self.plan): drop for drop in self.drops}
-        wanted: dict[_Source, dict[Any, _Plan]] = defaultdict(dict)
-        for sources, plan in variants:
-            for source in sources:
-                if identify(source, plan) not in known:
-                    wanted[source][identify(source, plan)] = plan.for_drop(source.name)
+        known = {identify(drop.origin, self.plan): drop for drop in self.drops}
+        wanted: dict[_DropFile, dict[Any, _Plan]] = defaultdict(dict)
+        for origins, plan in variants:
+            for origin in origins:
+                if identify(origin, plan) not in known:
+                    wanted[origin][identify(origin, plan)] = plan.for_drop(origin.name)
 
-        requests = [(source, list(plans.values())) for source, plans in wanted.items()]
-        is_new = not {source.path for source in wanted} <= {drop.source.path for drop in self.drops}
+        requests = [(origin, list(plans.values())) for origin, plans in wanted.items()]
+        is_new = not {origin.path for origin in wanted} <= {drop.origin.path for drop in self.drops}
         answers = _read_drops(requests, _Task(checks=is_new), jobs)
         for plans, drops in zip(wanted.values(), answers, strict=True):
             known.update(zip(plans, drops, strict=True))
-        for sources, plan in variants:
-            yield _Result(plan, [known[identify(source, plan)] for source in sources], self.ledger)
+        for origins, plan in variants:
+            yield _Result(plan, [known[identify(origin, plan)] for origin in origins], self.ledger)
 
 
 def _once_for_all_drops(findings: list[Finding]) -> list[Finding]:
@@ -1884,9 +1894,8 @@ def _once_for_all_drops(findings: list[Finding]) -> list[Finding]:
     def gist(finding: Finding) -> object:
         if not finding["kind"].endswith(("_column", "_field")):
             return finding["message"]
-        return re.sub(
-            r" \([\d,]+ rows?\)", "", finding["message"].removeprefix(str(finding["file"]))
-        )
+        without_file = finding["message"].removeprefix(str(finding["file"]))
+        return re.sub(r" \([\d,]+ rows?\)", "", without_file)
 
     merged = []
     for first, *others in _group_by(gist, findings).values():
@@ -1896,36 +1905,36 @@ def _once_for_all_drops(findings: list[Finding]) -> list[Finding]:
     return merged
 
 
-_Variant = tuple[list[_Source], "_Plan"]
+_Variant = tuple[list[_DropFile], "_Plan"]
 
 
 def _build(
-    sources: Sequence[_Source], plan: _Plan, task: _Task | None = None, jobs: int | None = None
+    origins: Sequence[_DropFile], plan: _Plan, task: _Task | None = None, jobs: int | None = None
 ) -> _Result:
-    requests = [(source, [plan.for_drop(source.name)]) for source in sources]
-    for source, (own_plan,) in requests:
-        _check_folder_fill(source, own_plan)
+    requests = [(origin, [plan.for_drop(origin.name)]) for origin in origins]
+    for origin, (own_plan,) in requests:
+        _check_folder_fill(origin, own_plan)
     index = _IdIndex()
     answers = _read_drops(requests, task or _Task(), jobs, index)
     return _Result(plan, [drop for (drop,) in answers], index)
 
 
 def _read_drops(
-    requests: list[tuple[_Source, list[_Plan]]],
+    requests: list[tuple[_DropFile, list[_Plan]]],
     task: _Task,
     jobs: int | None,
     index: _IdIndex | None = None,
 ) -> list[list[_Drop]]:
     """Each file under each of its plans. Meanwhile, this process indexes the ids that come in."""
-    total_bytes = sum(os.path.getsize(source.path) for source, _ in requests)
+    total_bytes = sum(os.path.getsize(origin.path) for origin, _ in requests)
     work: list[_Work] = []
     piece_counts = []
-    for source, plans in requests:
-        spans = _spans_of_pieces(source, plans, task)
+    for origin, plans in requests:
+        spans = _spans_of_pieces(origin, plans, task)
         piece_counts.append(len(spans))
-        work += [partial(_read_piece, source, plans, task, span) for span in spans]
+        work += [partial(_read_piece, origin, plans, task, span) for span in spans]
         if not spans:
-            work.append(partial(_read_drop, source, plans, task))
+            work.append(partial(_read_drop, origin, plans, task))
 
     def arrivals(workers: _Workers) -> Iterator[list[_Drop]]:
         for drops in workers.outcomes():
@@ -1937,9 +1946,9 @@ def _read_drops(
     answers = []
     with _Workers(work, jobs or _Workers.worth_having(total_bytes)) as workers:
         arrived = arrivals(workers)
-        for (source, plans), pieces in zip(requests, piece_counts, strict=True):
-            drops = _join_pieces(source, islice(arrived, pieces)) if pieces else next(arrived)
-            answers.append(drops or _read_drop(source, plans, task))
+        for (origin, plans), pieces in zip(requests, piece_counts, strict=True):
+            drops = _join_pieces(origin, islice(arrived, pieces)) if pieces else next(arrived)
+            answers.append(drops or _read_drop(origin, plans, task))
             _show_progress("reading drop", len(answers), len(requests))
     return answers
 
@@ -1950,7 +1959,7 @@ def _read_drops(
 class _Drop(NamedTuple):
     """A drop that has been read."""
 
-    source: _Source
+    origin: _DropFile
     input: _Input
     findings: list[Finding]
     content_sha256: str = ""  # of its bytes once they are unpacked
@@ -1961,13 +1970,13 @@ class _Drop(NamedTuple):
     has_merged_cells: bool = False
 
     @staticmethod
-    def unread(source: _Source, findings: list[Finding]) -> _Drop:
-        file = _File(name=source.name, sha256="", bytes=0)
-        return _Drop(source, _Input(**file, rows=0, amount_cents=0, ignored_columns=[]), findings)
+    def unread(origin: _DropFile, findings: list[Finding]) -> _Drop:
+        file = _File(name=origin.name, sha256="", bytes=0)
+        return _Drop(origin, _Input(**file, rows=0, amount_cents=0, ignored_columns=[]), findings)
 
     @property
     def name(self) -> str:
-        return self.source.name
+        return self.origin.name
 
     def rejected_lines(self) -> set[int]:
         return {line for rows in self.parts for line in rows.rejected_lines()}
@@ -1981,44 +1990,44 @@ class _Content(NamedTuple):
     table: _Table
 
     @staticmethod
-    def load(source: _Source, plan: _Plan) -> _Content:
-        if _is_large_text(source, plan):
-            _check_start(source, plan)
-        stored, sha256 = _read_source(source)
-        data = _unpack(source.name, stored)
-        file = _File(name=source.name, sha256=sha256, bytes=len(stored))
+    def load(origin: _DropFile, plan: _Plan) -> _Content:
+        if _is_large_text(origin, plan):
+            _check_start(origin, plan)
+        stored, sha256 = _read_source(origin)
+        data = _unpack(origin.name, stored)
+        file = _File(name=origin.name, sha256=sha256, bytes=len(stored))
         content_sha256 = sha256 if data is stored else _sha256(data)
-        return _Content(file, content_sha256, _read_table(source.name, data, plan))
+        return _Content(file, content_sha256, _read_table(origin.name, data, plan))
 
 
-def _read_source(source: _Source) -> tuple[bytes, str]:
+def _read_source(origin: _DropFile) -> tuple[bytes, str]:
     """A drop's bytes and their hash, so that what is hashed is what is parsed."""
-    data = _read_file(source.path, _MAX_DROP_BYTES)
-    if source.is_archived:
-        data = _unpack(source.name, data)
+    data = _read_file(origin.path, _MAX_DROP_BYTES)
+    if origin.is_archived:
+        data = _unpack(origin.name, data)
     sha256 = _sha256(data)
-    if source.sha256 not in (None, sha256):
+    if origin.sha256 not in (None, sha256):
         cause = "changed while this command was reading it; try again"
-        raise _data_error("input_modified", cause, source.name)
+        raise _data_error("input_modified", cause, origin.name)
     return data, sha256
 
 
-def _read_drop(source: _Source, plans: list[_Plan], task: _Task) -> list[_Drop]:
+def _read_drop(origin: _DropFile, plans: list[_Plan], task: _Task) -> list[_Drop]:
     drops = []
     content = None
     for plan in plans:
         try:
             # Of two columns with one name, the plan decides which gets it.
             if content is None or content.table.has_numbered_columns():
-                content = _Content.load(source, plan)
+                content = _Content.load(origin, plan)
         except LineageError as error:
-            drops.append(_Drop.unread(source, error.findings))
+            drops.append(_Drop.unread(origin, error.findings))
         else:
-            drops.append(_parse_drop(source, content, plan, task))
+            drops.append(_parse_drop(origin, content, plan, task))
     return drops
 
 
-def _parse_drop(source: _Source, content: _Content, plan: _Plan, task: _Task) -> _Drop:
+def _parse_drop(origin: _DropFile, content: _Content, plan: _Plan, task: _Task) -> _Drop:
     """Totals rows come off first, since a fill could make one look like an order."""
     table = content.table
     contract = plan.params["contract"]
@@ -2048,7 +2057,7 @@ def _parse_drop(source: _Source, content: _Content, plan: _Plan, task: _Task) ->
 
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
     return _Drop(
-        source=_Source(source.name, source.path, content.file["sha256"], source.is_archived),
+        origin=_DropFile(origin.name, origin.path, content.file["sha256"], origin.is_archived),
         input=_Input(
             **content.file,
             rows=size,
@@ -2087,21 +2096,23 @@ _PIECE_BYTES = 1 << 20
 _CUTTABLE_ENCODINGS = ("utf-8", "utf-8-sig", "cp932", "cp949", "cp1252")
 
 
-def _is_large_text(source: _Source, plan: _Plan) -> bool:
-    if not _LARGE_DROP_BYTES < os.path.getsize(source.path) <= _MAX_DROP_BYTES:
+def _is_large_text(origin: _DropFile, plan: _Plan) -> bool:
+    if not _LARGE_DROP_BYTES < os.path.getsize(origin.path) <= _MAX_DROP_BYTES:
         return False
-    is_packed = _read_start(source.path, 4).startswith(_BINARY_MAGICS)
-    return not is_packed and codecs.lookup(plan.params["encoding"]).name in _CUTTABLE_ENCODINGS
+    is_packed = _read_start(origin.path, 4).startswith(_BINARY_MAGICS)
+    if is_packed or not _format_of(origin.name).is_text:
+        return False
+    return codecs.lookup(plan.params["encoding"]).name in _CUTTABLE_ENCODINGS
 
 
-def _check_start(source: _Source, plan: _Plan) -> None:
+def _check_start(origin: _DropFile, plan: _Plan) -> None:
     """Refuse a large file that is no drop, before it is loaded."""
-    start = _read_start(source.path, 4 * _MAX_CELL_CHARS)
-    if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", start) and _format_of(source.name) is not _DELIMITED:
+    start = _read_start(origin.path, 4 * _MAX_CELL_CHARS)
+    if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", start) and _format_of(origin.name) is not _DELIMITED:
         return  # in JSON, any row may be the first to have a key
     whole_lines = start[: 1 + max(start.rfind(b"\n"), start.rfind(b"\r"))]
     try:
-        table = _read_table(source.name, whole_lines or start, plan)
+        table = _read_table(origin.name, whole_lines or start, plan)
     except LineageError as error:
         if error.findings[0]["kind"] in ("unclosed_quote", "empty_file"):  # may be due to the cut
             return
@@ -2111,63 +2122,63 @@ def _check_start(source: _Source, plan: _Plan) -> None:
         raise LineageError(list(_missing_columns(table, missing, plan)))
 
 
-def _spans_of_pieces(source: _Source, plans: list[_Plan], task: _Task) -> list[range]:
-    """None if the drop is to be read whole."""
-    if not all(_can_be_cut(source, plan, task) for plan in plans):
+def _spans_of_pieces(origin: _DropFile, plans: list[_Plan], task: _Task) -> list[range]:
+    """Empty if the drop is to be read whole."""
+    if not all(_can_be_cut(origin, plan, task) for plan in plans):
         return []
-    size = os.path.getsize(source.path)
+    size = os.path.getsize(origin.path)
     starts = range(0, size - _PIECE_BYTES // 2, _PIECE_BYTES)  # the last is never too short
     return [range(start, stop) for start, stop in pairwise([*starts, size])]
 
 
-def _can_be_cut(source: _Source, plan: _Plan, task: _Task) -> bool:
+def _can_be_cut(origin: _DropFile, plan: _Plan, task: _Task) -> bool:
     params = plan.params
     looks_across_rows = params["fill"] or params["no_header"] or plan.amount.uses_first
     if looks_across_rows or (task.checks and params["contract"] is not None):
         return False
-    if _format_of(source.name) is not _DELIMITED or not _is_large_text(source, plan):
+    if _format_of(origin.name) is not _DELIMITED or not _is_large_text(origin, plan):
         return False
-    with open(source.path, "rb") as stream:
+    with open(origin.path, "rb") as stream:
         header = stream.readline(_MAX_CELL_CHARS)
     try:
-        table = _read_table(source.name, header, plan)
+        table = _read_table(origin.name, header, plan)
     except LineageError:
         return False
     return not table.lines and all(table.find(name) for name in plan.needed)
 
 
-def _read_piece(source: _Source, plans: list[_Plan], task: _Task, span: range) -> list[_Drop]:
+def _read_piece(origin: _DropFile, plans: list[_Plan], task: _Task, span: range) -> list[_Drop]:
     """From the first line end after the span's start to the first after its end, under the header.
 
     At any doubt, it is left unread.
     """
-    with open(source.path, "rb") as stream:
+    with open(origin.path, "rb") as stream:
         header = stream.readline(_MAX_CELL_CHARS)
         stream.seek(span.start)
         chunk = stream.read(len(span)) + stream.readline(_MAX_CELL_CHARS)
     _, _, body = chunk.partition(b"\n")
     data = header + body
-    unread = [_Drop.unread(source, [])] * len(plans)
+    unread = [_Drop.unread(origin, [])] * len(plans)
     try:
-        table = _read_table(source.name, data, plans[0])
+        table = _read_table(origin.name, data, plans[0])
     except LineageError:
         return unread
     lines = data.count(b"\n") + (not data.endswith(b"\n"))
     if table.lines != range(2, lines + 1) or table.damage:
         return unread
 
-    content = _Content(_File(name=source.name, sha256=_sha256(data), bytes=len(body)), "", table)
-    pieces = [_parse_drop(source, content, plan, task) for plan in plans]
+    content = _Content(_File(name=origin.name, sha256=_sha256(data), bytes=len(body)), "", table)
+    pieces = [_parse_drop(origin, content, plan, task) for plan in plans]
     if any(piece.findings or piece.parts[0].may_have_totals for piece in pieces):
         return unread
     return pieces
 
 
-def _join_pieces(source: _Source, pieces: Iterable[list[_Drop]]) -> list[_Drop] | None:
+def _join_pieces(origin: _DropFile, pieces: Iterable[list[_Drop]]) -> list[_Drop] | None:
     """Hash the file while the pieces come in. They must have been made of just these bytes."""
     arrived = []
     is_sound = True
-    with open(source.path, "rb") as stream:
+    with open(origin.path, "rb") as stream:
         header = stream.readline(_MAX_CELL_CHARS)
         hasher = hashlib.sha256(header)
         for under_each_plan in pieces:
@@ -2176,20 +2187,20 @@ def _join_pieces(source: _Source, pieces: Iterable[list[_Drop]]) -> list[_Drop] 
             hasher.update(body)
             is_sound &= entry["sha256"] == _sha256(header + body)
             arrived.append(under_each_plan)
-        file = _File(name=source.name, sha256=hasher.hexdigest(), bytes=stream.tell())
-        if not is_sound or stream.read(1) or source.sha256 not in (None, file["sha256"]):
+        file = _File(name=origin.name, sha256=hasher.hexdigest(), bytes=stream.tell())
+        if not is_sound or stream.read(1) or origin.sha256 not in (None, file["sha256"]):
             return None
-    return [_as_one_drop(source, file, own) for own in zip(*arrived, strict=True)]
+    return [_as_one_drop(origin, file, own) for own in zip(*arrived, strict=True)]
 
 
-def _as_one_drop(source: _Source, file: _File, pieces: Sequence[_Drop]) -> _Drop:
+def _as_one_drop(origin: _DropFile, file: _File, pieces: Sequence[_Drop]) -> _Drop:
     parts = [rows for piece in pieces for rows in piece.parts]
     line = 2
     for rows in parts:
         rows.lines = range(line, line + len(rows.lines))
         line = rows.lines.stop
     return _Drop(
-        source=_Source(source.name, source.path, file["sha256"]),
+        origin=_DropFile(origin.name, origin.path, file["sha256"]),
         input=_Input(
             **file,
             rows=sum(piece.input["rows"] for piece in pieces),
@@ -2283,24 +2294,31 @@ class _Workers:
 
     @staticmethod
     def _work(pipe: Any, inherited: list[Any], work: list[_Work], is_impatient: bool) -> None:
-        """The ballast saves a tenth of a quarter's run.
-
-        Python would hand each drop's memory back to the system, and fault it in again for the
-        next. A few scattered objects keep its arenas, and one large block does the same to malloc.
-        """
+        """What a worker process does."""
         import signal
 
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
         _Patience.is_limited = is_impatient
         for end in inherited:
             end.close()  # so that the parent's death breaks the pipe, and ends this process too
-        _ballast = [bytes(400) for _ in range(40_000)][::1000], len(bytes(16 << 20))
+        _held = _Workers._keep_memory_warm()
         with suppress(OSError):
             try:
                 for item in work:
                     pipe.send(item())
             except Exception as error:
                 pipe.send(error)
+
+    @staticmethod
+    def _keep_memory_warm() -> list[bytes]:
+        """Holding what this returns saves a tenth of a quarter's run.
+
+        Python would hand each drop's memory back to the system, and fault it in again for the
+        next. A few scattered objects keep its arenas, and one large block does the same to malloc.
+        """
+        scattered = [bytes(400) for _ in range(40_000)][::1000]
+        bytes(16 << 20)
+        return scattered
 
     @staticmethod
     def _receive(item: _Work, pipe: Any) -> list[_Drop]:
@@ -2389,7 +2407,9 @@ class _Ledger:
 
     def _settle_duplicates(self) -> None:
         way = self.plan.params["duplicates"]
-        for rows in [] if way == "sum" else self.duplicates:
+        if way == "sum":
+            return
+        for rows in self.duplicates:
             if way == "first":
                 winner, losers = rows[0], rows[1:]
             elif way == "last":
@@ -2408,13 +2428,13 @@ class _Ledger:
 
     # ---- Totals
 
-    def total(self) -> int:
+    def total_cents(self) -> int:
         taken_back = [row for row in self.superseded if self.first_fates[row] == _COUNTED]
         return sum(rows.cents_by_fate[_COUNTED] for rows in self.parts) - self.money(taken_back)
 
     @cached_property
-    def totals(self) -> dict[str, _Totals]:
-        """By shop, in the output's order."""
+    def by_shop(self) -> dict[str, _Totals]:
+        """The output's rows, in its order."""
         orders: Counter[str] = Counter()
         qtys: Counter[str] = Counter()
         cents: Counter[str] = Counter()
@@ -2447,7 +2467,7 @@ class _Ledger:
 
     def count_orders(self) -> int:
         """An order that has rows in several shops is one, though the output has it in each."""
-        orders = sum(totals["orders"] for totals in self.totals.values())
+        orders = sum(totals["orders"] for totals in self.by_shop.values())
         for rows in map(self.counted, self.same_ids):
             orders -= len({self.shop_at(row) for row in rows}) - self.count_orders_among(rows)
         return orders
@@ -2457,7 +2477,7 @@ class _Ledger:
         return len(shops) if self.plan.is_keyed_by_shop else min(len(shops), 1)
 
     def amounts(self) -> dict[str, int]:
-        return _amounts_in(self.totals)
+        return _amounts_in(self.by_shop)
 
     def money(self, rows: Iterable[int]) -> int:
         return sum(map(self.cents.__getitem__, rows))
@@ -2523,7 +2543,7 @@ class _Ledger:
         return rows.keys.at(at) if rows.keys else ""
 
     def is_excluded(self, row: int) -> bool:
-        """Or would be, if it were in the period."""
+        """Whether a filter leaves it out, even if its fate is out_of_period."""
         rows, at = self.locate(row)
         return self.fates[row] == _EXCLUDED or at in rows.excluded
 
@@ -2648,7 +2668,9 @@ class _Ledger:
         for key in named:
             if key in by_key:
                 return by_key[key]
-        for name, cells in rows.cells.items() if may_guess else ():
+        if not may_guess:
+            return None
+        for name, cells in rows.cells.items():
             start = [cells.at(at) for at in range(len(rows.lines))[:20]]
             start = [cell for cell in start if cell.strip()][:1]
             if start and not start[0].isdigit() and not plan.calendar.read_column(start).faults:
@@ -2660,7 +2682,9 @@ class _Ledger:
         values: list[int] = []
         faults: dict[int, str] = {}
         columns = [self.date_column(rows, may_guess) for rows in self.parts]
-        for rows, column in zip(self.parts, columns, strict=True) if any(columns) else ():
+        if not any(columns):
+            return _Numbers([], 0, {})
+        for rows, column in zip(self.parts, columns, strict=True):
             cells = rows.cells[column].unpack() if column else [""] * len(rows.lines)
             days = self.plan.for_drop(rows.file).calendar.read_column(cells)
             for at, why in days.faults.items():
@@ -2669,34 +2693,37 @@ class _Ledger:
             values += days.values
         return _Numbers(values, 0, faults)
 
-    def labels_by(self, by: str, whose: str) -> list[str]:
+    def labels_by(self, by: str, side: str | None = None) -> list[str]:
         """What --by takes from each row: a column's cell, or the day."""
         columns = self.plan.params["columns"]
         if by == "order_id" or _same_column(by, [columns["order_id"]]):
             return self.ids()
         if by == "date":
-            return _day_texts(self.days_for(whose, "--by date"))
+            return _day_texts(self.days_for("--by date", side))
         if self.plan.sources and _same_column(by, ["shop", columns["shop"]]):
             return self.shops  # under whichever heading each source has them
         for name in [by, columns.get(by, "")]:
             if self.has_column(name):
                 return self.labels(name)
-        raise self._no_such_column(f"--by {by}", whose)
+        raise self._no_such_column(f"--by {by}", side)
 
-    def days_for(self, whose: str, flag: str) -> list[int]:
+    def days_for(self, flag: str, side: str | None) -> list[int]:
+        """For a flag that needs them. A blank is a group of its own, but matches no other side."""
         days = self.days()
         if self.fates and not days.values:
-            raise self._no_such_column(flag, whose, "; --column date=NAME names one")
+            raise self._no_such_column(flag, side, "; --column date=NAME names one")
         for row in self.counted(days.faults):
             is_blank = days.faults[row] == _IS_BLANK
+            if is_blank and side is None:
+                continue
             cause = f"{flag}: {'its date ' if is_blank else ''}{days.faults[row]}"
-            if whose != "their":
+            if side != _THEIRS:
                 cause += ". An output is read under its recorded options, so others take a new run"
-            if whose != "the" or not is_blank:  # a blank is a group, but can match no day
-                raise _cannot_run("usage", cause, self.file_at(row), self.line_at(row))
+            raise _cannot_run("usage", cause, self.file_at(row), self.line_at(row))
         return days.values
 
-    def _no_such_column(self, flag: str, whose: str, remedy: str = "") -> LineageError:
+    def _no_such_column(self, flag: str, side: str | None, remedy: str = "") -> LineageError:
+        whose = side.removesuffix("s") if side else "the"
         found = _quote_list(_distinct([*self.plan.required, *self.columns]), 80)
         return _usage_error(f"{flag}: {whose} drops have no such column{remedy}. They have {found}")
 
@@ -2710,7 +2737,7 @@ class _Ledger:
         cause: str,
         column: str | None = None,
     ) -> Finding:
-        """The one way from rows to a finding: it has the place of the first, and their money."""
+        """About these rows: it has the place of the first, and the money of all."""
         first = min(rows)
         cents = self.money(rows)
         cause = f"{cause} ({self.plan.size(len(rows), cents)})"
@@ -2718,7 +2745,7 @@ class _Ledger:
         return _with_size(finding, len(rows), cents)
 
     def findings(self) -> Iterator[Finding]:
-        """What is worth a word, and leaves the total right. All else is a question."""
+        """The warnings and notes. What puts the total in doubt is a question instead."""
         roles = self.plan.roles
         for names in _group_by(_fold, sorted(self.all_shops)).values():
             if len(names) > 1:
@@ -2875,15 +2902,16 @@ class _Sieve:
         self.qtys = self._counting_merged_cells_once(plan.qty).read(plan.qty, "number").values
 
         # The money comes last, since first() depends on which rows count.
-        self.cashier = self._counting_merged_cells_once(plan.amount)
+        self.money_calculator = self._counting_merged_cells_once(plan.amount)
         if plan.amount.uses_first:
             self._mark_first_rows()
-        self.money = self.cashier.minor_units(plan.amount, plan.params["round"])
+        self.money = self.money_calculator.minor_units(plan.amount, plan.params["round"])
         self._reject_faulty(self.money)
 
     def _reject_faulty(self, *columns: _Computed) -> None:
         """But never a row that --where leaves out."""
-        wheres = list(compress(self.tests, (row_filter.spares for row_filter in self.plan.filters)))
+        filters = zip(self.plan.filters, self.tests, strict=True)
+        wheres = [test for row_filter, test in filters if row_filter.is_where]
         for column in columns:
             for index, fault in column.faults.items():
                 if not any(test.values[index] and index not in test.faults for test in wheres):
@@ -2923,7 +2951,9 @@ class _Sieve:
         firsts: dict[Any, int] = {}
         for index in [*_places_of(_COUNTED, self.fates), *range(len(orders))]:
             firsts.setdefault(orders[index], index)
-        self.cashier.first_rows = _with_values_at(firsts.values(), True, [False] * len(orders))
+        self.money_calculator.first_rows = _with_values_at(
+            firsts.values(), True, [False] * len(orders)
+        )
 
     def _counting_merged_cells_once(self, term: _Term) -> _Calculator:
         """A merged cell holds for each of its rows, but its money or qty stays in one that counts.
@@ -2941,7 +2971,7 @@ class _Sieve:
             readable = list({orders[index]: index for index in readable}.values())
         counted = {index for index in readable if self.fates[index] == _COUNTED}
         for name in term.summed:
-            factors = () if self.plan.is_a_sum(name) else term.factors_of(name)
+            factors = () if self.plan.is_row_total(name) else term.factors_of(name)
             table = table.with_column(name, table.column_once(name, factors, counted))
         return _Calculator(table, self.plan)
 
@@ -2989,7 +3019,7 @@ class _Sieve:
         amounts: list[list[int]] = [[] for _ in shops.values]
         by_fate = rows.cents_by_fate
         for code, qty, amount, fate in zip(shops.codes, self.qtys, cents, self.fates, strict=True):
-            if fate:
+            if fate != _COUNTED:
                 by_fate[fate] += amount
             else:
                 qty_sums[code] += qty
@@ -3080,7 +3110,7 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     return table, [finding | {"rows": max(counts.values())}]
 
 
-def _check_folder_fill(source: _Source, plan: _Plan) -> None:
+def _check_folder_fill(source: _DropFile, plan: _Plan) -> None:
     if plan.fills_with("{folder}") and "/" not in _own_name(source.name):
         cause = (
             "has no folder in its name for {folder}; "
@@ -3093,6 +3123,7 @@ def _check_folder_fill(source: _Source, plan: _Plan) -> None:
 
 _MIN_ROWS_IN_TOTAL = 3  # without a label, fewer add up to the next one too often by chance
 _MAX_CLOSING_ROWS = 10
+_MAX_NESTED_SUBTOTALS = 50
 _ROWS_SAMPLED_FOR_SUBTOTALS = 200
 
 
@@ -3187,7 +3218,9 @@ class _TotalsRows:
 
     def _find_labels(self) -> dict[int, str]:
         labels: dict[int, str] = {}
-        for key, name in self.table.names.items() if self.table.may_hold_label else ():
+        if not self.table.may_hold_label:
+            return labels
+        for key, name in self.table.names.items():
             cells = self.table.cells(key)
             if _may_hold_label("\n".join(cells)):
                 bare = {cell for cell in set(cells) if self._is_bare_label(cell)}
@@ -3216,16 +3249,14 @@ class _TotalsRows:
                     blocks = (sum(column.values[a + 1 : b]) for a, b in pairwise(edges))
                     sums_before[id(column)] = list(accumulate(blocks, initial=0))
                 before = sums_before[id(column)]
-                # The nearest labels are enough for a subtotal of subtotals.
-                for other in [0, *range(place - 1, 0, -1)[:50], place + 1, len(edges) - 1]:
+                for other in self._edges_to_try(place, len(edges)):
                     rows = abs(orders_before[other] - orders_before[place])
                     total = before[max(place, other)] - before[min(place, other)]
                     if (rows or not own) and self._is_equal(own, scale, total, column.scale):
                         sums.setdefault(index, (rows, "above" if other < place else "below"))
                 above = _money(before[place], column.scale)
-                figures = (
-                    figures or f": it says {_money(own, scale)}, and the rows above it {above}"
-                )
+                if not figures:
+                    figures = f": it says {_money(own, scale)}, and the rows above it {above}"
             label = _quote(self.table.column(self.labels[index])[index].strip())
             self.suspects[self.table.lines[index]] = f"has the label {label}{figures}"
 
@@ -3233,17 +3264,31 @@ class _TotalsRows:
             adding_up = [index for index in alike if index in sums]
             if len(alike) < _MIN_ROWS_IN_TOTAL or 2 * len(adding_up) >= len(alike):  # or by chance
                 for index in adding_up:
-                    if sums[index][0] >= _MIN_ROWS_IN_TOTAL or not self._may_be_a_shop(index):
-                        self._reject(index, *sums[index])
+                    rows, where = sums[index]
+                    if not self._may_be_an_order(index, rows):
+                        self._reject(index, rows, where)
 
     def _label_of(self, index: int) -> tuple[str, str]:
         return self.labels[index], _fold(self.table.column(self.labels[index])[index])
 
-    def _may_be_a_shop(self, index: int) -> bool:
-        """There are shops called Total, and their orders have ids."""
+    @staticmethod
+    def _edges_to_try(place: int, edges: int) -> list[int]:
+        """The file's top, the labels above, the next label, and the file's end."""
+        above = range(place - 1, 0, -1)[:_MAX_NESTED_SUBTOTALS]
+        return [0, *above, place + 1, edges - 1]
+
+    def _may_be_an_order(self, index: int, rows_summed: int) -> bool:
+        """A shop or a brand may be called Total, and few rows add up by chance."""
         roles = self.plan.roles
-        order_id = self.table.column(roles["order_id"])[index]
-        return bool(_same_column(self.labels[index], [roles["shop"]]) and order_id.strip())
+        ids = self.table.column(roles["order_id"])
+        label = self.labels[index]
+        if not ids[index].strip() or _same_column(label, [roles["order_id"]]):
+            return False
+        if _same_column(label, [roles["shop"]]):
+            return rows_summed < _MIN_ROWS_IN_TOTAL
+        has_own_id = ids[max(index - 1, 0) : index + 2].count(ids[index]) == 1
+        has_shop = bool(self.table.column(roles["shop"])[index].strip())
+        return rows_summed == 1 and has_own_id and has_shop
 
     def _has_label(self, index: int) -> bool:
         """Also in a longer text. A shop that is called Total has that name in the first row too."""
@@ -3259,35 +3304,39 @@ class _TotalsRows:
         lines = self.table.lines
         closing = self._find_closing_rows()
         for index in closing:
-            has_label = self._has_label(index)
-            if lines[index] in self.rejected:
-                continue
-            is_plain = not has_label and self._is_like_an_order(index, range(closing[0]))
-            for own, scale, column in self._claims(index, has_label):
-                above = [
-                    column.values[at]
-                    for at in range(index)
-                    if lines[at] not in self.rejected
-                    if column.faults.get(at, _IS_BLANK) == _IS_BLANK
-                ]
-                adds_up = self._is_equal(own, scale, sum(above), column.scale)
-                if adds_up and len(above) >= _MIN_ROWS_IN_TOTAL and not is_plain:
-                    self._reject(index, len(above), "above")
-                    break
-                if own and len(above) > 1 and (adds_up or not is_plain):
-                    follows_a_total = any(
-                        lines[at] in self.rejected for at in closing if at < index
-                    )
-                    is_beyond = own > max(0, *above) or -own > max(map(abs, above))
-                    if adds_up or follows_a_total or (is_beyond and self._has_all_money(index)):
-                        says, total = _money(own, scale), _money(sum(above), column.scale)
-                        why = f"may be a totals row: it says {says}, and the rows above it {total}"
-                        self.suspects.setdefault(lines[index], why)
+            if lines[index] not in self.rejected:
+                self._judge_closing_row(index, closing.start)
 
         last_id = _fold(self.table.column(self.plan.roles["order_id"])[-1])
         is_label = re.search(_LABEL_IN_TEXT, last_id) and not re.search(r"\d", last_id)
         if is_label and lines[-1] not in self.rejected:
             self.suspects.setdefault(lines[-1], "has the label of a total for an id")
+
+    def _judge_closing_row(self, index: int, first_closing: int) -> None:
+        """It is a total if it adds up enough rows, and a suspect if it merely looks like one."""
+        lines = self.table.lines
+        has_label = self._has_label(index)
+        is_unusual = has_label or not self._is_like_an_order(index, range(first_closing))
+        follows_a_total = any(line in self.rejected for line in lines[first_closing:index])
+        for own, scale, column in self._claims(index, has_label):
+            above = [
+                column.values[at]
+                for at in range(index)
+                if lines[at] not in self.rejected
+                if column.faults.get(at, _IS_BLANK) == _IS_BLANK
+            ]
+            adds_up = self._is_equal(own, scale, sum(above), column.scale)
+            if adds_up and is_unusual and len(above) >= _MIN_ROWS_IN_TOTAL:
+                self._reject(index, len(above), "above")
+                return
+            if not own or len(above) < 2:
+                continue
+            is_largest = own > max(0, *above) or -own > max(abs(cents) for cents in above)
+            stands_out = follows_a_total or (is_largest and self._has_all_money(index))
+            if adds_up or (is_unusual and stands_out):
+                says, total = _money(own, scale), _money(sum(above), column.scale)
+                why = f"may be a totals row: it says {says}, and the rows above it {total}"
+                self.suspects.setdefault(lines[index], why)
 
     def _has_all_money(self, index: int) -> bool:
         """A total has a figure wherever the rows above have, and a monthly fee has not."""
@@ -3325,7 +3374,9 @@ class _TotalsRows:
         """Whether one of the others is blank wherever this row is, as later items may be."""
         table = self.table
         blank = [table.cells(key) for key in table.names if not table.cells(key)[index].strip()]
-        for other in others if blank else ():
+        if not blank:
+            return False
+        for other in others:
             is_total = table.lines[other] in self.rejected or other in self.labels
             if not is_total and not any(cells[other].strip() for cells in blank):
                 return not self._has_label(other) and other not in self._blocks
@@ -3374,7 +3425,9 @@ class _TotalsRows:
     def _is_unlike(self, index: int, items: list[int]) -> bool:
         if self._has_label(index):
             return True
-        for key in self.table.names if len(items) > 1 else ():
+        if len(items) < 2:
+            return False
+        for key in self.table.names:
             cells = self.table.cells(key)
             if not cells[index].strip() and all(cells[at].strip() for at in items):
                 return True
@@ -3455,7 +3508,9 @@ class _IdIndex:
         for row in reversed(self.repeats):
             group = [row - 1]
             while self.earlier[row]:
-                self.earlier[row], row = 0, self.earlier[row]
+                earlier = self.earlier[row]
+                self.earlier[row] = 0  # so that no later group starts here
+                row = earlier
                 group.append(row - 1)
             if len(group) > 1:
                 yield group[::-1]
@@ -3651,8 +3706,10 @@ class _Clues:
         self.cells = {name: sieve.keep(name) for name in _distinct(kept + self.currencies)}
 
         self.addends: dict[str, Sequence[int]] = {}  # if a row's money has several parts
-        for name, term in plan.addends.items() if len(plan.addends) > 1 else ():
-            self.addends[name] = _compact_ints(sieve.cashier.minor_units(term, "half-up").values)
+        if len(plan.addends) > 1:
+            for name, term in plan.addends.items():
+                cents = sieve.money_calculator.minor_units(term, "half-up").values
+                self.addends[name] = _compact_ints(cents)
         written = sieve.calculator.read(_column_term(plan.money_columns[0]), "amount")
         self.has_decimal_marks = written.scale > 0
         self.rounded_ids = self._find_rounded_ids(table, plan)
@@ -6570,7 +6627,11 @@ class _SheetReader:
             lines = {line for span in table.merged_alike(name) for line in span}
             lines = lines.difference(*table.merged_alike(name, factors))
             if lines and not any(_same_column(other, known) for other in factors):
-                way = "a sum, which counts once" if plan.is_a_sum(name) else "a price for each row"
+                way = (
+                    "a sum, which counts once"
+                    if plan.is_row_total(name)
+                    else "a price for each row"
+                )
                 cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
                 table.doubt(sorted(lines), cause, name)
 
@@ -6909,6 +6970,7 @@ class _Format(NamedTuple):
     suffixes: tuple[str, ...]
     read: Callable[[str, bytes, _Plan], _Table]
     is_default: bool = True  # whether a folder stands for such files without a --glob
+    is_text: bool = True  # then its first lines can be read without the rest
 
 
 # This one is also for a file of any other suffix that the user names.
@@ -6917,7 +6979,7 @@ _FORMATS = (
     _DELIMITED,
     _Format((".jsonl", ".ndjson"), _read_json_lines),
     _Format((".json",), _read_json, is_default=False),
-    _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False),
+    _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False, is_text=False),
 )
 _DROP_SUFFIXES = tuple(
     suffix for entry in _FORMATS if entry.is_default for suffix in entry.suffixes
@@ -6937,8 +6999,6 @@ _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suff
 # The hard part is that their books seldom have our ids. So the key can be found in a memo, or be a
 # day, a payout or the amount itself. After that there is one mechanism, and an "order" below is
 # whatever shares a key. A cause is claimed only where it is proved to the cent.
-
-_OURS, _THEIRS = "ours", "theirs"
 
 
 class _CausePart(TypedDict):
@@ -7386,7 +7446,7 @@ class _Books:
         _, filled = options.with_answer({"fill": fill} if fill else {}, options.params)
         batch = _Batch(self.paths, filled)
         task = _Task(checks=True, seeks_clues=True, keeps="others")
-        return batch, _build(batch.sources, batch.plan, task)
+        return batch, _build(batch.origins, batch.plan, task)
 
     @staticmethod
     def _lacks(role: str, result: _Result) -> bool:
@@ -7444,7 +7504,7 @@ class _Matcher:
         ours.is_grouped = theirs.is_grouped = True
         roles = ours.plan.roles
         is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
-        ours.group_by(ours.shops if is_shop else ours.ledger.labels_by(by, "our"))
+        ours.group_by(ours.shops if is_shop else ours.ledger.labels_by(by, _OURS))
 
         they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
         names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
@@ -7453,7 +7513,7 @@ class _Matcher:
         if is_shop and they_have_it:
             theirs.group_by(theirs.shops)
         else:
-            theirs.group_by(theirs.ledger.labels_by(by, "their"))
+            theirs.group_by(theirs.ledger.labels_by(by, _THEIRS))
 
     def _number_orders(self) -> list[Finding]:
         ours, theirs, query = self.ours, self.theirs, self.query
@@ -7548,9 +7608,9 @@ class _Matcher:
             theirs.renumber(pairs)
             size = len(pairs)
         else:
-            for side, whose in ((ours, "our"), (theirs, "their")):
+            for side in (ours, theirs):
                 if not side.days or not all(compress(side.days, side.counted_mask(None))):
-                    side.days = side.ledger.days_for(whose, "--lag")  # which says what is wrong
+                    side.days = side.ledger.days_for("--lag", side.name)  # which says what is wrong
             size = _Deposits(ours, theirs, lag).match()
         cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
         for name in undated:
@@ -7857,10 +7917,12 @@ class _Calendars:
         # The best chain that leaves our days free from each place on. Later ones score more.
         chains = [_Settlement(0, range(0), (0, 0), None)]
         for their_day, cents in self.their_sums.items():
+            if not cents:
+                continue
             reach = range(bisect_left(days, their_day - lag), bisect_right(days, their_day))
             starts = {}
             longer = []
-            for place in reach if cents else ():
+            for place in reach:
                 starts[before[place]] = place
                 start = starts.get(before[place + 1] - cents)
                 if start is not None:
@@ -8779,9 +8841,9 @@ class _Doubt(NamedTuple):
 
     finding: Finding
     choices: Sequence[_Choice] = ()
-    as_it_is: str = ""  # the meaning of the default reading, where no option says it
-    scopes: Sequence[str] = ()  # the narrow forms of --allow that together say it
-    may_lapse: bool = False  # the choices are all the readings, so if they agree there is no doubt
+    default_meaning: str = ""  # the meaning of the default reading, where no option says it
+    scopes: Sequence[str] = ()  # the narrow forms of --allow that say it; none for the whole kind
+    lapses_if_alike: bool = False  # for the choices are all the readings that there are
 
 
 class _Inquiry:
@@ -8835,44 +8897,47 @@ class _Inquiry:
         for (feed, doubt), own in zip(doubts, offers, strict=True):
             answers = []
             message = doubt.finding["message"]
-            changes_nothing = doubt.may_lapse and len(own) == len(doubt.choices)
-            for offer, outcome in zip(own, outcomes, strict=False):
+            changes_nothing = doubt.lapses_if_alike and len(own) == len(doubt.choices)
+            for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
                 changes_nothing = changes_nothing and self._is_the_same(outcome)
                 if feed.spares_others(outcome):
-                    answers.append(offer.answer(outcome.ledger.total()))
+                    answers.append(offer.answer(outcome.ledger.total_cents()))
                 elif len(feed.drops) < len(self.result.drops):
                     message += offer.as_advice_for_one_source()
             if changes_nothing:
                 continue
-            if doubt.as_it_is:
-                answers[_MAX_ANSWERS - 1 :] = [self._allowing(doubt)]
+            if doubt.default_meaning:
+                answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
             question = doubt.finding | {"message": message}
-            decimals = self.result.plan.params["decimals"]
-            yield question | {"answers": answers, "decimals": decimals} if answers else question
+            if answers:  # or else it is a plain error
+                question["answers"] = answers
+                question["decimals"] = self.result.plan.params["decimals"]
+            yield question
 
     def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
         offers = []
         for choice in doubt.choices:
-            sources = [drop.source for drop in self.result.drops]
+            sources = [drop.origin for drop in self.result.drops]
             try:
                 words, options = self.options.with_answer(choice.options, feed.plan.params)
                 if choice.options.keys() & {"glob", "in_order"}:
-                    sources = self.batch.under(options).sources
+                    sources = self.batch.under(options).origins
                 offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
             except LineageError:  # the run could not even start with it
                 continue
         return offers
 
     def _is_the_same(self, other: _Result) -> bool:
-        if other.errors or other.ledger.total() != self.result.ledger.total():
+        if other.errors or other.ledger.total_cents() != self.result.ledger.total_cents():
             return False
-        return other.ledger.totals == self.result.ledger.totals
+        return other.ledger.by_shop == self.result.ledger.by_shop
 
     def _allowing(self, doubt: _Doubt) -> _Answer:
-        allowed = [f"{doubt.finding['kind']}:{scope}" for scope in doubt.scopes]
+        kind = doubt.finding["kind"]
+        allowed = [f"{kind}:{scope}" for scope in doubt.scopes] or [kind]
         words, _ = self.options.with_answer({"allow": allowed}, {})
-        total = self.result.ledger.total()
-        return _Answer(meaning=doubt.as_it_is, arguments=words, amount_cents=total)
+        total = self.result.ledger.total_cents()
+        return _Answer(meaning=doubt.default_meaning, arguments=words, amount_cents=total)
 
 
 class _Offer(NamedTuple):
@@ -8936,7 +9001,7 @@ class _Feed:
         """
         plan = self.plan
         used = [*plan.params["only"], *plan.made]
-        used += [name for one in plan.filters if one.spares for name in one.leaves_out.columns]
+        used += [name for one in plan.filters if one.is_where for name in one.leaves_out.columns]
         used += [name for term in plan.made.values() for name in term.summed]
         if _same_column(column, used):
             return True
@@ -9087,7 +9152,9 @@ class _Repeats:
     def doubts(self) -> Iterator[_Doubt]:
         feed, ledger = self.feed, self.ledger
         settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
-        for rows in ledger.duplicates if len(settled) < len(feed.drops) else ():
+        if len(settled) == len(feed.drops):
+            return
+        for rows in ledger.duplicates:
             may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
             is_settled = settled and ledger.file_at(rows[-1]) in settled
             if may_count and not is_settled and not _spans_channels(feed, rows):
@@ -9106,15 +9173,16 @@ class _Repeats:
     def _judge(self, rows: Sequence[int]) -> None:
         """Each row beside the one before it, until two clash."""
         is_export = self.exports and any(self.ledger.file_at(row) in self.exports for row in rows)
-        old = telling = self._version(rows[0])
+        old = fullest = self._version(rows[0])
         for row in rows[1:]:
             new = self._version(row)
             difference = self._difference(old, new)
             # A version with 0 or no date must not hide what the one before it had.
-            if telling is not old and self._difference(telling, new) in ("date", "sign"):
-                old, difference = telling, self._difference(telling, new)
+            if fullest is not old and self._difference(fullest, new) in ("date", "sign"):
+                old, difference = fullest, self._difference(fullest, new)
             in_one_drop = old.file == new.file
-            if not difference and in_one_drop != bool(is_export):
+            may_be_copy = not in_one_drop if is_export else in_one_drop
+            if not difference and may_be_copy:  # which only all of its cells can prove
                 self.copies.append((old.row, row))
                 self.copies_in[new.file] += in_one_drop
             elif in_one_drop or is_export or difference in ("shop", "date", "sign"):
@@ -9124,8 +9192,8 @@ class _Repeats:
             elif difference == "amount":
                 self.corrections[new.file].append((old.row, row))
             old = new
-            if new.cents and (new.date or not telling.date):
-                telling = new
+            if new.cents and (new.date or not fullest.date):
+                fullest = new
 
     def _difference(self, old: _Version, new: _Version) -> str | None:
         """The first thing in which two rows differ."""
@@ -9194,7 +9262,7 @@ class _Repeats:
             joined = f'join(@@, " ", {_in_formula(str(clues.date))})'
             meaning = "another order, if its date is another"
             choices.append(_Choice(meaning, _letting(plan.roles["order_id"], joined)))
-        return _Doubt(finding, choices, may_lapse=True)
+        return _Doubt(finding, choices, lapses_if_alike=True)
 
 
 def _keying_by_shop(plan: _Plan) -> _Choice:
@@ -9229,8 +9297,8 @@ def _ids_of_two_sources(feed: _Feed) -> Iterator[_Doubt]:
         rows = [row for group in shared for row in group]
         channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
         finding = feed.question("repeated_id", rows, seen, "Is it one order?")
-        as_it_is = f"one order, under --duplicates {feed.plan.params['duplicates']}"
-        yield _Doubt(finding, [_keying_by_shop(feed.plan)], as_it_is, ["+".join(channels)])
+        default_meaning = f"one order, under --duplicates {feed.plan.params['duplicates']}"
+        yield _Doubt(finding, [_keying_by_shop(feed.plan)], default_meaning, ["+".join(channels)])
 
 
 def _pairs_of_rivals(ledger: _Ledger) -> set[tuple[str, str]]:
@@ -9245,7 +9313,9 @@ def _contested_orders(
     ledger: _Ledger, pairs: Collection[tuple[str, str]]
 ) -> Iterator[tuple[int, tuple[str, str]]]:
     """A row of each order that would count otherwise if a pair changed places, and that pair."""
-    for rows in ledger.duplicates if pairs else ():
+    if not pairs:
+        return
+    for rows in ledger.duplicates:
         versions = _group_by(ledger.file_at, rows)
         winner = ledger.file_at(rows[0 if ledger.plan.params["duplicates"] == "first" else -1])
         for file, own in versions.items():
@@ -9269,8 +9339,10 @@ def _drop_order(feed: _Feed) -> Iterator[_Doubt]:
         finding = feed.question("drop_order", [row for row, _ in contested], seen, asked)
         choices = [_Choice("the files are named oldest first", {"in_order": True})]
         names_files = not any(os.path.isdir(path) for path in feed.batch.paths)
-        as_it_is = f"{later} is the later"
-        yield _Doubt(finding, choices if names_files else [], as_it_is, _few_scopes(sorted(scopes)))
+        default_meaning = f"{later} is the later"
+        yield _Doubt(
+            finding, choices if names_files else [], default_meaning, _few_scopes(sorted(scopes))
+        )
 
 
 def _effect(ledger: _Ledger, rows: list[int]) -> list[tuple[str, int, int]]:
@@ -9302,9 +9374,10 @@ def _overlap(feed: _Feed) -> Iterator[_Doubt]:
 
     again: dict[int, int] = {}
     choices = []
-    for rows in ledger.duplicates if plan.params["duplicates"] == "sum" else ():
-        if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
-            again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
+    if plan.params["duplicates"] == "sum":
+        for rows in ledger.duplicates:
+            if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
+                again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
     if again:
         choices.append(_Choice("sent again: the last drop that has an order counts", _LAST_DROP))
 
@@ -9370,7 +9443,7 @@ def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
         finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
         stem = _letting(column, r'find("^0*(.+?)(?:\.0+)?$", @@)')
         choices = [_Choice("one order", stem)]
-        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), may_lapse=True)
+        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), lapses_if_alike=True)
 
 
 def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
@@ -9382,7 +9455,9 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
         for rows in map(ledger.counted, feed.orders_with_several_rows(in_one_drop=True))
         if rows[1:]
     ]
-    for column in plan.addends if orders else ():
+    if not orders:
+        return
+    for column in plan.addends:
         addend = feed.addend(column)
         copying = []
         others = 0
@@ -9412,11 +9487,13 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
 def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
     """first() knows only its own drop."""
     ledger = feed.ledger
+    if not feed.plan.amount.uses_first:
+        return
     again: dict[int, int] = {}
-    for rows in ledger.same_ids if feed.plan.amount.uses_first else ():
-        # Under a --key, a later drop may replace the first row and leave the others.
+    for rows in ledger.same_ids:
         own = ledger.counted(rows)
-        own += [row for row in rows if feed.plan.keys and own and row > own[-1]]
+        if own and feed.plan.keys:  # a later drop may replace the first row and leave the others
+            own += [row for row in rows if row > own[-1]]
         own = [row for row in own if ledger.file_at(row) in feed.drops]
         again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
     if again:
@@ -9432,7 +9509,9 @@ def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
 def _partly_excluded(feed: _Feed) -> Iterator[_Doubt]:
     """Exports often give an order's status on its first line only."""
     ledger = feed.ledger
-    for match in feed.plan.cell_matches if feed.plan.allows_line_items else ():
+    if not feed.plan.allows_line_items:
+        return
+    for match in feed.plan.cell_matches:
         values = feed.values_of(match.column)
         if "" not in values:
             continue
@@ -9589,7 +9668,7 @@ def _ways_with_no_sales(feed: _Feed, column: str, values: list[str]) -> list[_Ch
     others = [one for one in values if one not in refunds]
     turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
     # Where a column holds the refunds, turning the sign would take them off twice.
-    may_turn = refunds and not _sums_refunds(plan) and not _unused_refunds(feed)
+    may_turn = refunds and not _summed_refunds(plan) and not _unused_refunds(feed)
     if may_turn and others:
         meaning = "no, and the refunds are money paid back"
         choices.append(_Choice(meaning, turning | leaving_out(others)))
@@ -9602,8 +9681,12 @@ def _ways_with_no_sales(feed: _Feed, column: str, values: list[str]) -> list[_Ch
     return choices
 
 
-def _sums_refunds(plan: _Plan) -> bool:
-    return any(re.search(_REFUND_WORDS, _words_of(name)) for name in plan.amount.summed)
+def _summed_refunds(plan: _Plan) -> list[str]:
+    return [name for name in plan.amount.summed if re.search(_REFUND_WORDS, _words_of(name))]
+
+
+def _is_chargeback(column: str) -> bool:
+    return bool(re.search(r"charge ?back", _words_of(column)))
 
 
 def _unused_refunds(feed: _Feed) -> list[str]:
@@ -9616,9 +9699,10 @@ def _distinct_columns(names: Iterable[str]) -> list[str]:
 
 def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
     plan = feed.plan
-    if _sums_refunds(plan):
-        return
+    used = {_is_chargeback(name) for name in _summed_refunds(plan)}
     for column in _unused_refunds(feed):
+        if _is_chargeback(column) in used:  # then it is likely the same money, in another form
+            continue
         figures: dict[int, int] = {}
         for part, cells in feed.cells_of(column, feed.exports):
             cents = plan.as_money(cells.unpack()).values
@@ -9685,7 +9769,7 @@ def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
             finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
             key = "exclude" if match.excludes else "only"
             choices = [_Choice("yes", {key: {column: [values[near]]}})]
-            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], may_lapse=True)
+            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], lapses_if_alike=True)
 
 
 def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
@@ -9772,7 +9856,7 @@ def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
             _Choice("one unit", {"unit_price": True}),
             _Choice("the whole row", {"unit_price": False}),
         ]
-        yield _Doubt(finding, choices, may_lapse=True)
+        yield _Doubt(finding, choices, lapses_if_alike=True)
 
 
 def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
@@ -9796,12 +9880,15 @@ def _currency_columns(parts: list[_Stretch]) -> list[str]:
 def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
     ledger = feed.ledger
     for column in _currency_columns(feed.parts):
-        values = feed.values_of(column)
+        values = all_values = feed.values_of(column)
         values.pop("", None)
         plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
         is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
         is_chosen = all(_same_column(column, plan.params["only"]) for plan in plans)
-        if len(values) < 2 or is_converted or is_chosen:
+        if is_converted:  # but those that no formula names are still taken for one money
+            named = {_fold(text) for plan in plans for text in plan.amount.texts}
+            values = {key: value for key, value in values.items() if key not in named}
+        if len(values) < 2 or is_chosen:
             continue
         groups = feed.rows_by_value(column, values).items()
         counted = {values[key]: ledger.counted(rows) for key, rows in groups}
@@ -9813,7 +9900,11 @@ def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
             seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
             rarer = [row for name in names[1:] for row in counted[name]]
             finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
-            choices = [_Choice(f"only {name}", {"only": {column: [name]}}) for name in names]
+            choices = []
+            for name in names:
+                kept = [name, *(value for key, value in all_values.items() if key not in values)]
+                meaning = f"only {' and '.join(kept)}"
+                choices.append(_Choice(meaning, {"only": {column: kept}}))
             scopes = [f"{column}={name}" for name in names]
             yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
 
@@ -9915,7 +10006,7 @@ def _zones(feed: _Feed) -> Iterator[_Doubt]:
         choices = [_Choice(f"those at {zone}", {"timezone": zone}) for zone in zones]
         finding = _finding("mixed_zones", "stop", cause, column=column)
         ends = choices if len(choices) < _MAX_ANSWERS else choices[:3] + choices[-2:]
-        yield _Doubt(finding, ends, "each time's own, as written", zones, may_lapse=True)
+        yield _Doubt(finding, ends, "each time's own, as written", zones, lapses_if_alike=True)
 
 
 def _unused_zone(feed: _Feed) -> Iterator[_Doubt]:
@@ -9964,9 +10055,11 @@ def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     can_be_taken = all(os.path.isfile(path) or _classify(path) == "folder" for path in paths)
     choices = [_Choice("no, they are drops too", {"glob": globs})] if can_be_taken else []
     if len(names) > 3 and usual:
-        yield _Doubt(finding, [*choices, _Choice("yes", {"glob": usual})], may_lapse=can_be_taken)
+        yield _Doubt(
+            finding, [*choices, _Choice("yes", {"glob": usual})], lapses_if_alike=can_be_taken
+        )
     else:
-        yield _Doubt(finding, choices, "yes", names, may_lapse=can_be_taken)
+        yield _Doubt(finding, choices, "yes", names, lapses_if_alike=can_be_taken)
 
 
 def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
@@ -10025,7 +10118,7 @@ def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
         choices = [_Choice(f"as on {days[-1]}", {key: value}) for value, days in nights.items()]
         finding = _finding("read_otherwise", "stop", cause)
         if key == "duplicates":
-            yield _Doubt(finding, choices, may_lapse=True)
+            yield _Doubt(finding, choices, lapses_if_alike=True)
         else:
             scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
             yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
@@ -10041,7 +10134,7 @@ def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
         cause = f"some nights had {flags}, and the newest has not. Does it hold for all?"
         finding = _finding("read_otherwise", "stop", cause)
         scopes = [f"key={column}" for column in lost]
-        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, may_lapse=True)
+        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, lapses_if_alike=True)
 
 
 class _Versions:
@@ -10138,14 +10231,14 @@ class _Versions:
         if not others:
             return
         rest = _Ledger(feed.plan, [rows for rows in ledger.parts if rows.file not in others])
-        if rest.totals == ledger.totals:
+        if rest.by_shop == ledger.by_shop:
             return
         doubtful, other = next(iter(others.items()))
         subject, target = (other, doubtful) if kind == "resent" else (doubtful, other)
         lines = [f"`{feed.hash_of(one)} replaced by {feed.hash_of(others[one])}`" for one in others]
         cause = (
             f"{seen} {target} ({_plural(len(others), 'such version')}). The total would be "
-            f"{feed.plan.money(rest.total())} with these lines in {_WITHDRAWN}: "
+            f"{feed.plan.money(rest.total_cents())} with these lines in {_WITHDRAWN}: "
             f"{', '.join(lines[:100])}. Do all versions count?"
         )
         rows = ledger.counted(row for file in others for row in ledger.spans[file])
@@ -10314,9 +10407,9 @@ class _Trace:
                 orders=ledger.count_orders_among(rows), qty=qty, amount_cents=ledger.money(rows)
             )
         if shop is not None:
-            return ledger.totals.get(shop, _Totals(orders=0, qty=0, amount_cents=0))
-        qty = sum(totals["qty"] for totals in ledger.totals.values())
-        return _Totals(orders=ledger.count_orders(), qty=qty, amount_cents=ledger.total())
+            return ledger.by_shop.get(shop, _Totals(orders=0, qty=0, amount_cents=0))
+        qty = sum(totals["qty"] for totals in ledger.by_shop.values())
+        return _Totals(orders=ledger.count_orders(), qty=qty, amount_cents=ledger.total_cents())
 
     def _share(self, drop: _Drop, rows: list[int]) -> _DropShare:
         counted = self.ledger.counted(rows)
@@ -10351,7 +10444,7 @@ class _Trace:
         ledger = self.ledger
         rows = ledger.counted(None if self.is_whole else self.rows)
         for column in ledger.columns if by == "*" else [by]:
-            labels = ledger.labels(column) if by == "*" else ledger.labels_by(by, "the")
+            labels = ledger.labels(column) if by == "*" else ledger.labels_by(by)
             if by == "*" and not 2 <= len({labels[row] for row in rows}) <= _MAX_VALUES_SHOWN:
                 continue
             sums = ledger.sums_by(labels, rows)
@@ -10409,7 +10502,7 @@ class _Comparison:
         self.after = self.between if is_alike else _build(new_sources, new.plan)
         _raise_if_stopped(self.after.findings)
 
-    def _as_before(self, sources: list[_Source]) -> _Result:
+    def _as_before(self, sources: list[_DropFile]) -> _Result:
         """The old options say nothing of a source that has come since, so that keeps its own."""
         old, new = self.old.params, self.new.plan
         result = _build(sources, self.old.plan)
@@ -10554,7 +10647,7 @@ class _OpenLineage:
         return [{"eventType": state, **event} for state in ("START", "COMPLETE")]
 
     def _output(self) -> _Json:
-        entry = _describe_output("", self.result.output, len(self.result.ledger.totals))
+        entry = _describe_output("", self.result.output, len(self.result.ledger.by_shop))
         dataset = self._dataset(self.run.output_path, entry, "output")
         types = dict.fromkeys(_OUTPUT_COLUMNS, "integer") | {"shop": "string"}
         schema = [{"name": name, "type": kind} for name, kind in types.items()]
@@ -10661,7 +10754,7 @@ class _Probe:
         else:
             batch = _Batch(paths, _settle_options(options))
             self.findings = batch.findings
-            self.result = _build(batch.sources, batch.plan)
+            self.result = _build(batch.origins, batch.plan)
         _raise_if_stopped(self.result.findings)
         self.drops = _group_by(lambda drop: self.result.plan.for_drop(drop.name), self.result.drops)
 
@@ -10859,7 +10952,7 @@ class _Bench:
             if _REJECTED in parts[-1].fates:
                 return None
         ledger = _Ledger(self.plan, parts)
-        shops: list[Any] = [{"shop": shop, **totals} for shop, totals in ledger.totals.items()]
+        shops: list[Any] = [{"shop": shop, **totals} for shop, totals in ledger.by_shop.items()]
         outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
         return _Outcome(ledger.fates, outputs)
 
@@ -11145,7 +11238,7 @@ class _Verification:
     def today(self) -> _Result:
         """Without the contract, so that a drop that now breaks it still shows its money."""
         if (self.changed and self.evidence.is_complete) or self.rebuilt.errors:
-            return _build(self.evidence.todays_sources, self.run.plan)
+            return _build(self.evidence.todays_files, self.run.plan)
         return self.rebuilt
 
     def _deltas_by_drop(self) -> dict[str, int | None]:
@@ -11168,7 +11261,9 @@ class _Verification:
         before = self.run.amounts(self.rebuilt)
         if before is not None:
             verdict["shops"] = _shop_changes(before, today.ledger.amounts())
-        for fate, total in today.ledger.by_fate().items() if self.changed else ():
+        if not self.changed:
+            return
+        for fate, total in today.ledger.by_fate().items():
             delta = total["amount_cents"] - self.run.cents_of(fate)
             if delta and fate != "counted":
                 verdict["uncounted"][fate] = delta
@@ -11176,7 +11271,7 @@ class _Verification:
     def _add_todays_drops(self, verdict: _Verdict) -> None:
         """Those that are new, and the commands that show what the changed ones have moved."""
         run, folder = self.run, self.evidence.folder
-        todays = [os.path.normpath(source.path) for source in self.evidence.todays_sources]
+        todays = [os.path.normpath(source.path) for source in self.evidence.todays_files]
         listed = []
         if os.path.isdir(folder):
             listing = _Listing([folder], run.options.globs, (), run.options.source_patterns)
@@ -11401,20 +11496,20 @@ class _Batch:
         self.ranks = {
             name: rank for rank, name in enumerate(self.kept_by_name, -len(self.kept_by_name))
         }
-        self.sources = [
-            _Source(name, one.path, one.sha256) for name, one in self.kept_by_name.items()
+        self.origins = [
+            _DropFile(name, one.path, one.sha256) for name, one in self.kept_by_name.items()
         ]
         named = {_relative_name(_absolute_path(path), self.folder): path for path in live}
         if options.values.get("in_order"):
             self.ranks |= {name: live[path] for name, path in named.items()}
-        self.sources += [
-            _Source(name, named[name]) for name in sorted(named, key=self._place_in_run)
+        self.origins += [
+            _DropFile(name, named[name]) for name in sorted(named, key=self._place_in_run)
         ]
 
         self.plan = self.plan_under(options)
         self.given = options.given | self.kept.given()
         self.channel_of = cache(self._find_channel)
-        self.has_channels = len({self.channel_of(source.name) for source in self.sources}) > 1
+        self.has_channels = len({self.channel_of(origin.name) for origin in self.origins}) > 1
         self._note_idle_sources()
 
     def _find_files(self, roots: list[str], patterns: list[str]) -> dict[str, int]:
@@ -11454,7 +11549,7 @@ class _Batch:
         return "others" if _own_name(channel) != channel else channel
 
     def _note_idle_sources(self) -> None:
-        used = {self.plan.sources.find(source.name) for source in self.sources}
+        used = {self.plan.sources.find(origin.name) for origin in self.origins}
         for place, source in enumerate(self.plan.params["sources"]):
             if place not in used:
                 cause = f"no drop belongs to the source {_quote_list(source['files'])}"
@@ -11562,7 +11657,7 @@ class _UnreadFiles:
             return [] if name == "lost+found" else [f"{glob}/**"]
 
     def _suffixes_of_orders_below(self, folder: str) -> Iterator[str]:
-        read = {os.path.realpath(source.path) for source in self.batch.sources}
+        read = {os.path.realpath(origin.path) for origin in self.batch.origins}
         files = _Listing([folder], ["**"], self.batch.own_files).paths
         likely = [file for file in files if _is_likely_drop(file)]
         unread = [file for file in likely if os.path.realpath(file) not in read]
@@ -11577,7 +11672,8 @@ class _UnreadFiles:
         if re.search(_UNFINISHED_SUFFIXES, lower):
             return False
         is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
-        if re.search(_CLOSED_SUFFIXES, lower) or not is_readable:
+        is_closed = re.search(_CLOSED_SUFFIXES, lower) and not lower.endswith(_READABLE_SUFFIXES)
+        if is_closed or not is_readable:
             return _is_likely_drop(name)
         try:
             start = self._start_of(name, path)
@@ -11594,7 +11690,7 @@ class _UnreadFiles:
     @staticmethod
     def _start_of(name: str, path: str) -> bytes:
         """Its first whole lines, or all of a format that cannot be cut."""
-        if _strip_gz(name).lower().endswith((".xlsx", ".xlsm")):
+        if not _format_of(name).is_text:
             return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
         with open(path, "rb") as file:
             blocks = _unpacked_blocks(name, file) if _is_archive(path) else _blocks_in(file)
@@ -11830,7 +11926,7 @@ class _Attempt:
             findings += self._save_edits(contents)
             limits = {}
             if files.conformed:
-                drops = [source.path for source in batch.sources]
+                drops = [origin.path for origin in batch.origins]
                 limits[files.conformed] = _Access.of(drops, files.conformed)
             # The manifest goes first: after a kill, it tells the next run which files are ours.
             _replace_all({files.manifest: _Run.as_bytes(manifest), **contents}, limits)
@@ -11860,7 +11956,7 @@ class _Attempt:
         files = self.files
         yield from _check_place(files.output, [], "--out")
         if files.conformed:
-            drop_folders = {os.path.dirname(source.path) for source in batch.sources}
+            drop_folders = {os.path.dirname(origin.path) for origin in batch.origins}
             yield from _check_place(files.conformed, drop_folders, "--conformed")
         try:
             old = _Run.load(files.manifest)
@@ -11886,7 +11982,7 @@ class _Attempt:
     @staticmethod
     def _find_gone(old: _Run, result: _Result, batch: _Batch) -> Iterator[Finding]:
         hashes = {
-            sha256 for drop in result.drops for sha256 in (drop.source.sha256, drop.content_sha256)
+            sha256 for drop in result.drops for sha256 in (drop.origin.sha256, drop.content_sha256)
         }
         folder = old.source_folder
         for entry in old.manifest["inputs"]:
@@ -11944,19 +12040,19 @@ class _Attempt:
 
     def _files_of_the_night(
         self, store: str, findings: list[Finding]
-    ) -> tuple[list[_Source], list[_Source], str]:
+    ) -> tuple[list[_DropFile], list[_DropFile], str]:
         """Its drops, the files beside them that may be drops too, and the folder of their names."""
         if self.batch is None:
             found, unread, folder = self._list_without_options(store)
         else:
-            found, folder = [source.path for source in self.batch.sources], self.batch.folder
+            found, folder = [origin.path for origin in self.batch.origins], self.batch.folder
             is_asked = any(finding["kind"] == "unread_file" for finding in findings)
             unread = list(self.batch.unread.values()) if is_asked else []
         if any(_kept_run_around(path) for path in found):  # and so they are safe already
             return [], [], folder
 
-        def source(path: str) -> _Source:
-            return _Source(_relative_name(_absolute_path(path), folder), path)
+        def source(path: str) -> _DropFile:
+            return _DropFile(_relative_name(_absolute_path(path), folder), path)
 
         drops = [source(path) for path in found]
         names = {drop.name for drop in drops}
@@ -11976,7 +12072,7 @@ class _Attempt:
         folder = _common_folder(folders) if folders else ""
         return listing.paths, list(listing.unread.values()), folder
 
-    def _arguments_to_rerun(self, drops: list[_Source]) -> list[str]:
+    def _arguments_to_rerun(self, drops: list[_DropFile]) -> list[str]:
         """With which a folder that holds just these drops is read as they were."""
         options = self.options
         if options and self.batch and not options.params["sources"]:
@@ -12092,7 +12188,7 @@ class _Tonight:
         history = self._figures_of(earlier)
         usual = self._what_each_added(history) if len(history) >= _MIN_USUAL_NIGHTS else []
         if usual:
-            tonight = _Figures.of(self.day, self.manifest, self.result.ledger.totals).since(
+            tonight = _Figures.of(self.day, self.manifest, self.result.ledger.by_shop).since(
                 history[-1]
             )
             causes = [*self._unusual_rows(tonight, usual), *self._unusual_means(tonight, usual)]
@@ -12103,8 +12199,8 @@ class _Tonight:
         """A refused night's drops are evidence too."""
         for refused in self.store.refused_nights_at(self.source)[-1:]:
             for drop in self.result.drops:
-                if refused.files and drop.source.sha256 not in refused.files.values():
-                    yield _kept_damaged(drop.source.path, "stop", "it is not the drop of its night")
+                if refused.files and drop.origin.sha256 not in refused.files.values():
+                    yield _kept_damaged(drop.origin.path, "stop", "it is not the drop of its night")
 
     def _find_returned_drops(self) -> Iterator[Finding]:
         for entry in self.result.inputs:
@@ -12127,7 +12223,7 @@ class _Tonight:
             return False
         names = [entry["name"] for entry in run.manifest["inputs"]]
         try:
-            before = _build(list(map(_Source, names, run.kept_drops())), run.plan)
+            before = _build(list(map(_DropFile, names, run.kept_drops())), run.plan)
         except (LineageError, OSError):
             return False
         return set(before.ledger.ids()) == set(self.result.ledger.ids())
@@ -12387,10 +12483,9 @@ class _KeptDrops:
         self.gone = store.gone(self.withdrawn)
         sums = [event for event in store.runs() if event.is_from_kept()]
         for event in sums + self.nights:
-            for entry in event.run.manifest["inputs"] if event.run else []:
-                self.readings[entry["sha256"]] = _NightsInput(
-                    cast(_Run, event.run), entry, event.kept_at
-                )
+            if event.run:
+                for entry in event.run.manifest["inputs"]:
+                    self.readings[entry["sha256"]] = _NightsInput(event.run, entry, event.kept_at)
         options_used = [options.values, *(one.run.params for one in self.nights if one.run)]
         self.are_named_apart = any(re.search("{file}|{folder}", repr(one)) for one in options_used)
 
@@ -12519,8 +12614,10 @@ class _KeptDrops:
 
     def nights_by_value(self, key: str) -> dict[Any, list[str]]:
         """The days on which the drops were read under each value of an option."""
+        if not self.is_a_sum:
+            return {}
         days = defaultdict(list)
-        for drop in self.drops if self.is_a_sum else []:
+        for drop in self.drops:
             reading = self.readings[drop.sha256]
             value = cast(_Json, reading.run.params)[key]
             days[tuple(value) if isinstance(value, list) else value].append(reading.kept_at[:10])
@@ -12879,15 +12976,15 @@ class _Store:
             written = zip(_written_files(manifest), [result.output, result.conformed], strict=False)
             contents = {entry["name"]: data for entry, data in written}
             contents[_manifest_path_for(manifest["output"]["name"])] = _Run.as_bytes(manifest)
-            drops = [drop.source for drop in result.drops]
+            drops = [drop.origin for drop in result.drops]
             findings = self._store(folder, drops, contents | {"lineage.py": _CODE}, [output])
         self.append(line, hashes)
         return findings
 
     def keep_refused(
         self,
-        drops: list[_Source],
-        beside: list[_Source],
+        drops: list[_DropFile],
+        beside: list[_DropFile],
         source: str,
         kinds: list[str],
         arguments: list[str],
@@ -12895,7 +12992,7 @@ class _Store:
         if source.startswith(_REFUSED):  # a rerun, whose drops are here already
             return
         files = [
-            _Source(file.name, file.path, _hash_at(file.path))
+            _DropFile(file.name, file.path, _hash_at(file.path))
             for file in drops + beside
             if os.path.isfile(file.path) and os.path.getsize(file.path) <= _MAX_DROP_BYTES
             if os.access(file.path, os.R_OK) and not _leads_out(file.name)
@@ -12916,7 +13013,7 @@ class _Store:
         self.append(line, hashes)
 
     def _store(
-        self, folder: str, drops: list[_Source], contents: dict[str, bytes], originals: list[str]
+        self, folder: str, drops: list[_DropFile], contents: dict[str, bytes], originals: list[str]
     ) -> list[Finding]:
         """Make a folder of read-only files. One that an earlier run has is a link to that copy.
 
@@ -12924,7 +13021,7 @@ class _Store:
         """
         paths = [drop.path for drop in drops] + [path for path in originals if os.path.exists(path)]
         shared = _Access.of(paths, folder)
-        files: list[tuple[str, str, _Access, bytes | _Source]] = []
+        files: list[tuple[str, str, _Access, bytes | _DropFile]] = []
         for drop in drops:
             files.append(
                 (f"drops/{drop.name}", str(drop.sha256), _Access.of([drop.path], folder), drop)
@@ -12979,7 +13076,7 @@ class _Store:
 
 
 def _reads_kept_drops(result: _Result) -> bool:
-    return any(_kept_run_around(drop.source.path) for drop in result.drops)
+    return any(_kept_run_around(drop.origin.path) for drop in result.drops)
 
 
 def _standalone_manifest(manifest: _Manifest) -> _Manifest:
@@ -13202,7 +13299,7 @@ class _Run:
             code_sha256=_code_sha256(),
             params=result.plan.params,
             inputs=result.inputs,
-            output=_describe_output(names[0], result.output, len(result.ledger.totals)),
+            output=_describe_output(names[0], result.output, len(result.ledger.by_shop)),
             ledger=result.ledger.by_fate(),
             column_lineage={output: _inputs_feeding(feeds, output) for output in _OUTPUT_COLUMNS},
             row_filters=_inputs_feeding(feeds, _EVERY_ROW),
@@ -13364,7 +13461,7 @@ class _Run:
 
     # ---- Rebuilding, and comparing
 
-    def recorded_sources(self, folder: _Path | None) -> tuple[list[_Source], list[Finding]]:
+    def recorded_sources(self, folder: _Path | None) -> tuple[list[_DropFile], list[Finding]]:
         """The recorded bytes of its drops. Raises unless they and the run's files are sound."""
         evidence = self.find_drops(folder)
         findings = [*self.check_id(), *self.check_code("note")]
@@ -13391,11 +13488,12 @@ class _Run:
         """In its bytes or, where other code may have spelt them otherwise, in its figures."""
         if self.wrote(rebuilt.output):
             return True
-        return not self.is_by_this_code and self.read_totals() == rebuilt.ledger.totals
+        return not self.is_by_this_code and self.read_totals() == rebuilt.ledger.by_shop
 
     def both_totals(self, rebuilt: _Result) -> str:
         recorded, today = (
-            self.plan.money(cents) for cents in (self.cents_of("counted"), rebuilt.ledger.total())
+            self.plan.money(cents)
+            for cents in (self.cents_of("counted"), rebuilt.ledger.total_cents())
         )
         text = f": the recorded total is {recorded}, the rebuilt one {today}"
         if not self.is_by_this_code:
@@ -13416,8 +13514,8 @@ class _Whereabouts(NamedTuple):
 
     input: _Input
     status: Literal["ok", "modified", "renamed", "missing"]
-    today: _Source | None  # the file that stands for it now
-    recorded: _Source | None  # a file that holds the recorded bytes
+    today: _DropFile | None  # the file that stands for it now
+    recorded: _DropFile | None  # a file that holds the recorded bytes
 
     @property
     def name(self) -> str:
@@ -13445,8 +13543,8 @@ class _Evidence:
             _show_progress("hashing drop", len(self.drops), len(inputs))
         recorded = [drop.recorded for drop in self.drops if drop.recorded]
         self.is_complete = len(recorded) == len(inputs)
-        self.todays_sources = [drop.today for drop in self.drops if drop.today]
-        self.best_sources = recorded if self.is_complete else self.todays_sources
+        self.todays_files = [drop.today for drop in self.drops if drop.today]
+        self.best_sources = recorded if self.is_complete else self.todays_files
 
     def _files_near(self, places: list[str]) -> Iterator[str]:
         taken = {os.path.normpath(place) for place in places}
@@ -13455,7 +13553,7 @@ class _Evidence:
         yield from (path for path in _files_below(self.folder) if path not in taken)
 
     def _locate(self, entry: _Input, path: str) -> _Whereabouts:
-        today = _Source(entry["name"], path, _hash_in_kept_run(path))
+        today = _DropFile(entry["name"], path, _hash_in_kept_run(path))
         if today.sha256 == entry["sha256"]:
             return _Whereabouts(entry, "ok", today, today)
         if today.sha256:
@@ -13729,9 +13827,9 @@ class _FilesByHash:
         self.unmeasured = iter(paths)
         self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
         self.unopened: list[str] = []
-        self.hashed: defaultdict[str, list[_Source]] = defaultdict(list)
+        self.hashed: defaultdict[str, list[_DropFile]] = defaultdict(list)
 
-    def find(self, wanted: _File) -> _Source | None:
+    def find(self, wanted: _File) -> _DropFile | None:
         for path in filter(os.path.isfile, _distinct(self.unmeasured)):
             self.unhashed[os.path.getsize(path)].append(path)
             if path != _strip_gz(path):
@@ -13743,9 +13841,9 @@ class _FilesByHash:
             self._add(self.unopened.pop(), is_archived=True)
         if not found:
             return None
-        return _Source(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
+        return _DropFile(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
 
-    def take(self, wanted: _File) -> _Source | None:
+    def take(self, wanted: _File) -> _DropFile | None:
         """Like `find`, but each file is given out once."""
         source = self.find(wanted)
         del self.hashed[wanted["sha256"]][:1]
@@ -13754,7 +13852,7 @@ class _FilesByHash:
     def _add(self, path: str, is_archived: bool) -> None:
         with suppress(LineageError, PermissionError):  # what cannot be read is not the drop
             sha256 = _hash_unpacked(path) if is_archived else _hash_file(path)["sha256"]
-            self.hashed[sha256].append(_Source("", path, sha256, is_archived))
+            self.hashed[sha256].append(_DropFile("", path, sha256, is_archived))
 
 
 def _read_file(path: str, limit: int) -> bytes:
@@ -16432,7 +16530,9 @@ def _add_arguments(parser: Any, command: _Command) -> None:
     own_flags = [key for key in keywords if key in _COMMAND_FLAGS and key != "options"]
     for key in ["json", *own_flags, *(_READING_FLAGS if takes_options else ())]:
         _add_flag(parser, key)
-    for title, options in _OPTION_GROUPS.items() if takes_options else ():
+    if not takes_options:
+        return
+    for title, options in _OPTION_GROUPS.items():
         group = parser.add_argument_group(title)
         for key in options:
             _add_flag(group, key)

@@ -192,3 +192,11 @@ def test_a_negative_column_that_is_subtracted():
         assert [one["column"] for one in open_questions(attempt(*flags, "--subtract", "tax"))] == [
             "tax"
         ]
+
+
+def test_converting_one_currency_leaves_the_question_of_the_others():
+    text = "order_id,shop,qty,amount,currency\nA,s,1,10.50,USD\nB,s,1,10.00,EUR\n"
+    converting = ["--let", 'amount = amount * 1.1 if currency == "EUR" else amount']
+    assert settled(run(text, *converting)) == 1050 + 1100
+    offered = prices(run(f"{text}C,s,1,1000,JPY\n", *converting), "mixed_currency")
+    assert offered["--only currency=USD --only currency=EUR"] == 1050 + 1100

@@ -229,3 +229,11 @@ def test_an_items_cost_is_a_price():
     text = "order_id,shop,qty,Item Cost\n1,a,2,15.50\n"
     outcome = run(text, "--column", "amount=Item Cost")
     assert prices(outcome, "unit_price") == {"--unit-price": 3100, "--no-unit-price": 1550}
+
+
+def test_subtracting_refunds_leaves_the_question_of_chargebacks():
+    text = f"{EXPORT},refund,converted refund,chargeback\n1,a,1,100,10,9,30\n"
+    assert prices(run(text, *MAPPED, "--subtract", "refund"), "not_revenue") == {
+        "--subtract chargeback": 10000 - 1000 - 3000,
+        "--allow not_revenue:chargeback": 10000 - 1000,
+    }

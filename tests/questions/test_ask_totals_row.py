@@ -73,3 +73,8 @@ def test_a_last_row_without_a_label_that_is_the_sum_of_an_export():
 )
 def test_an_order_that_only_resembles_a_total(last, total):
     assert settled(run(f"{HEADER}{ORDERS}{last}\n")) == total
+
+
+def test_a_brand_called_total_that_equals_the_row_above_is_asked_about():
+    text = "order_id,shop,qty,amount,brand\nA,s,1,10.00,Shell\nB,s,1,10.00,Total\n"
+    assert sorted(prices(run(text), "totals_row").values()) == [1000, 1000 + 1000]
