@@ -3009,7 +3009,7 @@ class _Sieve:
             rows.cells = {name: self.keep(name) for name in self._columns_to_keep(task.keeps)}
             rows.excluded = self._find_excluded()
         if task.seeks_clues:
-            rows.clues = _Clues(self)
+            rows.clues = _Clues(self, rows.ids)
         return rows
 
     def _sum(self, rows: _Rows, cents: list[int]) -> None:
@@ -3686,7 +3686,7 @@ class _Suspect(NamedTuple):
 class _Clues:
     """What one part of a drop holds that could raise a question. Columns go by their names."""
 
-    def __init__(self, sieve: _Sieve) -> None:
+    def __init__(self, sieve: _Sieve, ids: _PackedTexts) -> None:
         table, plan = sieve.table, sieve.plan
         self.is_export = not all(self._has_own(role, table, plan) for role in _ROLES)
         self.cells: dict[str, _Texts] = {}  # of the columns that are named below
@@ -3712,7 +3712,7 @@ class _Clues:
                 self.addends[name] = _compact_ints(cents)
         written = sieve.calculator.read(_column_term(plan.money_columns[0]), "amount")
         self.has_decimal_marks = written.scale > 0
-        self.rounded_ids = self._find_rounded_ids(table, plan)
+        self.rounded_ids = self._find_rounded_ids(table, plan, ids)
         self.suspects = self._mark_suspects(sieve)
 
         self.days: set[int] = set()
@@ -3783,7 +3783,7 @@ class _Clues:
         return {_currency_code(label) for label in labels} <= set(_CURRENCIES.split())
 
     @staticmethod
-    def _find_rounded_ids(table: _Table, plan: _Plan) -> set[int]:
+    def _find_rounded_ids(table: _Table, plan: _Plan, ids: _PackedTexts) -> set[int]:
         """The rows whose id or key is made from a number that has lost digits."""
         rounded: set[int] = set()
         for name in [name for term in [plan.order_id, *plan.keys] for name in term.summed]:
@@ -3792,7 +3792,8 @@ class _Clues:
             long = [cell for cell in sample if len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()]
             # One long id in ten ends in 0 by chance, so they must all look rounded.
             are_rounded = bool(long) and all(_is_rounded_id(cell) for cell in long)
-            if are_rounded or "+" in "".join(cells):
+            joined = ids.joined if plan.order_id is _column_term(name) else "".join(cells)
+            if are_rounded or "+" in joined:
                 found = (at for at, cell in enumerate(cells) if _is_rounded_id(cell.strip()))
                 rounded.update(at for at in found if are_rounded or "+" in cells[at])
         return rounded
@@ -4018,11 +4019,12 @@ class _Calculator:
         cells = self.read(term, "text")
         texts = cells.values
         faults = {}
-        if _may_be_longer(_MAX_NAME_CHARS, "\0".join(texts) + "\0", "\0"):
+        joined = "\0".join(texts) + "\0"
+        if _may_be_longer(_MAX_NAME_CHARS, joined, "\0"):
             too_long = [at for at, text in enumerate(texts) if len(text.strip()) > _MAX_NAME_CHARS]
             faults = _longer_than(_MAX_NAME_CHARS, too_long)
             texts = _with_values_at(too_long, "?", texts)
-        texts = _clean_texts(texts)
+        texts = _clean_texts(texts, joined)
         blanks = dict.fromkeys([] if all(texts) else _indexes_of({""}, texts), _IS_BLANK)
         return _Computed(texts, cells.faults, is_text=True).blaming(term, blanks | faults)
 
@@ -15022,9 +15024,9 @@ def _normalize(form: Literal["NFC", "NFKC"], text: str) -> str:
     return "".join(unicodedata.normalize(form, piece) for piece in pieces)
 
 
-def _clean_texts(cells: list[str]) -> list[str]:
+def _clean_texts(cells: list[str], joined: str | None = None) -> list[str]:
     """`_clean_text` of each cell. One look at the whole column shows which steps it can skip."""
-    joined = "".join(cells)
+    joined = joined or "".join(cells)
     has_spaces = joined.split(maxsplit=1) != [joined]
     texts = list(map(str.strip, cells)) if has_spaces else cells
     if joined.isascii():
@@ -15226,9 +15228,11 @@ class _CodedTexts(NamedTuple):
 
     @staticmethod
     def of(cells: list[str]) -> _CodedTexts:
-        code_of: dict[str, int] = defaultdict(count().__next__)
-        codes = _compact_ints([code_of[cell] for cell in cells])
-        return _CodedTexts(list(code_of), codes)
+        if not cells or (cells[0] == cells[-1] and cells.count(cells[0]) == len(cells)):
+            return _CodedTexts(cells[:1], bytes(len(cells)))  # as the dates of one day's drop are
+        code_of: dict[str, int] = defaultdict(count().__next__)  # a new text gets the next code
+        codes = list(itemgetter(*cells)(code_of))  # in two thirds of a loop's time
+        return _CodedTexts(list(code_of), _compact_ints(codes))
 
     def at(self, index: int) -> str:
         return self.values[self.codes[index]]
