@@ -881,10 +881,10 @@ class _Plan:
         params = self.params
         return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
 
-    def as_money(self, cells: list[str]) -> _Numbers:
+    def as_money(self, cells: list[str], sign: str | None = None) -> _Numbers:
         """A column that the run does not use, in minor units. A blank is 0."""
         params = self.params
-        notation = _Notation(params["decimal_mark"], params["currency_sign"] or "")
+        notation = _Notation(params["decimal_mark"], sign or params["currency_sign"] or "")
         numbers = notation.read_column([cell if cell.strip() else "0" for cell in cells])
         return numbers.rescaled(params["decimals"], params["round"] or "half-up", "")
 
@@ -3038,7 +3038,7 @@ class _Sieve:
 
     def keep(self, column: str) -> _Texts:
         cells = self.calculator.read(self.plan.term(column), "text").values
-        if self.table.has_typed_cells:  # whose classes packing would lose
+        if self.table.has_typed_cells and set(map(type, cells)) - {str}:  # which packing would lose
             return _CodedTexts(cells, range(len(cells)))
         return _pack_texts(cells)
 
@@ -3287,8 +3287,9 @@ class _TotalsRows:
         if _same_column(label, [roles["shop"]]):
             return rows_summed < _MIN_ROWS_IN_TOTAL
         has_own_id = ids[max(index - 1, 0) : index + 2].count(ids[index]) == 1
-        has_shop = bool(self.table.column(roles["shop"])[index].strip())
-        return rows_summed == 1 and has_own_id and has_shop
+        shop = roles["shop"]
+        lacks_shop = self.table.find(shop) and not self.table.column(shop)[index].strip()
+        return rows_summed == 1 and has_own_id and not lacks_shop
 
     def _has_label(self, index: int) -> bool:
         """Also in a longer text. A shop that is called Total has that name in the first row too."""
@@ -3601,7 +3602,7 @@ _UNSETTLED_WORDS = r"""(?x)
 
 # A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
 _BARE_LABEL = (
-    "(grand|sub|net|gross)?totals?|(gesamt|zwischen|end)?summe|gesamt"
+    "(grand|sub|net|gross)?totals?|sum|(gesamt|zwischen|end)?summe|gesamt"
     "|(総合|[小合総累])?計|(총합|[소합총누])?계"
 )
 _LABEL_IN_TEXT = r"\b(?:(?:sub)?totals?|計|계)\b|[小合総集月日累]計|[소합총누월일]계|요약$|summe$"
@@ -3610,6 +3611,10 @@ _PRICE_NAME = r"price|preis|prix|precio|prezzo|(?:unit|item) ?cost|単価|価格
 _TOTAL_NAME = r"total|gesamt|\b(?:line(?! item)|extended|sum)\b|合計|小計|総|합계|총"
 _CANCEL_DATE_NAME = (
     r"^(?:cancell?ed|voided) (?:at|on)\b|^cancel\w* date|(?:キャンセル|取消)日|취소 ?일"
+)
+_NO_MONEY_NAME = (
+    r"\b(?:id|no|number|qty|quantity|count|date|at|days|window|period|rate)\b"
+    "|番号|数|期間|率|번호|수량|기간"
 )
 _CENTS_NAME = r"(?<!per )\bcents\b"
 _CURRENCY_NAME = r"currency|\bccy\b|währung|devise|moneda|通貨|통화"
@@ -3668,6 +3673,15 @@ def _is_free_text(cell: str) -> bool:
     return len(cell.split()) > 3 or len(cell) > (40 if cell.isascii() else 15)
 
 
+def _currency_sign_in(cells: Iterable[str]) -> str | None:
+    """That of the first amount that has one."""
+    for cell in islice(cells, 200):
+        sign = re.sub(r"[-+▲()\d.,' ]+", "", cell[:99].translate(_TO_NARROW))
+        if re.search("[0-9０-９]", cell) and re.fullmatch(_CURRENCY_SIGN, sign):
+            return sign
+    return None
+
+
 def _is_rounded_id(text: str) -> bool:
     """By Excel, which keeps 15 digits, or by a program that held it as a float."""
     if re.fullmatch("[1-9][0-9]{15,99}", text):
@@ -3697,13 +3711,15 @@ class _Clues:
         self.cancellations: list[str] = []  # unused dates that are named so
         self.date = self._find_date_column(table, plan)
 
-        kept = [match.column for match in plan.cell_matches] + _as_list(self.date)
+        kept = [match.column for match in plan.cell_matches]
         for name in table.names_other_than([*plan.roles.values(), *plan.amount.summed]):
             if self._look_at(name, table.column(name), plan):
                 kept.append(name)
         for name in plan.money_columns:
             self.currencies += table.currency_of(name)
         self.cells = {name: sieve.keep(name) for name in _distinct(kept + self.currencies)}
+        if self.date and self.date not in self.cells:
+            self.cells[self.date] = self._keep_dates(self.date, sieve)
 
         self.addends: dict[str, Sequence[int]] = {}  # if a row's money has several parts
         if len(plan.addends) > 1:
@@ -3740,6 +3756,16 @@ class _Clues:
                 return name
         return None
 
+    @staticmethod
+    def _keep_dates(column: str, sieve: _Sieve) -> _Texts:
+        """Where the run has read them, their days take far less memory than times would."""
+        if sieve.plan.roles.get("date") != column:
+            return sieve.keep(column)
+        days = sieve.calculator.read(sieve.plan.term(column), "day").values
+        codes = {day: code for code, day in enumerate(set(days))}
+        texts: list[str] = [_TypedDate(text) for text in _day_texts(list(codes))]
+        return _CodedTexts(texts, _compact_ints([codes[day] for day in days]))
+
     def _look_at(self, name: str, cells: list[str], plan: _Plan) -> bool:
         """Whether this unused column could raise a question."""
         if name == self.date:
@@ -3766,12 +3792,11 @@ class _Clues:
     @staticmethod
     def _is_refunded_money(name: str, labels: set[str], plan: _Plan) -> bool:
         words = _words_of(name)
-        is_count = re.search(
-            r"\b(?:id|no|number|qty|quantity|count|date|at)\b|番号|数|번호|수량", words
-        )
-        if is_count or not re.search(_REFUND_WORDS, words) or labels <= {"0", "1"}:
+        if re.search(_NO_MONEY_NAME, words) or not re.search(_REFUND_WORDS, words):
             return False
-        return len(plan.money_notation.read_column(sorted(labels)).faults) < len(labels)
+        cells = sorted(labels - {"0", "1"})
+        sign = plan.params["currency_sign"] or _currency_sign_in(cells)
+        return len(plan.as_money(cells, sign).faults) < len(cells)
 
     @staticmethod
     def _is_currency(name: str, labels: set[str], plan: _Plan) -> bool:
@@ -3780,7 +3805,10 @@ class _Clues:
             return bool(_same_column(name, [named]))
         if re.search(_CURRENCY_NAME, _words_of(name)):  # but not a rate, or a converted amount
             return not any(re.search(r"\d", label) for label in labels)
-        return {_currency_code(label) for label in labels} <= set(_CURRENCIES.split())
+        codes = set(_CURRENCIES.split())
+        if len(labels & codes) >= max(2, len(labels) / 2):  # beside a "-" or an N/A
+            return True
+        return {_currency_code(label) for label in labels} <= codes
 
     @staticmethod
     def _find_rounded_ids(table: _Table, plan: _Plan, ids: _PackedTexts) -> set[int]:
@@ -5673,7 +5701,7 @@ class _Table:
 
 def _may_hold_label(text: str, start: int = 0) -> bool:
     """A quick look for parts of the words for a total."""
-    parts = ("otal", "OTAL", "umme", "UMME", "esamt", "計", "계")
+    parts = ("otal", "OTAL", "Sum", "SUM", "umme", "UMME", "esamt", "計", "계")
     # One character is found ten times as fast, and its absence settles it.
     return any(text.find(part[-1], start) >= 0 and text.find(part, start) >= 0 for part in parts)
 
@@ -6684,6 +6712,8 @@ class _Style(NamedTuple):
         locale = re.search(r"\[\$\$-0*(?!409)(\w+)\]", section)
         if locale:  # whose dollar is not that of the United States
             currency = f"$ ({locale[1]})"
+        if re.search(r"\[\$[¥￥]-(0*804|zh-CN)\]", section):  # the yuan has the yen's sign
+            currency = "CNY"
         is_mask = re.fullmatch(r"[^#?.,%/@]*0[- ]?0[- ]?0|00", shown)
         if any("0" in literal for literal in section.split('"')[1::2]):
             is_mask = None
@@ -9463,9 +9493,12 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
         addend = feed.addend(column)
         copying = []
         others = 0
+        has_refunds = False
         for rows in orders:
             figures = {addend[part][at] for part, at in map(ledger.locate, rows)}
-            if len(figures) > 1:
+            if len(figures) == 2 and min(figures) < 0 < max(figures):  # which shows nothing
+                has_refunds = True
+            elif len(figures) > 1:
                 others += 1
             elif figures != {0}:  # as with free shipping, which shows nothing either way
                 copying.append(rows)
@@ -9482,7 +9515,10 @@ def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
             )
             later = [row for rows in copying for row in rows[1:]]
             finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
-            choices = [_Choice("the order's, once", _letting(column, "@@ if first() else 0"))]
+            test = "first()"
+            if has_refunds and column == plan.roles["amount"]:
+                test = "first() or @@ < 0"
+            choices = [_Choice("the order's, once", _letting(column, f"@@ if {test} else 0"))]
             yield _Doubt(finding, choices, "each row's own", [column])
 
 
@@ -9705,9 +9741,12 @@ def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
     for column in _unused_refunds(feed):
         if _is_chargeback(column) in used:  # then it is likely the same money, in another form
             continue
+        sign = None
+        if not plan.params["currency_sign"]:
+            sign = _currency_sign_in(feed.values_of(column, feed.exports).values())
         figures: dict[int, int] = {}
         for part, cells in feed.cells_of(column, feed.exports):
-            cents = plan.as_money(cells.unpack()).values
+            cents = plan.as_money(cells.unpack(), sign).values
             figures |= {
                 row: cents[row - part.span.start] for row in feed.with_fate(_COUNTED, [part])
             }
@@ -9716,8 +9755,10 @@ def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
             total = sum(figures.values())
             seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
             finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
-            choices = [_Choice("yes", {"subtract" if total > 0 else "add": [column]})]
-            yield _Doubt(finding, choices, "no", [column])
+            options: dict[str, Any] = {"subtract" if total > 0 else "add": [column]}
+            if sign:
+                options["currency_sign"] = sign
+            yield _Doubt(finding, [_Choice("yes", options)], "no", [column])
 
 
 def _dates_of_cancellation(feed: _Feed) -> Iterator[_Doubt]:
@@ -9861,15 +9902,28 @@ def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
         yield _Doubt(finding, choices, lapses_if_alike=True)
 
 
+def _is_taken_off_a_sale(feed: _Feed, column: str) -> bool:
+    """A refund has its signs the other way round, and so shows nothing."""
+    addend, amounts = feed.addend(column), feed.addend(feed.plan.roles["amount"])
+    for rows, figures in addend.items():
+        pairs = zip(figures, amounts[rows], strict=True)
+        if _has_negatives(figures) and any(cents < 0 <= amount for cents, amount in pairs):
+            return True
+    return False
+
+
 def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
     for column in feed.plan.params["subtract"]:
-        addend = feed.addend(column)
-        if feed.plan.computes(column) or any(_has_negatives(cents) for cents in addend.values()):
+        if feed.plan.computes(column) or _is_taken_off_a_sale(feed, column):
             continue
-        rows = [row for part in feed.parts for row in compress(part.span, addend[part.rows])]
+        addend = feed.addend(column)
+        rows = []
+        for part in feed.parts:
+            figures = zip(part.span, addend[part.rows], strict=True)
+            rows += [row for row, cents in figures if cents > 0]
         rows = feed.ledger.counted(rows)
         if rows:
-            seen = f"{column} has negative values and no positive one, so subtracting it adds"
+            seen = f"in sales, {column} is negative and never positive, so subtracting it adds"
             finding = feed.question("double_negative", rows, seen, "Is that meant?", column)
             choices = [_Choice("no, it is to be taken off", _letting(column, "-@@"))]
             yield _Doubt(finding, choices, "yes", [column])
@@ -11593,9 +11647,18 @@ _YEAR_LAST = rf"""(?x) (?<!\d) (?: {_DAY_AND_MONTH} (?:19|20)? \d\d
 _TWO_PARTS_OF_A_DATE = r"(?<!\d)([0-3]\d)[-_.](\d\d|(?:19|20)\d\d)(?!\d)"
 
 
-def _names_give_order(one: str, other: str) -> bool:
+def _dates_in_name(stem: str) -> list[str]:
+    """Those with the year first, or else the years."""
+    dates = [re.sub(r"\D", "", match[0])[:8] for match in re.finditer(_YEAR_FIRST, stem)]
+    return dates or re.findall(r"(?<!\d)20[0-4]\d(?!\d)", stem)
+
+
+def _names_give_order(earlier: str, later: str) -> bool:
     """Whether they differ only in counters, of digits or one letter, and in year-first dates."""
-    stems = [os.path.splitext(_strip_gz(name))[0] for name in (one, other)]
+    stems = [os.path.splitext(_strip_gz(name))[0] for name in (earlier, later)]
+    first, second = (_dates_in_name(stem) for stem in stems)
+    if second and first > second:  # for Q1-2026 sorts before Q4-2025
+        return False
     undated = [re.sub(_YEAR_FIRST, "#", stem) for stem in stems]
     dates = [[match[0] for match in re.finditer(_YEAR_LAST, stem)] for stem in undated]
     if dates[0] != dates[1]:

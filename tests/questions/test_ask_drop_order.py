@@ -1,7 +1,7 @@
 """drop_order: two drops disagree, and their names do not say which is later. And --in-order."""
 
 import pytest
-from answers import asked, prices, settled
+from answers import asked, prices, run, settled
 from exports import attempt
 from helpers import HEADER, cli, only, write
 
@@ -102,3 +102,13 @@ def test_kept_drops_take_the_order_of_their_nights():
     for path in deliver("march.csv", "april.csv"):
         assert cli("run", path, "--keep", "kept").code == 0
     assert settled(cli("run", "kept", "--out", "all.csv", "--json")) == 600
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [("till2-2026-03-01", "till1-2026-03-02"), ("Q4-2025", "Q1-2026"), ("w52-2025", "w1-2026")],
+)
+def test_a_counter_that_contradicts_the_date_says_nothing(older, newer):
+    run("order_id,shop,qty,amount\nA,s,1,100.00\n", name=f"{older}.csv")
+    outcome = run("order_id,shop,qty,amount\nA,s,1,10.00\n", name=f"{newer}.csv")
+    assert asked(outcome) == ["drop_order"]

@@ -200,3 +200,22 @@ def test_converting_one_currency_leaves_the_question_of_the_others():
     assert settled(run(text, *converting)) == 1050 + 1100
     offered = prices(run(f"{text}C,s,1,1000,JPY\n", *converting), "mixed_currency")
     assert offered["--only currency=USD --only currency=EUR"] == 1050 + 1100
+
+
+@pytest.mark.parametrize("odd", ["-", "N/A", "BTC"])
+def test_one_odd_cell_does_not_hide_a_column_of_currencies(odd):
+    text = f"order_id,shop,qty,amount,unit\n1,s,1,10.00,USD\n2,s,1,20.00,EUR\n3,s,1,0.00,{odd}\n"
+    assert prices(run(text), "mixed_currency")["--only unit=EUR"] == 2000
+
+
+def test_the_fee_of_a_refund_does_not_hide_a_double_negative():
+    text = "order_id,shop,qty,amount,fee\nA,s,1,100,-3\nB,s,1,50,-2\nC,s,1,-100,3\n"
+    offered = prices(run(text, "--subtract", "fee"), "double_negative")
+    assert offered["--let fee = -fee"] == 100 * (97 + 48 - 97)
+
+
+def test_a_refunded_order_does_not_hide_a_repeated_total():
+    rows = "A,s,1,10 A,s,1,10 B,s,1,20 B,s,1,20 C,s,1,31 C,s,1,31 D,s,1,8 D,s,1,-8"
+    text = "order_id,shop,qty,amount\n" + rows.replace(" ", "\n") + "\n"
+    offered = prices(run(text, "--duplicates", "sum"), "repeated_total")
+    assert min(offered.values()) == 100 * (10 + 20 + 31 + 8 - 8)

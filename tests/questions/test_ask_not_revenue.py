@@ -237,3 +237,13 @@ def test_subtracting_refunds_leaves_the_question_of_chargebacks():
         "--subtract chargeback": 10000 - 1000 - 3000,
         "--allow not_revenue:chargeback": 10000 - 1000,
     }
+
+
+@pytest.mark.parametrize(("cell", "sign"), [("5円", "円"), ("$5.00", "$"), ("5.00 USD", "USD")])
+def test_a_column_of_refunds_with_a_sign_that_the_amounts_lack(cell, sign):
+    outcome = run(f"{EXPORT},返金額\n1,a,1,30.50,\n2,a,1,20,{cell}\n", *MAPPED)
+    assert prices(outcome, "not_revenue")[f"--subtract 返金額 --currency-sign {sign}"] == 5050 - 500
+
+
+def test_the_days_allowed_for_a_refund_are_no_money():
+    assert settled(run(f"{EXPORT},Refund window days\n1,a,1,30,14\n", *MAPPED)) == 3000

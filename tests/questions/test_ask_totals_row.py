@@ -78,3 +78,13 @@ def test_an_order_that_only_resembles_a_total(last, total):
 def test_a_brand_called_total_that_equals_the_row_above_is_asked_about():
     text = "order_id,shop,qty,amount,brand\nA,s,1,10.00,Shell\nB,s,1,10.00,Total\n"
     assert sorted(prices(run(text), "totals_row").values()) == [1000, 1000 + 1000]
+
+
+def test_a_brand_called_total_is_asked_about_where_the_shop_is_filled_in():
+    text = "order_id,qty,amount,brand\n1,1,10.00,Shell\n2,1,10.00,Total\n3,1,5.00,BP\n"
+    assert max(prices(run(text, "--fill", "shop=s"), "totals_row").values()) == 2500
+
+
+def test_sum_is_a_label():
+    text = "day,qty,amount\n3/1,1,5.00\n3/2,1,3.00\nSum,2,8.00\n3/4,1,1.50\n"
+    assert settled(run(text, "--fill", "shop=s", "--fill", "order_id={row}")) == 500 + 300 + 150

@@ -81,6 +81,7 @@ def test_zeros_in_a_format_change_no_qty_or_amount(mark):
         (EUROS, '#,##0.00\\ "zł"'),
         (EUROS, '#,##0.00\\ "kr"'),
         ("[$$-409]#,##0.00", "[$$-1009]#,##0.00"),  # of the United States, and of Canada
+        ("[$¥-411]0", "[$¥-804]0.00"),
     ],
 )
 def test_two_currencies_are_a_question_whose_answers_work(one, other):
