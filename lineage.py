@@ -8900,6 +8900,8 @@ class _Inquiry:
             elif all(feed.allows(finding["kind"], scope) for scope in scopes):
                 message = f"{finding['message'].rpartition('. ')[0]}; --allow settles it"
                 notes.append(finding | {"severity": "note", "message": message})
+            elif severity == "warn" and not doubt.lapses_if_alike:
+                notes.append(self._warn(feed, doubt))
             else:
                 doubts.append((feed, doubt))
         questions = [question | {"severity": severity} for question in self._ask(doubts)]
@@ -8920,6 +8922,15 @@ class _Inquiry:
             for feed in sources if scope == "source" else [whole]:
                 for doubt in find(feed):
                     yield feed, doubt
+
+    def _warn(self, feed: _Feed, doubt: _Doubt) -> Finding:
+        """Without prices, for which a large ledger would be read twice."""
+        ways = [(offer.choice.meaning, offer.words) for offer in self._offers(feed, doubt)]
+        if doubt.default_meaning:
+            ways.append((doubt.default_meaning, self._allowing(doubt)["arguments"]))
+        advice = [f'For "{meaning}", add {_quote_command(*words)}.' for meaning, words in ways]
+        message = " ".join([doubt.finding["message"], *advice])
+        return doubt.finding | {"severity": "warn", "message": message}
 
     def _ask(self, doubts: list[tuple[_Feed, _Doubt]]) -> Iterator[Finding]:
         """All answers are priced in one go, so that the drops are read only once more."""
@@ -15533,6 +15544,7 @@ _PLAIN_NOTES = {
     "nothing_counted": "No row is in the total",
     "code_changed": "The total was made with another version of the program",
     "not_revenue": "Some rows that are in a total may be no sales",
+    "repeated_total": "Some orders have the same figure on each of their rows, and each counts",
     "mixed_currency": "A total has several currencies in it",
     "totals_row": "A row looks like a total of other rows",
 }
@@ -15572,7 +15584,8 @@ class _Wording:
     def note(self, finding: Finding) -> str:
         """An accountant cannot use a flag, so such a finding is worded again from its data."""
         plain = _PLAIN_NOTES.get(finding["kind"])
-        if not self.is_for_accountant or (plain is None and " --" not in finding["message"]):
+        names_a_flag = re.search("[ `]--[a-z]", finding["message"])
+        if not self.is_for_accountant or not (plain or names_a_flag):
             return f"{_SEVERITY_LABELS[finding['severity']]}: {finding['message']}"
         text = plain or "Some rows could be read in another way, which would change the total"
         if "detail" in finding:
