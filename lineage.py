@@ -2614,9 +2614,7 @@ class _Ledger:
 
     @cached_property
     def columns(self) -> list[str]:
-        """Each in its first spelling."""
-        spellings = _group_by(_column_key, self.join(attrgetter("cells")))
-        return [names[0] for names in spellings.values()]
+        return _distinct_columns(self.join(attrgetter("cells")))
 
     def has_column(self, name: str) -> bool:
         keys = self.plan.keys_of(name)
@@ -9490,47 +9488,48 @@ def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
 
 
 def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, plan = feed.ledger, feed.plan
-    if not plan.allows_line_items:
+    if not feed.plan.allows_line_items:
         return
-    orders = [
-        rows
-        for rows in map(ledger.counted, feed.orders_with_several_rows(in_one_drop=True))
-        if rows[1:]
-    ]
-    if not orders:
+    several = feed.orders_with_several_rows(in_one_drop=True)
+    counted = (feed.ledger.counted(rows) for rows in several)
+    orders = [rows for rows in counted if len(rows) > 1]
+    if orders:
+        for column in feed.plan.addends:
+            yield from _repeated_total_in(feed, column, orders)
+
+
+def _repeated_total_in(feed: _Feed, column: str, orders: list[list[int]]) -> Iterator[_Doubt]:
+    """Asks if nine in ten of the orders have one figure on all their rows."""
+    addend = feed.addend(column)
+    copying = []
+    others = 0
+    has_refunds = False
+    for rows in orders:
+        figures = {addend[part][at] for part, at in map(feed.ledger.locate, rows)}
+        if len(figures) == 2 and min(figures) < 0 < max(figures):  # which shows nothing
+            has_refunds = True
+        elif len(figures) > 1:
+            others += 1
+        elif figures != {0}:  # as with free shipping, which shows nothing either way
+            copying.append(rows)
+        if 10 * others > len(orders):
+            return
+
+    # Where first() shows that the export repeats an order's figures, one order is enough.
+    is_the_amount = column == feed.plan.roles["amount"]
+    fewest = 1 if feed.plan.amount.uses_first and not is_the_amount else _MIN_ORDERS_FOR_PATTERN
+    total = len(copying) + others
+    if total < fewest or 10 * others > total:
         return
-    for column in plan.addends:
-        addend = feed.addend(column)
-        copying = []
-        others = 0
-        has_refunds = False
-        for rows in orders:
-            figures = {addend[part][at] for part, at in map(ledger.locate, rows)}
-            if len(figures) == 2 and min(figures) < 0 < max(figures):  # which shows nothing
-                has_refunds = True
-            elif len(figures) > 1:
-                others += 1
-            elif figures != {0}:  # as with free shipping, which shows nothing either way
-                copying.append(rows)
-            if 10 * others > len(orders):
-                break
-        total = len(copying) + others
-        # Where first() shows that the export repeats an order's figures, one order is enough.
-        is_likely = plan.amount.uses_first and column != plan.roles["amount"]
-        fewest = 1 if is_likely else _MIN_ORDERS_FOR_PATTERN
-        if total >= fewest and 10 * others <= total:
-            seen = (
-                f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
-                "that have it and several rows"
-            )
-            later = [row for rows in copying for row in rows[1:]]
-            finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
-            test = "first()"
-            if has_refunds and column == plan.roles["amount"]:
-                test = "first() or @@ < 0"
-            choices = [_Choice("the order's, once", _letting(column, f"@@ if {test} else 0"))]
-            yield _Doubt(finding, choices, "each row's own", [column])
+    seen = (
+        f"{column} is the same on every row in {len(copying):,} of the {total:,} orders "
+        "that have it and several rows"
+    )
+    later = [row for rows in copying for row in rows[1:]]
+    finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
+    test = "first() or @@ < 0" if has_refunds and is_the_amount else "first()"
+    choices = [_Choice("the order's, once", _letting(column, f"@@ if {test} else 0"))]
+    yield _Doubt(finding, choices, "each row's own", [column])
 
 
 def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
@@ -9742,10 +9741,6 @@ def _unused_refunds(feed: _Feed) -> list[str]:
     return _distinct_columns(name for part in feed.exports for name in part.clues.refunds)
 
 
-def _distinct_columns(names: Iterable[str]) -> list[str]:
-    return [first for first, *_ in _group_by(_column_key, names).values()]
-
-
 def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
     plan = feed.plan
     used = {_is_chargeback(name) for name in _summed_refunds(plan)}
@@ -9945,35 +9940,39 @@ def _currency_columns(parts: list[_Stretch]) -> list[str]:
 
 
 def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
+    plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
     for column in _currency_columns(feed.parts):
-        values = all_values = feed.values_of(column)
-        values.pop("", None)
-        plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
-        is_converted = all(_same_column(column, plan.amount.columns) for plan in plans)
-        is_chosen = all(_same_column(column, plan.params["only"]) for plan in plans)
-        if is_converted:  # but those that no formula names are still taken for one money
-            named = {_fold(text) for plan in plans for text in plan.amount.texts}
-            values = {key: value for key, value in values.items() if key not in named}
-        if len(values) < 2 or is_chosen:
+        if all(_same_column(column, plan.params["only"]) for plan in plans):
             continue
-        groups = feed.rows_by_value(column, values).items()
-        counted = {values[key]: ledger.counted(rows) for key, rows in groups}
-        names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
-        if len({_currency_code(name) for name in names}) > 1:
-            sums = [
-                f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names
-            ]
-            seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
-            rarer = [row for name in names[1:] for row in counted[name]]
-            finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
-            choices = []
-            for name in names:
-                kept = [name, *(value for key, value in all_values.items() if key not in values)]
-                meaning = f"only {' and '.join(kept)}"
-                choices.append(_Choice(meaning, {"only": {column: kept}}))
-            scopes = [f"{column}={name}" for name in names]
-            yield _Doubt(finding, choices[: _MAX_ANSWERS - 1], "all, as one money", scopes)
+        converted = set()  # those that no formula names are still taken for one money
+        if all(_same_column(column, plan.amount.columns) for plan in plans):
+            converted = {_fold(text) for plan in plans for text in plan.amount.texts}
+        yield from _mixed_currencies_in(feed, column, converted)
+
+
+def _mixed_currencies_in(feed: _Feed, column: str, converted: set[str]) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    values = feed.values_of(column)
+    values.pop("", None)
+    unconverted = {key: value for key, value in values.items() if key not in converted}
+    if len(unconverted) < 2:
+        return
+    groups = feed.rows_by_value(column, unconverted).items()
+    counted = {values[key]: ledger.counted(rows) for key, rows in groups}
+    names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
+    if len({_currency_code(name) for name in names}) < 2:
+        return
+
+    sums = [f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names]
+    seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
+    rarer = [row for name in names[1:] for row in counted[name]]
+    finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
+    always_kept = [value for key, value in values.items() if key in converted]
+    choices = []
+    for name in names[: _MAX_ANSWERS - 1]:
+        kept = [name, *always_kept]
+        choices.append(_Choice(f"only {' and '.join(kept)}", {"only": {column: kept}}))
+    yield _Doubt(finding, choices, "all, as one money", [f"{column}={name}" for name in names])
 
 
 def _currencies_of_columns(feed: _Feed) -> Iterator[_Doubt]:
@@ -15255,6 +15254,11 @@ class _Patience:
                 f"some seconds, at a cell of {_plural(len(self.cell), 'character')}"
             )
             raise _cannot_run("limit", cause)
+
+
+def _distinct_columns(names: Iterable[str]) -> list[str]:
+    """Each in its first spelling."""
+    return [first for first, *_ in _group_by(_column_key, names).values()]
 
 
 # ==== 27. Columns =================================================================================
