@@ -48,39 +48,42 @@ The engine:
 12. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
 13. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
-14. Questions          doubts about a total, and the price of each answer
-15. Explanations       a number to its rows, and a difference to its causes
-16. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-17. Verification       the checks of verify, on one run or on a store of them
-18. Folders            which files are drops, which may be replaced, and saving a run
-19. Nights             judging a run beside earlier ones, and summing them all
-20. The store          what a folder of kept runs holds, in order, and keeping a run there
-21. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
+14. Questions          how a doubt is asked: what is allowed, and the price of each answer
+15. Doubts             each way in which a total could be another
+16. Explanations       a number to its rows, and a difference to its causes
+17. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+18. Verification       the checks of verify, on one run or on a store of them
+19. Folders            which files are drops, which may be replaced, and saving a run
+20. Nights             judging a run beside earlier ones, and summing them all
+21. The store          what a folder of kept runs holds, in order, and keeping a run there
+22. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
 Underneath:
-22. Files              hashing, paths and safe writing
-23. Shapes             parsed data against a type
-24. Dates              cells to days
-25. Numbers            cells to exact integers
-26. Text               cleaning, folding and quoting
-27. Columns            packed lists
+23. Safe writing       files replaced whole, under a lock, and open to nobody new
+24. Reading files      bytes, hashes and archives, each with a limit
+25. Paths              paths to the names that a manifest records, and back; globs
+26. Shapes             parsed data against a type
+27. Dates              cells to days
+28. Numbers            cells to exact integers
+29. Text               cleaning, folding and quoting
+30. Columns            packed lists
 Outside:
-28. Presentation       reports to a terminal, a page or a sheet
-29. Command line       the only place that parses arguments, prints or picks an exit code
+31. Presentation       reports to a terminal, a page or a sheet
+32. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
 
 A feature is an entry in a table, and one function. The numbers are those of the sections.
 
-an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). If no source can
-                   have it, `_RUN_WIDE` (4). If it looks across rows, `_can_be_cut` (5). One that
-                   changes no result is a keyword of its command, and in `_COMMAND_FLAGS` (4).
+an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). If it looks across
+                   rows, `_can_be_cut` (5). One that changes no result is a keyword of its
+                   command, and in `_COMMAND_FLAGS` (4).
 an input format    `_FORMATS` (end of 12)
 a word for --fill  `_FILL_WORDS` (9)
-a question         `_DOUBTS` (end of 14). If it rests on a column that no run uses, `_Clues` (8).
+a question         `_DOUBTS` (end of 15). If it rests on a column that no run uses, `_Clues` (8).
 a cause of a gap   `_ORDER_RULES` (13), or `_PATTERNS` if it takes several orders to prove. An
-                   accountant reads it in `_PLAIN_WORDS` (28).
-a kind of answer   `_LAYOUTS` (28)
+                   accountant reads it in `_PLAIN_WORDS` (31).
+a kind of answer   `_LAYOUTS` (31)
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -114,6 +117,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import cache, cached_property, lru_cache, partial, wraps
 from itertools import (
     accumulate,
@@ -446,12 +450,12 @@ def _show_progress(what: str, number: int, total: int) -> None:
 
 
 @contextmanager
-def _progress_shown_by(show: Callable[[str], None]) -> Iterator[None]:
-    token = _SHOW_PROGRESS.set(show)
+def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _SHOW_PROGRESS.reset(token)
+        variable.reset(token)
 
 
 def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -460,8 +464,8 @@ def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
     @wraps(command)
     def guarded(*positional: _P.args, **keywords: _P.kwargs) -> _T:
         with _system_errors_as_findings():
-            _check_keywords(keywords)
-            return command(*positional, **keywords)
+            accepted: Any = _accept_keywords(keywords)
+            return command(*positional, **accepted)
 
     return guarded
 
@@ -518,7 +522,9 @@ def run(
     `params`, and `like`, `glob` and `options`. `quiet` changes only what the command line prints.
     """
     flags = {"out": out, "conformed": conformed, "keep": keep, "jobs": jobs, "strict": strict}
-    attempt = _Attempt(_as_paths(paths), flags, options | {"allow": allow})
+    attempt = _Attempt(
+        _as_paths(paths), flags, options | ({} if allow is None else {"allow": allow})
+    )
     with attempt.keeping_drops_if_refused():
         batch = attempt.find_drops()
         jobs = attempt.flags.get("jobs")
@@ -651,6 +657,11 @@ class _CellMatch(NamedTuple):
     values: list[str]
     excludes: bool
 
+    def fate_of(self, folded: str) -> int:
+        """Of a row with this value, by this filter alone."""
+        is_named = folded in [_fold(value) for value in self.values]
+        return _EXCLUDED if is_named == self.excludes else _COUNTED
+
 
 class _Edge(NamedTuple):
     """A claim that an input column feeds an output column."""
@@ -666,25 +677,27 @@ class _Plan:
     def __init__(self, params: _Params, own_keys: Collection[str] = ()) -> None:
         self.params = params
         self.own_keys = own_keys  # of a source's plan: the options that the source names
-        for zone in (params["timezone"], params["source_timezone"]):
-            if zone:
-                _load_zone(zone)
+        self.calendar = _Calendar(
+            params["date_format"], params["timezone"], params["source_timezone"]
+        )
+        self.period = _Days.parse("..".join(params["period"])) if params["period"] else None
 
         in_use = [*_ROLES, "date"] if params["period"] else _ROLES
         self.roles = {role: params["columns"][role] for role in in_use if params["columns"][role]}
+        self.written: dict[str, _Term] = {}  # the file's columns, so that each is read only once
         self.made: dict[str, _Term] = {}  # the columns that --let makes
         for text in params["let"]:
             self._make_column(text)
 
         self.order_id = self.term(self.roles["order_id"])
         self.shop = self.term(self.roles["shop"])
-        self.qty = _number_term(1)
+        self.qty: _Term = _NumberTerm(1)
         if "qty" in self.roles:
-            self.qty = _Term(_Calculator.whole_number, "number", self.term(self.roles["qty"]))
+            self.qty = _QtyTerm(self.term(self.roles["qty"]))
         self.addends = self._make_addends()
         self.amount, *others = self.addends.values()  # a row's money
         for addend in others:
-            self.amount = _operation(add, self.amount, addend)
+            self.amount = _ArithmeticTerm(add, self.amount, addend)
         self.keys = [self.term(column) for column in params["key"]]
         self.filters = list(self._make_filters())
         self._check_formulas()
@@ -693,7 +706,8 @@ class _Plan:
         self.table_fields = _group_by(_column_key, _table_field_names(params["contract"]))
         self.aliases = self._find_aliases()
         self.sources = _Sources(params["sources"])
-        self.source_plans = [self._plan_for(source) for source in params["sources"]]
+        places = range(len(params["sources"]))
+        self.source_plans = [self._plan_for(self.sources.options_at(place)) for place in places]
 
     # ---- Making the plan
 
@@ -712,8 +726,7 @@ class _Plan:
         term = _FormulaParser("--let", match[3], self.term).parse()
         filled = _same_column(name, self.params["fill"])
         if filled and term.kind != "number":
-            term = _Term(_Calculator.filled, "cell", term, value=filled)
-            term.needs_orders |= self.fill_of(name) == "{order}"
+            term = _FillTerm(term, filled, self.params["fill"][filled])
         self.made[_same_column(name, self.made) or name] = term
 
     def _make_addends(self) -> dict[str, _Term]:
@@ -722,35 +735,35 @@ class _Plan:
         amount = self.term(self.roles["amount"])
         if params["unit_price"]:
             if not params["add"] and not params["subtract"]:
-                amount = _Term(_Calculator.not_blank, "number", amount)
-            amount = _operation(mul, amount, self.qty)
+                amount = _PriceTerm(amount)
+            amount = _ArithmeticTerm(mul, amount, self.qty)
         addends = {self.roles["amount"]: amount}
         for column in params["add"]:
-            addends[column] = _operation(add, _number_term(0), self.term(column))
+            addends[column] = _ArithmeticTerm.signed(add, self.term(column))
         for column in params["subtract"]:
-            addends[column] = _operation(sub, _number_term(0), self.term(column))
+            addends[column] = _ArithmeticTerm.signed(sub, self.term(column))
         return addends
 
     def _make_filters(self) -> Iterator[_Filter]:
         """Where several leave a row out, the last gives it its fate."""
         params = self.params
         if params["min_qty"] is not None:
-            yield _Filter(_operation(lt, self.qty, _number_term(params["min_qty"])), _BELOW_MIN_QTY)
+            too_few = _ComparisonTerm(lt, self.qty, _NumberTerm(params["min_qty"]))
+            yield _Filter(too_few, _BELOW_MIN_QTY)
         for match in self.cell_matches:
-            among = _is_among(self.term(match.column), [_text_term(text) for text in match.values])
-            yield _Filter(among if match.excludes else _negation(among), _EXCLUDED)
+            yield _Filter(
+                _AmongTerm(self.term(match.column), match.values, match.excludes), _EXCLUDED
+            )
         for text in params["where"]:
             test = _FormulaParser("--where", text, self.term).parse()
-            yield _Filter(_negation(test), _EXCLUDED, is_where=True)
-        if params["period"]:
-            date = self.term(self.roles["date"])
-            outside = _Term(_Calculator.outside_period, "number", date, value=params["period"])
-            yield _Filter(outside, _OUT_OF_PERIOD)
+            yield _Filter(test.negated(), _EXCLUDED, is_where=True)
+        if self.period:
+            yield _Filter(_OutsideTerm(self.term(self.roles["date"])), _OUT_OF_PERIOD)
 
     def _check_formulas(self) -> None:
-        date = self.roles.get("date")
-        if date and self.computes("date") and not self.computes(date):
-            raise _usage_error(f"--let makes date, but --period reads {date}; make that one")
+        dates = self.roles.get("date")
+        if dates and self.computes("date") and not self.computes(dates):
+            raise _usage_error(f"--let makes date, but --period reads {dates}; make that one")
 
         others = [self.order_id, self.shop, self.qty, *self.keys, *self.tests]
         is_misplaced = any(term.uses_first for term in others)
@@ -792,7 +805,12 @@ class _Plan:
     def term(self, column: str) -> _Term:
         """What a name stands for: a column that --let made, or else the file's."""
         made = _same_column(column, self.made)
-        return self.made[made] if made else _column_term(column)
+        return self.made[made] if made else self.term_in_file(column)
+
+    def term_in_file(self, column: str) -> _Term:
+        if column not in self.written:
+            self.written[column] = _ColumnTerm(column)
+        return self.written[column]
 
     def computes(self, column: str) -> bool:
         return bool(_same_column(column, self.made))
@@ -819,11 +837,10 @@ class _Plan:
         columns = [name for name in self.amount.summed if not self.is_qty(name)]
         return columns or [self.roles["amount"]]
 
-    @property
-    def amount_field(self) -> _Field | None:
-        """What the contract says of the first column of money."""
-        keys = self.keys_of(self.money_columns[0])
+    def field_of(self, column: str) -> _Field | None:
+        """What the contract says of a column."""
         fields = _contract_fields(self.params["contract"])
+        keys = self.keys_of(column)
         return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
     def is_qty(self, column: str) -> bool:
@@ -876,17 +893,12 @@ class _Plan:
     def count_notation(self) -> _Notation:
         return _Notation(self.params["decimal_mark"], None, is_wary=not self.params["round"])
 
-    @property
-    def calendar(self) -> _Calendar:
-        params = self.params
-        return _Calendar(params["date_format"], params["timezone"], params["source_timezone"])
-
     def as_money(self, cells: list[str], sign: str | None = None) -> _Numbers:
         """A column that the run does not use, in minor units. A blank is 0."""
         params = self.params
         notation = _Notation(params["decimal_mark"], sign or params["currency_sign"] or "")
         numbers = notation.read_column([cell if cell.strip() else "0" for cell in cells])
-        return numbers.rescaled(params["decimals"], params["round"] or "half-up", "")
+        return numbers.rescaled(params["decimals"], params["round"] or "half-up")
 
     def money(self, cents: int) -> str:
         return _money(cents, self.params["decimals"])
@@ -926,8 +938,7 @@ class _Plan:
 
     # ---- Its sources
 
-    def _plan_for(self, source: _Json) -> _Plan:
-        own = {key: value for key, value in source.items() if key != "files"}
+    def _plan_for(self, own: _Json) -> _Plan:
         params = _Options(own, _Options({**self.params, "sources": []})).params
         # A --key that is the run's shop, or another of its roles, is that role in each source.
         roles = self.params["columns"]
@@ -944,63 +955,336 @@ class _Plan:
 
 # ==== 4. Options ==================================================================================
 #
-# An option can come from a command line, from a program, from --like or from a manifest. In come
-# values in any of these spellings. Out go the params, and what the user has said in so many words.
+# An option can come from a command line, a file, a program or a manifest. In come values in any of
+# these spellings. Out go the params, and which of them the user has given.
 #
 #     --exclude status=void   ->   {"exclude": {"status": ["void"]}}, and "exclude" was given
 #
 # The hard part is that params are hashed into the run_id and kept for years. So each has one tidy
 # form, and its default, which is also what a manifest without it means, is the oldest behaviour.
 
+# ---- The kinds of flag ---------------------------------------------------------------------------
+
+
+class _Flag:
+    """A flag that takes one text. Its `key` is its keyword in the functions, and in `params`."""
+
+    shape: Any = str  # of its value
+    is_repeatable = False
+
+    def __init__(
+        self,
+        key: str,
+        placeholder: str,
+        help: str,
+        *,
+        default: Any = None,
+        rule: str = "",  # what `is_valid` demands, in words
+        is_valid: Callable[[Any], object] = lambda value: True,
+        tidy: Callable[[Any], Any] = lambda value: value,
+        is_run_wide: bool = False,  # then no [[source]] can have it
+        is_signed: bool = False,  # then its value may start with a minus
+        is_single: bool = False,  # then a second one is refused, and does not replace the first
+    ) -> None:
+        self.key = key
+        self.name = "--column" if key == "columns" else f"--{key.replace('_', '-')}"
+        self.placeholder = placeholder
+        self.help = help
+        self.default = default
+        self.rule = rule or placeholder
+        self.is_valid = is_valid
+        self.tidy = tidy
+        self.is_run_wide = is_run_wide
+        self.is_signed = is_signed
+        self.is_single = is_single
+
+    def parse(self, words: list[str]) -> Any:
+        """Its value, where a command line has it once with each of these words."""
+        if self.is_single and len(set(words)) > 1:
+            raise _usage_error(f"{self.name} can be given only once")
+        return self.default if self._means_none(words[-1:]) else _decode_argument(words[-1])
+
+    def accept(self, value: Any) -> Any:
+        """The tidy form of a value, which a program may give as it would on a command line."""
+        if value is None and self.default is None:
+            return None
+        if not _has_shape(value, self.shape) or not self.is_valid(value):
+            raise self.refusal(value)
+        return self.tidy(value)
+
+    def spell(self, value: Any) -> list[str]:
+        """The words of a command line that give this value."""
+        spelt = []
+        for word in ["none"] if value is None else self._words_for(value):
+            looks_like_a_flag = word.startswith("-") and not word[1:].isdigit()
+            is_joined = looks_like_a_flag and not self.is_signed
+            spelt += [f"{self.name}={word}"] if is_joined else [self.name, word]
+        return spelt
+
+    def over(self, value: Any, inherited: Any) -> Any:
+        """What a value comes to on top of one from --like or from a file."""
+        return value
+
+    def followed_by(self, value: Any, more: Any) -> Any:
+        """What a value comes to if the flag is given once more."""
+        return more
+
+    def refusal(self, value: Any) -> LineageError:
+        return _usage_error(f"{self.name} takes {self.rule}, not {value}")
+
+    def _words_for(self, value: Any) -> list[str]:
+        return [str(item) for item in _as_list(value)]
+
+    def _means_none(self, words: list[str]) -> bool:
+        return self.key in _OPTIONS and [word.strip() for word in words] == ["none"]
+
+
+class _ChoiceFlag(_Flag):
+    """Its placeholder lists the choices."""
+
+    def accept(self, value: Any) -> Any:
+        if value not in [self.default, *self.placeholder.split("|")]:
+            raise self.refusal(value)
+        return value
+
+
+class _Switch(_Flag):
+    shape: Any = bool
+
+    def __init__(self, key: str, help: str, off: str = "", is_run_wide: bool = False) -> None:
+        """`off` is the name of a flag that says the opposite."""
+        super().__init__(key, "", help, default=False, is_run_wide=is_run_wide)
+        self.rule = "true or false"
+        self.off = off
+        if key not in _Params.__annotations__:  # which is not recorded, and so may be 0 or 1
+            self.shape = bool | int
+
+    def parse(self, words: Any) -> Any:
+        return words
+
+    def spell(self, value: Any) -> list[str]:
+        return [self.name] if value else self.off.split()
+
+
+class _IntegerFlag(_Flag):
+    shape = int
+
+    def parse(self, words: list[str]) -> Any:
+        word = words[-1]
+        if word.lower() == "none" and "none" in self.placeholder:
+            return None
+        return int(word) if re.fullmatch("[-+]?[0-9]{1,30}", word) else word
+
+    def accept(self, value: Any) -> Any:
+        return None if value is None and "none" in self.placeholder else super().accept(value)
+
+
+class _PathFlag(_Flag):
+    def parse(self, words: list[str]) -> Any:
+        if self.is_repeatable:
+            return words
+        return None if self._means_none(words[-1:]) else words[-1]
+
+    def accept(self, value: Any) -> Any:
+        return super().accept(_as_path(value, self.key))
+
+
+class _PathsFlag(_PathFlag):
+    is_repeatable = True
+
+    def accept(self, value: Any) -> Any:
+        return _as_paths(value)
+
+
+class _ContractFlag(_PathFlag):
+    """It is given as a path, and recorded by its content."""
+
+    shape = dict[str, Any]
+
+    def accept(self, value: Any) -> Any:
+        return _Flag.accept(self, value)
+
+    def spell(self, value: Any) -> list[str]:
+        return [self.name] if isinstance(value, dict) else super().spell(value)
+
+
+class _PeriodFlag(_Flag):
+    """It is recorded as its first and its last day."""
+
+    def parse(self, words: list[str]) -> Any:
+        if len(set(words)) > 1:
+            span = f"a span is written A..B, as in {words[0]}..{words[-1]}"
+            raise _usage_error(f"{self.name} can be given only once; {span}")
+        return super().parse(words)
+
+    def accept(self, value: Any) -> Any:
+        if value is None:
+            return None
+        try:
+            days = _day_texts(_Days.parse(value if isinstance(value, str) else "..".join(value)))
+        except (ValueError, TypeError):
+            raise self.refusal(value) from None
+        if not isinstance(value, str) and list(value) != days:
+            raise self.refusal(value)
+        return days
+
+    def _words_for(self, value: Any) -> list[str]:
+        return ["..".join(_as_list(value))]
+
+
+class _ListFlag(_Flag):
+    """Each time that it is given adds a text."""
+
+    shape: Any = list[str]
+    is_repeatable = True
+
+    def parse(self, words: list[str]) -> Any:
+        if "none" in words[:-1]:  # an answer has come after it
+            words = words[words.index("none") + 1 :]
+        return [] if self._means_none(words) else [_decode_argument(word) for word in words]
+
+    def accept(self, value: Any) -> Any:
+        return super().accept(_as_list(value) if isinstance(value, str | tuple) else value)
+
+    def followed_by(self, value: Any, more: Any) -> Any:
+        return [*_as_list(value), *more]
+
+
+class _ColumnsFlag(_ListFlag):
+    def __init__(self, key: str, help: str, is_run_wide: bool = False) -> None:
+        super().__init__(key, "COLUMN", help, default=[], is_run_wide=is_run_wide)
+        self.rule = "the name of a column"
+        self.is_valid = _are_named
+        self.tidy = lambda names: sorted({name.strip() for name in names})
+
+
+class _FormulasFlag(_ListFlag):
+    def __init__(self, key: str, placeholder: str, help: str, is_signed: bool = False) -> None:
+        super().__init__(key, placeholder, help, default=[], is_signed=is_signed)
+        self.tidy = lambda formulas: [formula.strip() for formula in formulas]
+
+    def over(self, value: Any, inherited: Any) -> Any:
+        """Each answer repeats the inherited ones, and two answers must not turn a sign twice."""
+        if not inherited:
+            return value
+        kept: list[Any] = []
+        for formula in _as_list(value):
+            if formula not in inherited or kept.count(formula) < inherited.count(formula):
+                kept.append(formula)
+        return kept
+
+
+class _PairsFlag(_Flag):
+    """NAME=VALUE. A later one replaces only that of the same name, however it is spelled."""
+
+    shape: Any = dict[str, str]
+    is_repeatable = True
+
+    def parse(self, words: list[str]) -> Any:
+        if self._means_none(words):
+            return self.default
+        if not all("=" in word for word in words):
+            raise _usage_error(f"{self.name} takes {self.placeholder}, not {_quote_list(words)}")
+        pairs: dict[str, Any] = {}
+        for word in words:
+            name, _, text = _decode_argument(word).partition("=")
+            pairs = self._with_pair(pairs, name, text)
+        return pairs
+
+    def over(self, value: Any, inherited: Any) -> Any:
+        if not value or not _has_shape(value, self.shape):
+            return value
+        return self.without(inherited or {}, value) | value
+
+    def followed_by(self, value: Any, more: Any) -> Any:
+        return self.over(more, value)
+
+    def refusal(self, value: Any) -> LineageError:
+        is_spellable = _has_shape(value, self.shape)
+        return super().refusal(" ".join(self._words_for(value)) if is_spellable else value)
+
+    @staticmethod
+    def without(pairs: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+        return {name: text for name, text in pairs.items() if not _same_column(name, names)}
+
+    def _with_pair(self, pairs: dict[str, Any], name: str, text: str) -> Any:
+        return self.followed_by(pairs, {name: text})
+
+    def _words_for(self, value: Any) -> list[str]:
+        return [f"{name}={text}" for name, texts in value.items() for text in _as_list(texts)]
+
+
+class _ValuesFlag(_PairsFlag):
+    """COLUMN=VALUE. Each adds a value to its column's list."""
+
+    shape = dict[str, list[str]]
+
+    def __init__(self, key: str, help: str) -> None:
+        super().__init__(key, "COLUMN=VALUE", help, default={}, is_valid=_are_named)
+        self.rule = "the name of a column, and values"
+        self.tidy = lambda lists: {name: sorted(set(lists[name])) for name in sorted(lists)}
+
+    def parse(self, words: list[str]) -> Any:
+        if "none" in words[:-1]:  # an answer has come after it
+            words = words[words.index("none") + 1 :]
+        return super().parse(words)
+
+    def over(self, value: Any, inherited: Any) -> Any:
+        return value
+
+    def followed_by(self, value: Any, more: Any) -> Any:
+        return {name: value.get(name, []) + more.get(name, []) for name in value | more}
+
+    def _with_pair(self, pairs: dict[str, Any], name: str, text: str) -> Any:
+        return self.followed_by(pairs, {name: [text]})
+
+
+class _SourcesFlag(_Flag):
+    """Only a file or a program gives it: tables, each with some `files` and their own options."""
+
+    shape = list[dict[str, Any]]
+
+    def accept(self, value: Any) -> Any:
+        sources = super().accept(list(value) if isinstance(value, tuple) else value)
+        return [self._accept_source(source) for source in sources]
+
+    def spell(self, value: Any) -> list[str]:
+        return []
+
+    @staticmethod
+    def _accept_source(source: dict[str, Any]) -> dict[str, Any]:
+        files = _as_list(source.get("files"))
+        if not files or not _has_shape(files, list[str]) or not _stay_inside(files):
+            raise _usage_error("a source needs files, a pattern of names such as 'market-*.txt'")
+        tidy = {"files": files}
+        for key in sorted(source.keys() - {"files"}):
+            if key not in _OPTIONS or _OPTIONS[key].is_run_wide:
+                raise _usage_error(f"a source cannot have the option {key}")
+            tidy[key] = _OPTIONS[key].accept(source[key])
+            if key in ("columns", "fill"):  # which amend the run's, and so get no defaults
+                tidy[key] = source[key]
+        return tidy
+
+
+# ---- What some of them demand --------------------------------------------------------------------
 
 # The column of each role, unless --column names another. The date is needed only for a period, and
 # the currency is read only to notice a mix.
 _DEFAULT_COLUMNS = {role: role for role in _ROLES} | {"date": "order_date", "currency": "currency"}
 
 
-class _Flag(NamedTuple):
-    """Its key in the table is also its keyword in the functions, and in `params` if it is one."""
-
-    form: str  # switch, text, path, integer, or the repeatable texts, paths, pairs and lists
-    placeholder: str
-    help: str
-    default: Any = None
-    rule: str = ""  # what `is_valid` demands beyond the type
-    is_valid: Callable[[Any], object] = lambda value: True
-    tidy: Callable[[Any], Any] = lambda value: value
-
-
-def _flag_name(key: str) -> str:
-    return "--column" if key == "columns" else f"--{key.replace('_', '-')}"
-
-
-def _switch(help: str) -> _Flag:
-    return _Flag("switch", "", help, False)
-
-
-def _column_list(help: str) -> _Flag:
-    return _Flag("texts", "COLUMN", help, [], "the name of a column", _are_named, _tidy_names)
-
-
-def _cell_match(help: str) -> _Flag:
-    rule = "the name of a column, and values"
-    return _Flag("lists", "COLUMN=VALUE", help, {}, rule, _are_named, _tidy_lists)
-
-
-def _zone(help: str) -> _Flag:
-    return _Flag("text", "Z", help, tidy=str.strip)
-
-
 def _are_named(names: Iterable[str]) -> bool:
-    return all(map(str.strip, names))
+    return all(name.strip() for name in names)
 
 
-def _tidy_names(names: list[str]) -> list[str]:
-    return sorted(set(map(str.strip, names)))
+def _are_named_roles(columns: dict[str, str]) -> bool:
+    unnamed = {role for role, name in columns.items() if not name.strip()}
+    return columns.keys() <= _DEFAULT_COLUMNS.keys() and unnamed <= {"qty", "currency"}
 
 
-def _tidy_lists(lists: dict[str, list[str]]) -> dict[str, list[str]]:
-    return {column: sorted(set(texts)) for column, texts in sorted(lists.items())}
+def _are_fills(fills: dict[str, str]) -> bool:
+    with_braces = {value.strip() for value in fills.values() if re.search(r"\{\w+\}", value)}
+    return _are_named(fills) and with_braces <= _FILL_WORDS.keys()
 
 
 def _tidy_fills(fills: dict[str, str]) -> dict[str, str]:
@@ -1015,315 +1299,307 @@ def _is_text_encoding(name: str) -> bool:
         return False
 
 
-def _are_named_roles(columns: dict[str, str]) -> bool:
-    unnamed = {role for role, name in columns.items() if not name.strip()}
-    return columns.keys() <= _DEFAULT_COLUMNS.keys() and unnamed <= {"qty", "currency"}
+def _stay_inside(globs: list[str]) -> bool:
+    return not any(re.search(r"^/|^$|(^|/)\.\.(/|$)", glob) for glob in globs)
 
 
-def _are_fills(fills: dict[str, str]) -> bool:
-    with_braces = {value.strip() for value in fills.values() if re.search(r"\{\w+\}", value)}
-    return _are_named(fills) and with_braces <= _FILL_WORDS.keys()
+# ---- The tables ----------------------------------------------------------------------------------
 
-
-_DATE_OPTIONS = {
-    "date_format": _Flag(
-        "text",
-        "F",
-        "strptime codes, such as %d/%m/%Y; month names are English under any locale, and %p also "
-        "takes 午後 and 오후 (default: the year first, as in 2026/3/1, 20260301 or 2026년 3월 1일)",
-        rule="strptime codes for a year, a month and a day, such as %d/%m/%Y (not %c, %x or %X)",
-        is_valid=lambda codes: _DateFormat(codes).is_valid(),
-    ),
-    "timezone": _zone(
-        "the zone whose days count, such as Asia/Seoul or +09:00: a time with an offset, or with "
-        "letters such as PST, is moved there (default: the day as written)"
-    ),
-    "source_timezone": _zone("the zone of times that have no offset; a bare date never moves"),
-}
 # The params, by their heading in --help.
-_OPTION_GROUPS = {
-    "common": {
-        "columns": _Flag(
-            "pairs",
+_OPTION_GROUPS: dict[str, list[_Flag]] = {
+    "common": [
+        _PairsFlag(
+            "columns",
             "ROLE=NAME",
             "your name for order_id, shop, qty, amount, date (default: order_date) or currency; "
             "qty= makes each row one unit",
-            _DEFAULT_COLUMNS,
-            "order_id, shop, qty, amount, date or currency, and a NAME (which qty may lack)",
-            _are_named_roles,
-            lambda named: {role: name.strip() for role, name in (_DEFAULT_COLUMNS | named).items()},
+            default=_DEFAULT_COLUMNS,
+            rule="order_id, shop, qty, amount, date or currency, and a NAME (which qty may lack)",
+            is_valid=_are_named_roles,
+            tidy=lambda named: _DEFAULT_COLUMNS | {role: named[role].strip() for role in named},
         ),
-        "decimals": _Flag(
-            "integer",
+        _IntegerFlag(
+            "decimals",
             "N",
             "digits of the minor unit; 0 for yen, won, or amounts that are in cents already",
-            2,
-            "0 to 18",
-            lambda decimals: 0 <= decimals <= 18,
+            default=2,
+            rule="0 to 18",
+            is_valid=lambda decimals: 0 <= decimals <= 18,
         ),
-        "duplicates": _Flag(
-            "text",
+        _ChoiceFlag(
+            "duplicates",
             "last|first|sum|last-drop",
             "which rows count when they share an order_id, across all drops: the last, the first, "
             "all of them, or all in the last drop that has the id",
-            "last",
+            default="last",
+            is_run_wide=True,
         ),
-        "period": _Flag(
-            "text",
+        _PeriodFlag(
+            "period",
             "P",
             "count only these days: 2026, 2026-Q1, 2026-03, 2026-03-14, or A..B",
             rule="2026, 2026-Q1, 2026-03, 2026-03-14, or an earlier and a later one as A..B",
-            is_valid=lambda days: _parse_period("..".join(days)) == days,
+            is_run_wide=True,
         ),
-    },
-    "computed columns": {
-        "let": _Flag(
-            "texts",
+    ],
+    "computed columns": [
+        _FormulasFlag(
+            "let",
             "'NAME = EXPR'",
             f"make or replace a column, after fills and earlier --let. EXPR has {_FORMULA_HELP}",
-            [],
-            tidy=lambda texts: list(map(str.strip, texts)),
         ),
-        "where": _Flag(
-            "texts",
+        _FormulasFlag(
+            "where",
             "EXPR",
             "leave out the rows where this is false, even if they cannot be read",
-            [],
-            tidy=lambda texts: list(map(str.strip, texts)),
+            is_signed=True,
         ),
-    },
-    "which rows count": {
-        "min_qty": _Flag("integer", "N|none", "leave out rows with a smaller qty", 1),
-        "exclude": _cell_match("leave out such rows, in any letter case or width"),
-        "only": _cell_match("leave out the rows that lack one of these values in each such column"),
-        "key": _column_list("rows are duplicates only if this column matches too"),
-        "in_order": _switch("the paths count in the order given, oldest first, and not by name"),
-    },
-    "money": {
-        "unit_price": _switch("amount is the price of one unit, so multiply it by qty"),
-        "add": _column_list("add this column's money; a blank money cell is then 0"),
-        "subtract": _column_list("subtract this column's money; a blank money cell is then 0"),
-        "round": _Flag(
-            "text",
+    ],
+    "which rows count": [
+        _IntegerFlag("min_qty", "N|none", "leave out rows with a smaller qty", default=1),
+        _ValuesFlag("exclude", "leave out such rows, in any letter case or width"),
+        _ValuesFlag("only", "leave out the rows that lack one of these values in each such column"),
+        _ColumnsFlag(
+            "key", "rows are duplicates only if this column matches too", is_run_wide=True
+        ),
+        _Switch(
+            "in_order",
+            "the paths count in the order given, oldest first, and not by name",
+            is_run_wide=True,
+        ),
+    ],
+    "money": [
+        _Switch(
+            "unit_price",
+            "amount is the price of one unit, so multiply it by qty",
+            off="--no-unit-price",
+        ),
+        _ColumnsFlag("add", "add this column's money; a blank money cell is then 0"),
+        _ColumnsFlag("subtract", "subtract this column's money; a blank money cell is then 0"),
+        _ChoiceFlag(
+            "round",
             "half-up|half-even",
             "round each row to the minor unit instead of refusing it; half-up is away from zero",
         ),
-        "decimal_mark": _Flag("text", ".|,", "the decimal mark, which is never guessed", "."),
-        "currency_sign": _Flag(
-            "text",
+        _ChoiceFlag("decimal_mark", ".|,", "the decimal mark, which is never guessed", default="."),
+        _Flag(
+            "currency_sign",
             "S",
             "the one sign allowed before or after an amount, such as $ or 円",
             rule="a sign that is no part of a number",
-            is_valid=partial(re.fullmatch, r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*"),
+            is_valid=lambda sign: re.fullmatch(r"[^\d\s.,()+−▲△-][^\d()+−▲△-]*", sign),
         ),
-    },
-    "dates": _DATE_OPTIONS,
-    "files": {
-        "encoding": _Flag(
-            "text",
+    ],
+    "dates": [
+        _Flag(
+            "date_format",
+            "F",
+            "strptime codes, such as %d/%m/%Y; month names are English under any locale, and %p "
+            "also takes 午後 and 오후 (default: the year first, as in 2026/3/1, 20260301 or "
+            "2026년 3월 1일)",
+            rule="strptime codes for a year, a month and a day, as in %d/%m/%Y (not %c, %x or %X)",
+            is_valid=lambda codes: _DateFormat(codes).is_valid(),
+        ),
+        _Flag(
+            "timezone",
+            "Z",
+            "the zone whose days count, such as Asia/Seoul or +09:00: a time with an offset, or "
+            "with letters such as PST, is moved there (default: the day as written)",
+            tidy=str.strip,
+            is_run_wide=True,
+            is_signed=True,
+        ),
+        _Flag(
+            "source_timezone",
+            "Z",
+            "the zone of times that have no offset; a bare date never moves",
+            tidy=str.strip,
+            is_signed=True,
+        ),
+    ],
+    "files": [
+        _Flag(
+            "encoding",
             "NAME",
             "such as cp932, cp949 or utf-16",
-            "utf-8",
-            "a text encoding",
-            _is_text_encoding,
+            default="utf-8",
+            rule="a text encoding",
+            is_valid=_is_text_encoding,
         ),
-        "sheet": _Flag(
-            "text", "NAME", "a workbook's sheet (default: the visible one with the needed columns)"
+        _Flag(
+            "sheet", "NAME", "a workbook's sheet (default: the visible one with the needed columns)"
         ),
-        "no_header": _switch("the first line is data, and the columns are A, B, ... AA"),
-        "fill": _Flag(
-            "pairs",
+        _Switch("no_header", "the first line is data, and the columns are A, B, ... AA"),
+        _PairsFlag(
+            "fill",
             "COLUMN=VALUE",
             "the value of a blank cell or an absent column: text; {row}, the file and line; "
             "{file}, the drop's name without its suffix; {folder}, its folder; {above}, the "
             "nearest value above; {order}, the value in the order's first row in this drop; or "
             "{cells}, an id made of the row's cells and its rank among equal rows of its drop",
-            {},
-            "a column, and text or one of {row}, {file}, {folder}, {above}, {order} and {cells}",
-            _are_fills,
-            _tidy_fills,
+            default={},
+            rule="a column, and text or {row}, {file}, {folder}, {above}, {order} or {cells}",
+            is_valid=_are_fills,
+            tidy=_tidy_fills,
         ),
-        "bom": _switch("start the output with a BOM, so that Excel shows Japanese and Korean"),
-        "bad_rows": _Flag(
-            "text",
+        _Switch(
+            "bom",
+            "start the output with a BOM, so that Excel shows Japanese and Korean",
+            is_run_wide=True,
+        ),
+        _ChoiceFlag(
+            "bad_rows",
             "stop|skip",
             "skip warns of bad rows and books them as rejected, but stops at over 10 rows and over "
             "5% of a drop",
-            "stop",
+            default="stop",
         ),
-        "contract": _Flag(
-            "path",
+        _ContractFlag(
+            "contract",
             "PATH",
             "check each drop, after the fills, against a TOML, YAML or JSON file, an Iceberg "
             "table, or a manifest's contract",
         ),
-    },
+    ],
 }
-_OPTIONS = {key: option for group in _OPTION_GROUPS.values() for key, option in group.items()}
-# This one has no flag. Each entry has the patterns of some `files`, and options for just those.
-_OPTIONS["sources"] = _Flag(
-    "tables", "", "", [], "a list", tidy=lambda sources: [_tidy_source(one) for one in sources]
-)
-# The options that hold for a whole run. A source may have any other.
-_RUN_WIDE = ("duplicates", "key", "in_order", "period", "timezone", "bom", "sources")
+_OPTIONS = {option.key: option for group in _OPTION_GROUPS.values() for option in group}
+_OPTIONS["sources"] = _SourcesFlag("sources", "a list", "", default=[], is_run_wide=True)
+_RUN_WIDE = [key for key, option in _OPTIONS.items() if option.is_run_wide]
 
 # A command has those that are keywords of its function. None of them changes a result.
-_COMMAND_FLAGS = {
-    "json": _switch("print the result as one JSON object"),
-    "out": _Flag("path", "FILE", "the output; its manifest goes beside it", "shops.csv"),
-    "conformed": _Flag("path", "FILE", "also write the rows as JSON Lines, cast to the contract"),
-    "keep": _Flag(
-        "path",
+_COMMAND_FLAGS = [
+    _Switch("json", "print the result as one JSON object"),
+    _PathFlag("out", "FILE", "the output; its manifest goes beside it", default="shops.csv"),
+    _PathFlag("conformed", "FILE", "also write the rows as JSON Lines, cast to the contract"),
+    _PathFlag(
+        "keep",
         "DIR",
         "also save the run, with its drops and code, as DIR/<run_id>/; refused drops are kept too",
     ),
-    "jobs": _Flag(
-        "integer",
+    _IntegerFlag(
+        "jobs",
         "N",
         "processes that read drops (default: one a core, up to 4, from 8 MiB of drops)",
         rule="a number of processes, 1 or more",
         is_valid=lambda jobs: jobs > 0,
     ),
-    "strict": _switch("any warning is exit 1, and the output and manifest stay as they were"),
-    "allow": _Flag(
-        "texts",
+    _Switch("strict", "any warning is exit 1, and the output and manifest stay as they were"),
+    _ListFlag(
+        "allow",
         "KIND",
         "settle questions of this kind by the default reading, and report its warnings as notes; "
         "a question shows a narrower form, KIND:WHAT",
     ),
-    "no_unit_price": _switch("amount is the money of the whole row, though it is called a price"),
-    "quiet": _switch("print only warnings and errors"),
-    "drops": _Flag("path", "DIR", "the folder where the run's drops are now"),
-    "ignore_code": _switch(
-        "accept another lineage.py, as after an upgrade, if it gives the same figures"
+    _Switch("no_unit_price", "amount is the money of the whole row, though it is called a price"),
+    _Switch("quiet", "print only warnings and errors"),
+    _PathFlag("drops", "DIR", "the folder where the run's drops are now"),
+    _Switch(
+        "ignore_code",
+        "accept another lineage.py, as after an upgrade, if it gives the same figures",
     ),
-    "shop": _Flag("text", "NAME", "this shop and its rows; it narrows the other questions too"),
-    "order": _Flag("text", "ID", "this order's rows, and what became of each"),
-    "by": _Flag(
-        "text",
+    _Flag(
+        "shop", "NAME", "this shop and its rows; it narrows the other questions too", is_signed=True
+    ),
+    _Flag("order", "ID", "this order's rows, and what became of each", is_signed=True),
+    _Flag(
+        "by",
         "COLUMN",
         "the counted money by this column's values, by date, or by '*', every column with 2 to 20. "
         "With --reconcile: compare sums by date or by our COLUMN, or pair equal amounts by amount",
+        is_single=True,
     ),
-    "against": _Flag(
-        "path", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"
-    ),
-    "reconcile": _Flag(
-        "paths",
+    _PathFlag("against", "OLD", "split OUTPUT minus the output OLD into code, inputs and params"),
+    _PathsFlag(
+        "reconcile",
         "OTHER",
         "explain the gap to their file, folder or output; the options below say how to read their "
         "files, by default with --duplicates sum, --min-qty none, no qty and our --decimals; "
         "--column shop= compares no shops",
     ),
-    "match": _Flag(
-        "text",
+    _Flag(
+        "match",
         "REGEX",
         "with --reconcile: on both sides, the id is what this finds in the id cell (its first "
         "group, if it has one), in any case; a cell with several joins those orders",
     ),
-    "lag": _Flag(
-        "integer",
+    _IntegerFlag(
+        "lag",
         "N",
         "with --reconcile and --by date or amount: they book up to N days after us, and may pay "
         "several days or sales at once",
         rule="a number of days, 0 to 366",
         is_valid=lambda days: 0 <= days <= 366,
     ),
-    "expect": _Flag("text", "AMOUNT", "seek leads on the gap to this total, such as 1,234.50"),
-    "reads": _Flag("path", "X", "list the kept runs that read this file's bytes, or this hash"),
-    "openlineage": _switch("print the run as OpenLineage START and COMPLETE events, one a line"),
-    "report": _Flag(
-        "path",
+    _Flag(
+        "expect", "AMOUNT", "seek leads on the gap to this total, such as 1,234.50", is_signed=True
+    ),
+    _PathFlag("reads", "X", "list the kept runs that read this file's bytes, or this hash"),
+    _Switch("openlineage", "print the run as OpenLineage START and COMPLETE events, one a line"),
+    _PathFlag(
+        "report",
         "FILE",
         "also write the answer as a .html page or a .csv file; a page replaces only an earlier "
         "page, and a CSV that differs is never replaced",
         rule="a file whose name ends in .html or .csv",
         is_valid=lambda path: path.lower().endswith((".html", ".csv")),
     ),
-    "all": _switch("list every row or order, not only the largest"),
-    "rows": _Flag(
-        "integer",
+    _Switch("all", "list every row or order, not only the largest"),
+    _IntegerFlag(
+        "rows",
         "N",
         "experiment on N evenly spaced rows; 0 for all",
-        2000,
-        "a number of rows, or 0 for all",
-        lambda rows: rows >= 0,
+        default=2000,
+        rule="a number of rows, or 0 for all",
+        is_valid=lambda rows: rows >= 0,
     ),
-    "draft_contract": _switch("print a contract drawn from these drops, for the columns in use"),
-    "glob": _Flag(
-        "texts",
+    _Switch("draft_contract", "print a contract drawn from these drops, for the columns in use"),
+    _ListFlag(
+        "glob",
         "PATTERN",
         "which files of a folder are drops, such as '*.xlsx' or '**/*.csv*'; a subfolder's drops "
         "come before the files beside it",
         rule="patterns inside the folder, such as '*.xlsx'",
-        is_valid=lambda globs: not any(re.search(r"^/|^$|(^|/)\.\.(/|$)", glob) for glob in globs),
+        is_valid=_stay_inside,
     ),
-    "options": _Flag(
-        "path",
+    _PathFlag(
+        "options",
         "FILE",
         "a TOML file whose keys are run's flags, and whose [[source]] tables give some drops "
         "options of their own; a flag outranks it, as it does --like",
     ),
-    "like": _Flag(
-        "path",
+    _PathFlag(
+        "like",
         "OUTPUT",
         "start from that run's options and answers; --column and --fill replace one role or "
         "column (--fill COLUMN= clears it), other flags their whole option, which none clears",
     ),
-}
-_FLAGS = _COMMAND_FLAGS | _OPTIONS
+]
+_FLAGS = {flag.key: flag for flag in _COMMAND_FLAGS} | _OPTIONS
 _READING_FLAGS = ("glob", "like", "options", "no_unit_price")  # wherever the params are flags
-_FLAGS_WITH_SIGNED_VALUES = (
-    "--shop",
-    "--order",
-    "--expect",
-    "--where",
-    "--timezone",
-    "--source-timezone",
-)
-_REPEATABLE_FORMS = ("texts", "paths", "pairs", "lists")
 
 
-# ---- Checking and tidying values -----------------------------------------------------------------
-
-_SHAPES_OF_FORMS: dict[str, Any] = {"switch": int | bool, "integer": int, "texts": list[str]}
+# ---- From values to params, and back to words ----------------------------------------------------
 
 
-def _check_keywords(keywords: _Json) -> None:
-    """Those that are no params. `trace` itself reads `reconcile` and `expect`."""
+def _accept_keywords(keywords: _Json) -> dict[str, Any]:
+    """Of a command's function. Among its own, None is as good as absent."""
+    accepted = {}
     for key, value in keywords.items():
-        flag = _COMMAND_FLAGS.get(key)
-        if not flag or key in ("reconcile", "expect") or (value is None and key != "rows"):
-            continue
-        value = _as_path(value, key) if flag.form == "path" else _accept(key, value)
-        if not _has_shape(value, _SHAPES_OF_FORMS.get(flag.form, str)) or not flag.is_valid(value):
-            raise _usage_error(_why_refused(key, value))
+        if key in _OPTIONS or key not in _FLAGS:  # these are checked once they are all together
+            accepted[key] = value
+        elif value is not None:
+            accepted[key] = _FLAGS[key].accept(str(value) if key == "expect" else value)
+    return accepted
 
 
-def _accept(key: str, value: Any) -> Any:
-    """What a program means by a value, which it may give as it would on a command line."""
-    if key == "period" and isinstance(value, str):
-        return _parse_period(value) or value
-    is_list = isinstance(value, tuple) or (_FLAGS[key].form == "texts" and isinstance(value, str))
-    return _as_list(value) if is_list else value
-
-
-def _why_refused(key: str, value: Any) -> str:
-    flag = _FLAGS[key]
-    wanted = flag.rule or flag.placeholder or "true or false"
-    is_pairs = _has_shape(value, dict[str, str])
-    shown = " ".join(map("=".join, value.items())) if is_pairs else value
-    return f"{_flag_name(key)} takes {wanted}, not {shown}"
-
-
-def _make_params(options: _Json) -> _Params:
+def _make_params(values: _Json) -> _Params:
     """Every parameter, checked and tidied, with defaults for those that were not given."""
-    faults = [f"there is no option {key}" for key in options if key not in _OPTIONS]
+    faults = [f"there is no option {key}" for key in values if key not in _OPTIONS]
     params: Any = {}
     for key, option in _OPTIONS.items():
         try:
-            params[key] = _tidy_option(key, options.get(key, option.default))
-        except ValueError as error:
+            params[key] = option.accept(values.get(key, option.default))
+        except LineageError as error:
             faults.append(str(error))
     faults = faults or list(_find_conflicts(params))
     if faults:
@@ -1331,35 +1607,10 @@ def _make_params(options: _Json) -> _Params:
     return cast(_Params, params)
 
 
-def _tidy_option(key: str, value: Any) -> Any:
-    """A ValueError says why it is refused."""
-    option = _OPTIONS[key]
-    value = _accept(key, value)
-    is_default = type(value) is type(option.default) and value == option.default
-    fits = is_default or _has_shape(value, _field_types(_Params)[key])
-    if not is_default and not (fits and (value is None or option.is_valid(value))):
-        raise ValueError(_why_refused(key, value))
-    return None if value is None else option.tidy(value)
-
-
-def _tidy_source(source: dict[str, Any]) -> dict[str, Any]:
-    """Its columns and fills stay as they are given, since they amend the run's."""
-    files = _as_list(source.get("files"))
-    if not files or not _has_shape(files, list[str]) or not _FLAGS["glob"].is_valid(files):
-        raise ValueError("a source needs files, a pattern of names such as 'market-*.txt'")
-    tidy: dict[str, Any] = {"files": files}
-    for key in sorted(source.keys() - {"files"}):
-        if key not in _OPTIONS or key in _RUN_WIDE:
-            raise ValueError(f"a source cannot have the option {key}")
-        value = _tidy_option(key, source[key])
-        tidy[key] = source[key] if _OPTIONS[key].form == "pairs" else value
-    return tidy
-
-
 def _find_conflicts(params: _Params) -> Iterator[str]:
     columns = params["columns"]
     money = [columns["amount"], *params["add"], *params["subtract"]]
-    if len(set(map(_column_key, money))) < len(money):
+    if _distinct_columns(money) != money:
         yield "a column can be only one of the amount, an --add and a --subtract"
     if params["source_timezone"] and not params["timezone"]:
         yield "--source-timezone needs --timezone, the zone whose days count"
@@ -1370,97 +1621,37 @@ def _find_conflicts(params: _Params) -> Iterator[str]:
             yield f"--fill {column}={value} needs the id that it fills"
 
 
-# ---- Spelling values as a command line has them --------------------------------------------------
+def _spell(values: _Json) -> list[str]:
+    """The words of a command line that give these values."""
+    return [word for key, value in values.items() for word in _FLAGS[key].spell(value)]
 
 
-def _spell(key: str, value: Any) -> list[str]:
-    name = _flag_name(key)
-    if key == "unit_price" and value is False:
-        return ["--no-unit-price"]
-    if key == "sources":
-        return []
-    if isinstance(value, bool) or (key == "contract" and isinstance(value, dict)):
-        return [name] if value else []  # a contract is recorded by its content, not by its path
-    if isinstance(value, dict):
-        value = [f"{column}={text}" for column, texts in value.items() for text in _as_list(texts)]
-    elif key == "period" and isinstance(value, list | tuple):
-        value = "..".join(value)
-    words = ["none"] if value is None else _as_list(value)
-    spelt = []
-    for word in map(str, words):
-        looks_like_a_flag = word.startswith("-") and name not in _FLAGS_WITH_SIGNED_VALUES
-        if looks_like_a_flag and not word[1:].isdigit():
-            spelt.append(f"{name}={word}")
-        else:
-            spelt += [name, word]
-    return spelt
-
-
-def _spell_option(params: _Json, key: str) -> list[str]:
-    """Nothing for a default that stands for no value."""
-    value = params[key]
-    if key == "columns":
-        value = {role: name for role, name in value.items() if name != _DEFAULT_COLUMNS[role]}
-    return [] if value is _OPTIONS[key].default is None else _spell(key, value)
-
-
-def _spell_options(params: _Json, always: Collection[str] = ()) -> list[str]:
-    shown = [key for key in _OPTIONS if params[key] != _OPTIONS[key].default or key in always]
-    return [word for key in shown for word in _spell_option(params, key)]
+def _spell_params(params: _Json, always: Collection[str] = ()) -> list[str]:
+    """Those that are not at their defaults, and any that are `always` to be shown."""
+    shown = {}
+    for key, option in _OPTIONS.items():
+        if params[key] != option.default or (key in always and option.default is not None):
+            shown[key] = params[key]
+    if "columns" in shown:
+        roles = params["columns"].items()
+        shown["columns"] = {role: name for role, name in roles if name != _DEFAULT_COLUMNS[role]}
+    return _spell(shown)
 
 
 def _describe_option_changes(old: _Json, new: _Json) -> str:
+    defaults = _make_params({})
     changes = []
-    for key in _OPTIONS:
-        if old[key] != new[key]:
-            before, after = (
-                " ".join(_spell_option(side, key)) or f"no {_flag_name(key)}" for side in (old, new)
-            )
-            if key == "sources":
-                changes.append("other options for some sources")
-            else:
-                changes.append(f"another {before}" if before == after else f"{before} -> {after}")
+    for key in [key for key in _OPTIONS if old[key] != new[key]]:
+        words = [_spell_params({**defaults, key: side[key]}, [key]) for side in (old, new)]
+        before, after = (" ".join(one) or f"no {_FLAGS[key].name}" for one in words)
+        if key == "sources":
+            changes.append("other options for some sources")
+        else:
+            changes.append(f"another {before}" if before == after else f"{before} -> {after}")
     return ", ".join(changes)
 
 
-# ---- Reading values as a command line has them ---------------------------------------------------
-
-
-def _parse_words(key: str, words: Any) -> Any:
-    """The value of a flag that was given once for each of these words."""
-    flag = _FLAGS[key]
-    if flag.form == "switch":
-        return words
-    if not flag.form.startswith("path"):
-        words = list(map(_decode_argument, words))
-    if key in ("period", "by") and len(set(words)) > 1:
-        cause = f"{_flag_name(key)} can be given only once"
-        if key == "period":
-            cause += f"; a span is written A..B, as in {words[0]}..{words[-1]}"
-        raise _usage_error(cause)
-    if flag.form in ("texts", "lists") and "none" in words[:-1]:  # an answer has come after it
-        words = words[words.index("none") + 1 :]
-    last = words[-1]
-    if key == "min_qty" and last.lower() == "none":
-        return None
-    if flag.form == "integer":
-        return int(last) if re.fullmatch("[-+]?[0-9]{1,30}", last) else last
-    if key in _OPTIONS and words == [last] and last.strip() == "none":
-        return flag.default
-    if flag.form in ("pairs", "lists"):
-        return _parse_pairs(key, words)
-    return words if flag.form in _REPEATABLE_FORMS else last
-
-
-def _parse_pairs(key: str, words: list[str]) -> dict[str, Any]:
-    """Each name has a list of its values, or else its last, however the name is spelled."""
-    flag = _FLAGS[key]
-    if not all("=" in word for word in words):
-        raise _usage_error(f"{_flag_name(key)} takes {flag.placeholder}, not {_quote_list(words)}")
-    pairs = [word.split("=", 1) for word in words]
-    if flag.form == "lists":
-        return {name: [text for other, text in pairs if other == name] for name in dict(pairs)}
-    return dict({_column_key(pair[0]): pair for pair in pairs}.values())
+# ---- The layers in which options are given -------------------------------------------------------
 
 
 class _OptionsFile:
@@ -1469,13 +1660,13 @@ class _OptionsFile:
     OF_THE_COMMAND = ("out", "conformed", "keep", "jobs", "strict", "quiet")
 
     def __init__(self, path: _Path) -> None:
-        self.path = _as_path(path, "options")
+        self.path = os.fspath(path)
         self.content = _load_document(self.path, "options", _parse_toml)
 
     def command_flags(self) -> dict[str, Any]:
         """Those that only run has."""
         table = {key: value for key, value in self.content.items() if key in self.OF_THE_COMMAND}
-        return self._keywords(table, self.OF_THE_COMMAND, "")
+        return self._keywords(table, self.OF_THE_COMMAND)
 
     def options(self) -> dict[str, Any]:
         """All others."""
@@ -1484,7 +1675,7 @@ class _OptionsFile:
         if not _has_shape(sources, list[dict[str, Any]]):
             raise self._error("source takes tables, each under a line [[source]]")
         known = [*_OPTIONS, "glob", "like", "allow", "no_unit_price", *self.OF_THE_COMMAND]
-        keywords = self._keywords(table, known, "")
+        keywords = self._keywords(table, known)
         if sources:
             keywords["sources"] = [self._source(source) for source in sources]
         return {key: value for key, value in keywords.items() if key not in self.OF_THE_COMMAND}
@@ -1494,44 +1685,40 @@ class _OptionsFile:
         others = {key: value for key, value in table.items() if key != "files"}
         keywords = self._keywords(others, known, " of a [[source]], besides files")
         try:
-            _tidy_source({"files": table.get("files")})
-        except ValueError as error:
+            (files,) = _OPTIONS["sources"].accept([{"files": table.get("files")}])
+        except LineageError as error:
             raise self._error(str(error)) from None
-        return {"files": table["files"], **keywords}
+        return {**files, **keywords}
 
-    def _keywords(self, table: _Json, known: Collection[str], where: str) -> dict[str, Any]:
-        keys = {_flag_name(key).removeprefix("--"): key for key in known if key != "sources"}
+    def _keywords(self, table: _Json, known: Iterable[str], where: str = "") -> dict[str, Any]:
+        flags = {_FLAGS[key].name[2:]: _FLAGS[key] for key in known if key != "sources"}
         keywords = {}
         for name, value in table.items():
-            key = keys.get(name.replace("_", "-"))
-            if key is None:
-                raise self._error(f"{_quote(name)} is not among the keys{where}: {', '.join(keys)}")
+            flag = flags.get(name.replace("_", "-"))
+            if flag is None:
+                raise self._error(
+                    f"{_quote(name)} is not among the keys{where}: {', '.join(flags)}"
+                )
             try:
-                keywords[key] = self._value(key, value)
-            except (LineageError, ValueError) as error:
+                keywords[flag.key] = self._value(flag, value)
+            except LineageError as error:
                 raise self._error(f"{name}: {error}") from None
         return keywords
 
-    def _value(self, key: str, value: Any) -> Any:
-        flag = _FLAGS[key]
-        items = value if isinstance(value, list) and flag.form in _REPEATABLE_FORMS else [value]
-        types = (bool,) if flag.form == "switch" else (str, int)
+    def _value(self, flag: _Flag, value: Any) -> Any:
+        items = value if isinstance(value, list) and flag.is_repeatable else [value]
+        types = (bool,) if isinstance(flag, _Switch) else (str, int)
         if any(type(item) not in types for item in items):
-            raise ValueError(_why_refused(key, _json_text(value)))
-        if flag.form != "switch":
-            value = _parse_words(key, [str(item) for item in items] or ["none"])
-        if flag.form == "path" and value is not None:
-            return os.path.join(os.path.dirname(self.path), value)
-        _check_keywords({key: value})
-        if key in _OPTIONS:
-            _tidy_option(key, value)
+            raise flag.refusal(_json_text(value))
+        if not isinstance(flag, _Switch):
+            value = flag.parse([str(item) for item in items] or ["none"])
+        if isinstance(flag, _PathFlag):
+            return value and os.path.join(os.path.dirname(self.path), value)
+        flag.accept(value)
         return value
 
     def _error(self, cause: str) -> LineageError:
         return _cannot_run("bad_options", cause, _path_to_text(self.path))
-
-
-# ---- What a caller asked for ---------------------------------------------------------------------
 
 
 class _Options:
@@ -1554,25 +1741,19 @@ class _Options:
             self.given |= beneath.given
             self.values |= beneath.values
             self.contract_file = beneath.contract_file
+        if self.values.get("sources"):
+            self.values["sources"] = [self._overrule(source) for source in self.values["sources"]]
         for key, value in own.items():
-            self._set(key, value)
+            flag = _FLAGS.get(key)
+            self.values[key] = flag.over(value, self.values.get(key)) if flag else value
 
-    def _set(self, key: str, value: Any) -> None:
-        inherited = self.values.get(key)
-        if key in ("columns", "fill") and value and _has_shape(value, dict[str, str]):
-            value = _without_columns(inherited or {}, value) | value
-        elif key == "let" and inherited:
-            value = _with_inherited_formulas_once(_as_list(value), inherited)
-        self.values[key] = value
-        if key in _OPTIONS and "sources" not in self.own and self.values.get("sources"):
-            self.values["sources"] = [self._overrule(one, key) for one in self.values["sources"]]
-
-    def _overrule(self, source: _Json, key: str) -> dict[str, Any]:
+    def _overrule(self, source: _Json) -> dict[str, Any]:
         """A source from beneath, without what this layer says."""
-        rest = {name: value for name, value in source.items() if name != key}
-        if key in source and self.own[key] and _has_shape(self.own[key], dict[str, str]):
-            pairs = _without_columns(source[key], self.own[key])
-            rest |= {key: pairs} if pairs and _FLAGS[key].form == "pairs" else {}
+        rest = {key: value for key, value in source.items() if key not in self.own}
+        for key in {"columns", "fill"} & source.keys() & self.own.keys():
+            if self.own[key] and _has_shape(self.own[key], _PairsFlag.shape):
+                pairs = _PairsFlag.without(source[key], self.own[key])
+                rest |= {key: pairs} if pairs else {}
         return rest
 
     @cached_property
@@ -1582,138 +1763,106 @@ class _Options:
 
     @property
     def globs(self) -> list[str]:
-        globs = _as_list(self.values.get("glob"))
-        return [glob.replace(os.sep, "/") for glob in globs if glob != "none"]
+        return [glob.replace(os.sep, "/") for glob in self.values.get("glob", []) if glob != "none"]
 
     @property
     def allowed(self) -> list[str]:
-        return _distinct(word for word in _as_list(self.values.get("allow")) if word != "none")
+        return _distinct(word for word in self.values.get("allow", []) if word != "none")
 
     @cached_property
-    def sources(self) -> list[dict[str, Any]]:
-        if not self.values.get("sources"):
-            return []
-        return _make_params({"sources": self.values["sources"]})["sources"]
-
-    @property
-    def source_patterns(self) -> list[str]:
-        """Those by which the sources pick files. A sum of kept runs names only what it has read."""
-        return [glob for one in self.sources for glob in one["files"] if _own_name(glob) == glob]
-
-    def source_of(self, name: str) -> dict[str, Any]:
-        """The options of the first source that a drop belongs to."""
-        sources = self.sources
-        place = _Sources(sources).find(name)
-        if place is None:
-            return {}
-        return {key: value for key, value in sources[place].items() if key != "files"}
+    def sources(self) -> _Sources:
+        return _Sources(_OPTIONS["sources"].accept(self.values.get("sources", [])))
 
     def for_drop(self, name: str) -> _Options:
-        return _Options(self.source_of(name) | {"sources": []}, self)
+        return _Options(self.sources.options_for(name) | {"sources": []}, self)
 
     def words(self) -> list[str]:
         """The flags that say the same, but for a contract and sources, which take a file."""
-        words = _spell_options(self.params, always=self.given)
-        return words + _spell("glob", self.globs) + _spell("allow", self.allowed)
+        words = _spell_params(self.params, always=self.given)
+        return words + _spell({"glob": self.globs, "allow": self.allowed})
 
     def with_answer(self, additions: _Json, params: _Json) -> tuple[list[str], _Options]:
         """The words that add these options at the end of the command, and what that comes to.
 
-        A flag replaces a list that lies beneath it, as in `params`, so the words repeat it.
+        A flag replaces a list that lies beneath it, as in `params`, so the words repeat that list.
         """
         current = {**params, "glob": self.globs, "allow": self.allowed}
         own = dict(self.own)
-        words = []
+        spelt = dict(additions)
         for key, addition in additions.items():
-            form = _FLAGS[key].form
-            spelt = own[key] = addition
-            if form == "pairs":
-                own[key] = _without_columns(self.own.get(key, {}), addition) | addition
-            elif form in ("texts", "lists"):
-                own[key] = _extended(current[key], addition)
-                if key not in self.own:
-                    spelt = own[key]
-            if form in ("pairs", "lists") and any("=" in column for column in addition):
-                raise _usage_error(f"{_flag_name(key)} cannot name a column that has = in its name")
-            words += _spell(key, spelt)
+            flag = _FLAGS[key]
+            if isinstance(flag, _PairsFlag) and any("=" in column for column in addition):
+                raise _usage_error(f"{flag.name} cannot name a column that has = in its name")
+            is_list = isinstance(flag, _ListFlag | _ValuesFlag)
+            own[key] = flag.followed_by(current[key] if is_list else own.get(key), addition)
+            if is_list and key not in self.own:
+                spelt[key] = own[key]
         answered = _Options(own, self.beneath)
         answered.contract_file, answered.notes = self.contract_file, self.notes
-        return words, answered
+        return _spell(spelt), answered
 
 
 class _Sources:
-    """Finds the first source whose `files` fit a drop's name."""
+    """The [[source]] tables. A drop belongs to the first whose `files` fit its name."""
 
-    def __init__(self, sources: Sequence[_Json]) -> None:
-        self.patterns = [(glob, at) for at, one in enumerate(sources) for glob in one["files"]]
+    def __init__(self, tables: Sequence[_Json]) -> None:
+        self.tables = tables
         self.found: dict[str, int | None] = {}
-        # A sum of kept runs names each drop, so plain names are looked up and not tried in turn.
-        self.names = {glob: at for glob, at in reversed(self.patterns) if "/drops/" in glob}
+        patterns = [(glob, place) for place, table in enumerate(tables) for glob in table["files"]]
+        # A sum of kept runs names each drop, and those names are looked up and not tried in turn.
+        self.names = {glob: place for glob, place in reversed(patterns) if "/drops/" in glob}
         self.globs = [
-            (glob, at)
-            for glob, at in self.patterns
-            if glob not in self.names or re.search(r"[*?[]", glob)
+            (_Glob(glob), place)
+            for glob, place in patterns
+            if glob not in self.names or _Glob.escape(glob) != glob
         ]
+        # Those by which files are picked from a folder.
+        self.patterns = [glob for glob, _ in patterns if _own_name(glob) == glob]
 
     def __bool__(self) -> bool:
-        return bool(self.patterns)
+        return bool(self.tables)
 
     def find(self, name: str) -> int | None:
+        """The place of a drop's table."""
         if name not in self.found:
             forms = _distinct([name, _own_name(name), name.rpartition("/")[2]])
-            fitting = (
-                at for glob, at in self.globs if any(_matches_glob(one, glob) for one in forms)
-            )
+            fitting = (at for glob, at in self.globs if any(glob.fits(form) for form in forms))
             self.found[name] = self.names.get(name, next(fitting, None))
         return self.found[name]
 
+    def options_at(self, place: int | None) -> dict[str, Any]:
+        table = {} if place is None else self.tables[place]
+        return {key: value for key, value in table.items() if key != "files"}
 
-def _allows(allowed: Collection[str], kind: str, scope: str | None = None) -> bool:
-    """Whether the words of --allow name the kind, or this narrow form of it."""
-    if kind in allowed or scope is None:
-        return kind in allowed
-    narrow = _fold(f"{kind}:{scope}")
-    is_hash = re.fullmatch("[0-9a-f]{12}", scope)  # which may be given in full
-    return any(
-        word == narrow or (is_hash and word.startswith(narrow)) for word in map(_fold, allowed)
-    )
+    def options_for(self, name: str) -> dict[str, Any]:
+        return self.options_at(self.find(name))
 
+    def channel_of(self, name: str) -> str:
+        """A name for a drop's source: the patterns that the user wrote for it."""
+        place = self.find(name)
+        channel = "" if place is None else ",".join(self.tables[place]["files"])
+        return channel if channel and _own_name(channel) == channel else "others"
 
-def _source_between(run: _Json, own: _Json, answered: Collection[str] = ()) -> dict[str, Any]:
-    """The options of a source that turn the run's params into a drop's own."""
-    keys = [key for key in _OPTIONS if key not in _RUN_WIDE]
-    source = {key: own[key] for key in keys if own[key] != run[key] or key in answered}
-    if "fill" in source:
-        source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
-    return source
-
-
-def _as_glob(name: str) -> str:
-    return re.sub(r"[*?[]", r"[\g<0>]", name)
-
-
-def _without_columns(pairs: Mapping[str, str], columns: Iterable[str]) -> dict[str, str]:
-    keys = {_column_key(column) for column in columns}
-    return {name: text for name, text in pairs.items() if _column_key(name) not in keys}
-
-
-def _extended(values: Any, more: Any) -> Any:
-    """A list with more items, or lists by column with more values."""
-    if isinstance(values, list):
-        return values + more
-    return {name: values.get(name, []) + more.get(name, []) for name in values | more}
-
-
-def _with_inherited_formulas_once(formulas: list[Any], inherited: list[str]) -> list[Any]:
-    """Each answer repeats the inherited formulas, and two answers must not turn a sign twice."""
-    kept: list[Any] = []
-    for formula in formulas:
-        if formula not in inherited or kept.count(formula) < inherited.count(formula):
-            kept.append(formula)
-    return kept
+    @staticmethod
+    def between(run: _Json, own: _Json, answered: Collection[str] = ()) -> dict[str, Any]:
+        """The options of a source that turn the run's params into a drop's own."""
+        keys = [key for key in _OPTIONS if key not in _RUN_WIDE]
+        source = {key: own[key] for key in keys if own[key] != run[key] or key in answered}
+        if "fill" in source:
+            source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
+        return source
 
 
 # ---- What trace is asked -------------------------------------------------------------------------
+
+_NARROWING_FLAGS = ("shop", "report")
+_HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
+# Each question, and what else it takes. The first that is asked decides.
+_QUERIES = {
+    "reconcile": (*_NARROWING_FLAGS, "by", "match", "lag", *_READING_FLAGS, *_OPTIONS),
+    "openlineage": (),
+    **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
+}
 
 
 class _Query(NamedTuple):
@@ -1767,20 +1916,10 @@ class _Query(NamedTuple):
             elif key == "reads":
                 why = "picks runs, so it takes a folder of kept runs"
             elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
-                why = f"does not go with {_flag_name(asked)}; ask one question at a time"
+                why = f"does not go with {_FLAGS[asked].name}; ask one question at a time"
             else:
                 why = "goes with --reconcile; an output is traced under its recorded options"
-            raise _usage_error(f"{_flag_name(key)} {why}")
-
-
-_NARROWING_FLAGS = ("shop", "report")
-_HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
-# Each question, and what else it takes. The first that is asked decides.
-_QUERIES = {
-    "reconcile": (*_NARROWING_FLAGS, "by", "match", "lag", *_READING_FLAGS, *_OPTIONS),
-    "openlineage": (),
-    **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
-}
+            raise _usage_error(f"{_FLAGS[key].name} {why}")
 
 
 # ==== 5. The build ================================================================================
@@ -2280,7 +2419,7 @@ class _Workers:
 
         our_end, their_end = context.Pipe(duplex=False)
         self.pipes.append(self.cleanup.enter_context(our_end))
-        arguments = (their_end, self.pipes, work, _Patience.is_limited)
+        arguments = (their_end, self.pipes, work, _PATTERNS_ARE_TIMED.get())
         worker = context.Process(target=_Workers._work, args=arguments)
         handler = signal.getsignal(signal.SIGINT)
         with their_end, ExitStack() as stack:
@@ -2293,12 +2432,12 @@ class _Workers:
         self.cleanup.callback(worker.kill)
 
     @staticmethod
-    def _work(pipe: Any, inherited: list[Any], work: list[_Work], is_impatient: bool) -> None:
+    def _work(pipe: Any, inherited: list[Any], work: list[_Work], are_timed: bool) -> None:
         """What a worker process does."""
         import signal
 
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to report
-        _Patience.is_limited = is_impatient
+        _PATTERNS_ARE_TIMED.set(are_timed)
         for end in inherited:
             end.close()  # so that the parent's death breaks the pipe, and ends this process too
         _held = _Workers._keep_memory_warm()
@@ -2523,6 +2662,10 @@ class _Ledger:
     def file_at(self, row: int) -> str:
         return self.parts[bisect_right(self.starts, row) - 1].file
 
+    def files_at(self, rows: Iterable[int]) -> list[str]:
+        files = ["", *(part.file for part in self.parts)]
+        return [files[bisect_right(self.starts, row)] for row in rows]
+
     def line_at(self, row: int) -> int:
         rows, at = self.locate(row)
         return rows.lines[at]
@@ -2537,6 +2680,10 @@ class _Ledger:
     def shop_at(self, row: int) -> str:
         rows, at = self.locate(row)
         return rows.shops.at(at)
+
+    def qty_at(self, row: int) -> int:
+        rows, at = self.locate(row)
+        return rows.qtys[at]
 
     def key_at(self, row: int) -> str:
         rows, at = self.locate(row)
@@ -2568,6 +2715,22 @@ class _Ledger:
             rows, at = self.locate(self.winner_of[row])
             described["superseded_by"] = {"file": rows.file, "line": rows.lines[at]}
         return described
+
+    # ---- A few rows, in their order
+
+    def may_count(self, rows: Iterable[int]) -> bool:
+        """Whether one of them would count if it were alone with its id."""
+        return _COUNTED in [self.first_fates[row] for row in rows]
+
+    def spans_drops(self, rows: Sequence[int]) -> bool:
+        return self.file_at(rows[0]) != self.file_at(rows[-1])
+
+    def sent_again(self, likeness: Callable[[int], Any], rows: Iterable[int]) -> dict[int, int]:
+        """Each that is like a row of an earlier drop, with the first such row."""
+        again: dict[int, int] = {}
+        for first, *others in _group_by(likeness, rows).values():
+            again |= {row: first for row in others if self.spans_drops([first, row])}
+        return again
 
     # ---- Whole columns
 
@@ -2804,6 +2967,11 @@ def _parse_output(output: bytes) -> dict[str, _Totals]:
     return shops
 
 
+def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
+    """One shop's money or, for None, that of all."""
+    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
+
+
 def _amounts_in(shops: dict[str, _Totals]) -> dict[str, int]:
     return {shop: totals["amount_cents"] for shop, totals in shops.items()}
 
@@ -2873,6 +3041,11 @@ class _Rows:
 
     def rejected_lines(self) -> list[int]:
         return [self.lines[at] for at in _places_of(_REJECTED, self.fates)]
+
+    @property
+    def has_returns(self) -> bool:
+        """Whether some qty is negative, which none is if they fit into bytes."""
+        return not isinstance(self.qtys, bytes) and min(self.qtys, default=0) < 0
 
 
 class _Sieve:
@@ -3355,7 +3528,7 @@ class _TotalsRows:
                     columns.append(end.column(name))
         for term in (plan.order_id, plan.shop):
             if term.parts:
-                unfilled = term.parts[0] if term.compute is _Calculator.filled else term
+                unfilled = term.parts[0] if isinstance(term, _FillTerm) else term
                 columns.append(_Calculator(end, plan).read(unfilled, "text").values)
 
         size = 0
@@ -3586,17 +3759,32 @@ _PAYOUT_WORDS = r"""(?x)
          | auszahlung \w* ) \b
     | 振り?込 | 振替 | 出金 | 送金 | 引き?出 | 출금 | 이체 | 송금 | 인출
 """
-_DENIED = r"\b(?:not|no|non|never) (?!paid)(?:yet |been )?\w+|\w+ ?(?:不可|なし|無し|불가|없음)"
-_YES = ("true", "yes", "y", "1")  # under a heading such as "Cancelled"
-_NO = ("false", "no", "n", "0")  # under one such as "Paid"
-
-# These say "no sale" only in a column of states. Elsewhere a draft may be a beer.
-_STATE_NAME = r"status|\b(?:state|type|impact|\w*art|typ)\b|ステータス|状態|状況|상태"
 _UNSETTLED_WORDS = r"""(?x)
     \b (?: uncaptured | requires \s (?:payment|action|capture|confirmation) | authori[sz]ation
          | draft | blocked | incomplete | abandoned | training | memo | abbruch ) \b
     | (?:決済|支払い?) 待 | 결제 \s? 대기
 """
+_OWN_MONEY_WORDS = r"""(?x)
+    \b (?: (?:bank|card) \s deposit | top \s? up | currency \s conversion | account \s hold ) \b
+"""
+_DENIED = r"\b(?:not|no|non|never) (?!paid)(?:yet |been )?\w+|\w+ ?(?:不可|なし|無し|불가|없음)"
+_YES = ("true", "yes", "y", "1")  # then the heading speaks, as "Cancelled" does
+
+_STATUS_NAME = r"status|ステータス|状態|状況|進捗|상태"
+_STATE_NAME = rf"{_STATUS_NAME}|\b(?:state|type|impact|\w*art|typ)\b"
+_NO_METHOD_NAME = r"^(?!.*(?:method|方法|수단|방법))"
+
+# What a cell may say of its row, in which words, and under which headings. The first one holds.
+_SAYINGS = [
+    ("refund", _REFUND_WORDS, ""),
+    ("unsold", _UNSOLD_WORDS, ""),
+    ("payout", _PAYOUT_WORDS, _NO_METHOD_NAME),  # a refund may be paid by bank transfer
+    ("unsold", _UNSETTLED_WORDS, _STATE_NAME),  # elsewhere a draft may be a beer
+    ("on hold", r"\bon hold\b|保留|보류", _STATUS_NAME),  # which may be paid or not
+    ("own money", _OWN_MONEY_WORDS, _STATE_NAME),
+    ("unsold", "^pending$", "payment|financial"),
+    ("unsold", "^(false|no|n|0)$", "^(is )?(paid|captured)$"),
+]
 
 # A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
 _BARE_LABEL = (
@@ -3641,8 +3829,14 @@ def _words_of(text: str) -> str:
 
 
 class _Saying(NamedTuple):
-    kind: Literal["refund", "unsold", "payout"]
+    kind: str
     word: str
+
+    def is_about(self, cents: int) -> bool:
+        """Whether a row with this money would be miscounted as a sale."""
+        if self.kind == "own money":
+            return cents != 0
+        return cents < 0 if self.kind == "payout" else cents > 0
 
 
 @lru_cache(maxsize=1 << 12)
@@ -3650,34 +3844,23 @@ def _what_it_says(column: str, cell: str) -> _Saying | None:
     """Whether a cell says that its row is no sale. "Not cancelled" does not."""
     heading = _words_of(column)
     words = "" if "@" in cell else _words_of(cell)
-    if words in _NO and re.fullmatch("(is )?(paid|captured)", heading):
-        return _Saying("unsold", words)
-    if words == "pending" and re.search("payment|financial", heading):
-        return _Saying("unsold", words)
-
     words = re.sub(_DENIED, "", heading if words in _YES else words)
-    if match := re.search(_REFUND_WORDS, words):
-        return _Saying("refund", match[0])
-    if match := re.search(_UNSOLD_WORDS, words):
-        return _Saying("unsold", match[0])
-    if match := re.search(_PAYOUT_WORDS, words):
-        return _Saying("payout", match[0])
-    match = re.search(_UNSETTLED_WORDS, words)
-    return _Saying("unsold", match[0]) if match and re.search(_STATE_NAME, heading) else None
+    for kind, pattern, headings in _SAYINGS:
+        match = re.search(headings, heading) and re.search(pattern, words)
+        if match:
+            return _Saying(kind, match[0])
+    return None
+
+
+def _are_codes(column: str, labels: Collection[str]) -> bool:
+    """Whether a status is written as 500 or as X, so that no word tells what it means."""
+    are_short = all(re.fullmatch(r"(?i)[a-z]{0,2}-?\d{0,4}", _fold(label)) for label in labels)
+    return are_short and bool(labels and re.search(_STATUS_NAME, _words_of(column)))
 
 
 def _is_free_text(cell: str) -> bool:
     """Then it is no label, and may be private."""
     return len(cell.split()) > 3 or len(cell) > (40 if cell.isascii() else 15)
-
-
-def _currency_sign_in(cells: Iterable[str]) -> str | None:
-    """That of the first amount that has one."""
-    for cell in islice(cells, 200):
-        sign = re.sub(r"[-+▲()\d.,' ]+", "", cell[:99].translate(_TO_NARROW))
-        if re.search("[0-9０-９]", cell) and re.fullmatch(_CURRENCY_SIGN, sign):
-            return sign
-    return None
 
 
 def _is_rounded_id(text: str) -> bool:
@@ -3724,7 +3907,7 @@ class _Clues:
             for name, term in plan.addends.items():
                 cents = sieve.money_calculator.minor_units(term, "half-up").values
                 self.addends[name] = _compact_ints(cents)
-        written = sieve.calculator.read(_column_term(plan.money_columns[0]), "amount")
+        written = sieve.calculator.read(plan.term_in_file(plan.money_columns[0]), "amount")
         self.has_decimal_marks = written.scale > 0
         self.rounded_ids = self._find_rounded_ids(table, plan, ids)
         self.suspects = self._mark_suspects(sieve)
@@ -3785,7 +3968,9 @@ class _Clues:
         if labels and self._is_currency(name, labels, plan):
             self.currencies.append(name)
             return True
-        return name in self.labels and any(_what_it_says(name, label) for label in labels)
+        if name not in self.labels:
+            return False
+        return _are_codes(name, labels) or any(_what_it_says(name, label) for label in labels)
 
     @staticmethod
     def _is_refunded_money(name: str, labels: set[str], plan: _Plan) -> bool:
@@ -3818,7 +4003,7 @@ class _Clues:
             long = [cell for cell in sample if len(cell) > _SIGNIFICANT_DIGITS and cell.isdigit()]
             # One long id in ten ends in 0 by chance, so they must all look rounded.
             are_rounded = bool(long) and all(_is_rounded_id(cell) for cell in long)
-            joined = ids.joined if plan.order_id is _column_term(name) else "".join(cells)
+            joined = ids.joined if plan.order_id is plan.term_in_file(name) else "".join(cells)
             if are_rounded or "+" in joined:
                 found = (at for at, cell in enumerate(cells) if _is_rounded_id(cell.strip()))
                 rounded.update(at for at in found if are_rounded or "+" in cells[at])
@@ -3874,82 +4059,46 @@ class _Clues:
 #
 #     amount = -amount if type == "refund" else amount       200.50, REFUND  ->  -200.50
 #
-# The hard part is trust: a manifest may come from anyone. So `ast` only parses, the tree becomes
-# terms of our own, and nothing is ever executed. A term is computed for a whole column at once.
+# The hard part is trust: a manifest may come from anyone. So a formula is parsed here into a tree
+# of terms, and nothing is ever executed. Each kind of term computes a whole column at once, since
+# row by row takes 25 times as long.
 
 _MAX_FORMULA_CHARS = 2000
-_MAX_FORMULA_DEPTH = 50
-_MAX_CHAIN_DEPTH = 200  # through every --let that a formula uses
+_MAX_FORMULA_NESTING = 50
+_MAX_TERM_DEPTH = 200  # through every operator, and every --let that a formula uses
 _MAX_COMPUTED_CHARS = 10_000
 _MAX_COMPUTED_DIGITS = 1000
 _MAX_NAME_CHARS = 1000  # of an id or a shop
-_QUOTIENT_SCALE = 19  # finer than any currency, so that a quotient is always checked for a rest
 
-# How a term is asked to be read. "amount" refuses a blank, which "number" takes for 0. "fine" also
-# takes 4.000 for four, and "count" knows no currency sign.
-_Reading = Literal["text", "folded", "test", "day", "amount", "number", "fine", "count"]
-
-
-class _Term:
-    """A step of a formula. Its `kind` decides how it compares: as a "cell", "text" or "number"."""
-
-    def __init__(self, compute: _Compute, kind: str, *parts: _Term, value: Any = None) -> None:
-        self.compute = compute
-        self.kind = kind
-        self.parts = parts
-        self.value = value
-        self.depth: int = 1 + max((part.depth for part in parts), default=0)
-        leaves = _distinct(leaf for part in parts for leaf in part.leaves)
-        self.leaves: list[_Term] = leaves or [self]
-        self.uses_first = any(leaf.compute is _Calculator.first for leaf in self.leaves)
-        self.needs_orders: bool = compute is _Calculator.first or any(
-            part.needs_orders for part in parts
-        )
-        self.columns = _distinct(
-            leaf.value for leaf in self.leaves if leaf.compute is _Calculator.cells
-        )
-        self.texts: list[str] = [leaf.value for leaf in self.leaves if leaf.kind == "text"]
-        # The columns whose figures reach the result.
-        summed = _distinct(name for part in self._reaching_parts() for name in part.summed)
-        self.summed: list[str] = summed if parts else self.columns
-
-    @cached_property
-    def products(self) -> list[tuple[str, str]]:
-        """Each pair of columns that multiply each other, in both orders."""
-        sides = permutations(self.parts) if self.value is mul else ()
-        own = (pair for one, other in sides for pair in product(one.summed, other.summed))
-        inner = (pair for part in self._reaching_parts() for pair in part.products)
-        return _distinct([*own, *inner])
-
-    def factors_of(self, column: str) -> set[str]:
-        return {other for own, other in self.products if own == column}
-
-    def _reaching_parts(self) -> Sequence[_Term]:
-        """A test or a divisor only steers the result."""
-        if self.compute in (_Calculator.comparison, _Calculator.membership):
-            return ()
-        if self.compute is _Calculator.choice:
-            return self.parts[1:]
-        return self.parts[:1] if self.value is truediv else self.parts
-
-    def is_quoted(self) -> bool:
-        return self.kind == "text" and not self.parts
+# A cell has no type, so whoever uses a term says how to read it.
+_Reading = Literal[
+    "text",
+    "folded",  # text, to be compared
+    "test",  # true or false
+    "day",
+    "amount",  # money, where a blank is a fault
+    "number",  # money, where a blank is 0
+    "fine",  # a number, where 4.000 is four and not ambiguous
+    "count",  # a number without a currency sign
+]
 
 
 class _Fault(NamedTuple):
+    """Why a row has no value."""
+
     term: _Term
     why: str  # completes the sentence "The cell ..."
 
     def describe(self, table: _Table, index: int) -> str:
         cells = {name: _clean_text(table.column(name)[index]) for name in self.term.columns}
         shown = ", ".join(f"{name} {_quote(cell)}" for name, cell in cells.items())
-        if self.term.compute is not _Calculator.cells:
-            return f"what is computed{shown and ' from '}{shown} {self.why}"
-        return f"{self.term.value if self.why == _IS_BLANK else shown} {self.why}"
+        if isinstance(self.term, _ColumnTerm):
+            return f"{self.term.name if self.why == _IS_BLANK else shown} {self.why}"
+        return f"what is computed from {shown} {self.why}" if shown else f"the formula {self.why}"
 
 
 class _Computed(NamedTuple):
-    """Numbers, each its value divided by 10 ** scale, or texts. A test's values are numbers."""
+    """Texts, or numbers that are each their value divided by 10 ** scale. A test gives numbers."""
 
     values: list[Any]  # a quotient is a Fraction
     faults: dict[int, _Fault]  # by the row's index
@@ -3961,7 +4110,7 @@ class _Computed(NamedTuple):
         blamed = {index: _Fault(term, why) for index, why in faults.items()}
         return _Computed(self.values, blamed | self.faults, self.scale, self.is_text)
 
-    def taking(self, numbers: _Numbers, term: _Term) -> _Computed:
+    def read_as(self, numbers: _Numbers, term: _Term) -> _Computed:
         """The numbers that were made of this column, with the faults of both."""
         return _Computed(numbers.values, self.faults, numbers.scale).blaming(term, numbers.faults)
 
@@ -3970,36 +4119,21 @@ class _Computed(NamedTuple):
 
     def rescaled(self, scale: int, rounding: str | None, term: _Term, why: str = "") -> _Computed:
         numbers = _Numbers(self.values, self.scale, {})
-        return self.taking(numbers.rescaled(scale, rounding, why), term)
+        return self.read_as(numbers.rescaled(scale, rounding, why), term)
 
-    def combined(self, operator: Callable[[Any, Any], Any], other: _Computed) -> _Computed:
+    def combined(self, operator: _Operator, other: _Computed) -> _Computed:
         """A sum, a difference or a comparison, which need one scale."""
         scale = max(self.scale, other.scale)
         values = list(map(operator, self.at_scale(scale), other.at_scale(scale)))
         return _Computed(values, other.faults | self.faults, scale)
 
-    def times(self, other: _Computed) -> _Computed:
-        values = list(map(mul, self.values, other.values))
-        return _Computed(values, other.faults | self.faults, self.scale + other.scale)
-
-    def divided_by(self, other: _Computed, term: _Term) -> _Computed:
-        from fractions import Fraction
-
-        zeros = dict.fromkeys(_indexes_of({0}, other.values), "is a division by 0")
-        dividends = _times(self.values, 10 ** (other.scale + _QUOTIENT_SCALE))
-        values = list(map(Fraction, dividends, _with_values_at(zeros, 1, other.values)))
-        quotients = _Computed(values, other.faults | self.faults, self.scale + _QUOTIENT_SCALE)
-        return quotients.blaming(term, zeros)
-
     def as_texts(self, term: _Term) -> _Computed:
-        from decimal import MAX_PREC, Context
-
         scale = self.scale + 99  # a quotient's decimals have ended by then, or never do
         values = self.at_scale(scale)
-        exactly = Context(MAX_PREC)
 
         def spell(value: Any) -> str:
-            return _TypedNumber(f"{exactly.scaleb(int(value), -scale).normalize(exactly):f}")
+            digits = _money(int(value), scale).replace(",", "")
+            return _TypedNumber(digits.rstrip("0").removesuffix("."))
 
         endless = {at: "has no end to its decimals" for at, value in enumerate(values) if value % 1}
         texts = _Computed(_convert_cached(spell, values), self.faults, is_text=True)
@@ -4021,22 +4155,28 @@ class _Computed(NamedTuple):
         return within.blaming(term, _longer_than(digits, too_long, "digits"))
 
 
+def _longer_than(limit: int, indexes: list[int], unit: str = "characters") -> dict[int, str]:
+    return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} {unit}")
+
+
 class _Calculator:
     """Computes terms on one table, and each only once."""
 
     def __init__(self, table: _Table, plan: _Plan, is_first: bool = True) -> None:
         self.table = table
         self.plan = plan
-        self.first_rows = [is_first] * len(table.lines)
+        self.is_first = is_first  # what first() says of every row, until `first_rows` is set
+        self.first_rows: list[bool] | None = None
         self.known: dict[tuple[_Term, _Reading], _Computed] = {}
 
     def read(self, term: _Term, reading: _Reading) -> _Computed:
         if (term, reading) not in self.known:
-            column = term.compute(self, term, reading)
-            if column.is_text:
-                column = self._read_texts(column, term, reading)
-            elif reading in ("text", "folded", "day") and term.compute is not _Calculator.choice:
-                column = self._read_texts(column.as_texts(term), term, reading)
+            column = term.compute(self, reading)
+            wants_text = reading in ("text", "folded", "day") and not isinstance(term, _IfTerm)
+            if wants_text and not column.is_text:
+                column = column.as_texts(term)
+            if column.is_text and reading != "text":
+                column = self._convert(column, term, reading)
             self.known[term, reading] = column
         return self.known[term, reading]
 
@@ -4051,8 +4191,9 @@ class _Calculator:
             faults = _longer_than(_MAX_NAME_CHARS, too_long)
             texts = _with_values_at(too_long, "?", texts)
         texts = _clean_texts(texts, joined)
-        blanks = dict.fromkeys([] if all(texts) else _indexes_of({""}, texts), _IS_BLANK)
-        return _Computed(texts, cells.faults, is_text=True).blaming(term, blanks | faults)
+        if not all(texts):
+            faults |= dict.fromkeys(_indexes_of({""}, texts), _IS_BLANK)
+        return _Computed(texts, cells.faults, is_text=True).blaming(term, faults)
 
     def minor_units(self, term: _Term, rounding: str | None) -> _Computed:
         decimals = self.plan.params["decimals"]
@@ -4060,155 +4201,577 @@ class _Calculator:
         money = self.read(term, "amount").rescaled(decimals, rounding, term, why)
         return money.within(900, term)
 
-    def _read_texts(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
+    def _convert(self, texts: _Computed, term: _Term, reading: _Reading) -> _Computed:
         cells = texts.values
         money = self.plan.money_notation
-        if reading == "text":
-            return texts
         if reading == "folded":
             return _Computed(_convert_cached(_fold, cells), texts.faults)
         if reading == "day":
-            return texts.taking(self.plan.calendar.read_column(cells), term)
-        if reading == "amount":
-            return texts.taking(money.read_column(cells), term)
+            return texts.read_as(self.plan.calendar.read_column(cells), term)
         if reading == "count":
-            return texts.taking(self.plan.count_notation.read_column(cells), term)
+            return texts.read_as(self.plan.count_notation.read_column(cells), term)
+        if reading == "amount":
+            return texts.read_as(money.read_column(cells), term)
 
         if reading == "number":
             numbers = self.read(term, "amount")
         else:
-            numbers = texts.taking(_Notation(money.mark, money.sign).read_column(cells), term)
+            numbers = texts.read_as(_Notation(money.mark, money.sign).read_column(cells), term)
         faults = {at: fault for at, fault in numbers.faults.items() if fault.why != _IS_BLANK}
         if reading == "test":  # text that is no number is true, but for a sheet's or JSON's false
             true = [at for at in faults if _fold(cells[at]) != "false"]
             return _Computed(_with_values_at(true, 1, numbers.values), texts.faults)
         return _Computed(numbers.values, faults, numbers.scale)
 
-    # ---- What a term can compute. Each gives the column in whatever form comes naturally.
 
-    def cells(self, term: _Term, reading: _Reading) -> _Computed:
-        table = self.table
-        cells = _Computed(table.column(term.value), {}, is_text=True)
-        return cells.blaming(term, table.faults_in(term.value))
+# ---- The kinds of term ---------------------------------------------------------------------------
 
-    def constant(self, term: _Term, reading: _Reading) -> _Computed:
-        size = len(self.table.lines)
-        if term.kind == "text":
-            return _Computed([term.value] * size, {}, is_text=True)
-        value, scale = term.value
-        return _Computed([value] * size, {}, scale)
+_Operator = Callable[[Any, Any], Any]
 
-    def first(self, term: _Term, reading: _Reading) -> _Computed:
-        return _Computed(self.first_rows, {})
 
-    def choice(self, term: _Term, reading: _Reading) -> _Computed:
-        """Both branches are computed, but only the one that is taken can make a row bad."""
-        test = self.read(term.parts[0], "test")
-        yes, no = (self.read(part, reading) for part in term.parts[1:])
+class _Term:
+    """A step of a formula. What it knows of its parts is gathered once, since --lets share them."""
+
+    kind = (
+        "number"  # how it compares: as a "number", as a "text", or as a "cell" that may be either
+    )
+
+    def __init__(self, *parts: _Term, figures: Sequence[_Term] | None = None) -> None:
+        """`figures` are the parts that reach the result, where others only steer it."""
+        figures = parts if figures is None else figures
+        self.parts = parts
+        self.depth: int = 1 + max((part.depth for part in parts), default=0)
+        self.uses_first: bool = any(part.uses_first for part in parts)
+        self.needs_orders: bool = any(part.needs_orders for part in parts)
+        self.columns: list[str] = _distinct(name for part in parts for name in part.columns)
+        self.texts: list[str] = _distinct(text for part in parts for text in part.texts)
+        self.summed: list[str] = _distinct(name for part in figures for name in part.summed)
+        # Pairs of groups of columns that multiply each other.
+        self.products: list[_Product] = _distinct(one for part in figures for one in part.products)
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        """As texts or as numbers, whichever comes naturally. The calculator converts it."""
+        raise NotImplementedError
+
+    def factors_of(self, column: str) -> set[str]:
+        return {other for own, others in self.products if column in own for other in others}
+
+    def negated(self) -> _Term:
+        return _IfTerm(self, _NumberTerm(0), _NumberTerm(1))
+
+
+_Product = tuple[frozenset[str], frozenset[str]]
+
+
+class _ColumnTerm(_Term):
+    kind = "cell"
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.columns = self.summed = [name]
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        cells = _Computed(calculator.table.column(self.name), {}, is_text=True)
+        return cells.blaming(self, calculator.table.faults_in(self.name))
+
+
+class _TextTerm(_Term):
+    kind = "text"
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.text = text
+        self.texts = [text]
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        return _Computed([self.text] * len(calculator.table.lines), {}, is_text=True)
+
+
+class _NumberTerm(_Term):
+    def __init__(self, value: int, scale: int = 0) -> None:
+        super().__init__()
+        self.value = value
+        self.scale = scale
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        return _Computed([self.value] * len(calculator.table.lines), {}, self.scale)
+
+
+class _FirstTerm(_Term):
+    def __init__(self) -> None:
+        super().__init__()
+        self.uses_first = self.needs_orders = True
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        size = len(calculator.table.lines)
+        return _Computed(calculator.first_rows or [calculator.is_first] * size, {})
+
+
+class _IfTerm(_Term):
+    """Both branches are computed, but only the one that is taken can make a row bad."""
+
+    def __init__(self, test: _Term, yes: _Term, no: _Term) -> None:
+        super().__init__(test, yes, no, figures=[yes, no])
+        self.kind = min(yes.kind, no.kind, key=["number", "cell", "text"].index)
+
+    @staticmethod
+    def chain(word: str, terms: list[_Term]) -> _Term:
+        """Joined by "or" or "and": `a or b` is `a if a else b`. Halving keeps a chain shallow."""
+        if len(terms) == 1:
+            return terms[0]
+        half = len(terms) // 2
+        left, right = _IfTerm.chain(word, terms[:half]), _IfTerm.chain(word, terms[half:])
+        return _IfTerm(left, left, right) if word == "or" else _IfTerm(left, right, left)
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        test = calculator.read(self.parts[0], "test")
+        yes, no = (calculator.read(part, reading) for part in self.parts[1:])
         scale = max(yes.scale, no.scale)
         rows = zip(test.values, yes.at_scale(scale), no.at_scale(scale), strict=True)
+        values = [one if holds else other for holds, one, other in rows]
         faults = {index: fault for index, fault in yes.faults.items() if test.values[index]}
         faults |= {index: fault for index, fault in no.faults.items() if not test.values[index]}
-        values = [one if holds else other for holds, one, other in rows]
         return _Computed(values, faults | test.faults, scale, yes.is_text)
 
-    def arithmetic(self, term: _Term, reading: _Reading) -> _Computed:
-        how: _Reading = "fine" if reading == "fine" else "number"
-        left, right = (self.read(part, how) for part in term.parts)
-        if term.value is mul:
-            result = left.times(right)
-        elif term.value is truediv:
-            result = left.divided_by(right, term)
-        else:
-            result = left.combined(term.value, right)
-        return result.within(_MAX_COMPUTED_DIGITS, term)
 
-    def comparison(self, term: _Term, reading: _Reading) -> _Computed:
+class _ArithmeticTerm(_Term):
+    QUOTIENT_SCALE = 19  # finer than any currency, so that a quotient is always checked for a rest
+
+    def __init__(self, operator: _Operator, left: _Term, right: _Term) -> None:
+        super().__init__(left, right, figures=[left] if operator is truediv else None)
+        self.operator = operator
+        if operator is mul:
+            self.products += permutations([frozenset(left.summed), frozenset(right.summed)], 2)
+
+    @staticmethod
+    def signed(operator: _Operator, term: _Term) -> _Term:
+        """+term or -term, in which a blank is 0."""
+        return _ArithmeticTerm(operator, _NumberTerm(0), term)
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        how: _Reading = "fine" if reading == "fine" else "number"
+        left, right = (calculator.read(part, how) for part in self.parts)
+        if self.operator is truediv:
+            result = self._divide(left, right)
+        elif self.operator is mul:
+            values = list(map(mul, left.values, right.values))
+            result = _Computed(values, right.faults | left.faults, left.scale + right.scale)
+        else:
+            result = left.combined(self.operator, right)
+        return result.within(_MAX_COMPUTED_DIGITS, self)
+
+    def _divide(self, left: _Computed, right: _Computed) -> _Computed:
+        from fractions import Fraction
+
+        zeros = dict.fromkeys(_indexes_of({0}, right.values), "is a division by 0")
+        dividends = _times(left.values, 10 ** (right.scale + self.QUOTIENT_SCALE))
+        values = list(map(Fraction, dividends, _with_values_at(zeros, 1, right.values)))
+        quotients = _Computed(values, right.faults | left.faults, left.scale + self.QUOTIENT_SCALE)
+        return quotients.blaming(self, zeros)
+
+
+class _ComparisonTerm(_Term):
+    """With a text it compares texts, and with a number numbers. Two cells may be either."""
+
+    def __init__(self, operator: _Operator, left: _Term, right: _Term) -> None:
+        super().__init__(left, right, figures=[])
+        self.operator = operator
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
         def compare(how: _Reading) -> _Computed:
-            left, right = (self.read(part, how) for part in term.parts)
-            verdicts = left.combined(term.value, right)
+            left, right = (calculator.read(part, how) for part in self.parts)
+            verdicts = left.combined(self.operator, right)
             return _Computed(verdicts.values, verdicts.faults)
 
-        kinds = {part.kind for part in term.parts}
+        kinds = {part.kind for part in self.parts}
         if "text" in kinds:
             return compare("folded")
         result = compare("fine" if reading == "fine" else "number")
-        if "number" not in kinds and result.faults:  # two cells, of which one may be text
+        if "number" not in kinds and result.faults:
             as_texts = compare("folded")
             for index in compare("fine").faults.keys() - as_texts.faults:
                 result.values[index] = as_texts.values[index]
                 result.faults.pop(index, None)
         return result
 
-    def membership(self, term: _Term, reading: _Reading) -> _Computed:
-        """Whether a cell is among the texts that follow it. Each distinct cell is judged once."""
-        cells = self.read(term.parts[0], "text")
-        texts = {_fold(part.value) for part in term.parts[1:]}
-        verdicts = {cell: (_fold(cell) in texts) == term.value for cell in set(cells.values)}
+
+class _AmongTerm(_Term):
+    """Whether a cell is among some texts, or is not. Each distinct cell is judged once."""
+
+    def __init__(self, term: _Term, choices: list[str], is_wanted: bool = True) -> None:
+        super().__init__(term, figures=[])
+        self.choices = choices
+        self.is_wanted = is_wanted
+        self.texts += choices
+
+    def negated(self) -> _Term:
+        return _AmongTerm(self.parts[0], self.choices, not self.is_wanted)
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        cells = calculator.read(self.parts[0], "text")
+        choices = {_fold(text) for text in self.choices}
+        verdicts = {cell: (_fold(cell) in choices) == self.is_wanted for cell in set(cells.values)}
         return _Computed([verdicts[cell] for cell in cells.values], cells.faults)
 
-    def outside_period(self, term: _Term, reading: _Reading) -> _Computed:
-        days = self.read(term.parts[0], "day")
-        first, last = map(_day_number, term.value)
-        verdicts = {day: day and not first <= day <= last for day in set(days.values)}
+
+class _OutsideTerm(_Term):
+    """Whether a date lies outside the period."""
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        days = calculator.read(self.parts[0], "day")
+        period = cast(_Days, calculator.plan.period)
+        verdicts = {day: day and not period.holds(day) for day in set(days.values)}
         return _Computed([verdicts[day] for day in days.values], days.faults)
 
-    def rounded(self, term: _Term, reading: _Reading) -> _Computed:
-        rounding = self.plan.params["round"] or "half-up"
-        rounded = self.read(term.parts[0], "fine").rescaled(term.value, rounding, term)
-        return rounded.rescaled(max(term.value, 0), None, term)
 
-    def whole_number(self, term: _Term, reading: _Reading) -> _Computed:
-        (part,) = term.parts
-        whole = self.read(part, "count").rescaled(0, None, part, "is not a whole number")
+class _RoundTerm(_Term):
+    def __init__(self, term: _Term, digits: int) -> None:
+        super().__init__(term)
+        self.digits = digits
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        rounding = calculator.plan.params["round"] or "half-up"
+        rounded = calculator.read(self.parts[0], "fine").rescaled(self.digits, rounding, self)
+        return rounded.rescaled(max(self.digits, 0), None, self)
+
+
+class _QtyTerm(_Term):
+    """A number that must be whole."""
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        (part,) = self.parts
+        whole = calculator.read(part, "count").rescaled(0, None, part, "is not a whole number")
         return whole.within(90, part)
 
-    def not_blank(self, term: _Term, reading: _Reading) -> _Computed:
-        return self.read(term.parts[0], "amount")
 
-    def joined(self, term: _Term, reading: _Reading) -> _Computed:
-        parts = [self.read(part, "text") for part in term.parts]
-        columns = [
-            part.values if own.kind == "text" else _clean_texts(part.values)
-            for own, part in zip(term.parts, parts, strict=True)
-        ]
+class _PriceTerm(_Term):
+    """A factor that must not be blank."""
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        return calculator.read(self.parts[0], "amount")
+
+
+class _JoinTerm(_Term):
+    kind = "cell"
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        columns = []
+        faults: dict[int, _Fault] = {}
+        for part in self.parts:
+            cells = calculator.read(part, "text")
+            columns.append(cells.values if part.kind == "text" else _clean_texts(cells.values))
+            faults |= cells.faults
         rows = list(zip(*columns, strict=True))
         too_long = [at for at, row in enumerate(rows) if sum(map(len, row)) > _MAX_COMPUTED_CHARS]
-        texts = list(map("".join, _with_values_at(too_long, (), rows)))
-        faults = {index: fault for part in parts for index, fault in part.faults.items()}
+        texts = ["".join(row) for row in _with_values_at(too_long, (), rows)]
         joined = _Computed(texts, faults, is_text=True)
-        return joined.blaming(term, _longer_than(_MAX_COMPUTED_CHARS, too_long))
+        return joined.blaming(self, _longer_than(_MAX_COMPUTED_CHARS, too_long))
 
-    def found(self, term: _Term, reading: _Reading) -> _Computed:
-        cells = self.read(term.parts[0], "text")
+
+class _FindTerm(_Term):
+    kind = "cell"
+
+    def __init__(self, pattern: _Pattern, term: _Term) -> None:
+        super().__init__(term)
+        self.pattern = pattern
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        cells = calculator.read(self.parts[0], "text")
         texts = _clean_texts(cells.values)
-        distinct = _distinct(texts)
-        results = _Patience(term.value).apply(term.value.search, distinct)
-        match_of = dict(zip(distinct, results, strict=True))
-        matches = [match_of[text] for text in texts]
+        found = self.pattern.search_each(self.pattern.find_first, texts)
         if reading == "test":
-            return _Computed([match is not None for match in matches], cells.faults)
-        found = [_text_found(match) if match else "" for match in matches]
-        return _Computed(found, cells.faults, is_text=True)
+            return _Computed([found[text] is not None for text in texts], cells.faults)
+        return _Computed([found[text] or "" for text in texts], cells.faults, is_text=True)
 
-    def filled(self, term: _Term, reading: _Reading) -> _Computed:
-        table, plan = self.table, self.plan
-        cells = self.read(term.parts[0], "text")
-        if table.find(term.value):  # then the fill came first
+
+class _FillTerm(_Term):
+    """A column that --let makes and --fill completes."""
+
+    kind = "cell"
+
+    def __init__(self, term: _Term, column: str, fill: str) -> None:
+        super().__init__(term)
+        self.column = column
+        self.fill = fill
+        self.needs_orders |= fill == "{order}"
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        cells = calculator.read(self.parts[0], "text")
+        if calculator.table.find(self.column):  # then the fill came first
             return cells
-        texts = _Filler(table, plan).fill(cells.values, plan.params["fill"][term.value])
+        texts = _Filler(calculator.table, calculator.plan).fill(cells.values, self.fill)
         return _Computed(texts, cells.faults, is_text=True)
 
 
-_Compute = Callable[[_Calculator, _Term, _Reading], _Computed]
+# ---- Text to terms -------------------------------------------------------------------------------
+
+_FORMULA_TOKEN = r"""(?x)
+      (?P<text> "[^"]*" | '[^']*' )
+    | (?P<column> `[^`]+` )
+    | (?P<number> (?: [0-9]*\.[0-9]+ | [0-9]+\.? ) (?!\w) )
+    | (?P<name> (?!\d) \w+ )
+    | (?P<sign> [=!<>]= | \S )
+"""
+_COMPARISONS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
+_OPERATORS = {"+": add, "-": sub, "*": mul, "/": truediv}
 
 
-def _longer_than(limit: int, indexes: list[int], unit: str = "characters") -> dict[int, str]:
-    return dict.fromkeys(indexes, f"is longer than the limit of {limit:,} {unit}")
+class _FormulaParser:
+    """Each method reads one level of Python's precedence, from the loosest to the tightest.
+
+    `term_of` gives the term that a column's name stands for.
+    """
+
+    def __init__(self, flag: str, text: str, term_of: Callable[[str], _Term]) -> None:
+        self.flag = flag
+        self.text = _clean_text(text)
+        self.term_of = term_of
+        if len(self.text) > _MAX_FORMULA_CHARS:
+            raise self._error(f"it is over the limit of {_MAX_FORMULA_CHARS:,} characters")
+        self.tokens = list(re.finditer(_FORMULA_TOKEN, self.text))[::-1]  # the next is last
+        self.nesting = 0
+
+    def parse(self) -> _Term:
+        term = self._choice()
+        if self.tokens:
+            raise self._unexpected()
+        if term.depth > _MAX_TERM_DEPTH:
+            raise self._error(f"with the --lets that it uses, it has over {_MAX_TERM_DEPTH} steps")
+        return term
+
+    def _error(self, cause: str) -> LineageError:
+        return _usage_error(f"{self.flag} {_quote(self.text)}: {cause}. Allowed: {_FORMULA_HELP}")
+
+    def _unexpected(self, token: re.Match[str] | None = None) -> LineageError:
+        if not token and not self.tokens:
+            return self._error("it ends too early")
+        token = token or self.tokens[-1]
+        return self._error(f"{_quote(token[0])} at character {token.start() + 1} is not allowed")
+
+    def _take(self, *words: str) -> str:
+        """The next token, if it is one of these."""
+        return self.tokens.pop()[0] if self.tokens and self.tokens[-1][0] in words else ""
+
+    def _expect(self, word: str) -> None:
+        if not self._take(word):
+            raise self._unexpected()
+
+    def _nested(self, read: Callable[[], _T]) -> _T:
+        self.nesting += 1
+        if self.nesting > _MAX_FORMULA_NESTING:
+            raise self._error(f"it is over the limit of {_MAX_FORMULA_NESTING} levels")
+        inner = read()
+        self.nesting -= 1
+        return inner
+
+    def _choice(self) -> _Term:
+        yes = self._either()
+        if not self._take("if"):
+            return yes
+        test = self._either()
+        self._expect("else")
+        return _IfTerm(test, yes, self._nested(self._choice))
+
+    def _either(self) -> _Term:
+        """`and` binds more tightly than `or`."""
+        groups = [[self._negation()]]
+        while word := self._take("or", "and"):
+            if word == "or":
+                groups.append([])
+            groups[-1].append(self._negation())
+        return _IfTerm.chain("or", [_IfTerm.chain("and", group) for group in groups])
+
+    def _negation(self) -> _Term:
+        return self._nested(self._negation).negated() if self._take("not") else self._comparison()
+
+    def _comparison(self) -> _Term:
+        """`a < b < c` is `a < b and b < c`."""
+        left = self._sum()
+        tests = []
+        while word := self._take(*_COMPARISONS):
+            right = self._sum()
+            tests.append(self._compare(word, left, right))
+            left = right
+        if self._take("not"):
+            self._expect("in")
+            tests.append(self._membership(left).negated())
+        elif self._take("in"):
+            tests.append(self._membership(left))
+        return _IfTerm.chain("and", tests) if tests else left
+
+    @staticmethod
+    def _compare(word: str, left: _Term, right: _Term) -> _Term:
+        if word in ("==", "!=") and isinstance(right, _TextTerm):
+            return _AmongTerm(left, [right.text], is_wanted=word == "==")
+        return _ComparisonTerm(_COMPARISONS[word], left, right)
+
+    def _membership(self, term: _Term) -> _Term:
+        self._expect("(")
+        choices = self._nested(self._items)
+        texts = [choice.text for choice in choices if isinstance(choice, _TextTerm)]
+        if len(texts) == len(choices):
+            return _AmongTerm(term, texts)
+        return _IfTerm.chain("or", [self._compare("==", term, choice) for choice in choices])
+
+    def _items(self) -> list[_Term]:
+        """Up to the closing bracket."""
+        items = []
+        while not self._take(")"):
+            items.append(self._choice())
+            if not self._take(","):
+                self._expect(")")
+                break
+        return items
+
+    def _sum(self) -> _Term:
+        term = self._product()
+        while word := self._take("+", "-"):
+            term = self._arithmetic(word, term, self._product())
+        return term
+
+    def _product(self) -> _Term:
+        term = self._operand()
+        while word := self._take("*", "/"):
+            term = self._arithmetic(word, term, self._operand())
+        return term
+
+    def _arithmetic(self, word: str, left: _Term, right: _Term) -> _Term:
+        if isinstance(left, _TextTerm) or isinstance(right, _TextTerm):
+            raise self._error(f"{word} is not allowed on a text in quotes")
+        return _ArithmeticTerm(_OPERATORS[word], left, right)
+
+    def _operand(self) -> _Term:
+        from keyword import iskeyword
+
+        if word := self._take("+", "-"):
+            return _ArithmeticTerm.signed(_OPERATORS[word], self._nested(self._operand))
+        if self._take("("):
+            term = self._nested(self._choice)
+            self._expect(")")
+            return term
+        if not self.tokens or self.tokens[-1]["sign"] or iskeyword(self.tokens[-1][0]):
+            raise self._unexpected()
+        token = self.tokens.pop()
+        if token["text"]:
+            return _TextTerm(token[0][1:-1])
+        if token["number"]:
+            return self._number(token)
+        if token["column"]:
+            return self.term_of(token[0][1:-1].strip())
+        if self._take("("):
+            return self._call(token, self._nested(self._items))
+        return self.term_of(token[0])
+
+    def _number(self, token: re.Match[str]) -> _Term:
+        try:
+            return _NumberTerm(*_Notation().read(token[0]))
+        except ValueError as error:
+            raise self._error(f"{_quote(token[0])} {error}") from None
+
+    def _call(self, token: re.Match[str], parts: list[_Term]) -> _Term:
+        name = token[0]
+        if name == "first" and not parts:
+            return _FirstTerm()
+        if name == "join" and parts:
+            return _JoinTerm(*parts)
+        if name == "abs" and len(parts) == 1:
+            plus, minus = (_ArithmeticTerm.signed(sign, parts[0]) for sign in (add, sub))
+            return _IfTerm(_ComparisonTerm(lt, plus, _NumberTerm(0)), minus, plus)
+        if name == "find" and len(parts) == 2 and isinstance(parts[0], _TextTerm):
+            return _FindTerm(_Pattern(self.flag, parts[0].text), parts[1])
+        if name == "round" and len(parts) in (1, 2):
+            digits = self._small_integer(parts[1]) if len(parts) == 2 else 0
+            if digits is not None:
+                return _RoundTerm(parts[0], digits)
+        raise self._error(f"this call of {name}, at character {token.start() + 1}, is not allowed")
+
+    @staticmethod
+    def _small_integer(term: _Term) -> int | None:
+        """If it is written as one from -18 to 18."""
+        sign = 1
+        if isinstance(term, _ArithmeticTerm) and term.operator is sub:
+            zero, term = term.parts
+            sign = -1 if isinstance(zero, _NumberTerm) and not zero.value else 0
+        if sign and isinstance(term, _NumberTerm) and term.value <= 18 and not term.scale:
+            return sign * term.value
+        return None
 
 
-def _text_found(match: re.Match[str]) -> str:
-    return next(filter(None, match.groups()), match[0])
+# ---- Patterns that the user wrote ----------------------------------------------------------------
+
+_MAX_PATTERN_SECONDS = 5
+# Only a signal interrupts `re`, and signals belong to the program. So the command line sets this.
+_PATTERNS_ARE_TIMED = ContextVar("timed", default=False)
+
+
+class _Pattern:
+    """That of find() or --match. It is stopped if it sticks, as `(a+)+$` can for years."""
+
+    def __init__(self, flag: str, text: str) -> None:
+        try:
+            self.regex = re.compile(text, re.IGNORECASE)
+        except (re.error, OverflowError, RecursionError) as error:
+            cause = f"{flag}: the pattern {_quote(text)} is not valid: {error}"
+            raise _usage_error(cause) from None
+
+    def find_first(self, text: str) -> str | None:
+        match = self.regex.search(text)
+        return self._group_or_whole(match) if match else None
+
+    def find_all(self, text: str) -> list[str]:
+        found = [self._group_or_whole(match) for match in self.regex.finditer(text)]
+        return [text for text in found if text]
+
+    @staticmethod
+    def _group_or_whole(match: re.Match[str]) -> str:
+        return next((group for group in match.groups() if group), match[0])
+
+    def search_each(self, search: Callable[[str], _T], cells: list[str]) -> dict[str, _T]:
+        """What a search with this pattern gives for each distinct cell."""
+        found: dict[str, _T] = {}
+        cell = ""
+        seconds = 0  # spent on that cell
+        overtime = 0.0  # spent on all cells, beyond what so many characters may take
+
+        def count_second() -> None:
+            nonlocal seconds, overtime
+            seconds += 1
+            overtime += 1
+            if max(seconds, overtime + 0.5) >= _MAX_PATTERN_SECONDS - 1:  # and one to start and end
+                raise self._too_slow(cell)
+
+        with self._each_second(count_second):
+            for cell in _distinct(cells):
+                seconds = 0
+                overtime -= len(cell) / 50_000
+                found[cell] = search(cell)
+        return found
+
+    def _too_slow(self, cell: str) -> LineageError:
+        cause = (
+            f"the pattern {_quote(self.regex.pattern)} is too slow: it was stopped after "
+            f"some seconds, at a cell of {_plural(len(cell), 'character')}"
+        )
+        return _cannot_run("limit", cause)
+
+    @staticmethod
+    @contextmanager
+    def _each_second(call: Callable[[], None]) -> Iterator[None]:
+        """Of the processor's time."""
+        import signal
+
+        with ExitStack() as undo:
+            if _PATTERNS_ARE_TIMED.get() and hasattr(signal, "setitimer") and _is_main_thread():
+                handler = signal.signal(signal.SIGVTALRM, lambda number, frame: call())
+                undo.callback(signal.signal, signal.SIGVTALRM, handler)
+                signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+                undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+            yield
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 # ---- What --fill offers for a blank cell ---------------------------------------------------------
@@ -4283,214 +4846,6 @@ _FILL_WORDS = {
 }
 _COPYING_WORDS = ("{above}", "{order}")
 _NAMING_WORDS = ("{row}", "{file}", "{folder}")
-
-
-# ---- Making terms --------------------------------------------------------------------------------
-
-
-@cache
-def _column_term(name: str) -> _Term:
-    return _Term(_Calculator.cells, "cell", value=name)
-
-
-def _number_term(value: int, scale: int = 0) -> _Term:
-    return _Term(_Calculator.constant, "number", value=(value, scale))
-
-
-def _text_term(text: str) -> _Term:
-    return _Term(_Calculator.constant, "text", value=text)
-
-
-def _operation(operator: Any, left: _Term, right: _Term) -> _Term:
-    if operator in (eq, ne) and right.is_quoted():
-        return _Term(_Calculator.membership, "number", left, right, value=operator is eq)
-    if operator in (add, sub, mul, truediv):
-        return _Term(_Calculator.arithmetic, "number", left, right, value=operator)
-    return _Term(_Calculator.comparison, "number", left, right, value=operator)
-
-
-def _either(test: _Term, yes: _Term, no: _Term) -> _Term:
-    kind = min(yes.kind, no.kind, key=["number", "cell", "text"].index)
-    return _Term(_Calculator.choice, kind, test, yes, no)
-
-
-def _negation(test: _Term) -> _Term:
-    if test.compute is _Calculator.membership:
-        return _Term(_Calculator.membership, "number", *test.parts, value=not test.value)
-    return _either(test, _number_term(0), _number_term(1))
-
-
-def _chained(terms: list[_Term], is_or: bool) -> _Term:
-    """`a or b` is `a if a else b`. Halving keeps a long chain shallow."""
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    left, right = _chained(terms[:half], is_or), _chained(terms[half:], is_or)
-    return _either(left, left, right) if is_or else _either(left, right, left)
-
-
-def _is_among(term: _Term, choices: list[_Term]) -> _Term:
-    if all(choice.is_quoted() for choice in choices):
-        return _Term(_Calculator.membership, "number", term, *choices, value=True)
-    return _chained([_operation(eq, term, choice) for choice in choices], is_or=True)
-
-
-_QUOTED = r""""[^"]*"|'[^']*'|`[^`]+`"""
-_PLAIN_NUMBER = r"[0-9]*\.[0-9]+|[0-9]+\.?"
-_OPERATORS = {
-    "Add": add,
-    "Sub": sub,
-    "Mult": mul,
-    "Div": truediv,
-    "Eq": eq,
-    "NotEq": ne,
-    "Lt": lt,
-    "LtE": le,
-    "Gt": gt,
-    "GtE": ge,
-}
-
-
-class _FormulaParser:
-    """`term_of` gives the term that a column's name stands for."""
-
-    def __init__(self, flag: str, text: str, term_of: Callable[[str], _Term]) -> None:
-        self.flag = flag
-        self.text = _clean_text(text)
-        self.term_of = term_of
-
-    def parse(self) -> _Term:
-        import ast
-
-        if len(self.text) > _MAX_FORMULA_CHARS:
-            raise self._error(f"it is over the limit of {_MAX_FORMULA_CHARS:,} characters")
-        # ast would rewrite names, escapes and numbers. So it sees only their lengths.
-        tokens = rf"{_QUOTED}|(?:{_PLAIN_NUMBER})(?!\w)|\w+|[\s#\\]"
-        masked = re.sub(tokens, self._mask, self.text)
-        open_brackets = accumulate({"(": 1, ")": -1}.get(char, 0) for char in masked)
-        if max(open_brackets, default=0) > _MAX_FORMULA_DEPTH:
-            raise self._too_deep()
-        try:
-            term = self._term(ast.parse(masked, mode="eval").body, 0)
-        except (SyntaxError, ValueError) as error:
-            place = getattr(error, "offset", 0) or len(self.text)
-            raise self._error(f"it cannot be read at character {place}") from None
-        except (RecursionError, MemoryError):
-            raise self._too_deep() from None
-        if term.depth > _MAX_CHAIN_DEPTH:
-            raise self._error(
-                f"with the --let before it, it is over {_MAX_CHAIN_DEPTH} levels deep"
-            )
-        return term
-
-    def _error(self, cause: str) -> LineageError:
-        return _usage_error(f"{self.flag} {_quote(self.text)}: {cause}. Allowed: {_FORMULA_HELP}")
-
-    def _too_deep(self) -> LineageError:
-        return self._error(f"it is over the limit of {_MAX_FORMULA_DEPTH} levels")
-
-    def _source(self, node: Any) -> str:
-        return self.text[node.col_offset : node.end_col_offset]
-
-    def _term(self, node: Any, depth: int) -> _Term:
-        if depth > _MAX_FORMULA_DEPTH:
-            raise self._too_deep()
-        read = getattr(self, f"_read_{type(node).__name__.lower()}", None)
-        term: _Term | None = read(node, lambda part: self._term(part, depth + 1)) if read else None
-        if term is None:
-            source = _quote(self._source(node))
-            raise self._error(f"{source} at character {node.col_offset + 1} is not allowed")
-        return term
-
-    # Each of these reads the `ast` node of its name, and returns None for what is not allowed.
-
-    def _read_name(self, node: Any, inner: _Inner) -> _Term | None:
-        source = self._source(node)
-        if re.fullmatch(_PLAIN_NUMBER, source):
-            return _number_term(*_Notation().read(source))
-        return self.term_of(source) if re.fullmatch(r"(?!\d)\w+", source) else None
-
-    def _read_constant(self, node: Any, inner: _Inner) -> _Term | None:
-        source = self._source(node)
-        if not re.fullmatch(_QUOTED, source):
-            return None
-        return self.term_of(source[1:-1].strip()) if source[0] == "`" else _text_term(source[1:-1])
-
-    def _read_binop(self, node: Any, inner: _Inner) -> _Term | None:
-        operator = _OPERATORS.get(type(node.op).__name__)
-        left, right = inner(node.left), inner(node.right)
-        has_text = left.is_quoted() or right.is_quoted()
-        return _operation(operator, left, right) if operator and not has_text else None
-
-    def _read_unaryop(self, node: Any, inner: _Inner) -> _Term | None:
-        name = type(node.op).__name__
-        if name == "Not":
-            return _negation(inner(node.operand))
-        operator = _OPERATORS.get(name.removeprefix("U"))
-        return operator and _operation(operator, _number_term(0), inner(node.operand))
-
-    def _read_boolop(self, node: Any, inner: _Inner) -> _Term:
-        return _chained([inner(part) for part in node.values], is_or=type(node.op).__name__ == "Or")
-
-    def _read_ifexp(self, node: Any, inner: _Inner) -> _Term:
-        return _either(inner(node.test), inner(node.body), inner(node.orelse))
-
-    def _read_compare(self, node: Any, inner: _Inner) -> _Term | None:
-        tests = []
-        sides = pairwise([node.left, *node.comparators])
-        for op, (left, right) in zip(node.ops, sides, strict=True):
-            name = type(op).__name__
-            if name in _OPERATORS:
-                tests.append(_operation(_OPERATORS[name], inner(left), inner(right)))
-            elif name in ("In", "NotIn") and type(right).__name__ == "Tuple":
-                among = _is_among(inner(left), [inner(part) for part in right.elts])
-                tests.append(among if name == "In" else _negation(among))
-            else:
-                return None
-        return _chained(tests, is_or=False)
-
-    def _read_call(self, node: Any, inner: _Inner) -> _Term | None:
-        name = "" if node.keywords else self._source(node.func)
-        parts = [inner(part) for part in node.args]
-        if name == "first" and not parts:
-            return _Term(_Calculator.first, "number")
-        if name == "join" and parts:
-            return _Term(_Calculator.joined, "cell", *parts)
-        if name == "abs" and len(parts) == 1:
-            zero = _number_term(0)
-            number = _operation(add, zero, parts[0])
-            return _either(_operation(lt, number, zero), _operation(sub, zero, parts[0]), number)
-        if name == "round" and len(parts) in (1, 2):
-            digits = self._source(node.args[1]) if len(parts) == 2 else "0"
-            if re.fullmatch("-?(1[0-8]|[0-9])", digits):
-                return _Term(_Calculator.rounded, "number", parts[0], value=int(digits))
-        if name == "find" and len(parts) == 2 and parts[0].is_quoted():
-            pattern = _compile_pattern(self.flag, parts[0].value)
-            return _Term(_Calculator.found, "cell", parts[1], value=pattern)
-        return None
-
-    @staticmethod
-    def _mask(token: re.Match[str]) -> str:
-        from keyword import iskeyword
-
-        text = token[0]
-        if text.isspace():
-            return " "
-        if text in ("#", "\\"):  # no comments, and no joined lines
-            return "?"
-        if text[0] in "\"'`":
-            return f'"{"x" * (len(text) - 2)}"'
-        return text if iskeyword(text) else "x" * len(text)
-
-
-_Inner = Callable[[Any], _Term]
-
-
-def _compile_pattern(flag: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern, re.IGNORECASE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise _usage_error(f"{flag}: the pattern {_quote(pattern)} is not valid: {error}") from None
 
 
 # ==== 10. Contract files ==========================================================================
@@ -4650,56 +5005,45 @@ class _ContractCheck:
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
 
-# No pattern here is possessive, since Python 3.11.0 to 3.11.4 match those wrongly.
-_YAML_QUOTED = r"""  " (?: [^"\\] | \\[\s\S] )* "  |  ' (?: [^'] | '' )* ' (?! ' )  """
-_YAML_START = r"(?: [^-?:,\[\]{}\#&*!|>'\"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) )"  # of a plain scalar
-_YAML_KEY = rf"""
-    ( " (?: [^"\\\n] | \\. )* " | ' (?: [^'\n] | '' )* ' | {_YAML_START} (?: (?! \s\# ) . )*? )
-    [ \t]* : (?: [ \t]+ | $ )"""
-_YAML_SCALAR = rf"""{_YAML_QUOTED}
-    | {_YAML_START} (?: (?! [ \t\n]\# | :[ \t] | :$ ) [\s\S] )* (?<! [ \t\n] )"""
-_YAML_LINE_END = r"(?: [ \t]+ \# .* | [ \t]* $ )"
-_YAML_GAP = r"(?: \s | (?<= \s ) \# .* $ )* (?! \s | (?<= \s ) \# )"
-_YAML_ITEM = rf"""{_YAML_GAP} (?! , )
-    (?P<item> {_YAML_QUOTED} | {_YAML_START} (?: (?! \s+ [\#,\]] | :[\s,\]] ) [^,\[\]{{}}] )* )?
-    {_YAML_GAP} (?: , | (?P<last> \] ) )"""
-_YAML_BREAK = r"[ \t]*\n[ \t\n]*"
-_YAML_ESCAPE_OR_BREAK = r"""(?x)
-    \\ (?: x [0-9a-fA-F]{2}
-         | (?: u | U0000 ) (?! [dD][89a-fA-F] ) [0-9a-fA-F]{4}  # not half of a surrogate pair
-         | U (?: 000[1-9a-fA-F] | 0010 ) [0-9a-fA-F]{4}
-         | \n [ \t\n]*
-         | . )
-    | [ \t]* \n [ \t\n]*
+_YAML_QUOTED = r""" " (?: [^"\\] | \\. )* " | ' (?: [^'] | '' )* ' """
+# A plain scalar starts with none of YAML's signs, unless a word goes on from a dash or the like.
+_YAML_PLAIN_START = r""" (?: [^-?:,\[\]{}\#&*!|>'"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) ) """
+_YAML_KEY = (
+    rf"(?x) ( {_YAML_QUOTED} | {_YAML_PLAIN_START} (?: [^\#] | (?<=\S)\# )*? ) [ ]? : (?= \s | $ )"
+)
+_YAML_IN_BRACKETS = rf"""(?sx)
+    \s+ (?: \# [^\n]* )?
+    | (?P<item> {_YAML_QUOTED}
+        | {_YAML_PLAIN_START} (?: [^,:\#\[\]{{}}] | : (?! [\s,\]] ) | (?<= \S ) \# )* )
+    | (?P<sign> . )
 """
+_YAML_ESCAPE = r"(?s)\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|\n[ \t\n]*|.)"
 _YAML_ESCAPES = dict(
     zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True)
 )
-_MAX_YAML_GAP = 200
 _YAML_NULLS = ("null", "Null", "NULL", "~")
 _YAML_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _YamlError(ValueError):
+    def __init__(self, what: str, lineno: int) -> None:
+        super().__init__(f"{what} is outside the YAML that is read")
+        self.lineno = lineno
 
 
 class _Unquoted(str):
     """A YAML scalar that gets the type which its key calls for."""
 
 
-def _is_yaml_null(node: Any) -> bool:
-    """A key whose value is null is as good as absent."""
-    return node is None or (isinstance(node, _Unquoted) and node in _YAML_NULLS)
-
-
 def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
+    """Each unquoted scalar gets the type that its key calls for. A null is as good as absent."""
     if isinstance(node, dict):
-        node = {name: item for name, item in node.items() if not _is_yaml_null(item)}
+        node = {name: item for name, item in node.items() if item is not None}
         column_type = str(_field_type(cast(_Field, node)))
-        return {str(name): _type_yaml(item, name, column_type) for name, item in node.items()}
+        return {name: _type_yaml(item, name, column_type) for name, item in node.items()}
     if isinstance(node, list):
-        # A blank is a matter for `nullable`, so among the allowed values a null says nothing.
-        items = [item for item in node if key != "allowed" or not _is_yaml_null(item)]
-        return [
-            None if _is_yaml_null(item) else _type_yaml(item, key, column_type) for item in items
-        ]
+        items = [item for item in node if item is not None or key != "allowed"]
+        return [_type_yaml(item, key, column_type) for item in items]
     if not isinstance(node, _Unquoted):
         return node
     if key in ("nullable", "unique") or (key, column_type) == ("allowed", "boolean"):
@@ -4712,127 +5056,177 @@ def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
 
 
 class _YamlReader:
-    """A cursor in the text. Each `parent` is the indent of the key or dash that owns the value."""
+    """Goes down the lines. Each `parent` is the indent of the key or dash that owns a value."""
 
     def __init__(self, text: str) -> None:
-        self.text = _unify_line_ends(text)
-        self.at = 0
+        self.lines = _unify_line_ends(text).split("\n")
+        self.at = 0  # the index of the line that is next
 
     def read_document(self) -> Any:
-        gap = re.search(rf"[ \t\n]{{{_MAX_YAML_GAP + 1}}}", self.text)
-        if gap:  # the patterns would take time for each place in it
-            self.at = gap.start()
-            raise self._error(f"a gap beyond the limit of {_MAX_YAML_GAP} spaces or line breaks")
-        self._take_at(0, f"--- {_YAML_LINE_END}")
+        self._skip_marker("---")
         document = self._read_block(parent=-1)
-        self._take_at(0, rf"\.\.\. {_YAML_LINE_END}")
+        self._skip_marker("...")
         if self._next_indent() >= 0:
             raise self._error("a second document, a line that is no `key: value`, or its indent")
         return document or {}
 
-    def _error(self, what: str) -> ValueError:
-        """json's error is borrowed, because it turns a position into a line."""
-        return json.JSONDecodeError(f"{what} is outside the YAML that is read", self.text, self.at)
+    def _error(self, what: str, after: str = "") -> _YamlError:
+        """At the end of `after`, a text that starts in this line."""
+        return _YamlError(what, self.at + after.count("\n") + 1)
 
-    def _take(self, pattern: str, end: int = sys.maxsize) -> re.Match[str] | None:
-        """Move past the pattern, if it comes next."""
-        match = re.compile(f"(?mx){pattern}").match(self.text, self.at, end)
-        if match:
-            self.at = match.end()
-        return match
+    # ---- Lines
 
-    def _take_at(self, indent: int, pattern: str) -> re.Match[str] | None:
-        return self._take(pattern) if self._next_indent() == indent else None
+    @staticmethod
+    def _indent_of(line: str) -> int:
+        return len(line) - len(line.lstrip(" "))
+
+    @staticmethod
+    def _says_nothing(text: str) -> bool:
+        return text.lstrip(" \t")[:1] in ("", "#")
 
     def _next_indent(self) -> int:
         """Move past blank lines and comments. Returns -1 at the end."""
-        self._take(r"(?: [ \t]* (?: \# .* )? $ \n? )* [ ]*")
-        if self._take("[\t\u3000\u00a0]"):
+        while self.at < len(self.lines) and self._says_nothing(self.lines[self.at]):
+            self.at += 1
+        if self.at == len(self.lines):
+            return -1
+        if self.lines[self.at].lstrip(" ")[0] in "\t\u3000\u00a0":
             raise self._error("indentation by a tab or a wide space")
-        line_start = self.text.rfind("\n", 0, self.at) + 1
-        return self.at - line_start if self.at < len(self.text) else -1
+        return self._indent_of(self.lines[self.at])
 
-    def _end_within(self, parent: int) -> int:
-        """Where the next line starts that is neither blank nor further in than the parent."""
-        outside = re.compile(rf"\n(?! {{{parent + 1}}})(?=.*\S)").search(self.text, self.at)
-        return outside.end() if outside else len(self.text)
+    def _skip_marker(self, marker: str) -> None:
+        if self._next_indent() == 0 and self.lines[self.at].partition(" #")[0].rstrip() == marker:
+            self.at += 1
+
+    def _lines_within(self, indent: int) -> list[str]:
+        """After this one, as long as they are blank or further in."""
+        end = self.at + 1
+        while end < len(self.lines):
+            if self.lines[end].strip() and self._indent_of(self.lines[end]) <= indent:
+                break
+            end += 1
+        return self.lines[self.at + 1 : end]
+
+    # ---- Blocks
 
     def _read_block(self, parent: int) -> Any:
         indent = self._next_indent()
         if indent <= parent:
             return None
-        return self._read_list(indent) or self._read_mapping(indent) or self._read_value(parent)
+        nested = self._read_list(indent) or self._read_mapping(indent)
+        return nested or self._read_value(self.lines[self.at][indent:], parent)
 
     def _read_list(self, indent: int) -> list[Any]:
         items = []
-        while self._take_at(indent, r"- (?! \S )"):
+        while self._next_indent() == indent and self.lines[self.at].split(maxsplit=1)[:1] == ["-"]:
+            # Without its dash, the line starts a block like any other.
+            self.lines[self.at] = self.lines[self.at].replace("-", " ", 1)
             items.append(self._read_block(indent))
         return items
 
     def _read_mapping(self, indent: int) -> dict[str, Any]:
         mapping = {}
-        while match := self._take_at(indent, _YAML_KEY):
-            key = self._scalar(match[1])
+        while self._next_indent() == indent:
+            line = self.lines[self.at][indent:]
+            match = re.match(_YAML_KEY, line)
+            if not match:
+                break
+            key = str(self._scalar(match[1].rstrip()))
             if key in mapping:
                 raise self._error(f"the repeated key {_quote(key)}")
-            if self._take(r"\# .* | $"):  # the value is on the lines below
+            rest = line[match.end() :].lstrip(" \t")
+            if self._says_nothing(rest):  # the value is on the lines below
+                self.at += 1
                 mapping[key] = self._read_list(indent) or self._read_block(indent)
             else:
-                mapping[key] = self._read_value(indent)
+                mapping[key] = self._read_value(rest, indent)
         return mapping
 
-    def _read_value(self, parent: int) -> str | list[str]:
-        value: str | list[str]
-        if header := self._take(rf"(?P<style> [|>] ) (?P<ending> [-+]? ) {_YAML_LINE_END}"):
-            return self._read_paragraphs(header, parent)
-        if self._take(r"\["):
-            value = list(self._read_brackets(self._end_within(parent - 1)))
-        elif scalar := self._take(_YAML_SCALAR, self._end_within(parent)):
-            value = self._scalar(scalar[0])
-        else:
-            raise self._error("an anchor, alias or tag, braces, or an unclosed quote")
-        if not self._take(_YAML_LINE_END):
-            raise self._error('an unquoted ": ", a key indented too far, or text after a value')
+    # ---- Values, which start with the rest of this line and may go on below it
+
+    def _read_value(self, start: str, parent: int) -> Any:
+        header = re.fullmatch(r"([|>])([-+]?)(?:\s+#.*|\s*)", start)
+        if header:
+            return self._read_paragraphs(header[1], header[2], parent)
+        is_list = start.startswith("[")
+        may_close_below_key = is_list and "]" not in start
+        lines = self._lines_within(parent - 1 if may_close_below_key else parent)
+        text = "\n".join([start, *lines])
+        value, end = self._read_brackets(text) if is_list else self._read_scalar(text)
+        rest_of_line, _, _ = text[end:].partition("\n")
+        if not self._says_nothing(rest_of_line):
+            what = 'an unquoted ": ", a key indented too far, or text after a value'
+            raise self._error(what, after=text[:end])
+        self.at += text.count("\n", 0, end) + 1
         return value
 
-    def _read_brackets(self, end: int) -> Iterator[str]:
-        while match := self._take(_YAML_ITEM, end):
-            if match["item"]:
-                yield self._scalar(match["item"])
-            if match["last"]:
-                return
+    def _read_scalar(self, text: str) -> tuple[Any, int]:
+        """The value, and where it ends."""
+        if quoted := re.match(f"(?sx){_YAML_QUOTED}", text):
+            return self._scalar(quoted[0]), quoted.end()
+        if not re.match(f"(?x){_YAML_PLAIN_START}", text):
+            raise self._error("an anchor, alias or tag, braces, or an unclosed quote")
+        plain = re.split(r"[ \t\n]#|:(?:[ \t\n]|$)", text, maxsplit=1)[0].rstrip(" \t\n")
+        return self._scalar(plain), len(plain)
+
+    def _read_brackets(self, text: str) -> tuple[Any, int]:
+        items: list[str | None] = []
+        awaits_item = True
+        for token in re.compile(_YAML_IN_BRACKETS).finditer(text, 1):
+            if token["sign"] == "]":
+                return items, token.end()
+            if token["item"] and awaits_item:
+                items.append(self._scalar(token["item"].rstrip(" \t\n")))
+                awaits_item = False
+            elif token["sign"] == "," and not awaits_item:
+                awaits_item = True
+            elif token["item"] or token["sign"]:
+                break
         raise self._error("a list in brackets that is unclosed, or not of simple values")
 
-    def _read_paragraphs(self, header: re.Match[str], parent: int) -> str:
-        first = re.compile(r"\n( *).*\S").search(self.text, self.at, self._end_within(parent))
-        margin = len(first[1]) if first else len(self.text)
-        self.at = self._end_within(margin - 1)
-        text = re.sub(f"(?m)^.{{0,{margin}}}", "", self.text[header.end() + 1 : self.at])
-        if header["style"] == ">":  # only lines at the margin are folded
+    def _read_paragraphs(self, style: str, ending: str, parent: int) -> str:
+        indents = [self._indent_of(line) for line in self._lines_within(parent) if line.strip()]
+        margin = indents[0] if indents else sys.maxsize
+        lines = self._lines_within(margin - 1)
+        self.at += len(lines) + 1
+        text = "\n".join(line[margin:] for line in lines)
+        if self.at < len(self.lines):
+            text += "\n"
+        if style == ">":  # only lines at the margin are folded
             between = r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])"
             text = re.sub(between, lambda gap: gap[1] + (gap[2] or " "), text)
-        if header["ending"] == "+":
+        if ending == "+":
             return text
         body = text.rstrip("\n")
-        return text[: len(body) + 1] if body and not header["ending"] else body
+        return text[: len(body) + 1] if body and not ending else body
 
-    def _scalar(self, source: str) -> str:
-        if source[0] == '"':
-            return re.sub(_YAML_ESCAPE_OR_BREAK, self._resolve, source[1:-1])
-        text = re.sub(_YAML_BREAK, self._resolve, source)
-        return text[1:-1].replace("''", "'") if source[0] == "'" else _Unquoted(text)
+    def _scalar(self, source: str) -> str | None:
+        if source[0] == "'":
+            return self._folded(source[1:-1]).replace("''", "'")
+        if source[0] != '"':
+            return None if source in _YAML_NULLS else _Unquoted(self._folded(source))
+        pieces = re.split(_YAML_ESCAPE, source[1:-1])  # every second is an escape
+        pieces[::2] = [self._folded(text) for text in pieces[::2]]
+        pieces[1::2] = [self._unescaped(code) for code in pieces[1::2]]
+        return "".join(pieces)
 
-    def _resolve(self, match: re.Match[str]) -> str:
-        """What an escape, or a gap that holds line breaks, stands for."""
-        text = match[0]
-        if "\n" in text:
-            blank_lines = "\n" * (text.count("\n") - 1)
-            return blank_lines if text[0] == "\\" else blank_lines or " "
-        if len(text) > 2:
-            return chr(int(text[2:], 16))
-        if text[1] not in _YAML_ESCAPES:
-            raise self._error(f"the escape {text}")
-        return _YAML_ESCAPES[text[1]]
+    @staticmethod
+    def _folded(text: str) -> str:
+        """A line break becomes a space, and each blank line a line break."""
+        lines = [
+            line.strip(" \t") for line in f"<{text}>".split("\n")
+        ]  # the ends keep their spaces
+        return re.sub("\n(\n*)", lambda gap: gap[1] or " ", "\n".join(lines))[1:-1]
+
+    def _unescaped(self, code: str) -> str:
+        if code[0] == "\n":
+            return "\n" * (code.count("\n") - 1)
+        if code in _YAML_ESCAPES:
+            return _YAML_ESCAPES[code]
+        number = int(code[1:], 16) if code[1:] else -1
+        if not 0 <= number <= sys.maxunicode or 0xD800 <= number <= 0xDFFF:
+            raise self._error(f"the escape \\{code}")
+        return chr(number)
 
 
 # ---- Iceberg tables as contracts -----------------------------------------------------------------
@@ -4875,10 +5269,7 @@ class _IcebergTable:
             raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
         forerunners: set[str] = set()
         for name in names:
-            log: Any = _peek_at_document(os.path.join(folder, name)).get("metadata-log")
-            if _has_shape(log, list[dict[str, Any]]):
-                paths = [str(entry.get("metadata-file")) for entry in log]
-                forerunners.update(re.split(r"[/\\]", path)[-1] for path in paths)
+            forerunners.update(_IcebergTable._forerunners_of(os.path.join(folder, name)))
         current = [name for name in names if name not in forerunners]
         if len(current) != 1:
             cause = (
@@ -4887,6 +5278,14 @@ class _IcebergTable:
             )
             raise _bad_contract(folder, cause)
         return os.path.join(folder, current[0])
+
+    @staticmethod
+    def _forerunners_of(path: str) -> list[str]:
+        try:
+            log = _load_document(path, "contract")["metadata-log"]
+            return [re.split(r"[/\\]", entry["metadata-file"])[-1] for entry in log]
+        except (LineageError, OSError, LookupError, TypeError):  # a file that cannot say has none
+            return []
 
     def contract(self) -> dict[str, Any]:
         contract = {
@@ -5109,7 +5508,7 @@ class _Inspection:
         column = _CastColumn(self.table, name, field, self.plan)
         self.columns[name] = column.values
         yield from column.breaches()
-        if field == self.plan.amount_field:
+        if field == self.plan.field_of(self.plan.money_columns[0]):
             yield from column.check_shops()
 
     def _check_column_names(self) -> Iterator[_Breach]:
@@ -5512,15 +5911,15 @@ class _Caster:
         """ISO text, in UTC where there is a zone, so that it sorts as time does."""
         moment = None
         if self.date_format and kind != "time":
-            moment = _DateFormat(self.date_format).fit(cell)
+            moment = _DateFormat(self.date_format).fit(cell, self.date_format)
         moment = moment or _parse_moment(_fold(f"2000-1-1 {cell}" if kind == "time" else cell))
         if moment.tzinfo:
             if kind not in ("timestamp", "timestamptz"):
                 raise ValueError("has a time zone, which would be lost")
-            moment = _in_zone(moment, "UTC")
+            moment = _Zone("UTC").move(moment)
         elif kind == "timestamptz":
             raise ValueError("has no time zone")
-        iso: str = moment.isoformat()
+        iso = moment.isoformat()
         day, clock = iso.split("T")
         if kind == "date" and clock != "00:00:00":
             raise ValueError("has a time of day, which would be lost")
@@ -6972,8 +7371,6 @@ def _date_codes(number_format: str) -> str:
 
 @lru_cache(maxsize=1 << 12)
 def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
-    from datetime import datetime, timedelta
-
     days = _stored_number(saved)
     if not 0 <= days < 2_958_466:  # up to 9999-12-31
         return _sheet_number(saved)
@@ -7095,7 +7492,7 @@ class _Reconciler:
     def __init__(self, run: _Run, query: _Query) -> None:
         self.run = run
         self.query = query
-        self.pattern = None if query.match is None else _compile_pattern("--match", query.match)
+        self.pattern = None if query.match is None else _Pattern("--match", query.match)
         result, self.findings = run.rebuild(query.drops, keeps="others")
         self.ours = _Side(_OURS, result)
 
@@ -7504,9 +7901,7 @@ _MIN_ORDERS_FOR_SHOP_NAME = 5
 class _Matcher:
     """Changes both sides: their shops get our names, and all orders get shared numbers."""
 
-    def __init__(
-        self, ours: _Side, theirs: _Side, query: _Query, pattern: re.Pattern[str] | None
-    ) -> None:
+    def __init__(self, ours: _Side, theirs: _Side, query: _Query, pattern: _Pattern | None) -> None:
         self.ours = ours
         self.theirs = theirs
         self.query = query
@@ -7755,7 +8150,7 @@ class _Memos:
     Where one cell names several of our orders, they all get one key, such as "A+B".
     """
 
-    def __init__(self, ours: _Side, theirs: _Side, pattern: re.Pattern[str]) -> None:
+    def __init__(self, ours: _Side, theirs: _Side, pattern: _Pattern) -> None:
         self.ours = ours
         self.theirs = theirs
         self.pattern = pattern
@@ -7778,17 +8173,12 @@ class _Memos:
 
     def _find_ids(self, side: _Side) -> dict[str, list[str]]:
         """What the pattern finds in each id cell, at any width. With no match, a cell stays."""
-
-        def find(text: str) -> list[str]:
-            texts = [_text_found(match) for match in self.pattern.finditer(text)]
-            return [text for text in texts if text]
+        find = self.pattern.find_all
 
         def find_at_any_width(cell: str) -> list[str]:
             return find(cell) or find(cell.translate(_TO_NARROW)) or [cell]
 
-        cells = side.real_keys()
-        found = _Patience(self.pattern).apply(find_at_any_width, cells)
-        return dict(zip(cells, found, strict=True))
+        return self.pattern.search_each(find_at_any_width, side.real_keys())
 
     def _find_joins(self, side: _Side, found: dict[str, list[str]]) -> dict[str, list[str]]:
         """Our orders in each cell that has several ids, of which some may be mere dates.
@@ -7981,7 +8371,7 @@ class _Calendars:
             chains[start:end] = [chain]
 
     def match(self, lag: int) -> None:
-        """Number the rows of both sides by the entries that their days are in."""
+        """Number the rows of both sides by their entries, each named by the first of our days."""
         pairs = self.pair_exactly(lag)
         unpaired = sorted(self.their_sums.keys() - pairs.values())
         for day in [day for day in self.our_sums if day not in pairs]:
@@ -7989,28 +8379,31 @@ class _Calendars:
             if following and following[0] - day <= lag:
                 pairs[day] = following[0]
 
-        names = {their_day: day for day, their_day in sorted(pairs.items(), reverse=True)}
-        entries: dict[tuple[str, int], int] = {}  # by the side and the day that name each
-        our_keys = {
-            day: (_OURS, names[pairs[day]] if day in pairs else day) for day in self.our_sums
-        }
-        their_keys = {
-            day: (_OURS, names[day]) if day in names else (_THEIRS, day) for day in self.their_sums
-        }
-        for side, keys in ((self.ours, our_keys), (self.theirs, their_keys)):
-            by_label = {_day_text(day): key for day, key in keys.items()}
-            by_label |= {"": (side.name, 0)} if "" in side.labels else {}
-            numbers = {
-                label: entries.setdefault(key, len(entries)) for label, key in by_label.items()
-            }
-            labels = {label: label and _day_text(day) for label, (_, day) in by_label.items()}
-            side.numbers = [numbers[label] for label in side.labels]
-            side.labels = [labels[label] for label in side.labels]
+        firsts = {their_day: day for day, their_day in sorted(pairs.items(), reverse=True)}
+        our_entries = {day: firsts[their_day] for day, their_day in pairs.items()}
+        numbers: dict[tuple[str, int], int] = {}
+        our_numbers = self._number_rows(self.ours, our_entries, numbers)
+        their_numbers = self._number_rows(self.theirs, firsts, numbers)
 
         for day in self._at_the_ends(self.our_sums, pairs, self.their_sums, 0, lag):
-            self.ours.in_transit.add(entries[our_keys[day]])
-        for day in self._at_the_ends(self.their_sums, names, self.our_sums, -lag, 0):
-            self.theirs.in_transit.add(entries[their_keys[day]])
+            self.ours.in_transit.add(our_numbers[day])
+        for day in self._at_the_ends(self.their_sums, firsts, self.our_sums, -lag, 0):
+            self.theirs.in_transit.add(their_numbers[day])
+
+    @staticmethod
+    def _number_rows(
+        side: _Side, entries: dict[int, int], numbers: dict[tuple[str, int], int]
+    ) -> dict[int, int]:
+        """`entries` has the day of ours that names each paired day. Gives each day's number."""
+        day_of = {label: _day_number(label) if label else 0 for label in sorted(set(side.labels))}
+        own = {}
+        for day in day_of.values():
+            entry = (_OURS, entries[day]) if day in entries else (side.name, day)
+            own[day] = numbers.setdefault(entry, len(numbers))
+        days = [day_of[label] for label in side.labels]
+        side.numbers = [own[day] for day in days]
+        side.labels = _day_texts([entries.get(day, day) for day in days])
+        return own
 
     @staticmethod
     def _at_the_ends(
@@ -8853,8 +9246,134 @@ class _TotalLeads:
 #     A 10.00, A 25.00   ->   another item?  --duplicates sum   35.00
 #                             a correction?  --duplicates last  25.00
 #
-# A function in `_DOUBTS` names some rows, a sentence, and the options of each answer. `_Inquiry`
-# does the rest: it passes over what is allowed, and prices each answer by a build with its options.
+# Each function in `_DOUBTS`, at the end of the next section, looks at a `_Feed` and yields doubts.
+# `_Inquiry` does the rest: it passes over what is allowed, and prices each answer by a build.
+
+
+class _Offer(NamedTuple):
+    """A choice, with the words that say it and what they make of the run."""
+
+    choice: _Choice
+    words: list[str]
+    variant: _Variant
+
+
+class _Inquiry:
+    """Asks the questions of one run."""
+
+    def __init__(self, result: _Result, batch: _Batch, jobs: int | None = None) -> None:
+        self.result = result
+        self.batch = batch
+        self.jobs = jobs
+
+    def findings(self, severity: _Severity = "stop") -> list[Finding]:
+        """Doubts about the other side of --reconcile are only warnings."""
+        if self.result.errors:  # a question would judge by a part of the rows
+            return []
+        said = []
+        to_price = []
+        for feed, doubt in self._find_doubts():
+            if doubt.finding["severity"] == "note":
+                said.append(doubt.finding)
+            elif all(feed.allows(doubt.kind, scope) for scope in doubt.scopes or [""]):
+                said.append(doubt.worded("note", "; --allow settles it"))
+            elif severity == "warn" and not doubt.lapses_if_alike:
+                said.append(self._warn(feed, doubt))
+            else:
+                to_price.append((feed, doubt))
+        return said + list(self._ask(to_price, severity))
+
+    def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
+        result, batch = self.result, self.batch
+
+        def treatment(drop: _Drop) -> tuple[_Plan, tuple[str, ...]]:
+            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
+
+        alike = _group_by(treatment, result.drops).items()
+        feeds = {
+            "run": [_Feed(result, batch, result.drops, result.plan)],
+            "source": [_Feed(result, batch, drops, plan) for (plan, _), drops in alike],
+        }
+        for find, reach in _DOUBTS:
+            for feed in feeds[reach]:
+                for doubt in find(feed):
+                    yield feed, doubt
+
+    def _warn(self, feed: _Feed, doubt: _Doubt) -> Finding:
+        """Without prices, for which a large ledger would be read twice."""
+        ways = {offer.choice.meaning: offer.words for offer in self._offers(feed, doubt)}
+        if doubt.default_meaning:
+            ways[doubt.default_meaning] = self._allowing(doubt)["arguments"]
+        advice = [f' For "{way}", add {_quote_command(*words)}.' for way, words in ways.items()]
+        return doubt.worded("warn", f". {doubt.asked}{''.join(advice)}")
+
+    def _ask(self, doubts: list[tuple[_Feed, _Doubt]], severity: _Severity) -> Iterator[Finding]:
+        """All answers are priced in one go, so that the drops are read only once more."""
+        offers = [self._offers(feed, doubt) for feed, doubt in doubts]
+        variants = [offer.variant for own in offers for offer in own]
+        outcomes = self.result.under_each(variants, self.jobs)
+        for (feed, doubt), own in zip(doubts, offers, strict=True):
+            question = doubt.worded(severity, f". {doubt.asked}")
+            answers = []
+            lapses = doubt.lapses_if_alike and len(own) == len(doubt.choices)
+            for offer, outcome in zip(own, outcomes, strict=False):
+                lapses = lapses and self._is_the_same(outcome)
+                if feed.spares_others(outcome):
+                    answers.append(self._priced(offer.choice.meaning, offer.words, outcome))
+                elif not feed.is_whole:
+                    question["message"] += self._advice_for_one_source(offer.choice)
+            if doubt.default_meaning:
+                answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
+            if answers:  # or else it is a plain error
+                question["answers"] = answers
+                question["decimals"] = self.result.plan.params["decimals"]
+            if not lapses:
+                yield question
+
+    def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
+        offers = []
+        for choice in doubt.choices:
+            origins = [drop.origin for drop in self.result.drops]
+            try:
+                words, options = self.batch.options.with_answer(choice.options, feed.plan.params)
+                if choice.options.keys() & {"glob", "in_order"}:
+                    origins = self.batch.under(options).origins
+                offers.append(_Offer(choice, words, (origins, self.batch.plan_under(options))))
+            except LineageError:  # the run could not even start with it
+                continue
+        return offers
+
+    def _is_the_same(self, other: _Result) -> bool:
+        if other.errors or other.ledger.total_cents() != self.result.ledger.total_cents():
+            return False
+        return other.ledger.by_shop == self.result.ledger.by_shop
+
+    def _allowing(self, doubt: _Doubt) -> _Answer:
+        allowed = [f"{doubt.kind}:{scope}" for scope in doubt.scopes] or [doubt.kind]
+        words, _ = self.batch.options.with_answer({"allow": allowed}, {})
+        return self._priced(doubt.default_meaning, words, self.result)
+
+    @staticmethod
+    def _priced(meaning: str, words: list[str], outcome: _Result) -> _Answer:
+        return _Answer(meaning=meaning, arguments=words, amount_cents=outcome.ledger.total_cents())
+
+    @staticmethod
+    def _advice_for_one_source(choice: _Choice) -> str:
+        return (
+            f" For {choice.meaning}, give {_quote_command(*_spell(choice.options))} to these "
+            "drops alone, in their [[source]] or on their night."
+        )
+
+
+# ==== 15. Doubts ==================================================================================
+#
+# In comes a feed, and out goes each way in which its total could be another. A doubt names its
+# rows, what was seen, the question, and the options of each answer. See `_unit_price`.
+#
+#     Price 5.00, qty 3   ->   "What is it the price of?"   unit_price=True or unit_price=False
+#
+# The hard part is to ask neither too little nor every night. So each doubt has a given option or a
+# narrow --allow that settles it. They are listed in `_DOUBTS`, at the end.
 
 _MAX_ANSWERS = 6
 
@@ -8866,137 +9385,29 @@ class _Choice(NamedTuple):
     options: dict[str, Any]  # to be added to the run's
 
 
-class _Doubt(NamedTuple):
-    """A question that is yet to be priced, or a mere note."""
+class _Doubt:
+    """A question that is yet to be priced. The finding says what was seen, and may be a note."""
 
-    finding: Finding
-    choices: Sequence[_Choice] = ()
-    default_meaning: str = ""  # the meaning of the default reading, where no option says it
-    scopes: Sequence[str] = ()  # the narrow forms of --allow that say it; none for the whole kind
-    lapses_if_alike: bool = False  # for the choices are all the readings that there are
+    def __init__(self, finding: Finding, asked: str = "") -> None:
+        self.finding = finding
+        self.kind = finding["kind"]
+        self.asked = asked
+        self.choices: list[_Choice] = []
+        self.default_meaning = ""
+        self.scopes: Sequence[str] = ()
+        # Set where the choices are all the readings there are: if they agree, nothing is asked.
+        self.lapses_if_alike = False
 
+    def answer(self, meaning: str, **options: Any) -> None:
+        self.choices.append(_Choice(meaning, options))
 
-class _Inquiry:
-    """Asks the questions of one run."""
+    def answer_by_allowing(self, meaning: str, scopes: Sequence[str]) -> None:
+        """The default reading, where no option says it. Each scope makes an --allow KIND:SCOPE."""
+        self.default_meaning = meaning
+        self.scopes = scopes
 
-    def __init__(self, result: _Result, batch: _Batch, jobs: int | None = None) -> None:
-        self.result = result
-        self.batch = batch
-        self.options = batch.options
-        self.jobs = jobs
-
-    def findings(self, severity: _Severity = "stop") -> list[Finding]:
-        if self.result.errors:  # a question would judge by a part of the rows
-            return []
-        notes = []
-        doubts = []
-        for feed, doubt in self._find_doubts():
-            finding = doubt.finding
-            scopes: Sequence[str | None] = doubt.scopes or [None]
-            if finding["severity"] == "note":
-                notes.append(finding)
-            elif all(feed.allows(finding["kind"], scope) for scope in scopes):
-                message = f"{finding['message'].rpartition('. ')[0]}; --allow settles it"
-                notes.append(finding | {"severity": "note", "message": message})
-            elif severity == "warn" and not doubt.lapses_if_alike:
-                notes.append(self._warn(feed, doubt))
-            else:
-                doubts.append((feed, doubt))
-        questions = [question | {"severity": severity} for question in self._ask(doubts)]
-        return notes + questions
-
-    def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
-        result, batch = self.result, self.batch
-        whole = _Feed(result, batch, result.drops, result.plan)
-
-        def treatment(drop: _Drop) -> object:
-            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
-
-        sources = [
-            _Feed(result, batch, drops, result.plan.for_drop(drops[0].name))
-            for drops in _group_by(treatment, result.drops).values()
-        ]
-        for find, scope in _DOUBTS:
-            for feed in sources if scope == "source" else [whole]:
-                for doubt in find(feed):
-                    yield feed, doubt
-
-    def _warn(self, feed: _Feed, doubt: _Doubt) -> Finding:
-        """Without prices, for which a large ledger would be read twice."""
-        ways = [(offer.choice.meaning, offer.words) for offer in self._offers(feed, doubt)]
-        if doubt.default_meaning:
-            ways.append((doubt.default_meaning, self._allowing(doubt)["arguments"]))
-        advice = [f'For "{meaning}", add {_quote_command(*words)}.' for meaning, words in ways]
-        message = " ".join([doubt.finding["message"], *advice])
-        return doubt.finding | {"severity": "warn", "message": message}
-
-    def _ask(self, doubts: list[tuple[_Feed, _Doubt]]) -> Iterator[Finding]:
-        """All answers are priced in one go, so that the drops are read only once more."""
-        offers = [self._offers(feed, doubt) for feed, doubt in doubts]
-        variants = [offer.variant for own in offers for offer in own]
-        outcomes = self.result.under_each(variants, self.jobs)
-        for (feed, doubt), own in zip(doubts, offers, strict=True):
-            answers = []
-            message = doubt.finding["message"]
-            changes_nothing = doubt.lapses_if_alike and len(own) == len(doubt.choices)
-            for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
-                changes_nothing = changes_nothing and self._is_the_same(outcome)
-                if feed.spares_others(outcome):
-                    answers.append(offer.answer(outcome.ledger.total_cents()))
-                elif len(feed.drops) < len(self.result.drops):
-                    message += offer.as_advice_for_one_source()
-            if changes_nothing:
-                continue
-            if doubt.default_meaning:
-                answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
-            question = doubt.finding | {"message": message}
-            if answers:  # or else it is a plain error
-                question["answers"] = answers
-                question["decimals"] = self.result.plan.params["decimals"]
-            yield question
-
-    def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
-        offers = []
-        for choice in doubt.choices:
-            sources = [drop.origin for drop in self.result.drops]
-            try:
-                words, options = self.options.with_answer(choice.options, feed.plan.params)
-                if choice.options.keys() & {"glob", "in_order"}:
-                    sources = self.batch.under(options).origins
-                offers.append(_Offer(choice, words, (sources, self.batch.plan_under(options))))
-            except LineageError:  # the run could not even start with it
-                continue
-        return offers
-
-    def _is_the_same(self, other: _Result) -> bool:
-        if other.errors or other.ledger.total_cents() != self.result.ledger.total_cents():
-            return False
-        return other.ledger.by_shop == self.result.ledger.by_shop
-
-    def _allowing(self, doubt: _Doubt) -> _Answer:
-        kind = doubt.finding["kind"]
-        allowed = [f"{kind}:{scope}" for scope in doubt.scopes] or [kind]
-        words, _ = self.options.with_answer({"allow": allowed}, {})
-        total = self.result.ledger.total_cents()
-        return _Answer(meaning=doubt.default_meaning, arguments=words, amount_cents=total)
-
-
-class _Offer(NamedTuple):
-    """A choice, with the words that say it and what they make of the run."""
-
-    choice: _Choice
-    words: list[str]
-    variant: _Variant
-
-    def answer(self, cents: int) -> _Answer:
-        return _Answer(meaning=self.choice.meaning, arguments=self.words, amount_cents=cents)
-
-    def as_advice_for_one_source(self) -> str:
-        words = [word for key, value in self.choice.options.items() for word in _spell(key, value)]
-        return (
-            f" For {self.choice.meaning}, give {_quote_command(*words)} to these drops alone, "
-            "in their [[source]] or on their night."
-        )
+    def worded(self, severity: _Severity, ending: str) -> Finding:
+        return self.finding | {"severity": severity, "message": self.finding["message"] + ending}
 
 
 class _Stretch(NamedTuple):
@@ -9016,6 +9427,7 @@ class _Feed:
         self.batch = batch
         self.plan = plan
         self.drops = {drop.name: drop for drop in drops}
+        self.is_whole = len(drops) == len(result.drops)
         self.parts = [
             _Stretch(range(start, start + len(rows.lines)), rows, rows.clues)
             for start, rows in zip(ledger.starts, ledger.parts, strict=False)
@@ -9028,12 +9440,19 @@ class _Feed:
     def is_given(self, key: str) -> bool:
         return key in self.batch.given or key in self.plan.own_keys
 
-    def allows(self, kind: str, scope: str | None = None, files: Iterable[str] = ()) -> bool:
+    def allows(self, kind: str, scope: str = "", files: Iterable[str] = ()) -> bool:
         """Now, or on the nights of these drops, which by default are all of the feed's."""
-        if _allows(self.batch.options.allowed, kind, scope):
-            return True
-        nights = [self.batch.allowed_for(file) for file in files or self.drops]
-        return all(_allows(allowed, kind, scope) for allowed in nights)
+        narrow = _fold(f"{kind}:{scope}")
+        is_hash = re.fullmatch("[0-9a-f]{12}", scope)  # which may be given in full
+
+        def is_among(words: list[str]) -> bool:
+            folded = [_fold(word) for word in words]
+            if is_hash:
+                folded = [word[: len(narrow)] for word in folded]
+            return kind in words or bool(scope and narrow in folded)
+
+        nights = (self.batch.allowed_for(file) for file in files or self.drops)
+        return is_among(self.batch.options.allowed) or all(is_among(one) for one in nights)
 
     def is_settled(self, column: str, value: str | None = None) -> bool:
         """Whether --only, --where or --let uses it.
@@ -9053,7 +9472,7 @@ class _Feed:
 
     def spares_others(self, outcome: _Result) -> bool:
         """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
-        if outcome.errors or len(self.drops) == len(self.result.drops):
+        if outcome.errors or self.is_whole:
             return not outcome.errors
         pairs = zip(self.ledger.parts, outcome.ledger.parts, strict=False)
         others = [(old, new) for old, new in pairs if old.file not in self.drops]
@@ -9061,11 +9480,11 @@ class _Feed:
 
     # ---- Its rows
 
-    def with_fate(self, fate: int, parts: Iterable[_Stretch] | None = None) -> list[int]:
+    def with_fate(self, fate: int, parts: Iterable[_Stretch]) -> list[int]:
         fates = self.ledger.fates
         return [
             part.span.start + at
-            for part in (self.parts if parts is None else parts)
+            for part in parts
             for at in _places_of(fate, fates[part.span.start : part.span.stop])
         ]
 
@@ -9127,19 +9546,20 @@ class _Feed:
 
     # ---- Wording a doubt
 
-    def question(
+    def doubt(
         self, kind: str, rows: Sequence[int], seen: str, asked: str, column: str | None = None
-    ) -> Finding:
-        finding = self.ledger.finding(kind, "stop", rows, seen, column)
-        return finding | {"message": f"{finding['message']}. {asked}"}
+    ) -> _Doubt:
+        return _Doubt(self.ledger.finding(kind, "stop", rows, seen, column), asked)
+
+    def order_at(self, row: int) -> str:
+        return f"order {_quote(self.ledger.id_at(row))}"
 
     def hash_of(self, file: str) -> str:
         return self.drops[file].input["sha256"][:12]
 
-    def scope_of(self, rows: Iterable[int]) -> list[str]:
-        """A narrow form of --allow that holds only for the drops with these rows."""
-        hashes = sorted({self.hash_of(self.ledger.file_at(row)) for row in rows})
-        return _few_scopes(hashes)
+    def scopes_of(self, rows: Iterable[int]) -> list[str]:
+        """Narrow forms of --allow that hold only for the drops with these rows."""
+        return _few_scopes(sorted({self.hash_of(self.ledger.file_at(row)) for row in rows}))
 
 
 def _few_scopes(scopes: list[str]) -> list[str]:
@@ -9154,12 +9574,14 @@ def _in_formula(column: str) -> str:
     return column if is_plain else f"`{column}`"
 
 
-def _letting(column: str, formula: str) -> dict[str, Any]:
-    """The option that makes a column anew. In the formula, @@ stands for its name."""
-    return {"let": [f"@@ = {formula}".replace("@@", _in_formula(column))]}
+def _remaking(column: str, formula: str) -> list[str]:
+    """The --let that makes a column anew. In the formula, @@ stands for its name."""
+    return [f"@@ = {formula}".replace("@@", _in_formula(column))]
 
 
 # ---- Which rows are one order --------------------------------------------------------------------
+
+_ANOTHER_SHOP = "another order, if its shop is another"
 
 
 class _Version(NamedTuple):
@@ -9193,12 +9615,11 @@ class _Repeats:
     def doubts(self) -> Iterator[_Doubt]:
         feed, ledger = self.feed, self.ledger
         settled = {file for file in feed.drops if feed.allows("repeated_id", "duplicates", [file])}
-        if len(settled) == len(feed.drops):
+        if feed.is_given("duplicates") or len(settled) == len(feed.drops):
             return
         for rows in ledger.duplicates:
-            may_count = _COUNTED in [ledger.first_fates[row] for row in rows]
             is_settled = settled and ledger.file_at(rows[-1]) in settled
-            if may_count and not is_settled and not _spans_channels(feed, rows):
+            if ledger.may_count(rows) and not is_settled and not _spans_channels(feed, rows):
                 self._judge(rows)
         self._check_copies()
         self._check_corrections()
@@ -9273,46 +9694,34 @@ class _Repeats:
                 self.clashes += [(old, new, how) for old, new in pairs]
 
     def _doubt(self) -> _Doubt:
-        ledger, plan = self.ledger, self.feed.plan
+        feed, ledger, roles = self.feed, self.ledger, self.feed.plan.roles
         self.clashes.sort()
         old, new, how = self.clashes[0]
-        seen = f"order {_quote(ledger.id_at(old))} is also at {ledger.place_of(new)}, {how}"
+        seen = f"{feed.order_at(old)} is also at {ledger.place_of(new)}, {how}"
         clashing = {row for row, _, _ in self.clashes}
         orders = [rows for rows in ledger.duplicates if not clashing.isdisjoint(rows)]
         if len(orders) > 1:
             seen += f"; {len(orders):,} orders have such rows"
         rows = [row for order in orders for row in order]
         asked = "What is a second row of an order?"
-        finding = self.feed.question("repeated_id", rows, seen, asked, plan.roles["order_id"])
 
-        choices = [
-            _Choice("another item", {"duplicates": "sum"}),
-            _Choice("a correction of the first", {"duplicates": "last"}),
-            _Choice("a repeat, to be ignored", {"duplicates": "first"}),
-        ]
-        if len(self.feed.drops) > 1:
+        doubt = feed.doubt("repeated_id", rows, seen, asked, roles["order_id"])
+        doubt.lapses_if_alike = True
+        doubt.answer("another item", duplicates="sum")
+        doubt.answer("a correction of the first", duplicates="last")
+        doubt.answer("a repeat, to be ignored", duplicates="first")
+        if len(feed.drops) > 1:
             meaning = "another item, unless a later drop sends the order again"
-            choices.append(_Choice(meaning, {"duplicates": "last-drop"}))
+            doubt.answer(meaning, duplicates="last-drop")
         sample = self.clashes[:: 1 + len(self.clashes) // 1000]
         pairs = [(self._version(old), self._version(new)) for old, new, _ in sample]
         if any(old.shop != new.shop for old, new in pairs):
-            choices.append(_keying_by_shop(plan))
-        dated = [old.row for old, new in pairs if self._are_other_days(old, new)]
-        if dated:
-            clues = cast(_Clues, ledger.locate(dated[0])[0].clues)
-            joined = f'join(@@, " ", {_in_formula(str(clues.date))})'
-            meaning = "another order, if its date is another"
-            choices.append(_Choice(meaning, _letting(plan.roles["order_id"], joined)))
-        return _Doubt(finding, choices, lapses_if_alike=True)
-
-
-def _keying_by_shop(plan: _Plan) -> _Choice:
-    return _Choice("another order, if its shop is another", {"key": [plan.roles["shop"]]})
-
-
-def _repeated_ids(feed: _Feed) -> Iterator[_Doubt]:
-    if not feed.is_given("duplicates"):
-        yield from _Repeats(feed).doubts()
+            doubt.answer(_ANOTHER_SHOP, key=[roles["shop"]])
+        for row in [old.row for old, new in pairs if self._are_other_days(old, new)][:1]:
+            clues = cast(_Clues, ledger.locate(row)[0].clues)
+            joined = _remaking(roles["order_id"], f'join(@@, " ", {_in_formula(str(clues.date))})')
+            doubt.answer("another order, if its date is another", let=joined)
+        return doubt
 
 
 def _spans_channels(feed: _Feed, rows: Sequence[int]) -> bool:
@@ -9327,138 +9736,146 @@ def _ids_of_two_sources(feed: _Feed) -> Iterator[_Doubt]:
     """Whatever --duplicates says, it was said of one source's ids."""
     ledger = feed.ledger
     groups = ledger.duplicates if feed.batch.has_channels else []
-    shared = [rows for rows in groups if _spans_channels(feed, rows)]
-    shared = [rows for rows in shared if _COUNTED in [ledger.first_fates[row] for row in rows]]
-    if shared:
-        first, *_, last = shared[0]
-        seen = (
-            f"order {_quote(ledger.id_at(first))} is also at {ledger.place_of(last)}, "
-            "in another source and for another shop"
-        )
-        rows = [row for group in shared for row in group]
-        channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
-        finding = feed.question("repeated_id", rows, seen, "Is it one order?")
-        default_meaning = f"one order, under --duplicates {feed.plan.params['duplicates']}"
-        yield _Doubt(finding, [_keying_by_shop(feed.plan)], default_meaning, ["+".join(channels)])
-
-
-def _pairs_of_rivals(ledger: _Ledger) -> set[tuple[str, str]]:
-    """The earlier and the later drop, wherever a row supersedes another."""
-    return {
-        (ledger.file_at(min(rivals)), ledger.file_at(max(rivals)))
-        for rivals in zip(ledger.superseded, ledger.winners, strict=True)
-    }
-
-
-def _contested_orders(
-    ledger: _Ledger, pairs: Collection[tuple[str, str]]
-) -> Iterator[tuple[int, tuple[str, str]]]:
-    """A row of each order that would count otherwise if a pair changed places, and that pair."""
-    if not pairs:
+    shared = [rows for rows in groups if _spans_channels(feed, rows) and ledger.may_count(rows)]
+    if not shared:
         return
-    for rows in ledger.duplicates:
-        versions = _group_by(ledger.file_at, rows)
-        winner = ledger.file_at(rows[0 if ledger.plan.params["duplicates"] == "first" else -1])
-        for file, own in versions.items():
-            pair = (file, winner) if own[0] < versions[winner][0] else (winner, file)
-            if pair in pairs and _effect(ledger, own) != _effect(ledger, versions[winner]):
-                yield own[0], pair
+    first, *_, last = shared[0]
+    seen = (
+        f"{feed.order_at(first)} is also at {ledger.place_of(last)}, "
+        "in another source and for another shop"
+    )
+    rows = [row for group in shared for row in group]
+    channels = sorted({feed.batch.channel_of(ledger.file_at(row)) for row in rows})
+    doubt = feed.doubt("repeated_id", rows, seen, "Is it one order?")
+    doubt.answer(_ANOTHER_SHOP, key=[feed.plan.roles["shop"]])
+    meaning = f"one order, under --duplicates {feed.plan.params['duplicates']}"
+    doubt.answer_by_allowing(meaning, ["+".join(channels)])
+    yield doubt
+
+
+class _Rivals:
+    """The pairs of drops, the earlier first, of which one supersedes a row of the other."""
+
+    def __init__(self, ledger: _Ledger) -> None:
+        self.ledger = ledger
+        self.first_wins = ledger.plan.params["duplicates"] == "first"
+        rows = [ledger.superseded, ledger.winners]
+        earlier, later = rows[::-1] if self.first_wins else rows
+        self.pairs = set(zip(ledger.files_at(earlier), ledger.files_at(later), strict=True))
+
+    def contested(self, pairs: Collection[tuple[str, str]]) -> dict[int, tuple[str, str]]:
+        """A row of each order that would count otherwise if one of these pairs changed places."""
+        contested = {}
+        for rows in self.ledger.duplicates if pairs else []:
+            versions = _group_by(self.ledger.file_at, rows)
+            winner = self.ledger.file_at(rows[0] if self.first_wins else rows[-1])
+            for file, own in versions.items():
+                pair = (winner, file) if self.first_wins else (file, winner)
+                if pair in pairs and self._effect(own) != self._effect(versions[winner]):
+                    contested[own[0]] = pair
+        return contested
+
+    def _effect(self, rows: list[int]) -> dict[str, tuple[int, int]]:
+        """What one drop's rows of an order would add to each shop, if that drop won."""
+        ledger = self.ledger
+        if not ledger.plan.allows_line_items:
+            rows = rows[:1] if self.first_wins else rows[-1:]
+        counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
+        return {
+            shop: (sum(ledger.qtys[row] for row in own), ledger.money(own))
+            for shop, own in _group_by(ledger.shop_at, counted).items()
+        }
 
 
 def _drop_order(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    unknown = {pair for pair in _pairs_of_rivals(ledger) if not feed.batch.knows_order(*pair)}
-    contested = list(_contested_orders(ledger, unknown))
-    scopes = {"<".join(pair) for _, pair in contested}
-    if contested:
-        row, (earlier, later) = min(contested)
-        seen = (
-            f"order {_quote(ledger.id_at(row))} differs between {earlier} and {later}, whose names "
-            "do not say which is the later"
-        )
-        asked = f"Is it {later}? If not, name the files, oldest first, and add --in-order"
-        finding = feed.question("drop_order", [row for row, _ in contested], seen, asked)
-        choices = [_Choice("the files are named oldest first", {"in_order": True})]
-        names_files = not any(os.path.isdir(path) for path in feed.batch.paths)
-        default_meaning = f"{later} is the later"
-        yield _Doubt(
-            finding, choices if names_files else [], default_meaning, _few_scopes(sorted(scopes))
-        )
-
-
-def _effect(ledger: _Ledger, rows: list[int]) -> list[tuple[str, int, int]]:
-    """What one drop's rows of an order would add to the output, if that drop won."""
-    if not ledger.plan.allows_line_items:
-        rows = rows[:1] if ledger.plan.params["duplicates"] == "first" else rows[-1:]
-    counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
-    return [
-        (shop, sum(ledger.qtys[row] for row in own), ledger.money(own))
-        for shop, own in sorted(_group_by(ledger.shop_at, counted).items())
-    ]
-
-
-def _rows_sent_again(ledger: _Ledger, groups: Iterable[Sequence[int]]) -> dict[int, int]:
-    """Of rows that are alike, each that a later drop has, with the first."""
-    again: dict[int, int] = {}
-    for first, *others in groups:
-        again |= {row: first for row in others if ledger.file_at(row) != ledger.file_at(first)}
-    return again
-
-
-def _overlap(feed: _Feed) -> Iterator[_Doubt]:
-    if len(feed.drops) < 2:
+    rivals = _Rivals(feed.ledger)
+    contested = rivals.contested({one for one in rivals.pairs if not feed.batch.knows_order(*one)})
+    if not contested:
         return
-    ledger, plan = feed.ledger, feed.plan
+    earlier, later = contested[min(contested)]
+    seen = (
+        f"{feed.order_at(min(contested))} differs between {earlier} and {later}, whose names "
+        "do not say which is the later"
+    )
+    asked = f"Is it {later}? If not, name the files, oldest first, and add --in-order"
+    doubt = feed.doubt("drop_order", list(contested), seen, asked)
+    if not any(os.path.isdir(path) for path in feed.batch.paths):
+        doubt.answer("the files are named oldest first", in_order=True)
+    scopes = sorted({"<".join(pair) for pair in contested.values()})
+    doubt.answer_by_allowing(f"{later} is the later", _few_scopes(scopes))
+    yield doubt
 
-    def figures(row: int) -> tuple[str, int, int]:
-        return ledger.shop_at(row), ledger.qtys[row], ledger.cents[row]
 
-    again: dict[int, int] = {}
-    choices = []
-    if plan.params["duplicates"] == "sum":
-        for rows in ledger.duplicates:
-            if ledger.file_at(rows[0]) != ledger.file_at(rows[-1]):
-                again |= _rows_sent_again(ledger, _group_by(figures, ledger.counted(rows)).values())
-    if again:
-        choices.append(_Choice("sent again: the last drop that has an order counts", _LAST_DROP))
+class _Overlap:
+    """Rows of two drops that are alike and both count. Each is held with the earliest like it."""
 
-    without_ids = _rows_without_ids(feed)
-    alike = _group_by(figures, without_ids).values()
-    in_two_drops = [rows for rows in alike if ledger.file_at(rows[0]) != ledger.file_at(rows[-1])]
-    contents = feed.contents_of(row for rows in in_two_drops for row in rows)
-    copies = _rows_sent_again(ledger, _group_by(contents.get, sorted(contents)).values())
-    twins = [] if plan.is_keyed_by_shop else feed.result.twins()
-    for first, twin in twins:  # whose names, as a fill, may be all that differs
-        pairs = zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False)
-        copies |= {new: old for new, old in pairs if len(ledger.counted([old, new])) == 2}
-    if without_ids and copies:
-        fills = plan.for_drop(ledger.file_at(without_ids[0])).params["fill"]
-        options = {"fill": {name: "{cells}" for name in fills if fills[name] == "{row}"}}
-        options |= _LAST_DROP if plan.params["duplicates"] == "sum" else {}
-        choices.append(_Choice("sent again: a row is known by its cells", options))
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.is_summing = feed.plan.params["duplicates"] == "sum"
 
-    again = {
-        row: first
-        for row, first in (again | copies).items()
-        if not feed.allows("overlap", files=[ledger.file_at(row)])
-    }
-    if again:
+    def doubts(self) -> Iterator[_Doubt]:
+        feed, ledger = self.feed, self.ledger
+        if len(feed.drops) < 2:
+            return
+        without_ids = self._rows_without_ids()
+        by_id = self._alike_with_ids()
+        by_cells = self._alike_in_cells(without_ids) | self._in_twins()
+        again = {
+            row: first
+            for row, first in (by_id | by_cells).items()
+            if not feed.allows("overlap", files=[ledger.file_at(row)])
+        }
+        if not again:
+            return
+
         seen = f"this row is also at {ledger.place_of(again[min(again)])}, and both count"
-        finding = feed.question("overlap", list(again), seen, "Was it sent again?")
-        yield _Doubt(finding, choices, "sold again: both count", feed.scope_of(again))
+        doubt = feed.doubt("overlap", list(again), seen, "Was it sent again?")
+        last_drop = {"duplicates": "last-drop"} if self.is_summing else {}
+        if by_id:
+            doubt.answer("sent again: the last drop that has an order counts", **last_drop)
+        if without_ids and by_cells:
+            fills = feed.plan.for_drop(ledger.file_at(without_ids[0])).params["fill"]
+            hashed = {name: "{cells}" for name in fills if fills[name] == "{row}"}
+            doubt.answer("sent again: a row is known by its cells", fill=hashed, **last_drop)
+        doubt.answer_by_allowing("sold again: both count", feed.scopes_of(again))
+        yield doubt
 
+    def _figures(self, row: int) -> tuple[str, int, int]:
+        return self.ledger.shop_at(row), self.ledger.qtys[row], self.ledger.cents[row]
 
-_LAST_DROP: dict[str, Any] = {"duplicates": "last-drop"}
+    def _alike_with_ids(self) -> dict[int, int]:
+        ledger = self.ledger
+        again: dict[int, int] = {}
+        for rows in ledger.duplicates if self.is_summing else []:
+            if ledger.spans_drops(rows):
+                again |= ledger.sent_again(self._figures, ledger.counted(rows))
+        return again
 
+    def _rows_without_ids(self) -> list[int]:
+        """The counted ones whose ids come from the fill {row}, and so can match no other."""
+        rows = []
+        for part in self.feed.parts:
+            if self.feed.plan.for_drop(part.rows.file).fills_with("{row}"):
+                places = zip(part.span, part.rows.ids.unpack(), strict=True)
+                rows += [row for row, order_id in places if f"{part.rows.file}:" in order_id]
+        return self.ledger.counted(rows)
 
-def _rows_without_ids(feed: _Feed) -> list[int]:
-    """The counted ones whose ids come from the fill {row}, and so can match no other."""
-    rows = []
-    for part in feed.parts:
-        if feed.plan.for_drop(part.rows.file).fills_with("{row}"):
-            places = zip(part.span, part.rows.ids.unpack(), strict=True)
-            rows += [row for row, order_id in places if f"{part.rows.file}:" in order_id]
-    return feed.ledger.counted(rows)
+    def _alike_in_cells(self, rows: list[int]) -> dict[int, int]:
+        groups = _group_by(self._figures, rows).values()
+        likely = [row for group in groups if self.ledger.spans_drops(group) for row in group]
+        contents = self.feed.contents_of(likely)
+        return self.ledger.sent_again(contents.get, sorted(contents))
+
+    def _in_twins(self) -> dict[int, int]:
+        """Two drops may have the same bytes, and differ only in a name that a fill takes."""
+        ledger = self.ledger
+        again = {}
+        for first, twin in [] if self.feed.plan.is_keyed_by_shop else self.feed.result.twins():
+            for new, old in zip(ledger.spans[twin.name], ledger.spans[first.name], strict=False):
+                if ledger.fates[new] == ledger.fates[old] == _COUNTED:
+                    again[new] = old
+        return again
 
 
 def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
@@ -9469,33 +9886,29 @@ def _similar_ids(feed: _Feed) -> Iterator[_Doubt]:
 
     respelt = {}
     for rows in ledger.like_ids:
-        for first, *others in _group_by(identity, sorted(rows)).values():
-            for row in others:
-                is_elsewhere = ledger.file_at(row) != ledger.file_at(first)
-                if is_elsewhere and ledger.id_at(row) != ledger.id_at(first):
-                    respelt[row] = first
-    if respelt:
-        row = min(respelt)
-        seen = (
-            f"the id {_quote(ledger.id_at(row))} is {_quote(ledger.id_at(respelt[row]))} at "
-            f"{ledger.place_of(respelt[row])}, as after a spreadsheet has saved it"
-        )
-        column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
-        finding = feed.question("similar_ids", list(respelt), seen, "Is it one order?", column)
-        stem = _letting(column, r'find("^0*(.+?)(?:\.0+)?$", @@)')
-        choices = [_Choice("one order", stem)]
-        yield _Doubt(finding, choices, "two orders", feed.scope_of(respelt), lapses_if_alike=True)
+        for row, first in ledger.sent_again(identity, sorted(rows)).items():
+            if ledger.id_at(row) != ledger.id_at(first):
+                respelt[row] = first
+    if not respelt:
+        return
+    row, first = min(respelt.items())
+    seen = (
+        f"the id {_quote(ledger.id_at(row))} is {_quote(ledger.id_at(first))} at "
+        f"{ledger.place_of(first)}, as after a spreadsheet has saved it"
+    )
+    column = feed.plan.for_drop(ledger.file_at(row)).roles["order_id"]
+    doubt = feed.doubt("similar_ids", list(respelt), seen, "Is it one order?", column)
+    doubt.lapses_if_alike = True
+    doubt.answer("one order", let=_remaking(column, r'find("^0*(.+?)(?:\.0+)?$", @@)'))
+    doubt.answer_by_allowing("two orders", feed.scopes_of(respelt))
+    yield doubt
 
 
 def _repeated_totals(feed: _Feed) -> Iterator[_Doubt]:
-    if not feed.plan.allows_line_items:
-        return
-    several = feed.orders_with_several_rows(in_one_drop=True)
-    counted = (feed.ledger.counted(rows) for rows in several)
-    orders = [rows for rows in counted if len(rows) > 1]
-    if orders:
-        for column in feed.plan.addends:
-            yield from _repeated_total_in(feed, column, orders)
+    several = feed.orders_with_several_rows(in_one_drop=True) if feed.plan.allows_line_items else []
+    orders = [counted for rows in several if len(counted := feed.ledger.counted(rows)) > 1]
+    for column in feed.plan.addends if orders else []:
+        yield from _repeated_total_in(feed, column, orders)
 
 
 def _repeated_total_in(feed: _Feed, column: str, orders: list[list[int]]) -> Iterator[_Doubt]:
@@ -9526,67 +9939,61 @@ def _repeated_total_in(feed: _Feed, column: str, orders: list[list[int]]) -> Ite
         "that have it and several rows"
     )
     later = [row for rows in copying for row in rows[1:]]
-    finding = feed.question("repeated_total", later, seen, "Whose figure is it?", column)
     test = "first() or @@ < 0" if has_refunds and is_the_amount else "first()"
-    choices = [_Choice("the order's, once", _letting(column, f"@@ if {test} else 0"))]
-    yield _Doubt(finding, choices, "each row's own", [column])
+    doubt = feed.doubt("repeated_total", later, seen, "Whose figure is it?", column)
+    doubt.answer("the order's, once", let=_remaking(column, f"@@ if {test} else 0"))
+    doubt.answer_by_allowing("each row's own", [column])
+    yield doubt
 
 
 def _firsts_in_two_drops(feed: _Feed) -> Iterator[_Doubt]:
     """first() knows only its own drop."""
     ledger = feed.ledger
-    if not feed.plan.amount.uses_first:
-        return
     again: dict[int, int] = {}
-    for rows in ledger.same_ids:
+    for rows in ledger.same_ids if feed.plan.amount.uses_first else []:
         own = ledger.counted(rows)
         if own and feed.plan.keys:  # a later drop may replace the first row and leave the others
             own += [row for row in rows if row > own[-1]]
         own = [row for row in own if ledger.file_at(row) in feed.drops]
-        again |= _rows_sent_again(ledger, _group_by(ledger.shop_at, own).values())
+        again |= ledger.sent_again(ledger.shop_at, own)
     if again:
-        row = min(again)
+        row, first = min(again.items())
         seen = (
-            f"order {_quote(ledger.id_at(row))} is also at {ledger.place_of(again[row])}, and "
-            "first() is true once in each drop"
+            f"{feed.order_at(row)} is also at {ledger.place_of(first)}, and first() is true once "
+            "in each drop"
         )
-        finding = feed.question("repeated_total", list(again), seen, "Is that meant?")
-        yield _Doubt(finding, [], "once in each drop", ["first()"])
+        doubt = feed.doubt("repeated_total", list(again), seen, "Is that meant?")
+        doubt.answer_by_allowing("once in each drop", ["first()"])
+        yield doubt
 
 
 def _partly_excluded(feed: _Feed) -> Iterator[_Doubt]:
     """Exports often give an order's status on its first line only."""
-    ledger = feed.ledger
-    if not feed.plan.allows_line_items:
-        return
-    for match in feed.plan.cell_matches:
-        values = feed.values_of(match.column)
+    for match in feed.plan.cell_matches if feed.plan.allows_line_items else []:
+        column = match.column
+        values = feed.values_of(column)
         if "" not in values:
             continue
-        named = {_fold(value) for value in match.values}
-        fates = {
-            value: _EXCLUDED if (value in named) == match.excludes else _COUNTED for value in values
-        }
-        by_value = feed.rows_by_value(match.column, values)
-        blank = {row for row in by_value[""] if ledger.fates[row] == fates[""]}
-        opposed = {
-            row
+        by_value = feed.rows_by_value(column, values)
+        decided = {  # the rows that have the fate which their value gives
+            value: {row for row in rows if feed.ledger.fates[row] == match.fate_of(value)}
             for value, rows in by_value.items()
-            for row in rows
-            if ledger.fates[row] == fates[value] != fates[""]
         }
+        opposite = [value for value in values if match.fate_of(value) != match.fate_of("")]
+        opposed = {row for value in opposite for row in decided[value]}
         split = [rows for rows in feed.orders_with_several_rows() if not opposed.isdisjoint(rows)]
-        rows = [row for order in split for row in order if row in blank]
-        if rows:
-            seen = (
-                f"order {_quote(ledger.id_at(min(rows)))} is excluded only in part, since "
-                f"{match.column} is blank in some of its rows"
-            )
-            asked = "What does a blank mean?"
-            finding = feed.question("partly_excluded", rows, seen, asked, match.column)
-            filling = _Choice("as in the order's first row", {"fill": {match.column: "{order}"}})
-            choices = [] if feed.plan.fill_of(match.column) else [filling]
-            yield _Doubt(finding, choices, "no value", [match.column])
+        rows = [row for order in split for row in order if row in decided[""]]
+        if not rows:
+            continue
+        seen = (
+            f"{feed.order_at(min(rows))} is excluded only in part, since {column} is blank in "
+            "some of its rows"
+        )
+        doubt = feed.doubt("partly_excluded", rows, seen, "What does a blank mean?", column)
+        if not feed.plan.fill_of(column):
+            doubt.answer("as in the order's first row", fill={column: "{order}"})
+        doubt.answer_by_allowing("no value", [column])
+        yield doubt
 
 
 # ---- Which rows are sales ------------------------------------------------------------------------
@@ -9596,207 +10003,243 @@ def _below_min_qty(feed: _Feed) -> Iterator[_Doubt]:
     if feed.is_given("min_qty"):
         return
     ledger = feed.ledger
-    rows = []
-    for part in feed.parts:
-        if part.clues.is_export or _has_negatives(part.rows.qtys):
-            for row in feed.with_fate(_BELOW_MIN_QTY, [part]):
-                if ledger.cents[row] and (part.clues.is_export or ledger.qtys[row] < 0):
-                    rows.append(row)
+    returns = [part for part in feed.parts if not part.clues.is_export and part.rows.has_returns]
+    rows = [row for row in feed.with_fate(_BELOW_MIN_QTY, returns) if ledger.qtys[row] < 0]
+    rows += feed.with_fate(_BELOW_MIN_QTY, feed.exports)
+    rows = [row for row in rows if ledger.cents[row]]
     if rows:
-        seen = (
-            f"order {_quote(ledger.id_at(rows[0]))} has money, and a qty of {ledger.qtys[rows[0]]}"
-        )
+        seen = f"{feed.order_at(min(rows))} has money, and a qty of {ledger.qty_at(min(rows))}"
         asked = "Do rows with a qty below 1 count?"
-        finding = feed.question("below_min_qty", rows, seen, asked, feed.plan.roles.get("qty"))
-        choices = [
-            _Choice("yes, as returns or charges", {"min_qty": None}),
-            _Choice("no", {"min_qty": 1}),
-        ]
-        yield _Doubt(finding, choices)
+        doubt = feed.doubt("below_min_qty", rows, seen, asked, feed.plan.roles.get("qty"))
+        doubt.answer("yes, as returns or charges", min_qty=None)
+        doubt.answer("no", min_qty=1)
+        yield doubt
 
 
-def _has_negatives(numbers: Sequence[int]) -> bool:
-    return not isinstance(numbers, bytes) and min(numbers, default=0) < 0
+class _Labels:
+    """A column of few values, such as a status, of which some may say that a row is no sale."""
 
+    def __init__(self, feed: _Feed, column: str) -> None:
+        self.feed = feed
+        self.ledger = feed.ledger
+        self.column = column
+        self.is_excluding = bool(_same_column(column, feed.plan.params["exclude"]))
 
-def _rows_that_say_no_sale(feed: _Feed, column: str, parts: list[_Stretch]) -> dict[str, list[int]]:
-    """The counted ones, by their value: payouts with negative money, and others with positive."""
-    ledger = feed.ledger
-    values = feed.values_of(column, parts)
-    sayings = {}
-    for key, value in values.items():
-        saying = _what_it_says(column, value)
-        if saying and not feed.is_settled(column, value):
-            sayings[key] = saying
+    @staticmethod
+    def doubts_in(feed: _Feed) -> Iterator[_Doubt]:
+        """In the unused columns that have few values in all drops together, and in --exclude's."""
+        values: dict[str, set[str]] = defaultdict(set)
+        for part in feed.parts:
+            for name, labels in part.clues.labels.items():
+                values[_column_key(name)] |= labels
+        crowded = {_column_key(name) for part in feed.parts for name in part.clues.crowded}
+        crowded |= {key for key in values if len(values[key]) > _MAX_LABELS_IN_COLUMN}
 
-    found = {}
-    for key, rows in feed.rows_by_value(column, sayings, parts).items():
-        rows = ledger.counted(rows)
-        if sayings[key].kind == "refund":  # one that has its sign may include a fee that came back
-            orders = _group_by(ledger.id_at, rows).values()
-            rows = sorted(row for order in orders if ledger.money(order) >= 0 for row in order)
-        sign = -1 if sayings[key].kind == "payout" else 1
-        found[values[key]] = [row for row in rows if ledger.cents[row] * sign > 0]
-    return {value: rows for value, rows in found.items() if rows}
+        excluding = feed.plan.params["exclude"]
+        names = [name for part in feed.parts for name in part.clues.labels]
+        names = [name for name in names if _column_key(name) not in crowded]
+        names += [name for name in excluding if not _same_column(name, feed.plan.roles.values())]
+        for name in _distinct_columns(names):
+            column = _Labels(feed, _same_column(name, excluding) or name)
+            yield from column._notes()
+            yield from column._ask_about_words()
+            yield from column._ask_about_codes()
 
+    def no_sales(self, parts: list[_Stretch]) -> dict[str, list[int]]:
+        """The counted rows by their value, where it says so and their money has that sign."""
+        feed, ledger = self.feed, self.ledger
+        values = feed.values_of(self.column, parts)
+        sayings = {}
+        for key, value in values.items():
+            saying = _what_it_says(self.column, value)
+            is_for_contract = saying and saying.kind == "on hold" and self._has_agreed_values()
+            if saying and not is_for_contract and not feed.is_settled(self.column, value):
+                sayings[key] = saying
 
-def _columns_of_labels(feed: _Feed) -> list[str]:
-    """The unused ones that have few values in all drops together, and those of --exclude."""
-    labels: dict[str, set[str]] = defaultdict(set)
-    crowded = {_column_key(name) for part in feed.parts for name in part.clues.crowded}
-    names: dict[str, str] = {}
-    for part in feed.parts:
-        for name, values in part.clues.labels.items():
-            labels[_column_key(name)] |= values
-            names.setdefault(_column_key(name), name)
-    few = [
-        key for key in labels if key not in crowded and len(labels[key]) <= _MAX_LABELS_IN_COLUMN
-    ]
-    columns = {key: names[key] for key in few}
-    for name in feed.plan.params["exclude"]:
-        if not _same_column(name, feed.plan.roles.values()):
-            columns[_column_key(name)] = name
-    return list(columns.values())
+        found = {}
+        for key, rows in feed.rows_by_value(self.column, sayings, parts).items():
+            rows = ledger.counted(rows)
+            if sayings[key].kind == "refund":  # one with its sign may include a fee that came back
+                orders = _group_by(ledger.id_at, rows).values()
+                rows = sorted(row for order in orders if ledger.money(order) >= 0 for row in order)
+            found[values[key]] = [row for row in rows if sayings[key].is_about(ledger.cents[row])]
+        return {value: rows for value, rows in found.items() if rows}
 
+    def _has_agreed_values(self) -> bool:
+        """Then the contract says what a new one does to the run."""
+        return "allowed" in (self.feed.plan.field_of(self.column) or {})
 
-def _as_shown(column: str, value: str) -> str:
-    """Of a free text, only the word that raised the question."""
-    return cast(_Saying, _what_it_says(column, value)).word if _is_free_text(value) else value
-
-
-def _not_revenue(feed: _Feed) -> Iterator[_Doubt]:
-    ledger, plan = feed.ledger, feed.plan
-    for column in _columns_of_labels(feed):
-        is_excluding = _same_column(column, plan.params["exclude"])
-        plain = [] if is_excluding else [part for part in feed.parts if not part.clues.is_export]
-        for value, rows in _rows_that_say_no_sale(feed, column, plain).items():
+    def _notes(self) -> Iterator[_Doubt]:
+        """Plain drops are not asked about."""
+        plain = [part for part in self.feed.parts if not part.clues.is_export]
+        for value, rows in self.no_sales([] if self.is_excluding else plain).items():
             seen = (
-                f"rows whose {column} says {_quote(_as_shown(column, value))} count like any other"
+                f"rows whose {self.column} says {_quote(self._shown(value))} count like any other"
             )
-            yield _Doubt(ledger.finding("not_revenue", "note", rows, seen, column))
+            yield _Doubt(self.ledger.finding("not_revenue", "note", rows, seen, self.column))
 
-        found = _rows_that_say_no_sale(feed, column, feed.parts if is_excluding else feed.exports)
-        scopes = {value: f"{column}={_as_shown(column, value)}" for value in found}
-        unsettled = [value for value in found if not feed.allows("not_revenue", scopes[value])]
+    def _ask_about_words(self) -> Iterator[_Doubt]:
+        feed, column = self.feed, self.column
+        found = self.no_sales(feed.parts if self.is_excluding else feed.exports)
+        unsettled = [value for value in found if not feed.allows("not_revenue", self._scope(value))]
         values = unsettled or list(found)
-        if values:
-            sums = [
-                f"{_quote(_as_shown(column, one))} {plan.money(ledger.money(found[one]))}"
-                for one in values
-            ]
-            seen = f"in counted rows, {column} says {', '.join(sums)}"
-            others = len(feed.values_of(column).keys() - {""}) - len(values)
-            seen += f", beside {_plural(others, 'other value')} with no such word" if others else ""
-            rows = [row for value in values for row in found[value]]
-            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
-            choices = _ways_with_no_sales(feed, column, values)
-            yield _Doubt(finding, choices, "yes", _distinct(scopes[value] for value in values))
+        if not values:
+            return
+        seen = f"in counted rows, {column} says {self._sums({one: found[one] for one in values})}"
+        others = len(feed.values_of(column).keys() - {""}) - len(values)
+        if others:
+            seen += f", beside {_plural(others, 'other value')} with no such word"
+        rows = [row for value in values for row in found[value]]
+        doubt = feed.doubt("not_revenue", rows, seen, "Are they sales?", column)
+        doubt.answer("no, leave them out", **self._leaving_out(values))
+        self._answer_for_refunds(doubt, values)
+        doubt.answer_by_allowing("yes", _distinct(self._scope(value) for value in values))
+        yield doubt
 
+    def _answer_for_refunds(self, doubt: _Doubt, values: list[str]) -> None:
+        plan = self.feed.plan
+        refunds = [value for value in values if self._saying(value).kind == "refund"]
+        others = [value for value in values if value not in refunds]
+        without_others = self._leaving_out(others) if others else {}
+        # Where a column holds the refunds, turning the sign would take them off twice.
+        if refunds and not _RefundColumns(self.feed).exist():
+            meaning = "no, and the refunds are money paid back"
+            turn = _remaking(plan.roles["amount"], f"-abs(@@) if {self._test_for(refunds)} else @@")
+            doubt.answer(
+                meaning if others else "no, money that was paid back", let=turn, **without_others
+            )
+        if refunds and others:
+            allowed = [f"not_revenue:{self._scope(value)}" for value in refunds]
+            doubt.answer("only those that were refunded later", **without_others, allow=allowed)
 
-def _ways_with_no_sales(feed: _Feed, column: str, values: list[str]) -> list[_Choice]:
-    plan = feed.plan
-    name = _in_formula(column)
+    def _ask_about_codes(self) -> Iterator[_Doubt]:
+        """A status such as 500 or 900 has no word to go by. Any filter on it shows a look."""
+        feed, column = self.feed, self.column
+        codes = feed.values_of(column, feed.exports)
+        codes.pop("", None)
+        if self.is_excluding or feed.is_settled(column) or not _are_codes(column, codes):
+            return
+        found = {}
+        for key, rows in feed.rows_by_value(column, codes, feed.exports).items():
+            if with_money := [row for row in self.ledger.counted(rows) if self.ledger.cents[row]]:
+                found[codes[key]] = with_money
+        if len(found) < 2:
+            return
+        rarest_first = sorted(found, key=lambda code: len(found[code]))
+        seen = f"in counted rows, {column} has the codes {self._sums(found)}"
+        asked = "Are they all sales? --exclude takes any of them"
+        rows = [row for code in rarest_first[:-1] for row in found[code]]
+        doubt = feed.doubt("not_revenue", rows, seen, asked, column)
+        for code in rarest_first[: _MAX_ANSWERS - 1]:
+            doubt.answer(f"all but {code}", **self._leaving_out([code]))
+        doubt.answer_by_allowing("yes", [self._scope(code) for code in found])
+        yield doubt
 
-    def test_for(texts: list[str]) -> str:
+    def _saying(self, value: str) -> _Saying:
+        return cast(_Saying, _what_it_says(self.column, value))
+
+    def _shown(self, value: str) -> str:
+        """Of a free text, only the word that raised the question."""
+        return self._saying(value).word if _is_free_text(value) else value
+
+    def _scope(self, value: str) -> str:
+        return f"{self.column}={self._shown(value)}"
+
+    def _sums(self, found: dict[str, list[int]]) -> str:
+        return ", ".join(
+            f"{_quote(self._shown(value))} {self.feed.plan.money(self.ledger.money(rows))}"
+            for value, rows in found.items()
+        )
+
+    def _leaving_out(self, values: list[str]) -> dict[str, Any]:
+        if "=" in self.column or any(_is_free_text(value) for value in values):
+            return {"where": [f"not ({self._test_for(values)})"]}
+        return {"exclude": {self.column: values}}
+
+    def _test_for(self, values: list[str]) -> str:
+        name = _in_formula(self.column)
         tests = []
-        for text in texts:
-            if _is_free_text(text):
-                tests.append(f'find("{_as_shown(column, text).replace(" ", ".?")}", {name})')
+        for value in values:
+            if _is_free_text(value):
+                tests.append(f'find("{self._shown(value).replace(" ", ".?")}", {name})')
             else:
-                tests.append(f"{name} == '{text}'" if '"' in text else f'{name} == "{text}"')
+                tests.append(f"{name} == '{value}'" if '"' in value else f'{name} == "{value}"')
         return " or ".join(_distinct(tests))
 
-    def leaving_out(texts: list[str]) -> dict[str, Any]:
-        if "=" in column or any(_is_free_text(text) for text in texts):
-            return {"where": [f"not ({test_for(texts)})"]}
-        return {"exclude": {column: texts}}
 
-    choices = [_Choice("no, leave them out", leaving_out(values))]
-    refunds = [one for one in values if cast(_Saying, _what_it_says(column, one)).kind == "refund"]
-    others = [one for one in values if one not in refunds]
-    turning = _letting(plan.roles["amount"], f"-abs(@@) if {test_for(refunds)} else @@")
-    # Where a column holds the refunds, turning the sign would take them off twice.
-    may_turn = refunds and not _summed_refunds(plan) and not _unused_refunds(feed)
-    if may_turn and others:
-        meaning = "no, and the refunds are money paid back"
-        choices.append(_Choice(meaning, turning | leaving_out(others)))
-    elif may_turn:
-        choices.append(_Choice("no, money that was paid back", turning))
-    if refunds and others:
-        allowing = {"allow": [f"not_revenue:{column}={_as_shown(column, one)}" for one in refunds]}
-        meaning = "only those that were refunded later"
-        choices.append(_Choice(meaning, leaving_out(others) | allowing))
-    return choices
+class _RefundColumns:
+    """The columns of money that are named as refunds or as chargebacks."""
 
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        summed = feed.plan.amount.summed
+        self.used = [name for name in summed if re.search(_REFUND_WORDS, _words_of(name))]
+        self.unused = _distinct_columns(one for part in feed.exports for one in part.clues.refunds)
 
-def _summed_refunds(plan: _Plan) -> list[str]:
-    return [name for name in plan.amount.summed if re.search(_REFUND_WORDS, _words_of(name))]
+    def exist(self) -> bool:
+        return bool(self.used or self.unused)
 
+    def doubts(self) -> Iterator[_Doubt]:
+        """One of a sort that is used already is likely the same money, in another form."""
+        sorts_in_use = {self._is_chargeback(name) for name in self.used}
+        for column in self.unused:
+            if self._is_chargeback(column) not in sorts_in_use and not self.feed.is_settled(column):
+                yield from self._ask_about(column)
 
-def _is_chargeback(column: str) -> bool:
-    return bool(re.search(r"charge ?back", _words_of(column)))
+    @staticmethod
+    def _is_chargeback(column: str) -> bool:
+        return bool(re.search(r"charge ?back", _words_of(column)))
 
-
-def _unused_refunds(feed: _Feed) -> list[str]:
-    return _distinct_columns(name for part in feed.exports for name in part.clues.refunds)
-
-
-def _refunds_in_a_column(feed: _Feed) -> Iterator[_Doubt]:
-    plan = feed.plan
-    used = {_is_chargeback(name) for name in _summed_refunds(plan)}
-    for column in _unused_refunds(feed):
-        if _is_chargeback(column) in used:  # then it is likely the same money, in another form
-            continue
+    def _ask_about(self, column: str) -> Iterator[_Doubt]:
+        feed, plan = self.feed, self.feed.plan
         sign = None
         if not plan.params["currency_sign"]:
             sign = _currency_sign_in(feed.values_of(column, feed.exports).values())
         figures: dict[int, int] = {}
         for part, cells in feed.cells_of(column, feed.exports):
-            cents = plan.as_money(cells.unpack(), sign).values
-            figures |= {
-                row: cents[row - part.span.start] for row in feed.with_fate(_COUNTED, [part])
-            }
-        rows = [row for row, cents in figures.items() if cents]
-        if rows and not feed.is_settled(column):
-            total = sum(figures.values())
-            seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
-            finding = feed.question("not_revenue", rows, seen, "Is it to be taken off?", column)
-            options: dict[str, Any] = {"subtract" if total > 0 else "add": [column]}
-            if sign:
-                options["currency_sign"] = sign
-            yield _Doubt(finding, [_Choice("yes", options)], "no", [column])
+            cents = dict(zip(part.span, plan.as_money(cells.unpack(), sign).values, strict=True))
+            figures |= {row: cents[row] for row in feed.with_fate(_COUNTED, [part]) if cents[row]}
+        if not figures:
+            return
+        total = sum(figures.values())
+        seen = f"the unused column {column} holds {plan.money(total)} for counted rows"
+        options: dict[str, Any] = {"subtract" if total > 0 else "add": [column]}
+        if sign:
+            options["currency_sign"] = sign
+        doubt = feed.doubt("not_revenue", list(figures), seen, "Is it to be taken off?", column)
+        doubt.answer("yes", **options)
+        doubt.answer_by_allowing("no", [column])
+        yield doubt
 
 
 def _dates_of_cancellation(feed: _Feed) -> Iterator[_Doubt]:
     ledger = feed.ledger
     names = [name for part in feed.exports for name in part.clues.cancellations]
     for column in _distinct_columns(names):
-        dates = [value for value in feed.values_of(column) if re.search("[1-9]", value)]
-        dated = chain(*feed.rows_by_value(column, set(dates), feed.exports).values())
-        rows = [row for row in ledger.counted(sorted(dated)) if ledger.cents[row] > 0]
+        values = feed.values_of(column)
+        dates = {value for value in values if re.search("[1-9]", value)}
+        dated = chain(*feed.rows_by_value(column, dates, feed.exports).values())
+        rows = [row for row in ledger.counted(dated) if ledger.cents[row] > 0]
         if rows and not feed.is_settled(column):
             seen = f"counted rows have a date in {column}"
-            finding = feed.question("not_revenue", rows, seen, "Are they sales?", column)
-            undated = sorted(feed.values_of(column).keys() - dates)
-            choices = [_Choice("no, leave them out", {"only": {column: undated or [""]}})]
-            yield _Doubt(finding, choices, "yes", [column])
+            doubt = feed.doubt("not_revenue", rows, seen, "Are they sales?", column)
+            doubt.answer("no, leave them out", only={column: sorted(values.keys() - dates) or [""]})
+            doubt.answer_by_allowing("yes", [column])
+            yield doubt
 
 
 def _returns_with_positive_money(feed: _Feed) -> Iterator[_Doubt]:
     ledger, roles = feed.ledger, feed.plan.roles
-    parts = [part for part in feed.parts if _has_negatives(part.rows.qtys)]
-    rows = [
-        row for row in feed.with_fate(_COUNTED, parts) if ledger.qtys[row] < 0 < ledger.cents[row]
-    ]
+    counted = feed.with_fate(_COUNTED, [part for part in feed.parts if part.rows.has_returns])
+    rows = [row for row in counted if ledger.qtys[row] < 0 < ledger.cents[row]]
     if rows:
-        seen = f"order {_quote(ledger.id_at(rows[0]))} has a negative qty and positive money"
-        finding = feed.question("not_revenue", rows, seen, "Is it a sale?", roles["qty"])
+        seen = f"{feed.order_at(rows[0])} has a negative qty and positive money"
         negative = "abs(@@)" if feed.plan.params["unit_price"] else "-abs(@@)"
-        turning = _letting(
-            roles["amount"], f"{negative} if {_in_formula(roles['qty'])} < 0 else @@"
-        )
-        choices = [_Choice("no, money that was paid back", turning)]
-        yield _Doubt(finding, choices, "yes", [f"{roles['qty']}<0"])
+        turn = _remaking(roles["amount"], f"{negative} if {_in_formula(roles['qty'])} < 0 else @@")
+        doubt = feed.doubt("not_revenue", rows, seen, "Is it a sale?", roles["qty"])
+        doubt.answer("no, money that was paid back", let=turn)
+        doubt.answer_by_allowing("yes", [f"{roles['qty']}<0"])
+        yield doubt
 
 
 def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
@@ -9809,80 +10252,113 @@ def _misspelt_values(feed: _Feed) -> Iterator[_Doubt]:
                 continue
             seen = f"no row has {_quote(value)} in {column}"
             near = _find_near_spelling(_fold(value), others)
-            asked_anyway = _rows_that_say_no_sale(feed, column, feed.parts) if near else {}
+            asked_anyway = _Labels(feed, column).no_sales(feed.parts) if near else {}
             if not near or (match.excludes and values[near] in asked_anyway):
                 yield _Doubt(_finding("no_match", "note", seen, column=column))
                 continue
             rows = feed.rows_by_value(column, [near])[near]
             seen += f", but {_quote(values[near])} occurs"
-            finding = feed.question("no_match", rows, seen, "Is that meant too?", column)
-            key = "exclude" if match.excludes else "only"
-            choices = [_Choice("yes", {key: {column: [values[near]]}})]
-            yield _Doubt(finding, choices, "no", [f"{column}={values[near]}"], lapses_if_alike=True)
+            doubt = feed.doubt("no_match", rows, seen, "Is that meant too?", column)
+            doubt.lapses_if_alike = True
+            doubt.answer(
+                "yes", **{"exclude" if match.excludes else "only": {column: [values[near]]}}
+            )
+            doubt.answer_by_allowing("no", [f"{column}={values[near]}"])
+            yield doubt
 
 
-def _totals_rows(feed: _Feed) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    suspects = {part.span[one.at]: one for part in feed.parts for one in part.clues.suspects}
-    for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
-        for row, suspect in _last_row_if_a_sum(feed, parts).items():
-            suspects.setdefault(row, suspect)
-    rows = ledger.counted(sorted(suspects))
-    if not rows:
-        return
-    whys = [f"{ledger.place_of(row)} {suspects[row].why}" for row in rows[:3]]
-    seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
-    asked = "Are they orders?"
-    finding = feed.question("totals_row", rows, seen, asked, feed.plan.money_columns[0])
-    marks = _distinct(suspects[row].mark for row in rows)
-    shops = [mark for mark in marks if mark and _same_column(mark[0], [feed.plan.roles["shop"]])]
-    scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scope_of(rows)
-    options = _leaving_out_totals(feed, {row: suspects[row].mark for row in rows})
-    yield _Doubt(finding, [_Choice("no, totals", options)] if options else [], "yes", scopes)
+def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
+    """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
+    from difflib import SequenceMatcher
+
+    digits = re.sub(r"\D", "", folded)
+    for other in others:
+        shorter, longer = sorted([folded, other], key=len)
+        if not shorter or longer.endswith(shorter) or re.sub(r"\D", "", other) != digits:
+            continue
+        is_cut_short = longer.startswith(shorter) and 2 * len(shorter) > len(longer)
+        is_jumbled = len(shorter) > 3 and sorted(shorter) == sorted(longer)
+        if is_cut_short or is_jumbled or SequenceMatcher(None, folded, other[:200]).ratio() >= 0.8:
+            return other
+    return None
 
 
-def _leaving_out_totals(feed: _Feed, marks: dict[int, tuple[str, str] | None]) -> dict[str, Any]:
-    """A row with no mark is known by its id and its amount, which no later row will share."""
-    plan = feed.plan
-    excluded: dict[str, list[str]] = defaultdict(list)
-    for column, value in _distinct(filter(None, marks.values())):
-        excluded[column].append(value)
-    order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
-    tests = []
-    for row in [row for row in marks if not marks[row]]:
-        number = plan.money(feed.ledger.cents[row]).replace(",", "")
-        tests.append(f'not ({order_id} == "{feed.ledger.id_at(row)}" and {amount} == {number})')
-    if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
-        return {}
-    return {key: value for key, value in [("exclude", dict(excluded)), ("where", tests)] if value}
+class _SuspectedTotals:
+    """The counted rows that look like totals."""
 
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.suspects = {
+            part.span[one.at]: one for part in feed.parts for one in part.clues.suspects
+        }
+        for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
+            self._add_last_row_if_a_sum(parts)
+        self.rows = feed.ledger.counted(sorted(self.suspects))
 
-def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
-    """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
-    last = parts[-1]
-    at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
-    above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
-    if at < 0 or above < _MIN_ROWS_IN_TOTAL or not last.rows.cents[at]:
-        return {}
-    rejected = feed.ledger.parts_by_file[last.rows.file][-1]
-    if rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]:  # a total includes it
-        return {}
+    def doubts(self) -> Iterator[_Doubt]:
+        feed, rows = self.feed, self.rows
+        if not rows:
+            return
+        whys = [f"{feed.ledger.place_of(row)} {self.suspects[row].why}" for row in rows[:3]]
+        seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
+        doubt = feed.doubt("totals_row", rows, seen, "Are they orders?", feed.plan.money_columns[0])
+        if options := self._leaving_out():
+            doubt.answer("no, totals", **options)
+        marks = _distinct(self.suspects[row].mark for row in rows)
+        shops = [one for one in marks if one and _same_column(one[0], [feed.plan.roles["shop"]])]
+        scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scopes_of(rows)
+        doubt.answer_by_allowing("yes", scopes)
+        yield doubt
 
-    own = last.rows.cents[at]
-    totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
-    for column, cents in last.clues.addends.items():
-        if cents[at] == own:  # the only part of the money that this row has
-            totals.append(sum(sum(part.clues.addends[column]) for part in parts))
-    if 2 * own not in totals:
-        return {}
-    qtys = [zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts]
-    all_qty = sum(qty for qty, fate in chain(*qtys) if fate != _REJECTED)
-    if not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]:  # a plain row is an order
-        return {}
-    mark = None
-    if not feed.plan.fills_with("{row}"):  # whose number would leave out another row tomorrow
-        mark = (feed.plan.roles["order_id"], last.rows.ids.at(at))
-    return {last.span[at]: _Suspect(at, f"is the sum of the {above:,} above it", mark)}
+    def _leaving_out(self) -> dict[str, Any]:
+        """A row with no mark is known by its id and its amount, which no later row will share."""
+        plan, ledger = self.feed.plan, self.feed.ledger
+        order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
+        excluded: dict[str, list[str]] = {}
+        tests = []
+        for row in self.rows:
+            if mark := self.suspects[row].mark:
+                column, value = mark
+                excluded[column] = _distinct([*excluded.get(column, []), value])
+            else:
+                number = plan.money(ledger.cents[row]).replace(",", "")
+                tests.append(f'not ({order_id} == "{ledger.id_at(row)}" and {amount} == {number})')
+        if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
+            return {}
+        return {key: value for key, value in [("exclude", excluded), ("where", tests)] if value}
+
+    def _add_last_row_if_a_sum(self, parts: list[_Stretch]) -> None:
+        """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
+        plan, last = self.feed.plan, parts[-1]
+        at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
+        if at < 0 or not self._holds_half_the_money(parts, at):
+            return
+        above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
+        rejected = self.feed.ledger.parts_by_file[last.rows.file][-1]
+        is_in_a_total = rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]
+        if above < _MIN_ROWS_IN_TOTAL or is_in_a_total:
+            return
+        qtys = chain(*(zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts))
+        all_qty = sum(qty for qty, fate in qtys if fate != _REJECTED)
+        if (
+            not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]
+        ):  # a plain row is an order
+            return
+        mark = None
+        if not plan.fills_with("{row}"):  # whose number would leave out another row tomorrow
+            mark = (plan.roles["order_id"], last.rows.ids.at(at))
+        why = f"is the sum of the {above:,} above it"
+        self.suspects.setdefault(last.span[at], _Suspect(at, why, mark))
+
+    @staticmethod
+    def _holds_half_the_money(parts: list[_Stretch], at: int) -> bool:
+        """Of the whole drop, or of the one column in which this row of its last part has any."""
+        own = parts[-1].rows.cents[at]
+        totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
+        for column, cents in parts[-1].clues.addends.items():
+            if cents[at] == own:
+                totals.append(sum(sum(part.clues.addends[column]) for part in parts))
+        return bool(own) and 2 * own in totals
 
 
 # ---- What the money is ---------------------------------------------------------------------------
@@ -9900,127 +10376,132 @@ def _unit_price(feed: _Feed) -> Iterator[_Doubt]:
     rows = [row for row in rows if ledger.cents[row] and ledger.fates[row] != _REJECTED]
     if rows:
         seen = f"the amount is called {column}, and here the qty is {ledger.qtys[rows[0]]:,}"
-        finding = feed.question("unit_price", rows, seen, "What is it the price of?", column)
-        choices = [
-            _Choice("one unit", {"unit_price": True}),
-            _Choice("the whole row", {"unit_price": False}),
-        ]
-        yield _Doubt(finding, choices, lapses_if_alike=True)
-
-
-def _is_taken_off_a_sale(feed: _Feed, column: str) -> bool:
-    """A refund has its signs the other way round, and so shows nothing."""
-    addend, amounts = feed.addend(column), feed.addend(feed.plan.roles["amount"])
-    for rows, figures in addend.items():
-        pairs = zip(figures, amounts[rows], strict=True)
-        if _has_negatives(figures) and any(cents < 0 <= amount for cents, amount in pairs):
-            return True
-    return False
+        doubt = feed.doubt("unit_price", rows, seen, "What is it the price of?", column)
+        doubt.lapses_if_alike = True
+        doubt.answer("one unit", unit_price=True)
+        doubt.answer("the whole row", unit_price=False)
+        yield doubt
 
 
 def _double_negatives(feed: _Feed) -> Iterator[_Doubt]:
+    amounts = feed.addend(feed.plan.roles["amount"])
+
+    def is_ever_taken_off(rows: _Rows, figures: Sequence[int]) -> bool:
+        """Off a sale. A refund has its signs the other way round, and so shows nothing."""
+        return any(
+            cents < 0 <= amount for cents, amount in zip(figures, amounts[rows], strict=True)
+        )
+
     for column in feed.plan.params["subtract"]:
-        if feed.plan.computes(column) or _is_taken_off_a_sale(feed, column):
-            continue
         addend = feed.addend(column)
+        if feed.plan.computes(column) or any(is_ever_taken_off(*one) for one in addend.items()):
+            continue
         rows = []
         for part in feed.parts:
             figures = zip(part.span, addend[part.rows], strict=True)
-            rows += [row for row, cents in figures if cents > 0]
-        rows = feed.ledger.counted(rows)
+            rows += feed.ledger.counted(row for row, cents in figures if cents > 0)
         if rows:
             seen = f"in sales, {column} is negative and never positive, so subtracting it adds"
-            finding = feed.question("double_negative", rows, seen, "Is that meant?", column)
-            choices = [_Choice("no, it is to be taken off", _letting(column, "-@@"))]
-            yield _Doubt(finding, choices, "yes", [column])
+            doubt = feed.doubt("double_negative", rows, seen, "Is that meant?", column)
+            doubt.answer("no, it is to be taken off", let=_remaking(column, "-@@"))
+            doubt.answer_by_allowing("yes", [column])
+            yield doubt
 
 
-def _currency_columns(parts: list[_Stretch]) -> list[str]:
-    return _distinct_columns(name for part in parts for name in part.clues.currencies)
+class _Currencies:
+    """Counted rows in several currencies: within one column, or under several headings."""
 
+    def __init__(self, feed: _Feed) -> None:
+        self.feed = feed
+        self.plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
 
-def _mixed_currencies(feed: _Feed) -> Iterator[_Doubt]:
-    plans = _distinct(feed.plan.for_drop(file) for file in feed.drops)
-    for column in _currency_columns(feed.parts):
-        if all(_same_column(column, plan.params["only"]) for plan in plans):
-            continue
-        converted = set()  # those that no formula names are still taken for one money
-        if all(_same_column(column, plan.amount.columns) for plan in plans):
-            converted = {_fold(text) for plan in plans for text in plan.amount.texts}
-        yield from _mixed_currencies_in(feed, column, converted)
+    @staticmethod
+    def columns_in(parts: list[_Stretch]) -> list[str]:
+        return _distinct_columns(name for part in parts for name in part.clues.currencies)
 
+    def doubts(self) -> Iterator[_Doubt]:
+        for column in self.columns_in(self.feed.parts):
+            if not all(_same_column(column, plan.params["only"]) for plan in self.plans):
+                yield from self._within(column)
+        yield from self._under_several_headings()
 
-def _mixed_currencies_in(feed: _Feed, column: str, converted: set[str]) -> Iterator[_Doubt]:
-    ledger = feed.ledger
-    values = feed.values_of(column)
-    values.pop("", None)
-    unconverted = {key: value for key, value in values.items() if key not in converted}
-    if len(unconverted) < 2:
-        return
-    groups = feed.rows_by_value(column, unconverted).items()
-    counted = {values[key]: ledger.counted(rows) for key, rows in groups}
-    names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
-    if len({_currency_code(name) for name in names}) < 2:
-        return
+    def _converted(self, column: str) -> set[str]:
+        """Those that a formula for the amount names. The others are still taken for one money."""
+        if all(_same_column(column, plan.amount.columns) for plan in self.plans):
+            return {_fold(text) for plan in self.plans for text in plan.amount.texts}
+        return set()
 
-    sums = [f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names]
-    seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
-    rarer = [row for name in names[1:] for row in counted[name]]
-    finding = feed.question("mixed_currency", rarer, seen, "Which count?", column)
-    always_kept = [value for key, value in values.items() if key in converted]
-    choices = []
-    for name in names[: _MAX_ANSWERS - 1]:
-        kept = [name, *always_kept]
-        choices.append(_Choice(f"only {' and '.join(kept)}", {"only": {column: kept}}))
-    yield _Doubt(finding, choices, "all, as one money", [f"{column}={name}" for name in names])
+    def _within(self, column: str) -> Iterator[_Doubt]:
+        feed, ledger = self.feed, self.feed.ledger
+        values = feed.values_of(column)
+        values.pop("", None)
+        converted = self._converted(column)
+        unconverted = [key for key in values if key not in converted]
+        if len(unconverted) < 2:
+            return
+        groups = feed.rows_by_value(column, unconverted).items()
+        counted = {values[key]: ledger.counted(rows) for key, rows in groups}
+        names = sorted(filter(counted.get, counted), key=lambda name: -len(counted[name]))
+        if len({_currency_code(name) for name in names}) < 2:
+            return
 
+        sums = [f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names]
+        seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
+        rarer = [row for name in names[1:] for row in counted[name]]
+        doubt = feed.doubt("mixed_currency", rarer, seen, "Which count?", column)
+        for name in names[: _MAX_ANSWERS - 1]:
+            kept = [name, *(values[key] for key in values if key in converted)]
+            doubt.answer(f"only {' and '.join(kept)}", only={column: kept})
+        doubt.answer_by_allowing("all, as one money", [f"{column}={name}" for name in names])
+        yield doubt
 
-def _currencies_of_columns(feed: _Feed) -> Iterator[_Doubt]:
-    """Each drop, or each column of money, may have one currency under a heading of its own."""
-    firsts: dict[str, tuple[str, str]] = {}  # by currency: a drop, and its column
-    for part in feed.parts:
-        formats = [name for name in part.clues.currencies if name.endswith("(currency)")]
-        others = [name for name in part.clues.currencies if name not in formats]
-        for column in others if len(others) == 1 and len(formats) < 2 else formats:
-            cells = part.clues.cells[column]
-            counted = (row for row in part.span if feed.ledger.fates[row] == _COUNTED)
-            currency = next(
-                filter(str.strip, (cells.at(row - part.span.start) for row in counted)), ""
-            )
-            if currency:
-                firsts.setdefault(_currency_code(currency), (part.rows.file, column))
-    if len({_column_key(column) for _, column in firsts.values()}) > 1:
-        places = [f"{name} in {column} of {file}" for name, (file, column) in firsts.items()]
-        cause = f"counted rows have several currencies: {', '.join(places[:20])}. Is that meant?"
-        finding = _finding("mixed_currency", "stop", cause)
-        yield _Doubt(finding, [], "yes, they count as one money", sorted(firsts))
+    def _under_several_headings(self) -> Iterator[_Doubt]:
+        """Each drop, or each column of money, may have one currency under a heading of its own."""
+        firsts: dict[str, tuple[str, str]] = {}  # by currency: a drop, and its column
+        for part in self.feed.parts:
+            formats = [name for name in part.clues.currencies if name.endswith("(currency)")]
+            others = [name for name in part.clues.currencies if name not in formats]
+            for column in others if len(others) == 1 and len(formats) < 2 else formats:
+                if currency := self._first_counted(part, column):
+                    firsts.setdefault(_currency_code(currency), (part.rows.file, column))
+        if len({_column_key(column) for _, column in firsts.values()}) > 1:
+            places = [f"{name} in {column} of {file}" for name, (file, column) in firsts.items()]
+            seen = f"counted rows have several currencies: {', '.join(places[:20])}"
+            doubt = _Doubt(_finding("mixed_currency", "stop", seen), "Is that meant?")
+            doubt.answer_by_allowing("yes, they count as one money", sorted(firsts))
+            yield doubt
+
+    def _first_counted(self, part: _Stretch, column: str) -> str:
+        for at, row in enumerate(part.span):
+            cell = part.clues.cells[column].at(at)
+            if self.feed.ledger.fates[row] == _COUNTED and cell.strip():
+                return cell
+        return ""
 
 
 def _unit(feed: _Feed) -> Iterator[_Doubt]:
     plan = feed.plan
     why = None if feed.is_given("decimals") else _why_no_cents(feed)
-    rows = feed.with_fate(_COUNTED) if why else []
+    rows = feed.with_fate(_COUNTED, feed.parts) if why else []
     amounts = {feed.ledger.cents[row] for row in rows}
     if any(amounts) and not any(cents % 10 ** plan.params["decimals"] for cents in amounts):
         seen = f"{why}, and all amounts are whole"
-        finding = feed.question("unit", rows, seen, "What is 1 in the file?", plan.money_columns[0])
-        choices = [
-            _Choice("1 in amount_cents", {"decimals": 0}),
-            _Choice("100 in amount_cents", {"decimals": 2}),
-        ]
-        yield _Doubt(finding, choices)
+        doubt = feed.doubt("unit", rows, seen, "What is 1 in the file?", plan.money_columns[0])
+        doubt.answer("1 in amount_cents", decimals=0)
+        doubt.answer("100 in amount_cents", decimals=2)
+        yield doubt
 
 
 def _why_no_cents(feed: _Feed) -> str | None:
     plan = feed.plan
     column = plan.money_columns[0]
-    field = plan.amount_field
+    field = plan.field_of(column)
     currencies = [field.get("unit", "")] if field else []
     if feed.exports:
         if re.search(_CENTS_NAME, _words_of(column)) and not plan.computes(plan.roles["amount"]):
             return f"the amount is called {column}"
         currencies += [_words_of(column), plan.params["currency_sign"] or ""]
-    for name in _currency_columns(feed.exports):
+    for name in _Currencies.columns_in(feed.exports):
         values = feed.values_of(name, feed.exports)
         if any(re.search(_WHOLE_CURRENCY, value) for value in values):
             groups = feed.rows_by_value(name, values, feed.exports).items()
@@ -10033,13 +10514,19 @@ def _why_no_cents(feed: _Feed) -> str | None:
 
 
 def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
+    def median_size(parts: list[_Stretch]) -> int:
+        """Of a sample of the amounts that are not 0."""
+        samples = (part.rows.cents[:: 1 + len(part.span) // 200] for part in parts)
+        sizes = sorted(abs(cents) for sample in samples for cents in sample if cents)
+        return sizes[len(sizes) // 2] if sizes else 0
+
     marked = [part for part in feed.parts if part.clues.has_decimal_marks]
     files = {part.rows.file for part in marked}
     unmarked = [part for part in feed.parts if part.rows.file not in files]
-    usual = _median_size(marked) if unmarked else 0
+    usual = median_size(marked) if unmarked else 0
     for file, parts in _group_by(lambda part: part.rows.file, unmarked if usual else []).items():
         plan = feed.plan.for_drop(file)
-        size = _median_size(parts)
+        size = median_size(parts)
         is_settled = "decimals" in plan.own_keys or feed.allows("unit", feed.hash_of(file), [file])
         if 40 * usual <= size <= 300 * usual and not is_settled:
             seen = (
@@ -10048,61 +10535,53 @@ def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
             )
             asked = "Are they in cents? If so, give this drop a [[source]] with decimals = 0"
             rows = [row for part in parts for row in part.span]
-            finding = feed.question("unit", rows, seen, asked, plan.money_columns[0])
-            yield _Doubt(finding, [], "no", [feed.hash_of(file)])
-
-
-def _median_size(parts: list[_Stretch]) -> int:
-    """Of a sample of the amounts that are not 0."""
-    samples = (part.rows.cents[:: 1 + len(part.span) // 200] for part in parts)
-    sizes = sorted(abs(cents) for sample in samples for cents in sample if cents)
-    return sizes[len(sizes) // 2] if sizes else 0
+            doubt = feed.doubt("unit", rows, seen, asked, plan.money_columns[0])
+            doubt.answer_by_allowing("no", [feed.hash_of(file)])
+            yield doubt
 
 
 # ---- Which day a row is on -----------------------------------------------------------------------
 
 
-def _zones(feed: _Feed) -> Iterator[_Doubt]:
-    offsets = {offset for part in feed.parts for offset in part.clues.offsets}
-    known = sorted(offset for offset in offsets if offset is not None)
-    column = feed.plan.roles.get("date")
-    if known and known[-1] - known[0] > 60 and not feed.is_given("timezone"):
-        zones = [_offset_text(minutes) for minutes in known]
-        cause = f"the times have the offsets {', '.join(zones)}. Whose days count?"
-        choices = [_Choice(f"those at {zone}", {"timezone": zone}) for zone in zones]
-        finding = _finding("mixed_zones", "stop", cause, column=column)
-        ends = choices if len(choices) < _MAX_ANSWERS else choices[:3] + choices[-2:]
-        yield _Doubt(finding, ends, "each time's own, as written", zones, lapses_if_alike=True)
+def _mixed_zones(feed: _Feed) -> Iterator[_Doubt]:
+    offsets = sorted({one for part in feed.parts for one in part.clues.offsets if one is not None})
+    if offsets and offsets[-1] - offsets[0] > 60 and not feed.is_given("timezone"):
+        zones = [_Zone.name_of_offset(minutes) for minutes in offsets]
+        seen = f"the times have the offsets {', '.join(zones)}"
+        finding = _finding("mixed_zones", "stop", seen, column=feed.plan.roles["date"])
+        doubt = _Doubt(finding, "Whose days count?")
+        doubt.lapses_if_alike = True
+        for zone in _distinct(zones[:3] + zones[-2:]):
+            doubt.answer(f"those at {zone}", timezone=zone)
+        doubt.answer_by_allowing("each time's own, as written", zones)
+        yield doubt
 
 
 def _unused_zone(feed: _Feed) -> Iterator[_Doubt]:
-    params = feed.plan.params
+    plan, zone = feed.plan, feed.plan.params["timezone"]
     offsets = {offset for part in feed.parts for offset in part.clues.offsets}
-    if offsets != {None} or not params["timezone"] or not params["period"]:
+    if offsets != {None} or not zone or not plan.period:
         return
-    first, last = (_day_number(day) for day in params["period"])
+    first, last = plan.period
     days = {day for part in feed.parts for day in part.clues.days}
     if days & {first - 1, first, last, last + 1}:  # no zone moves another across an end
-        cause = (
-            f"no time has an offset, so --timezone {params['timezone']} moves none. "
-            "In which zone are they written? --source-timezone takes any"
-        )
-        zones = _distinct([params["timezone"], "UTC"])
-        choices = [_Choice(zone, {"source_timezone": zone}) for zone in zones]
-        column = feed.plan.roles["date"]
-        yield _Doubt(_finding("timezone_unused", "stop", cause, column=column), choices)
+        seen = f"no time has an offset, so --timezone {zone} moves none"
+        finding = _finding("timezone_unused", "stop", seen, column=plan.roles["date"])
+        doubt = _Doubt(finding, "In which zone are they written? --source-timezone takes any")
+        for source_zone in _distinct([zone, "UTC"]):
+            doubt.answer(source_zone, source_timezone=source_zone)
+        yield doubt
 
 
 def _empty_days(feed: _Feed) -> Iterator[_Doubt]:
-    params = feed.plan.params
-    if params["period"]:
-        first, last = (_day_number(day) for day in params["period"])
-        today = _Calendar(zone=params["timezone"]).read(_now())
-        days = {day for part in feed.parts for day in part.clues.days}
-        gaps = _gaps_between(days, first, min(last, today))
+    plan = feed.plan
+    if plan.period:
+        today = _Calendar(zone=plan.params["timezone"]).read(_now())
+        so_far = _Days(plan.period.first, min(plan.period.last, today))
+        gaps = so_far.describe_those_without(day for part in feed.parts for day in part.clues.days)
         if gaps:
-            cause = f"no row falls on {_describe_gaps(gaps)}"
-            yield _Doubt(_finding("empty_days", "note", cause, column=feed.plan.roles["date"]))
+            cause = f"no row falls on {gaps}"
+            yield _Doubt(_finding("empty_days", "note", cause, column=plan.roles["date"]))
 
 
 # ---- Whether all of it was read ------------------------------------------------------------------
@@ -10113,39 +10592,40 @@ def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     names = [name for name in found if not feed.allows("unread_file", name)] or list(found)
     if not names:
         return
-    cause = f"{_quote_list(names)} may hold orders, and would not be read. Is that meant?"
-    finding = _finding("unread_file", "stop", cause) | {"file": feed.batch.unread[names[0]]}
-    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
-    globs = _distinct([*usual, *(glob for name in names for glob in found[name])])
     paths = [feed.batch.unread[name] for name in names]
-    can_be_taken = all(os.path.isfile(path) or _classify(path) == "folder" for path in paths)
-    choices = [_Choice("no, they are drops too", {"glob": globs})] if can_be_taken else []
+    seen = f"{_quote_list(names)} may hold orders, and would not be read"
+    doubt = _Doubt(_finding("unread_file", "stop", seen) | {"file": paths[0]}, "Is that meant?")
+    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
+    if all(os.path.isfile(path) or _classify(path) == "folder" for path in paths):
+        more = [glob for name in names for glob in found[name]]
+        doubt.answer("no, they are drops too", glob=_distinct(usual + more))
+        doubt.lapses_if_alike = True
     if len(names) > 3 and usual:
-        yield _Doubt(
-            finding, [*choices, _Choice("yes", {"glob": usual})], lapses_if_alike=can_be_taken
-        )
+        doubt.answer("yes", glob=usual)
     else:
-        yield _Doubt(finding, choices, "yes", names, lapses_if_alike=can_be_taken)
+        doubt.answer_by_allowing("yes", names)
+    yield doubt
 
 
 def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
-    rounded = _group_by(itemgetter("file"), _collisions_of_rounded_ids(feed))
-    for file, drop in feed.drops.items():
-        signs = [*drop.damage, *rounded.get(file, [])]
-        if signs:
-            seen = "; ".join(sign["message"] for sign in signs[:5])
-            message = f"{seen}. Is the file sound as it is read? If not, have it exported again"
-            yield _Doubt(signs[0] | {"message": message}, [], "yes", [feed.hash_of(file)])
-
-
-def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
     ledger = feed.ledger
     rounded = {part.span[at] for part in feed.parts for at in part.clues.rounded_ids}
     groups = ledger.duplicates if rounded else []
-    colliding = [row for rows in groups for row in rows if row in rounded]
-    for rows in _group_by(ledger.file_at, sorted(colliding)).values():
-        seen = f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
-        yield ledger.finding("damaged_rows", "stop", rows, seen, feed.plan.roles["order_id"])
+    colliding = _group_by(ledger.file_at, sorted(rounded.intersection(chain(*groups))))
+    for file, drop in feed.drops.items():
+        signs = list(drop.damage)
+        if rows := colliding.get(file):
+            seen = (
+                f"the id {ledger.id_at(rows[0])} looks rounded by a spreadsheet, and rows share it"
+            )
+            column = feed.plan.roles["order_id"]
+            signs.append(ledger.finding("damaged_rows", "stop", rows, seen, column))
+        if signs:
+            seen = "; ".join(sign["message"] for sign in signs[:5])
+            asked = "Is the file sound as it is read? If not, have it exported again"
+            doubt = _Doubt(signs[0] | {"message": seen}, asked)
+            doubt.answer_by_allowing("yes", [feed.hash_of(file)])
+            yield doubt
 
 
 # ---- Whether a sum of kept runs is whole ---------------------------------------------------------
@@ -10154,23 +10634,25 @@ def _collisions_of_rounded_ids(feed: _Feed) -> Iterator[Finding]:
 def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
     kept = feed.batch.kept
     for night, lacking in kept.refused.items():
-        cause = (
+        seen = (
             f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
             f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(kept.withdrawn)}` "
-            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop. "
-            "Is it to be left out?"
+            f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop"
         )
-        yield _Doubt(_finding("refused_night", "stop", cause), [], "yes", [night.run_id])
+        doubt = _Doubt(_finding("refused_night", "stop", seen), "Is it to be left out?")
+        doubt.answer_by_allowing("yes", [night.run_id])
+        yield doubt
 
 
 def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
     gone = feed.batch.kept.gone
     if gone:
-        cause = "; ".join(list(gone.values())[:5])
+        seen = "; ".join(list(gone.values())[:5])
         if len(gone) > 5:
-            cause += f" ({len(gone):,} such runs)"
-        finding = _finding("run_gone", "stop", f"{cause}. Is the total to go without?")
-        yield _Doubt(finding, [], "yes", _few_scopes(list(gone)))
+            seen += f" ({len(gone):,} such runs)"
+        doubt = _Doubt(_finding("run_gone", "stop", seen), "Is the total to go without?")
+        doubt.answer_by_allowing("yes", _few_scopes(list(gone)))
+        yield doubt
 
 
 def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
@@ -10178,16 +10660,17 @@ def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
         nights = feed.batch.kept.nights_by_value(key)
         if len(nights) < 2 or key in feed.batch.options.given:
             continue
-        flag = _flag_name(key)
-        uses = [f"{flag} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
-        cause = f"the nights were summed in different ways: {'; '.join(uses)}. Which holds for all?"
-        choices = [_Choice(f"as on {days[-1]}", {key: value}) for value, days in nights.items()]
-        finding = _finding("read_otherwise", "stop", cause)
+        uses = [f"--{key} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
+        seen = f"the nights were summed in different ways: {'; '.join(uses)}"
+        doubt = _Doubt(_finding("read_otherwise", "stop", seen), "Which holds for all?")
+        for value, days in nights.items():
+            doubt.answer(f"as on {days[-1]}", **{key: value})
         if key == "duplicates":
-            yield _Doubt(finding, choices, lapses_if_alike=True)
+            doubt.lapses_if_alike = True
         else:
             scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
-            yield _Doubt(finding, choices, "none: each night's amount_cents stand", [scope])
+            doubt.answer_by_allowing("none: each night's amount_cents stand", [scope])
+        yield doubt
 
 
 def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
@@ -10196,11 +10679,12 @@ def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
     nights = feed.batch.kept.nights_by_value("key")
     lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
     if lost and "key" not in feed.batch.options.given:
-        flags = _quote_command(*_spell("key", lost))
-        cause = f"some nights had {flags}, and the newest has not. Does it hold for all?"
-        finding = _finding("read_otherwise", "stop", cause)
-        scopes = [f"key={column}" for column in lost]
-        yield _Doubt(finding, [_Choice("yes", {"key": lost})], "no", scopes, lapses_if_alike=True)
+        seen = f"some nights had {_quote_command(*_spell({'key': lost}))}, and the newest has not"
+        doubt = _Doubt(_finding("read_otherwise", "stop", seen), "Does it hold for all?")
+        doubt.lapses_if_alike = True
+        doubt.answer("yes", key=lost)
+        doubt.answer_by_allowing("no", [f"key={column}" for column in lost])
+        yield doubt
 
 
 class _Versions:
@@ -10212,6 +10696,8 @@ class _Versions:
         self.kept = feed.batch.kept_by_name
 
     def doubts(self) -> Iterator[_Doubt]:
+        if not self.feed.batch.kept.nights:
+            return
         resent = dict(self._find_resent())
         returned = {new: old for old, new in resent.items() if self._came_back(new, old)}
         contested = self._find_contested()
@@ -10275,14 +10761,14 @@ class _Versions:
 
     def _find_contested(self) -> list[tuple[str, str]]:
         """The pairs of kept drops whose order decides what some order adds."""
-        ledger = self.ledger
+        rivals = _Rivals(self.ledger)
         in_doubt = {
             (earlier, later)
-            for earlier, later in _pairs_of_rivals(ledger)
+            for earlier, later in rivals.pairs
             if earlier != later and earlier in self.kept and later in self.kept
             if self._came_back(later, earlier) or not self._is_order_logged(earlier, later)
         }
-        return _distinct(pair for _, pair in _contested_orders(ledger, in_doubt))
+        return _distinct(rivals.contested(in_doubt).values())
 
     def _is_order_logged(self, earlier: str, later: str) -> bool:
         one, other = self.kept[earlier].night, self.kept[later].night
@@ -10305,30 +10791,29 @@ class _Versions:
         cause = (
             f"{seen} {target} ({_plural(len(others), 'such version')}). The total would be "
             f"{feed.plan.money(rest.total_cents())} with these lines in {_WITHDRAWN}: "
-            f"{', '.join(lines[:100])}. Do all versions count?"
+            f"{', '.join(lines[:100])}"
         )
         rows = ledger.counted(row for file in others for row in ledger.spans[file])
         finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
-        choices = []
+        doubt = _Doubt(finding, "Do all versions count?")
         if kind == "resent" and feed.plan.params["duplicates"] == "sum":
-            choices.append(_Choice("yes, but of each order only the last version", _LAST_DROP))
-        yield _Doubt(finding, choices, "yes", _few_scopes([feed.hash_of(file) for file in others]))
+            doubt.answer("yes, but of each order only the last version", duplicates="last-drop")
+        doubt.answer_by_allowing("yes", _few_scopes([feed.hash_of(file) for file in others]))
+        yield doubt
 
     def _ask_about_order(self, contested: list[tuple[str, str]]) -> Iterator[_Doubt]:
         unlogged = [pair for pair in contested if not self._is_order_logged(*pair)]
         if unlogged:
             earlier, later = unlogged[0]
-            cause = (
+            seen = (
                 f"differs from {earlier} in an order, and the log, which is gone or torn, does not "
-                "say which was kept later. Do the times in their manifests hold?"
+                "say which was kept later"
             )
-            scopes = _few_scopes(_distinct(self.feed.hash_of(later) for _, later in unlogged))
-            yield _Doubt(_finding("unknown_sequence", "stop", cause, later), [], "yes", scopes)
-
-
-def _kept_versions(feed: _Feed) -> Iterator[_Doubt]:
-    if feed.batch.kept.nights:
-        yield from _Versions(feed).doubts()
+            finding = _finding("unknown_sequence", "stop", seen, later)
+            doubt = _Doubt(finding, "Do the times in their manifests hold?")
+            hashes = _distinct(self.feed.hash_of(later) for _, later in unlogged)
+            doubt.answer_by_allowing("yes", _few_scopes(hashes))
+            yield doubt
 
 
 # Each doubt, in the order of asking, and whether it looks at a whole run or at each source.
@@ -10337,37 +10822,36 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (_runs_gone, "run"),
     (_other_readings, "run"),
     (_other_keys, "run"),
-    (_kept_versions, "run"),
+    (lambda feed: _Versions(feed).doubts(), "run"),
     (_unread_files, "run"),
     (_damaged_rows, "source"),
-    (_totals_rows, "source"),
-    (_repeated_ids, "run"),
+    (lambda feed: _SuspectedTotals(feed).doubts(), "source"),
+    (lambda feed: _Repeats(feed).doubts(), "run"),
     (_ids_of_two_sources, "run"),
     (_drop_order, "run"),
-    (_overlap, "run"),
+    (lambda feed: _Overlap(feed).doubts(), "run"),
     (_similar_ids, "run"),
     (_repeated_totals, "source"),
     (_firsts_in_two_drops, "source"),
     (_partly_excluded, "source"),
     (_below_min_qty, "source"),
-    (_not_revenue, "source"),
-    (_refunds_in_a_column, "source"),
+    (_Labels.doubts_in, "source"),
+    (lambda feed: _RefundColumns(feed).doubts(), "source"),
     (_dates_of_cancellation, "source"),
     (_returns_with_positive_money, "source"),
     (_misspelt_values, "source"),
     (_unit_price, "source"),
     (_double_negatives, "source"),
-    (_mixed_currencies, "run"),
-    (_currencies_of_columns, "run"),
+    (lambda feed: _Currencies(feed).doubts(), "run"),
     (_unit, "source"),
     (_drops_in_cents, "run"),
-    (_zones, "run"),
+    (_mixed_zones, "run"),
     (_unused_zone, "source"),
     (_empty_days, "run"),
 ]
 
 
-# ==== 15. Explanations ============================================================================
+# ==== 16. Explanations ============================================================================
 #
 # Someone asks where a number came from, or why it changed. In comes a stored run, or two. Out go
 # the rows behind the number, its parts by a column, or the difference split into three causes.
@@ -10574,7 +11058,7 @@ class _Comparison:
         result = _build(sources, self.old.plan)
         if result.errors and (old["sources"] or new.sources):
             added = [
-                {"files": [_as_glob(name)], **_source_between(old, new.for_drop(name).params)}
+                {"files": [_Glob.escape(name)], **_Sources.between(old, new.for_drop(name).params)}
                 for name in _distinct(str(error["file"]) for error in result.errors)
             ]
             result = _build(sources, _Plan(old | {"sources": added + old["sources"]}))
@@ -10773,7 +11257,7 @@ class _OpenLineage:
         return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 16. Experiments =============================================================================
+# ==== 17. Experiments =============================================================================
 #
 # A manifest declares which input columns feed which output columns, but a declaration can be wrong.
 # In come drops and a plan. Out goes what was measured: each column is disturbed in turn, the real
@@ -11146,7 +11630,7 @@ class _Draft:
         return f"{key} = {''.join(chars)}"
 
 
-# ==== 17. Verification ============================================================================
+# ==== 18. Verification ============================================================================
 #
 # In comes a stored run, or a store of them. Out go five checks and a verdict.
 #
@@ -11340,7 +11824,7 @@ class _Verification:
         todays = [os.path.normpath(source.path) for source in self.evidence.todays_files]
         listed = []
         if os.path.isdir(folder):
-            listing = _Listing([folder], run.options.globs, (), run.options.source_patterns)
+            listing = _Listing([folder], run.options.globs, (), run.options.sources.patterns)
             listed = [os.path.normpath(path) for path in listing.paths]
         known = set(todays)
         for path in [path for path in listed if path not in known]:
@@ -11402,7 +11886,7 @@ class _StoreVerification:
     @staticmethod
     def _check_run(run: _Run) -> list[Finding]:
         try:
-            with _progress_shown_by(lambda _: None):
+            with _setting(_SHOW_PROGRESS, lambda _: None):
                 findings = _Verification(run, None, ignore_code=True).verdict()["findings"]
         except LineageError as error:
             findings = error.findings
@@ -11420,7 +11904,7 @@ class _StoreVerification:
             yield _kept_damaged(script, "stop", "do not run it")
 
 
-# ==== 18. Folders =================================================================================
+# ==== 19. Folders =================================================================================
 #
 # Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
 # drops in run order. Later in comes a result, and out go its files.
@@ -11459,7 +11943,7 @@ class _Listing:
         self.ranks: dict[str, int] = {}  # of each drop's path: which of the given paths it is in
         self.unread: dict[str, str] = {}  # the paths of other files and of folders, by their names
         self.findings: list[Finding] = []
-        self.entered: set[tuple[str, str]] = set()
+        self.entered: set[object] = set()
         firsts: dict[tuple[str, str], str] = {}
         for rank, path in enumerate(paths):
             drops = [path] if is_digest and path == _STDIN else self._list(path)
@@ -11479,10 +11963,9 @@ class _Listing:
 
     def _list(self, path: str) -> list[str]:
         if not os.path.lexists(path):
-            cause = "there is no such file or folder"
-            if os.path.isdir(os.path.join("fixtures", path)):
-                cause += f"; there is {os.path.join('fixtures', path)}"
-            raise _cannot_run("system_error", cause, _path_to_text(path))
+            raise _cannot_run(
+                "system_error", "there is no such file or folder", _path_to_text(path)
+            )
         if not os.path.isdir(path):
             return [] if os.path.realpath(path) in self.own_files else [path]
 
@@ -11490,7 +11973,7 @@ class _Listing:
         self.entered = set()
         for name, file in self._walk(path, ""):
             is_file = os.path.isfile(file) or not os.path.exists(file)  # a broken link is an error
-            is_of_source = any(_matches_glob(name, glob) for glob in self.more_globs)
+            is_of_source = any(_Glob(glob).fits(name) for glob in self.more_globs)
             if is_file and (_is_drop_name(name, self.globs) or is_of_source):
                 drops.append(file)
             else:
@@ -11503,8 +11986,8 @@ class _Listing:
         It enters one again only if more patterns may match below it, so a loop of links ends.
         """
         passed_over = {*self.own_files, *_outputs_in(folder)}
-        globs = [*self.globs, *self.more_globs]
-        visit = os.path.realpath(folder), repr([_places_in_glob(prefix, glob) for glob in globs])
+        globs = [_Glob(glob) for glob in [*self.globs, *self.more_globs]]
+        visit = os.path.realpath(folder), tuple(glob.places_after(prefix) for glob in globs)
         if visit in self.entered:
             return
         self.entered.add(visit)
@@ -11515,7 +11998,7 @@ class _Listing:
             if re.fullmatch(_CLUTTER, name) or real_path in passed_over:
                 continue
             name = prefix + _path_to_text(name)
-            may_hold_drops = any(_matches_glob(name, glob, as_folder=True) for glob in globs)
+            may_hold_drops = any(glob.may_fit_below(name) for glob in globs)
             if not os.path.isdir(path) or not may_hold_drops:
                 yield name, path
             elif not _is_kept_run(path):
@@ -11549,7 +12032,7 @@ class _Batch:
         self.unread: dict[str, str] = {}  # what lies beside the drops, if no --glob has chosen
         self.kept = _KeptDrops()
 
-        patterns = options.source_patterns
+        patterns = options.sources.patterns
         roots = [path for path in paths if os.path.isdir(path)]
         live = self._find_files(roots, patterns)
         bases = [os.path.dirname(_absolute_path(path)) for path in live]
@@ -11574,6 +12057,7 @@ class _Batch:
 
         self.plan = self.plan_under(options)
         self.given = options.given | self.kept.given()
+        self.names = cache(_DropName)
         self.channel_of = cache(self._find_channel)
         self.has_channels = len({self.channel_of(origin.name) for origin in self.origins}) > 1
         self._note_idle_sources()
@@ -11606,13 +12090,10 @@ class _Batch:
         return self.ranks.get(name, 0), _run_order(name, subfolders_first=bool(self.globs))
 
     def _find_channel(self, name: str) -> str:
-        """The patterns of the [[source]] that a drop belongs to, now or on its night."""
-        sources = self.options.sources
-        if not sources and name in self.kept_by_name:
-            sources = self.kept.sources_of(self.kept_by_name[name])
-        place = _Sources(sources).find(name) if sources else None
-        channel = "others" if not sources or place is None else ",".join(sources[place]["files"])
-        return "others" if _own_name(channel) != channel else channel
+        """By the [[source]] that a drop belongs to, now or on its night."""
+        if self.options.sources or name not in self.kept_by_name:
+            return self.options.sources.channel_of(name)
+        return _Sources(self.kept.sources_of(self.kept_by_name[name])).channel_of(name)
 
     def _note_idle_sources(self) -> None:
         used = {self.plan.sources.find(origin.name) for origin in self.origins}
@@ -11632,7 +12113,7 @@ class _Batch:
     def knows_order(self, earlier: str, later: str) -> bool:
         if earlier == later or self.ranks.get(earlier, 0) != self.ranks.get(later, 0):
             return True
-        return _names_give_order(earlier, later)
+        return self.names(earlier).is_surely_before(self.names(later))
 
     def allowed_for(self, name: str) -> list[str]:
         """What was settled on a kept drop's night."""
@@ -11657,32 +12138,42 @@ _YEAR_LAST = rf"""(?x) (?<!\d) (?: {_DAY_AND_MONTH} (?:19|20)? \d\d
 _TWO_PARTS_OF_A_DATE = r"(?<!\d)([0-3]\d)[-_.](\d\d|(?:19|20)\d\d)(?!\d)"
 
 
-def _dates_in_name(stem: str) -> list[str]:
-    """Those with the year first, or else the years."""
-    dates = [re.sub(r"\D", "", match[0])[:8] for match in re.finditer(_YEAR_FIRST, stem)]
-    return dates or re.findall(r"(?<!\d)20[0-4]\d(?!\d)", stem)
+def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
+    """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
+    if subfolders_first:  # archive/ is older than the files beside it
+        *folders, file = map(_run_order, name.split("/"))
+        return [*((0, folder) for folder in folders), (1, file)]
+    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
+    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], name]
 
 
-def _names_give_order(earlier: str, later: str) -> bool:
-    """Whether they differ only in counters, of digits or one letter, and in year-first dates."""
-    stems = [os.path.splitext(_strip_gz(name))[0] for name in (earlier, later)]
-    first, second = (_dates_in_name(stem) for stem in stems)
-    if second and first > second:  # for Q1-2026 sorts before Q4-2025
-        return False
-    undated = [re.sub(_YEAR_FIRST, "#", stem) for stem in stems]
-    dates = [[match[0] for match in re.finditer(_YEAR_LAST, stem)] for stem in undated]
-    if dates[0] != dates[1]:
-        return False
-    halves = [re.findall(_TWO_PARTS_OF_A_DATE, stem) for stem in undated]
-    if any(old[0] != new[0] and old[1] != new[1] for old, new in zip(*halves, strict=False)):
-        return False  # as 31-03 and 01-04 do
+class _DropName:
+    """What a drop's name says of its place among others."""
 
-    def shape(stem: str) -> str:
-        stem = re.sub("(?<![A-Za-z])[a-z](?![A-Za-z])", "a", unicodedata.normalize("NFC", stem))
-        return re.sub(r"\d+", "0", re.sub("(?<![A-Z])[A-Z](?![A-Za-z])", "A", stem))
+    def __init__(self, name: str) -> None:
+        stem, _ = os.path.splitext(_strip_gz(name))
+        self.counters, _ = _run_order(stem)
+        dates = [re.sub(r"\D", "", match[0])[:8] for match in re.finditer(_YEAR_FIRST, stem)]
+        self.dates = dates or re.findall(r"(?<!\d)20[0-4]\d(?!\d)", stem)  # or else years
 
-    counters = [_run_order(stem)[0] for stem in stems]
-    return shape(stems[0]) == shape(stems[1]) and counters[0] != counters[1]
+        undated = re.sub(_YEAR_FIRST, "#", stem)
+        self.year_last_dates = [match[0] for match in re.finditer(_YEAR_LAST, undated)]
+        self.halves_of_dates = re.findall(_TWO_PARTS_OF_A_DATE, undated)
+
+        shape = re.sub("(?<![A-Za-z])[a-z](?![A-Za-z])", "a", _normalize("NFC", stem))
+        shape = re.sub("(?<![A-Z])[A-Z](?![A-Za-z])", "A", shape)
+        self.shape = re.sub(r"\d+", "0", shape)  # with a stand-in for each counter
+
+    def is_surely_before(self, later: _DropName) -> bool:
+        """Whether they differ only in counters, of digits or one letter, and year-first dates."""
+        if later.dates and self.dates > later.dates:  # for Q1-2026 sorts before Q4-2025
+            return False
+        if self.year_last_dates != later.year_last_dates:
+            return False
+        halves = zip(self.halves_of_dates, later.halves_of_dates, strict=False)
+        if any(old[0] != new[0] and old[1] != new[1] for old, new in halves):  # as 31-03 and 01-04
+            return False
+        return self.shape == later.shape and self.counters != later.counters
 
 
 # Those of files that this program cannot open, and that may well hold orders.
@@ -11717,10 +12208,10 @@ class _UnreadFiles:
         is_readable = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)
         if suffixes and is_readable and not name.endswith("json"):
             return f"*{suffixes[0]}"
-        return re.sub(r"\d+", "*", _as_glob(name))
+        return re.sub(r"\d+", "*", _Glob.escape(name))
 
     def _patterns_for_folder(self, name: str, path: str) -> list[str]:
-        glob = _as_glob(name)
+        glob = _Glob.escape(name)
         try:
             if _is_kept_run(path):  # beside drops, which are then all that is read
                 nights = _Store(os.path.dirname(path), is_thorough=False).nights()
@@ -11767,9 +12258,8 @@ class _UnreadFiles:
         """Its first whole lines, or all of a format that cannot be cut."""
         if not _format_of(name).is_text:
             return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
-        with open(path, "rb") as file:
-            blocks = _unpacked_blocks(name, file) if _is_archive(path) else _blocks_in(file)
-            start = next(blocks, b"")
+        with _Blocks.inside(path) as blocks:
+            start = next(iter(blocks), b"")
         if len(start) == _BLOCK_BYTES and b"\n" in start:
             return start[: start.rfind(b"\n") + 1]
         return start
@@ -11958,7 +12448,7 @@ class _Attempt:
         self.batch: _Batch | None = None
 
     def find_drops(self) -> _Batch:
-        if self.keywords.get("options") is not None:
+        if "options" in self.keywords:
             self.flags = _OptionsFile(self.keywords["options"]).command_flags() | self.flags
         self.options = _settle_options(self.keywords)
         self.files = _RunFiles.of(self.flags, self.options.contract_file)
@@ -11999,12 +12489,13 @@ class _Attempt:
                 context["kept"] = _relative_name(paths["kept"], folder)
             findings = rules.judge(findings)
             findings += self._save_edits(contents)
-            limits = {}
-            if files.conformed:
-                drops = [origin.path for origin in batch.origins]
-                limits[files.conformed] = _Access.of(drops, files.conformed)
-            # The manifest goes first: after a kill, it tells the next run which files are ours.
-            _replace_all({files.manifest: _Run.as_bytes(manifest), **contents}, limits)
+            with _Replacement() as replacement:
+                # The manifest goes first: after a kill, it tells the next run which files are ours.
+                replacement.write(files.manifest, _Run.as_bytes(manifest))
+                replacement.write(files.output, result.output)
+                if files.conformed:
+                    access = _Access.of([origin.path for origin in batch.origins], files.conformed)
+                    replacement.write(files.conformed, result.conformed, access)
 
         texts = {role: _path_to_text(path) for role, path in paths.items()}
         return _RunReport(ok=True, findings=findings, manifest=manifest, paths=texts)
@@ -12141,7 +12632,7 @@ class _Attempt:
     def _list_without_options(self, store: str) -> tuple[list[str], list[str], str]:
         """They are wrong, so this goes by what is left of them."""
         paths = [path for path in self.paths if os.path.exists(path) and _classify(path) != "store"]
-        globs = self.options.globs if self.options else _as_list(self.keywords.get("glob"))
+        globs = self.options.globs if self.options else self.keywords.get("glob", [])
         listing = _Listing(paths, globs, [store])
         folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
         folder = _common_folder(folders) if folders else ""
@@ -12150,20 +12641,19 @@ class _Attempt:
     def _arguments_to_rerun(self, drops: list[_DropFile]) -> list[str]:
         """With which a folder that holds just these drops is read as they were."""
         options = self.options
-        if options and self.batch and not options.params["sources"]:
+        if options and self.batch and not options.sources:
             contract = options.contract_file and os.path.abspath(options.contract_file)
-            words = _spell_options(
-                options.params | {"contract": contract}, options.given - {"contract"}
-            )
-            words += _spell("allow", options.allowed)
+            params = {**options.params, "contract": contract}
+            words = _spell_params(params, options.given) + _spell({"allow": options.allowed})
         else:
-            words = []
-            for key, value in self.keywords.items():
-                if key in _FLAGS and key != "glob" and (value is not None or key in _OPTIONS):
-                    is_path = _FLAGS[key].form == "path" and value is not None
-                    words += _spell(key, os.path.abspath(value) if is_path else value)
+            given = {key: self.keywords[key] for key in self.keywords if key in _FLAGS}
+            given.pop("glob", None)
+            for key, path in given.items():
+                if path and isinstance(_FLAGS[key], _PathFlag):
+                    given[key] = os.path.abspath(path)
+            words = _spell(given)
         are_usual = all("/" not in drop.name and _is_drop_name(drop.name) for drop in drops)
-        return words + _spell("glob", [] if are_usual else "**")
+        return words if are_usual else words + _spell({"glob": "**"})
 
 
 def _is_likely_drop(name: str) -> bool:
@@ -12185,7 +12675,7 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
 
 
-# ==== 19. Nights ==================================================================================
+# ==== 20. Nights ==================================================================================
 #
 # Every night a file of the same name overwrites the last, and --keep saves each run in one store.
 # In comes that store. Out go tonight's warnings, a list of the runs, or the drops of a whole
@@ -12393,14 +12883,12 @@ class _Tonight:
 
     def _missed_days(self, usual: list[_Figures]) -> Iterator[str]:
         """A run may be two hours late, and so fall on the other side of midnight."""
-        from datetime import datetime, timedelta
-
         now = self.manifest["created_at"]
         last = max((event.kept_at for event in self.events if event.kept_at <= now), default=now)
         passed = datetime.fromisoformat(now) - datetime.fromisoformat(last) - timedelta(hours=2)
         gap = range(_day_number(last) + 1, self.day)[: max(passed.days, 0)]
         if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
-            days = _describe_gaps([gap])
+            days = _Days(gap[0], gap[-1]).describe_those_without([])
             yield f"no run was kept on {days}; usual: none is missed on these weekdays"
 
 
@@ -12437,9 +12925,8 @@ class _History:
         self.store = store
         self.query = query
         params = _make_params(query.options)
-        self.period = params["period"]
+        self.period = _Days.parse("..".join(params["period"])) if params["period"] else None
         self.calendar = _Calendar(zone=params["timezone"] or "UTC")
-        _load_zone(self.calendar.zone)
         self.hashes = () if query.reads is None else self._hashes_meant_by(query.reads)
 
     def report(self) -> _HistoryReport:
@@ -12488,8 +12975,7 @@ class _History:
             return False
         if not event.day or not self.period:
             return bool(event.day)
-        first, last = self.period
-        return first <= _day_text(self.calendar.read(event.kept_at)) <= last
+        return self.period.holds(self.calendar.read(event.kept_at))
 
     def _describe(self, event: _Event, before: _Run | None) -> _ListedRun:
         run = event.run
@@ -12650,9 +13136,9 @@ class _KeptDrops:
 
     def _note_days_without_run(self) -> Iterator[Finding]:
         days = {event.day for event in self.nights if event.day}
-        gaps = _gaps_between(days, min(days), max(days)) if days else []
+        gaps = _Days(min(days), max(days)).describe_those_without(days) if days else ""
         if gaps:
-            yield _finding("days_without_run", "note", f"no run was kept on {_describe_gaps(gaps)}")
+            yield _finding("days_without_run", "note", f"no run was kept on {gaps}")
 
     def _note_withdrawn(self) -> Iterator[Finding]:
         for sha256, drop in self.withdrawn.items():
@@ -12713,16 +13199,16 @@ class _KeptDrops:
         for name, drop in drops.items():
             reading = self.readings[drop.sha256]
             then = reading.run.options.for_drop(reading.input["name"])
-            today = now | options.source_of(name)
+            today = now | options.sources.options_for(name)
             case = repr([then.values, sorted(then.given), today])
             if case not in worked_out:
                 own = self._read_now(today, then, params)
-                worked_out[case] = _source_between(params, own, (then.given | set(today)) - given)
+                worked_out[case] = _Sources.between(params, own, (then.given | set(today)) - given)
             if worked_out[case]:
                 source = sources.setdefault(
                     repr(worked_out[case]), {"files": [], **worked_out[case]}
                 )
-                source["files"].append(_as_glob(name))
+                source["files"].append(_Glob.escape(name))
         return _make_params({**params, "sources": list(sources.values())})
 
     @staticmethod
@@ -12758,7 +13244,7 @@ def _note_unmatched(names: list[str]) -> Iterator[Finding]:
 
 def _is_drop_name(name: str, globs: Sequence[str] = ()) -> bool:
     if globs:
-        return any(_matches_glob(name, glob) for glob in globs)
+        return any(_Glob(glob).fits(name) for glob in globs)
     return name.lower().endswith(_DROP_SUFFIXES)
 
 
@@ -12775,7 +13261,7 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
     return f"{_plural(entry['rows'], 'row')} and {money}"
 
 
-# ==== 20. The store ===============================================================================
+# ==== 21. The store ===============================================================================
 #
 # In comes a folder of kept runs. Out goes one list of what happened in it, in order. Or in comes
 # a run, or the drops of a refused night, and it is kept there.
@@ -12858,7 +13344,7 @@ class _Event:
         paths = [os.path.join(folder, name) for name in self.line.get("order", []) if name in names]
         if len(names) < len(self.drops()):
             others = arguments[: arguments.index("--glob")] if "--glob" in arguments else arguments
-            arguments = others + _spell("glob", [_as_glob(name) for name in names])
+            arguments = others + _spell({"glob": [_Glob.escape(name) for name in names]})
         flags = ["--keep", self.store.path, "--out", f"night-{self.kept_at[:10]}.csv"]
         return _shell_command("run", *(paths or [folder]), *flags, *arguments)
 
@@ -13190,8 +13676,6 @@ def _parse_log_line(text: bytes) -> _LogLine | None:
 
 def _is_time(text: str) -> bool:
     """As `_now` writes it."""
-    from datetime import datetime
-
     try:
         return text.endswith("+00:00") and datetime.fromisoformat(text).isoformat() == text
     except ValueError:
@@ -13211,7 +13695,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
     return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
 
 
-# ==== 21. Stored runs =============================================================================
+# ==== 22. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
 # and out goes the run, which can find its drops and be rebuilt.
@@ -13371,7 +13855,7 @@ class _Run:
         manifest = _Manifest(
             manifest_version=_MANIFEST_VERSION,
             run_id="",
-            code_sha256=_code_sha256(),
+            code_sha256=_CODE_SHA256,
             params=result.plan.params,
             inputs=result.inputs,
             output=_describe_output(names[0], result.output, len(result.ledger.by_shop)),
@@ -13442,7 +13926,7 @@ class _Run:
 
     @property
     def is_by_this_code(self) -> bool:
-        return self.manifest["code_sha256"] == _code_sha256()
+        return self.manifest["code_sha256"] == _CODE_SHA256
 
     @property
     def predates_logs(self) -> bool:
@@ -13509,7 +13993,7 @@ class _Run:
 
     def check_code(self, severity: _Severity) -> Iterator[Finding]:
         if not self.is_by_this_code:
-            ours, theirs = _code_sha256()[:12], self.manifest["code_sha256"][:12]
+            ours, theirs = _CODE_SHA256[:12], self.manifest["code_sha256"][:12]
             cause = f"this lineage.py ({ours}) is not the one that made the run ({theirs})"
             if severity == "stop":
                 cause += "; --ignore-code accepts it if it gives the same figures"
@@ -13582,6 +14066,41 @@ class _Run:
             delta = _signed_money(change["delta_cents"], self.params["decimals"])
             text += f"; {_quote(change['shop'])} is off by {delta}"
         return text
+
+
+class _FilesByHash:
+    """Finds a drop's bytes among files, also inside .gz ones. It reads no more than it must."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.unmeasured = iter(paths)
+        self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
+        self.unopened: list[str] = []
+        self.hashed: defaultdict[str, list[_DropFile]] = defaultdict(list)
+
+    def find(self, wanted: _File) -> _DropFile | None:
+        for path in filter(os.path.isfile, _distinct(self.unmeasured)):
+            self.unhashed[os.path.getsize(path)].append(path)
+            if path != _strip_gz(path):
+                self.unopened.append(path)
+        for path in self.unhashed.pop(wanted["bytes"], []):
+            self._add(path, is_archived=False)
+        found = self.hashed[wanted["sha256"]]
+        while self.unopened and not found:
+            self._add(self.unopened.pop(), is_archived=True)
+        if not found:
+            return None
+        return _DropFile(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
+
+    def take(self, wanted: _File) -> _DropFile | None:
+        """Like `find`, but each file is given out once."""
+        source = self.find(wanted)
+        del self.hashed[wanted["sha256"]][:1]
+        return source
+
+    def _add(self, path: str, is_archived: bool) -> None:
+        with suppress(LineageError, PermissionError):  # what cannot be read is not the drop
+            sha256 = _hash_unpacked(path) if is_archived else _hash_file(path)["sha256"]
+            self.hashed[sha256].append(_DropFile("", path, sha256, is_archived))
 
 
 class _Whereabouts(NamedTuple):
@@ -13785,9 +14304,9 @@ def _hash_in_kept_run(path: str) -> str | None:
 def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Options:
     """A caller's options, on top of its --options, on top of --like or else of these defaults."""
     layers = [{key: value for key, value in keywords.items() if key != "options"}]
-    if keywords.get("options") is not None:
+    if "options" in keywords:
         layers.insert(0, _OptionsFile(keywords["options"]).options())
-    likes = [layer["like"] for layer in layers if layer.get("like") is not None]
+    likes = [layer["like"] for layer in layers if "like" in layer]
     model = _Run.load(likes[-1]) if likes else None
 
     options = model.options if model else defaults or _Options({})
@@ -13805,11 +14324,8 @@ def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Optio
 
 
 def _as_params(keywords: _Json) -> dict[str, Any]:
-    """With a contract in place of its path, and without the keywords that say nothing."""
+    """With a contract in place of its path, and only the keys of `_Options`."""
     own = {key: value for key, value in keywords.items() if key != "like"}
-    for key in ("glob", "allow"):
-        if own.get(key) is None:
-            own.pop(key, None)
     if own.pop("no_unit_price", False):
         own["unit_price"] = False
     if own.get("contract") is not None:
@@ -13824,371 +14340,93 @@ def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
     return _finding("kept_damaged", severity, cause, _path_to_text(path))
 
 
-# ==== 22. Files ===================================================================================
+# ==== 23. Safe writing ============================================================================
 #
-# In come paths and bytes. Out go hashes, contents, and files that are written whole or not at all.
+# In come paths and bytes. Out go files that are written whole or not at all.
 #
 #     shops.csv   <-   .lineage-<random>.tmp, written in full, flushed, and then renamed
 #
-# The hard part is that a run may be killed, or meet another, at any moment, and that a name must
-# mean the same file under every locale and across links.
-
-# ---- Hashing and reading -------------------------------------------------------------------------
-
-_MAX_DROP_BYTES = 2 << 30
-_MAX_UNMEASURED_BYTES = 128 << 20  # of an archive, held before its full size is known
-_MAX_DOCUMENT_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 18
-_GZIP_MAGIC = b"\x1f\x8b"
-_ZIP_MAGIC = b"PK\x03\x04"
-_OLE_MAGIC = b"\xd0\xcf\x11\xe0"  # of .xls, and of an encrypted .xlsx
-_BINARY_MAGICS = (_GZIP_MAGIC, _ZIP_MAGIC, _OLE_MAGIC)
-_STDIN = "-"
-
-# Read at import, so that a later edit is not taken for the code that ran.
-with open(__file__, "rb") as _own_file:
-    _CODE = _own_file.read()
-
-
-@cache
-def _code_sha256() -> str:
-    return _sha256(_CODE)
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _hash_file(path: str) -> _File:
-    with open(path, "rb") as file:
-        return _hash_blocks(_blocks_in(file), _path_to_text(path))
-
-
-def _hash_stdin() -> _File:
-    if sys.stdin is None:
-        raise _usage_error("there is no standard input to read")
-    return _hash_blocks(_blocks_in(sys.stdin.buffer), _STDIN)
-
-
-def _blocks_in(stream: Any) -> Iterator[bytes]:
-    while block := stream.read(_BLOCK_BYTES):
-        yield block
-
-
-def _hash_blocks(blocks: Iterable[bytes], name: str) -> _File:
-    hasher = hashlib.sha256()
-    size = 0
-    for block in blocks:
-        hasher.update(block)
-        size += len(block)
-    return _File(name=name, sha256=hasher.hexdigest(), bytes=size)
-
-
-def _hash_at(path: str) -> str | None:
-    """None if no ordinary file is there."""
-    return _hash_file(path)["sha256"] if os.path.isfile(path) else None
-
-
-def _hash_unpacked(path: str) -> str:
-    with open(path, "rb") as file:
-        blocks = _unpacked_blocks(path, file) if _is_archive(path) else _blocks_in(file)
-        return _hash_blocks(blocks, path)["sha256"]
-
-
-class _FilesByHash:
-    """Finds a drop's bytes among files, also inside .gz ones. It reads no more than it must."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.unmeasured = iter(paths)
-        self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
-        self.unopened: list[str] = []
-        self.hashed: defaultdict[str, list[_DropFile]] = defaultdict(list)
-
-    def find(self, wanted: _File) -> _DropFile | None:
-        for path in filter(os.path.isfile, _distinct(self.unmeasured)):
-            self.unhashed[os.path.getsize(path)].append(path)
-            if path != _strip_gz(path):
-                self.unopened.append(path)
-        for path in self.unhashed.pop(wanted["bytes"], []):
-            self._add(path, is_archived=False)
-        found = self.hashed[wanted["sha256"]]
-        while self.unopened and not found:
-            self._add(self.unopened.pop(), is_archived=True)
-        if not found:
-            return None
-        return _DropFile(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
-
-    def take(self, wanted: _File) -> _DropFile | None:
-        """Like `find`, but each file is given out once."""
-        source = self.find(wanted)
-        del self.hashed[wanted["sha256"]][:1]
-        return source
-
-    def _add(self, path: str, is_archived: bool) -> None:
-        with suppress(LineageError, PermissionError):  # what cannot be read is not the drop
-            sha256 = _hash_unpacked(path) if is_archived else _hash_file(path)["sha256"]
-            self.hashed[sha256].append(_DropFile("", path, sha256, is_archived))
-
-
-def _read_file(path: str, limit: int) -> bytes:
-    size = os.stat(path).st_size
-    if not os.path.isfile(path):
-        raise _cannot_run("not_a_file", "is not an ordinary file", path)
-    if size > limit:
-        allowed = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
-        cause = f"is too large: {size:,} bytes, where the limit is {allowed}"
-        raise _cannot_run("limit", cause, path)
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def _read_start(path: str, most: int) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(most)
-
-
-def _strip_gz(name: str) -> str:
-    return re.sub(r"(?i)\.gz$", "", name)
-
-
-def _is_archive(path: str) -> bool:
-    return _read_start(path, 2) == _GZIP_MAGIC
-
-
-def _unpack(name: str, data: bytes) -> bytes:
-    """The content of a gzip file. Any other bytes are returned as they are."""
-    if not data.startswith(_GZIP_MAGIC):
-        return data
-    blocks = _unpacked_blocks(name, io.BytesIO(data))
-    start = b"".join(islice(blocks, _MAX_UNMEASURED_BYTES // _BLOCK_BYTES))
-    bytes_left = sum(map(len, blocks))  # this raises if they are too many to hold
-    return b"".join(_unpacked_blocks(name, io.BytesIO(data))) if bytes_left else start
-
-
-def _unpacked_blocks(name: str, stream: Any) -> Iterator[bytes]:
-    import gzip
-
-    try:
-        with gzip.open(stream) as file:
-            for block in _blocks_in(file):
-                if file.tell() > _MAX_DROP_BYTES:
-                    raise _unpacks_too_far(name)
-                yield block
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        cause = f"is a gzip file that is cut off or damaged ({error}); fetch it again"
-        raise _data_error("bad_archive", cause, name) from None
-
-
-def _unpacks_too_far(name: str) -> LineageError:
-    return _data_error("limit", "is too large: it unpacks to more than the limit of 2 GiB", name)
-
-
-def _load_document(
-    path: str,
-    noun: Literal["manifest", "contract", "options"],
-    parse: Callable[[str], Any] = json.loads,
-) -> dict[str, Any]:
-    data = _read_file(path, _MAX_DOCUMENT_BYTES)
-    try:
-        if data.startswith(_GZIP_MAGIC):  # as Iceberg may write it
-            data = zlib.decompressobj(wbits=31).decompress(data, _MAX_DOCUMENT_BYTES + 1)
-        if len(data) > _MAX_DOCUMENT_BYTES:
-            cause = "is too large: it unpacks to more than the limit of 64 MiB"
-            raise _cannot_run("limit", cause, path)
-        content = parse(data.decode("utf-8-sig"))
-        if not isinstance(content, dict):
-            raise ValueError("it must be a set of keys and values")
-    except (ValueError, RecursionError, zlib.error) as error:
-        line = getattr(error, "lineno", None)
-        raise _cannot_run(
-            f"bad_{noun}", f"is not a readable {noun} file: {error}", path, line
-        ) from None
-    return content
-
-
-def _peek_at_document(path: str) -> dict[str, Any]:
-    """Empty if it cannot be read."""
-    try:
-        return _load_document(path, "manifest")
-    except (LineageError, OSError):
-        return {}
-
-
-# ---- Paths ---------------------------------------------------------------------------------------
-
-
-def _as_paths(paths: _Path | Iterable[_Path]) -> list[str]:
-    if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
-        return [_as_path(paths, "paths")]
-    return [_as_path(path, "paths") for path in paths]
-
-
-def _as_path(path: object, keyword: str = "output") -> str:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-        raise _usage_error(f"{keyword} takes a path, not {path!a}")
-    return text
-
-
-def _path_to_text(path: str) -> str:
-    """The same text under every locale."""
-    return os.fsencode(path).decode("utf-8", "surrogateescape")
-
-
-def _text_to_path(name: str) -> str:
-    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):
-        cause = f"a manifest names the file {name!a}, which no file system allows"
-        raise _cannot_run("bad_manifest", cause)
-    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
-
-
-def _decode_argument(word: str) -> str:
-    """What the user typed, also where an ASCII locale could not decode it."""
-    return word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
-
-
-def _is_same_path(one: str, other: str) -> bool:
-    """Also in two spellings, on a volume that ignores case."""
-    try:
-        return os.path.samefile(one or ".", other or ".")
-    except OSError:
-        return os.path.realpath(one) == os.path.realpath(other)
-
-
-def _absolute_path(path: str) -> str:
-    parent, name = os.path.split(path)
-    # After a symbolic link, only the file system knows where .. leads.
-    resolve = os.path.realpath if os.pardir in parent.split(os.sep) else os.path.abspath
-    return os.path.join(resolve(parent), name)
-
-
-def _relative_name(path: str, folder: str) -> str:
-    """How a manifest in this folder names a path: with forward slashes, and right across links."""
-    name = _path_from(folder, path)
-    if not _is_same_path(os.path.join(folder, name), path):
-        name = _path_from(os.path.realpath(folder), os.path.realpath(path))
-    return _path_to_text(name).replace(os.sep, "/")
-
-
-def _path_from(folder: str, path: str) -> str:
-    try:
-        return os.path.relpath(path or ".", folder or ".")
-    except ValueError:  # on Windows, no relative path leads to another drive
-        return os.path.abspath(path)
-
-
-def _resolve_name(folder: str, name: str) -> str:
-    """The path that `_relative_name` gave this name."""
-    path = os.path.join(folder, _text_to_path(name))
-    tidy = os.path.normpath(path)
-    return tidy if tidy == path or _is_same_path(tidy, path) else path
-
-
-def _own_name(name: str) -> str:
-    """A drop's name without the kept run that it lies in, if it does."""
-    return re.sub(r"(?s)^(?:.*/)?[0-9a-f]{16}/drops/", "", name)
-
-
-def _run_order(name: str, subfolders_first: bool = False) -> list[Any]:
-    """Names sort with their numbers taken as numbers, so orders-9 comes before orders-10."""
-    if subfolders_first:  # archive/ is older than the files beside it
-        *folders, file = map(_run_order, name.split("/"))
-        return [*((0, folder) for folder in folders), (1, file)]
-    parts = re.split(r"(\d+)", unicodedata.normalize("NFC", name))
-    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], name]
-
-
-def _matches_glob(name: str, glob: str, as_folder: bool = False) -> bool:
-    """In any letter case. A folder matches if a file in it could."""
-    parts_left = _places_in_glob(name, glob)
-    return any(parts_left) if as_folder else 0 in parts_left
-
-
-def _places_in_glob(name: str, glob: str) -> list[int]:
-    """For each way in which a name fits the start of a pattern, how many of its parts are left."""
-    from fnmatch import fnmatchcase
-
-    name, glob = (unicodedata.normalize("NFC", text).lower() for text in (name, glob))
-    patterns = re.sub(r"\*\*$", "**/*", glob.removeprefix("./")).split("/")
-
-    def with_skips(places: set[int]) -> set[int]:
-        """** may stand for no folder at all."""
-        for place, pattern in enumerate(patterns):
-            if place in places and pattern == "**":
-                places.add(place + 1)
-        return places
-
-    places = with_skips({0})
-    for part in filter(None, name.split("/")):
-        fitting = [at for at in places if at < len(patterns) and fnmatchcase(part, patterns[at])]
-        if part.startswith("."):
-            fitting = [at for at in fitting if patterns[at].startswith(".")]
-        places = with_skips({at if patterns[at] == "**" else at + 1 for at in fitting})
-    return sorted(len(patterns) - place for place in places)
-
-
-def _leads_out(name: str) -> bool:
-    """Whether a recorded name may lead out of its folder, on this system or another."""
-    return bool(re.search(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)", name))
-
-
-def _files_in(folder: str) -> list[str]:
-    parent, _, names = next(os.walk(folder or "."), (folder, [], []))
-    return [os.path.normpath(os.path.join(parent, name)) for name in sorted(names)]
-
-
-def _is_writable_file(path: str) -> bool:
-    """By its mode, so that it holds for root too."""
-    return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
-
-
-def _shell_command(*words: str, script: str | None = None) -> str:
-    """A command that the user can paste, for this lineage.py or another."""
-    import shutil
-
-    python = os.path.basename(sys.executable)
-    if not shutil.which(python):
-        python = sys.executable
-    script = script or min(_path_from(".", __file__), __file__, key=len)
-    return _shell_words([python, script, *words])
-
-
-def _shell_words(words: Iterable[str]) -> str:
-    import shlex
-
-    return _decode_argument(shlex.join(words))
-
-
-def _quote_command(*words: str) -> str:
-    """A command or some flags, as a message names them."""
-    return f"`{_shell_words(words)}`"
-
-
-# ---- Writing, so that no file is ever seen half written ------------------------------------------
-
+# The hard part is that a run may be killed, or meet another, at any moment.
 
 _TEMPORARY = r"\.lineage-[0-9a-f]{16}\.tmp"
+
+
+class _Replacement:
+    """Files that are replaced together when the `with` block ends: all of them, or none."""
+
+    def __init__(self) -> None:
+        self.temporaries = ExitStack()
+        self.swaps: list[tuple[str, str, str | None]] = []  # a new file, its place, and a backup
+
+    def __enter__(self) -> _Replacement:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self.temporaries:
+            if error:
+                raise error  # through the temporaries, which say what could not be written
+            with self._uninterrupted():
+                self._swap()
+
+    def write(self, name: str, data: bytes, access: _Access | None = None) -> None:
+        """They take their places in the order in which they are written."""
+        path = os.path.realpath(name)
+        new = self.temporaries.enter_context(_temporary_beside(path))
+        backup = mode = None
+        if os.path.exists(path):
+            mode = os.stat(path).st_mode & 0o777  # a private report stays private
+            backup = self.temporaries.enter_context(_temporary_beside(path))
+            if not _try_to_link(path, backup):
+                _copy_file(path, backup)
+        (access or _Access()).create(new, data, mode)
+        self.swaps.append((new, path, backup))
+
+    def _swap(self) -> None:
+        with ExitStack() as undo:
+            for new, path, backup in self.swaps:
+                if backup:
+                    undo.callback(os.replace, backup, path)
+                else:
+                    undo.callback(_remove, path)
+                os.replace(new, path)
+            undo.pop_all()
+
+    @staticmethod
+    @contextmanager
+    def _uninterrupted() -> Iterator[None]:
+        """Ctrl-C and a polite kill wait until the block has ended."""
+        import signal
+
+        with ExitStack() as undo:
+            if hasattr(signal, "pthread_sigmask"):
+                before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+                undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+            yield
 
 
 @contextmanager
 def _locked(folders: Iterable[str]) -> Iterator[None]:
     """Be the only writer in these folders, where the system can lock."""
     by_identity = {}  # two spellings may be one folder, and a second lock would wait for the first
-    for folder in map(os.path.realpath, folders):
-        os.makedirs(folder, exist_ok=True)
-        status = os.stat(folder)
-        by_identity[status.st_dev, status.st_ino] = folder
-    with ExitStack() as stack:
+    for folder in folders:
+        real_path = os.path.realpath(folder)
+        os.makedirs(real_path, exist_ok=True)
+        status = os.stat(real_path)
+        by_identity[status.st_dev, status.st_ino] = real_path
+    with ExitStack() as locks:
         # Always in the same order, so that no two runs wait for each other.
         for _, folder in sorted(by_identity.items()):
-            with suppress(ImportError, OSError):
+            try:
                 import fcntl
 
                 handle = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, handle)
+                locks.callback(os.close, handle)
                 fcntl.flock(handle, fcntl.LOCK_EX)
-                for name in filter(re.compile(_TEMPORARY).fullmatch, os.listdir(folder)):
-                    _remove(os.path.join(folder, name))  # a killed run left it
+            except (ImportError, OSError):
+                continue
+            for name in os.listdir(folder):
+                if re.fullmatch(_TEMPORARY, name):  # a killed run left it
+                    _remove(os.path.join(folder, name))
         yield
 
 
@@ -14200,22 +14438,29 @@ class _Access(NamedTuple):
 
     @staticmethod
     def of(paths: Iterable[str], destination: str) -> _Access:
-        """A private folder hides its files too, unless the destination is in it as well."""
         mode = 0o777
         groups = set()
-        target = os.path.realpath(destination)
         for path in {os.path.realpath(path) for path in paths}:
-            needed = 0o044
-            while not target.startswith(os.path.join(path, "")) and path != os.path.dirname(path):
-                status = os.stat(path)
+            for gate, needed in _Access._gates(path, os.path.realpath(destination)):
+                status = os.stat(gate)
                 granted = status.st_mode & needed
                 if granted != needed:
                     mode &= 0o750 if granted & 0o070 else 0o700
                     groups.add(status.st_gid)
-                path, needed = os.path.dirname(path), 0o011
         if len(groups) > 1:  # a file has only one
             return _Access(0o700)
         return _Access(mode, groups.pop() if groups else None)
+
+    @staticmethod
+    def _gates(path: str, destination: str) -> Iterator[tuple[str, int]]:
+        """The file and the folders above it, each with the bits that let the group and others in.
+
+        A folder that holds the destination too guards both alike.
+        """
+        needed = 0o044
+        while not destination.startswith(os.path.join(path, "")) and path != os.path.dirname(path):
+            yield path, needed
+            path, needed = os.path.dirname(path), 0o011
 
     def covers(self, path: str) -> bool:
         """Whether a file is open to nobody else."""
@@ -14234,42 +14479,6 @@ class _Access(NamedTuple):
                 os.chown(path, -1, self.group)
             if mode is not None or self.group is not None:
                 os.chmod(path, wanted)
-
-
-def _replace_all(contents: dict[str, bytes], limits: Mapping[str, _Access] | None = None) -> None:
-    """Write every file in full, then swap them in, in order. If a swap fails, undo the others."""
-    with ExitStack() as staging:
-        swaps = []
-        for name, data in contents.items():
-            path = os.path.realpath(name)
-            new = staging.enter_context(_temporary_beside(path))
-            backup = staging.enter_context(_temporary_beside(path))
-            mode = None
-            undo = partial(_remove, path)
-            if os.path.exists(path):
-                mode = os.stat(path).st_mode & 0o777  # a private report stays private
-                undo = partial(os.replace, backup, path)
-                if not _try_to_link(path, backup):
-                    _copy_file(path, backup)
-            (limits or {}).get(name, _Access()).create(new, data, mode)
-            swaps.append((new, path, undo))
-        with _uninterrupted(), ExitStack() as undoing:
-            for new, path, undo in swaps:
-                undoing.callback(undo)
-                os.replace(new, path)
-            undoing.pop_all()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C and a polite kill wait until the block has ended."""
-    import signal
-
-    with ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
 
 
 def _copy_file(path: str, copy: str) -> None:
@@ -14313,7 +14522,303 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-# ==== 23. Shapes ==================================================================================
+def _is_writable_file(path: str) -> bool:
+    """By its mode, so that it holds for root too."""
+    return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
+
+
+# ==== 24. Reading files ===========================================================================
+#
+# In comes a path. Out go its bytes, its hash, or the document that it holds.
+#
+#     orders.csv.gz   ->   the SHA-256 of the archive, or of what it unpacks to
+#
+# The hard part is that a few bytes can unpack to terabytes. So every read has a limit.
+
+_MAX_DROP_BYTES = 2 << 30
+_MAX_UNMEASURED_BYTES = 128 << 20  # of an archive, held before its full size is known
+_MAX_DOCUMENT_BYTES = 64 << 20
+_BLOCK_BYTES = 1 << 18
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
+_OLE_MAGIC = b"\xd0\xcf\x11\xe0"  # of .xls, and of an encrypted .xlsx
+_BINARY_MAGICS = (_GZIP_MAGIC, _ZIP_MAGIC, _OLE_MAGIC)
+_STDIN = "-"
+
+# Read at import, so that a later edit is not taken for the code that ran.
+with open(__file__, "rb") as _own_file:
+    _CODE = _own_file.read()
+_CODE_SHA256 = hashlib.sha256(_CODE).hexdigest()
+
+
+class _Blocks:
+    """The bytes of an open file, a block at a time, so that a file of any size can be hashed."""
+
+    def __init__(self, name: str, stream: Any, unpacks: bool = False) -> None:
+        self.name = name
+        self.stream = stream
+        self.unpacks = unpacks
+
+    @staticmethod
+    @contextmanager
+    def inside(path: str) -> Iterator[_Blocks]:
+        """What a file holds: if it is a gzip archive, what that unpacks to."""
+        with open(path, "rb") as file:
+            yield _Blocks(path, file, unpacks=_is_archive(path))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (
+            self._unpacked() if self.unpacks else iter(lambda: self.stream.read(_BLOCK_BYTES), b"")
+        )
+
+    def describe(self) -> _File:
+        hasher = hashlib.sha256()
+        size = 0
+        for block in self:
+            hasher.update(block)
+            size += len(block)
+        return _File(name=self.name, sha256=hasher.hexdigest(), bytes=size)
+
+    def _unpacked(self) -> Iterator[bytes]:
+        import gzip
+
+        try:
+            with gzip.open(self.stream) as file:
+                while block := file.read(_BLOCK_BYTES):
+                    if file.tell() > _MAX_DROP_BYTES:
+                        raise _unpacks_too_far(self.name)
+                    yield block
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            cause = f"is a gzip file that is cut off or damaged ({error}); fetch it again"
+            raise _data_error("bad_archive", cause, self.name) from None
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _hash_file(path: str) -> _File:
+    """Of any kind, such as a pipe."""
+    with open(path, "rb") as file:
+        return _Blocks(_path_to_text(path), file).describe()
+
+
+def _hash_stdin() -> _File:
+    if sys.stdin is None:
+        raise _usage_error("there is no standard input to read")
+    return _Blocks(_STDIN, sys.stdin.buffer).describe()
+
+
+def _hash_at(path: str) -> str | None:
+    """None if no ordinary file is there."""
+    return _hash_file(path)["sha256"] if os.path.isfile(path) else None
+
+
+def _hash_unpacked(path: str) -> str:
+    with _Blocks.inside(path) as blocks:
+        return blocks.describe()["sha256"]
+
+
+def _read_file(path: str, limit: int) -> bytes:
+    size = os.stat(path).st_size
+    if not os.path.isfile(path):
+        raise _cannot_run("not_a_file", "is not an ordinary file", path)
+    if size > limit:
+        allowed = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+        cause = f"is too large: {size:,} bytes, where the limit is {allowed}"
+        raise _cannot_run("limit", cause, path)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _read_start(path: str, most: int) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(most)
+
+
+def _is_archive(path: str) -> bool:
+    return _read_start(path, 2) == _GZIP_MAGIC
+
+
+def _unpack(name: str, data: bytes) -> bytes:
+    """The content of a gzip file. Any other bytes are returned as they are."""
+    if not data.startswith(_GZIP_MAGIC):
+        return data
+    blocks = iter(_Blocks(name, io.BytesIO(data), unpacks=True))
+    start = b"".join(islice(blocks, _MAX_UNMEASURED_BYTES // _BLOCK_BYTES))
+    bytes_left = sum(len(block) for block in blocks)  # this raises if they are too many to hold
+    return b"".join(_Blocks(name, io.BytesIO(data), unpacks=True)) if bytes_left else start
+
+
+def _unpacks_too_far(name: str) -> LineageError:
+    return _data_error("limit", "is too large: it unpacks to more than the limit of 2 GiB", name)
+
+
+def _load_document(
+    path: str,
+    noun: Literal["manifest", "contract", "options"],
+    parse: Callable[[str], Any] = json.loads,
+) -> dict[str, Any]:
+    data = _read_file(path, _MAX_DOCUMENT_BYTES)
+    try:
+        if data.startswith(_GZIP_MAGIC):  # as Iceberg may write it
+            data = zlib.decompressobj(wbits=31).decompress(data, _MAX_DOCUMENT_BYTES + 1)
+        if len(data) > _MAX_DOCUMENT_BYTES:
+            cause = "is too large: it unpacks to more than the limit of 64 MiB"
+            raise _cannot_run("limit", cause, path)
+        content = parse(data.decode("utf-8-sig"))
+        if not isinstance(content, dict):
+            raise ValueError("it must be a set of keys and values")
+    except (ValueError, RecursionError, zlib.error) as error:
+        line = getattr(error, "lineno", None)
+        raise _cannot_run(
+            f"bad_{noun}", f"is not a readable {noun} file: {error}", path, line
+        ) from None
+    return content
+
+
+# ==== 25. Paths ===================================================================================
+#
+# A *path* is what this system opens, and a *name* is what a manifest records: relative, in UTF-8,
+# and with forward slashes. In comes one, and out goes the other.
+#
+#     /srv/in/orders.csv, for a manifest in /srv/out   <->   ../in/orders.csv
+#
+# The hard part is that a name must mean the same file under every locale and across links.
+
+_IN_NO_PATH = "[\0\ud800-\udc7f\udd00-\udfff]"  # the other surrogates stand for stray bytes
+
+
+def _as_paths(paths: _Path | Iterable[_Path]) -> list[str]:
+    if isinstance(paths, str | bytes) or not isinstance(paths, Iterable):
+        return [_as_path(paths, "paths")]
+    return [_as_path(path, "paths") for path in paths]
+
+
+def _as_path(path: object, keyword: str = "output") -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or re.search(_IN_NO_PATH, text):
+        raise _usage_error(f"{keyword} takes a path, not {path!a}")
+    return text
+
+
+def _path_to_text(path: str) -> str:
+    """The same text under every locale."""
+    return os.fsencode(path).decode("utf-8", "surrogateescape")
+
+
+def _is_same_path(one: str, other: str) -> bool:
+    """Also in two spellings, on a volume that ignores case."""
+    try:
+        return os.path.samefile(one or ".", other or ".")
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _absolute_path(path: str) -> str:
+    parent, name = os.path.split(path)
+    # After a symbolic link, only the file system knows where .. leads.
+    resolve = os.path.realpath if os.pardir in parent.split(os.sep) else os.path.abspath
+    return os.path.join(resolve(parent), name)
+
+
+def _relative_name(path: str, folder: str) -> str:
+    """How a manifest in this folder names a path: with forward slashes, and right across links."""
+    name = _path_from(folder, path)
+    if not _is_same_path(os.path.join(folder, name), path):
+        name = _path_from(os.path.realpath(folder), os.path.realpath(path))
+    return _path_to_text(name).replace(os.sep, "/")
+
+
+def _path_from(folder: str, path: str) -> str:
+    try:
+        return os.path.relpath(path or ".", folder or ".")
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return os.path.abspath(path)
+
+
+def _resolve_name(folder: str, name: str) -> str:
+    """The path that `_relative_name` gave this name."""
+    if re.search(_IN_NO_PATH, name):
+        cause = f"a manifest names the file {name!a}, which no file system allows"
+        raise _cannot_run("bad_manifest", cause)
+    path = os.path.join(folder, os.fsdecode(name.encode("utf-8", "surrogateescape")))
+    tidy = os.path.normpath(path)
+    return tidy if tidy == path or _is_same_path(tidy, path) else path
+
+
+def _own_name(name: str) -> str:
+    """A drop's name without the kept run that it lies in, if it does."""
+    return re.sub(r"(?s)^(?:.*/)?[0-9a-f]{16}/drops/", "", name)
+
+
+def _strip_gz(name: str) -> str:
+    return re.sub(r"(?i)\.gz$", "", name)
+
+
+def _leads_out(name: str) -> bool:
+    """Whether a recorded name may lead out of its folder, on this system or another."""
+    return bool(re.search(r"^[/\\]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.([/\\]|$)", name))
+
+
+def _files_in(folder: str) -> list[str]:
+    parent, _, names = next(os.walk(folder or "."), (folder, [], []))
+    return [os.path.normpath(os.path.join(parent, name)) for name in sorted(names)]
+
+
+def _shell_command(*words: str, script: str | None = None) -> str:
+    """A command that the user can paste, for this lineage.py or another."""
+    import shutil
+
+    python = os.path.basename(sys.executable)
+    if not shutil.which(python):
+        python = sys.executable
+    script = script or min(_path_from(".", __file__), __file__, key=len)
+    return _shell_words([python, script, *words])
+
+
+class _Glob:
+    """A pattern of names in a folder, such as **/*.csv. It ignores letter case."""
+
+    def __init__(self, pattern: str) -> None:
+        pattern = _normalize("NFC", pattern).lower().removeprefix("./")
+        self.parts = re.sub(r"\*\*$", "**/*", pattern).split("/")
+
+    @staticmethod
+    def escape(name: str) -> str:
+        """The pattern that fits just this name."""
+        return re.sub(r"[*?[]", r"[\g<0>]", name)
+
+    def fits(self, name: str) -> bool:
+        return len(self.parts) in self.places_after(name)
+
+    def may_fit_below(self, folder: str) -> bool:
+        return any(place < len(self.parts) for place in self.places_after(folder))
+
+    def places_after(self, name: str) -> frozenset[int]:
+        """How many of its parts a name may have used up. To follow them all at once is linear."""
+        from fnmatch import fnmatchcase
+
+        places = self._with_skips({0})
+        for step in filter(None, _normalize("NFC", name).lower().split("/")):
+            reached = set()
+            for place in places - {len(self.parts)}:
+                part = self.parts[place]
+                is_hidden = step.startswith(".") and not part.startswith(".")
+                if fnmatchcase(step, part) and not is_hidden:
+                    reached.add(place if part == "**" else place + 1)
+            places = self._with_skips(reached)
+        return frozenset(places)
+
+    def _with_skips(self, places: set[int]) -> set[int]:
+        """** may stand for no folder at all."""
+        for place, part in enumerate(self.parts):
+            if place in places and part == "**":
+                places.add(place + 1)
+        return places
+
+
+# ==== 26. Shapes ==================================================================================
 #
 # Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
 # the code relies on. Out goes each place where they differ.
@@ -14375,17 +14880,208 @@ def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
 
 
-# ==== 24. Dates ===================================================================================
+# ==== 27. Dates ===================================================================================
 #
-# In comes a cell, and out goes the day on which its row counts.
+# In comes a cell, and out goes the day on which its row counts, as its number from 0001-01-01.
 #
 #     "2026-02-28 17:00 PST"   under --timezone UTC   ->   2026-03-01
 #
 # The hard part is to read alike on every machine. So no name comes from the locale, and a date with
-# the day or the month first needs its format.
+# the day or the month first needs its format. A cell with a time of day is read as a `datetime`,
+# and one without as a `date`, which no zone moves. A ValueError completes "The cell ...".
 
 _MAX_DATE_CHARS = 200
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
+_END_OF_DAY = r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))"  # the hour of 24:00
+
+
+class _TypedDate(str):
+    """A cell that its format stores as a date. It is ISO text under any options."""
+
+    __slots__ = ()
+
+
+class _Calendar:
+    """How cells become days: by their format, the zone they are in, and the zone that counts."""
+
+    def __init__(
+        self, codes: str | None = None, zone: str | None = None, source_zone: str | None = None
+    ) -> None:
+        self.format = _DateFormat(codes) if codes else None
+        self.zone = _Zone(zone) if zone else None
+        self.source_zone = _Zone(source_zone) if source_zone else None
+
+    def read(self, cell: str) -> int:
+        moment = self._read_moment(cell)
+        if isinstance(moment, datetime):
+            if self.source_zone and not moment.tzinfo:
+                moment = moment.replace(tzinfo=self.source_zone.info)
+            if self.zone and moment.tzinfo:
+                moment = self.zone.move(moment)
+        return moment.toordinal()
+
+    def read_column(self, cells: list[str]) -> _Numbers:
+        distinct = list(set(cells)) if _is_repetitive(cells) else cells
+        days = self._read_iso(distinct)
+        if days is None:
+            return self._read_each(cells)
+        if distinct is not cells:
+            day_of = dict(zip(distinct, days, strict=True))
+            days = [day_of[cell] for cell in cells]
+        return _Numbers(days, 0, {})
+
+    def offsets_in(self, cells: list[str]) -> set[int | None]:
+        """Of the cells that hold a time of day, in minutes. None stands for a time without one."""
+        by_ending = {cell[-7:]: cell for cell in cells}
+        samples = {}
+        for ending, cell in by_ending.items():
+            zone = re.search(r"[-+][\d:]+$|[A-Za-z]*\W*$", ending)
+            samples[zone and zone[0], ":" in ending] = cell
+        moments = [self._read_moment(cell) for cell in samples.values()]
+        offsets = {moment.utcoffset() for moment in moments if isinstance(moment, datetime)}
+        return {None if offset is None else offset // timedelta(minutes=1) for offset in offsets}
+
+    def _read_each(self, cells: list[str]) -> _Numbers:
+        return _Numbers.read_each(lambda cell: (self.read(cell), 0), cells)
+
+    def _read_iso(self, cells: list[str]) -> list[int] | None:
+        """The fast path: a whole column at once, if all are ISO and alike in having a zone."""
+        if self.format:
+            return None
+        with_clock = rb"0000-00-00[T ]00:00(:00(\.0{1,6})?)?"
+        shapes = _distinct_shapes(cells)
+        are_local = _all_match(with_clock, shapes)
+        have_zones = _all_match(with_clock + rb"(Z| ?[-+]00:?00)", shapes)
+        if not are_local and not have_zones and shapes != {b"0000-00-00"}:
+            return None
+
+        moments: Iterator[datetime] = map(datetime.fromisoformat, cells)
+        if are_local and self.source_zone:
+            moments = (moment.replace(tzinfo=self.source_zone.info) for moment in moments)
+            have_zones = True
+        if have_zones and self.zone:
+            moments = map(datetime.astimezone, moments, repeat(self.zone.info))
+        try:
+            return list(map(datetime.toordinal, moments))
+        except (ValueError, OverflowError):
+            return None
+
+    def _read_moment(self, cell: str) -> date:
+        text = cell.strip()
+        if not text:
+            raise ValueError(_IS_BLANK)
+        if len(text) > _MAX_DATE_CHARS:
+            raise ValueError(f"is longer than the limit of {_MAX_DATE_CHARS} characters for a date")
+
+        date_format = None if isinstance(cell, _TypedDate) else self.format
+        text, letters = self._take_zone_letters(text, date_format.codes if date_format else "")
+        text, ends_the_day = re.subn(_END_OF_DAY, "00", text)
+        if date_format:
+            moment = date_format.read(text, had_letters=bool(letters))
+            letters = letters or date_format.zone_letters
+        else:
+            moment = _read_year_first(text)
+
+        if letters and isinstance(moment, datetime) and not moment.tzinfo:  # or its offset holds
+            moment = moment.replace(tzinfo=self._zone_for_letters(letters, moment.year))
+        if ends_the_day and moment.toordinal() < date.max.toordinal():
+            moment += timedelta(days=1)
+        return moment
+
+    def _take_zone_letters(self, text: str, codes: str) -> tuple[str, str]:
+        """The text without the letters that follow its time, and those letters, if it has any."""
+        match = re.search(r"\(?(?<![A-Z])([A-Z]{3,4})\)?$", text.upper()[-7:])
+        has_time = re.search(r"\d[:時시]", text)
+        if not match or not has_time or codes.upper().endswith(match[1]):
+            return text, ""
+        rest = text[: -len(match[0])].rstrip()
+        letters = match[1]
+        follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d$", rest)
+        is_common = letters in _ZONE_LETTERS or letters in _AMBIGUOUS_ZONES
+        if follows_offset or is_common or (self.zone and letters in self.zone.letters(2026)):
+            return rest, letters
+        return text, ""
+
+    def _zone_for_letters(self, letters: str, year: int) -> tzinfo:
+        """The letters of a zone that the user has named outrank their common meaning."""
+        for zone in (self.source_zone, self.zone):
+            if zone and letters in zone.letters(year):
+                return zone.letters(year)[letters]
+        if letters in _ZONE_LETTERS:
+            return _Zone(_ZONE_LETTERS[letters]).info
+        if self.zone:
+            places = _AMBIGUOUS_ZONES.get(letters, "several places")
+            raise ValueError(f"ends in {letters}, which may be the time of {places}")
+        return UTC  # without --timezone no time is moved, so any offset will do
+
+
+# ---- Zones ---------------------------------------------------------------------------------------
+
+# Those that have one common meaning.
+_ZONE_LETTERS = dict(
+    re.findall(
+        r"([A-Z]+)(\S+)",
+        """Z+00 UTC+00 GMT+00 WET+00 WEST+01 CET+01 CEST+02 MEZ+01 MESZ+02 EET+02 EEST+03 MSK+03
+        SAST+02 PKT+05 ICT+07 WIB+07 HKT+08 SGT+08 PHT+08 AWST+08 JST+09 KST+09 ACST+09:30
+        ACDT+10:30 AEST+10 AEDT+11 NZST+12 NZDT+13 HST-10 AKST-09 AKDT-08 PST-08 PDT-07 MST-07
+        MDT-06 CDT-05 EST-05 EDT-04 ADT-03 BRT-03""",
+    )
+)
+_AMBIGUOUS_ZONES = {
+    "CST": "the central US or China",
+    "IST": "India, Ireland or Israel",
+    "BST": "Britain or Bangladesh",
+    "AST": "the Atlantic or Arabia",
+}
+
+
+class _Zone:
+    """A time zone, by a name such as Asia/Seoul or an offset such as +09:00."""
+
+    def __init__(self, name: str) -> None:
+        self.info = self._load(name)
+        self.letters_by_year: dict[int, dict[str, tzinfo]] = {}
+
+    @staticmethod
+    @cache
+    def _load(name: str) -> tzinfo:
+        offset = re.fullmatch(r"([-+])([01]\d|2[0-3]):?([0-5]\d)?|UTC|Z", name)
+        if offset:
+            span = timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0))
+            return timezone(-span if offset[1] == "-" else span)
+
+        import zoneinfo
+
+        try:
+            return zoneinfo.ZoneInfo(name)
+        except (LookupError, ValueError, OSError):
+            cause = f"there is no time zone {_quote(name)}; name one like Asia/Seoul"
+        if not zoneinfo.available_timezones():
+            cause = f"this system has no time zones, so none named {_quote(name)}; install tzdata"
+        raise _usage_error(f"{cause}, or give a fixed offset such as +09:00")
+
+    @staticmethod
+    def name_of_offset(minutes: int) -> str:
+        hours, rest = divmod(abs(minutes), 60)
+        return f"{'-' if minutes < 0 else '+'}{hours:02}:{rest:02}"
+
+    def move(self, moment: datetime) -> datetime:
+        try:
+            return moment.astimezone(self.info)
+        except OverflowError:
+            raise ValueError(_OFF_THE_CALENDAR) from None
+
+    def letters(self, year: int) -> dict[str, tzinfo]:
+        """What it is called in winter and in summer, each with its fixed offset."""
+        if year not in self.letters_by_year:
+            seasons = [datetime(year, month, 15, tzinfo=self.info) for month in (1, 7)]
+            self.letters_by_year[year] = {
+                str(one.tzname()): timezone(cast(timedelta, one.utcoffset())) for one in seasons
+            }
+        return self.letters_by_year[year]
+
+
+# ---- Dates with the year first, which need no format ---------------------------------------------
 
 _MOMENT = r"""(?ax)
     (?P<year> \d{4} ) (?P<mark> [-/.年년] [ ]? )?  # without a mark it is packed, as in 20260301
@@ -14398,21 +15094,36 @@ _MOMENT = r"""(?ax)
 _ISO_MOMENT = (
     "{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{zone}"
 )
+# Looser spellings, and what each becomes so that `_MOMENT` fits it.
+_DATE_REWRITES = {
+    r" ?\(?[月火水木金土日월화수목금토일](曜日?|요일)\)?| ?\(.\)": "",  # the day of the week
+    r"(?<=\d) (?=[年月日년월일])": "",
+    r"(?<=[日일])(?=\d)": " ",
+    r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
+    r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?": r"\1:\2",
+    r"(?<=:\d\d)[.,]\d+": "",  # a fraction of a second
+    "gmt": "utc",
+    r"utc(?=[-+])": "",
+    r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$": r"\1",  # a bare date has no zone
+}
 
 
-def _parse_moment(folded: str, remedy: str = "") -> Any:
-    """A datetime, from ISO or year-first text. A ValueError completes "The cell ..."."""
-    from datetime import datetime
+def _read_year_first(cell: str) -> date:
+    half_day = _HalfDay(_fold(cell))
+    text = half_day.rest
+    for pattern, replacement in _DATE_REWRITES.items():
+        text = re.sub(pattern, replacement, text)
+    moment = _parse_moment(text, remedy="; --date-format says how to read it")
+    return half_day.apply(moment) if ":" in text else moment.date()
 
+
+def _parse_moment(folded: str, remedy: str = "") -> datetime:
     match = re.fullmatch(_MOMENT, folded)
+    if not match and re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", folded):
+        why = "has the day or the month first, or a short year, which is ambiguous"
+        raise ValueError(f"{why} (write the whole year first){remedy}")
     if not match:
-        why = "is not in ISO form or year first, to the microsecond at most"
-        if re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d", folded):
-            why = (
-                "has the day or the month first, or a short year, which is ambiguous "
-                "(write the whole year first)"
-            )
-        raise ValueError(why + remedy)
+        raise ValueError(f"is not in ISO form or year first, to the microsecond at most{remedy}")
     if match["hour"] == "24":  # which Python takes from 3.14 on
         raise ValueError(_OFF_THE_CALENDAR)
     iso = _ISO_MOMENT.format_map(match.groupdict(default=""))
@@ -14422,246 +15133,42 @@ def _parse_moment(folded: str, remedy: str = "") -> Any:
         raise ValueError(_OFF_THE_CALENDAR) from None
 
 
-# ---- Days: each is held as its number, counted from 0001-01-01 -----------------------------------
+class _HalfDay:
+    """The AM or PM in a text, if it has one, and the `rest` of the text."""
+
+    WORDS = r"(?i)(?P<am>(?<![a-z])a\.?m\b\.?|午前|오전)|(?<![a-z])p\.?m\b\.?|午後|오후"
+
+    def __init__(self, text: str) -> None:
+        self.word = re.search(self.WORDS, text)
+        self.rest = text
+        if self.word:
+            self.rest = " ".join(text.replace(self.word[0], " ", 1).split())
+
+    def apply(self, moment: datetime) -> datetime:
+        if not self.word or moment.hour > 12:
+            return moment
+        start = 0 if self.word["am"] else 12
+        return moment.replace(hour=start + moment.hour % 12)
+
+
+# ---- Dates in a --date-format --------------------------------------------------------------------
 
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAY = r"""(?ix)
     \b (?: mon | tues? | wed(?:nes)? | thu(?:rs)? | fri | sat(?:ur)? | sun ) (?: day )? \b
     | (?<= \( ) [月火水木金土日월화수목금토일]
 """
-_HALF_DAY = r"(?i)(?P<am>(?<![a-z])a\.?m\b\.?|午前|오전)|(?<![a-z])p\.?m\b\.?|午後|오후"
-
-
-class _TypedDate(str):
-    """A cell that its format stores as a date. It is ISO text under any options."""
-
-    __slots__ = ()
-
-
-class _Calendar(NamedTuple):
-    """How the cells of a column become days."""
-
-    date_format: str | None = None
-    zone: str | None = None
-    source_zone: str | None = None
-
-    def read_column(self, cells: list[str]) -> _Numbers:
-        distinct = list(set(cells)) if _is_repetitive(cells) else cells
-        days = self._read_iso(distinct)
-        if days is None:
-            return self._read_each(cells)
-        if distinct is not cells:
-            day_of = dict(zip(distinct, days, strict=True))
-            days = [day_of[cell] for cell in cells]
-        return _Numbers(days, 0, {})
-
-    def _read_iso(self, cells: list[str]) -> list[int] | None:
-        """The fast path: a whole column at once, if all are ISO and alike in having a zone."""
-        from datetime import datetime
-
-        if self.date_format:
-            return None
-        shapes = _distinct_shapes(cells)
-        with_clock = rb"0000-00-00[T ]00:00(:00(\.0{1,6})?)?"
-        moments: Iterator[datetime] = map(datetime.fromisoformat, cells)
-        has_zone = _all_match(with_clock + rb"(Z| ?[-+]00:?00)", shapes)
-        if _all_match(with_clock, shapes):
-            if self.source_zone:
-                zone = _load_zone(self.source_zone)
-                moments = (moment.replace(tzinfo=zone) for moment in moments)
-                has_zone = True
-        elif not has_zone and shapes != {b"0000-00-00"}:
-            return None
-        if has_zone and self.zone:
-            moments = map(datetime.astimezone, moments, repeat(_load_zone(self.zone)))
-        try:
-            return list(map(datetime.toordinal, moments))
-        except (ValueError, OverflowError):
-            return None
-
-    def _read_each(self, cells: list[str]) -> _Numbers:
-        def parse(cell: str) -> int | str:
-            try:
-                return self.read(cell)
-            except ValueError as error:
-                return str(error)
-
-        outcomes = _convert_cached(parse, cells)
-        faults = {index: why for index, why in enumerate(outcomes) if isinstance(why, str)}
-        return _Numbers([0 if isinstance(day, str) else day for day in outcomes], 0, faults)
-
-    def read(self, cell: str) -> int:
-        """A ValueError completes the sentence "The cell ..."."""
-        moment, has_clock = self._read_time(cell)
-        if has_clock and self.source_zone and not moment.tzinfo:
-            moment = moment.replace(tzinfo=_load_zone(self.source_zone))
-        if has_clock and self.zone and moment.tzinfo:
-            moment = _in_zone(moment, self.zone)
-        return int(moment.toordinal())
-
-    def offsets_in(self, cells: list[str]) -> set[int | None]:
-        """Of the cells that hold a time of day, in minutes. None stands for a time without one."""
-        by_ending = {cell[-7:]: cell for cell in cells}
-        samples = {}
-        for ending, cell in by_ending.items():
-            zone = re.search(r"[-+][\d:]+$|[A-Za-z]*\W*$", ending)
-            samples[zone and zone[0], ":" in ending] = cell
-        offsets: set[int | None] = set()
-        for cell in samples.values():
-            moment, has_clock = self._read_time(cell)
-            if has_clock:
-                offsets.add(int(moment.utcoffset().total_seconds() / 60) if moment.tzinfo else None)
-        return offsets
-
-    def _read_time(self, cell: str) -> tuple[Any, bool]:
-        """A datetime, and whether the cell has a time of day."""
-        from datetime import date, timedelta
-
-        if not cell.strip():
-            raise ValueError(_IS_BLANK)
-        if len(cell.strip()) > _MAX_DATE_CHARS:
-            raise ValueError(f"is longer than the limit of {_MAX_DATE_CHARS} characters for a date")
-        cell = cell if isinstance(cell, _TypedDate) else cell.strip()
-        codes = "" if isinstance(cell, _TypedDate) else self.date_format or ""
-        cell, letters = self._take_zone_letters(cell, codes)
-        cell, ends_the_day = re.subn(_END_OF_DAY, "00", cell)
-        if codes:
-            date_format = _DateFormat(codes)
-            moment, has_clock = (
-                date_format.read(cell, had_letters=bool(letters)),
-                date_format.has_clock,
-            )
-            letters = letters or date_format.zone_letters
-        else:
-            moment, has_clock = _parse_year_first(cell)
-        if letters and not moment.tzinfo:  # an offset outranks them
-            moment = moment.replace(tzinfo=self._zone_for_letters(letters, moment.year))
-        if ends_the_day and moment.date() < date.max:
-            moment += timedelta(days=1)
-        return moment, has_clock
-
-    def _take_zone_letters(self, cell: str, codes: str) -> tuple[str, str | None]:
-        """The text without the letters that follow its time, and the letters."""
-        match = re.search(r"\(?(?<![A-Z])([A-Z]{3,4})\)?$", cell.rstrip().upper()[-7:])
-        if not match or not re.search(r"\d[:時시]", cell) or codes.upper().endswith(match[1]):
-            return cell, None
-        letters = match[1]
-        follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d ?$", cell.rstrip()[: -len(match[0])])
-        is_known = letters in _ZONE_LETTERS or letters in _AMBIGUOUS_ZONES
-        if follows_offset or is_known or letters in _letters_of(self.zone):
-            return cell.rstrip()[: -len(match[0])].rstrip(), letters
-        return cell, None
-
-    def _zone_for_letters(self, letters: str, year: int) -> Any:
-        """The letters of a zone that the user has named outrank their common meaning."""
-        for zone in (self.source_zone, self.zone):
-            if letters in _letters_of(zone, year):
-                return _letters_of(zone, year)[letters]
-        if letters in _ZONE_LETTERS:
-            return _load_zone(_ZONE_LETTERS[letters])
-        if self.zone:
-            places = _AMBIGUOUS_ZONES.get(letters, "several places")
-            raise ValueError(f"ends in {letters}, which may be the time of {places}")
-        return _load_zone("UTC")  # without --timezone no time is moved, so any offset will do
-
-
-def _offset_text(minutes: int) -> str:
-    hours, rest = divmod(abs(minutes), 60)
-    return f"{'-' if minutes < 0 else '+'}{hours:02}:{rest:02}"
-
-
-def _in_zone(moment: Any, zone: str) -> Any:
-    try:
-        return moment.astimezone(_load_zone(zone))
-    except OverflowError:
-        raise ValueError(_OFF_THE_CALENDAR) from None
-
-
-_END_OF_DAY = r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))"  # the hour of 24:00
-
-
-# Those that have one common meaning.
-_ZONE_LETTERS = dict(
-    re.findall(
-        r"([A-Z]+)(\S+)",
-        """Z+00 UTC+00 GMT+00 WET+00 WEST+01 CET+01 CEST+02 MEZ+01 MESZ+02 EET+02 EEST+03 MSK+03
-        SAST+02 PKT+05 ICT+07 WIB+07 HKT+08 SGT+08 PHT+08 AWST+08 JST+09 KST+09 ACST+09:30
-        ACDT+10:30 AEST+10 AEDT+11 NZST+12 NZDT+13 HST-10 AKST-09 AKDT-08 PST-08 PDT-07 MST-07
-        MDT-06 CDT-05 EST-05 EDT-04 ADT-03 BRT-03""",
-    )
-)
-
-
-_AMBIGUOUS_ZONES = {
-    "CST": "the central US or China",
-    "IST": "India, Ireland or Israel",
-    "BST": "Britain or Bangladesh",
-    "AST": "the Atlantic or Arabia",
-}
-
-
-@cache
-def _letters_of(zone: str | None, year: int = 2026) -> dict[str, Any]:
-    """The fixed zone for each set of letters that a named zone goes by, in winter and in summer."""
-    from datetime import datetime, timezone
-
-    moments = [datetime(year, month, 15, tzinfo=_load_zone(zone)) for month in (1, 7) if zone]
-    return {str(moment.tzname()): timezone(cast(Any, moment.utcoffset())) for moment in moments}
-
-
-def _parse_year_first(cell: str) -> tuple[Any, bool]:
-    """Looser spellings are first rewritten to one that `_parse_moment` reads."""
-    text, half_day = _take_half_day(_fold(cell))
-    text = re.sub(_WEEKDAY_OR_SPACE_BEFORE_UNIT, "", text)
-    for pattern, replacement in _DATE_REWRITES.items():
-        text = re.sub(pattern, replacement, text)
-    moment = _parse_moment(text, remedy="; --date-format says how to read it")
-    return _in_half_day(moment, half_day), ":" in text
-
-
-_WEEKDAY_OR_SPACE_BEFORE_UNIT = (
-    r" ?\(?[月火水木金土日월화수목금토일](曜日?|요일)\)?|(?<=\d) (?=[年月日년월일])"
-)
-
-
-_DATE_REWRITES = {
-    r" ?\(.\)": "",  # the day of the week
-    r"(?<=[日일])(?=\d)": " ",
-    r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
-    r"(\d+)[時시] ?(\d\d)[分분](?: ?\d\d?[秒초])?": r"\1:\2",
-    r"(?<=:\d\d)[.,]\d+": "",
-    "gmt": "utc",
-    r"utc(?=[-+])": "",
-    r"^([^:]{8,}?\d) ?(?:z|utc|(?:\+| -)\d\d:?\d\d)$": r"\1",  # a bare date has no zone
-}
-
-
-def _take_half_day(text: str) -> tuple[str, int | None]:
-    """The text without its AM or PM, and the hour at which that half of the day starts."""
-    match = re.search(_HALF_DAY, text)
-    if not match:
-        return text, None
-    words = text[: match.start()].split() + text[match.end() :].split()
-    return " ".join(words), 0 if match["am"] else 12
-
-
-def _in_half_day(moment: Any, start: int | None) -> Any:
-    if start is None or moment.hour > 12:
-        return moment
-    return moment.replace(hour=moment.hour % 12 + start)
-
-
-_WIDTHS_OF_CODES = {"Y": [4], "y": [2], "j": [1, 2, 3], **{code: [1, 2] for code in "dmHIMS"}}
+_WIDTHS_OF_CODES = {"Y": [4], "y": [2], "j": [1, 2, 3]} | dict.fromkeys("dmHIMS", (1, 2))
 
 
 class _DateFormat:
-    """A --date-format. strptime would take the locale's names, so it is given only numbers."""
+    """strptime would take the locale's names, so it is given only numbers."""
 
     def __init__(self, codes: str) -> None:
         self.codes = codes
         self.has_clock = "%H" in codes or "%I" in codes
         closing = re.sub("(?s)%.|[^A-Z]", " ", codes).split(" ")[-1]
-        self.zone_letters = closing if closing in _ZONE_LETTERS else None  # such as a fixed Z
+        self.zone_letters = closing if closing in _ZONE_LETTERS else ""  # such as a fixed Z
 
     def is_valid(self) -> bool:
         """Each code must be known and stand once, and together they must name a day."""
@@ -14671,68 +15178,36 @@ class _DateFormat:
         are_known = given <= set("aAbBdfHIjmMpSyYzZ") and len(given) == len(codes)
         return bool(are_known and has_day and given & set("yY"))
 
-    def read(self, cell: str, had_letters: bool) -> Any:
-        """A datetime. A zone's letters are off already, and may have stood for an offset."""
-        codes = re.sub(" ?%Z$", "", self.codes) if had_letters else self.codes
-        moment = self.fit(cell, codes)
-        if moment is None and had_letters:
-            moment = self.fit(cell, re.sub(" ?%z$", "", self.codes))
-        if moment is None:
-            raise ValueError(f"does not fit --date-format {self.codes}")
-        return moment
+    def read(self, text: str, had_letters: bool) -> date:
+        """A zone's letters are off already, and may have stood for a closing %Z or %z."""
+        for closing in (" ?%Z$", " ?%z$"):
+            moment = self.fit(text, re.sub(closing, "", self.codes) if had_letters else self.codes)
+            if moment:
+                return moment if self.has_clock else moment.date()
+        raise ValueError(f"does not fit --date-format {self.codes}")
 
-    def fit(self, cell: str, codes: str | None = None) -> Any:
-        """A datetime, or None."""
-        text = _normalize("NFKC", cell)
-        codes = _normalize("NFKC", codes or self.codes)
-        half_day = None
+    def fit(self, text: str, codes: str) -> datetime | None:
+        text, codes = _normalize("NFKC", text), _normalize("NFKC", codes)
+        half_day = _HalfDay(text if "%p" in codes else "")
         if "%p" in codes:
-            text, half_day = _take_half_day(text)
-            codes = codes.replace("%p", " ")
-            if half_day is None:
+            if not half_day.word:
                 return None
+            text, codes = half_day.rest, codes.replace("%p", " ")
         if re.search("%[aA]", codes):
-            text = re.sub(_WEEKDAY, "", text)
-            codes = re.sub("%[aA]", "", codes)
+            text, codes = re.sub(_WEEKDAY, "", text), re.sub("%[aA]", "", codes)
         if re.search("%[bB]", codes):
             text = re.sub("[A-Za-z]{3,9}", self._month_as_number, text)
             codes = re.sub("%[bB]", "<%m>", codes)
         if re.search("%[zZ]", codes):
-            text = re.sub("UTC$|GMT$", "Z", text.strip())
-            codes = codes.replace("%Z", "%z")
-        moment = self._strptime(text.strip(), codes.strip())
+            text, codes = re.sub("UTC$|GMT$", "Z", text.strip()), codes.replace("%Z", "%z")
+
+        text, codes = text.strip(), codes.strip()
+        moment = self._strptime(text, codes)
         if moment is None:
             return None
         for touching in re.findall("(?:%[YyjdmHIMS]){2,}", codes):
-            self._check_one_split(text.strip(), codes.strip(), touching)
-        return _in_half_day(moment, half_day)
-
-    @staticmethod
-    def _strptime(text: str, codes: str) -> Any:
-        from datetime import datetime
-
-        try:
-            return datetime.strptime(text, codes)
-        except (ValueError, re.error):
-            return None
-
-    def _check_one_split(self, text: str, codes: str, touching: str) -> None:
-        """strptime takes 1152026 under %m%d%Y for 5 November, and never tries 15 January."""
-        letters = touching[1::2]
-        apart = codes.replace(touching, " ".join(f"%{letter}" for letter in letters))
-        longest = sum(max(_WIDTHS_OF_CODES[letter]) for letter in letters)
-        moments = set()
-        for run in re.finditer(rf"(?<!\d)\d{{2,{longest - 1}}}(?!\d)", text):
-            for widths in product(*(_WIDTHS_OF_CODES[letter] for letter in letters)):
-                cuts = list(accumulate(widths, initial=0))
-                if cuts[-1] == len(run[0]):
-                    pieces = " ".join(run[0][start:stop] for start, stop in pairwise(cuts))
-                    split = text[: run.start()] + pieces + text[run.end() :]
-                    moments.add(self._strptime(split, apart))
-        readings = sorted(str(moment).removesuffix(" 00:00:00") for moment in moments if moment)
-        if len(readings) > 1:
-            either = " or ".join(readings)
-            raise ValueError(f"is ambiguous, since its digits can be split as {either}")
+            self._check_one_split(text, codes, touching)
+        return half_day.apply(moment)
 
     @staticmethod
     def _month_as_number(word: re.Match[str]) -> str:
@@ -14742,91 +15217,99 @@ class _DateFormat:
                 return f"<{number}>"
         return word[0]
 
+    @staticmethod
+    def _strptime(text: str, codes: str) -> datetime | None:
+        try:
+            return datetime.strptime(text, codes)
+        except (ValueError, re.error):
+            return None
 
-@cache
-def _load_zone(name: str) -> Any:
-    import datetime
-    import zoneinfo
-
-    offset = re.fullmatch(r"([-+])([01]\d|2[0-3]):?([0-5]\d)?|UTC|Z", name)
-    if offset:
-        span = datetime.timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0))
-        return datetime.timezone(-span if offset[1] == "-" else span)
-    try:
-        return zoneinfo.ZoneInfo(name)
-    except (LookupError, ValueError, OSError):
-        cause = f"there is no time zone {_quote(name)}; name one like Asia/Seoul"
-        if not zoneinfo.available_timezones():
-            cause = f"this system has no time zones, so none named {_quote(name)}; install tzdata"
-        raise _usage_error(f"{cause}, or give a fixed offset such as +09:00") from None
-
-
-def _parse_period(text: str) -> list[str] | None:
-    """Its first and its last day, in ISO form."""
-    start, _, end = unicodedata.normalize("NFKC", text).partition("..")
-    try:
-        first, _ = _days_spanned(start)
-        _, last = _days_spanned(end if ".." in text else start)
-    except ValueError:
-        return None
-    return [first, last] if first <= last else None
+    def _check_one_split(self, text: str, codes: str, touching: str) -> None:
+        """strptime takes 1152026 under %m%d%Y for 5 November, and never tries 15 January."""
+        letters = touching[1::2]
+        apart = codes.replace(touching, " ".join(f"%{letter}" for letter in letters))
+        widths = [_WIDTHS_OF_CODES[letter] for letter in letters]
+        longest = sum(max(choices) for choices in widths)
+        moments = set()
+        for digits in re.finditer(rf"(?<!\d)\d{{2,{longest - 1}}}(?!\d)", text):
+            for split in product(*widths):
+                if sum(split) == len(digits[0]):
+                    cuts = pairwise(accumulate(split, initial=digits.start()))
+                    spaced = " ".join(text[start:stop] for start, stop in cuts)
+                    respelt = text[: digits.start()] + spaced + text[digits.end() :]
+                    moments.add(self._strptime(respelt, apart))
+        readings = sorted(str(moment).removesuffix(" 00:00:00") for moment in moments if moment)
+        if len(readings) > 1:
+            either = " or ".join(readings)
+            raise ValueError(f"is ambiguous, since its digits can be split as {either}")
 
 
-def _days_spanned(text: str) -> tuple[str, str]:
-    from calendar import monthrange
-    from datetime import date
+# ---- Days, and stretches of them -----------------------------------------------------------------
 
-    match = re.fullmatch(r"(?a)(\d{4})(?:-[Qq]([1-4])|-(\d\d?)(?:-(\d\d?))?)?", text.strip())
-    if not match:
-        raise ValueError(text)
-    year, quarter, month, day = match.groups()
-    last_month = 3 * int(quarter) if quarter else int(month or 12)
-    first_month = last_month - 2 if quarter else int(month or 1)
-    _, days_in_month = monthrange(int(year), last_month)
-    first = date(int(year), first_month, int(day or 1))
-    last = date(int(year), last_month, int(day or days_in_month))
-    return str(first), str(last)
+
+class _Days(NamedTuple):
+    """From the first day to the last, both included."""
+
+    first: int
+    last: int
+
+    @staticmethod
+    def parse(text: str) -> _Days:
+        """As --period takes it. Raises a ValueError."""
+        start, dots, end = _normalize("NFKC", text).partition("..")
+        days = _Days(_Days._named_by(start).first, _Days._named_by(end if dots else start).last)
+        if days.first > days.last:
+            raise ValueError(text)
+        return days
+
+    @staticmethod
+    def _named_by(text: str) -> _Days:
+        """A year, a quarter, a month or a day."""
+        from calendar import monthrange
+
+        match = re.fullmatch(r"(?a)(\d{4})(?:-[Qq]([1-4])|-(\d\d?)(?:-(\d\d?))?)?", text.strip())
+        if not match:
+            raise ValueError(text)
+        year, quarter, month, day = match.groups()
+        last_month = 3 * int(quarter) if quarter else int(month or 12)
+        first_month = last_month - 2 if quarter else int(month or 1)
+        _, days_in_month = monthrange(int(year), last_month)
+        first = date(int(year), first_month, int(day or 1))
+        last = date(int(year), last_month, int(day or days_in_month))
+        return _Days(first.toordinal(), last.toordinal())
+
+    def holds(self, day: int) -> bool:
+        return self.first <= day <= self.last
+
+    def describe_those_without(self, days: Iterable[int]) -> str:
+        """Such as "3 days (2026-03-01, 2026-03-05..2026-03-06)", or nothing if there are none."""
+        marks = sorted({self.first - 1, self.last + 1, *(day for day in days if self.holds(day))})
+        gaps = [range(before + 1, after) for before, after in pairwise(marks) if after > before + 1]
+        if not gaps or self.first > self.last:
+            return ""
+        shown = ["..".join(_day_texts(_distinct([gap[0], gap[-1]]))) for gap in gaps[:12]]
+        more = ", ..." if len(gaps) > len(shown) else ""
+        return f"{_plural(sum(len(gap) for gap in gaps), 'day')} ({', '.join(shown)}{more})"
 
 
 def _day_number(iso: str) -> int:
-    from datetime import date
-
     return date.fromisoformat(iso[:10]).toordinal()
 
 
-def _day_texts(days: list[int]) -> list[str]:
-    """A cell that is no date has the number 0, and gets a blank."""
-    texts = {day: _day_text(day) if day else "" for day in set(days)}
+def _day_texts(days: Sequence[int]) -> list[str]:
+    """In ISO form. A cell that is no date has the number 0, and gets a blank."""
+    texts = {day: date.fromordinal(day).isoformat() if day else "" for day in set(days)}
     return [texts[day] for day in days]
 
 
-def _day_text(number: int) -> str:
-    from datetime import date
-
-    return date.fromordinal(number).isoformat()
-
-
-def _gaps_between(days: Iterable[int], first: int, last: int) -> list[range]:
-    """The stretches from the first to the last day that hold none of these days."""
-    marks = sorted({first - 1, last + 1, *(day for day in days if first <= day <= last)})
-    gaps = (range(before + 1, after) for before, after in pairwise(marks))
-    return [gap for gap in gaps if gap and first <= last]
-
-
-def _describe_gaps(gaps: list[range]) -> str:
-    spans = ["..".join(map(_day_text, _distinct([gap[0], gap[-1]]))) for gap in gaps[:12]]
-    more = ", ..." if len(gaps) > len(spans) else ""
-    return f"{_plural(sum(map(len, gaps)), 'day')} ({', '.join(spans)}{more})"
-
-
-# ==== 25. Numbers =================================================================================
+# ==== 28. Numbers =================================================================================
 #
 # In come cells. Out go integers and one scale for the column, and never a float.
 #
 #     "$1,200.50"   "(3)"   "▲0.5"   ->   120050   -300   -50   at scale 2
 #
 # The hard part is to refuse what is ambiguous: 4.000 may be four or four thousand, and the decimal
-# mark is never guessed.
+# mark is never guessed. A ValueError completes the sentence "The cell ...".
 
 _MAX_DIGITS = 30
 _IS_BLANK = "is blank"
@@ -14837,10 +15320,6 @@ _TO_NARROW = {
     **str.maketrans("−–‐△￥￦’\u00a0\u2009\u202f\u3000", "---▲¥₩'    "),
 }
 _SWAP_MARKS = str.maketrans(".,", ",.")
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_LINES_TO_COMMAS = bytes.maketrans(b"\n", b",")
-_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
-
 _NUMBER = r"""(?x)
     (?P<lead> [-+▲(]? ) [ ]* (?= \.?[0-9] )
     (?P<whole> [0-9]* | [1-9][0-9]{0,2} (?P<group> [,' ] ) [0-9]{3} (?: (?P=group) [0-9]{3} )* )
@@ -14849,141 +15328,12 @@ _NUMBER = r"""(?x)
     [ ]* (?P<tail> [-)]? )
 """
 _SIGNS = {"": 1, "+": 1, "-": -1, "▲": -1, "()": -1}  # by what leads and trails the digits
-# What a message may suggest as a currency sign. Not 万, k or CR, which change the amount.
-_CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
 
 
 class _TypedNumber(str):
     """A cell that its format stores as a number. Its point is a decimal point under any options."""
 
     __slots__ = ()
-
-
-class _Notation(NamedTuple):
-    """How the numbers in a column are written."""
-
-    mark: str = "."
-    sign: str | None = None  # None where the number is not money, "" where no sign was declared
-    is_wary: bool = False  # refuse 4.000, which may be four thousand
-
-    def read_column(self, cells: list[str]) -> _Numbers:
-        if self.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
-            return self._read_each(cells)
-        if _is_repetitive(cells):  # as quantities are
-            distinct = list(set(cells))
-            few = self._read_by_shape(distinct)
-            if few and not few.faults and few.scale < 3:
-                value_of_cell = dict(zip(distinct, few.values, strict=True))
-                return _Numbers([value_of_cell[cell] for cell in cells], few.scale, {})
-        return self._read_by_shape(cells) or self._read_each(cells)
-
-    def _read_by_shape(self, cells: list[str]) -> _Numbers | None:
-        """The fast path: cells of one shape, such as $0,000.00, share a sign and a scale."""
-        lines = "\n".join(cells).encode()
-        shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
-        distinct = set(shapes)
-        if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
-            return None
-        forms = {shape: form for shape in distinct if (form := _NumberForm.of(shape, self))}
-        digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
-        odd_shapes = distinct - forms.keys()
-        odd = list(_indexes_of(odd_shapes, shapes)) if odd_shapes else []
-        if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
-            odd += _indexes_of(
-                {b"0"}, (line[:1] for line in digits.split(b","))
-            )  # 0,123 is no group
-        others = self._read_each([cells[index] for index in odd])
-
-        scale = max([others.scale, *(form.scale for form in forms.values())])
-        factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
-        values = _parse_integers(b"0" + digits.replace(b",", b",0") if odd else digits)
-        if set(factors.values()) - {1}:
-            values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
-        for index, value in zip(odd, others.values, strict=True):
-            values[index] = value * 10 ** (scale - others.scale)
-        return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
-
-    def _read_each(self, cells: list[str]) -> _Numbers:
-        def parse(cell: str) -> tuple[int, int, str]:
-            try:
-                return *self.read(cell), ""
-            except ValueError as error:
-                return 0, 0, str(error)
-
-        parsed = _convert_cached(parse, cells)
-        scale = max((own_scale for _, own_scale, _ in parsed), default=0)
-        values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in parsed]
-        faults = {index: fault for index, (_, _, fault) in enumerate(parsed) if fault}
-        return _Numbers(values, scale, faults)
-
-    def read(self, cell: str, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
-        """A number as people write it, as its value and its scale.
-
-        A ValueError completes the sentence "The cell ...".
-        """
-        if isinstance(cell, _TypedNumber):
-            return _Notation().read(str(cell), max_digits)
-        too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
-        text = self._strip_decoration(cell.translate(_TO_NARROW).strip())
-        if len(text) > 4 * max_digits:
-            raise ValueError(too_long)
-        pointed = text if self.mark == "." else text.translate(_SWAP_MARKS)
-        match = re.fullmatch(_NUMBER, pointed)
-        sign = match and _SIGNS.get(match["lead"] + match["tail"])
-        if not match or not sign:
-            raise ValueError(self._why_no_number(text, pointed))
-
-        whole = match["whole"].replace(match["group"] or " ", "")
-        fraction = match["fraction"] or ""
-        exponent = int(match["exponent"] or 0)
-        scale = len(fraction) - exponent
-        if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
-            raise ValueError(too_long)
-        if self.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
-            raise ValueError(
-                f'is ambiguous: if "{self.mark}" marks thousands, use --decimal-mark '
-                f"{self.mark.translate(_SWAP_MARKS)} and if it marks decimals, --round half-up"
-            )
-        value = int(whole + fraction) * sign
-        return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
-
-    def _strip_decoration(self, text: str) -> str:
-        """Take off a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
-        text = self._strip_currency_sign(text.removeprefix("'"))
-        return re.sub(rf"(?<=\d)[{self.mark}] ?(?:--?|—)(?=\)?$)", "", text)
-
-    def _strip_currency_sign(self, text: str) -> str:
-        """One sign at the start or the end, though a minus or a bracket may stand outside it."""
-        if not self.sign:
-            return text
-        before, found, after = text.partition(self.sign.translate(_TO_NARROW).strip())
-        is_word = found and unicodedata.category(found[-1]) != "Sc"
-        if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
-            longer = found + after[0]
-            raise ValueError(
-                f'is ambiguous: if the sign is "{longer}", use --currency-sign {longer}'
-            )
-        before = before.strip()
-        after = after.strip()
-        is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
-        return before + after if found and is_outermost else text
-
-    def _why_no_number(self, text: str, pointed: str) -> str:
-        if not text:
-            return _IS_BLANK
-        if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
-            other = self.mark.translate(_SWAP_MARKS)
-            return (
-                f'is not a number with the decimal mark "{self.mark}"; see --decimal-mark {other}'
-            )
-        sign = re.sub(r"^[-+▲(\d.,' ]+|[-)\d.,' ]+$", "", text)
-        is_money = self.sign is not None
-        if is_money and re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
-            return (
-                f'is not a number; if "{sign}" is the currency sign, '
-                "name it with --currency-sign, which allows one"
-            )
-        return "is not a number"
 
 
 class _Numbers(NamedTuple):
@@ -14993,7 +15343,23 @@ class _Numbers(NamedTuple):
     scale: int
     faults: dict[int, str]  # why a cell is no number, by its index; its value is 0
 
-    def rescaled(self, scale: int, rounding: str | None, fault: str) -> _Numbers:
+    @staticmethod
+    def read_each(read: Callable[[str], tuple[int, int]], cells: list[str]) -> _Numbers:
+        """`read` gives a cell's value and its scale, or raises a ValueError."""
+
+        def attempt(cell: str) -> tuple[int, int, str]:
+            try:
+                return *read(cell), ""
+            except ValueError as error:
+                return 0, 0, str(error)
+
+        outcomes = _convert_cached(attempt, cells)
+        scale = max((own_scale for _, own_scale, _ in outcomes), default=0)
+        values = [value * 10 ** (scale - own_scale) for value, own_scale, _ in outcomes]
+        faults = {index: fault for index, (_, _, fault) in enumerate(outcomes) if fault}
+        return _Numbers(values, scale, faults)
+
+    def rescaled(self, scale: int, rounding: str | None, fault: str = "") -> _Numbers:
         """Without a rounding, a number that would lose digits gets the fault."""
         unit = 10 ** abs(scale - self.scale)
         if scale >= self.scale:
@@ -15012,7 +15378,133 @@ class _Numbers(NamedTuple):
         return _Numbers(values, scale, faults)
 
 
+class _Notation(NamedTuple):
+    """How the numbers in a column are written."""
+
+    mark: str = "."
+    sign: str | None = None  # None where the number is not money, "" where no sign was declared
+    is_wary: bool = False  # refuse 4.000, which may be four thousand
+
+    def read(self, cell: str, max_digits: int = _MAX_DIGITS) -> tuple[int, int]:
+        """A number as people write it, as its value and its scale."""
+        if isinstance(cell, _TypedNumber):
+            return _Notation().read(str(cell), max_digits)
+        too_long = f"is longer than the limit of {max_digits} digits, exponent counted"
+        text = self._undecorated(cell)
+        if len(text) > 4 * max_digits:
+            raise ValueError(too_long)
+        pointed = text if self.mark == "." else text.translate(_SWAP_MARKS)
+        match = re.fullmatch(_NUMBER, pointed)
+        sign = match and _SIGNS.get(match["lead"] + match["tail"])
+        if not match or not sign:
+            raise ValueError(self._why_no_number(text, pointed))
+
+        whole = match["whole"].replace(match["group"] or " ", "")
+        fraction = match["fraction"] or ""
+        exponent = int(match["exponent"] or 0)
+        scale = len(fraction) - exponent
+        if max(len(whole) + exponent, 0) + max(scale, 0) > max_digits:
+            raise ValueError(too_long)
+        if self.is_wary and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d\d0\D*", pointed):
+            raise ValueError(
+                f'is ambiguous: if "{self.mark}" marks thousands, use --decimal-mark '
+                f"{self.other_mark} and if it marks decimals, --round half-up"
+            )
+        value = sign * int(whole + fraction)
+        return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
+
+    def read_column(self, cells: list[str]) -> _Numbers:
+        if self.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
+            return self._read_each(cells)
+        if _is_repetitive(cells):  # as quantities are
+            distinct = list(set(cells))
+            few = self._read_by_shape(distinct)
+            if few and not few.faults and few.scale < 3:
+                value_of = dict(zip(distinct, few.values, strict=True))
+                return _Numbers([value_of[cell] for cell in cells], few.scale, {})
+        return self._read_by_shape(cells) or self._read_each(cells)
+
+    @property
+    def other_mark(self) -> str:
+        return self.mark.translate(_SWAP_MARKS)
+
+    def _read_each(self, cells: list[str]) -> _Numbers:
+        return _Numbers.read_each(self.read, cells)
+
+    def _undecorated(self, cell: str) -> str:
+        """Without a guard against spreadsheets ('-40), a currency sign, and "no cents" (20.-)."""
+        text = cell.translate(_TO_NARROW).strip().removeprefix("'")
+        if self.sign:
+            text = self._without_sign(text, self.sign.translate(_TO_NARROW).strip())
+        return re.sub(rf"(?<=\d)[{self.mark}] ?(?:--?|—)(?=\)?$)", "", text)
+
+    @staticmethod
+    def _without_sign(text: str, sign: str) -> str:
+        """It stands at the start or the end, though a minus or a bracket may stand outside it."""
+        before, found, after = text.partition(sign)
+        if not found:
+            return text
+        is_word = unicodedata.category(sign[-1]) != "Sc"
+        if is_word and re.match(r"[.,] *\d", after):  # Rs.50 is not half a rupee
+            sign += after[0]
+            raise ValueError(f'is ambiguous: if the sign is "{sign}", use --currency-sign {sign}')
+        before, after = before.strip(), after.strip()
+        is_outermost = before in ("", "-", "+", "▲", "(") or after in ("", "-", ")")
+        return before + after if is_outermost else text
+
+    def _why_no_number(self, text: str, pointed: str) -> str:
+        if not text:
+            return _IS_BLANK
+        if re.search("[.,]", text) and re.fullmatch(_NUMBER, pointed.translate(_SWAP_MARKS)):
+            remedy = f"see --decimal-mark {self.other_mark}"
+            return f'is not a number with the decimal mark "{self.mark}"; {remedy}'
+        sign = _currency_sign_in([text])
+        if sign and self.sign is not None:
+            remedy = "name it with --currency-sign, which allows one"
+            return f'is not a number; if "{sign}" is the currency sign, {remedy}'
+        return "is not a number"
+
+    def _read_by_shape(self, cells: list[str]) -> _Numbers | None:
+        """The fast path: cells of one shape, such as $0,000.00, share a sign and a scale.
+
+        So only their digits are read. A cell whose shape does not settle it is read by itself.
+        """
+        lines = "\n".join(cells).encode()
+        shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
+        distinct = set(shapes)
+        if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
+            return None
+        forms = {shape: form for shape in distinct if (form := _NumberForm.of(shape, self))}
+        digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
+
+        odd = list(_indexes_of(distinct - forms.keys(), shapes)) if distinct - forms.keys() else []
+        if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
+            first_digits = [number[:1] for number in digits.split(b",")]
+            odd += _indexes_of({b"0"}, first_digits)  # 0,123 has no thousands mark
+        if odd:
+            digits = b"0" + digits.replace(b",", b",0")  # since one may have no digit at all
+        others = self._read_each([cells[index] for index in odd])
+
+        scale = max([others.scale, *(form.scale for form in forms.values())])
+        factors = {shape: form.sign * 10 ** (scale - form.scale) for shape, form in forms.items()}
+        values = _parse_integers(digits)
+        if set(factors.values()) - {1}:
+            values = list(map(mul, values, map(factors.get, shapes, repeat(0))))
+        for index, value in zip(odd, others.rescaled(scale, None).values, strict=True):
+            values[index] = value
+        return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+
+
+# ---- The shape of a cell is its text with 0 for each digit ---------------------------------------
+
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_LINES_TO_COMMAS = bytes.maketrans(b"\n", b",")
+_NO_DIGITS = bytes(set(range(256)) - set(b"0123456789\n"))
+
+
 class _NumberForm(NamedTuple):
+    """What all numbers of one shape have in common."""
+
     sign: int
     scale: int
     is_grouped: bool
@@ -15035,9 +15527,9 @@ class _NumberForm(NamedTuple):
 
 
 def _distinct_shapes(cells: list[str]) -> set[bytes]:
-    """With 0 for each digit. A cell that holds a line break would give two."""
     shapes = "\n".join(cells).encode().translate(_DIGITS_TO_ZERO).split(b"\n")
-    return set(shapes) if len(shapes) == len(cells) else {b"\n"}  # which fits nothing
+    has_line_break = len(shapes) != len(cells)
+    return {b"\n"} if has_line_break else set(shapes)
 
 
 def _all_match(pattern: bytes, shapes: set[bytes]) -> bool:
@@ -15052,22 +15544,40 @@ def _parse_integers(digits: bytes) -> list[int]:
         return list(map(int, digits.split(b",")))
 
 
+# ---- Money as it is written ----------------------------------------------------------------------
+
+# Not 万, k or CR, which change the amount.
+_CURRENCY_SIGN = r"(?:[A-Z]{1,2})?\$|[£¥\\\u20a0-\u20cf฿円元원]|[A-Z]{3}|kr|zł|Kč"
+_CODES_OF_SIGNS = {"$": "USD", "€": "EUR", "£": "GBP", "₩": "KRW", "원": "KRW"}
+_CODES_OF_SIGNS |= dict.fromkeys("¥円\\", "JPY")
+
+
+def _currency_sign_in(cells: Iterable[str]) -> str | None:
+    """That of the first amount that has one."""
+    for cell in islice(cells, 200):
+        text = cell[:99].translate(_TO_NARROW)
+        sign = re.sub(r"^[-+▲(\d.,' ]+|[-+▲()\d.,' ]+$", "", text)
+        if re.search("[0-9]", text) and re.fullmatch(_CURRENCY_SIGN, sign):
+            return sign
+    return None
+
+
 def _currency_code(text: str) -> str:
     """One spelling for a currency's code and its usual sign."""
-    signs = {
-        "€": "EUR",
-        "£": "GBP",
-        "¥": "JPY",
-        "円": "JPY",
-        "\\": "JPY",
-        "₩": "KRW",
-        "원": "KRW",
-        "$": "USD",
-    }
-    return signs.get(_fold(text), _fold(text).upper())
+    return _CODES_OF_SIGNS.get(_fold(text), _fold(text).upper())
 
 
-# ==== 26. Text ====================================================================================
+def _money(cents: int, decimals: int) -> str:
+    whole, fraction = divmod(abs(cents), 10**decimals)
+    digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
+    return f"-{digits}" if cents < 0 else digits
+
+
+def _signed_money(cents: int, decimals: int) -> str:
+    return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
+
+
+# ==== 29. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
@@ -15077,24 +15587,13 @@ def _currency_code(text: str) -> str:
 # The hard part is how much to fold. Ids and shops are only trimmed and composed, since folding
 # could merge two of them. Names that the user types are folded.
 
+# ---- As it is stored -----------------------------------------------------------------------------
 
 _LONG_TEXT = 500
 
 
 def _clean_text(cell: str) -> str:
     return _normalize("NFC", cell.strip())
-
-
-def _normalize(form: Literal["NFC", "NFKC"], text: str) -> str:
-    """Sorting a run of combining marks takes quadratic time, so an absurd one is done in pieces."""
-    if len(text) <= _LONG_TEXT:
-        return unicodedata.normalize(form, text)
-    cuts = [0]
-    for cut in range(_LONG_TEXT, len(text), _LONG_TEXT):
-        if all(unicodedata.category(char) in ("Mn", "Mc", "Lm") for char in text[cut - 40 : cut]):
-            cuts.append(cut)
-    pieces = (text[start:stop] for start, stop in pairwise([*cuts, len(text)]))
-    return "".join(unicodedata.normalize(form, piece) for piece in pieces)
 
 
 def _clean_texts(cells: list[str], joined: str | None = None) -> list[str]:
@@ -15108,18 +15607,25 @@ def _clean_texts(cells: list[str], joined: str | None = None) -> list[str]:
     return list(map(normalize, repeat("NFC"), texts))
 
 
-def _may_be_longer(limit: int, text: str, ending: str) -> bool:
-    """Whether a part of the text between two endings may be. It looks only here and there."""
-    span = limit // 2
-    return any(text.find(ending, start, start + span) < 0 for start in range(0, len(text), span))
+def _normalize(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Sorting a run of combining marks takes quadratic time, so an absurd one is done in pieces."""
+    normal = ""
+    start = 0
+    for cut in range(_LONG_TEXT, len(text), _LONG_TEXT):
+        if all(unicodedata.category(char) in ("Mn", "Mc", "Lm") for char in text[cut - 40 : cut]):
+            normal += unicodedata.normalize(form, text[start:cut])
+            start = cut
+    return normal + unicodedata.normalize(form, text[start:])
+
+
+# ---- As it is compared ---------------------------------------------------------------------------
 
 
 def _fold(text: str) -> str:
     """Text without regard to letter case, width, spacing and invisible characters."""
-    folded = _normalize("NFKC", text).casefold()
-    if not folded.isascii():
-        folded = re.sub("[\u200b\u2060\ufeff]", "", folded)
-    return " ".join(folded.split())
+    if not text.isascii():
+        text = re.sub("[\u200b\u2060\ufeff]", "", _normalize("NFKC", text))
+    return " ".join(text.casefold().split())
 
 
 def _fold_id(text: str) -> str:
@@ -15139,23 +15645,18 @@ def _column_key(name: str) -> str:
 
 def _same_column(name: str, names: Iterable[str]) -> str | None:
     """The first of the names that is this one, however it is spelled."""
-    return next((other for other in names if _column_key(other) == _column_key(name)), None)
-
-
-def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
-    """One that may be the same word. Not "unpaid" for "paid", nor "A-1002" for "A-1001"."""
-    from difflib import SequenceMatcher
-
-    digits = re.sub(r"\D", "", folded)
-    for other in others:
-        shorter, longer = sorted([folded, other], key=len)
-        if not shorter or longer.endswith(shorter) or re.sub(r"\D", "", other) != digits:
-            continue
-        is_cut_short = longer.startswith(shorter) and 2 * len(shorter) > len(longer)
-        is_jumbled = len(shorter) > 3 and sorted(shorter) == sorted(longer)
-        if is_cut_short or is_jumbled or SequenceMatcher(None, folded, other[:200]).ratio() >= 0.8:
+    for other in names:
+        if _column_key(other) == _column_key(name):
             return other
     return None
+
+
+def _distinct_columns(names: Iterable[str]) -> list[str]:
+    """Each in its first spelling."""
+    return [first for first, *_ in _group_by(_column_key, names).values()]
+
+
+# ---- As it is quoted -----------------------------------------------------------------------------
 
 
 def _quote(text: str) -> str:
@@ -15168,23 +15669,24 @@ def _quote_list(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(quoted[:most]) + rest
 
 
+def _quote_command(*words: str) -> str:
+    """A command or some flags, as a message names them."""
+    return f"`{_shell_words(words)}`"
+
+
+def _shell_words(words: Iterable[str]) -> str:
+    import shlex
+
+    return _decode_argument(shlex.join(words))
+
+
+def _decode_argument(word: str) -> str:
+    """What the user typed, also where an ASCII locale could not decode it."""
+    return word.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
 def _plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _money_of(shop: str | None, amounts: Mapping[str, int]) -> int:
-    """One shop's money or, for None, that of all."""
-    return sum(amounts.values()) if shop is None else amounts.get(shop, 0)
-
-
-def _money(cents: int, decimals: int) -> str:
-    whole, fraction = divmod(abs(cents), 10**decimals)
-    digits = f"{whole:,}.{fraction:0{decimals}}" if decimals else f"{whole:,}"
-    return f"-{digits}" if cents < 0 else digits
-
-
-def _signed_money(cents: int, decimals: int) -> str:
-    return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
 
 
 def _json_text(value: Any, **style: Any) -> str:
@@ -15193,75 +15695,7 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ---- Patterns of the user's ----------------------------------------------------------------------
-
-_MAX_PATTERN_SECONDS = 5
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-class _Patience:
-    """Stops a pattern that is stuck on one cell, as `(a+)+$` can be for years.
-
-    Only a signal interrupts `re`, and signals belong to the program. So this is for the command
-    line alone.
-    """
-
-    is_limited = False
-
-    def __init__(self, pattern: re.Pattern[str]) -> None:
-        self.pattern = pattern
-        self.cell = ""
-        self.seconds = 0  # spent on that cell
-        self.overtime = 0.0  # spent on all cells, beyond what so many characters may take
-
-    @staticmethod
-    @contextmanager
-    def limited() -> Iterator[None]:
-        _Patience.is_limited = True
-        try:
-            yield
-        finally:
-            _Patience.is_limited = False
-
-    def apply(self, search: Callable[[str], _T], cells: Iterable[str]) -> list[_T]:
-        import signal
-
-        if not (self.is_limited and hasattr(signal, "setitimer") and _is_main_thread()):
-            return [search(cell) for cell in cells]
-        handler = signal.signal(signal.SIGVTALRM, self._count_second)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
-        try:
-            found = []
-            for self.cell in cells:
-                self.seconds = 0
-                self.overtime -= len(self.cell) / 50_000
-                found.append(search(self.cell))
-            return found
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            signal.signal(signal.SIGVTALRM, handler)
-
-    def _count_second(self, *signal_and_frame: object) -> None:
-        self.seconds += 1
-        self.overtime += 1
-        # One less, so that the whole command ends within the limit.
-        if max(self.seconds, self.overtime + 0.5) >= _MAX_PATTERN_SECONDS - 1:
-            cause = (
-                f"the pattern {_quote(self.pattern.pattern)} is too slow: it was stopped after "
-                f"some seconds, at a cell of {_plural(len(self.cell), 'character')}"
-            )
-            raise _cannot_run("limit", cause)
-
-
-def _distinct_columns(names: Iterable[str]) -> list[str]:
-    """Each in its first spelling."""
-    return [first for first, *_ in _group_by(_column_key, names).values()]
-
-
-# ==== 27. Columns =================================================================================
+# ==== 30. Columns =================================================================================
 #
 # A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
 # lists, and out go packed columns that can still be asked for one cell.
@@ -15360,6 +15794,12 @@ def _join_ints(parts: list[Sequence[int]]) -> Sequence[int]:
     return list(chain(*parts))
 
 
+def _may_be_longer(limit: int, text: str, ending: str) -> bool:
+    """Whether a part of the text between two endings may be. It looks only here and there."""
+    span = limit // 2
+    return any(text.find(ending, start, start + span) < 0 for start in range(0, len(text), span))
+
+
 def _is_repetitive(cells: list[str]) -> bool:
     return len(set(cells[:200])) < 50
 
@@ -15422,7 +15862,7 @@ def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
     return dict(groups)
 
 
-# ==== 28. Presentation ============================================================================
+# ==== 31. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
 # A report first becomes blocks, which say what is shown but not how.
@@ -15605,9 +16045,9 @@ class _Wording:
         return f"{text} ({known})." if known else f"{text}."
 
     def options(self, params: _Json) -> str:
-        words = _spell_options(params)
+        words = _spell_params(params)
         if self.is_for_accountant:
-            names = {_flag_name(key): f"· {key.replace('_', ' ')}" for key in _OPTIONS}
+            names = {_FLAGS[key].name: f"· {key.replace('_', ' ')}" for key in _OPTIONS}
             words = [names.get(word, word) for word in words]
         return " ".join(words) or "none"
 
@@ -15761,7 +16201,7 @@ def _trace_summary(report: _TraceReport, words: _Wording) -> list[str]:
         f"{subject}: {words.money(cents)} (amount_cents {cents}) from {source}, "
         f"qty {totals['qty']:,}",
         f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
-        " ".join(_spell_options(words.params, always=("duplicates", "min_qty"))),
+        " ".join(_spell_params(words.params, always=("duplicates", "min_qty"))),
     ]
 
 
@@ -16344,7 +16784,8 @@ def _write_report(path: str, answer: _Json, command: str) -> None:
             raise _would_overwrite(path, "exists and is not a page that lineage.py wrote")
         if not is_page and standing not in (b"", data):
             raise _would_overwrite(path, "exists and differs, so it may hold somebody's notes")
-        _replace_all({path: data})
+        with _Replacement() as replacement:
+            replacement.write(path, data)
 
 
 def _repeat_command(output: str, query: _Query) -> str:
@@ -16352,7 +16793,7 @@ def _repeat_command(output: str, query: _Query) -> str:
     own = [key for key in given if key not in query.options and key != "report"]
     words = ["python", "lineage.py", "trace", output]
     for key in [*own, *sorted(query.options)]:
-        words += _spell(key, None if given[key] in ([], {}) else given[key])
+        words += _FLAGS[key].spell(None if given[key] in ([], {}) else given[key])
     return _shell_words(words)
 
 
@@ -16422,7 +16863,7 @@ class _SheetReport:
         return " and ".join(parts) or order.get("detail")
 
 
-# ==== 29. Command line ============================================================================
+# ==== 32. Command line ============================================================================
 #
 # In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
 #
@@ -16437,6 +16878,43 @@ class _Command(NamedTuple):
     purpose: str
     paths_help: str | None  # None if it takes one OUTPUT
     epilog: str
+
+    def add_arguments(self, parser: Any) -> None:
+        """Its flags are the keywords of its function."""
+        if self.paths_help:
+            parser.add_argument("subject", nargs="+", metavar="PATH", help=self.paths_help)
+        else:
+            what = "a run's output or manifest, a kept run (DIR/<run_id>), or a folder of kept runs"
+            parser.add_argument("subject", metavar="OUTPUT", help=what)
+        keywords = self.function.__annotations__
+        for key in ["json", *keywords]:
+            if key in _FLAGS and key != "options":
+                self._add_flag(parser, _FLAGS[key])
+        if "options" in keywords:
+            for key in _READING_FLAGS:
+                self._add_flag(parser, _FLAGS[key])
+            for title, options in _OPTION_GROUPS.items():
+                group = parser.add_argument_group(title)
+                for option in options:
+                    self._add_flag(group, option)
+
+    @staticmethod
+    def _add_flag(parser: Any, flag: _Flag) -> None:
+        from argparse import SUPPRESS
+
+        text = flag.help.replace("%", "%%")
+        add = partial(parser.add_argument, dest=flag.key)
+        if flag.key == "no_unit_price":  # of the two flags, the later wins
+            add(flag.name, dest="unit_price", action="store_false", help=text)
+        elif isinstance(flag, _Switch):
+            add(flag.name, action="store_true", help=text)
+            add(f"{flag.name} none", action="store_false", help=SUPPRESS)
+        else:
+            if flag.is_repeatable:
+                text += " (repeatable)"
+            elif flag.default:
+                text += f" (default: {flag.default})"
+            add(flag.name, action="append", metavar=flag.placeholder, help=text)
 
 
 _COMMANDS = {
@@ -16515,56 +16993,95 @@ A question is a stop that has answers (meaning, arguments, amount_cents)."""
 def _main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)  # rows make many lists and no cycles, so collecting only costs time
     gc.freeze()  # also at exit, where it would go through the whole module once more
-    words = list(sys.argv[1:] if argv is None else argv)
+    line = _CommandLine(sys.argv[1:] if argv is None else argv)
     try:
-        report, exit_code = _perform(words)
-        _Console(words).show(report)
+        report, exit_code = line.perform()
+        line.show(report)
     except (OSError, KeyboardInterrupt, MemoryError) as error:
-        _Console.give_up(error)
+        _give_up(error)
         return 2
     return exit_code
 
 
-def _perform(words: list[str]) -> tuple[_Json, int]:
-    """A command's report, and the exit code."""
-    try:
-        name, subject, keywords = _parse_command(words)
-        with _progress_line(), _Patience.limited():
-            report = _COMMANDS[name].function(subject, **keywords)
-        return report, 0 if report["ok"] else 1
-    except LineageError as error:
-        failure = error
-    except KeyboardInterrupt:
-        failure = _cannot_run("interrupted", "interrupted")
-    except OSError:
-        raise  # the help could not be printed
-    except Exception as error:
-        cause = f"lineage.py has a bug; please report this: {error!r}"
-        failure = _cannot_run("internal_error", cause)
-    return _Report(ok=False, findings=failure.findings), failure.exit_code
+class _CommandLine:
+    """Its words say how to print the answer, also where they cannot be parsed."""
 
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = self._protect(words)
+        self.start = time.monotonic()
 
-def _parse_command(words: list[str]) -> tuple[str, Any, dict[str, Any]]:
-    """The command's name, its path or paths, and the keywords for its function."""
-    arguments = vars(_make_parser(words).parse_args(_protect_values(words)))
-    name, subject = arguments.pop("command"), arguments.pop("subject")
-    arguments.pop("json", None)
-    return name, subject, {key: _parse_words(key, given) for key, given in arguments.items()}
+    @staticmethod
+    def _protect(words: Sequence[str]) -> list[str]:
+        """Rewrite the words that argparse would misread."""
+        flags = {flag.name: flag for flag in _FLAGS.values()}
+        inherits = any(word.startswith(("--like", "--options")) for word in words)
+        protected: list[str] = []
+        for before, word in pairwise(["", *words]):
+            flag = flags.get(before)
+            if flag and flag.is_signed:
+                protected.append(f" {word}")  # -05:00 is no flag after a space, which is shed later
+            elif isinstance(flag, _Switch) and flag.key in _OPTIONS and word == "none" and inherits:
+                protected[-1] += " none"
+            else:
+                protected.append(word)
+        return protected
 
+    def parse(self) -> tuple[_Command, Any, dict[str, Any]]:
+        """The command, its path or paths, and the keywords for its function."""
+        given = vars(_make_parser(self.words).parse_args(self.words))
+        command, subject = _COMMANDS[given.pop("command")], given.pop("subject")
+        given.pop("json", None)
+        return command, subject, {key: _FLAGS[key].parse(words) for key, words in given.items()}
 
-def _protect_values(words: Sequence[str]) -> list[str]:
-    """Rewrite the words that argparse would misread."""
-    switches = [_flag_name(key) for key, option in _OPTIONS.items() if option.form == "switch"]
-    inherits = any(word.startswith(("--like", "--options")) for word in words)
-    protected: list[str] = []
-    for flag, word in pairwise(["", *words]):
-        if flag in _FLAGS_WITH_SIGNED_VALUES:
-            protected.append(f" {word}")  # -05:00 is no flag after a space, which is shed later
-        elif flag in switches and word == "none" and inherits:
-            protected[-1] += " none"
-        else:
-            protected.append(word)
-    return protected
+    def perform(self) -> tuple[_Json, int]:
+        """The command's report, and the exit code."""
+        try:
+            command, subject, keywords = self.parse()
+            with _setting(_SHOW_PROGRESS, self._show_progress), _setting(_PATTERNS_ARE_TIMED, True):
+                report = command.function(subject, **keywords)
+            return report, 0 if report["ok"] else 1
+        except LineageError as error:
+            failure = error
+        except KeyboardInterrupt:
+            failure = _cannot_run("interrupted", "interrupted")
+        except OSError:
+            raise  # the help could not be printed
+        except Exception as error:
+            cause = f"lineage.py has a bug; please report this: {error!r}"
+            failure = _cannot_run("internal_error", cause)
+        return _Report(ok=False, findings=failure.findings), failure.exit_code
+
+    def show(self, report: _Json) -> None:
+        self._show_progress("")
+        is_quiet = "--quiet" in self.words or self._is_quiet_by_file()
+        findings = report["findings"]
+        if is_quiet:
+            findings = [finding for finding in findings if finding["severity"] != "note"]
+        _print(sys.stderr, _render_findings(findings))
+        if "--json" in self.words:
+            _print(sys.stdout, _json_for_terminal(report) + "\n")
+        elif not is_quiet:
+            text = _render_text(report, shows_all="--all" in self.words)
+            if sys.stdout and sys.stdout.isatty():  # which even verbatim text must not steer
+                text = "\n".join(_escape_controls(line) for line in text.split("\n"))
+            _print(sys.stdout, text)
+
+    def _show_progress(self, text: str) -> None:
+        """Of long work, if a person is watching."""
+        if time.monotonic() - self.start > 0.5 and sys.stderr and sys.stderr.isatty():
+            _print(sys.stderr, f"\r{text}\x1b[K")
+
+    def _is_quiet_by_file(self) -> bool:
+        path = None
+        for flag, word in pairwise(self.words):
+            if flag == "--options" or word.startswith("--options="):
+                path = word.removeprefix("--options=")
+        if path is None or self.words[0] != "run":
+            return False
+        try:
+            return bool(_OptionsFile(path).command_flags().get("quiet"))
+        except (LineageError, OSError):  # which the command has reported
+            return False
 
 
 def _make_parser(words: list[str]) -> Any:
@@ -16598,105 +17115,17 @@ def _make_parser(words: list[str]) -> Any:
             **style,
         )
         if name in words:
-            _add_arguments(subparser, command)
+            command.add_arguments(subparser)
     return parser
 
 
-def _add_arguments(parser: Any, command: _Command) -> None:
-    """A command's flags are the keywords of its function."""
-    if command.paths_help:
-        parser.add_argument("subject", nargs="+", metavar="PATH", help=command.paths_help)
-    else:
-        what = "a run's output or manifest, a kept run (DIR/<run_id>), or a folder of kept runs"
-        parser.add_argument("subject", metavar="OUTPUT", help=what)
-    keywords = command.function.__annotations__
-    takes_options = "options" in keywords
-    own_flags = [key for key in keywords if key in _COMMAND_FLAGS and key != "options"]
-    for key in ["json", *own_flags, *(_READING_FLAGS if takes_options else ())]:
-        _add_flag(parser, key)
-    if not takes_options:
-        return
-    for title, options in _OPTION_GROUPS.items():
-        group = parser.add_argument_group(title)
-        for key in options:
-            _add_flag(group, key)
-
-
-def _add_flag(parser: Any, key: str) -> None:
-    from argparse import SUPPRESS
-
-    flag, name = _FLAGS[key], _flag_name(key)
-    text = flag.help.replace("%", "%%")
-    if key == "no_unit_price":  # of the two flags, the later wins
-        parser.add_argument(name, dest="unit_price", action="store_false", help=text)
-        return
-    if flag.form == "switch":
-        parser.add_argument(name, dest=key, action="store_true", help=text)
-        parser.add_argument(f"{name} none", dest=key, action="store_false", help=SUPPRESS)
-        return
-    if flag.form in _REPEATABLE_FORMS:
-        text += " (repeatable)"
-    elif flag.default:
-        text += f" (default: {flag.default})"
-    parser.add_argument(name, dest=key, action="append", metavar=flag.placeholder, help=text)
-
-
-class _Console:
-    """Prints a report as the words ask, also where they could not be parsed."""
-
-    def __init__(self, words: list[str]) -> None:
-        self.words = _protect_values(words)  # so that a shop called --json is no flag
-
-    def show(self, report: _Json) -> None:
-        is_quiet = "--quiet" in self.words or self._is_quiet_by_file()
-        findings = report["findings"]
-        if is_quiet:
-            findings = [finding for finding in findings if finding["severity"] != "note"]
-        _print(sys.stderr, _render_findings(findings))
-        if "--json" in self.words:
-            _print(sys.stdout, _json_for_terminal(report) + "\n")
-        elif not is_quiet:
-            text = _render_text(report, shows_all="--all" in self.words)
-            if sys.stdout and sys.stdout.isatty():  # which even verbatim text must not steer
-                text = "\n".join(_escape_controls(line) for line in text.split("\n"))
-            _print(sys.stdout, text)
-
-    def _is_quiet_by_file(self) -> bool:
-        path = None
-        for flag, word in pairwise(self.words):
-            if flag == "--options" or word.startswith("--options="):
-                path = word.removeprefix("--options=")
-        if path is None or self.words[0] != "run":
-            return False
-        try:
-            return bool(_OptionsFile(path).command_flags().get("quiet"))
-        except (LineageError, OSError):  # which the command has reported
-            return False
-
-    @staticmethod
-    def give_up(error: BaseException) -> None:
-        if not isinstance(error, BrokenPipeError):
-            cause = str(error) or type(error).__name__
-            with suppress(OSError):
-                _print(sys.stderr, f"error: the result was not printed: {cause}\n")
-        for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-
-@contextmanager
-def _progress_line() -> Iterator[None]:
-    """Show how far long work has come, if a person is watching."""
-    start = time.monotonic()
-
-    def show(text: str) -> None:
-        if time.monotonic() - start > 0.5 and sys.stderr and sys.stderr.isatty():
-            _print(sys.stderr, f"\r{text}\x1b[K")
-
-    try:
-        with _progress_shown_by(show):
-            yield
-    finally:
-        show("")
+def _give_up(error: BaseException) -> None:
+    if not isinstance(error, BrokenPipeError):
+        cause = str(error) or type(error).__name__
+        with suppress(OSError):
+            _print(sys.stderr, f"error: the result was not printed: {cause}\n")
+    for descriptor in (1, 2):  # or Python would try, and fail, to flush them again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _print(stream: Any, text: str) -> None:

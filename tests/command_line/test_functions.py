@@ -42,7 +42,6 @@ pytestmark = pytest.mark.usefixtures("one_run")
         ("trace", "shops.csv", {"shop": 5}),
         ("trace", "shops.csv", {"against": 5}),
         ("probe", "drops", {"rows": "5"}),
-        ("probe", "drops", {"rows": None}),
     ],
     ids=str,
 )

@@ -254,7 +254,10 @@ def test_a_null_is_no_name(text):
 
 
 @pytest.mark.parametrize("blank", [" ", "\t", "\n"], ids=repr)
-def test_the_longest_gap(blank):
-    assert recorded(f"owner: a{blank * 199}\nsource: s\n")["owner"] == "a"
-    outcome = run(f"owner: a{blank * 200}\nsource: s\n")
-    assert (outcome.code, "limit of 200" in outcome.err) == (2, True)
+@pytest.mark.parametrize("form", ["a{}", "'a'{}", "a{} # comment"])
+def test_a_long_gap_is_read_like_a_short_one(form, blank):
+    assert recorded(f"owner: {form.format(blank * 40_000)}\nsource: s\n")["owner"] == "a"
+
+
+def test_a_key_may_have_a_sign_of_a_comment_inside_it():
+    assert "a#b" in only(run("a#b: c\n").json, "bad_contract")["message"]

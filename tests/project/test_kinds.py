@@ -13,7 +13,7 @@ def kinds_after(pattern):
 
 
 def test_every_kind_is_named_by_a_test():
-    kinds = kinds_after("(?:finding|_data_error|_cannot_run|question|note|_Breach)KIND")
+    kinds = kinds_after("(?:finding|_data_error|_cannot_run|doubt|note|_Breach)KIND")
     assert {"bad_row", "overlap", "hidden_rows", "usage"} <= kinds
     tests = set((ROOT / "tests").rglob("test_*.py")) - {Path(__file__).resolve()}
     paths = [*tests, *FIXTURES.glob("*/*/expected.toml")]
@@ -23,7 +23,7 @@ def test_every_kind_is_named_by_a_test():
 
 
 def test_the_manual_lists_every_question_and_warning():
-    kinds = kinds_after("questionKIND") | kinds_after('findingKIND"warn"')
+    kinds = kinds_after("doubtKIND") | kinds_after('findingKIND"warn"')
     assert {"repeated_id", "similar_shops"} <= kinds
     pages = [FIXTURES / topic / "README.md" for topic in ("questions", "nights")]
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)

@@ -1,9 +1,9 @@
 """not_revenue: rows that count may be no sales."""
 
 import pytest
-from answers import asked, prices, run, settled
+from answers import asked, counted, prices, run, settled, warnings
 from exports import EXPORT, MAPPED, attempt, save
-from helpers import only
+from helpers import only, write
 
 STATE = f"{EXPORT},state"
 CANCELLED_AT = f"{EXPORT},Cancelled at\n1,a,1,30,\n2,a,1,6,2026-03-02 10:00\n"
@@ -64,6 +64,72 @@ def test_a_payout_with_negative_money(state):
 @pytest.mark.parametrize(("state", "units"), [("refund", -6), ("cancelled", 0), ("payout", 0)])
 def test_money_that_fits_its_word(state, units):
     assert settled(with_state(state, units)) == 3000 + 100 * units
+
+
+@pytest.mark.parametrize("state", ["on-hold", "wc-on-hold", "On hold", "保留", "보류"])
+def test_an_order_on_hold(state):
+    assert prices(with_state(state, name="Status"), "not_revenue") == {
+        f"--exclude Status={state}": 3000,
+        f"--allow not_revenue:Status={state}": 3600,
+    }
+
+
+def test_a_contract_that_lists_the_values_says_what_on_hold_does():
+    contract = write("c.toml", '[[required_columns]]\nname = "Status"\nallowed = ["ok"]\n')
+    outcome = with_state("on hold", "6", "--contract", contract, name="Status")
+    assert (counted(outcome), warnings(outcome)) == (3600, ["add_allowed_value"])
+    assert asked(with_state("failed", "6", "--contract", contract, name="Status")) == [
+        "not_revenue"
+    ]
+
+
+@pytest.mark.parametrize("units", [6, -6])
+@pytest.mark.parametrize("kind", ["Bank Deposit to Account", "Currency Conversion", "top_up"])
+def test_the_sellers_own_money_in_either_direction(kind, units):
+    totals = prices(with_state(kind, units, name="Type"), "not_revenue").values()
+    assert list(totals) == [3000, 3000 + 100 * units]
+
+
+@pytest.mark.parametrize("name", ["Payment method", "支払方法", "결제수단"])
+def test_a_refund_by_bank_transfer_is_no_payout(name):
+    assert settled(with_state("bank transfer", "-6", name=name)) == 2400
+
+
+def with_codes(name, codes, *flags):
+    rows = [f"{n},a,1,{2**n},{code}\n" for n, code in enumerate(codes.split())]
+    return run(f"{EXPORT},{name}\n{''.join(rows)}", *MAPPED, *flags)
+
+
+@pytest.mark.parametrize("name", ["Order Status", "注文ステータス", "주문상태"])
+@pytest.mark.parametrize(("usual", "rare"), [("500", "900"), ("C", "X"), ("1", "0"), ("S1", "S9")])
+def test_a_status_of_codes_has_no_word_to_go_by(name, usual, rare):
+    allowing = f"--allow not_revenue:{name}={usual} --allow not_revenue:{name}={rare}"
+    assert prices(with_codes(name, f"{usual} {usual} {rare}"), "not_revenue") == {
+        f"--exclude {name}={rare}": 100 + 200,
+        f"--exclude {name}={usual}": 400,
+        allowing: 100 + 200 + 400,
+    }
+
+
+def test_codes_that_were_allowed_do_not_hide_a_new_one():
+    allowing = ["--allow", "not_revenue:status=5", "--allow", "not_revenue:status=7"]
+    assert settled(with_codes("status", "5 7", *allowing)) == 300
+    assert asked(with_codes("status", "5 7 9", *allowing)) == ["not_revenue"]
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "flags", "cents"),
+    [
+        ("status", "5 5", [], 300),
+        ("state", "CA NY", [], 300),
+        ("floor", "1 2", [], 300),
+        ("status", "paid shipped", [], 300),
+        ("status", "5 7 9", ["--exclude", "status=9"], 300),
+        ("status", "5 7 9", ["--where", "status < 8"], 300),
+    ],
+)
+def test_codes_that_raise_no_question(name, codes, flags, cents):
+    assert settled(with_codes(name, codes, *flags)) == cents
 
 
 @pytest.mark.parametrize(("values", "is_asked"), [(20, True), (21, False)])

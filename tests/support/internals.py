@@ -33,10 +33,10 @@ SIZES = {
 }
 
 # Edits of the source, as (old, new), that make another lineage.py.
-MIN_QTY_OFF_BY_ONE = "_operation(lt, self.qty, ", "_operation(le, self.qty, "
+MIN_QTY_OFF_BY_ONE = "_ComparisonTerm(lt, self.qty, ", "_ComparisonTerm(le, self.qty, "
 ADDS_TIP = (
     "self.money_calculator.minor_units(plan.amount, ",
-    "self.money_calculator.minor_units(_operation(add, plan.amount, _column_term('tip')), ",
+    "self.money_calculator.minor_units(_ArithmeticTerm(add, plan.amount, _ColumnTerm('tip')), ",
 )
 _IDS = "self.ids = calculator.name(plan.order_id)"
 HIDES_CANCELLED = (
