@@ -6100,7 +6100,8 @@ def _may_hold_label(text: str, start: int = 0) -> bool:
     """A quick look for parts of the words for a total."""
     parts = ("otal", "OTAL", "Sum", "SUM", "umme", "UMME", "esamt", "計", "계")
     # One character is found ten times as fast, and its absence settles it.
-    return any(text.find(part[-1], start) >= 0 and text.find(part, start) >= 0 for part in parts)
+    possible = (part for part in parts if all(text.find(letter, start) >= 0 for letter in part))
+    return any(text.find(part, start) >= 0 for part in possible)
 
 
 def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
@@ -9629,8 +9630,8 @@ class _Repeats:
     def _version(self, row: int) -> _Version:
         rows, at = self.ledger.locate(row)
         dates = self.dates[rows]
-        date = dates.at(at) if dates else ""
-        return _Version(row, rows.file, rows.shops.at(at), date, rows.qtys[at], rows.cents[at])
+        day = dates.at(at) if dates else ""
+        return _Version(row, rows.file, rows.shops.at(at), day, rows.qtys[at], rows.cents[at])
 
     def _judge(self, rows: Sequence[int]) -> None:
         """Each row beside the one before it, until two clash."""
@@ -15470,12 +15471,16 @@ class _Notation(NamedTuple):
         So only their digits are read. A cell whose shape does not settle it is read by itself.
         """
         lines = "\n".join(cells).encode()
-        shapes = lines.translate(_DIGITS_TO_ZERO).split(b"\n")
+        zeroed = lines.translate(_DIGITS_TO_ZERO)
+        digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
+        if self._are_bare_with_cents(zeroed, len(cells)):
+            return _Numbers(_parse_integers(digits), 2, {})
+
+        shapes = zeroed.split(b"\n")
         distinct = set(shapes)
         if len(shapes) != len(cells) or max(map(len, distinct)) > 4 * _MAX_DIGITS:
             return None
         forms = {shape: form for shape in distinct if (form := _NumberForm.of(shape, self))}
-        digits = lines.translate(_LINES_TO_COMMAS, _NO_DIGITS)
 
         odd = list(_indexes_of(distinct - forms.keys(), shapes)) if distinct - forms.keys() else []
         if any(form.is_grouped for form in forms.values()) and b",0" in b"," + digits:
@@ -15493,6 +15498,14 @@ class _Notation(NamedTuple):
         for index, value in zip(odd, others.rescaled(scale, None).values, strict=True):
             values[index] = value
         return _Numbers(values, scale, {odd[place]: why for place, why in others.faults.items()})
+
+    def _are_bare_with_cents(self, zeroed: bytes, cells: int) -> bool:
+        """As 1200.50 is. That is the commonest column, and needs no look at each cell's shape."""
+        mark = self.mark.encode()
+        shapes = zeroed + b"\n"
+        has_nothing_else = shapes.translate(None, b"0") == (mark + b"\n") * cells
+        are_short = has_nothing_else and b"0" * 16 not in shapes
+        return are_short and shapes.count(mark + b"00\n") == cells
 
 
 # ---- The shape of a cell is its text with 0 for each digit ---------------------------------------

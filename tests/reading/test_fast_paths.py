@@ -40,6 +40,22 @@ def test_amounts_by_shape(seed):
         ]
 
 
+@pytest.mark.parametrize(
+    ("odd", "cents"),
+    [("7.25", 725), (".25", 25), ("007.25", 725), ("7.2", 720), ("7", 700), ("-7.25", -725)],
+)
+def test_one_cell_of_another_shape_among_bare_amounts(odd, cents):
+    cells = [f"{units}.50" for units in range(1, 100)]
+    fast, _ = internals.amounts_both_ways([*cells, odd], ".", "", False)
+    assert (fast.values, fast.scale) == ([*range(150, 10_000, 100), cents], 2)
+
+
+@pytest.mark.parametrize("odd", ["", "7.2.5", "1.50\n2.50", "9" * 29 + ".50", "7.50x"])
+def test_one_bad_cell_among_bare_amounts(odd):
+    fast, _ = internals.amounts_both_ways([f"{n}.50" for n in range(99)] + [odd], ".", "", False)
+    assert list(fast.faults) == [99]
+
+
 @pytest.mark.parametrize("seed", rounds(5, 20))
 def test_iso_days(seed, monkeypatch):
     rng = random.Random(seed)
