@@ -4859,63 +4859,44 @@ _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 # else is refused with its line. A scalar gets the type that its key calls for, so NO stays text.
 
 
-class _ContractFile:
-    """A file, an earlier run's manifest, or an Iceberg table's folder."""
-
-    def __init__(self, path: _Path) -> None:
-        self.path = _as_path(path, "contract")
-        if os.path.isdir(self.path):
-            self.path = _IcebergTable.find_metadata(self.path)
-
-    def load(self) -> dict[str, Any]:
-        content = _load_document(self.path, "contract", self._choose_parser())
-        if not content:
-            raise _bad_contract(self.path, "is empty, so it would let every change pass")
-        may_be_table = "format-version" in content or "manifest_version" in content
-        try:
-            contract = self._contract_in(content)
-            faults = _ContractCheck(may_be_table).faults_of(contract)
-        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-            raise _bad_contract(self.path, f"holds no readable schema ({error!r})") from None
-        if faults:
-            raise _bad_contract(self.path, *faults)
-        return contract
-
-    def _choose_parser(self) -> Callable[[str], Any]:
-        """Each leaves fractions and dates as text, which is how params holds them."""
-        name = self.path.lower()
-        if name.endswith(".toml"):
-            return _parse_toml
-        if name.endswith((".yml", ".yaml")):
-            return self._parse_yaml
-        start = _read_start(self.path, 50) if os.path.isfile(self.path) else b""
-        if name.endswith((".json", ".json.gz")) or re.match(rb'\s*{\s+"manifest_version":', start):
-            return self._parse_json
-        cause = "is no contract: use .toml, .yml, .yaml, .json or an Iceberg table"
-        raise _bad_contract(self.path, cause)
-
-    @staticmethod
-    def _parse_yaml(text: str) -> Any:
-        return _type_yaml(_YamlReader(text).read_document())
-
-    @staticmethod
-    def _parse_json(text: str) -> Any:
-        return json.loads(text, parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys)
-
-    def _contract_in(self, content: dict[str, Any]) -> dict[str, Any]:
-        if content.get("format-version", 0) > _NEWEST_ICEBERG_FORMAT:
-            cause = f"has a format-version above {_NEWEST_ICEBERG_FORMAT}, which is not supported"
-            raise _bad_contract(self.path, cause)
-        if "format-version" in content:
-            return _IcebergTable(content).contract()
-        if "manifest_version" in content:
-            return cast(dict[str, Any], content["params"]["contract"])
-        return content
+def _load_contract(given: _Path) -> dict[str, Any]:
+    """From a file, an earlier run's manifest, or an Iceberg table."""
+    path = _contract_path(given)
+    contract = _load_document(path, "contract", _parser_for_contract(path))
+    may_be_table = "format-version" in contract or "manifest_version" in contract
+    try:
+        if not contract:
+            raise ValueError("is empty, so it would let every change pass")
+        if "format-version" in contract:
+            contract = _IcebergTable(contract).contract()
+        elif "manifest_version" in contract:
+            contract = contract["params"]["contract"]
+        _check_contract(contract, may_be_table)
+    except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
+        raise _bad_contract(f"holds no readable schema ({error!r})", path) from None
+    except ValueError as error:
+        raise _bad_contract(str(error), path) from None
+    return contract
 
 
-def _bad_contract(path: str, *faults: str) -> LineageError:
-    findings = (_finding("bad_contract", "stop", fault, path) for fault in faults)
-    return LineageError(_cap_findings(findings), exit_code=2)
+def _bad_contract(cause: str, path: str) -> LineageError:
+    return _cannot_run("bad_contract", cause, path)
+
+
+def _parser_for_contract(path: str) -> Callable[[str], Any]:
+    """Each leaves fractions and dates as text, which is how params holds them."""
+    name = path.lower()
+    if name.endswith(".toml"):
+        return _parse_toml
+    if name.endswith((".yml", ".yaml")):
+        return lambda text: _type_yaml(_YamlReader(text).read_document())
+    start = _read_start(path, 50) if os.path.isfile(path) else b""
+    if name.endswith((".json", ".json.gz")) or re.match(rb'\s*{\s+"manifest_version":', start):
+        decoder = json.JSONDecoder(
+            parse_float=str, parse_constant=str, object_pairs_hook=_unique_keys
+        )
+        return decoder.decode
+    raise _bad_contract("is no contract: use .toml, .yml, .yaml, .json or an Iceberg table", path)
 
 
 def _parse_toml(text: str) -> Any:
@@ -4925,99 +4906,96 @@ def _parse_toml(text: str) -> Any:
     return json.loads(json.dumps(content, default=lambda date: date.isoformat()))
 
 
-class _ContractCheck:
-    """Finds what is wrong with a contract itself. A table's may have more types than a file's."""
+def _check_contract(contract: _Json, may_be_table: bool) -> None:
+    """A ValueError names its first fault. A table's may have more types than a file's."""
+    for fault in _shape_errors(contract, _Contract, closed=True):
+        raise ValueError(fault)
+    for group in ("required_columns", "optional_columns"):
+        for index, field in enumerate(contract.get(group, [])):
+            _check_field(field, f"{group}[{index}]", may_be_table, is_optional=False)
 
-    def __init__(self, may_be_table: bool) -> None:
-        self.may_be_table = may_be_table
+    keys = [key for field in _contract_fields(contract) for key in _field_keys(field)]
+    names = _table_field_names(contract) or keys  # a table may have both ship_to and shipTo
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise ValueError(f"the name or alias {_quote(name)} belongs to two columns")
+    limits = contract.get("row_count", {})
+    if limits.get("daily_min", 0) > limits.get("daily_max", sys.maxsize):
+        raise ValueError("row_count.daily_min is above daily_max")
 
-    def faults_of(self, contract: Any) -> list[str]:
-        """Each step relies on those before it."""
-        faults = list(_shape_errors(contract, _Contract, closed=True))
-        if faults:
-            return faults
-        for group in ("required_columns", "optional_columns"):
-            for index, field in enumerate(contract.get(group, [])):
-                faults += self._faults_of_field(field, f"{group}[{index}]", is_optional=False)
-        return faults or list(self._clashes_in(contract))
 
-    @staticmethod
-    def _clashes_in(contract: Any) -> Iterator[str]:
-        keys = [key for field in _contract_fields(contract) for key in _field_keys(field)]
-        names = _table_field_names(contract) or keys  # a table may have both ship_to and shipTo
-        for name, times in Counter(names).items():
-            if times > 1:
-                yield f"the name or alias {_quote(name)} belongs to two columns"
-        limits = contract.get("row_count", {})
-        if limits.get("daily_min", 0) > limits.get("daily_max", sys.maxsize):
-            yield "row_count.daily_min is above daily_max"
+def _check_field(field: _Field, path: str, may_be_table: bool, is_optional: bool) -> None:
+    """`is_optional` says that a field around this one may be null."""
+    for fault in _shape_errors(field, _Field if may_be_table else _FileField, path, closed=True):
+        raise ValueError(fault)
+    kind = _field_type(field)
+    is_optional = is_optional or field.get("nullable", False) or "default" in field
+    unfit = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
+    if not may_be_table and kind not in _FILE_TYPES:
+        raise ValueError(f"{unfit} (use {', '.join(_FILE_TYPES)})")
+    if not is_optional and not _is_supported_type(kind):
+        raise ValueError(unfit)
 
-    def _faults_of_field(self, field: Any, path: str, is_optional: bool) -> list[str]:
-        """`is_optional` says that a field around this one may be null."""
-        shape = _Field if self.may_be_table else _FileField
-        faults = list(_shape_errors(field, shape, path, closed=True))
-        if faults:
-            return faults
-        kind = _field_type(field)
-        is_optional = is_optional or field.get("nullable", False) or "default" in field
-        unfit = f"{path}.type: {field['name']} has the type {_quote(kind)}, which is not supported"
-        if not self.may_be_table and kind not in _FILE_TYPES:
-            return [f"{unfit} (use {', '.join(_FILE_TYPES)})"]
-        if not is_optional and not _is_supported_type(kind):
-            return [unfit]
+    parts = field.get("fields", [])
+    if len(parts) != len(_PART_NAMES.get(kind, parts)) or path.count(".") > _MAX_DEPTH:
+        raise ValueError(f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels")
+    for index, part in enumerate(parts):
+        _check_field(part, f"{path}.fields[{index}]", may_be_table, is_optional)
+    try:
+        _check_rules(field, kind)
+    except ValueError as error:
+        raise ValueError(f"{path}.{error}") from None
 
-        parts = field.get("fields", [])
-        expected_parts = {"list": 1, "map": 2}.get(kind, len(parts))
-        if len(parts) != expected_parts or path.count(".fields[") > _MAX_DEPTH:
-            return [f"{path}.fields does not describe a {kind} within {_MAX_DEPTH} levels"]
-        for index, part in enumerate(parts):
-            faults += self._faults_of_field(part, f"{path}.fields[{index}]", is_optional)
-        return faults or [f"{path}.{fault}" for fault in self._faults_of_rules(field, kind)]
 
-    @staticmethod
-    def _faults_of_rules(field: _Field, kind: str) -> Iterator[str]:
-        rules = {}
-        for rule in sorted(field.keys() & {"min", "max", "allowed", "median", "max_null_rate"}):
-            try:
-                rules[rule] = _rule_values(field, rule)
-            except ValueError as error:
-                yield f"{rule} {_json_text(field.get(rule))} {error}"
-        if not field["name"].strip():
-            yield "name is blank"
-        if "median" in rules:
-            ends = rules["median"]
-            if not kind.startswith(_NUMERIC_TYPES) or len(ends) != 2 or ends != sorted(ends):
-                yield "median must be [low, high], on a number"
-        if not all(0 <= rate <= 1 for rate in rules.get("max_null_rate", [])):
-            yield "max_null_rate must be from 0 to 1"
-        if rules.keys() & {"min", "max"} and kind in ("string", "boolean"):
-            yield "min and max need a type with an order"
-        if "max" in rules and rules.get("min", []) > rules["max"]:
-            yield "min must not be above max"
-        if "default" in field:
-            caster = _Caster(_Notation())
-            caster.cast(_ABSENT, field, field["name"])
-            yield from (
-                f"default: {breach.column} {breach.cell} {breach.cause}"
-                for breach in caster.breaches
-            )
+def _check_rules(field: _Field, kind: str) -> None:
+    if not field["name"].strip():
+        raise ValueError("name is blank")
+    _rule_values(field, "allowed")
+    low, high = _rule_values(field, "min"), _rule_values(field, "max")
+    if (low or high) and kind in ("string", "boolean"):
+        raise ValueError("min and max need a type with an order")
+    if high and low > high:
+        raise ValueError("min must not be above max")
+    ends = _rule_values(field, "median")
+    is_range = kind.startswith(_NUMERIC_TYPES) and len(ends) == 2 and ends == sorted(ends)
+    if "median" in field and not is_range:
+        raise ValueError("median must be [low, high], on a number")
+    if not all(0 <= rate <= 1 for rate in _rule_values(field, "max_null_rate")):
+        raise ValueError("max_null_rate must be from 0 to 1")
+    if "default" in field:
+        _, misfits = _Caster().cast_cell(_ABSENT, field)
+        for misfit in misfits:
+            raise ValueError(f"default: {misfit.column} {misfit.cell} {misfit.cause}")
 
 
 # ---- YAML: the part of it that contracts use -----------------------------------------------------
 
-_YAML_QUOTED = r""" " (?: [^"\\] | \\. )* " | ' (?: [^'] | '' )* ' """
+# Its tokens, as verbose patterns in which ^ and $ are the ends of a line.
+_YAML_LINE_END = r"[ \t]* (?: \# .* )? $"
+_YAML_TO_NEXT_WORD = rf"(?: {_YAML_LINE_END} \n? )* [ ]*"
+_YAML_AFTER_MARKER = r"[^\S\n]* (?: [ ]\# .* )? $"
+_YAML_QUOTED = r""" " (?: [^"\\] | \\[\s\S] )* " | ' (?: [^'] | '' )* ' """
 # A plain scalar starts with none of YAML's signs, unless a word goes on from a dash or the like.
 _YAML_PLAIN_START = r""" (?: [^-?:,\[\]{}\#&*!|>'"%@`\s] | [-?:] (?= [^\s,\[\]{}] ) ) """
-_YAML_KEY = (
-    rf"(?x) ( {_YAML_QUOTED} | {_YAML_PLAIN_START} (?: [^\#] | (?<=\S)\# )*? ) [ ]? : (?= \s | $ )"
-)
-_YAML_IN_BRACKETS = rf"""(?sx)
-    \s+ (?: \# [^\n]* )?
-    | (?P<item> {_YAML_QUOTED}
-        | {_YAML_PLAIN_START} (?: [^,:\#\[\]{{}}] | : (?! [\s,\]] ) | (?<= \S ) \# )* )
-    | (?P<sign> . )
+_YAML_KEY = rf"""
+    ( (?: " (?: [^"\\\n] | \\. )* " | ' (?: [^'\n] | '' )* ' ) [ \t]*
+    | {_YAML_PLAIN_START} (?: [^\#\n] | (?<= \S ) \# )*? )
+    : (?= [ \t] | $ ) [ \t]*
 """
-_YAML_ESCAPE = r"(?s)\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|\n[ \t\n]*|.)"
+_YAML_SCALAR = rf"""{_YAML_QUOTED}
+    | {_YAML_PLAIN_START} (?: [^:\#] | : (?= [^ \t\n] ) | (?<! [ \t\n] ) \# )* (?<! [ \t\n] )
+"""
+_YAML_ITEM = rf"""{_YAML_QUOTED}
+    | {_YAML_PLAIN_START} (?: [^,:\#\[\]{{}}] | : (?! [\s,\]] ) | (?<= \S ) \# )* (?<! \s )
+"""
+_YAML_BETWEEN_ITEMS = r"(?: \s+ (?: \# .* )? )*"
+
+# What does not stand for itself in a scalar, by its quote.
+_YAML_BLANKS = r"[ \t\n]+"
+_YAML_SPECIALS = {
+    "'": rf"{_YAML_BLANKS}|''",
+    '"': rf"{_YAML_BLANKS}|\\(x[0-9a-fA-F]{{2}}|u[0-9a-fA-F]{{4}}|U[0-9a-fA-F]{{8}}|\n[ \t\n]*|.)",
+}
 _YAML_ESCAPES = dict(
     zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029', strict=True)
 )
@@ -5056,142 +5034,112 @@ def _type_yaml(node: Any, key: str = "", column_type: str = "string") -> Any:
 
 
 class _YamlReader:
-    """Goes down the lines. Each `parent` is the indent of the key or dash that owns a value."""
+    """Takes token after token. Each `parent` is the column of the key or dash that owns a value."""
 
     def __init__(self, text: str) -> None:
-        self.lines = _unify_line_ends(text).split("\n")
-        self.at = 0  # the index of the line that is next
+        self.text = _unify_line_ends(text)
+        self.at = 0
 
     def read_document(self) -> Any:
-        self._skip_marker("---")
+        self._take_marker("---")
         document = self._read_block(parent=-1)
-        self._skip_marker("...")
-        if self._next_indent() >= 0:
+        self._take_marker(r"\.\.\.")
+        if self._next_column() >= 0:
             raise self._error("a second document, a line that is no `key: value`, or its indent")
         return document or {}
 
-    def _error(self, what: str, after: str = "") -> _YamlError:
-        """At the end of `after`, a text that starts in this line."""
-        return _YamlError(what, self.at + after.count("\n") + 1)
+    def _error(self, what: str) -> _YamlError:
+        return _YamlError(what, self.text.count("\n", 0, self.at) + 1)
 
-    # ---- Lines
+    # ---- Tokens
 
-    @staticmethod
-    def _indent_of(line: str) -> int:
-        return len(line) - len(line.lstrip(" "))
+    def _take(self, token: str, end: int = sys.maxsize) -> re.Match[str] | None:
+        """Move past it, if it is next."""
+        match = re.compile(f"(?mx){token}").match(self.text, self.at, end)
+        if match:
+            self.at = match.end()
+        return match
 
-    @staticmethod
-    def _says_nothing(text: str) -> bool:
-        return text.lstrip(" \t")[:1] in ("", "#")
+    def _take_marker(self, marker: str) -> None:
+        if self._next_column() == 0:
+            self._take(marker + _YAML_AFTER_MARKER)
 
-    def _next_indent(self) -> int:
-        """Move past blank lines and comments. Returns -1 at the end."""
-        while self.at < len(self.lines) and self._says_nothing(self.lines[self.at]):
-            self.at += 1
-        if self.at == len(self.lines):
+    def _next_column(self) -> int:
+        """Move past blanks and comments. Returns -1 at the end."""
+        self._take(_YAML_TO_NEXT_WORD)
+        if self.at == len(self.text):
             return -1
-        if self.lines[self.at].lstrip(" ")[0] in "\t\u3000\u00a0":
+        if self.text[self.at] in "\t\u3000\u00a0":
             raise self._error("indentation by a tab or a wide space")
-        return self._indent_of(self.lines[self.at])
+        return self.at - self.text.rfind("\n", 0, self.at) - 1
 
-    def _skip_marker(self, marker: str) -> None:
-        if self._next_indent() == 0 and self.lines[self.at].partition(" #")[0].rstrip() == marker:
-            self.at += 1
-
-    def _lines_within(self, indent: int) -> list[str]:
-        """After this one, as long as they are blank or further in."""
-        end = self.at + 1
-        while end < len(self.lines):
-            if self.lines[end].strip() and self._indent_of(self.lines[end]) <= indent:
-                break
-            end += 1
-        return self.lines[self.at + 1 : end]
+    def _end_of_lines_beyond(self, column: int) -> int:
+        """Of the lines that follow, as long as they are blank or start further in."""
+        start_of_other = rf"(?<=\n)(?! {{{column + 1}}})(?=.*\S)|\Z"
+        return next(re.compile(start_of_other).finditer(self.text, self.at + 1)).start()
 
     # ---- Blocks
 
     def _read_block(self, parent: int) -> Any:
-        indent = self._next_indent()
-        if indent <= parent:
+        column = self._next_column()
+        if column <= parent:
             return None
-        nested = self._read_list(indent) or self._read_mapping(indent)
-        return nested or self._read_value(self.lines[self.at][indent:], parent)
+        return self._read_list(column) or self._read_mapping(column) or self._read_value(parent)
 
-    def _read_list(self, indent: int) -> list[Any]:
+    def _read_list(self, column: int) -> list[Any]:
         items = []
-        while self._next_indent() == indent and self.lines[self.at].split(maxsplit=1)[:1] == ["-"]:
-            # Without its dash, the line starts a block like any other.
-            self.lines[self.at] = self.lines[self.at].replace("-", " ", 1)
-            items.append(self._read_block(indent))
+        while self._next_column() == column and self._take(r"- (?! \S )"):
+            items.append(self._read_block(column))
         return items
 
-    def _read_mapping(self, indent: int) -> dict[str, Any]:
+    def _read_mapping(self, column: int) -> dict[str, Any]:
         mapping = {}
-        while self._next_indent() == indent:
-            line = self.lines[self.at][indent:]
-            match = re.match(_YAML_KEY, line)
-            if not match:
-                break
-            key = str(self._scalar(match[1].rstrip()))
+        while self._next_column() == column and (match := self._take(_YAML_KEY)):
+            key = str(self._decode(match[1].rstrip()))
             if key in mapping:
                 raise self._error(f"the repeated key {_quote(key)}")
-            rest = line[match.end() :].lstrip(" \t")
-            if self._says_nothing(rest):  # the value is on the lines below
-                self.at += 1
-                mapping[key] = self._read_list(indent) or self._read_block(indent)
+            if self._take(_YAML_LINE_END):  # the value is on the lines below
+                mapping[key] = self._read_list(column) or self._read_block(column)
             else:
-                mapping[key] = self._read_value(rest, indent)
+                mapping[key] = self._read_value(column)
         return mapping
 
-    # ---- Values, which start with the rest of this line and may go on below it
+    # ---- Values
 
-    def _read_value(self, start: str, parent: int) -> Any:
-        header = re.fullmatch(r"([|>])([-+]?)(?:\s+#.*|\s*)", start)
-        if header:
+    def _read_value(self, parent: int) -> Any:
+        if header := self._take(r"([|>]) ([-+]?) (?: [^\S\n]+ \# .* | [^\S\n]* ) $"):
             return self._read_paragraphs(header[1], header[2], parent)
-        is_list = start.startswith("[")
-        may_close_below_key = is_list and "]" not in start
-        lines = self._lines_within(parent - 1 if may_close_below_key else parent)
-        text = "\n".join([start, *lines])
-        value, end = self._read_brackets(text) if is_list else self._read_scalar(text)
-        rest_of_line, _, _ = text[end:].partition("\n")
-        if not self._says_nothing(rest_of_line):
-            what = 'an unquoted ": ", a key indented too far, or text after a value'
-            raise self._error(what, after=text[:end])
-        self.at += text.count("\n", 0, end) + 1
+        value: Any
+        if self._take(r"\["):
+            value = self._read_items()
+        elif scalar := self._take(_YAML_SCALAR, self._end_of_lines_beyond(parent)):
+            value = self._decode(scalar[0])
+        else:
+            raise self._error("an anchor, alias or tag, braces, or an unclosed quote")
+        if not self._take(_YAML_LINE_END):
+            raise self._error('an unquoted ": ", a key indented too far, or text after a value')
         return value
 
-    def _read_scalar(self, text: str) -> tuple[Any, int]:
-        """The value, and where it ends."""
-        if quoted := re.match(f"(?sx){_YAML_QUOTED}", text):
-            return self._scalar(quoted[0]), quoted.end()
-        if not re.match(f"(?x){_YAML_PLAIN_START}", text):
-            raise self._error("an anchor, alias or tag, braces, or an unclosed quote")
-        plain = re.split(r"[ \t\n]#|:(?:[ \t\n]|$)", text, maxsplit=1)[0].rstrip(" \t\n")
-        return self._scalar(plain), len(plain)
-
-    def _read_brackets(self, text: str) -> tuple[Any, int]:
-        items: list[str | None] = []
-        awaits_item = True
-        for token in re.compile(_YAML_IN_BRACKETS).finditer(text, 1):
-            if token["sign"] == "]":
-                return items, token.end()
-            if token["item"] and awaits_item:
-                items.append(self._scalar(token["item"].rstrip(" \t\n")))
-                awaits_item = False
-            elif token["sign"] == "," and not awaits_item:
-                awaits_item = True
-            elif token["item"] or token["sign"]:
+    def _read_items(self) -> list[str | None]:
+        start = self.at
+        items = []
+        while self._take(_YAML_BETWEEN_ITEMS) and (item := self._take(_YAML_ITEM)):
+            items.append(self._decode(item[0]))
+            self._take(_YAML_BETWEEN_ITEMS)
+            if not self._take(","):
                 break
-        raise self._error("a list in brackets that is unclosed, or not of simple values")
+        if not self._take(r"\]"):
+            self.at = start
+            raise self._error("a list in brackets that is unclosed, or not of simple values")
+        return items
 
     def _read_paragraphs(self, style: str, ending: str, parent: int) -> str:
-        indents = [self._indent_of(line) for line in self._lines_within(parent) if line.strip()]
-        margin = indents[0] if indents else sys.maxsize
-        lines = self._lines_within(margin - 1)
-        self.at += len(lines) + 1
-        text = "\n".join(line[margin:] for line in lines)
-        if self.at < len(self.lines):
-            text += "\n"
+        below = self.text[self.at : self._end_of_lines_beyond(parent)]
+        first_line = re.search(r"(?m)^(?=.*\S) *", below)
+        margin = len(first_line[0] if first_line else below)
+        start = self.at + 1
+        self.at = self._end_of_lines_beyond(margin - 1 if first_line else parent)
+        text = "\n".join(line[margin:] for line in self.text[start : self.at].split("\n"))
         if style == ">":  # only lines at the margin are folded
             between = r"(?m)^([^ \t\n].*)\n(\n*)(?=[^ \t\n])"
             text = re.sub(between, lambda gap: gap[1] + (gap[2] or " "), text)
@@ -5200,32 +5148,26 @@ class _YamlReader:
         body = text.rstrip("\n")
         return text[: len(body) + 1] if body and not ending else body
 
-    def _scalar(self, source: str) -> str | None:
-        if source[0] == "'":
-            return self._folded(source[1:-1]).replace("''", "'")
-        if source[0] != '"':
-            return None if source in _YAML_NULLS else _Unquoted(self._folded(source))
-        pieces = re.split(_YAML_ESCAPE, source[1:-1])  # every second is an escape
-        pieces[::2] = [self._folded(text) for text in pieces[::2]]
-        pieces[1::2] = [self._unescaped(code) for code in pieces[1::2]]
-        return "".join(pieces)
+    def _decode(self, scalar: str) -> str | None:
+        if scalar in _YAML_NULLS:
+            return None
+        if scalar[0] in _YAML_SPECIALS:
+            return re.sub(_YAML_SPECIALS[scalar[0]], self._decode_special, scalar[1:-1])
+        return _Unquoted(re.sub(_YAML_BLANKS, self._decode_special, scalar))
 
-    @staticmethod
-    def _folded(text: str) -> str:
-        """A line break becomes a space, and each blank line a line break."""
-        lines = [
-            line.strip(" \t") for line in f"<{text}>".split("\n")
-        ]  # the ends keep their spaces
-        return re.sub("\n(\n*)", lambda gap: gap[1] or " ", "\n".join(lines))[1:-1]
-
-    def _unescaped(self, code: str) -> str:
-        if code[0] == "\n":
-            return "\n" * (code.count("\n") - 1)
+    def _decode_special(self, match: re.Match[str]) -> str:
+        text = match[0]
+        blank_lines = "\n" * (text.count("\n") - 1)
+        if not text.startswith("\\"):  # a lone line break is a space
+            return (blank_lines or " ") if "\n" in text else text.replace("''", "'")
+        code = match[1]
+        if "\n" in code:
+            return blank_lines
         if code in _YAML_ESCAPES:
             return _YAML_ESCAPES[code]
-        number = int(code[1:], 16) if code[1:] else -1
+        number = int(code[1:] or "-1", 16)
         if not 0 <= number <= sys.maxunicode or 0xD800 <= number <= 0xDFFF:
-            raise self._error(f"the escape \\{code}")
+            raise self._error(f"the escape {text}")
         return chr(number)
 
 
@@ -5235,6 +5177,34 @@ class _YamlReader:
 _METADATA_NAME = r"[^.].*\.metadata\.json(?:\.gz)?"
 _NEWEST_ICEBERG_FORMAT = 3
 _TABLE_CONTRACT_KEYS = {"source", "required_columns", "optional_columns"}
+
+
+def _contract_path(given: _Path) -> str:
+    """A table's folder stands for the file that no other lists among its forerunners."""
+    folder = _as_path(given, "contract")
+    if not os.path.isdir(folder):
+        return folder
+    inner = os.path.join(folder, "metadata")
+    if os.path.isdir(inner):
+        folder = inner
+    names = [name for name in sorted(os.listdir(folder)) if re.fullmatch(_METADATA_NAME, name)]
+    if not names:
+        raise _bad_contract("is no Iceberg table: it holds no *.metadata.json file", folder)
+    forerunners = set()
+    for name in names:
+        try:
+            for entry in _load_document(os.path.join(folder, name), "contract")["metadata-log"]:
+                forerunners.add(re.split(r"[/\\]", entry["metadata-file"])[-1])
+        except (LineageError, OSError, LookupError, TypeError):  # a file that cannot say has none
+            continue
+    current = [name for name in names if name not in forerunners]
+    if len(current) != 1:
+        cause = (
+            f"has no one current file: no metadata-log lists {_quote_list(current or names)}. "
+            "Only the catalog knows which holds; name that one with --contract"
+        )
+        raise _bad_contract(cause, folder)
+    return os.path.join(folder, current[0])
 
 
 def _table_field_names(contract: _Json | None) -> list[str]:
@@ -5252,40 +5222,15 @@ class _IcebergTable:
     """Turns a table's metadata into a contract."""
 
     def __init__(self, metadata: dict[str, Any]) -> None:
+        if metadata["format-version"] > _NEWEST_ICEBERG_FORMAT:
+            raise ValueError(
+                f"has a format-version above {_NEWEST_ICEBERG_FORMAT}, which is too new"
+            )
         self.metadata = metadata
         self.properties = metadata.get("properties", {})
         self.names: dict[int, list[str]] = defaultdict(list)  # all that a field's id has had
-        self._collect_names(metadata.get("schemas", []))
-        self._collect_names(json.loads(self.properties.get("schema.name-mapping.default", "[]")))
-
-    @staticmethod
-    def find_metadata(table: str) -> str:
-        """The file that no other lists among its forerunners. A number in a name proves nothing."""
-        folder = os.path.join(table, "metadata")
-        if not os.path.isdir(folder):
-            folder = table
-        names = [name for name in sorted(os.listdir(folder)) if re.fullmatch(_METADATA_NAME, name)]
-        if not names:
-            raise _bad_contract(folder, "is no Iceberg table: it holds no *.metadata.json file")
-        forerunners: set[str] = set()
-        for name in names:
-            forerunners.update(_IcebergTable._forerunners_of(os.path.join(folder, name)))
-        current = [name for name in names if name not in forerunners]
-        if len(current) != 1:
-            cause = (
-                f"has no one current file: no metadata-log lists {_quote_list(current or names)}. "
-                "Only the catalog knows which holds; name that one with --contract"
-            )
-            raise _bad_contract(folder, cause)
-        return os.path.join(folder, current[0])
-
-    @staticmethod
-    def _forerunners_of(path: str) -> list[str]:
-        try:
-            log = _load_document(path, "contract")["metadata-log"]
-            return [re.split(r"[/\\]", entry["metadata-file"])[-1] for entry in log]
-        except (LineageError, OSError, LookupError, TypeError):  # a file that cannot say has none
-            return []
+        mapping = json.loads(self.properties.get("schema.name-mapping.default", "[]"))
+        self._collect_names([metadata.get("schemas"), mapping])
 
     def contract(self) -> dict[str, Any]:
         contract = {
@@ -5327,7 +5272,7 @@ class _IcebergTable:
             field = _Field(name=source["name"], type=type_name, nullable=not source["required"])
             if type_name == "timestamp":  # it must have no zone, while a contract file's may
                 field["type"] = "timestamp_ntz"
-            names = self.names.get(source.get("id"), [])
+            names = self.names[source.get("id")]
             older = {_column_key(name): name for name in names if _column_key(name) not in taken}
             if older:
                 field["aliases"] = list(older.values())
@@ -5344,10 +5289,9 @@ class _IcebergTable:
             return []
         if kind["type"] == "struct":
             return list(kind["fields"])
-        names = {"list": ["element"], "map": ["key", "value"]}.get(kind["type"], [])
         return [
             {"name": name, "type": kind[name], "required": kind.get(f"{name}-required", True)}
-            for name in names
+            for name in _PART_NAMES.get(kind["type"], [])
         ]
 
     def _default(self, value: Any, kind: Any) -> Any:
@@ -5473,8 +5417,11 @@ def _rule_values(field: _Field, rule: str) -> list[Any]:
     kind = _field_type(field)
     if rule == "max_null_rate" or kind.startswith(_NUMERIC_TYPES):
         kind = "decimal"
-    texts = map(_json_cell, _as_list(field.get(rule)))
-    return [_Caster(_Notation()).cast_scalar(_clean_text(text), kind) for text in texts]
+    given = field.get(rule)
+    try:
+        return [_Caster().cast_text(_clean_text(_json_cell(one)), kind) for one in _as_list(given)]
+    except ValueError as error:
+        raise ValueError(f"{rule} {_json_text(given)} {error}") from None
 
 
 # ---- Holding a drop against its contract ---------------------------------------------------------
@@ -5485,33 +5432,35 @@ class _Inspection:
 
     def __init__(self, table: _Table, rows: int, plan: _Plan, conforms: bool) -> None:
         self.table = table
-        self.rows = rows
         self.plan = plan
         self.contract = cast(_Contract, plan.params["contract"])
-        self.fields = _contract_fields(self.contract)
+        self.reactions = _DEFAULT_REACTIONS | self.contract.get("on_change", {})
         self.columns: dict[str, list[Any]] = {}  # cast to the fields
+        self.unmet: dict[str, _Field | None] = {}  # the missing columns that the run needs
+        for name in plan.needed:
+            if not table.find(name):
+                field = plan.field_of(name)
+                self.unmet[field["name"] if field else name] = field
 
-        breaches = [*self._check_column_names(), *self._check_row_count()]
-        for field in self.fields:
-            breaches += self._check_field(field)
+        breaches = [*self._check_names(rows), *self._check_row_count(rows)]
+        for field in _contract_fields(self.contract):
+            breaches += self._cast_column(field)
         if conforms:
             breaches = self._with_dropped_fields(breaches)
         self.findings = [self._describe(breach) for breach in breaches]
         self.conformed = self._format_rows() if conforms and not _stops(self.findings) else b""
 
-    def _check_field(self, field: _Field) -> Iterator[_Breach]:
+    def _cast_column(self, field: _Field) -> list[_Breach]:
         name = field["name"]
         if not self.table.find(name):
-            default = _Caster(_Notation()).cast(_ABSENT, field, name)
+            default, _ = _Caster(self.plan).cast_cell(_ABSENT, field)
             self.columns[name] = [default] * len(self.table.lines)
-            return
+            return []
         column = _CastColumn(self.table, name, field, self.plan)
         self.columns[name] = column.values
-        yield from column.breaches()
-        if field == self.plan.field_of(self.plan.money_columns[0]):
-            yield from column.check_shops()
+        return column.breaches
 
-    def _check_column_names(self) -> Iterator[_Breach]:
+    def _check_names(self, rows: int) -> Iterator[_Breach]:
         """The columns that are missing or new. A missing one was renamed if a new one fits it."""
         table, plan = self.table, self.plan
         known = {key for keys in plan.aliases.values() for key in keys}
@@ -5519,10 +5468,9 @@ class _Inspection:
         known |= {_exact_key(name) for names in plan.table_fields.values() for name in names}
         new_names = [name for key, name in table.names.items() if key not in known]
 
-        required = self._required_columns()
-        missing = [name for name in required if not table.find(name)]
-        for name in missing:
-            field = required[name]
+        required: list[Any] = self.contract.get("required_columns", [])
+        missing = {one["name"]: one for one in required if not table.find(one["name"])} | self.unmet
+        for number, (name, field) in enumerate(missing.items(), 1):
             new_name = field and self._likely_new_name(field, new_names)
             if new_name:
                 new_names.remove(new_name)
@@ -5530,23 +5478,12 @@ class _Inspection:
                     f"is missing, and the new column {_quote(new_name)} fits its rules; "
                     "if it is the same, add an alias"
                 )
-                yield _Breach("rename_column", name, cause, self.rows)
+                yield _Breach("rename_column", name, cause, rows)
             else:
-                cause = _why_missing(table, name, plan, lists_columns=name == missing[-1])
-                yield _Breach("drop_column", name, cause, self.rows)
+                cause = _why_missing(table, name, plan, lists_columns=number == len(missing))
+                yield _Breach("drop_column", name, cause, rows)
         for name in new_names:
             yield _Breach("add_column", name, "is new", table.count_filled(name))
-
-    def _required_columns(self) -> dict[str, _Field | None]:
-        """The columns that the contract or the run needs, with the contract's field for each."""
-        by_key = {key: field for field in self.fields for key in _field_keys(field)}
-        required: dict[str, Any] = {
-            one["name"]: one for one in self.contract.get("required_columns", [])
-        }
-        for name in self.plan.needed:
-            field = by_key.get(_column_key(name))
-            required[field["name"] if field else name] = field
-        return required
 
     def _likely_new_name(self, field: _Field, new_names: list[str]) -> str | None:
         from difflib import SequenceMatcher
@@ -5556,40 +5493,36 @@ class _Inspection:
 
         for name in sorted(new_names, key=unlikeness):
             column = _CastColumn(self.table, name, field, self.plan)
-            if self.table.count_filled(name) and not any(column.breaches()):
+            if column.present and not column.breaches:
                 return name
         return None
 
-    def _check_row_count(self) -> Iterator[_Breach]:
+    def _check_row_count(self, rows: int) -> Iterator[_Breach]:
         for rule, limit in self.contract.get("row_count", {}).items():
-            if self.rows < limit if rule == "daily_min" else self.rows > limit:
-                cause = f"it has {_plural(self.rows, 'row')}, and {rule} is {limit:,}"
-                yield _Breach("row_count", None, cause, self.rows)
+            if rows < limit if rule == "daily_min" else rows > limit:
+                cause = f"it has {_plural(rows, 'row')}, and {rule} is {limit:,}"
+                yield _Breach("row_count", None, cause, rows)
 
     def _with_dropped_fields(self, breaches: list[_Breach]) -> list[_Breach]:
         """Add each field that the conformed file will lack, in place of a note that it is new."""
-        others = self.table.names_other_than(field["name"] for field in self.fields)
-        lacking = {name: self.table.count_filled(name) for name in others}
-        new = [breach for breach in breaches if breach.kind == "add_column" and breach.rows]
-        lacking |= {str(breach.column): breach.rows for breach in new}
-        if self._severity_of("add_column") == "note":
-            breaches = [one for one in breaches if one.kind != "add_column" or not one.rows]
+        others = self.table.names_other_than(self.columns)
+        lacking: dict[str | None, int] = {name: self.table.count_filled(name) for name in others}
+        kept = []
+        for breach in breaches:
+            is_lost = breach.kind == "add_column" and breach.rows
+            if is_lost:
+                lacking[breach.column] = breach.rows
+            if not is_lost or self.reactions["add_column"] != "pass":
+                kept.append(breach)
         cause = "is not in the contract, so the conformed file lacks it"
-        return breaches + [
-            _Breach("dropped_field", path, cause, n) for path, n in lacking.items() if n
-        ]
-
-    def _severity_of(self, kind: _BreachKind) -> _Severity:
-        reaction = self.contract.get("on_change", {}).get(kind) or _DEFAULT_REACTIONS.get(
-            kind, "stop"
-        )
-        return "note" if reaction == "pass" else reaction
+        return kept + [_Breach("dropped_field", path, cause, n) for path, n in lacking.items() if n]
 
     def _describe(self, breach: _Breach) -> Finding:
         """With what was agreed, which of our figures it reaches, and whom to call."""
-        kind, column = breach.kind, breach.column
+        kind, column, cause = breach.kind, breach.column, breach.cause
         affects = self.plan.outputs_fed_by(column) if column else sorted(_OUTPUT_COLUMNS)
-        cause = f"{breach.cell} {breach.cause}" if breach.cell and affects else breach.cause
+        if breach.cell and affects:
+            cause = f"{breach.cell} {cause}"
         owner = self.contract.get("owner")
         sentences = {
             kind: f"{column} {cause} ({_plural(breach.rows, 'row')})" if column else cause,
@@ -5598,8 +5531,8 @@ class _Inspection:
             "Owner": owner,
         }
         message = ". ".join(f"{label}: {text}" for label, text in sentences.items() if text)
-        lacks_needed_column = affects and kind in ("drop_column", "rename_column")
-        severity = "stop" if lacks_needed_column else self._severity_of(kind)
+        reaction = "stop" if column in self.unmet else self.reactions.get(kind, "stop")
+        severity: _Severity = "note" if reaction == "pass" else reaction
         finding = _finding(kind, severity, message, self.table.file, breach.line, column)
         return finding | {"rows": breach.rows, "affects": affects, "owner": owner}
 
@@ -5613,88 +5546,75 @@ class _Inspection:
 
 
 class _CastColumn:
-    """A column of a drop, cast to a field, and held against that field's rules."""
+    """A column of a drop, cast to a field, and the `breaches` of that field's rules."""
 
     def __init__(self, table: _Table, name: str, field: _Field, plan: _Plan) -> None:
         self.table = table
         self.field = field
-        self.plan = plan
         self.cells = table.column(name)
-        params = plan.params
-        self.notation = _Notation(
-            params["decimal_mark"], params["currency_sign"], not params["round"]
-        )
-        self.misfits: list[_Breach] = []  # of its type, one for each kind and path
+        self.caster = _Caster(plan)
+        self.breaches: list[_Breach] = []
         is_plain = not table.is_json and not table.faults_in(name)
         # A value is None where the cell is blank, or does not fit.
         self.values: list[Any] = (is_plain and self._cast_at_once()) or self._cast_each()
         self.present = [value for value in self.values if value is not None]
 
+        self._check_range()
+        if field.get("unique"):
+            self._check_unique()
+        if "allowed" in field:
+            self._check_allowed()
+        if field.get("nullable", True):
+            self._check_null_rate()
+        if "median" in field and self.present:
+            why = self._why_unit_changed(self.present)
+            if why:
+                self.breaches.append(_Breach("change_unit", field["name"], why, len(self.present)))
+            elif _column_key(name) in plan.keys_of(plan.money_columns[0]):
+                self._check_shops(table.column(plan.roles["shop"]))
+
     def _cast_at_once(self) -> list[Any] | None:
         """The fast path, where one look shows that every cell fits."""
         from decimal import Decimal
 
-        kind, cells = _field_type(self.field), self.cells
+        kind, cells, notation = _field_type(self.field), self.cells, self.caster.notation
         if kind == "string":
             texts = _clean_texts(cells)
             return texts if all(texts) else None
         if kind == "integer":
-            numbers = self.notation.read_column(cells)
-            return numbers.values if not numbers.faults and numbers.scale == 0 else None
-        is_plain = kind == "decimal" and self.notation.mark == "."
+            numbers = notation.read_column(cells)
+            return None if numbers.faults or numbers.scale else numbers.values
+        is_plain = kind == "decimal" and notation.mark == "."
         if is_plain and _all_match(rb"-?0{1,15}(\.0{1,15})?", _distinct_shapes(cells)):
             return [value or value.copy_abs() for value in map(Decimal, cells)]  # no negative zero
         return None
 
     def _cast_each(self) -> list[Any]:
-        def cast_cell(cell: str) -> tuple[Any, list[_Breach]]:
-            caster = _Caster(self.notation, self.plan.params["date_format"])
-            value: Any = cell.value if isinstance(cell, _Nested) else cell
-            if type(value) is str:  # another's class says what it is, and cleaning would lose that
-                value = _clean_text(value) or None
-            return caster.cast(value, self.field, self.field["name"]), caster.breaches
+        casts = _convert_cached(lambda cell: self.caster.cast_cell(cell, self.field), self.cells)
+        alike = defaultdict(list)
+        for line, (_, misfits) in zip(self.table.lines, casts, strict=True):
+            for misfit in misfits:
+                alike[misfit.kind, misfit.column].append((line, misfit))
+        for found in alike.values():
+            line, first = found[0]
+            rows = len(dict(found))  # a list may hold several in one row
+            self.breaches.append(first._replace(rows=rows, line=line))
+        return [value for value, _ in casts]
 
-        outcomes = _convert_cached(cast_cell, self.cells)
-        found = defaultdict(list)
-        for line, (_, breaches) in zip(self.table.lines, outcomes, strict=True):
-            for breach in breaches:
-                found[breach.kind, breach.column].append((line, breach))
-        for alike in found.values():
-            line, first = alike[0]
-            rows = len({line for line, breach in alike if breach.rows})
-            self.misfits.append(
-                _Breach(first.kind, first.column, first.cause, rows, line, first.cell)
-            )
-        return [value for value, _ in outcomes]
-
-    def breaches(self) -> Iterator[_Breach]:
-        yield from self.misfits
-        yield from self._check_range()
-        yield from self._check_unique()
-        yield from self._check_allowed()
-        yield from self._check_null_rate()
-        why = self._why_unit_changed(self.present)
-        if why:
-            yield _Breach("change_unit", self.field["name"], why, len(self.present))
-
-    def _breach(
-        self, kind: _BreachKind, indexes: Iterable[int], cause: str, cell: str = ""
-    ) -> _Breach:
+    def _add(self, kind: _BreachKind, indexes: Iterable[int], cause: str, cell: str = "") -> None:
         lines = [self.table.lines[index] for index in indexes]
-        return _Breach(kind, self.field["name"], cause, len(lines), lines[0], cell)
+        self.breaches.append(_Breach(kind, self.field["name"], cause, len(lines), lines[0], cell))
 
-    def _check_range(self) -> Iterator[_Breach]:
+    def _check_range(self) -> None:
         for rule, is_beyond in (("min", lt), ("max", gt)):
             for bound in _rule_values(self.field, rule):
                 beyond = [value for value in self.present if is_beyond(value, bound)]
                 if beyond:
                     cause = f"is beyond the {rule} of {self.field.get(rule)}"
-                    yield self._breach(
-                        "range", _indexes_of(set(beyond), self.values), cause, str(beyond[0])
-                    )
+                    self._add("range", _indexes_of(set(beyond), self.values), cause, str(beyond[0]))
 
-    def _check_unique(self) -> Iterator[_Breach]:
-        if not self.field.get("unique") or len(set(self.present)) == len(self.present):
+    def _check_unique(self) -> None:
+        if len(set(self.present)) == len(self.present):
             return
         firsts: dict[Any, int] = {}
         repeats = []
@@ -5703,45 +5623,36 @@ class _CastColumn:
                 repeats.append(index)
         value = self.values[repeats[0]]
         cause = f"is also on line {self.table.lines[firsts[value]]}, and must be unique"
-        yield self._breach("unique", repeats, cause, _quote(str(value)))
+        self._add("unique", repeats, cause, _quote(str(value)))
 
-    def _check_allowed(self) -> Iterator[_Breach]:
-        if "allowed" not in self.field:
-            return
-        new = set(self.present) - set(_rule_values(self.field, "allowed"))
+    def _check_allowed(self) -> None:
+        new = set(self.present).difference(_rule_values(self.field, "allowed"))
         if new:
             seen = f"the new value {_quote_list(sorted(map(str, new)))}"
             if len(new) > _MAX_NEW_VALUES_SHOWN:
                 seen = f"{len(new):,} new values"
             cause = f"has {seen}; allowed: {_quote_list(map(str, self.field['allowed']))}"
-            yield self._breach("add_allowed_value", _indexes_of(new, self.values), cause)
+            self._add("add_allowed_value", _indexes_of(new, self.values), cause)
 
-    def _check_null_rate(self) -> Iterator[_Breach]:
-        rows = len(self.values)
-        for rate in (
-            _rule_values(self.field, "max_null_rate") if self.field.get("nullable", True) else ()
-        ):
+    def _check_null_rate(self) -> None:
+        rows = len(self.cells)
+        for rate in _rule_values(self.field, "max_null_rate"):
             blanks = [index for index, cell in enumerate(self.cells) if not cell.strip()]
             allowed, among = rate.as_integer_ratio()
             if len(blanks) * among > allowed * rows:
                 cause = f"is empty in {len(blanks) / rows:.1%} of rows; max_null_rate is {rate}"
-                yield self._breach("null", blanks, cause)
+                self._add("null", blanks, cause)
 
-    def check_shops(self) -> Iterator[_Breach]:
+    def _check_shops(self, shops: list[str]) -> None:
         """One shop's change of unit barely moves the drop's median."""
-        if "median" not in self.field or self._why_unit_changed(self.present):
-            return
-        shops = _clean_texts(self.table.column(self.plan.roles["shop"]))
         with_value = (index for index, value in enumerate(self.values) if value is not None)
-        for shop, indexes in _rows_by(shops, with_value).items():
+        for shop, indexes in _rows_by(_clean_texts(shops), with_value).items():
             if shop and len(indexes) >= _MIN_ROWS_FOR_SHOP_MEDIAN:
                 why = self._why_unit_changed([self.values[index] for index in indexes])
                 if why:
-                    yield self._breach("shop_unit", indexes, f"of the shop {_quote(shop)} {why}")
+                    self._add("shop_unit", indexes, f"of the shop {_quote(shop)} {why}")
 
     def _why_unit_changed(self, values: list[Any]) -> str | None:
-        if "median" not in self.field or not values:
-            return None
         low, high = _rule_values(self.field, "median")
         outside = max(sum(value < low for value in values), sum(value > high for value in values))
         if 2 * outside < len(values):  # counting spares most drops the sort
@@ -5772,10 +5683,10 @@ _SUPPORTED_TYPE = r"""(?x)
     | date | time | timestamp | timestamp_ntz | timestamptz
     | struct | list | map
 """
+_PART_NAMES = {"list": ["element"], "map": ["key", "value"]}  # a struct names its own
 _INTEGER_BOUNDS = {"int": 2**31, "long": 2**63}
-_BOOLEANS = dict.fromkeys(["true", "t", "yes", "1"], True) | dict.fromkeys(
-    ["false", "f", "no", "0"], False
-)
+_TRUE_WORDS = ("true", "t", "yes", "1")
+_FALSE_WORDS = ("false", "f", "no", "0")
 _MAX_DIGITS_IN_TABLE = 400  # there the type sets the limit; the smallest double has some 340
 
 
@@ -5785,37 +5696,44 @@ def _is_supported_type(kind: str) -> bool:
 
 
 class _Caster:
-    """Casts a value at every depth. What does not fit becomes null, and `breaches` says so."""
+    """Casts a drop's values as its plan says or, without a plan, the contract's own."""
 
-    def __init__(self, notation: _Notation, date_format: str | None = None) -> None:
-        self.notation = notation
-        self.trusting = _Notation(notation.mark, notation.sign)  # which takes 4.000 for four
-        self.date_format = date_format
-        self.breaches: list[_Breach] = []
-        self.is_default = False  # the value is the table's own, and not a drop's
+    def __init__(self, plan: _Plan | None = None) -> None:
+        params: _Json = plan.params if plan else {}
+        self.is_for_drop = bool(plan)
+        mark, sign = params.get("decimal_mark", "."), params.get("currency_sign")
+        self.notation = _Notation(mark, sign, is_wary=self.is_for_drop and not params["round"])
+        self.trusting = _Notation(mark, sign)  # which takes 4.000 for four
+        self.date_format = params.get("date_format")
+        self.misfits: list[_Breach] = []
+
+    def cast_cell(self, cell: str, field: _Field) -> tuple[Any, list[_Breach]]:
+        """Its value, with null for whatever does not fit, and those misfits."""
+        self.misfits = []
+        value: Any = cell.value if isinstance(cell, _Nested) else cell
+        if type(value) is str:  # another's class says what it is, and cleaning would lose that
+            value = _clean_text(value) or None
+        return self.cast(value, field, field["name"]), self.misfits
 
     def cast(self, value: Any, field: _Field, path: str) -> Any:
         kind = _field_type(field)
         if value is _ABSENT and "default" in field:
-            caster = _Caster(_Notation())
-            caster.breaches, caster.is_default = self.breaches, True
-            return caster.cast(field["default"], field, path)
-        if self.is_default and not _is_supported_type(kind):
+            own = _Caster() if self.is_for_drop else self
+            return own.cast(field["default"], field, path)
+        if not self.is_for_drop and value is not _ABSENT and not _is_supported_type(kind):
             return value  # as the table spells it
         is_blank = kind != "string" and isinstance(value, str) and not value.strip()
         if value is None or value is _ABSENT or is_blank:
             if field.get("nullable") is False:
-                self.breaches.append(_Breach("null", path, "is empty, and may not be"))
+                self.misfits.append(_Breach("null", path, "is empty, and may not be"))
             return None
         try:
             if kind in ("struct", "list", "map"):
                 return self._cast_nested(value, kind, field.get("fields", []), path)
-            return self.cast_scalar(_json_cell(value), kind)
+            return self.cast_text(_json_cell(value), kind)
         except (ValueError, OverflowError, RecursionError) as error:
             cause = f"{error}; its type is {kind}"
-            self.breaches.append(
-                _Breach("change_type", path, cause, cell=_quote(_json_cell(value)))
-            )
+            self.misfits.append(_Breach("change_type", path, cause, cell=_quote(_json_cell(value))))
             return None
 
     def _cast_nested(self, value: Any, kind: str, parts: list[_Field], path: str) -> Any:
@@ -5848,11 +5766,11 @@ class _Caster:
             item = value[name] if name in value else rest.pop(next(alike, name), _ABSENT)
             struct[name] = self.cast(item, field, f"{path}.{name}")
         for name, item in rest.items():
-            rows = 0 if item is None else 1
-            self.breaches.append(_Breach("add_column", f"{path}.{name}", "is new", rows))
+            if item is not None:
+                self.misfits.append(_Breach("add_column", f"{path}.{name}", "is new"))
         return struct
 
-    def cast_scalar(self, cell: str, kind: str) -> Any:
+    def cast_text(self, cell: str, kind: str) -> Any:
         """A ValueError completes the sentence "The cell ..."."""
         if not _is_supported_type(kind):
             raise ValueError("is of a type that is not supported, and so can only be left empty")
@@ -5865,29 +5783,23 @@ class _Caster:
         if kind in ("float", "double"):
             return self._cast_float(cell, kind)
         if kind == "decimal":
-            return self._as_decimal(*self.trusting.read(cell))
+            return _as_decimal(*self.trusting.read(cell))
         if kind.startswith(_NUMERIC_TYPES):
             return self._cast_fixed_point(cell, kind)
         if kind.startswith(("date", "time")):
             return self._cast_time(cell, kind)
         text = _fold(cell)
-        if kind == "boolean" and text in _BOOLEANS:
-            return _BOOLEANS[text]
+        if kind == "boolean" and text in _TRUE_WORDS + _FALSE_WORDS:
+            return text in _TRUE_WORDS
         if kind == "uuid" and re.fullmatch("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text):
             return text
         raise ValueError(f"is not a {kind}")
-
-    @staticmethod
-    def _as_decimal(value: int, scale: int) -> Any:
-        from decimal import Decimal
-
-        return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
 
     def _cast_float(self, cell: str, kind: str) -> float:
         if re.fullmatch("nan|[-+]?inf(inity)?", _fold(cell)):
             return float(_fold(cell))
         value, scale = self.trusting.read(cell, _MAX_DIGITS_IN_TABLE)
-        number = float(self._as_decimal(value, scale))
+        number = float(f"{value}E-{scale}")
         (stored,) = array("f" if kind == "float" else "d", [number])
         if abs(stored) == float("inf") or (value and not stored):
             raise ValueError("is out of range")
@@ -5905,7 +5817,7 @@ class _Caster:
         fits = -bound <= value < bound if bound else abs(value) < 10**precision
         if not fits:
             raise ValueError("is too large")
-        return self._as_decimal(value, places) if kind.startswith("decimal") else value
+        return _as_decimal(value, places) if kind.startswith("decimal") else value
 
     def _cast_time(self, cell: str, kind: str) -> str:
         """ISO text, in UTC where there is a zone, so that it sorts as time does."""
@@ -5924,6 +5836,12 @@ class _Caster:
         if kind == "date" and clock != "00:00:00":
             raise ValueError("has a time of day, which would be lost")
         return {"date": day, "time": clock}.get(kind, iso)
+
+
+def _as_decimal(value: int, scale: int) -> Any:
+    from decimal import Decimal
+
+    return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
 
 
 # ==== 12. Readers =================================================================================
@@ -11311,67 +11229,61 @@ class _Probe:
 
     def report(self, most_rows: int) -> _ProbeReport:
         benches = [_Bench(self.result, plan, own, most_rows) for plan, own in self.drops.items()]
-        trials: dict[str, list[_Trial]] = defaultdict(list)
-        declared: set[tuple[str, str]] = set()
+        experiments: dict[_InputAndOutput, str] = {}
+        moved: set[_InputAndOutput] = set()
+        declared: set[_InputAndOutput] = set()
         for bench in benches:
-            for name, own in bench.run_experiments().items():
-                trials[name] += own
+            bench.run_experiments()
+            experiments = bench.experiments | experiments
+            moved |= bench.moved
             declared |= {(bench.name_of(edge.input), edge.output) for edge in bench.plan.edges}
 
-        first_experiments: dict[tuple[str, str], str] = {}
-        moves = {}
-        for name, own in trials.items():
-            for trial in own:
-                for output in [_EVERY_ROW] if trial.crosses_filter else trial.moved:
-                    first_experiments.setdefault((name, output), trial.experiment)
-            moves[name] = [
-                one for one in _OUTPUT_COLUMNS if any(one in trial.moved for trial in own)
-            ]
-        measured = set(first_experiments)
-        undeclared, unconfirmed = sorted(measured - declared), sorted(declared - measured)
+        inputs = sorted({name for bench in benches for name in bench.columns})
+        undeclared = [list(feed) for feed in sorted(experiments.keys() - declared)]
+        unconfirmed = [list(feed) for feed in sorted(declared - experiments.keys())]
+        for name, output in undeclared:
+            cause = f"{self._claim(name, output)}, but the code does not declare that"
+            self.findings.append(_finding("undeclared", "stop", cause, column=name))
+        if unconfirmed:
+            claims = ", ".join(self._claim(*feed) for feed in unconfirmed)
+            cause = f"these rows could not show all that the code declares: {claims}"
+            self.findings.append(_finding("unconfirmed", "note", cause))
         return _ProbeReport(
             ok=not undeclared,
-            findings=[*self.findings, *self._disagreements(undeclared, unconfirmed)],
+            findings=self.findings,
             rows=sum(bench.rows for bench in benches),
             total_rows=sum(bench.total_rows for bench in benches),
-            measured={output: _inputs_feeding(measured, output) for output in _OUTPUT_COLUMNS},
-            row_filters=_inputs_feeding(measured, _EVERY_ROW),
-            moves=moves,
+            measured={output: _inputs_feeding(experiments, output) for output in _OUTPUT_COLUMNS},
+            row_filters=_inputs_feeding(experiments, _EVERY_ROW),
+            moves={
+                name: [output for output in _OUTPUT_COLUMNS if (name, output) in moved]
+                for name in inputs
+            },
             evidence=[
                 _Effect(input=name, output=output, experiment=experiment)
-                for (name, output), experiment in sorted(first_experiments.items())
+                for (name, output), experiment in sorted(experiments.items())
             ],
-            unused=sorted(trials.keys() - {name for name, _ in measured}),
-            undeclared=[list(pair) for pair in undeclared],
-            unconfirmed=[list(pair) for pair in unconfirmed],
+            unused=sorted(set(inputs) - {name for name, _ in experiments}),
+            undeclared=undeclared,
+            unconfirmed=unconfirmed,
         )
 
     @staticmethod
-    def _disagreements(
-        undeclared: list[tuple[str, str]], unconfirmed: list[tuple[str, str]]
-    ) -> Iterator[Finding]:
-        def claim(name: str, output: str) -> str:
-            effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
-            return f"{_quote(name)} {effect}"
-
-        for name, output in undeclared:
-            cause = f"{claim(name, output)}, but the code does not declare that"
-            yield _finding("undeclared", "stop", cause, column=name)
-        if unconfirmed:
-            claims = ", ".join(claim(name, output) for name, output in unconfirmed)
-            cause = f"these rows could not show all that the code declares: {claims}"
-            yield _finding("unconfirmed", "note", cause)
+    def _claim(name: str, output: str) -> str:
+        effect = "decides which rows count" if output == _EVERY_ROW else f"feeds {output}"
+        return f"{_quote(name)} {effect}"
 
     def add_draft(self, report: _ProbeReport) -> None:
         plan, *others = self.drops
         if others:
             raise _usage_error("--draft-contract takes the drops of one source")
-        draft = _Draft(
-            self.result, plan, _distinct(effect["input"] for effect in report["evidence"])
-        )
+        draft = _Draft(self.result, plan, [effect["input"] for effect in report["evidence"]])
         report["contract"] = draft.as_toml(known_columns=report["unused"])
         if draft.left_out:
             report["findings"].append(_finding("rule_left_out", "note", draft.left_out))
+
+
+_InputAndOutput = tuple[str, str]
 
 
 class _Outcome(NamedTuple):
@@ -11379,36 +11291,19 @@ class _Outcome(NamedTuple):
     outputs: dict[str, list[Any]]  # each output column, sorted, since rows may change places
 
 
-class _Trial(NamedTuple):
-    """What came of disturbing one column in one way."""
-
-    experiment: str
-    moved: list[str]  # the output columns
-    crosses_filter: bool
-
-    @staticmethod
-    def between(before: _Outcome, after: _Outcome, experiment: str) -> _Trial:
-        moved = [name for name in _OUTPUT_COLUMNS if before.outputs[name] != after.outputs[name]]
-        changes = set(zip(before.fates, after.fates, strict=True))
-        crosses = any(fates.count(_COUNTED) == 1 and _SUPERSEDED not in fates for fates in changes)
-        return _Trial(experiment, moved, crosses)
-
-
-_Columns = dict[str, list[str]]
-
-
 class _Bench:
     """Evenly spaced rows of one source's drops, in run order, as they are after the fills."""
 
     def __init__(self, result: _Result, plan: _Plan, drops: list[_Drop], most_rows: int) -> None:
         self.plan = plan
-        parts = [rows for drop in drops for rows in drop.parts]
-        self.total_rows = sum(len(rows.fates) - rows.fates.count(_REJECTED) for rows in parts)
+        self.total_rows = sum(drop.input["rows"] - len(drop.rejected_lines()) for drop in drops)
         self.rows = min(most_rows or self.total_rows, self.total_rows)
         self.names = {_column_key(name): name for name in reversed(plan.needed)}
-        self.columns: _Columns = defaultdict(lambda: [_ABSENT] * self.rows)
+        self.columns: dict[str, list[str]] = defaultdict(lambda: [_ABSENT] * self.rows)
         self.spans: dict[str, range] = {}  # of each drop's rows
         self.columns_read: set[str] = set()
+        self.experiments: dict[_InputAndOutput, str] = {}  # the first that showed each
+        self.moved: set[_InputAndOutput] = set()  # through a filter too
 
         picks = [step * self.total_rows // self.rows for step in range(self.rows)]
         start = 0
@@ -11426,51 +11321,36 @@ class _Bench:
     def name_of(self, column: str) -> str:
         return self.names[_column_key(column)]
 
-    def run_experiments(self) -> dict[str, list[_Trial]]:
-        """Disturb each column in turn, knowing nothing of its role."""
-        trials: dict[str, list[_Trial]] = {name: [] for name in sorted(self.columns)}
+    def run_experiments(self) -> None:
         plain = self._outcome({})
         if not plain or not self.rows:
-            return trials
-        backgrounds: list[_Columns] = [{}]
+            return
+        self._disturb(self.columns_read, plain)  # a column that is never read can move nothing
         # One shop could never show that a column decides which shops there are.
         if len(plain.outputs["shop"]) == 1 and self.plan.params["duplicates"] != "sum":
-            backgrounds += [
-                {self.name_of(name): self._distinct_cells()} for name in self.plan.shop.columns
-            ]
-        names = sorted(self.columns_read)  # a column that the code never asked for can move nothing
-        for background in backgrounds:
-            baseline = self._outcome(background)
-            for number, name in enumerate(names, 1):
-                _show_progress("probing column", number, len(names))
-                if baseline and name not in background:
-                    trials[name] += self._experiment_on(name, baseline, background)
-        return trials
+            real = self.columns
+            for column in self.plan.shop.columns:
+                shop = self.name_of(column)
+                self.columns = real | {shop: self._distinct_cells()}
+                if spread := self._outcome({}):
+                    self._disturb(self.columns_read - {shop}, spread, ", with a shop for each row")
 
-    def _experiment_on(
-        self, name: str, baseline: _Outcome, background: _Columns
-    ) -> Iterator[_Trial]:
-        cells = self.columns[name]
-        setting = ", with a shop for each row" if background else ""
-        for experiment, disturbed in self._disturbances(cells, baseline):
-            outcome = disturbed != cells and self._outcome(background | {name: disturbed})
-            if not outcome:
-                continue
-            trial = _Trial.between(baseline, outcome, experiment + setting)
-            yield trial
-            if trial.crosses_filter:
-                rows = zip(baseline.fates, disturbed, cells, strict=True)
-                in_counted_rows = [new if fate == _COUNTED else old for fate, new, old in rows]
-                outcome = self._outcome(background | {name: in_counted_rows})
-                if outcome:
-                    yield _Trial.between(
-                        baseline, outcome, f"{experiment}, in the counted rows{setting}"
+    def _disturb(self, names: set[str], before: _Outcome, setting: str = "") -> None:
+        """Each column in turn, knowing nothing of its role."""
+        for number, name in enumerate(sorted(names), 1):
+            _show_progress("probing column", number, len(names))
+            cells = self.columns[name]
+            for experiment, disturbed in self._disturbances(cells, before):
+                fed = self._try(before, name, disturbed, experiment + setting)
+                if _EVERY_ROW in fed:
+                    rows = zip(before.fates, disturbed, cells, strict=True)
+                    if_counted = [new if fate == _COUNTED else old for fate, new, old in rows]
+                    self._try(
+                        before, name, if_counted, f"{experiment}, in the counted rows{setting}"
                     )
 
-    def _disturbances(
-        self, cells: list[str], baseline: _Outcome
-    ) -> Iterator[tuple[str, list[str]]]:
-        counted = _places_of(_COUNTED, baseline.fates)
+    def _disturbances(self, cells: list[str], before: _Outcome) -> Iterator[tuple[str, list[str]]]:
+        counted = _places_of(_COUNTED, before.fates)
         shifted = list(cells)
         for index, next_index in pairwise(counted + counted[:1]):
             shifted[index] = cells[next_index]
@@ -11491,7 +11371,21 @@ class _Bench:
     def _distinct_cells(self) -> list[str]:
         return [f"{number}000000000" for number in range(1, self.rows + 1)]
 
-    def _outcome(self, replaced: _Columns) -> _Outcome | None:
+    def _try(self, before: _Outcome, name: str, cells: list[str], experiment: str) -> list[str]:
+        """Note the outputs that these cells show the column to feed, and return them."""
+        after = cells != self.columns[name] and self._outcome({name: cells})
+        if not after:
+            return []
+        fed = [one for one in _OUTPUT_COLUMNS if before.outputs[one] != after.outputs[one]]
+        self.moved.update((name, output) for output in fed)
+        changes = set(zip(before.fates, after.fates, strict=True))
+        if any(fates.count(_COUNTED) == 1 and _SUPERSEDED not in fates for fates in changes):
+            fed = [_EVERY_ROW]
+        for output in fed:
+            self.experiments.setdefault((name, output), experiment)
+        return fed
+
+    def _outcome(self, replaced: dict[str, list[str]]) -> _Outcome | None:
         """With these columns in place of the real ones. None if that makes a row bad."""
         parts = []
         for file, span in self.spans.items():
@@ -11507,7 +11401,7 @@ class _Bench:
         outputs = {output: sorted(shop[output] for shop in shops) for output in _OUTPUT_COLUMNS}
         return _Outcome(ledger.fates, outputs)
 
-    def _cells(self, replaced: _Columns, span: range, key: str) -> list[str]:
+    def _cells(self, replaced: dict[str, list[str]], span: range, key: str) -> list[str]:
         name = self.names[key]
         self.columns_read.add(name)
         return replaced.get(name, self.columns[name])[span.start : span.stop]
@@ -11528,18 +11422,27 @@ class _Draft:
         self.result = result
         self.plan = plan
         self.fields = {name: self._plain_field(name) for name in columns}
+        self.amount = plan.money_columns[0]
         self.row_counts: list[int] = []
         self.medians: list[Any] = []  # of each drop's amounts
-
         filtered = self.fields.keys() & {match.column for match in plan.cell_matches}
-        labelled = filtered.difference(plan.roles.values(), plan.addends)
+        labelled = filtered.difference(plan.roles.values(), plan.addends, plan.money_columns)
         self.labels: dict[str, set[Any]] = {name: set() for name in labelled}
         for drop in result.drops:
             self._learn_from(result.table_of(drop))
+
         self.rows = sum(self.row_counts)
-        for name, values in self.labels.items():
-            self._add_label_rules(self.fields[name], values)
-        self.left_out = self._why_no_median()
+        self.tables: dict[str, _Json] = {}  # those that follow the columns
+        self.left_out = ""
+        if self.rows < _MIN_ROWS_FOR_RULES:
+            self.left_out = (
+                "The draft has no median, allowed or row_count rule: "
+                f"too few rows ({self.rows}, where they need {_MIN_ROWS_FOR_RULES})."
+            )
+        else:
+            self._add_row_count()
+            self._add_allowed_values()
+            self._add_median()
 
     def _plain_field(self, name: str) -> _Field:
         plan = self.plan
@@ -11553,74 +11456,63 @@ class _Draft:
             aliases=[key for key in others if key.lstrip("_") != own.lstrip("_")],
         )
 
-    @property
-    def amount(self) -> _Field | None:
-        field = self.fields.get(self.plan.money_columns[0])
-        return field if field and field["type"] == "decimal" else None
-
     def _learn_from(self, table: _Table) -> None:
         plan = self.plan
         self.row_counts.append(len(table.lines))
-        for name, values in self.labels.items():
-            values.update(_CastColumn(table, name, self.fields[name], plan).values)
-        if plan.params["let"] or plan.params["where"]:  # a formula may spare cells that do not fit
-            for name, field in self.fields.items():
-                if _CastColumn(table, name, field, plan).misfits:
+        has_formulas = plan.params["let"] or plan.params["where"]  # which may spare unfit cells
+        for name, field in self.fields.items():
+            if has_formulas or name == self.amount or name in self.labels:
+                column = _CastColumn(table, name, field, plan)
+                if has_formulas and column.breaches:
                     field.update({"type": "string", "nullable": True})
-        if self.amount:
-            amounts = _CastColumn(table, self.amount["name"], self.amount, plan).present
-            self.medians += [_exact_median(amounts)] if amounts else []
+                if name in self.labels:
+                    self.labels[name].update(column.values)
+                if name == self.amount and field["type"] == "decimal" and column.present:
+                    self.medians.append(_exact_median(column.present))
 
-    def _add_label_rules(self, field: _Field, values: set[Any]) -> None:
-        has_enough_rows = self.rows >= _MIN_ROWS_FOR_RULES
-        field["nullable"] = None in values or not has_enough_rows
-        labels = values - {None}
+    def _add_row_count(self) -> None:
+        self.tables["[row_count]"] = {
+            "daily_min": min(self.row_counts) // _ROW_COUNT_LEEWAY,
+            "daily_max": max(self.row_counts) * _ROW_COUNT_LEEWAY,
+        }
+
+    def _add_allowed_values(self) -> None:
         most = min(self.rows // _MIN_ROWS_PER_ALLOWED_VALUE, _MAX_LABELS_IN_COLUMN)
-        if has_enough_rows and 0 < len(labels) <= most:
-            excluded = self.plan.params["exclude"].get(field["name"], [])
-            field["allowed"] = sorted(labels.union(excluded))
+        for name, values in self.labels.items():
+            self.fields[name]["nullable"] = None in values
+            values.discard(None)
+            if 0 < len(values) <= most:
+                excluded = self.plan.params["exclude"].get(name, [])
+                self.fields[name]["allowed"] = sorted(values.union(excluded))
 
-    def _why_no_median(self) -> str | None:
-        if self.rows < _MIN_ROWS_FOR_RULES:
-            return (
-                "The draft has no median, allowed or row_count rule: "
-                f"too few rows ({self.rows}, where they need {_MIN_ROWS_FOR_RULES})."
+    def _add_median(self) -> None:
+        low, high = min(self.medians, default=0), max(self.medians, default=0)
+        if not 0 < _MEDIAN_LEEWAY * high < 99 * low or self.fields[self.amount]["type"] == "string":
+            self.left_out = (
+                "The draft has no median, so a change of unit would pass: "
+                "the drops' medians are unknown, not positive, or too far apart."
             )
-        if self.medians and 0 < _MEDIAN_LEEWAY * max(self.medians) < 99 * min(self.medians):
-            return None
-        return (
-            "The draft has no median, so a change of unit would pass: "
-            "the drops' medians are unknown, not positive, or too far apart."
-        )
+            return
+        field = self.fields[self.amount]
+        field["median"] = [
+            f"{float(end):.3g}" for end in (low / _MEDIAN_LEEWAY, high * _MEDIAN_LEEWAY)
+        ]
+        for drop in self.result.drops:
+            column = _CastColumn(self.result.table_of(drop), self.amount, field, self.plan)
+            if any(breach.kind == "shop_unit" for breach in column.breaches):
+                self.tables["[on_change]"] = {"shop_unit": "pass"}
+                break
 
     def as_toml(self, known_columns: list[str]) -> str:
-        tables: list[tuple[str, _Json]] = [
-            ("[[required_columns]]", one) for one in self.fields.values()
-        ]
-        if self.rows >= _MIN_ROWS_FOR_RULES:
-            fewest = min(self.row_counts) // _ROW_COUNT_LEEWAY
-            most = max(self.row_counts) * _ROW_COUNT_LEEWAY
-            tables.append(("[row_count]", {"daily_min": fewest, "daily_max": most}))
-        if self.amount and not self.left_out:
-            ends = (min(self.medians) / _MEDIAN_LEEWAY, max(self.medians) * _MEDIAN_LEEWAY)
-            self.amount["median"] = [f"{float(end):.3g}" for end in ends]
-            if self._has_unusual_shop(self.amount):
-                tables.append(("[on_change]", {"shop_unit": "pass"}))
-
         lines = [f"# Drafted from {_plural(self.rows, 'row')}. Review it, and add an owner."]
         if self.left_out:
             lines.append(f"# {self.left_out}")
         lines.append(self._toml_line("known_columns", known_columns))
-        for heading, content in tables:
+        columns = [("[[required_columns]]", field) for field in self.fields.values()]
+        for heading, content in [*columns, *self.tables.items()]:
             lines += ["", heading]
             lines += [self._toml_line(key, value) for key, value in content.items() if value != []]
         return "\n".join(lines) + "\n"
-
-    def _has_unusual_shop(self, amount: _Field) -> bool:
-        tables = (self.result.table_of(drop) for drop in self.result.drops)
-        return any(
-            any(_CastColumn(one, amount["name"], amount, self.plan).check_shops()) for one in tables
-        )
 
     @staticmethod
     def _toml_line(key: str, value: Any) -> str:
@@ -13825,14 +13717,11 @@ class _Run:
             raise _cannot_run("newer_manifest", cause, self.manifest_path)
         try:
             params = _make_params(self.manifest["params"])
-            contracts = [one.get("contract") for one in [params, *params["sources"]]]
-            check = _ContractCheck(may_be_table=True)
-            faults = [fault for one in contracts if one for fault in check.faults_of(one)]
-        except LineageError as error:
-            faults = [str(error)]
-        if faults:
-            cause = f"has params that are damaged, or that a newer lineage.py wrote: {faults[0]}"
-            raise _cannot_run("bad_manifest", cause, self.manifest_path)
+            for one in [params, *params["sources"]]:
+                _check_contract(one.get("contract") or {}, may_be_table=True)
+        except (LineageError, ValueError) as error:
+            cause = f"has params that are damaged, or that a newer lineage.py wrote: {error}"
+            raise _cannot_run("bad_manifest", cause, self.manifest_path) from None
         return params
 
     def _check_names(self) -> None:
@@ -14315,7 +14204,7 @@ def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Optio
         options = _Options(_as_params(layer), options)
         if "contract" in layer:
             path = layer["contract"]
-            options.contract_file = None if path is None else _ContractFile(path).path
+            options.contract_file = None if path is None else _contract_path(path)
     if model:
         words = options.words()
         shown = _quote_command(*words) if words else "the defaults"
@@ -14330,7 +14219,7 @@ def _as_params(keywords: _Json) -> dict[str, Any]:
     if own.pop("no_unit_price", False):
         own["unit_price"] = False
     if own.get("contract") is not None:
-        own["contract"] = _ContractFile(own["contract"]).load()
+        own["contract"] = _load_contract(own["contract"])
     if _has_shape(own.get("sources"), list[dict[str, Any]]):
         own["sources"] = [_as_params(source) for source in own["sources"]]
     return own

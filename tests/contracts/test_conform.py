@@ -259,3 +259,8 @@ def test_format_version_one_has_a_lone_schema():
     )
     lineage.run(write("a.csv", HEADER + "1,a,1,5\n"), contract=table, conformed="rows.jsonl")
     assert written() == [{"shop": "a"}]
+
+
+def test_a_default_that_omits_a_field_of_an_unsupported_type_leaves_it_null():
+    _, rows = conform([field("s", struct(field("blob", "binary")), **{"write-default": {}})], {})
+    assert rows == [{"s": {"blob": None}}]

@@ -220,3 +220,20 @@ def test_max_null_rate_allows_exactly_that_rate(blanks, code):
     write("a.csv", "order_id,shop,qty,amount,memo\n" + rows)
     write("c.toml", '[[required_columns]]\nname = "memo"\nmax_null_rate = 0.3\n')
     assert cli("run", "a.csv", "--contract", "c.toml").code == code
+
+
+@pytest.mark.parametrize(
+    "flags", [["--let", "spare = memo"], ["--key", "memo", "--duplicates", "sum"]], ids=str
+)
+def test_a_needed_column_that_feeds_no_output_stops_the_run_too(flags):
+    drop = write("a.csv", HEADER + "1,a,1,5\n")
+    outcome = check(drop, '[on_change]\ndrop_column = "warn"', *flags)
+    assert (outcome.code, only(outcome.json, "drop_column")["column"]) == (1, "memo")
+
+
+def test_a_draft_lists_no_allowed_values_for_a_column_of_money():
+    rows = "".join(f"{n},a,1,{n % 3}\n" for n in range(30))
+    drop = write("a.csv", "order_id,shop,qty,gross\n" + rows)
+    flags = ["--let", "amount = gross", "--exclude", "gross=0"]
+    outcome = cli("probe", drop, "--draft-contract", *flags)
+    assert (outcome.code, "allowed" in outcome.out) == (0, False)

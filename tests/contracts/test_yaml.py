@@ -261,3 +261,17 @@ def test_a_long_gap_is_read_like_a_short_one(form, blank):
 
 def test_a_key_may_have_a_sign_of_a_comment_inside_it():
     assert "a#b" in only(run("a#b: c\n").json, "bad_contract")["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "contract"),
+    [
+        ("known_columns: [\n  a  # the last\n]\n", {"known_columns": ["a"]}),
+        ("known_columns: [a\u3000]\n", {"known_columns": ["a"]}),
+        ("owner:\n  担当:\u3000山田\n", {"owner": "担当:\u3000山田"}),
+        ("'owner'\t: a\n", {"owner": "a"}),
+        ("owner: |+\nsource: s\n", {"owner": "", "source": "s"}),
+    ],
+)
+def test_odd_spacing_is_read_as_earlier_versions_read_it(text, contract):
+    assert recorded(text) == contract
