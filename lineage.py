@@ -5912,7 +5912,7 @@ class _Table:
         self.has_typed_cells = False
         self.totals_rows: list[int] = []  # by their lines
         self.merged: dict[str, list[list[int]]] = {}  # by column key, the lines of each merged cell
-        self.currencies: dict[str, str] = {}  # like `names`: what a column's number formats show
+        self.currencies: set[str] = set()  # the keys of columns such as "amount (currency)"
 
     # ---- Columns by name
 
@@ -6004,10 +6004,13 @@ class _Table:
     # ---- What a reader notices
 
     def note(self, kind: str, lines: list[int], cause: str) -> None:
-        self.notes.append(self._finding(kind, "note", lines, cause))
+        if lines:
+            self.notes.append(self._finding(kind, "note", lines, cause))
 
     def doubt(self, lines: list[int], cause: str, column: str | None = None) -> None:
-        self.damage.append(self._finding("damaged_rows", "stop", lines, cause) | {"column": column})
+        if lines:
+            finding = self._finding("damaged_rows", "stop", lines, cause)
+            self.damage.append(finding | {"column": column})
 
     def _finding(self, kind: str, severity: _Severity, lines: list[int], cause: str) -> Finding:
         cause = f"{cause} ({_plural(len(lines), 'row')})"
@@ -6123,6 +6126,11 @@ def _check_width(columns: int, file: str, line: int) -> None:
     if columns > _MAX_COLUMNS:
         cause = f"has more columns than the limit of {_MAX_COLUMNS:,}"
         raise _data_error("limit", cause, file, line)
+
+
+def _check_length(cell: str, file: str, line: int) -> None:
+    if len(cell) > _MAX_CELL_CHARS:
+        raise _data_error("limit", "a cell is over the limit of 1 MiB", file, line)
 
 
 def _check_density(file: str, rows: int, columns: int, filled: int) -> None:
@@ -6565,175 +6573,172 @@ class _Splitter:
 
 # ---- JSON ----------------------------------------------------------------------------------------
 
-
 _TOO_DEEP = f"is nested deeper than the limit of {_MAX_DEPTH} levels"
 
 
-def _read_json_lines(file: str, data: bytes, plan: _Plan) -> _Table:
-    return _JsonText(file, _read_text(file, data, plan), plan).read_lines()
-
-
-def _read_json(file: str, data: bytes, plan: _Plan) -> _Table:
-    return _JsonText(file, _read_text(file, data, plan), plan).read_array()
-
-
-class _JsonText:
-    """Objects, one on each line or all in an array. Their keys are the columns."""
-
-    def __init__(self, file: str, text: str, plan: _Plan) -> None:
-        self.file = file
-        self.text = _unify_line_ends(text)
-        self.plan = plan
-        self.is_array = text.lstrip().startswith("[")
-        roles = [name for name in plan.roles.values() if not plan.computes(name)]
-        self.role_keys = {key for name in roles for key in plan.keys_of(name)}
-        self.names: dict[str, str] = {}
-        self.names_by_layout: dict[tuple[str, ...], dict[str, str]] = {}
-
-    def read_lines(self) -> _Table:
-        if self.is_array:
+def _read_json(file: str, data: bytes, plan: _Plan, may_be_array: bool = True) -> _Table:
+    """Objects, all in an array or one on each line."""
+    text = _unify_line_ends(_read_text(file, data, plan)).rstrip()
+    rows = _JsonRows(file, plan)
+    if re.match(r"\s*\[", text):
+        if not may_be_array:
             cause = "is a JSON array, where JSON Lines has one object on each line; name it .json"
-            raise _data_error("not_json_lines", cause, self.file)
-        text = self.text.rstrip("\n")
-        return self._read_uniform(text) or self._read_objects(enumerate(text.split("\n"), 1))
+            raise _data_error("not_json_lines", cause, file)
+        rows.add(rows.parse(_split_array(file, text)))
+    elif may_be_array and not re.match(r"\s*\{.*\}[^\S\n]*(\n|$)", text):
+        raise _data_error("bad_json", "is neither a JSON array of objects nor JSON Lines", file)
+    elif records := _parse_flat_lines(text):
+        rows.add(enumerate(records, 1))
+    else:
+        rows.add(rows.parse(enumerate(text.split("\n"), 1)))
+    return rows.table()
 
-    def read_array(self) -> _Table:
-        """A row's line is that of its opening brace or, if rows share lines, its place."""
-        first_line, _, _ = self.text.lstrip().partition("\n")
-        if re.fullmatch(r"\{.*\}\s*", first_line):
-            return self.read_lines()
-        if not self.is_array:
-            cause = "is neither a JSON array of objects nor JSON Lines"
-            raise _data_error("bad_json", cause, self.file)
 
-        items = []
-        lines = []
-        line = 1
-        previous = 0
-        try:
-            for start, end in self._spans_of_items():
-                line += self.text.count("\n", previous, start)
-                previous = start
-                lines.append(line)
-                items.append(self.text[start:end])
-        except json.JSONDecodeError as error:
-            cause = f"is no whole JSON array: {error.msg[0].lower()}{error.msg[1:]}"
-            raise _data_error("bad_json", cause, self.file, error.lineno) from None
-        except RecursionError:
-            raise _data_error("limit", _TOO_DEEP, self.file, line) from None
-        if not items:
-            self.names = {_column_key(name): name for name in self.plan.needed}
-            return self._table(lambda key: [], [])
-        places = lines if len(set(lines)) == len(lines) else range(1, len(items) + 1)
-        return self._read_objects(zip(places, items, strict=True))
+def _split_array(file: str, text: str) -> Iterable[tuple[int, str]]:
+    """The text of each item, after its line or, if items share lines, its place."""
+    next_gap = re.compile(r"\s*(?:,\s*|(?P<end>\]$))")
+    gap = re.match(r"\s*\[\s*(?P<end>\]$)?", text)
+    items, lines = [], []
+    line, start = 1, 0
+    try:
+        while gap and not gap["end"]:
+            line += text.count("\n", start, gap.end())
+            start = gap.end()
+            _, end = _exact_json_decoder(None).raw_decode(text, start)
+            items.append(text[start:end])
+            lines.append(line)
+            gap = next_gap.match(text, end)
+        if not gap:
+            raise json.JSONDecodeError("Expecting a comma, or a bracket that ends it", text, end)
+    except json.JSONDecodeError as error:
+        cause = f"is no whole JSON array ({error.msg})"
+        raise _data_error("bad_json", cause, file, error.lineno) from None
+    except RecursionError:
+        raise _data_error("limit", _TOO_DEEP, file, line) from None
+    return zip(lines, items, strict=True) if len(set(lines)) == len(lines) else enumerate(items, 1)
 
-    def _spans_of_items(self) -> Iterator[tuple[int, int]]:
-        text = self.text
-        decoder = _exact_json_decoder(len)
-        separator = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
-        at = len(text) - len(text.lstrip()[1:].lstrip())
-        is_at_end = text[at:].rstrip() == "]"
-        while not is_at_end:
-            _, end = decoder.raw_decode(text, at)
-            yield at, end
-            match = separator.match(text, end)
-            if not match:
-                expected = "Expecting a comma, or a bracket that ends the file"
-                raise json.JSONDecodeError(expected, text, end)
-            at = match.end()
-            is_at_end = bool(match["end"])
 
-    def _table(self, cells: Callable[[str], list[str]], lines: Sequence[int]) -> _Table:
-        table = _Table(self.file, self.names, cache(cells), lines, self.plan.aliases)
-        table.is_json = table.has_typed_cells = True
-        return table
+def _parse_flat_lines(text: str) -> list[dict[str, Any]] | None:
+    """The fast path, in under half the time: one parse, if each line is one flat object."""
+    is_flat = text.count("}\n{") + 1 == text.count("{") == text.count("\n") + 1 and "[" not in text
+    may_have_surrogates = re.search(r"\\u[dD]", text)
+    if not is_flat or may_have_surrogates or _may_be_longer(_MAX_CELL_CHARS, f"{text}\n", "\n"):
+        return None
+    try:
+        records = _exact_json_decoder(None).decode("[" + text.replace("\n", ",\n") + "]")
+    except ValueError:
+        return None
+    # A key that is there twice would leave fewer keys than quotes before a colon.
+    keys = text.count('":') + len(re.findall(r":(?<=\s:)", text))
+    is_sound = set(map(type, records)) == {dict} and sum(map(len, records)) == keys
+    return records if is_sound else None
 
-    def _read_objects(self, sources: Iterable[tuple[int, str]]) -> _Table:
-        records = {}
-        broken = {}
-        for line, source in sources:
+
+class _JsonBlock(NamedTuple):
+    """Rows that follow each other, and have the same keys."""
+
+    layout: dict[str, int]  # each column's place in a row, by its key
+    lines: list[int]
+    values: list[Any]  # row after row
+
+    def column(self, key: str) -> list[Any]:
+        if key not in self.layout:
+            return [_ABSENT] * len(self.lines)
+        return self.values[self.layout[key] :: len(self.layout)]
+
+
+class _JsonRows:
+    """Gathers objects into a table. The keys of each are its own header."""
+
+    def __init__(self, file: str, plan: _Plan) -> None:
+        self.file = file
+        self.plan = plan
+        self.names: dict[str, str] = {}
+        self.layouts: dict[tuple[str, ...], dict[str, int]] = {}  # by header
+        self.blocks: list[_JsonBlock] = []
+        self.broken: dict[int, str] = {}
+
+    def parse(self, texts: Iterable[tuple[int, str]]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each object after its line. Any other text is set aside as broken."""
+        for line, text in texts:
+            if not text.strip():
+                continue
             try:
-                if source.strip():
-                    records[line] = self._read_object(source.strip(), line)
-            except RecursionError as error:
-                raise _data_error("limit", str(error), self.file, line) from None
+                record = _parse_json(text.strip())
+                if not isinstance(record, dict):
+                    raise ValueError("is not a JSON object")
             except ValueError as error:
-                broken[line] = str(error)
-        if not records:
-            bad = [_finding("bad_row", "stop", why, self.file, at) for at, why in broken.items()]
+                self.broken[line] = f"the line {error}"
+            except RecursionError:
+                raise _data_error("limit", _TOO_DEEP, self.file, line) from None
+            else:
+                if len(text) > _MAX_CELL_CHARS:
+                    for value in record.values():
+                        _check_length(_json_cell(value), self.file, line)
+                yield line, record
+
+    def add(self, records: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        header = None
+        for line, record in records:
+            if tuple(record) != header:
+                header = tuple(record)
+                layout = self.layouts.get(header) or self._add_layout(header, line)
+                block = _JsonBlock(layout, [], [])
+                self.blocks.append(block)
+            block.lines.append(line)
+            block.values.extend(record.values())
+
+    def _add_layout(self, header: tuple[str, ...], line: int) -> dict[str, int]:
+        layout = self.layouts[header] = {}
+        for key, name in _name_columns(header, self.plan, self.file, line).items():
+            layout[key] = len(layout)
+            self.names.setdefault(key, name)
+        _check_width(len(self.names), self.file, line)
+        return layout
+
+    def table(self) -> _Table:
+        plan, blocks = self.plan, self.blocks
+        lines = [line for block in blocks for line in block.lines]
+
+        @cache
+        def values(key: str) -> list[Any]:
+            return list(chain.from_iterable(block.column(key) for block in blocks))
+
+        @cache
+        def cells(key: str) -> list[str]:
+            are_texts = set(map(type, values(key))) <= {str, _TypedNumber}
+            return values(key) if are_texts else list(map(_json_cell, values(key)))
+
+        if not blocks:  # an empty array is a day without orders, and lacks no column
+            self.names = {_column_key(name): name for name in plan.needed}
+        filled = sum(len(block.values) for block in blocks)
+        _check_density(self.file, len(lines), len(self.names), filled)
+        table = _Table(self.file, self.names, cells, lines, plan.aliases)
+        table.is_json = table.has_typed_cells = True
+
+        roles = [name for name in plan.roles.values() if not plan.computes(name)]
+        role_keys = {key for name in roles for key in table.find(name)}
+        for name, key in sorted((self.names[key], key) for key in role_keys):
+            if cells(key) is not values(key):  # so not all are texts
+                for index in _indexes_of({dict, list, bool}, map(type, values(key))):
+                    self.broken.setdefault(lines[index], f"{name} is neither text nor a number")
+        table = table.without_lines(self.broken)
+        table.broken = self.broken
+        if self.broken and not table.lines:  # there is no header in which to miss a column
+            bad = [
+                _finding("bad_row", "stop", why, self.file, at) for at, why in self.broken.items()
+            ]
             raise LineageError(_cap_findings(bad))
-        filled = sum(len(record) for record in records.values())
-        _check_density(self.file, len(records), len(self.names), filled)
-
-        def cells(key: str) -> list[str]:
-            return [_json_cell(record.get(key, _ABSENT)) for record in records.values()]
-
-        table = self._table(cells, list(records))
-        table.broken = broken
         return table
-
-    def _read_object(self, source: str, line: int) -> dict[str, Any]:
-        """Its values by their columns' keys. A ValueError says why it is no row."""
-        try:
-            record = _parse_json(source)
-        except ValueError as error:
-            raise ValueError(f"the line {error}") from None
-        if not isinstance(record, dict):
-            raise ValueError("the line is not a JSON object")
-        is_long = len(source) > _MAX_CELL_CHARS
-        if is_long and any(len(_json_cell(value)) > _MAX_CELL_CHARS for value in record.values()):
-            raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file, line)
-
-        by_key = dict(zip(self._keys_for(tuple(record), line), record.values(), strict=True))
-        unfit = [key for key in self.role_keys if isinstance(by_key.get(key), (dict, list, bool))]
-        if unfit:
-            name = min(self.names[key] for key in unfit)
-            raise ValueError(f"{name} is neither text nor a number")
-        return by_key
-
-    def _keys_for(self, layout: tuple[str, ...], line: int) -> Iterable[str]:
-        if layout not in self.names_by_layout:
-            self.names_by_layout[layout] = _name_columns(layout, self.plan, self.file, line)
-            for key, name in self.names_by_layout[layout].items():
-                self.names.setdefault(key, name)
-            _check_width(len(self.names), self.file, line)
-        return self.names_by_layout[layout]
-
-    def _read_uniform(self, text: str) -> _Table | None:
-        """The fast path: one parse, if each line is a flat object and all have the same keys."""
-        rows = text.count("\n") + 1
-        is_flat = text.count("}\n{") + 1 == text.count("{") == rows and "[" not in text
-        if not is_flat or re.search(r"\\u[dD]", text):  # which may be half of a pair
-            return None
-        if _may_be_longer(_MAX_CELL_CHARS, f"{text}\n", "\n"):
-            return None
-        try:
-            objects = _exact_json_decoder(list).decode("[" + text.replace("\n", ",\n") + "]")
-        except ValueError:
-            return None
-        if set(map(type, objects)) != {list} or len(set(map(len, objects))) != 1:
-            return None
-        flat = list(chain.from_iterable(chain.from_iterable(objects)))  # key, value, key, value
-        layout = [key for key, _ in objects[0]]
-        if flat[::2] != layout * rows or len(set(layout)) < len(layout):
-            return None
-        keys = self._keys_for(tuple(layout), 1)
-        places = {key: slice(2 * at + 1, None, 2 * len(layout)) for at, key in enumerate(keys)}
-        if any(bool in map(type, flat[places[key]]) for key in self.role_keys & places.keys()):
-            return None
-
-        def cells(key: str) -> list[str]:
-            values = flat[places[key]]
-            are_texts = set(map(type, values)) <= {str, _TypedNumber}
-            return values if are_texts else [_json_cell(value) for value in values]
-
-        return self._table(cells, range(1, rows + 1))
 
 
 def _parse_json(text: str) -> Any:
     """Numbers stay as written. A ValueError completes the sentence "The text ..."."""
-    if _is_nested_too_deep(text):
-        raise RecursionError(_TOO_DEEP)
+    if text.count("[") + text.count("{") > _MAX_DEPTH:
+        brackets = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', "", text)
+        depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+        if max(depths, default=0) > _MAX_DEPTH:
+            raise RecursionError(_TOO_DEEP)
     try:
         value = _exact_json_decoder(_unique_keys).decode(text)
         if "\\u" in text:
@@ -6745,16 +6750,8 @@ def _parse_json(text: str) -> Any:
     return value
 
 
-def _is_nested_too_deep(text: str) -> bool:
-    if text.count("[") + text.count("{") <= _MAX_DEPTH:
-        return False
-    brackets = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+', "", text)
-    depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
-    return max(depths, default=0) > _MAX_DEPTH
-
-
 @cache
-def _exact_json_decoder(from_pairs: Callable[[Any], Any]) -> json.JSONDecoder:
+def _exact_json_decoder(from_pairs: Callable[[Any], Any] | None) -> json.JSONDecoder:
     return json.JSONDecoder(
         parse_int=str, parse_float=_TypedNumber, parse_constant=str, object_pairs_hook=from_pairs
     )
@@ -6781,6 +6778,7 @@ def _json_cell(value: Any) -> str:
 # ---- Workbooks -----------------------------------------------------------------------------------
 
 _SIGNIFICANT_DIGITS = 15  # all that Excel shows or keeps
+_XML_TRUE = ("1", "true")
 # The formats of dates that a workbook need not spell out. Those from 27 are Japanese and Korean.
 _BUILT_IN_FORMATS = {
     **dict.fromkeys([*range(14, 18), *range(27, 32), *range(34, 37), *range(50, 59)], "ymd"),
@@ -6791,30 +6789,26 @@ _BUILT_IN_FORMATS = {
 
 def _read_workbook(file: str, data: bytes, plan: _Plan) -> _Table:
     import zipfile
+    from xml.parsers.expat import ExpatError
 
     if data.startswith(_OLE_MAGIC) or b"\0" not in data[:100]:  # every zip archive has a NUL
         return _DELIMITED.read(file, data, plan)
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return _SheetReader(_Workbook(file, archive), plan).read()
+        book = _Workbook(file, zipfile.ZipFile(io.BytesIO(data)))
+        if plan.params["sheet"] is None:
+            return _read_likeliest_sheet(book, plan)
+        return _read_sheet(book, book.find_sheet(plan.params["sheet"]), plan)
     except (
         *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OSError),
-        *(SyntaxError, LookupError, ValueError, ArithmeticError),
+        *(ExpatError, LookupError, ValueError, ArithmeticError),
     ) as error:
         cause = f"is damaged, encrypted or no Excel workbook ({str(error)[:200]}); export it again"
         raise _data_error("bad_workbook", cause, file) from None
 
 
-class _Sheet(NamedTuple):
-    name: str
-    part: str
-    is_visible: bool
-
-
 class _SheetRow(NamedTuple):
     line: int
     cells: dict[int, str]  # those that are not blank, by their column from 0
-    currencies: Mapping[int, str] = {}  # that their formats show
     is_hidden: bool = False
 
     def as_list(self) -> list[str]:
@@ -6825,163 +6819,6 @@ class _Placeholder(str):
     """The 0 that some libraries save for every formula, asking Excel to work it out."""
 
 
-class _SheetReader:
-    """Chooses a workbook's sheet, and makes a table of it."""
-
-    def __init__(self, book: _Workbook, plan: _Plan) -> None:
-        self.book = book
-        self.plan = plan
-        self.notes: list[Finding] = []
-        self.columns: dict[int, dict[int, str]] = defaultdict(dict)  # by place, and then by line
-        self.currencies: dict[int, dict[int, str]] = defaultdict(dict)
-
-    def read(self) -> _Table:
-        book, plan = self.book, self.plan
-        sheet = self._choose_sheet() if plan.params["sheet"] is None else self._find_sheet()
-        header = self._find_header(sheet)
-        if header is None:
-            raise _data_error("empty_file", f"the sheet {_quote(sheet.name)} is empty", book.file)
-        names = _name_columns(header.as_list(), plan, book.file, header.line)
-
-        above = []
-        lines = []
-        hidden = []
-        too_wide = []
-        for row in book.rows(sheet):
-            if row.line < header.line:
-                above.append((row.line, row.as_list()))
-            elif max(row.cells) >= len(names):
-                too_wide.append(row.line)
-            if row.line > header.line and min(row.cells) < len(names):  # not a note on the side
-                lines.append(row.line)
-                hidden += [row.line] if row.is_hidden else []
-                self._take(row)
-
-        table = self._make_table(names, lines)
-        table.totals_rows = sorted(set(book.totals_rows(sheet)).intersection(lines))
-        if too_wide:
-            cause = "cells to the right of the header's last are not read"
-            table.note("unheaded_cells", too_wide, cause)
-        if hidden:
-            table.note("hidden_rows", hidden, "hidden or filtered rows are read like the others")
-        self._spread_merged_cells(table)
-        _doubt_rows_above_header(table, above, plan)
-        self._doubt_placeholders(table)
-        self._doubt_merged_factors(table)
-        return table
-
-    def _choose_sheet(self) -> _Sheet:
-        book, plan = self.book, self.plan
-        headers = {}
-        for sheet in book.sheets:
-            header = sheet.is_visible and self._find_header(sheet)
-            if header:
-                headers[sheet] = header.cells.values()
-        if not headers:
-            raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
-
-        fitting = [
-            one for one in headers if _found_in(headers[one], plan.required, plan) == plan.required
-        ]
-        if len(fitting) > 1:
-            cause = (
-                f"the sheets {self._list(fitting)} all have the needed columns; "
-                "choose one with --sheet NAME"
-            )
-            raise _data_error("several_sheets", cause, book.file)
-        chosen = max(fitting or headers, key=lambda sheet: _header_fit(headers[sheet], plan))
-        others = [sheet for sheet in (headers if fitting else book.sheets) if sheet != chosen]
-        if others:
-            cause = f"the sheet {_quote(chosen.name)} is read, and not {self._list(others)}"
-            self.notes.append(_finding("unread_sheet", "note", f"{cause}; see --sheet", book.file))
-        return chosen
-
-    def _find_sheet(self) -> _Sheet:
-        name = str(self.plan.params["sheet"])
-        sheets = self.book.sheets
-        alike = [sheet for sheet in sheets if _fold(sheet.name) == _fold(name)]
-        if not alike:
-            cause = f"has no sheet {_quote(name)}; --sheet takes one of {self._list(sheets)}"
-            raise _data_error("missing_sheet", cause, self.book.file)
-        return max(alike, key=lambda sheet: sheet.name == name)
-
-    @staticmethod
-    def _list(sheets: list[_Sheet]) -> str:
-        return _quote_list((sheet.name for sheet in sheets), most=80)
-
-    def _find_header(self, sheet: _Sheet) -> _SheetRow | None:
-        rows = list(islice(self.book.rows(sheet), _MAX_HEADER_LINE))
-        if rows and self.plan.params["no_header"]:
-            width = max(max(row.cells) for row in rows) + 1
-            return _SheetRow(0, dict(enumerate(_column_letters(width))))
-        return max(rows, key=lambda row: _header_fit(row.cells.values(), self.plan), default=None)
-
-    def _take(self, row: _SheetRow) -> None:
-        for place, cell in row.cells.items():
-            self.columns[place][row.line] = cell
-        for place, currency in row.currencies.items():
-            self.currencies[place][row.line] = currency
-
-    def _make_table(self, names: dict[str, str], lines: list[int]) -> _Table:
-        file = self.book.file
-        _check_density(file, len(lines), len(names), sum(map(len, self.columns.values())))
-        by_key = {key: self.columns[place] for place, key in enumerate(names)}
-        currencies = {}
-        for place, name in enumerate(names.values()):
-            if place in self.currencies:
-                key = _column_key(f"{name} (currency)")
-                currencies[key] = name
-                by_key.setdefault(key, self.currencies[place])
-
-        cells = cache(lambda key: [by_key[key].get(line, "") for line in lines])
-        table = _Table(file, names, cells, lines, self.plan.aliases)
-        table.has_typed_cells = True
-        table.currencies = currencies
-        table.notes = self.notes
-        return table
-
-    def _spread_merged_cells(self, table: _Table) -> None:
-        """Copy each down its rows. This comes before any column is made."""
-        keys = list(table.names)
-        lines = table.lines
-        _check_no_overlap(self.book.merged)
-        for first, last, place, _ in sorted(self.book.merged):
-            spanned = list(lines[bisect_left(lines, first) : bisect_right(lines, last)])
-            if place < len(keys) and len(spanned) > 1 and spanned[0] == first:
-                for column in (self.columns[place], self.currencies.get(place, {})):
-                    column.update(dict.fromkeys(spanned, column.get(first, "")))
-                table.merged.setdefault(keys[place], []).append(spanned)
-        if table.merged:
-            spread = {line for spans in table.merged.values() for span in spans for line in span}
-            cause = "a merged cell holds for each of its rows; a sum counts once, a price on each"
-            table.note("merged_cells", sorted(spread), cause)
-
-    def _doubt_placeholders(self, table: _Table) -> None:
-        for name in self.plan.needed:
-            cells = zip(table.lines, table.column(name), strict=True)
-            lines = [line for line, cell in cells if isinstance(cell, _Placeholder)]
-            if lines:
-                cause = f"{name} is a formula's 0 that may not be worked out until Excel saves it"
-                table.doubt(lines, cause, name)
-
-    def _doubt_merged_factors(self, table: _Table) -> None:
-        """What multiplies a qty is a price, and the amount a rate. Another may be either."""
-        plan = self.plan
-        known = [*plan.qty.summed, plan.roles["amount"]]
-        for name in plan.amount.summed:
-            factors = plan.amount.factors_of(name)
-            lines = {line for span in table.merged_alike(name) for line in span}
-            lines = lines.difference(*table.merged_alike(name, factors))
-            if lines and not any(_same_column(other, known) for other in factors):
-                way = (
-                    "a sum, which counts once"
-                    if plan.is_row_total(name)
-                    else "a price for each row"
-                )
-                cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
-                table.doubt(sorted(lines), cause, name)
-
-
 class _Range(NamedTuple):
     first_line: int
     last_line: int
@@ -6990,78 +6827,154 @@ class _Range(NamedTuple):
 
     @staticmethod
     def parse(reference: str) -> _Range:
-        """Such as A2:C4."""
-        match = re.fullmatch(r"([A-Z]{1,3})(\d{1,10})(?::([A-Z]{1,3})(\d{1,10}))?", reference)
-        if not match:
-            raise ValueError(f"it has the range {_quote(reference)}")
-        places = sorted([_column_place(match[1]), _column_place(match[3] or match[1])])
-        return _Range(int(match[2]), int(match[4] or match[2]), *places)
+        """Such as A2:C4, or A2."""
+        corners = re.findall(r"([A-Z]{1,4})(\d+)", reference)
+        (left, top), (right, bottom) = corners[0], corners[-1]
+        return _Range(int(top), int(bottom), *sorted([_column_place(left), _column_place(right)]))
 
 
-def _check_no_overlap(merged: Iterable[_Range]) -> None:
-    """Going down the sheet, `taken` has a bit for each column that a merged cell covers."""
-    changes = []
-    for cell in merged:
-        columns = (2 << cell.last_place) - (1 << cell.first_place)
-        changes += [(cell.first_line, True, columns), (cell.last_line + 1, False, columns)]
-    taken = 0
-    for line, begins, columns in sorted(changes):
-        if begins and taken & columns:
-            raise ValueError(f"merged cells overlap in row {line}")
-        taken ^= columns
+def _read_likeliest_sheet(book: _Workbook, plan: _Plan) -> _Table:
+    """The one visible sheet that has the needed columns or, failing that, the closest one."""
+    headers = {}
+    for sheet in book.visible_sheets:
+        if header := _find_header_row(book, sheet, plan):
+            headers[sheet] = header.cells.values()
+    if not headers:
+        raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
 
-
-class _Style(NamedTuple):
-    """What a number format says of a number."""
-
-    date_codes: str = ""  # its letters for a day or a time
-    mask: str = ""  # such as A-00000, in which an id is shown
-    currency: str = ""
-
-    @staticmethod
-    def of(number_format: str) -> _Style:
-        number_format = number_format[:255]
-        section = re.sub(r"_.|\*.", "", number_format).partition(";")[0]
-        shown = re.sub(r'\[\$([^]-]*)[^]]*\]|\[[^]]*\]|["\\]', r"\1", section)
-        sign = re.sub(r"[-+0#?.,()\s]", "", shown).replace("￥", "¥")
-        currency = _currency_code(sign) if re.fullmatch(_CURRENCY_SIGN, sign) else ""
-        locale = re.search(r"\[\$\$-0*(?!409)(\w+)\]", section)
-        if locale:  # whose dollar is not that of the United States
-            currency = f"$ ({locale[1]})"
-        if re.search(r"\[\$[¥￥]-(0*804|zh-CN)\]", section):  # the yuan has the yen's sign
-            currency = "CNY"
-        is_mask = re.fullmatch(r"[^#?.,%/@]*0[- ]?0[- ]?0|00", shown)
-        if any("0" in literal for literal in section.split('"')[1::2]):
-            is_mask = None
-        return _Style(
-            _date_codes(number_format), shown if is_mask and not currency else "", currency
+    needs = plan.required
+    fitting = [sheet for sheet in headers if _found_in(headers[sheet], needs, plan) == needs]
+    if len(fitting) > 1:
+        cause = (
+            f"the sheets {_quote_list(fitting, most=80)} all have the needed columns; "
+            "choose one with --sheet NAME"
         )
+        raise _data_error("several_sheets", cause, book.file)
+    chosen = max(fitting or headers, key=lambda sheet: _header_fit(headers[sheet], plan))
+    table = _read_sheet(book, chosen, plan)
+    if others := [sheet for sheet in (headers if fitting else book.sheets) if sheet != chosen]:
+        cause = f"the sheet {_quote(chosen)} is read, and not {_quote_list(others, most=80)}"
+        table.notes.insert(0, _finding("unread_sheet", "note", f"{cause}; see --sheet", book.file))
+    return table
 
-    def show(self, digits: str) -> str:
-        """A whole number, as the sheet shows it."""
-        places = self.mask.count("0")
-        digits = digits.zfill(places)
-        extra = len(digits) - places + 1
-        text = self.mask.replace("{", "{{").replace("}", "}}").replace("0", "{}")
-        text = text.format(digits[:extra], *digits[extra:])
-        return _TypedNumber(text) if text.isdigit() else text
+
+def _find_header_row(book: _Workbook, sheet: str, plan: _Plan) -> _SheetRow | None:
+    rows = list(islice(book.rows(sheet, merged=set()), _MAX_HEADER_LINE))
+    if rows and plan.params["no_header"]:
+        width = max(max(row.cells) for row in rows) + 1
+        return _SheetRow(0, dict(enumerate(_column_letters(width))))
+    return max(rows, key=lambda row: _header_fit(row.cells.values(), plan), default=None)
+
+
+def _read_sheet(book: _Workbook, sheet: str, plan: _Plan) -> _Table:
+    header = _find_header_row(book, sheet, plan)
+    if header is None:
+        raise _data_error("empty_file", f"the sheet {_quote(sheet)} is empty", book.file)
+    names = _name_columns(header.as_list(), plan, book.file, header.line)
+
+    by_place: dict[int, dict[int, str]] = defaultdict(dict)  # and then by line
+    merged: set[_Range] = set()
+    above, lines, hidden, too_wide = [], [], [], []
+    for row in book.rows(sheet, merged):
+        if row.line < header.line:
+            above.append((row.line, row.as_list()))
+        elif max(row.cells) >= len(names):
+            too_wide.append(row.line)
+        if row.line > header.line and min(row.cells) < len(names):  # not a note on the side
+            lines.append(row.line)
+            if row.is_hidden:
+                hidden.append(row.line)
+            for place, cell in row.cells.items():
+                by_place[place][row.line] = cell
+    _check_density(book.file, len(lines), len(names), sum(map(len, by_place.values())))
+
+    columns = {key: by_place[place] for place, key in enumerate(names)}
+    cells = cache(lambda key: [columns[key].get(line, "") for line in lines])
+    table = _Table(book.file, names, cells, lines, plan.aliases)
+    table.has_typed_cells = True
+    table.totals_rows = sorted(set(book.totals_rows(sheet)).intersection(lines))
+    table.note("unheaded_cells", too_wide, "cells to the right of the header's last are not read")
+    table.note("hidden_rows", hidden, "hidden or filtered rows are read like the others")
+    _spread_merged_cells(table, columns, merged)
+    _add_currency_columns(table, columns)
+    _doubt_rows_above_header(table, above, plan)
+    _doubt_placeholders(table, plan)
+    _doubt_merged_factors(table, plan)
+    return table
+
+
+def _spread_merged_cells(
+    table: _Table, columns: dict[str, dict[int, str]], merged: set[_Range]
+) -> None:
+    """Copy each down its rows."""
+    keys, lines = list(columns), table.lines
+    covered_until = [0] * len(keys)
+    spread: set[int] = set()
+    for first, last, left, right in sorted(merged):
+        for place in range(left, min(right + 1, len(keys))):
+            if first <= covered_until[place]:
+                raise ValueError(f"merged cells overlap in row {first}")
+            covered_until[place] = last
+        if left >= len(keys):
+            continue
+        spanned = list(lines[bisect_left(lines, first) : bisect_right(lines, last)])
+        if len(spanned) > 1 and spanned[0] == first:
+            column = columns[keys[left]]
+            column |= dict.fromkeys(spanned, column.get(first, ""))
+            table.merged.setdefault(keys[left], []).append(spanned)
+            spread.update(spanned)
+    cause = "a merged cell holds for each of its rows; a sum counts once, a price on each"
+    table.note("merged_cells", sorted(spread), cause)
+
+
+def _add_currency_columns(table: _Table, columns: dict[str, dict[int, str]]) -> None:
+    """Beside "amount" there is "amount (currency)", if its number formats show any."""
+    for key, name in table.names.items():
+        cells = columns[key].items()
+        currencies = {line: cell.currency for line, cell in cells if isinstance(cell, _TypedMoney)}
+        if currencies:
+            currency_key = _column_key(f"{name} (currency)")
+            columns.setdefault(currency_key, currencies)
+            table.currencies.add(currency_key)
+
+
+def _doubt_placeholders(table: _Table, plan: _Plan) -> None:
+    for name in plan.needed:
+        cells = zip(table.lines, table.column(name), strict=True)
+        lines = [line for line, cell in cells if isinstance(cell, _Placeholder)]
+        cause = f"{name} is a formula's 0 that may not be worked out until Excel saves it"
+        table.doubt(lines, cause, name)
+
+
+def _doubt_merged_factors(table: _Table, plan: _Plan) -> None:
+    """What multiplies a qty is a price, and the amount a rate. Another may be either."""
+    known = [*plan.qty.summed, plan.roles["amount"]]
+    for name in plan.amount.summed:
+        factors = plan.amount.factors_of(name)
+        lines = set(chain(*table.merged_alike(name))).difference(*table.merged_alike(name, factors))
+        if lines and not any(_same_column(other, known) for other in factors):
+            way = "a sum, which counts once" if plan.is_row_total(name) else "a price for each row"
+            cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
+            table.doubt(sorted(lines), cause, name)
 
 
 class _Workbook:
-    """An .xlsx file: a zip archive of XML parts. Tags are matched in any namespace."""
+    """An .xlsx file: a zip archive of XML parts."""
 
     def __init__(self, file: str, archive: Any) -> None:
         self.file = file
         self.archive = archive
         self.parts = {part.filename.lower().replace("\\", "/"): part for part in archive.infolist()}
-        self._check_size()
+        # zipfile stops at a part's stated size, so a size that lies only fails the checksum.
+        if sum(part.file_size for part in self.parts.values()) > _MAX_DROP_BYTES:
+            raise _unpacks_too_far(file)
+        if any(part.compress_type not in (0, 8) for part in self.parts.values()):
+            raise ValueError("it is packed in a way that Excel does not use")
+
         (main,) = self._related("", "officeDocument").values()
-        sheet_parts = self._related(main, "worksheet")
-        self.sheets = [
-            _Sheet(tag["name"], sheet_parts[tag["id"]], tag.get("state", "visible") == "visible")
-            for tag in self._attributes(main, "sheet")
-            if tag["id"] in sheet_parts
-        ]
+        self.sheets: dict[str, str] = {}  # the part of each, by its name
+        self.visible_sheets: list[str] = []
+        self._list_sheets(main)
         self.counts_from_1904 = self._is_set(main, "workbookPr", "date1904")
         self.awaits_calculation = self._is_set(main, "calcPr", "fullCalcOnLoad")
         self.strings = {
@@ -7070,189 +6983,163 @@ class _Workbook:
             for number, item in enumerate(self._elements(part, "si"))
         }
         self.styles = defaultdict(_Style, self._read_styles(main))
-        self.merged: set[_Range] = set()  # of the sheet that was last read to its end
 
-    def rows(self, sheet: _Sheet) -> Iterator[_SheetRow]:
-        """Those that are not blank, as they come out of the archive."""
-        line = 0
-        self.merged = set()
-        for element in self._elements(sheet.part, "row", "mergeCell"):
-            if element.tag.endswith("mergeCell"):
-                self.merged.add(_Range.parse(element.get("ref", "")))
-                continue
-            previous, line = line, int(element.get("r", line + 1))
-            if not previous < line < 1 << 31:
-                raise ValueError(f"row {line} comes after row {previous}")
-            row = self._read_row(element, line)
-            if row.cells:
-                yield row
+    def _list_sheets(self, main: str) -> None:
+        parts = self._related(main, "worksheet")  # which leaves out sheets that are charts
+        for sheet in self._elements(main, "sheet"):
+            tag = {key.rpartition(":")[2]: value for key, value in sheet.items()}
+            if tag["name"] in self.sheets:
+                raise ValueError("two of its sheets have one name")
+            if tag["id"] in parts:
+                self.sheets[tag["name"]] = parts[tag["id"]]
+                if tag.get("state", "visible") == "visible":
+                    self.visible_sheets.append(tag["name"])
 
-    def totals_rows(self, sheet: _Sheet) -> Iterator[int]:
-        for part in self._related(sheet.part, "table").values():
-            for table in self._attributes(part, "table"):
-                if int(table.get("totalsRowCount", 0)):
-                    yield _Range.parse(table["ref"]).last_line
-
-    def _read_row(self, row: Any, line: int) -> _SheetRow:
-        namespace = row.tag.removesuffix("row")
-        cells = {}
-        currencies = {}
-        place = -1
-        for cell in row.iterfind(f"{namespace}c"):
-            reference = cell.get("r")
-            place = _column_place(reference.rstrip("0123456789")) if reference else place + 1
-            if place in cells:
-                raise ValueError(f"it has the cell {reference} twice")
-            style = self.styles[cell.get("s", "0")]
-            text = self._read_cell(cell, namespace, style)
-            if len(text) > _MAX_CELL_CHARS:
-                raise _data_error("limit", "a cell is over the limit of 1 MiB", self.file)
-            if text.strip():
-                cells[place] = text
-            if style.currency and isinstance(text, _TypedNumber):
-                currencies[place] = style.currency
-        return _SheetRow(line, cells, currencies, row.get("hidden") in ("1", "true"))
-
-    def _read_cell(self, cell: Any, namespace: str, style: _Style) -> str:
-        kind = cell.get("t", "n")
-        saved: str | None = cell.findtext(f"{namespace}v")
-        if kind == "inlineStr" and saved is None:
-            return "".join(_rich_text(item) for item in cell.iterfind(f"{namespace}is"))
-        if not saved:
-            formula = cell.find(f"{namespace}f")
-            gives_blank_text = kind == "str" and saved == ""
-            if formula is None or gives_blank_text:
-                return ""
-            return _UnsavedFormula(f"={formula.text or ''}")
-        if kind == "s":
-            return self.strings[saved.strip()]
-        if kind == "b":
-            return "TRUE" if saved in ("1", "true") else "FALSE"
-        if kind == "e":
-            return _Faulty(saved)
-        if kind != "n":
-            return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
-        if saved == "0" and self.awaits_calculation and cell.find(f"{namespace}f") is not None:
-            return _Placeholder(saved)
-        if style.date_codes:
-            return _sheet_date(saved, style.date_codes, self.counts_from_1904)
-        number = _sheet_number(saved)
-        return style.show(number) if style.mask and number.isdigit() else number
-
-    def _check_size(self) -> None:
-        """zipfile stops at a part's stated size, so a size that lies only fails the checksum."""
-        if sum(part.file_size for part in self.archive.infolist()) > _MAX_DROP_BYTES:
-            raise _unpacks_too_far(self.file)
-        if any(part.compress_type not in (0, 8) for part in self.parts.values()):
-            raise ValueError("it is packed in a way that Excel does not use")
-
-    def _elements(self, name: str, *tags: str) -> Iterator[Any]:
-        """Each is whole when it is yielded, and is emptied afterwards."""
-        part = self.parts.get(name.lower())
-        if part is None:
-            raise ValueError(f"it lacks the part {name}")
-        with self.archive.open(part) as stream:
-            _refuse_doctype(stream)
-        endings = tuple(f"}}{tag}" for tag in tags)
-        with self.archive.open(part) as stream:
-            for element in _xml_elements(stream):
-                if element.tag.endswith(endings) or element.tag in tags:
-                    yield element
-                    element.clear()
-
-    def _attributes(self, name: str, tag: str) -> list[dict[str, str]]:
-        return [
-            {key.rpartition("}")[2]: value for key, value in element.items()}
-            for element in self._elements(name, tag)
-        ]
-
-    def _is_set(self, name: str, tag: str, key: str) -> bool:
-        return any(found.get(key) in ("1", "true") for found in self._attributes(name, tag))
-
-    def _related(self, name: str, kind: str) -> dict[str, str]:
-        """The parts of this kind that a part refers to, by their id."""
-        import posixpath
-
-        folder, base = posixpath.split(name)
-        listing = posixpath.join(folder, "_rels", f"{base}.rels")
-        if listing.lower() not in self.parts:
-            return {}
-        return {
-            link["Id"]: posixpath.normpath(posixpath.join(folder, link["Target"])).lstrip("/")
-            for link in self._attributes(listing, "Relationship")
-            if posixpath.basename(link["Type"]) == kind
-        }
+    def _is_set(self, part: str, tag: str, key: str) -> bool:
+        return any(element.get(key) in _XML_TRUE for element in self._elements(part, tag))
 
     def _read_styles(self, main: str) -> Iterator[tuple[str, _Style]]:
         """Each with its number."""
         formats = {number: _Style(codes) for number, codes in _BUILT_IN_FORMATS.items()}
         for part in self._related(main, "styles").values():
             for group in self._elements(part, "numFmts", "cellXfs"):
-                for own in group.iterfind("{*}numFmt"):
-                    formats[int(own.get("numFmtId", 0))] = _Style.of(own.get("formatCode", ""))
-                for number, style in enumerate(group.iterfind("{*}xf")):
-                    yield str(number), formats.get(int(style.get("numFmtId", 0)), _Style())
+                for number, item in enumerate(group):
+                    format_id = int(item.get("numFmtId", 0))
+                    if item.tag == "numFmt":
+                        formats[format_id] = _Style.of(item.get("formatCode", "")[:255])
+                    else:
+                        yield str(number), formats.get(format_id, _Style())
 
+    # ---- Sheets
 
-@lru_cache(maxsize=1 << 12)
-def _sheet_number(saved: str) -> str:
-    from decimal import Decimal
+    def find_sheet(self, name: str) -> str:
+        for sheet in [name] if name in self.sheets else self.sheets:
+            if _fold(sheet) == _fold(name):
+                return sheet
+        choices = _quote_list(self.sheets, most=80)
+        cause = f"has no sheet {_quote(name)}; --sheet takes one of {choices}"
+        raise _data_error("missing_sheet", cause, self.file)
 
-    if re.fullmatch("[1-9][0-9]{0,99}", saved):  # an id may have more digits than Excel shows
-        return _TypedNumber(saved)
-    number = _stored_number(saved)
-    # A subtraction leaves its error in the digits that are saved: 5.09999999999999.
-    near = round(number, 4)
-    if abs(number - near) < (1e-8 if near else 1e-12):
-        number = near
-    digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
-    text = f"{number + 0.0:.{digits}g}"  # which turns -0 into 0
-    return _TypedNumber(f"{Decimal(text):f}" if "e" in text else text)
+    def totals_rows(self, sheet: str) -> Iterator[int]:
+        for part in self._related(self.sheets[sheet], "table").values():
+            for table in self._elements(part, "table"):
+                if int(table.get("totalsRowCount", 0)):
+                    yield _Range.parse(table.attrib["ref"]).last_line
 
+    def rows(self, sheet: str, merged: set[_Range]) -> Iterator[_SheetRow]:
+        """Those that are not blank. The merged cells, which follow the rows, go into the set."""
+        line = 0
+        for element in self._elements(self.sheets[sheet], "row", "mergeCell"):
+            if element.tag == "mergeCell":
+                merged.add(_Range.parse(element.attrib["ref"]))
+                continue
+            previous, line = line, int(element.get("r", line + 1))
+            if not previous < line < 1 << 31:
+                raise ValueError(f"row {line} comes after row {previous}")
+            cells = {}
+            place = -1
+            for cell in element.findall("c"):
+                reference = cell.get("r")
+                place = _column_place(reference.rstrip("0123456789")) if reference else place + 1
+                if place in cells:
+                    raise ValueError(f"it has the cell {reference} twice")
+                text = self._read_cell(cell)
+                _check_length(text, self.file, line)
+                if text.strip():
+                    cells[place] = text
+            if cells:
+                yield _SheetRow(line, cells, element.get("hidden") in _XML_TRUE)
 
-def _stored_number(saved: str) -> float:
-    """float's own error would quote the cell, and float takes 1_0."""
-    try:
-        return float(saved.replace("_", "?"))
-    except ValueError:
-        raise ValueError("a text in it is stored as a number") from None
+    def _read_cell(self, cell: Any) -> str:
+        kind = cell.get("t", "n")
+        saved: str | None = cell.findtext("v")
+        formula = cell.findtext("f")
+        if kind == "inlineStr" and saved is None:
+            return "".join(_rich_text(item) for item in cell.findall("is"))
+        if not saved:
+            is_blank = formula is None or (kind == "str" and saved == "")
+            return "" if is_blank else _UnsavedFormula(f"={formula}")
+        if kind == "s":
+            return self.strings[saved.strip()]
+        if kind == "b":
+            return "TRUE" if saved in _XML_TRUE else "FALSE"
+        if kind == "e":
+            return _Faulty(saved)
+        if kind != "n":
+            return _TypedDate(saved) if kind == "d" else _unescape_sheet_text(saved)
+        if saved == "0" and self.awaits_calculation and formula is not None:
+            return _Placeholder(saved)
+        return _read_number(saved, self.styles[cell.get("s", "0")], self.counts_from_1904)
+
+    # ---- Parts
+
+    def _related(self, part: str, kind: str) -> dict[str, str]:
+        """The parts of this kind that a part refers to, by their id."""
+        import posixpath
+
+        folder, base = posixpath.split(part)
+        listing = posixpath.join(folder, "_rels", f"{base}.rels")
+        parts = {}
+        if listing.lower() in self.parts:
+            for link in self._elements(listing, "Relationship"):
+                if link.attrib["Type"].endswith(f"/{kind}"):
+                    path = posixpath.join(folder, link.attrib["Target"])
+                    parts[link.attrib["Id"]] = posixpath.normpath(path).lstrip("/")
+        return parts
+
+    def _elements(self, part: str, *tags: str) -> Iterator[Any]:
+        """Each is whole when it is yielded, and is emptied afterwards. Tags lose their prefixes."""
+        if part.lower() not in self.parts:
+            raise ValueError(f"it lacks the part {part}")
+        with self.archive.open(self.parts[part.lower()]) as stream:
+            for element in _xml_elements(stream):
+                element.tag = element.tag.rpartition(":")[2]
+                if element.tag in tags:
+                    yield element
+                    element.clear()
 
 
 def _xml_elements(stream: Any) -> Iterator[Any]:
-    """Each as it ends. `iterparse` would gather a text of any length."""
-    from xml.etree.ElementTree import XMLPullParser
+    """Each as it ends. `iterparse` would gather a text of any length, and expand entities."""
+    from xml.etree.ElementTree import TreeBuilder
+    from xml.parsers.expat import ParserCreate
 
-    parser: Any = XMLPullParser()
+    def refuse_doctype(*declaration: object) -> None:
+        raise ValueError("its XML has a DOCTYPE")
+
+    ended = []
+    builder = TreeBuilder()
+    parser = ParserCreate()
+    parser.buffer_text = True
+    parser.StartDoctypeDeclHandler = refuse_doctype
+    parser.StartElementHandler = builder.start
+    parser.CharacterDataHandler = builder.data
+    parser.EndElementHandler = lambda tag: ended.append(builder.end(tag))
     last_end = 0
-    while block := stream.read(1 << 16):
-        parser.feed(block)
-        elements = [element for _, element in parser.read_events()]
-        if elements:
+    while True:
+        block = stream.read(1 << 16)
+        parser.Parse(block, not block)
+        if ended:
             last_end = stream.tell()
         elif stream.tell() - last_end > 16 * _MAX_CELL_CHARS:
             raise ValueError("a text in it is far over the limit of 1 MiB")
-        yield from elements
-    parser.close()
-    yield from (element for _, element in parser.read_events())
+        yield from ended
+        ended.clear()
+        if not block:
+            return
 
 
-def _refuse_doctype(stream: Any) -> None:
-    """A DOCTYPE can define entities that swell without limit. It stands before the first tag."""
-    from xml.parsers import expat
+def _rich_text(item: Any) -> str:
+    """Its runs of text, without the phonetic guides that stand beside them."""
+    runs = [item, *item.findall("r")]
+    return _unescape_sheet_text("".join(run.findtext("t", "") for run in runs))
 
-    def refuse(*declaration: object) -> None:
-        raise ValueError("its XML has a DOCTYPE")
 
-    tags = []
-    parser = expat.ParserCreate()
-    parser.StartDoctypeDeclHandler = refuse
-    parser.StartElementHandler = lambda tag, attributes: tags.append(tag)
-    try:
-        while not tags:
-            block = stream.read(1 << 12)
-            parser.Parse(block, not block)
-    except expat.ExpatError as error:
-        raise ValueError(error) from None
+def _unescape_sheet_text(text: str) -> str:
+    if "_x" not in text:
+        return text
+    units = re.sub("_x([0-9A-Fa-f]{4})_", lambda match: chr(int(match[1], 16)), text)
+    return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @cache
@@ -7265,34 +7152,85 @@ def _column_place(letters: str) -> int:
     return number - 1
 
 
-def _rich_text(item: Any) -> str:
-    """Its runs of text, without the phonetic guides that stand beside them."""
-    runs = [run for run in item if not run.tag.endswith("rPh")]
-    texts = (part.text or "" for run in runs for part in run.iter() if part.tag[-2:] in ("}t", "t"))
-    return _unescape_sheet_text("".join(texts))
+def _column_letters(width: int) -> list[str]:
+    names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
+    return list(map("".join, islice(chain.from_iterable(names), width)))
 
 
-def _unescape_sheet_text(text: str) -> str:
-    if "_x" not in text:
-        return text
-    units = re.sub("_x([0-9A-Fa-f]{4})_", lambda match: chr(int(match[1], 16)), text)
-    return units.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+# ---- A workbook's numbers, and their formats -----------------------------------------------------
 
 
-def _date_codes(number_format: str) -> str:
-    """Its letters for a day or a time. There are none for a number or a duration."""
-    if re.search(r"(?i)\[(h+|m+|s+)\]", number_format):
-        return ""
-    first_section, _, _ = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")
-    is_number = re.search(r"#|0[.,]0", first_section)
-    return "" if is_number else re.sub("[^ymdhs]", "", first_section.lower())
+class _Style(NamedTuple):
+    """What a number format says of a number."""
+
+    date_codes: str = ""  # its letters for a day or a time
+    mask: str = ""  # such as A-00000, in which an id is shown
+    currency: str = ""
+
+    @staticmethod
+    def of(number_format: str) -> _Style:
+        codes = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_*].', "", number_format).partition(";")[0]
+        is_duration = re.search(r"(?i)\[(h+|m+|s+)\]", number_format)
+        is_number = is_duration or re.search(r"#|0[.,]0", codes)
+        date_codes = "" if is_number else re.sub("[^ymdhs]", "", codes.lower())
+
+        section = re.sub(r"[_*].", "", number_format).partition(";")[0]
+        shown = re.sub(r'\[\$([^]-]*)[^]]*\]|\[[^]]*\]|["\\]', r"\1", section)
+        sign = re.sub(r"[-+0#?.,()\s]", "", shown).replace("￥", "¥")
+        if locale := re.search(r"\[\$\$-0*(?!409)(\w+)\]", section):  # not the United States'
+            return _Style(date_codes, currency=f"$ ({locale[1]})")
+        if re.search(r"\[\$[¥￥]-(0*804|zh-CN)\]", section):  # the yuan has the yen's sign
+            return _Style(date_codes, currency="CNY")
+        if re.fullmatch(_CURRENCY_SIGN, sign):
+            return _Style(date_codes, currency=_currency_code(sign))
+        is_mask = re.fullmatch(r"[^#?.,%/@]*0[- ]?0[- ]?0|00", shown)
+        has_literal_zero = "0" in "".join(section.split('"')[1::2])
+        return _Style(date_codes, shown if is_mask and not has_literal_zero else "")
+
+    def show(self, digits: str) -> str:
+        """A whole number, as the sheet shows it."""
+        lead, *gaps = self.mask.split("0")
+        digits = digits.zfill(len(gaps))
+        spare = len(digits) - len(gaps)
+        text = lead + digits[:spare] + "".join(map(add, digits[spare:], gaps))
+        return _TypedNumber(text) if text.isdigit() else text
 
 
-@lru_cache(maxsize=1 << 12)
-def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
-    days = _stored_number(saved)
-    if not 0 <= days < 2_958_466:  # up to 9999-12-31
-        return _sheet_number(saved)
+@lru_cache(maxsize=1 << 13)
+def _read_number(saved: str, style: _Style, counts_from_1904: bool) -> str:
+    try:
+        number = float(saved.replace("_", "?"))  # float takes 1_0
+    except ValueError:  # whose own words would quote the cell
+        raise ValueError("a text in it is stored as a number") from None
+    if style.date_codes and 0 <= number < 2_958_466:  # up to 9999-12-31
+        return _sheet_date(number, style.date_codes, counts_from_1904)
+
+    is_whole = re.fullmatch(
+        "[1-9][0-9]{0,99}", saved
+    )  # an id may have more digits than Excel shows
+    digits = saved if is_whole else _significant_digits(number)
+    if style.mask and digits.isdigit():
+        return style.show(digits)
+    if not style.currency:
+        return _TypedNumber(digits)
+    money = _TypedMoney(digits)
+    money.currency = style.currency
+    return money
+
+
+def _significant_digits(number: float) -> str:
+    from decimal import Decimal
+
+    # A subtraction leaves its error in the digits that are saved: 5.09999999999999.
+    near = round(number, 4)
+    if abs(number - near) < (1e-8 if near else 1e-12):
+        number = near
+    digits = 16 if 10**15 < number < 2**53 else _SIGNIFICANT_DIGITS  # a float holds such an id
+    text = f"{number + 0.0:.{digits}g}"  # which turns -0 into 0
+    return f"{Decimal(text):f}" if "e" in text else text
+
+
+def _sheet_date(days: float, codes: str, counts_from_1904: bool) -> str:
     # The 1900 system has a 29 February 1900, which the calendar has not.
     epoch = datetime(1899, 12, 31 if days < 60 else 30)
     if counts_from_1904:
@@ -7302,11 +7240,6 @@ def _sheet_date(saved: str, codes: str, counts_from_1904: bool) -> str:
         return _TypedDate(moment.time().isoformat())
     is_bare_date = days.is_integer() and "h" not in codes
     return _TypedDate((moment.date() if is_bare_date else moment).isoformat())
-
-
-def _column_letters(width: int) -> list[str]:
-    names = (product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length) for length in count(1))
-    return list(map("".join, islice(chain.from_iterable(names), width)))
 
 
 # ---- The table of formats ------------------------------------------------------------------------
@@ -7323,7 +7256,7 @@ class _Format(NamedTuple):
 _DELIMITED = _Format((".csv", ".tsv"), _read_delimited)
 _FORMATS = (
     _DELIMITED,
-    _Format((".jsonl", ".ndjson"), _read_json_lines),
+    _Format((".jsonl", ".ndjson"), partial(_read_json, may_be_array=False)),
     _Format((".json",), _read_json, is_default=False),
     _Format((".xlsx", ".xlsm"), _read_workbook, is_default=False, is_text=False),
 )
@@ -15226,6 +15159,13 @@ class _TypedNumber(str):
     __slots__ = ()
 
 
+class _TypedMoney(_TypedNumber):
+    """One whose number format shows a currency."""
+
+    __slots__ = ("currency",)
+    currency: str
+
+
 class _Numbers(NamedTuple):
     """A column of exact numbers: each is its value divided by 10 ** scale."""
 
@@ -15304,7 +15244,8 @@ class _Notation(NamedTuple):
         return (value, scale) if scale >= 0 else (value * 10**-scale, 0)
 
     def read_column(self, cells: list[str]) -> _Numbers:
-        if self.mark != "." and _TypedNumber in map(type, cells):  # two notations in one column
+        typed = {_TypedNumber, _TypedMoney}
+        if self.mark != "." and typed & set(map(type, cells)):  # two notations in one column
             return self._read_each(cells)
         if _is_repetitive(cells):  # as quantities are
             distinct = list(set(cells))

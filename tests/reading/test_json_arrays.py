@@ -103,3 +103,18 @@ def test_an_array_beside_the_drops_is_asked_about():
     write("d/b.json", ONE_A_LINE)
     question = questions(run(HEADER + "9,b,1,1\n").json)["unread_file"]
     assert list(offers(question).values()) == [100 + 1010 + 220 - 30, 100]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ['"amount": 2}', '"amount" : 2}', '"amount"\t: 2}', '"order_date": true}'],
+)
+def test_a_key_twice_or_a_truth_for_a_date_is_a_bad_row_among_flat_lines(ending):
+    start = '{"order_id": 1, "shop": "a", "qty": 1, "amount": 1, '
+    text = f'{start}"order_date": "2026-03-01"}}\n{start}{ending}\n'
+    finding = only(read(text, "--period", "2026").json, "bad_row")
+    assert (finding["line"], "blank" in finding["message"]) == (2, False)
+
+
+def test_lines_of_which_none_is_a_row_miss_no_column():
+    assert kinds(read('{"qty": 1, "qty": 2}\n').json) == ["bad_row"]

@@ -128,3 +128,22 @@ def test_a_fee_in_another_currency_than_its_amount():
     rows = [[*NAMES, "fee"], [1, "a", 1, Styled(9, DOLLARS), Styled(1, EUROS)]]
     outcome = run(write_workbook("a.xlsx", {"s": rows}), "--subtract", "fee")
     assert (outcome.code, kinds(outcome.json)) == (1, ["mixed_currency"])
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_number_with_a_currency_keeps_its_point_under_a_decimal_comma(jobs):
+    paths = [book(f"{n}.xlsx", Styled(1.234, EUROS), first_id=n) for n in range(2)]
+    flags = ["--decimal-mark", ",", "--decimals", 3, "--jobs", jobs]
+    assert counted(run(*paths, *flags)) == 2 * 1234
+
+
+def test_a_merged_amount_has_its_currency_in_each_row():
+    rows = [NAMES, [1, "a", 1, Styled(5, EUROS)], [2, "a", 1], [3, "a", 1, Styled(7, DOLLARS)]]
+    path = write_workbook("a.xlsx", {"s": rows}, merged=["D2:D3"])
+    run(path, "--only", "amount (currency)=EUR")
+    assert totals() == {"a": (2, 2, 500)}
+
+
+@pytest.mark.parametrize("code", ["[h]:mm", '"10"000'])
+def test_neither_a_duration_nor_a_digit_in_quotes_changes_a_number(code):
+    assert counted(run(book("a.xlsx", Styled(2, code)))) == 200

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import zipfile
 from datetime import date, datetime
 from pathlib import Path
 
@@ -385,6 +386,17 @@ def test_a_text_drop_beside_a_named_sheet():
     assert totals() == {"b": (2, 2, 800)}
 
 
+def test_a_sheet_is_named_in_any_case():
+    assert run_sheets({"March": ONE, "April": OTHER}, "--sheet", "APRIL").code == 0
+    assert totals() == {"b": (1, 1, 700)}
+
+
+def test_parts_are_named_in_any_case_and_with_either_slash():
+    parts = workbook_parts({"Orders": ONE})
+    parts = {name.upper().replace("/", "\\"): xml for name, xml in parts.items()}
+    assert (run_parts(parts).code, totals()) == (0, {"a": (1, 1, 500)})
+
+
 # ---- Files that are refused
 
 OLE = bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504)  # both .xls and encrypted .xlsx start so
@@ -404,6 +416,19 @@ OLE = bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504)  # both .xls and encrypted 
 )
 def test_what_is_no_workbook(name, data, word):
     assert word in stop(cli("run", write(name, data), "--json", "--bad-rows", "skip"))["message"]
+
+
+def test_two_sheets_of_one_name_are_refused():
+    parts = workbook_parts({"A": ONE, "B": OTHER})
+    parts["xl/workbook.xml"] = parts["xl/workbook.xml"].replace('name="B"', 'name="A"')
+    assert stop(run_parts(parts))["kind"] == "bad_workbook"
+
+
+def test_a_packing_that_cannot_be_unpacked_bit_by_bit_is_refused():
+    with zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_BZIP2) as archive:
+        for name, xml in workbook_parts({"Orders": ONE}).items():
+            archive.writestr(name, xml)
+    assert "packed" in stop(cli("run", "a.xlsx", "--json"))["message"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

@@ -20,7 +20,7 @@ STEPS = {
     "split around odd lines": "_Splitter._split_around_odd_lines",
     "amounts by shape": "_Notation._read_by_shape",
     "iso days": "_Calendar._read_iso",
-    "uniform json": "_JsonText._read_uniform",
+    "uniform json": "_parse_flat_lines",
     "cast a plain column": "_CastColumn._cast_at_once",
     "join pieces": "_join_pieces",
 }
@@ -143,9 +143,9 @@ def cells_of_workbook(path):
     with zipfile.ZipFile(path) as archive:
         book = lineage._Workbook(path.name, archive)
         return {
-            sheet.name: {
+            sheet: {
                 (place, row.line): cell
-                for row in book.rows(sheet)
+                for row in book.rows(sheet, merged=set())
                 for place, cell in row.cells.items()
             }
             for sheet in book.sheets
