@@ -10483,59 +10483,47 @@ def _damaged_rows(feed: _Feed) -> Iterator[_Doubt]:
 # ---- Whether a sum of kept runs is whole ---------------------------------------------------------
 
 
-def _refused_nights(feed: _Feed) -> Iterator[_Doubt]:
+def _missing_nights(feed: _Feed) -> Iterator[_Doubt]:
     kept = feed.batch.kept
+
+    def doubt_about(kind: str, seen: str, run_ids: list[str]) -> _Doubt:
+        doubt = _Doubt(_finding(kind, "stop", seen), "Is the total to go without?")
+        doubt.answer_by_allowing("yes", _few_scopes(run_ids))
+        return doubt
+
     for night, lacking in kept.refused.items():
         seen = (
             f"the night of {night.kept_at} was refused ({', '.join(night.line['refused'])}), and "
             f"the total lacks {_newest_drops(lacking)}. `{night.command_to_rerun(kept.withdrawn)}` "
             f"runs it again, and a drop's hash in {_WITHDRAWN} dismisses that drop"
         )
-        doubt = _Doubt(_finding("refused_night", "stop", seen), "Is it to be left out?")
-        doubt.answer_by_allowing("yes", [night.run_id])
-        yield doubt
-
-
-def _runs_gone(feed: _Feed) -> Iterator[_Doubt]:
-    gone = feed.batch.kept.gone
-    if gone:
-        seen = "; ".join(list(gone.values())[:5])
-        if len(gone) > 5:
-            seen += f" ({len(gone):,} such runs)"
-        doubt = _Doubt(_finding("run_gone", "stop", seen), "Is the total to go without?")
-        doubt.answer_by_allowing("yes", _few_scopes(list(gone)))
-        yield doubt
+        yield doubt_about("refused_night", seen, [night.run_id])
+    if kept.gone:
+        seen = f"{'; '.join(islice(kept.gone.values(), 5))} ({_plural(len(kept.gone), 'such run')})"
+        yield doubt_about("run_gone", seen, list(kept.gone))
 
 
 def _other_readings(feed: _Feed) -> Iterator[_Doubt]:
-    for key in ("decimals", "duplicates"):
+    """Some options hold for a whole sum, though its nights may have differed in them."""
+    params: _Json = feed.plan.params
+    for key in ("decimals", "duplicates", "key"):
         nights = feed.batch.kept.nights_by_value(key)
-        if len(nights) < 2 or key in feed.batch.options.given:
+        lost = [value for value in nights if value not in _as_list(params[key])]
+        if not lost or key in feed.batch.options.given:
             continue
         uses = [f"--{key} {value} on {_quote_list(days, 3)}" for value, days in nights.items()]
-        seen = f"the nights were summed in different ways: {'; '.join(uses)}"
+        seen = f"some nights were not summed as the newest: {'; '.join(uses)}"
         doubt = _Doubt(_finding("read_otherwise", "stop", seen), "Which holds for all?")
-        for value, days in nights.items():
-            doubt.answer(f"as on {days[-1]}", **{key: value})
-        if key == "duplicates":
-            doubt.lapses_if_alike = True
+        doubt.lapses_if_alike = key != "decimals"
+        if key == "key":
+            doubt.answer("every key", key=lost)
+            doubt.answer_by_allowing("the newest night's", [f"key={column}" for column in lost])
         else:
+            for value, days in nights.items():
+                doubt.answer(f"as on {days[-1]}", **{key: value})
+        if key == "decimals":
             scope = "decimals=" + ",".join(str(value) for value in sorted(nights))
             doubt.answer_by_allowing("none: each night's amount_cents stand", [scope])
-        yield doubt
-
-
-def _other_keys(feed: _Feed) -> Iterator[_Doubt]:
-    """A --key that only some nights had may have told two of their orders apart."""
-    keys = feed.plan.params["key"]
-    nights = feed.batch.kept.nights_by_value("key")
-    lost = _distinct(column for key in nights for column in key if not _same_column(column, keys))
-    if lost and "key" not in feed.batch.options.given:
-        seen = f"some nights had {_quote_command(*_spell({'key': lost}))}, and the newest has not"
-        doubt = _Doubt(_finding("read_otherwise", "stop", seen), "Does it hold for all?")
-        doubt.lapses_if_alike = True
-        doubt.answer("yes", key=lost)
-        doubt.answer_by_allowing("no", [f"key={column}" for column in lost])
         yield doubt
 
 
@@ -10548,14 +10536,15 @@ class _Versions:
         self.kept = feed.batch.kept_by_name
 
     def doubts(self) -> Iterator[_Doubt]:
-        if not self.feed.batch.kept.nights:
+        if not self.kept:
             return
-        resent = dict(self._find_resent())
-        returned = {new: old for old, new in resent.items() if self._came_back(new, old)}
+        resent: dict[str, str] = {}
+        for versions in _group_by(lambda file: self.kept[file].name, self.kept).values():
+            if len(versions) > 1:
+                resent.update(self._find_resent(versions))
         contested = self._find_contested()
-        for earlier, later in contested:
-            if self._came_back(later, earlier):
-                returned[later] = earlier
+        pairs = [*resent.items(), *contested]
+        returned = {new: old for old, new in pairs if self._came_back(new, old)}
         yield from self._ask_which_holds("resent", resent, "has most of the orders of")
         seen = "was kept before, and has come back after it was replaced by"
         yield from self._ask_which_holds("came_back", returned, seen)
@@ -10582,14 +10571,11 @@ class _Versions:
         has_ids = not self.feed.plan.for_drop(file).fills_with("{row}")
         return self.ledger.join(attrgetter("id_hashes") if has_ids else self._orders_in, file)
 
-    def _find_resent(self) -> Iterator[tuple[str, str]]:
-        """Each version that matters, with the first later one that has most of its orders."""
-        for versions in _group_by(lambda file: self.kept[file].name, self.kept).values():
-            if len(versions) > 1:
-                yield from self._find_resent_among(versions)
+    def _find_resent(self, versions: list[str]) -> Iterator[tuple[str, str]]:
+        """Each version that matters, with the first later one that has most of its orders.
 
-    def _find_resent_among(self, versions: list[str]) -> Iterator[tuple[str, str]]:
-        """A sample of each version spares most pairs the comparison."""
+        A sample of each version spares most pairs the comparison.
+        """
         samples = {}
         for file in versions:
             step = 1 + len(self.ledger.spans[file]) // 200
@@ -10670,10 +10656,8 @@ class _Versions:
 
 # Each doubt, in the order of asking, and whether it looks at a whole run or at each source.
 _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"]]] = [
-    (_refused_nights, "run"),
-    (_runs_gone, "run"),
+    (_missing_nights, "run"),
     (_other_readings, "run"),
-    (_other_keys, "run"),
     (lambda feed: _Versions(feed).doubts(), "run"),
     (_unread_files, "run"),
     (_damaged_rows, "source"),
@@ -12518,14 +12502,19 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
 
 _MIN_USUAL_NIGHTS = 7
 _MAX_USUAL_NIGHTS = 28
-_RECENT_NIGHTS = 13  # their median follows a change once it has lasted a week
-_WEEK = 7
+_FEWEST_ROWS = 2 / 3  # times the usual
+_MOST_ROWS = 2
+_ROWS_BY_CHANCE = 20  # a smaller difference says nothing
+_MONEY_FACTOR = 5
+_MIN_ORDERS_FOR_MONEY = 5
+_MIN_ORDERS_TO_MISS = 10
+_MAX_TIME_BETWEEN_RUNS = timedelta(hours=30)  # so a run may slip past midnight
 
 
 class _Figures(NamedTuple):
     """What a night's manifest and output say."""
 
-    day: int
+    weekday: int
     rows: dict[str, int]  # of each drop, by its hash
     orders: Counter[str]  # of each shop
     cents: Counter[str]
@@ -12534,64 +12523,53 @@ class _Figures(NamedTuple):
     def of(day: int, manifest: _Manifest, shops: dict[str, _Totals]) -> _Figures:
         rows = {entry["sha256"]: entry["rows"] for entry in manifest["inputs"]}
         orders = Counter({shop: totals["orders"] for shop, totals in shops.items()})
-        return _Figures(day, rows, orders, Counter(_amounts_in(shops)))
+        return _Figures(day % 7, rows, orders, Counter(_amounts_in(shops)))
 
     def since(self, before: _Figures) -> _Figures:
         """Where a folder keeps its old drops, a night is what it adds."""
         rows = {sha256: count for sha256, count in self.rows.items() if sha256 not in before.rows}
+        orders, cents = self.orders, self.cents
         if before.rows.keys() < self.rows.keys():
-            return _Figures(self.day, rows, self.orders - before.orders, self.cents - before.cents)
-        return _Figures(self.day, rows, self.orders, self.cents)
+            orders, cents = orders - before.orders, cents - before.cents
+        return _Figures(self.weekday, rows, orders, cents)
 
     @property
     def size(self) -> int:
         return sum(self.rows.values())
 
-    def per_order(self, shop: str | None) -> float:
-        return _money_of(shop, self.cents) / max(_money_of(shop, self.orders), 1)
+    def per_order(self, shop: str | None) -> int | None:
+        """In one shop or in all. None if there are too few orders to say."""
+        orders = _money_of(shop, self.orders)
+        return _money_of(shop, self.cents) // orders if orders >= _MIN_ORDERS_FOR_MONEY else None
+
+
+def _usual(figures: list[int]) -> list[int]:
+    """The middle one or two, which a bad night does not move, and the last, which a change does."""
+    ranked = sorted(figures)
+    return [ranked[(len(ranked) - 1) // 2], ranked[len(ranked) // 2], figures[-1]]
 
 
 class _Tonight:
-    """Judges a run that is about to be kept. Medians keep a few odd nights from becoming usual."""
+    """Warns where a run that is about to be kept is unlike the earlier ones of its source."""
 
     def __init__(self, store: _Store, manifest: _Manifest, result: _Result, source: str) -> None:
-        self.store = store
         self.manifest = manifest
         self.result = result
-        self.source = source
         self.day = _day_number(manifest["created_at"])
-        self.events = [
-            one for one in store.events if one.source == source and not one.is_from_kept()
-        ]
-        self.nights = [event for event in self.events if not event.is_refused]
+        self.attempts = [event for event in store.events if event.source == source]
+        self.nights = [event for event in store.nights() if event.source == source]
 
     def findings(self) -> Iterator[Finding]:
-        yield from self._check_rerun()
-        if _reads_kept_drops(self.result):
+        if _is_made_from_kept(self.manifest):
             return
         yield from self._find_returned_drops()
         earlier = [night for night in self.nights if night.day != self.day]
         if earlier and self._repeats(earlier[-1]):
             cause = f"the rows are those of run {earlier[-1].run_id} of {earlier[-1].kept_at}"
             yield _finding("nothing_new", "warn", f"{cause}; has upstream not delivered?")
-            return
-
-        history = self._figures_of(earlier)
-        usual = self._what_each_added(history) if len(history) >= _MIN_USUAL_NIGHTS else []
-        if usual:
-            tonight = _Figures.of(self.day, self.manifest, self.result.ledger.by_shop).since(
-                history[-1]
-            )
-            causes = [*self._unusual_rows(tonight, usual), *self._unusual_means(tonight, usual)]
-            causes += [*self._absent_shops(tonight, usual), *self._missed_days(usual)]
+        else:
+            causes = self._find_unusual(earlier)
             yield from _cap_findings(_finding("unusual_night", "warn", cause) for cause in causes)
-
-    def _check_rerun(self) -> Iterator[Finding]:
-        """A refused night's drops are evidence too."""
-        for refused in self.store.refused_nights_at(self.source)[-1:]:
-            for drop in self.result.drops:
-                if refused.files and drop.origin.sha256 not in refused.files.values():
-                    yield _kept_damaged(drop.origin.path, "stop", "it is not the drop of its night")
 
     def _find_returned_drops(self) -> Iterator[Finding]:
         for entry in self.result.inputs:
@@ -12619,103 +12597,66 @@ class _Tonight:
             return False
         return set(before.ledger.ids()) == set(self.result.ledger.ids())
 
-    @staticmethod
-    def _figures_of(nights: list[_Event]) -> list[_Figures]:
-        """Of the last run on each of the latest days, where its output is intact."""
-        figures = []
-        for night in list({night.day: night for night in nights}.values())[-_MAX_USUAL_NIGHTS:]:
-            shops = night.run.read_totals() if night.run else None
-            if night.run and shops is not None:
-                figures.append(_Figures.of(night.day, night.run.manifest, shops))
-        return figures
+    def _find_unusual(self, nights: list[_Event]) -> Iterator[str]:
+        history = []
+        last_of_each_day = {night.day: night for night in nights}
+        for night in list(last_of_each_day.values())[-_MAX_USUAL_NIGHTS:]:
+            if night.run and (shops := night.run.read_totals()) is not None:
+                history.append(_Figures.of(night.day, night.run.manifest, shops))
+        if len(history) < _MIN_USUAL_NIGHTS:
+            return
+        yield from self._find_missed_days({night.weekday for night in history})
 
-    @staticmethod
-    def _what_each_added(history: list[_Figures]) -> list[_Figures]:
-        """What the first added to a folder is unknown, and one that added nothing is no guide."""
         added = [night.since(before) for before, night in pairwise(history)]
-        if history[0].rows.keys().isdisjoint(history[1].rows):
+        if history[0].rows.keys().isdisjoint(history[1].rows):  # or else it may hold a backlog
             added.insert(0, history[0])
-        return [night for night in added if night.rows]
-
-    def _unusual_rows(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
-        """The usual size is the recent median, as on this weekday. Its leeway is the largest of
-        three: a half, three and a half times the change from week to week, and what chance does to
-        a small count. It works on logarithms, so that a leeway of 0.4 is a factor of 1.5.
-        """
-        from math import exp, log
-        from statistics import median
-
-        logs = {night.day: log(night.size + 1) for night in usual}
-        peers = [day for day in logs if (self.day - day) % _WEEK == 0]
-
-        def as_of_today(day: int) -> float:
-            """As if it had been today's weekday, by how the two differed in each week."""
-            ahead = (day - self.day) % _WEEK
-            steps = [logs[peer] - logs[peer + ahead] for peer in peers if peer + ahead in logs]
-            return logs[day] + median(steps if len(steps) % 2 else [*steps, 0])
-
-        middle = median(as_of_today(day) for day in list(logs)[-_RECENT_NIGHTS:])
-        changes = [abs(logs[day] - logs[day - _WEEK]) for day in logs if day - _WEEK in logs]
-        noise = median(changes) if len(changes) >= _WEEK else 0.15
-        is_steady = len({night.size for night in usual}) <= 2  # then chance has no part in it
-        by_chance = (2 if is_steady else 3.3) / exp(middle) ** 0.5
-        leeway = max(0.36 + noise / 2, 3.5 * noise - 0.15, by_chance)
-        low, high = int(exp(middle - leeway)), int(exp(middle + leeway + 0.2))
-        if peers and not low <= tonight.size <= high and not self._grows_as_before(tonight, usual):
-            rows = _plural(tonight.size, "row")
-            yield f"{rows} tonight; usual on this weekday: {low:,} to {high:,}"
+        added = [night for night in added if night.rows]
+        tonight = _Figures.of(self.day, self.manifest, self.result.ledger.by_shop)
+        tonight = tonight.since(history[-1])
+        peers = [night for night in added if night.weekday == tonight.weekday]
+        if peers:
+            yield from self._compare_rows(tonight, peers, added[-1])
+        if added:
+            yield from self._compare_shops(tonight, peers or added)
 
     @staticmethod
-    def _grows_as_before(tonight: _Figures, usual: list[_Figures]) -> bool:
-        """As a file does that holds every order so far, or the month's."""
-        from statistics import median
+    def _compare_rows(tonight: _Figures, peers: list[_Figures], last: _Figures) -> Iterator[str]:
+        usual = _usual([night.size for night in peers])
+        fewest = min(usual)
+        most = max(*usual, last.size)  # a file of every order so far outgrows its weekday
+        low = min(round(fewest * _FEWEST_ROWS), fewest - _ROWS_BY_CHANCE)
+        high = max(most * _MOST_ROWS, most + _ROWS_BY_CHANCE)
+        if not low <= tonight.size <= high:
+            rows = _plural(tonight.size, "row")
+            yield f"{rows} tonight; usual on this weekday: {max(low, 0):,} to {high:,}"
 
-        gains = [new.size - old.size for old, new in pairwise(usual) if new.size > old.size]
-        is_growing = len(gains) >= 0.9 * (len(usual) - 1) > 0
-        return is_growing and 0 < tonight.size - usual[-1].size <= 3 * median(gains)
+    def _compare_shops(self, tonight: _Figures, peers: list[_Figures]) -> Iterator[str]:
+        money = self.result.plan.money
+        for shop in [None, *peers[-1].orders]:
+            where = _quote(shop) if shop else "all shops"
+            fewest = min(_usual([_money_of(shop, night.orders) for night in peers]))
+            if fewest >= _MIN_ORDERS_TO_MISS and not _money_of(shop, tonight.orders):
+                yield f"no order in {where} tonight; usual: {fewest:,} or more"
 
-    def _unusual_means(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
-        from statistics import median
-
-        for shop in [None, *tonight.orders]:
-            means = [night.per_order(shop) for night in usual[-_RECENT_NIGHTS:]]
-            means = [mean for mean in means if mean > 0]
             mean = tonight.per_order(shop)
-            orders = _money_of(shop, tonight.orders)
-            if len(means) <= _WEEK // 2 or orders < (1 if mean > 0 else 10):  # few may be refunds
+            means = [cents for night in peers if (cents := night.per_order(shop)) is not None]
+            if mean is None or not means:
                 continue
-            factor = 3 * 100 ** (orders**-0.5)  # one large order moves the mean of a few
-            low, high = median(means) / factor, median(means) * factor
+            bounds = []
+            for usual in _usual(means):
+                bounds += [usual // _MONEY_FACTOR, usual * _MONEY_FACTOR]
+            low, high = min(bounds), max(bounds)
             if not low <= mean <= high:
-                figure, least, most = (
-                    self.result.plan.money(round(one)) for one in (mean, low, high)
-                )
-                where = "all shops" if shop is None else _quote(shop)
-                yield f"{figure} an order in {where} tonight; usual: {least} to {most}"
+                usual_range = f"{money(low)} to {money(high)}"
+                yield f"{money(mean)} an order in {where} tonight; usual: {usual_range}"
 
-    def _absent_shops(self, tonight: _Figures, usual: list[_Figures]) -> Iterator[str]:
-        from statistics import median
-
-        recent = usual[-_RECENT_NIGHTS:]
-        peers = [night for night in usual if (self.day - night.day) % _WEEK == 0] or recent
-        for shop in sorted(
-            {shop for night in recent for shop in night.orders} - set(tonight.orders)
-        ):
-            counts = [night.orders[shop] for night in recent]
-            on_this_weekday = median(night.orders[shop] for night in peers)
-            if min(median(counts), on_this_weekday) >= 6:  # a shop with fewer has none now and then
-                fewest = min(filter(None, counts))
-                yield f"no order in {_quote(shop)} tonight; usual: {fewest:,} to {max(counts):,}"
-
-    def _missed_days(self, usual: list[_Figures]) -> Iterator[str]:
-        """A run may be two hours late, and so fall on the other side of midnight."""
+    def _find_missed_days(self, weekdays: set[int]) -> Iterator[str]:
         now = self.manifest["created_at"]
-        last = max((event.kept_at for event in self.events if event.kept_at <= now), default=now)
-        passed = datetime.fromisoformat(now) - datetime.fromisoformat(last) - timedelta(hours=2)
-        gap = range(_day_number(last) + 1, self.day)[: max(passed.days, 0)]
-        if {day % _WEEK for day in gap} & {night.day % _WEEK for night in usual}:
-            days = _Days(gap[0], gap[-1]).describe_those_without([])
-            yield f"no run was kept on {days}; usual: none is missed on these weekdays"
+        last = max((event.kept_at for event in self.attempts if event.kept_at <= now), default=now)
+        passed = datetime.fromisoformat(now) - datetime.fromisoformat(last)
+        gap = range(_day_number(last) + 1, self.day)
+        if passed > _MAX_TIME_BETWEEN_RUNS and any(day % 7 in weekdays for day in gap):
+            yield f"no run was kept on {_Days(gap[0], gap[-1]).describe_those_without([])}"
 
 
 # ---- Listing the runs ----------------------------------------------------------------------------
@@ -12750,9 +12691,7 @@ class _History:
     def __init__(self, store: _Store, query: _Query) -> None:
         self.store = store
         self.query = query
-        params = _make_params(query.options)
-        self.period = _Days.parse("..".join(params["period"])) if params["period"] else None
-        self.calendar = _Calendar(zone=params["timezone"] or "UTC")
+        self.plan = _Plan(_make_params(query.options))  # for its period and its zone
         self.hashes = () if query.reads is None else self._hashes_meant_by(query.reads)
 
     def report(self) -> _HistoryReport:
@@ -12775,9 +12714,6 @@ class _History:
         ]
         shown = [event for event in store.runs() if not event.kept_at or self._picks(event)]
         findings = store.find_lost(shown, "warn")
-        if query.shop is not None and runs and not any(run["amount_cents"] for run in runs):
-            cause = f"none of these runs has money for the shop {_quote(query.shop)}"
-            findings.append(_finding("unknown_shop", "note", cause))
         if not runs and query.reads and os.path.isfile(query.reads):
             cause = "--reads compares bytes, so a copy that was saved again or mailed may not match"
             findings.append(_finding("no_match", "note", cause, query.reads))
@@ -12799,9 +12735,10 @@ class _History:
     def _picks(self, event: _Event) -> bool:
         if self.hashes and not any(one.startswith(self.hashes) for one in event.drops().values()):
             return False
-        if not event.day or not self.period:
+        period = self.plan.period
+        if not event.day or not period:
             return bool(event.day)
-        return self.period.holds(self.calendar.read(event.kept_at))
+        return period.holds(self.plan.calendar.read(event.kept_at))
 
     def _describe(self, event: _Event, before: _Run | None) -> _ListedRun:
         run = event.run
@@ -12848,12 +12785,12 @@ class _KeptDrops:
 
     def __init__(self) -> None:
         self.drops: list[_KeptDrop] = []  # in run order
-        self.nights: list[_Event] = []
         self.findings: list[Finding] = []
         self.are_named_apart = False  # whether equal bytes under two names are two drops
 
         # Only a sum of a whole store has these.
         self.is_a_sum = False
+        self.newest = _Options({})  # the newest night's
         self.readings: dict[str, _NightsInput] = {}  # the last of each drop, by its hash
         self.withdrawn: dict[str, dict[str, str]] = {}
         self.refused: dict[_Event, list[_NamedHash]] = {}  # each with the drops that it lacks
@@ -12862,37 +12799,33 @@ class _KeptDrops:
     # ---- Which drops, and in which order
 
     def take_all(self, store: _Store, options: _Options) -> None:
-        _raise_if_stopped(_stops(_Store.find_lost(store.runs(), "stop")))
+        _raise_if_stopped(_stops(store.find_lost(store.runs(), "stop")))
         self.is_a_sum = True
-        self.nights = store.nights()
         self.withdrawn = store.read_withdrawn()
         self.refused = store.refused(self.withdrawn)
         self.gone = store.gone(self.withdrawn)
-        sums = [event for event in store.runs() if event.is_from_kept()]
-        for event in sums + self.nights:
+        nights = store.nights()
+        sums = [event for event in store.runs() if event.is_from_kept]
+        for event in sums + nights:
             if event.run:
+                self.newest = event.run.options
                 for entry in event.run.manifest["inputs"]:
                     self.readings[entry["sha256"]] = _NightsInput(event.run, entry, event.kept_at)
-        options_used = [options.values, *(one.run.params for one in self.nights if one.run)]
-        self.are_named_apart = any(re.search("{file}|{folder}", repr(one)) for one in options_used)
+        self.are_named_apart = _fills_from_names(options.values, nights)
 
         # A drop is read from the first night that still holds it, or else from a kept sum.
-        drops = self._in_order(self.nights, dict(_hashes_by_path(self.nights + sums)))
+        drops = self._in_order(nights, _hashes_by_path(nights + sums))
         drops = [drop for drop in drops if drop.sha256 not in self.withdrawn]
         globs = options.globs
-        self.drops = [drop for drop in drops if not globs or _is_drop_name(drop.name, globs)]
-        left_out = {drop.name for drop in drops} - {drop.name for drop in self.drops}
-        self.findings = [
-            *self._note_days_without_run(),
-            *self._note_withdrawn(),
-            *_note_unmatched(sorted(left_out)),
-        ]
+        left_out = {drop.name for drop in drops if globs and not _is_drop_name(drop.name, globs)}
+        self.drops = self._checked([drop for drop in drops if drop.name not in left_out])
+        self.findings = [*self._note_omissions(nights), *_note_unmatched(sorted(left_out))]
         if not self.drops:
             cause = "holds no kept drops to sum"
-            cause += f", and {_plural(len(self.refused), 'refused night')}" if self.refused else ""
+            if self.refused:
+                cause += f", and {_plural(len(self.refused), 'refused night')}"
             no_drops = _finding("no_drops", "stop", cause, _path_to_text(store.path))
             raise LineageError([*self.findings, no_drops], exit_code=2)
-        self.drops = self._checked(self.drops)
 
     def take_named(self, paths: list[str]) -> None:
         """Of the paths that lie in kept runs, whose names say nothing of their order."""
@@ -12904,20 +12837,19 @@ class _KeptDrops:
             events.sort(key=attrgetter("kept_at"))
         named = [event for event in events if event.folder in folders]
         _raise_if_stopped(_Store.find_lost(named, "stop"))
-        hashes = {path: sha256 for path, sha256 in _hashes_by_path(named) if path in runs}
+        hashes = {path: sha256 for path, sha256 in _hashes_by_path(named).items() if path in runs}
         for path, folder in runs.items():
             if folder and path not in hashes:
                 raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
-        if len(folders) > 1:
-            self.nights = [event for event in events if not event.is_from_kept()]
-            sums = [event for event in named if event.is_from_kept()]
-            self.drops = self._checked(self._in_order(self.nights + sums, hashes))
-            return
-        for path, sha256 in hashes.items():  # one run's own order and names still hold
-            self.drops.append(
+        self.are_named_apart = len(folders) == 1 or _fills_from_names({}, named)
+        if len(folders) == 1:  # its own order and names still hold
+            drops = [
                 _KeptDrop(sha256, _own_name(path), named[0], 0, path, os.path.dirname(path))
-            )
-        _refuse_damaged(drop.path for drop in self.drops if _hash_at(drop.path) != drop.sha256)
+                for path, sha256 in hashes.items()
+            ]
+        else:
+            drops = self._in_order(sorted(events, key=attrgetter("is_from_kept")), hashes)
+        self.drops = self._checked(drops)
 
     def _identity(self, name: str, sha256: str) -> tuple[str, str]:
         return sha256, _strip_gz(_own_name(name)) if self.are_named_apart else ""
@@ -12937,7 +12869,7 @@ class _KeptDrops:
             successor = None
             for name, sha256 in reversed(night.drops().items()):
                 key = self._identity(name, sha256)
-                is_back = current.get(name, sha256) != sha256 and not night.is_from_kept()
+                is_back = current.get(name, sha256) != sha256 and not night.is_from_kept
                 if key in drops and is_back and key != successor:
                     order.remove(key)
                 if key not in drops or (is_back and key != successor):
@@ -12956,17 +12888,16 @@ class _KeptDrops:
         firsts: dict[tuple[str, str], _KeptDrop] = {}
         for drop in sorted(drops, key=attrgetter("place")):
             content = _hash_unpacked(drop.path) if _is_archive(drop.path) else drop.sha256
-            firsts.setdefault(self._identity(drop.name, content), drop)
+            if content not in self.withdrawn:
+                firsts.setdefault(self._identity(drop.name, content), drop)
         paths = {drop.path for drop in firsts.values()}
         return [drop for drop in drops if drop.path in paths]
 
-    def _note_days_without_run(self) -> Iterator[Finding]:
-        days = {event.day for event in self.nights if event.day}
+    def _note_omissions(self, nights: list[_Event]) -> Iterator[Finding]:
+        days = {night.day for night in nights if night.day}
         gaps = _Days(min(days), max(days)).describe_those_without(days) if days else ""
         if gaps:
             yield _finding("days_without_run", "note", f"no run was kept on {gaps}")
-
-    def _note_withdrawn(self) -> Iterator[Finding]:
         for sha256, drop in self.withdrawn.items():
             cause = f"{sha256[:12]} is withdrawn: {drop['reason'] or 'no reason is given'}"
             reading = self.readings.get(sha256)
@@ -12980,34 +12911,27 @@ class _KeptDrops:
 
     # ---- With which options
 
-    @cached_property
-    def newest(self) -> _Run:
-        runs = [night.run for night in self.nights if night.run]
-        return runs[-1] if runs else self.readings[self.drops[-1].sha256].run
-
     def given(self) -> set[str]:
-        return self.newest.options.given - {"period", "in_order"} if self.is_a_sum else set()
+        return self.newest.given - {"period", "in_order"}
+
+    def _options_of(self, drop: _KeptDrop) -> _Options:
+        """Those of its last night. They hold only in a sum of a whole store."""
+        return self.readings[drop.sha256].run.options if self.is_a_sum else self.newest
 
     def allowed_for(self, drop: _KeptDrop) -> list[str]:
-        if not self.is_a_sum:
-            return []
-        options = self.readings[drop.sha256].run.options
-        return options.allowed + (
-            ["repeated_id:duplicates"] if "duplicates" in options.given else []
-        )
+        options = self._options_of(drop)
+        answered = ["repeated_id:duplicates"] if "duplicates" in options.given else []
+        return options.allowed + answered
 
-    def sources_of(self, drop: _KeptDrop) -> list[dict[str, Any]]:
-        return self.readings[drop.sha256].run.params["sources"] if self.is_a_sum else []
+    def sources_of(self, drop: _KeptDrop) -> Sequence[_Json]:
+        return self._options_of(drop).sources.tables
 
     def nights_by_value(self, key: str) -> dict[Any, list[str]]:
         """The days on which the drops were read under each value of an option."""
-        if not self.is_a_sum:
-            return {}
         days = defaultdict(list)
         for drop in self.drops:
-            reading = self.readings[drop.sha256]
-            value = cast(_Json, reading.run.params)[key]
-            days[tuple(value) if isinstance(value, list) else value].append(reading.kept_at[:10])
+            for value in _as_list(self._options_of(drop).values.get(key)):
+                days[value].append(self.readings[drop.sha256].kept_at[:10])
         return {value: _distinct(own) for value, own in days.items()}
 
     def params_under(self, options: _Options, drops: dict[str, _KeptDrop]) -> _Params:
@@ -13016,40 +12940,40 @@ class _KeptDrops:
         The options that are given now outrank both.
         """
         now = {key: options.values[key] for key in options.given}
-        newest = {**self.newest.params, "period": None, "in_order": False, "sources": []}
-        params = self._read_now(now, _Options(newest), newest)
+        not_carried: dict[str, Any] = {"period": None, "in_order": False, "sources": []}
+        whole: _Json = _Options(not_carried | now, self.newest).params
+        run_wide = {key: whole[key] for key in _RUN_WIDE}
+        if not whole["timezone"]:
+            run_wide["source_timezone"] = None
         given = options.given | self.given()
 
         sources: dict[str, dict[str, Any]] = {}
-        worked_out: dict[str, dict[str, Any]] = {}
+        worked_out: dict[str, dict[str, Any]] = {}  # most nights are read alike
         for name, drop in drops.items():
-            reading = self.readings[drop.sha256]
-            then = reading.run.options.for_drop(reading.input["name"])
+            then = self._options_of(drop).for_drop(self.readings[drop.sha256].input["name"])
             today = now | options.sources.options_for(name)
             case = repr([then.values, sorted(then.given), today])
             if case not in worked_out:
-                own = self._read_now(today, then, params)
-                worked_out[case] = _Sources.between(params, own, (then.given | set(today)) - given)
-            if worked_out[case]:
-                source = sources.setdefault(
-                    repr(worked_out[case]), {"files": [], **worked_out[case]}
-                )
-                source["files"].append(_Glob.escape(name))
-        return _make_params({**params, "sources": list(sources.values())})
-
-    @staticmethod
-    def _read_now(now: _Json, night: _Options, run: _Json) -> _Json:
-        """A night's options for reading, the run's for the whole, and today's on top."""
-        values = {**night.params, **{key: run[key] for key in _RUN_WIDE}}
-        if not now.get("timezone", values["timezone"]):
-            values["source_timezone"] = None
-        return _Options(now, _Options(values)).params
+                own = _Options(run_wide | today, then).params
+                worked_out[case] = _Sources.between(whole, own, (then.given | set(today)) - given)
+            if source := worked_out[case]:
+                table = sources.setdefault(repr(source), {"files": [], **source})
+                table["files"].append(_Glob.escape(name))
+        return _make_params({**whole, "sources": list(sources.values())})
 
 
-def _hashes_by_path(events: list[_Event]) -> Iterator[tuple[str, str]]:
+def _fills_from_names(values: _Json, events: list[_Event]) -> bool:
+    """Whether these options, or those of one of the runs, take cells from a drop's name."""
+    used = [values, *(event.run.params for event in events if event.run)]
+    return bool(re.search("{file}|{folder}", repr(used)))
+
+
+def _hashes_by_path(events: list[_Event]) -> dict[str, str]:
+    hashes = {}
     for event in events:
         if event.run:
-            yield from event.run.kept_drops().items()
+            hashes.update(event.run.kept_drops())
+    return hashes
 
 
 def _check_none_is_deleted(folder: str) -> None:
@@ -13131,7 +13055,7 @@ class _Event:
         self.day = _day_number(self.kept_at) if _is_time(self.kept_at) else 0
         self.source = line["source"]  # empty if the log lacks this event
         self.is_refused = "refused" in line
-        self.is_rerun = self.source.startswith(_REFUSED)
+        self.is_from_kept = bool(line.get("from_kept"))
         self.folder = os.path.join(store.path, _REFUSED if self.is_refused else "", self.run_id)
 
     @property
@@ -13156,13 +13080,6 @@ class _Event:
     def inputs(self) -> list[_NamedHash]:
         return [_NamedHash(name=name, sha256=sha256) for name, sha256 in self.drops().items()]
 
-    def is_from_kept(self) -> bool:
-        if self.source:
-            return "from_kept" in self.line
-        if self.run and "kept_at" in self.run.manifest["context"]:
-            return True
-        return any(_own_name(name) != name for name in self.drops())
-
     def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
         folder = os.path.join(self.folder, "drops")
         arguments = self.line.get("arguments", [])
@@ -13184,61 +13101,70 @@ class _Store:
         self.load = cache(_Run.load_kept)
         self.log = os.path.join(path, _LOG_NAME)
         self.latest_files: dict[str, dict[str, str]] = {}  # by source
-        self.events: list[_Event] = []
         data = _read_file(self.log, _MAX_DROP_BYTES) if os.path.lexists(self.log) else b""
         self.ends_in_mid_line = data[-1:] not in (b"", b"\n")
-        lines = list(map(_parse_log_line, data.splitlines()))
+        lines = [_parse_log_line(text) for text in data.splitlines()]
         self.is_log_whole = all(lines)
-        for line in filter(None, lines):
-            self._add_logged(line)
-        if is_thorough:
-            self._add_unlogged()
+        events = self._with_reruns_in_place([self._replay(line) for line in lines if line])
+        self.events = self._with_unlogged(events) if is_thorough else events
 
-    def _add_logged(self, line: _LogLine) -> None:
+    def _replay(self, line: _LogLine) -> _Event:
         files = {**self.latest_files.get(line["source"], {}), **line.get("changes", {})}
         present = {name: sha256 for name, sha256 in files.items() if sha256 and "changes" in line}
         self.latest_files[line["source"]] = present
-        nights = self.refused_nights_at(line["source"])
-        if not nights:
-            self.events.append(_Event(self, line, present))
-        for night in nights:  # a rerun takes its night's place, after any earlier reruns
-            event = _Event(self, line, present)
-            event.source, event.kept_at, event.day = night.source, night.kept_at, night.day
-            place = self.events.index(night) + 1
-            while place < len(self.events) and self.events[place].is_rerun:
-                place += 1
-            self.events.insert(place, event)
+        return _Event(self, line, present)
 
-    def _add_unlogged(self) -> None:
+    def _with_reruns_in_place(self, events: list[_Event]) -> list[_Event]:
+        """A run of a refused night's drops follows the last try of each day that had them."""
+        places = []
+        tries: dict[str, dict[int, list[_Event]]] = defaultdict(dict)  # by id, and then by day
+        for event in events:
+            nights = tries[_refused_id_in(event.source)].values()
+            for place in nights:
+                line = event.line | {"kept_at": place[0].kept_at, "source": place[0].source}
+                place.append(_Event(self, line, event.files))
+            if not nights:
+                places.append([event])
+                if event.is_refused:
+                    tries[event.run_id][event.day] = places[-1]
+        return [event for place in places for event in place]
+
+    def _with_unlogged(self, logged: list[_Event]) -> list[_Event]:
         """The log lacks such a run, or knows only that it was kept again on a later day."""
-        firsts = {event.run_id: event for event in reversed(self.events)}
+        from heapq import merge
+
+        firsts = {event.run_id: event for event in reversed(logged)}
+        unlogged = []
         for run_id in _kept_run_ids(self.path):
             first = firsts.get(run_id)
             if first and "again" not in first.line:
                 continue
-            stored = self.load(os.path.join(self.path, run_id))
-            kept_at = stored.manifest["created_at"] if stored else ""
+            run = self.load(os.path.join(self.path, run_id))
+            kept_at = run.manifest["created_at"] if run else ""
             if not first or "" < kept_at[:10] < first.kept_at[:10]:
-                event = _Event(self, _LogLine(kept_at=kept_at, run_id=run_id, source=""), {})
-                self._insert_by_time(event)
-                had_no_log = stored is not None and stored.predates_logs
-                self.is_log_whole &= had_no_log or event.is_from_kept()
+                is_a_sum = run is not None and self._looks_like_a_sum(run.manifest)
+                line = _LogLine(kept_at=kept_at, run_id=run_id, source="", from_kept=is_a_sum)
+                unlogged.append(_Event(self, line, {}))
+                self.is_log_whole &= is_a_sum or (run is not None and run.predates_logs)
         for path in _files_below(os.path.join(self.path, _REFUSED)):
-            line = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
-            if line and line["run_id"] not in firsts and "refused" in line:
-                files = cast(dict[str, str], line.get("changes", {}))
-                self._insert_by_time(_Event(self, line, files))
+            own = path.endswith(_LOG_NAME) and _parse_log_line(_read_file(path, _MAX_DROP_BYTES))
+            if own and own["run_id"] not in firsts and "refused" in own:
+                unlogged.append(_Event(self, own, cast(dict[str, str], own.get("changes", {}))))
+        by_time = attrgetter("kept_at")
+        return list(merge(sorted(unlogged, key=by_time), logged, key=by_time))
 
-    def _insert_by_time(self, event: _Event) -> None:
-        later = (at for at, other in enumerate(self.events) if other.kept_at >= event.kept_at)
-        self.events.insert(next(later, len(self.events)), event)
+    @staticmethod
+    def _looks_like_a_sum(manifest: _Manifest) -> bool:
+        """Version 1.0 shows it only in the names of the drops."""
+        names = [entry["name"] for entry in manifest["inputs"]]
+        return _is_made_from_kept(manifest) or any(name != _own_name(name) for name in names)
 
     def runs(self) -> list[_Event]:
         return [event for event in self.events if not event.is_refused]
 
     def nights(self) -> list[_Event]:
         """The runs of drops that were live, and not sums of kept ones."""
-        return [event for event in self.runs() if not event.is_from_kept()]
+        return [event for event in self.runs() if not event.is_from_kept]
 
     def refused(self, withdrawn: Collection[str] = ()) -> dict[_Event, list[_NamedHash]]:
         """The refused nights that a sum of the kept runs would lack, each with the drops it lacks.
@@ -13248,13 +13174,11 @@ class _Store:
         """
         settled = {sha256 for event in self.runs() for sha256 in event.drops().values()}
         settled.update(withdrawn)
+        lasts = {(event.day, event.source): event for event in self.events}
         nights = {}
-        for place, event in enumerate(self.events):
-            if not event.is_refused:
-                continue
-            later = [one for one in self.events[place:] if not one.is_refused]
+        for event in [event for event in self.events if event.is_refused]:
             # A run for that night has passed its questions, so what it left unread was no drop.
-            was_run = any((one.day, one.source) == (event.day, event.source) for one in later)
+            was_run = not lasts[event.day, event.source].is_refused
             no_drops = event.line.get("beside", []) if was_run else []
             files = [file for file in event.inputs() if file["name"] not in no_drops]
             lacking = [file for file in files if file["sha256"] not in settled]
@@ -13324,37 +13248,16 @@ class _Store:
             withdrawn[sha256] = {"name": names[sha256], "sha256": sha256, "reason": "".join(reason)}
         return withdrawn
 
-    def refused_nights_at(self, source: str) -> list[_Event]:
-        """Those whose drops were stored in this folder, each by its last try."""
-        events = self.events if source.startswith(_REFUSED) else []
-        tries = (event for event in events if event.is_refused and event.run_id in source)
-        return list({event.day: event for event in tries}.values())
-
-    def copies_of(self, hashes: Iterable[str]) -> dict[str, str]:
-        """Where the newest kept run that has them should hold the bytes with these hashes."""
-        unseen = set(hashes)
-        logged = {event.folder: event.files for event in self.events if "again" not in event.line}
-        present = (os.path.join(self.path, run_id) for run_id in _kept_run_ids(self.path))
-        copies = {}
-        for folder in _distinct(chain(reversed(logged), present)):
-            files = logged.get(folder) or _files_if_holding(unseen, folder)
-            for name, sha256 in files.items():
-                if sha256 in unseen and os.path.isdir(folder):
-                    copies[sha256] = _resolve_name(folder, name)
-                    unseen.remove(sha256)
-            if not unseen:
-                break
-        return copies
-
     # ---- Keeping. The caller holds the lock. After a kill, the log may only lack the run
 
     def keep(self, manifest: _Manifest, result: _Result, source: str, output: str) -> list[Finding]:
+        self._check_rerun(result, source)
         manifest = _standalone_manifest(manifest)
         folder = os.path.join(self.path, manifest["run_id"])
         line = _LogLine(kept_at=manifest["created_at"], run_id=manifest["run_id"], source=source)
         hashes = _Run.kept_hashes(manifest)
         findings = []
-        if _reads_kept_drops(result):
+        if _is_made_from_kept(manifest):
             line["from_kept"] = True
         if os.path.lexists(folder):
             self._check_already_kept(folder, manifest)
@@ -13367,6 +13270,16 @@ class _Store:
             findings = self._store(folder, drops, contents | {"lineage.py": _CODE}, [output])
         self.append(line, hashes)
         return findings
+
+    def _check_rerun(self, result: _Result, source: str) -> None:
+        """Only a refused night's own bytes may take its place."""
+        run_id = _refused_id_in(source)
+        hashes = {
+            one for event in self.events if event.run_id == run_id for one in event.files.values()
+        }
+        strangers = [drop.origin.path for drop in result.drops if drop.origin.sha256 not in hashes]
+        if hashes:
+            _refuse_damaged(strangers, "it is not the drop of its night")
 
     def keep_refused(
         self,
@@ -13402,40 +13315,22 @@ class _Store:
     def _store(
         self, folder: str, drops: list[_DropFile], contents: dict[str, bytes], originals: list[str]
     ) -> list[Finding]:
-        """Make a folder of read-only files. One that an earlier run has is a link to that copy.
+        """Make a folder, whole or not at all.
 
         What is made from the drops is open to nobody who may not read them and the `originals`.
         """
         paths = [drop.path for drop in drops] + [path for path in originals if os.path.exists(path)]
         shared = _Access.of(paths, folder)
-        files: list[tuple[str, str, _Access, bytes | _DropFile]] = []
-        for drop in drops:
-            files.append(
-                (f"drops/{drop.name}", str(drop.sha256), _Access.of([drop.path], folder), drop)
-            )
-        for name, data in contents.items():
-            files.append((name, _sha256(data), _Access() if data is _CODE else shared, data))
-
-        copies = self.copies_of(sha256 for _, sha256, _, _ in files)
-        findings = []
         with _temporary_beside(folder) as staging:
-            for name, sha256, access, content in files:
-                if _leads_out(name):
-                    raise _usage_error(
-                        "cannot be kept, since its name leads out of its folder", name
-                    )
-                path = _resolve_name(staging, name)
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                copy = copies.get(sha256)
-                if copy and (os.path.islink(copy) or _hash_at(copy) != sha256):
-                    findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
-                    copy = None
-                if not (copy and access.covers(copy) and _try_to_link(copy, path)):
-                    data = content if isinstance(content, bytes) else _read_source(content)[0]
-                    access.create(path, data, 0o444)
-                copies[sha256] = path
+            new = _NewFolder(staging, self.events)
+            for drop in drops:
+                new.add(
+                    f"drops/{drop.name}", str(drop.sha256), _Access.of([drop.path], folder), drop
+                )
+            for name, data in contents.items():
+                new.add(name, _sha256(data), _Access() if data is _CODE else shared, data)
             os.rename(staging, folder)
-        return findings
+        return new.findings
 
     @staticmethod
     def _check_already_kept(folder: str, manifest: _Manifest) -> None:
@@ -13462,8 +13357,43 @@ class _Store:
             _write_to_disk(log, f"{start}{json.dumps(line)}\n".encode())
 
 
-def _reads_kept_drops(result: _Result) -> bool:
-    return any(_kept_run_around(drop.origin.path) for drop in result.drops)
+class _NewFolder:
+    """Read-only files. One whose bytes the log knows of is a link to the newest copy of them."""
+
+    def __init__(self, path: str, events: list[_Event]) -> None:
+        self.path = path
+        self.findings: list[Finding] = []
+        self.copies: dict[str, tuple[str, str]] = {}  # a folder and a name, by hash
+        for event in events:
+            if "again" not in event.line and os.path.isdir(event.folder):
+                self.copies |= {
+                    sha256: (event.folder, name) for name, sha256 in event.files.items()
+                }
+
+    def add(self, name: str, sha256: str, access: _Access, content: bytes | _DropFile) -> None:
+        if _leads_out(name):
+            raise _usage_error("cannot be kept, since its name leads out of its folder", name)
+        path = _resolve_name(self.path, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if sha256 in self.copies:
+            copy = _resolve_name(*self.copies[sha256])
+            if os.path.islink(copy) or _hash_at(copy) != sha256:
+                self.findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
+            elif access.covers(copy) and _try_to_link(copy, path):
+                return
+        data = content if isinstance(content, bytes) else _read_source(content)[0]
+        access.create(path, data, 0o444)
+        self.copies[sha256] = self.path, name
+
+
+def _is_made_from_kept(manifest: _Manifest) -> bool:
+    return "kept_at" in manifest["context"]
+
+
+def _refused_id_in(source: str) -> str:
+    """That of the refused night whose drops lie in this folder, or nothing."""
+    match = re.match(rf"\{_REFUSED}/({_RUN_ID})", source)
+    return match[1] if match else ""
 
 
 def _standalone_manifest(manifest: _Manifest) -> _Manifest:
@@ -13506,14 +13436,6 @@ def _is_time(text: str) -> bool:
         return text.endswith("+00:00") and datetime.fromisoformat(text).isoformat() == text
     except ValueError:
         return False
-
-
-def _files_if_holding(hashes: set[str], folder: str) -> dict[str, str]:
-    """A search of a manifest's text takes a small part of the time that loading it does."""
-    text = b"".join(_read_start(path, _MAX_DOCUMENT_BYTES) for path in _manifests_in(folder))
-    is_named = not hashes.isdisjoint(text.decode("latin-1").split('"'))
-    kept = _Run.load_kept(folder) if is_named else None
-    return _Run.kept_hashes(kept.manifest) if kept else {}
 
 
 def _newest_drops(inputs: list[_NamedHash]) -> str:

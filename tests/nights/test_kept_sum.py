@@ -326,3 +326,35 @@ def test_resent_drops_on_their_side_are_warned_of():
     outcome = cli("trace", "shops.csv", "--reconcile", "kept", "--json")
     assert (outcome.code, only(outcome.json, "resent")["severity"]) == (1, "warn")
     assert cli("trace", "shops.csv", "--reconcile", "kept", "--duplicates", "last-drop").code == 0
+
+
+def test_a_drop_that_stays_does_not_overtake_an_overwritten_correction():
+    write("drops/m.csv", drop({1: 99}))
+    write("drops/z.csv", drop({1: 10}))
+    keep(1, {2: 200}, "a.csv")
+    write("drops/z.csv", drop({4: 4000}))
+    keep(2, {3: 300}, "a.csv")
+    assert settled() == 10 + 200 + 300 + 4000
+
+
+def test_a_withdrawn_drop_stays_out_when_it_is_kept_again_as_an_archive():
+    first = keep(1, {1: 10}, glob="**/*.csv*")
+    write("drops/archive/1.csv.gz", gzip.compress(drop({1: 10}).encode()))
+    keep(2, {2: 200}, glob="**/*.csv*")
+    write("kept/.withdrawn", hashes(first)[0])
+    assert settled() == 200
+
+
+def test_named_drops_that_only_their_names_told_apart_both_count():
+    options = {"fill": {"shop": "{file}"}, "key": ["shop"]}
+    for night, shop in enumerate(["osaka", "tokyo"], 1):
+        keep(night, "order_id,qty,amount\n1,1,10\n", f"{shop}.csv", paths=shop, **options)
+    total(named(), **options)
+    assert money() == {"osaka": 10, "tokyo": 10}
+
+
+def test_a_resend_without_ids_is_known_by_its_lines():
+    for night, amounts in enumerate([(1, 20, 300), (1, 20)], 1):
+        rows = "".join(f"a,1,{amount},{night}\n" for amount in amounts)
+        keep(night, f"shop,qty,amount,exported\n{rows}", fill={"order_id": "{row}"})
+    assert "resent" in asked()

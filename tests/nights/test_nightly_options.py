@@ -134,3 +134,9 @@ def test_a_kept_sum_of_nights_that_were_read_differently_stands_alone():
     assert totals(f"{home}/all.csv") == {"a": (2, 5, 7100)}
     assert lineage.verify(home)["ok"]
     assert settled() == 71
+
+
+def test_a_key_in_another_spelling_is_the_same_key():
+    keep(1, HEADER + "1,a,1,7\n1,b,1,50\n", key=["Shop"])
+    keep(2, {2: 100}, key=["shop"])
+    assert settled() == 157

@@ -134,3 +134,9 @@ def test_drops_of_two_groups_give_a_file_for_neither(other_group):
     os.chown(deliver(0o640, drop({2: 20}), "drops/other.csv"), -1, other_group)
     conform()
     assert openness("out") == {0}
+
+
+def test_the_kept_output_of_a_private_drop_is_private():
+    deliver(0o600, drop({1: 10}).replace(",a,", ",secret,"))
+    keep(1)
+    assert openness() == {0}

@@ -287,3 +287,10 @@ def test_the_drops_that_are_not_withdrawn_run_under_their_own_names():
     with at(5):
         assert typed(refusal().split("`")[1]).code == 0
     assert money("night-2026-01-01.csv") == {"east": 40}
+
+
+def test_two_refused_nights_that_are_run_together_are_in_the_sum():
+    refuse(1, drop({1: 10, 2: "ten"}))
+    refuse(2, drop({3: 300, 4: "ten"}))
+    keep(3, paths=sorted(Path("kept/.refused").glob("*/drops")), bad_rows="skip")
+    assert total()[0] == 310

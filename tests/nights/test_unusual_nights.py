@@ -227,3 +227,16 @@ def test_a_run_that_slips_past_midnight_misses_no_day(steady):
 def test_a_run_in_the_afternoon_does_not_hide_the_missed_night_after_it(steady):
     assert unusual(14, hour=15) == []
     assert unusual(16)
+
+
+@pytest.mark.parametrize(("rows", "is_told"), [(79, True), (80, False), (240, False), (241, True)])
+def test_rows_may_be_from_two_thirds_to_twice_the_usual(steady, rows, is_told):
+    assert bool(unusual(15, (STEADY * 3)[:rows])) == is_told
+
+
+@pytest.mark.parametrize(
+    ("orders", "cents", "is_told"),
+    [(5, 2500, False), (5, 2501, True), (5, 99, True), (4, 50, False)],
+)
+def test_money_may_be_five_times_off_and_four_orders_say_nothing(steady, orders, cents, is_told):
+    assert bool(unusual(15, [("a", 2000)] * 110 + [("b", cents)] * orders)) == is_told
