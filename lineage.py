@@ -15630,84 +15630,68 @@ def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
 # ==== 31. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
-# A report first becomes blocks, which say what is shown but not how.
+# A layout says what is shown, in paragraphs, tables and bridges. The terminal or the page that it
+# writes to decides how that looks, and in which words.
 #
 #     {"cause": "excluded", ...}   ->   terminal: excluded     page: Left out as cancelled
 #
 # The hard part is that users' text must stay text. It may not steer a terminal, become markup in a
-# page, or run as a formula in a spreadsheet.
+# page, or run as a formula in a spreadsheet. So layouts escape nothing, and each medium everything.
 
 _Cell = str | int | None
 _Cells = Sequence[_Cell]
 
 
-class _Heading(str):
-    """Only a page shows it."""
+def _render_text(report: _Json, shows_all: bool) -> str:
+    return _Terminal(report, shows_all).render()
 
 
-class _Verbatim(str):
-    """Text for another program."""
+def _render_findings(findings: Iterable[Finding]) -> str:
+    """Questions come last, where the eye is."""
+    lines = []
+    questions = []
+    for finding in findings:
+        if finding["severity"] == "stop" and "answers" in finding:
+            questions.append(["", finding["message"], *_answer_lines(finding)])
+        else:
+            lines += [_labelled(finding), *_answer_lines(finding)]
+    if questions:
+        subject = f"{len(questions)} questions change" if questions[1:] else "1 question changes"
+        lines += [f"Nothing was written: {subject} the total.", *chain(*questions)]
+        lines += ["", "Add the words of your answer to the end of the command."]
+    return _paragraph(lines)
 
 
-class _Tabular(NamedTuple):
-    """A table of items that may be cut short, the largest first. An item has one row or several."""
-
-    header: str  # its cells with | between; one that starts with > is aligned to the right
-    groups: Sequence[Sequence[Any]]  # of items; each group is cut short by itself
-    rows_of: Callable[[Any], Iterable[_Cells]] = lambda row: [row]
-    most: int = sys.maxsize  # of each group, at first sight
-    noun: str = "row"  # for an item
-
-    def labels(self) -> list[str]:
-        return [label.removeprefix(">") for label in self.header.split("|")]
-
-    def are_numbers(self) -> list[bool]:
-        return [label.startswith(">") for label in self.header.split("|")]
-
-    def rows(self, start: int, stop: int) -> list[_Cells]:
-        return [
-            row for group in self.groups for item in group[start:stop] for row in self.rows_of(item)
-        ]
-
-    def how_many(self, start: int, stop: int | None = None) -> str:
-        """Such as "3 more orders", or nothing for none."""
-        items = sum(len(group[start:stop]) for group in self.groups)
-        return _plural(items, f"more {self.noun}") if items else ""
-
-    def text_lines(self, most: int = sys.maxsize) -> Iterator[str]:
-        rows = self.rows(0, most)
-        if rows and any(self.labels()):
-            rows.insert(0, self.labels())
-        texts = [[_cell_text(cell) for cell in row] for row in rows]
-        widths = [max(map(_display_width, column)) for column in zip(*texts, strict=True)]
-        are_numbers = self.are_numbers()
-        for row in texts:
-            cells = []
-            for text, width, is_number in zip(row, widths, are_numbers, strict=False):
-                padding = " " * (width - _display_width(text))
-                cells.append(padding + text if is_number else text + padding)
-            yield "  ".join(cells).rstrip()
-        if more := self.how_many(most):
-            yield f"... and {more}; --all lists them"
+def _json_for_terminal(value: Any) -> str:
+    return re.sub(_CONTROLS, lambda found: f"\\u{ord(found[0]):04x}", _json_text(value))
 
 
-class _Step(NamedTuple):
-    name: str
-    cents: int
-    remark: str = ""
+def _write_report(path: str, answer: _Json, command: str) -> None:
+    is_page = not path.lower().endswith(".csv")
+    data = _Page(answer).render(command) if is_page else _SheetReport(answer).render()
+    with _locked([os.path.dirname(path)]):
+        if os.path.lexists(path) and not _is_writable_file(path):
+            raise _would_overwrite(path, "is read-only or not an ordinary file")
+        standing = _read_start(path, len(data) + 1) if os.path.exists(path) else b""
+        if is_page and standing and not standing.startswith(_PAGE_START.encode()):
+            raise _would_overwrite(path, "exists and is not a page that lineage.py wrote")
+        if not is_page and standing not in (b"", data):
+            raise _would_overwrite(path, "exists and differs, so it may hold somebody's notes")
+        with _Replacement() as replacement:
+            replacement.write(path, data)
 
 
-class _Bridge(NamedTuple):
-    """A total, the steps that lead from it to another, and that one."""
+def _repeat_command(output: str, query: _Query) -> str:
+    given = query.given()
+    own = [key for key in given if key not in query.options and key != "report"]
+    words = ["python", "lineage.py", "trace", output]
+    for key in [*own, *sorted(query.options)]:
+        words += _FLAGS[key].spell(None if given[key] in ([], {}) else given[key])
+    return _shell_words(words)
 
-    first: _Step
-    steps: list[_Step]
-    last: _Step
 
+# ---- Words and figures ---------------------------------------------------------------------------
 
-_Block = list[str] | _Heading | _Verbatim | _Tabular | _Bridge  # a list holds a paragraph's lines
-
-# Fates, causes and totals as an accountant would call them.
 _PLAIN_WORDS = {
     "counted": "In the total",
     "superseded": "Replaced by a later version",
@@ -15730,7 +15714,7 @@ _PLAIN_WORDS = {
     "columns": "Equal to several columns together",
     "rate": "A fixed rate",
     "value": "Rows of one kind",
-    "unexplained": "Unexplained",
+    "amount": "Unexplained",
     "code": "Changed program",
     "inputs": "Changed files",
     "params": "Changed options",
@@ -15758,17 +15742,30 @@ _PLAIN_NOTES = {
     "totals_row": "A row looks like a total of other rows",
 }
 _SEVERITY_LABELS = {"stop": "error", "warn": "warning", "note": "note"}
+_MAX_ROWS_NAMED = 4  # of one side of an order
 
 
-class _Wording:
-    """How one report's money and terms are written, in a terminal or on a page."""
+class _Step(NamedTuple):
+    """A total at one end of a bridge, or a change on the way."""
 
-    def __init__(self, report: _Json, is_page: bool = False, shows_all: bool = False) -> None:
-        self.is_page = is_page
-        self.is_for_accountant = is_page and "bridge" in report
-        self.shows_all = shows_all
-        self.params = report.get("new", report.get("manifest", report)).get("params", {})
-        self.decimals = self.params.get("decimals", 0)
+    name: str
+    cents: int
+    remark: str = ""
+
+
+class _Medium:
+    """How a report's money, causes and rows are put into words."""
+
+    words: Mapping[str, str] = {"amount": "unexplained", "columns": "column"}
+
+    def __init__(self, report: _Json) -> None:
+        self.report = report
+        self.parts: list[str] = []
+
+    @cached_property
+    def decimals(self) -> int:
+        run = self.report.get("manifest") or self.report.get("new") or self.report
+        return int(run["params"]["decimals"])
 
     def money(self, cents: int) -> str:
         return _money(cents, self.decimals)
@@ -15776,26 +15773,298 @@ class _Wording:
     def signed(self, cents: int) -> str:
         return _signed_money(cents, self.decimals)
 
-    def number(self, cents: int) -> str:
-        """Money for a spreadsheet to compute with."""
-        return _TypedNumber(self.money(cents).replace(",", ""))
+    def term(self, word: str, side: str = _OURS) -> str:
+        """A fate, a cause or the name of a total. Never give it a user's text."""
+        return self.words.get(word, word)
 
-    def term(self, name: str, is_ours: bool = True) -> str:
-        name = "unexplained" if name == "amount" else name
-        if not self.is_page:
-            return name
-        values = _distinct(chain(*self.params["exclude"].values()))
-        has_other_rules = self.params["only"] or self.params["where"]
-        if name == "excluded" and is_ours and values and all(values) and not has_other_rules:
-            return f"Left out as {' or '.join(values)}"
-        return _PLAIN_WORDS.get(name, name)
+    def sum_row(self, label: str, part: _Sum) -> _Cells:
+        return [label, part["rows"], self.money(part["amount_cents"])]
 
-    def note(self, finding: Finding) -> str:
+    def places(self, rows: list[_Row], side: str = _OURS) -> str:
+        """Such as `a.csv:2,3; b.csv:7 excluded`."""
+        places = []
+        for (file, fate), alike in _group_by(itemgetter("file", "fate"), rows).items():
+            place = f"{file}:" + ",".join(str(row["line"]) for row in alike)
+            places.append(place if fate == "counted" else f"{place} {self.term(fate, side)}")
+        return "; ".join(places)
+
+
+def _labelled(finding: Finding) -> str:
+    return f"{_SEVERITY_LABELS[finding['severity']]}: {finding['message']}"
+
+
+def _counted_cents(rows: list[_Row]) -> int:
+    return sum(row["amount_cents"] for row in rows if row["fate"] == "counted")
+
+
+def _shops_of(rows: list[_Row]) -> str:
+    current = (row["shop"] for row in rows if row["fate"] != "superseded")
+    shops = _distinct(filter(None, current))
+    return ", ".join(shops) if len(shops) <= 4 else _plural(len(shops), "shop")
+
+
+def _cell_text(cell: _Cell) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else _escape_controls(cell or "")
+
+
+class _Excerpt(NamedTuple):
+    """A table that may be too long to show whole. Each group of items is cut short by itself."""
+
+    header: str
+    groups: Collection[Sequence[Any]]
+    rows_of: Callable[[Any], Iterable[_Cells]]  # an item
+    noun: str  # for an item
+    most: int = 10  # of each group, at first sight
+
+    def rows(self, start: int, stop: int) -> list[_Cells]:
+        items = [item for group in self.groups for item in group[start:stop]]
+        return [row for item in items for row in self.rows_of(item)]
+
+    def count_after(self, stop: int) -> str:
+        """Such as "3 more rows", or nothing."""
+        rest = sum(len(group[stop:]) for group in self.groups)
+        return _plural(rest, f"more {self.noun}") if rest else ""
+
+
+# ---- The terminal --------------------------------------------------------------------------------
+
+_CONTROLS = (
+    "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
+)
+
+
+class _Terminal(_Medium):
+    """Its parts are paragraphs, with a blank line between."""
+
+    def __init__(self, report: _Json, shows_all: bool) -> None:
+        super().__init__(report)
+        self.room = sys.maxsize if shows_all else 0  # for items beyond the first sight
+
+    def render(self) -> str:
+        _lay_out(self.report, self)
+        return "\n".join(part for part in self.parts if part)
+
+    def say(self, *lines: str) -> None:
+        self.parts.append(_paragraph(lines))
+
+    def table(self, header: str, rows: Sequence[_Cells], title: str = "") -> None:
+        """The header has | between its labels, and > before those of figures. It may be blank."""
+        self.parts.append(_paragraph(_align(header, rows)))
+
+    def excerpt(self, excerpt: _Excerpt, title: str = "") -> None:
+        most = max(excerpt.most, self.room)
+        self.table(excerpt.header, excerpt.rows(0, most))
+        if rest := excerpt.count_after(most):
+            self.parts[-1] += f"... and {rest}; --all lists them\n"
+
+    def bridge(self, first: _Step, steps: list[_Step], last: _Step) -> None:
+        rows = [[f"  {self.term(name)}", self.signed(cents), note] for name, cents, note in steps]
+        top, bottom = ([name, self.money(cents), note] for name, cents, note in (first, last))
+        self.table("|>|", [top, *rows, bottom])
+
+
+def _paragraph(lines: Iterable[str]) -> str:
+    return "".join(f"{_escape_controls(line)}\n" for line in lines)
+
+
+def _answer_lines(finding: Finding) -> Iterator[str]:
+    rows = []
+    for answer in finding.get("answers", []):
+        words = answer["arguments"]
+        decimals = int(words[1]) if words[0] == "--decimals" else finding["decimals"]
+        total = _money(answer["amount_cents"], decimals)
+        rows.append(["", answer["meaning"], _shell_words(words), total])
+    return _align("|||>", rows)
+
+
+def _align(header: str, rows: Sequence[_Cells]) -> Iterator[str]:
+    """The lines of a table. There are none without rows, and none for a blank header."""
+    labels = header.split("|")
+    if rows and header.strip("|>"):
+        rows = [[label.lstrip(">") for label in labels], *rows]
+    texts = [[_cell_text(cell) for cell in row] for row in rows]
+    widths = [max(map(_width_on_screen, column)) for column in zip(*texts, strict=True)]
+    are_figures = [label.startswith(">") for label in labels]
+    for row in texts:
+        cells = []
+        for text, width, is_figure in zip(row, widths, are_figures, strict=True):
+            padding = " " * (width - _width_on_screen(text))
+            cells.append(padding + text if is_figure else text + padding)
+        yield "  ".join(cells).rstrip()
+
+
+def _escape_controls(text: str) -> str:
+    """Text that cannot steer a terminal, reorder a line or hide."""
+    if text.isprintable():
+        return text
+    return re.sub(_CONTROLS, lambda found: ascii(found[0])[1:-1], text)
+
+
+def _width_on_screen(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = [char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf")]
+    return len(spacing) + sum(unicodedata.east_asian_width(char) in "WF" for char in spacing)
+
+
+# ---- The page ------------------------------------------------------------------------------------
+
+_MAX_ITEMS_IN_PAGE = 200  # of each group
+_PAGE_START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="lineage.py">\n'
+_PAGE_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+  max-width: 60rem; margin: 2.5rem auto; padding: 0 1rem; font-variant-numeric: tabular-nums; }
+h1 { font-size: 1.7rem; line-height: 1.25; margin: 0 0 .4rem; }
+h2 { font-size: 1.1rem; margin: 2.2rem 0 .5rem; break-after: avoid; }
+h1, p, td { overflow-wrap: anywhere; word-break: keep-all; }
+p { margin: .3rem 0; }
+h1 + p, figcaption, summary, th, .rest { color: #566170; }
+figure { margin: 1.6rem 0; break-inside: avoid; }
+figcaption, .rest { font-size: .85rem; }
+svg { display: block; overflow: visible; }
+.bar { font-size: 14px; margin: 0 0 12px; break-inside: avoid; }
+.bar p { display: flex; justify-content: space-between; gap: 1rem; margin: 0 0 3px;
+  line-height: 1.25; }
+.bar small { display: block; color: #566170; font-size: 12px; font-weight: 400; }
+.bar b { white-space: nowrap; } .bar b, .bar svg { color: var(--ink); fill: var(--ink); }
+.total { --ink: #44546a; font-weight: 700; } .up { --ink: #1f74b5; } .down { --ink: #c8551b; }
+.bar + .total { margin-top: 24px; }
+.ink { stroke: var(--ink); } .track { fill: #f0f2f5; } .gap { fill: none; }
+.cut .total .gap { fill: #fff; stroke: #fff; }
+h2:empty, footer thead { display: none; }
+table { border-collapse: collapse; width: 100%; margin: .6rem 0; font-size: .9rem; }
+th, td { text-align: left; vertical-align: top; padding: .35rem .5rem;
+  border-bottom: 1px solid #dde1e7; }
+th { font-weight: 600; } th::first-letter { text-transform: uppercase; }
+.number { text-align: right; } .number, .word { white-space: nowrap; }
+tr { break-inside: avoid; }
+summary { cursor: pointer; }
+footer { font-size: .85rem; } footer td:first-child { width: 28%; }
+footer td + td { font-family: ui-monospace, monospace; }
+@media screen and (max-width: 44rem) {
+  body { margin: 1.2rem auto; } h1 { font-size: 1.35rem; }
+  .wide thead { display: none; }
+  .wide tr { display: block; padding: .5rem 0; border-bottom: 1px solid #dde1e7; }
+  .wide td { display: flex; justify-content: space-between; gap: 1rem; border: 0; padding: 0;
+    text-align: right; }
+  .wide td:empty { display: none; }
+  .wide td::before { content: attr(data-label); color: #566170; white-space: nowrap; }
+}
+@media print {
+  body { margin: 0; font-size: 12px; } table, footer { font-size: 10px; }
+  figure { break-inside: auto; } .bar { font-size: 12px; margin-bottom: 6px; }
+}
+</style>
+"""
+_PAGE_TITLE = "<title>{0}</title>\n<main>\n<h1>{0}</h1>"
+_BAR = """<div class="bar {0}">
+<p><span>{1}<small>{2}</small></span> <b>{3}</b></p>
+<svg width="100%" height="14" aria-hidden="true"><rect class="track" width="100%" height="14"/>
+<rect class="ink" x="{4}" width="{5}" height="14"/>
+<rect class="gap" x="3%" width="4" height="14"/></svg></div>"""
+
+
+class _Page(_Medium):
+    """One file that stands alone, for someone who has no terminal. Its parts are HTML."""
+
+    words = _PLAIN_WORDS
+    room = _MAX_ITEMS_IN_PAGE
+    has_title = False  # which is the first line that is said
+
+    def render(self, command: str) -> bytes:
+        self._add('<meta name="command" content="{}">', command)
+        _lay_out(self.report, self)
+        self._add("</main><footer>")
+        notes = _distinct(self._note(finding) for finding in self.report["findings"])
+        self.table("", [[note] for note in notes], "Notes")
+        self._evidence(command)
+        self._add("</footer>\n</html>\n")
+        return (_PAGE_START + _PAGE_HEAD + "\n".join(self.parts)).encode()
+
+    def _add(self, template: str, *texts: _Cell) -> None:
+        """The one way into the page."""
+        from html import escape
+
+        self.parts.append(template.format(*[escape(_cell_text(text)) for text in texts]))
+
+    def term(self, word: str, side: str = _OURS) -> str:
+        """Where a list of values is our only filter, they say best why a row is left out."""
+        params = self.report.get("params")
+        if word == "excluded" and side == _OURS and params:
+            values = _distinct(chain(*params["exclude"].values()))
+            has_other_filters = params["only"] or params["where"] or params["sources"]
+            if values and all(values) and not has_other_filters:
+                return "Left out as " + " or ".join(values)
+        return super().term(word)
+
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._add("<p>{}</p>" if self.has_title else _PAGE_TITLE, line)
+            self.has_title = True
+
+    def table(self, header: str, rows: Sequence[_Cells], title: str = "") -> None:
+        if not rows:
+            return
+        labels = header.split("|")
+        styles = ["number" if label.startswith(">") else "text" for label in labels]
+        labels = [label.lstrip(">") for label in labels]
+        size = "wide" if len(labels) > 4 else "narrow"
+        self._add('<h2>{}</h2><table class="{}"><thead><tr>', title, size)
+        for style, label in zip(styles, labels, strict=True):
+            self._add('<th class="{}">{}</th>', style, label)
+        self._add("</thead>")
+        for row in rows:
+            self._add("<tr>")
+            for style, label, cell in zip(styles, labels, row, strict=True):
+                # An id must not break at a hyphen.
+                length = "word" if re.fullmatch(r"\S{1,16}", str(cell)) else "words"
+                self._add('<td class="{} {}" data-label="{}">{}</td>', style, length, label, cell)
+        self._add("</table>")
+
+    def excerpt(self, excerpt: _Excerpt, title: str = "") -> None:
+        self.table(excerpt.header, excerpt.rows(0, excerpt.most), title)
+        if folded := excerpt.rows(excerpt.most, self.room):
+            self._add("<details><summary>More {}s</summary>", excerpt.noun)
+            self.table(excerpt.header, folded)
+            self._add("</details>")
+        if rest := excerpt.count_after(self.room):
+            self._add(
+                '<p class="rest">Not on this page: {}. A .csv report lists them all.</p>', rest
+            )
+
+    def bridge(self, first: _Step, steps: list[_Step], last: _Step) -> None:
+        levels = list(accumulate(step.cents for step in (first, *steps)))
+        low, high = min(levels), max(levels)
+        # Beside large totals the steps would be slivers, so the axis starts just below them.
+        margin = (high - low) // 5
+        unit = 10 ** (len(str(margin)) - 1)
+        cut = max(0, (low - margin - 1) // unit * unit) if margin else 0
+        start = min(low, cut)
+        length = max(high, 0) - start or 1
+
+        def draw(step: _Step, kind: str, amount: str, ends: Sequence[int]) -> None:
+            left = f"{(min(ends) - start) / length:.4%}"
+            width = f"{(max(ends) - min(ends)) / length:.4%}"
+            self._add(_BAR, kind, self.term(step.name), step.remark, amount, left, width)
+
+        self._add('<figure class="{}">', "cut" if cut else "whole")
+        draw(first, "total", self.money(first.cents), [cut, first.cents])
+        for step, ends in zip(steps, pairwise(levels), strict=True):
+            draw(step, "down" if step.cents < 0 else "up", self.signed(step.cents), ends)
+        draw(last, "total", self.money(last.cents), [cut, last.cents])
+        if cut:
+            self._add("<figcaption>The bars are cut: the axis starts at {}.", self.money(cut))
+        self._add("</figure>")
+
+    def _note(self, finding: Finding) -> str:
         """An accountant cannot use a flag, so such a finding is worded again from its data."""
         plain = _PLAIN_NOTES.get(finding["kind"])
         names_a_flag = re.search("[ `]--[a-z]", finding["message"])
-        if not self.is_for_accountant or not (plain or names_a_flag):
-            return f"{_SEVERITY_LABELS[finding['severity']]}: {finding['message']}"
+        if "bridge" not in self.report or not (plain or names_a_flag):
+            return _labelled(finding)
         text = plain or "Some rows could be read in another way, which would change the total"
         if "detail" in finding:
             return f"{text}. {finding['detail']}."
@@ -15809,70 +16078,140 @@ class _Wording:
         known = ", ".join(fact for fact in facts if fact)
         return f"{text} ({known})." if known else f"{text}."
 
-    def options(self, params: _Json) -> str:
-        words = _spell_params(params)
-        if self.is_for_accountant:
-            names = {_FLAGS[key].name: f"· {key.replace('_', ' ')}" for key in _OPTIONS}
-            words = [names.get(word, word) for word in words]
-        return " ".join(words) or "none"
-
-    def table(
-        self, header: str, records: Sequence[_Json], keys: str, most: int = sys.maxsize
-    ) -> _Tabular:
-        """A record's cells are written as their keys call for."""
-        styles: dict[str, Callable[[Any], _Cell]] = {
-            "amount_cents": self.money,
-            "delta_cents": lambda cents: "unreadable" if cents is None else self.signed(cents),
-            "sha256": lambda sha256: sha256[:12],
-            "fate": self.term,
-        }
-
-        def rows_of(record: _Json) -> Iterator[_Cells]:
-            yield [
-                styles[key](record[key]) if key in styles else record.get(key)
-                for key in keys.split()
-            ]
-
-        return _Tabular(header, [records], rows_of, most)
+    def _evidence(self, command: str) -> None:
+        report = self.report
+        if "causes" in report:
+            runs = {"The old run": report["old"], "The new run": report["new"]}
+        else:
+            runs = {"Our run": report}
+        if report.get("other"):
+            runs["Their files"] = {"params": report["other_params"], "inputs": report["other"]}
+        names = {flag.name: flag.name.replace("--", "· ") for flag in _OPTIONS.values()}
+        for title, run in runs.items():
+            options = [names.get(word, word) for word in _spell_params(run["params"])]
+            rows = [("run_id", run.get("run_id")), ("options", " ".join(options))]
+            rows += [(drop["name"], drop["sha256"]) for drop in run["inputs"]]
+            self.table("|", [(name, value) for name, value in rows if value], title)
+        if "bridge" not in report:
+            self.table("|", [["command", command]], "To repeat this")
 
 
-# ---- Reports to blocks ---------------------------------------------------------------------------
+# ---- The sheet -----------------------------------------------------------------------------------
 
 
-def _digest_blocks(report: _DigestReport, words: _Wording) -> Iterator[_Block]:
-    """As sha256sum writes them: a line whose name is escaped starts with a backslash."""
-    escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
-    lines = []
+class _SheetReport(_Medium):
+    """The list that answers the question. No column is named order_id, so it is never a drop."""
+
+    def render(self) -> bytes:
+        lines = (",".join(map(self._cell, cells)) + "\r\n" for cells in self._table())
+        return "".join(lines).encode("utf-8-sig", "replace")
+
+    @staticmethod
+    def _cell(cell: _Cell) -> str:
+        return str(cell) if isinstance(cell, int | _TypedNumber) else _spreadsheet_cell(cell or "")
+
+    def _number(self, cents: int) -> str:
+        """Money to compute with, whose minus needs no guard."""
+        return _TypedNumber(self.money(cents).replace(",", ""))
+
+    def _table(self) -> Iterator[_Cells]:
+        report = self.report
+        if "groups" in report:
+            yield "column", "value", "rows", "amount"
+            for group in report["groups"]:
+                amount = self._number(group["amount_cents"])
+                yield group["column"], group["value"], group["rows"], amount
+        elif "rows" in report:
+            yield from self._rows()
+        elif "causes" in report:
+            yield from self._orders("after", "before")
+        elif report["level"] == "order":
+            yield from self._orders(_OURS, _THEIRS)
+        else:
+            yield "shop", "ours_minus_theirs"
+            for change in report["shops"] or [report]:
+                if change["delta_cents"]:
+                    yield change["shop"], self._number(change["delta_cents"])
+
+    def _rows(self) -> Iterator[_Cells]:
+        yield "file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"
+        as_they_are = itemgetter("file", "line", "order_id", "shop", "fate")
+        for row in self.report["rows"]:
+            winner = _place(row["superseded_by"]) if "superseded_by" in row else None
+            amount = None if row["qty"] is None else self._number(row["amount_cents"])
+            yield *as_they_are(row), winner, row["qty"], amount
+
+    def _orders(self, *sides: str) -> Iterator[_Cells]:
+        header = "order cause detail {0}_minus_{1} {0} {0}_shop {0}_rows {1} {1}_shop {1}_rows"
+        yield header.format(*sides).split()
+        for order in self.report["orders"]:
+            cause = self.term(order.get("cause", "inputs"))
+            delta = self._number(order["delta_cents"])
+            cells = [order["order_id"], cause, self._detail(order), delta]
+            for side in sides:
+                rows = order[side]
+                cells += [self._number(_counted_cents(rows)), _shops_of(rows), self.places(rows)]
+            yield cells
+
+    def _detail(self, order: _Json) -> str | None:
+        parts = []
+        for part in order.get("parts", []):
+            words = [part["cause"], part["detail"], self._number(part["amount_cents"])]
+            parts.append(" ".join(word for word in words if word))
+        return " and ".join(parts) or order.get("detail")
+
+
+# ---- The layouts of digest, run, verify and probe ------------------------------------------------
+
+_Display = _Terminal | _Page
+
+
+def _lay_out(report: _Json, out: _Display) -> None:
+    for key, layout in _LAYOUTS.items():
+        if key in report:
+            layout(report, out)
+            return
+
+
+def _show_digests(report: _DigestReport, out: _Terminal) -> None:
+    """Byte for byte as sha256sum does, which marks a line whose name it has escaped."""
+    text = ""
     for file in report["files"]:
-        name = file["name"].translate(escapes)
-        prefix = "" if name == file["name"] else "\\"
-        lines.append(f"{prefix}{file['sha256']}  {name}")
-    yield _Verbatim("\n".join(lines))
+        name = file["name"].replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+        mark = "" if name == file["name"] else "\\"
+        text += f"{mark}{file['sha256']}  {name}\n"
+    out.parts.append(text)
 
 
-def _run_blocks(report: _RunReport, words: _Wording) -> Iterator[_Block]:
+def _show_events(report: _TraceReport, out: _Terminal) -> None:
+    out.say(*[_json_for_terminal(event) for event in report["events"]])
+
+
+def _show_run(report: _RunReport, out: _Terminal) -> None:
     manifest = report["manifest"]
-    yield _fates_table(manifest["ledger"], words)
-    yield [
-        f"The rejected rows hold {words.money(finding['amount_cents'])} more, "
-        "which is in no figure above."
-        for finding in report["findings"]
-        if finding["kind"] == "rejected_money"
-    ]
-    yield _Tabular("|", [[("run_id", manifest["run_id"]), *report["paths"].items()]])
-    counted = words.money(manifest["ledger"]["counted"]["amount_cents"])
+    _show_ledger(manifest["ledger"], out)
+    for finding in report["findings"]:
+        if finding["kind"] == "rejected_money":
+            money = out.money(finding["amount_cents"])
+            out.say(f"The rejected rows hold {money} more, which is in no figure above.")
+    out.table("|", [("run_id", manifest["run_id"]), *report["paths"].items()])
+    counted = out.money(manifest["ledger"]["counted"]["amount_cents"])
     shops = _plural(manifest["output"]["rows"], "shop")
-    yield [f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}."]
+    out.say(f"Counted {counted} in {shops} from {_plural(len(manifest['inputs']), 'drop')}.")
 
 
-def _fates_table(ledger: dict[str, _Sum], words: _Wording) -> _Tabular:
-    sums = ledger | {"all rows read": _sum_of(ledger.values())}
-    records = [
-        {"fate": fate, **total}
-        for fate, total in sums.items()
-        if total["rows"] or fate == "counted"
-    ]
-    return words.table("fate|>rows|>amount", records, "fate rows amount_cents")
+def _show_ledger(ledger: dict[str, _Sum], out: _Display) -> None:
+    shown = [fate for fate in ledger if ledger[fate]["rows"] or fate == "counted"]
+    rows = [out.sum_row(out.term(fate), ledger[fate]) for fate in shown]
+    rows.append(out.sum_row("all rows read", _sum_of(ledger.values())))
+    out.table("fate|>rows|>amount", rows)
+
+
+def _show_shops(changes: list[_ShopChange], label: str, out: _Display, sign: int = 1) -> None:
+    def rows_of(change: _ShopChange) -> Iterator[_Cells]:
+        yield [change["shop"], out.signed(sign * change["delta_cents"])]
+
+    out.excerpt(_Excerpt(f"shop|>{label}", [changes], rows_of, "shop"))
 
 
 _CHECK_PASSED = {
@@ -15895,7 +16234,7 @@ _COMMAND_PURPOSES = {
 }
 
 
-def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
+def _show_verdict(report: _Verdict, out: _Terminal) -> None:
     marks = {name: "ok" if passed else "FAILED" for name, passed in report["checks"].items()}
     warned = [finding["kind"] for finding in report["findings"] if finding["severity"] == "warn"]
     if "code_changed" in warned:
@@ -15904,12 +16243,19 @@ def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
         (mark, name, _CHECK_PASSED[name] if mark == "ok" else _CHECK_FAILED[name])
         for name, mark in marks.items()
     ]
-    yield _Tabular("||", [checks])
-    drops = [drop for drop in report["inputs"] if drop["status"] != "ok"]
-    yield words.table("drop|status|>today minus record", drops, "name status delta_cents")
-    yield words.table("shop|>today minus record", report["shops"], "shop delta_cents")
+    out.table("||", checks)
+
+    drops = []
+    for drop in report["inputs"]:
+        cents = drop["delta_cents"]
+        if drop["status"] != "ok":
+            change = "unreadable" if cents is None else out.signed(cents)
+            drops.append([drop["name"], drop["status"], change])
+    out.table("drop|status|>today minus record", drops)
+    shops = [[shop["shop"], out.signed(shop["delta_cents"])] for shop in report["shops"]]
+    out.table("shop|>today minus record", shops)
     for purpose, commands in report["commands"].items():
-        yield [_COMMAND_PURPOSES[purpose], *(f"  {command}" for command in commands)]
+        out.say(_COMMAND_PURPOSES[purpose], *[f"  {command}" for command in commands])
 
     subject = f"run {report['run_id']}"
     if report["ok"]:
@@ -15918,138 +16264,220 @@ def _verdict_blocks(report: _Verdict, words: _Wording) -> Iterator[_Block]:
     else:
         failed = ", ".join(name for name in marks if marks[name] == "FAILED")
         lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
-    if report["shops"] or report["uncounted"]:
+    if shops or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
-        lines.append(f"Today's total differs by {words.signed(total)}.")
-    yield lines + [
-        f"Of the drops' change, rows that are not counted have: {fate} {words.signed(cents)}."
-        for fate, cents in report["uncounted"].items()
-    ]
+        lines.append(f"Today's total differs by {out.signed(total)}.")
+    for fate, cents in report["uncounted"].items():
+        change = f"{fate} {out.signed(cents)}"
+        lines.append(f"Of the drops' change, rows that are not counted have: {change}.")
+    out.say(*lines)
 
 
-def _trace_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
-    yield _trace_summary(report, words)
-    if "groups" in report:
-        yield from _group_blocks(report["groups"], words)
-        return
-    yield _Heading("Where the money comes from")
-    if "ledger" in report:
-        fates = [
-            {"name": share["name"], "fate": fate, **total}
-            for share in report["inputs"]
-            for fate, total in share["ledger"].items()
-            if total["rows"]
-        ]
-        yield words.table("drop|fate|>rows|>amount", fates, "name fate rows amount_cents")
-        yield _fates_table(report["ledger"], words)
+def _show_store_verdict(report: _StoreVerdict, out: _Terminal) -> None:
+    runs = _plural(len(report["runs"]), "kept run")
+    if failed := [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]:
+        out.say(*failed, f"NOT VERIFIED: {len(failed):,} of {runs} failed.")
     else:
-        shares = [share for share in report["inputs"] if share["rows"]]
-        kept = "first kept" if any("kept_at" in share for share in shares) else ""
-        header = f"drop|sha256|>counted|>amount|{kept}"
-        yield words.table(header, shares, "name sha256 rows amount_cents kept_at")
-    label, key = ("shop", "shop") if "order_id" in report else ("order", "order_id")
-    rows = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
-    header = f"row|{label}|>qty|>amount|fate"
-    yield _Tabular(header, [rows], lambda row: [_row_cells(row, key, words)], 10)
+        out.say(f"VERIFIED: all of {runs} rebuild byte for byte.")
 
 
-def _trace_summary(report: _TraceReport, words: _Wording) -> list[str]:
+def _show_probe(report: _ProbeReport, out: _Terminal) -> None:
+    marks = dict.fromkeys(product(report["row_filters"], _OUTPUT_COLUMNS), "f")
+    marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
+    for name, output in report["unconfirmed"]:
+        marks[name, output] = "?"
+    for name, output in report["undeclared"]:
+        marks[name, output] = "UNDECLARED"
+    rows = [
+        (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, _EVERY_ROW)))
+        for name in sorted({name for name, _ in marks})
+    ]
+    out.table("input|>shop|>orders|>qty|>amount_cents|>row filter", rows)
+    out.say(
+        "x: disturbing the input moved it",
+        "f: the input moves it by deciding which rows count",
+        "?: declared, but these rows could not show it",
+        f"unused: {', '.join(report['unused']) or 'none'}",
+    )
+    share = (
+        "all" if report["rows"] == report["total_rows"] else f"a sample of {report['rows']:,} of"
+    )
+    scope = f"{share} {_plural(report['total_rows'], 'row')}"
+    if report["ok"]:
+        out.say(f"AS DECLARED: nothing moves but what the code declares, on {scope}.")
+    else:
+        out.say(f"NOT AS DECLARED: more moves than the code declares, on {scope}.")
+
+
+# ---- The layouts of trace ------------------------------------------------------------------------
+
+
+def _show_trace(report: _TraceReport, out: _Display) -> None:
     totals = report["totals"]
     subject = report["shop"] or "All shops"
     source = _plural(totals["orders"], "order")
+    label, key = "order", "order_id"
     if "order_id" in report:
         subject = f"Order {report['order_id']}"
-        counted = sum(share["rows"] for share in report["inputs"])
+        counted = sum(drop["rows"] for drop in report["inputs"])
         source = f"{counted:,} of its {_plural(len(report['rows']), 'row')}"
-    cents = totals["amount_cents"]
-    return [
-        f"{subject}: {words.money(cents)} (amount_cents {cents}) from {source}, "
-        f"qty {totals['qty']:,}",
-        f"run {report['run_id']} of {report['created_at']}, code {report['code_sha256'][:12]}",
-        " ".join(_spell_params(words.params, always=("duplicates", "min_qty"))),
-    ]
+        label = key = "shop"
+    headline = "{}: {} (amount_cents {amount_cents}) from {}, qty {qty:,}"
+    out.say(
+        headline.format(subject, out.money(totals["amount_cents"]), source, **totals),
+        "run {run_id} of {created_at}, code {code_sha256:.12}".format_map(report),
+        " ".join(_spell_params(report["params"], always=["duplicates", "min_qty"])),
+    )
+    if "groups" in report:
+        _show_groups(report["groups"], out)
+        return
+
+    _show_drops(report, out)
+    largest = sorted(report["rows"], key=lambda row: -abs(row["amount_cents"]))
+    header = f"row|{label}|>qty|>amount|fate"
+    out.excerpt(_Excerpt(header, [largest], lambda row: [_row_cells(row, key, out)], "row"))
 
 
-def _group_blocks(groups: list[_Group], words: _Wording) -> Iterator[_Block]:
+def _show_groups(groups: list[_Group], out: _Display) -> None:
     for column, values in _group_by(itemgetter("column"), groups).items():
-        shown: list[_Json] = [group | {"value": group["value"] or "(blank)"} for group in values]
-        rest = values[_MAX_VALUES_SHOWN:]
-        if rest and not words.shows_all and column != "date":
-            shown[_MAX_VALUES_SHOWN:] = [
-                {"value": _plural(len(rest), "more value"), **_sum_of(rest)}
-            ]
+        # Days are in their order, so the first are not the largest.
+        most = len(values) if column == "date" else max(_MAX_VALUES_SHOWN, out.room)
+        rows = [out.sum_row(group["value"] or "(blank)", group) for group in values[:most]]
+        if rest := values[most:]:
+            rows.append(out.sum_row(_plural(len(rest), "more value"), _sum_of(rest)))
         label = column.replace("|", "¦").lstrip(">")
-        yield words.table(f"{label}|>rows|>amount", shown, "value rows amount_cents")
+        out.table(f"{label}|>rows|>amount", rows)
 
 
-def _row_cells(row: _Json, key: str, words: _Wording) -> _Cells:
+def _show_drops(report: _TraceReport, out: _Display) -> None:
+    title = "Where the money comes from"
+    rows: list[_Cells] = []
+    if "ledger" in report:
+        for drop in report["inputs"]:
+            for fate, part in drop["ledger"].items():
+                if part["rows"]:
+                    rows.append([drop["name"], *out.sum_row(out.term(fate), part)])
+        out.table("drop|fate|>rows|>amount", rows, title)
+        _show_ledger(report["ledger"], out)
+        return
+    for drop in report["inputs"]:
+        if drop["rows"]:
+            rows.append(
+                [drop["name"], *out.sum_row(drop["sha256"][:12], drop), drop.get("kept_at")]
+            )
+    kept = "first kept" if any("kept_at" in drop for drop in report["inputs"]) else ""
+    out.table(f"drop|sha256|>counted|>amount|{kept}", rows, title)
+
+
+def _row_cells(row: _Json, key: str, out: _Display) -> _Cells:
     """The place, what the row has under this key, its qty, amount and fate."""
-    fate = words.term(row["fate"])
-    amount = "" if row["fate"] == "rejected" else words.money(row["amount_cents"])
+    fate = out.term(row["fate"])
     if "superseded_by" in row:
         fate = f"superseded by {_place(row['superseded_by'])}"
     if "cells" in row:
-        cells = (f"{name} {_quote(cell)}" for name, cell in row["cells"].items())
-        fate += f", from {', '.join(cells)}"
+        cells = [f"{name} {_quote(cell)}" for name, cell in row["cells"].items()]
+        fate += ", from " + ", ".join(cells)
+    amount = None if row["qty"] is None else out.money(row["amount_cents"])
     return _place(row), row[key], row["qty"], amount, fate
 
 
-def _difference_blocks(report: _Difference, words: _Wording) -> Iterator[_Block]:
-    def rows_of(order: _Json) -> Iterator[_Cells]:
-        lead = (order["order_id"], words.signed(order["delta_cents"]))
-        for side in ("before", "after"):
-            rows = [_row_cells(row, "shop", words) for row in order[side]]
-            for cells in rows or [("no row", "", "", "", "")]:
-                yield (*lead, side, *cells)
-                lead = ("", "")
-
-    old, new, causes = report["old"], report["new"], report["causes"]
+def _show_difference(report: _Json, out: _Display) -> None:
     subject = report["shop"] or "The total"
-    delta = words.signed(report["delta_cents"])
-    yield [f"{subject} differs by {delta}, and the three causes add up to that."]
-    steps = [
-        _Step("code", causes["code"]),
-        _Step("inputs", causes["inputs"], f"{_plural(len(report['orders']), 'order')} changed"),
-        _Step("params", causes["params"], _describe_option_changes(old["params"], new["params"])),
-    ]
-    yield _Bridge(
-        _Step("old", old["amount_cents"], f"run {old['run_id']}"),
-        steps,
-        _Step("new", new["amount_cents"], f"run {new['run_id']}"),
+    delta = out.signed(report["delta_cents"])
+    out.say(f"{subject} differs by {delta}, and the three causes add up to that.")
+    old, new = (
+        _Step(side, report[side]["amount_cents"], f"run {report[side]['run_id']}")
+        for side in ("old", "new")
     )
+    remarks = {
+        "code": "",
+        "inputs": f"{_plural(len(report['orders']), 'order')} changed",
+        "params": _describe_option_changes(report["old"]["params"], report["new"]["params"]),
+    }
+    steps = [_Step(cause, cents, remarks[cause]) for cause, cents in report["causes"].items()]
+    out.bridge(old, steps, new)
+
+    def rows_of(order: _Json) -> Iterator[_Cells]:
+        start = [order["order_id"], out.signed(order["delta_cents"])]
+        for side in ("before", "after"):
+            rows = [_row_cells(row, "shop", out) for row in order[side]]
+            for cells in rows or [["no row", "", "", "", ""]]:
+                yield [*start, side, *cells]
+                start = ["", ""]
+
     header = "order|>change||row|shop|>qty|>amount|fate"
-    yield _Tabular(header, [report["orders"]], rows_of, 10, "order")
-    yield words.table("shop|>change", report["shops"], "shop delta_cents", 10)
+    out.excerpt(_Excerpt(header, [report["orders"]], rows_of, "order"))
+    _show_shops(report["shops"], "change", out)
 
 
-class _BridgeLayout:
-    """As the bridge leads from ours to theirs, every figure here is theirs minus ours."""
+def _show_history(report: _HistoryReport, out: _Terminal) -> None:
+    if report["shop"] is not None:
+        out.say(f"The totals are those of {report['shop']}.")
+    rows = []
+    for run in report["runs"]:
+        total = "gone" if run["output"] is None else "damaged"
+        if run["amount_cents"] is not None:
+            total = _money(run["amount_cents"], run["decimals"] or 0)
+        kept_at = run["kept_at"][:19].replace("T", " ")
+        changed = ", ".join(run["changed"]) or "-"
+        rows.append([kept_at, run["run_id"], total, changed, _newest_drops(run["inputs"])])
+    out.table("kept at (UTC)|run_id|>total|changed|read", rows)
+    if not rows:
+        out.say("No kept run matches.")
+    for night in report["refused"]:
+        kinds = ", ".join(night["kinds"])
+        out.say(
+            f"Refused on {night['kept_at']} ({kinds}): {_newest_drops(night['inputs'])}",
+            "To run it again, with any flags that it needs:",
+            f"  {night['command']}",
+        )
 
-    def __init__(self, report: _Reconciliation, words: _Wording) -> None:
+
+# What a lead's group of rows has in common, by the lead's `by`.
+_LEAD_GROUPS = {
+    "fate": "all rows of one kind",
+    "value": "{column}={value}",
+    "column": "the column {column}",
+}
+_LAG_REMARKS = {
+    "date": "A deposit may settle one or more of our days, up to {} later. Anything in transit "
+    "may be booked before or after the other side's days.",
+    "amount": "A deposit may settle up to three sales, up to {} later.",
+}
+
+
+class _GapLayout:
+    """A reconciliation. Its steps lead from our total to theirs, so their signs are not JSON's."""
+
+    def __init__(self, report: _Reconciliation, out: _Display) -> None:
         self.report = report
-        self.words = words
+        self.out = out
         self.noun = {None: "order", "amount": "order", "date": "day"}.get(report["by"], "group")
+        # With the wrong key nearly every order is on one side only, which explains nothing.
+        self.is_unmatched = _has_few_matches(report["findings"])
 
-    def blocks(self) -> Iterator[_Block]:
-        report = self.report
-        ours, theirs = _Step("ours", report["ours_cents"]), _Step("theirs", report["theirs_cents"])
-        whole_gap = [_Step("gap", -report["delta_cents"])] if report["delta_cents"] else []
-        if _has_few_matches(report["findings"]):
-            yield [self._headline(), "So few orders could be matched that no causes are shown."]
-            yield _Bridge(ours, whole_gap, theirs)
+    def show(self) -> None:
+        report, out = self.report, self.out
+        out.say(self._headline(), self._basis())
+        ours, theirs = _Step(_OURS, report["ours_cents"]), _Step(_THEIRS, report["theirs_cents"])
+        gap = [_Step("gap", -report["delta_cents"])] if report["delta_cents"] else []
+        if self.is_unmatched:
+            out.bridge(ours, gap, theirs)
             return
-        yield [self._headline(), " ".join(self._what_was_compared())]
         steps = sorted(self._steps(), key=lambda step: -abs(step.cents))
-        yield _Bridge(ours, steps or whole_gap, theirs)
-        if self.words.is_page:  # where a long remark is cut short
-            yield list(self._sets_of_columns())
-        yield from self._orders_and_shops()
+        out.bridge(ours, steps or gap, theirs)
+
+        by_cause = _group_by(itemgetter("cause", "detail"), report["orders"])
+        header = f"cause|{self.noun}|shop|>step|our rows|their rows"
+        orders = _Excerpt(header, by_cause.values(), self._rows_of, self.noun, most=3)
+        out.excerpt(orders, "The largest of each cause")
+        if not by_cause or any(cause == "other_shop" for cause, _ in by_cause):
+            _show_shops(report["shops"], "theirs minus ours", out, sign=-1)
         if report["leads"]:
-            yield _Heading("Leads")
             leads = [f"  {self._describe_lead(lead)}" for lead in report["leads"]]
-            yield ["Leads are hints, not proof:", *leads]
+            out.say("Leads are hints, not proof:", *leads)
         elif report["level"] != "order" and not report["ok"]:
-            yield ["No lead: no group of our rows has just this money."]
+            out.say("No lead: no group of our rows has just this money.")
 
     def _headline(self) -> str:
         report = self.report
@@ -16057,575 +16485,91 @@ class _BridgeLayout:
         theirs = f"that of {report['other'][0]['name']}" if len(report["other"]) == 1 else "theirs"
         if delta := report["delta_cents"]:
             direction = "above" if delta > 0 else "below"
-            return f"{subject} is {self.words.money(abs(delta))} {direction} {theirs}."
+            return f"{subject} is {self.out.money(abs(delta))} {direction} {theirs}."
         if report["ok"]:
             return f"{subject} agrees with {theirs}."
-        if _has_few_matches(report["findings"]):
+        if self.is_unmatched:
             return f"{subject} equals {theirs}."
         if any(order["delta_cents"] for order in report["orders"]):
             return f"{subject} equals {theirs}, but only because differences cancel."
         return f"{subject} equals {theirs}, but it is split otherwise among the shops."
 
-    def _what_was_compared(self) -> Iterator[str]:
+    def _basis(self) -> str:
+        """What was compared, and how."""
         report = self.report
+        if self.is_unmatched:
+            return "So few orders could be matched that no causes are shown."
         if report["level"] != "order":
-            yield f"Only the {report['level']}s could be compared, and not the orders."
-            return
+            return f"Only the {report['level']}s could be compared, and not the orders."
         nouns = f"{self.noun.title()}s"
         agreed = report["agreed"]
-        money = self.words.money(agreed["amount_cents"])
-        yield f"{nouns} that differ: {len(report['orders']):,}."
-        yield f"{nouns} that agree: {agreed['orders']:,}, with {money}."
+        money = self.out.money(agreed["amount_cents"])
+        text = f"{nouns} that differ: {len(report['orders']):,}."
+        text += f" {nouns} that agree: {agreed['orders']:,}, with {money}."
         if report["by"] == "amount":
-            yield "The pairs are inferred from equal amounts."
+            text += " The pairs are inferred from equal amounts."
         if report["lag"] is not None:
-            settled = "one or more of our days" if report["by"] == "date" else "up to three sales"
-            yield f"A deposit may settle {settled}, up to {_plural(report['lag'], 'day')} later."
-        if any(step["cause"] == "in_transit" for step in report["bridge"]):
-            yield "What is in transit may be booked before or after the other side's days."
+            text += " " + _LAG_REMARKS[str(report["by"])].format(_plural(report["lag"], "day"))
+        return text
 
     def _steps(self) -> Iterator[_Step]:
         """Pluses and minuses stay apart, since together they could hide each other."""
         for (cause, detail), amounts in _booked_parts(self.report["orders"]).items():
-            if cause not in ("column", "value"):  # whose detail is the user's text
-                detail = self.words.term(detail or "", is_ours=False)
-            elif cause == "column" and " + " in str(detail) and self.words.is_page:
+            if detail and cause not in ("column", "value"):  # whose detail is the user's text
+                detail = self.out.term(detail, _THEIRS)
+            if cause == "column" and " + " in str(detail):
                 cause = "columns"
             remark = f" ({detail})" if detail else ""
             for same_sign in _group_by(lambda cents: cents > 0, amounts).values():
                 yield _Step(cause, -sum(same_sign), _plural(len(same_sign), self.noun) + remark)
 
-    def _sets_of_columns(self) -> Iterator[str]:
-        for step in self.report["bridge"]:
-            if step["cause"] == "column" and " + " in str(step["detail"]):
-                yield f"The columns that together equal the difference: {step['detail']}."
-
-    def _orders_and_shops(self) -> Iterator[_Block]:
-        orders = self.report["orders"]
-        if orders:
-            yield _Heading("The largest of each cause")
-            groups = list(_group_by(itemgetter("cause", "detail"), orders).values())
-            header = f"cause|{self.noun}|shop|>step|our rows|their rows"
-            yield _Tabular(header, groups, self._rows_of, 3, self.noun)
-        if not orders or any(order["cause"] == "other_shop" for order in orders):
-            shops = [one | {"delta_cents": -one["delta_cents"]} for one in self.report["shops"]]
-            yield self.words.table("shop|>theirs minus ours", shops, "shop delta_cents", 10)
-
     def _rows_of(self, order: _Json) -> Iterator[_Cells]:
-        words = self.words
         ours, theirs = _shops_of(order[_OURS]), _shops_of(order[_THEIRS])
-        shop = f"{ours} / {theirs}" if order["cause"] == "other_shop" else ours or theirs
-        cause = " + ".join(words.term(part["cause"]) for part in order.get("parts", [order]))
-        step = words.signed(-order["delta_cents"])
-        our_rows = self._describe_rows(order[_OURS], is_ours=True)
-        their_rows = self._describe_rows(order[_THEIRS], is_ours=False)
-        yield cause, order["order_id"], shop, step, our_rows, their_rows
+        yield (
+            " + ".join(self.out.term(part["cause"]) for part in order.get("parts", [order])),
+            order["order_id"],
+            f"{ours} / {theirs}" if order["cause"] == "other_shop" else ours or theirs,
+            self.out.signed(-order["delta_cents"]),
+            self._describe_side(order[_OURS], _OURS),
+            self._describe_side(order[_THEIRS], _THEIRS),
+        )
 
-    def _describe_rows(self, rows: list[_Row], is_ours: bool) -> str:
-        text = _describe_places(rows[:4], lambda fate: self.words.term(fate, is_ours)) or "none"
-        if len(rows) > 4:
-            text += f"; {len(rows) - 4:,} more"
+    def _describe_side(self, rows: list[_Row], side: str) -> str:
+        text = self.out.places(rows[:_MAX_ROWS_NAMED], side) or "none"
+        if rest := rows[_MAX_ROWS_NAMED:]:
+            text += f"; {len(rest):,} more"
         if any(row["fate"] == "counted" for row in rows):
-            text += f" = {self.words.money(_counted_cents(rows))}"
+            text += f" = {self.out.money(_counted_cents(rows))}"
         return text
 
     def _describe_lead(self, lead: _Lead) -> str:
-        money = self.words.money(lead["amount_cents"])
-        group = {
-            "value": f"{lead['column']}={lead['value']}",
-            "column": f"the column {lead['column']}",
-            "fate": "all rows of one kind",
-        }.get(lead["by"], f"the {lead['by']} {lead['value']}")
+        scope = lead["shop"] or "the whole"
+        group = _LEAD_GROUPS.get(lead["by"], "the {by} {value}").format_map(lead)
+        money = self.out.money(lead["amount_cents"])
         if lead["cause"]:
-            label = _PLAIN_WORDS[lead["cause"]].lower()
-            return (
-                f"{lead['orders']:,} of the {lead['of_orders']:,} {self.noun}s with {group} "
-                f"are {label} ({money})"
-            )
-        scope = "the whole" if lead["shop"] is None else lead["shop"]
-        if lead["rows"] is None:
+            share = "{orders:,} of the {of_orders:,}".format_map(lead)
+            cause = _PLAIN_WORDS[lead["cause"]].lower()
+            return f"{share} {self.noun}s with {group} are {cause} ({money})"
+        if lead["rows"] is None:  # a ratio of the totals
             return f"{scope}: {lead['value']}"
-        rows = _plural(lead["rows"], "row")
-        return f"{scope}: the gap equals {group} ({self.words.term(lead['fate'])}: {rows}, {money})"
+        size = f"{self.out.term(lead['fate'])}: {_plural(lead['rows'], 'row')}, {money}"
+        return f"{scope}: the gap equals {group} ({size})"
 
 
-def _shops_of(rows: list[_Row]) -> str:
-    current = (row["shop"] for row in rows if row["fate"] != "superseded")
-    shops = _distinct(filter(None, current))
-    return ", ".join(shops) if len(shops) <= 4 else _plural(len(shops), "shop")
-
-
-def _counted_cents(rows: list[_Row]) -> int:
-    return sum(row["amount_cents"] for row in rows if row["fate"] == "counted")
-
-
-def _describe_places(rows: list[_Row], term: Callable[[str], str]) -> str:
-    """Such as "a.csv:3,4; b.csv:9 excluded"."""
-    places = []
-    for (file, fate), group in _group_by(itemgetter("file", "fate"), rows).items():
-        place = f"{file}:{','.join(str(row['line']) for row in group)}"
-        places.append(place if fate == "counted" else f"{place} {term(fate)}")
-    return "; ".join(places)
-
-
-def _probe_blocks(report: _ProbeReport, words: _Wording) -> Iterator[_Block]:
-    marks = dict.fromkeys(product(report["row_filters"], _OUTPUT_COLUMNS), "f")
-    marks |= {(effect["input"], effect["output"]): "x" for effect in report["evidence"]}
-    for name, output in report["unconfirmed"]:
-        marks[name, output] = "?"
-    for name, output in report["undeclared"]:
-        marks[name, output] = "UNDECLARED"
-    matrix = [
-        (name, *(marks.get((name, output), ".") for output in (*_OUTPUT_COLUMNS, _EVERY_ROW)))
-        for name in sorted({name for name, _ in marks})
-    ]
-    yield _Tabular("input|>shop|>orders|>qty|>amount_cents|>row filter", [matrix])
-    yield [
-        "x: disturbing the input moved it",
-        "f: the input moves it by deciding which rows count",
-        "?: declared, but these rows could not show it",
-        f"unused: {', '.join(report['unused']) or 'none'}",
-    ]
-    rows = _plural(report["total_rows"], "row")
-    is_whole = report["rows"] == report["total_rows"]
-    scope = f"all {rows}" if is_whole else f"a sample of {report['rows']:,} of {rows}"
-    if report["ok"]:
-        yield [f"AS DECLARED: nothing moves but what the code declares, on {scope}."]
-    else:
-        yield [f"NOT AS DECLARED: more moves than the code declares, on {scope}."]
-
-
-def _history_blocks(report: _HistoryReport, words: _Wording) -> Iterator[_Block]:
-    if report["shop"] is not None:
-        yield [f"The totals are those of {report['shop']}."]
-    header = "kept at (UTC)|run_id|>total|changed|read"
-    runs = report["runs"]
-    yield _Tabular(header, [runs], _listed_run_rows) if runs else ["No kept run matches."]
-    for night in report["refused"]:
-        kinds = ", ".join(night["kinds"])
-        yield [
-            f"Refused on {night['kept_at']} ({kinds}): {_newest_drops(night['inputs'])}",
-            "To run it again, with any flags that it needs:",
-            f"  {night['command']}",
-        ]
-
-
-def _listed_run_rows(run: _ListedRun) -> Iterator[_Cells]:
-    money = "gone" if run["output"] is None else "damaged"
-    if run["amount_cents"] is not None:
-        money = _money(run["amount_cents"], run["decimals"] or 0)
-    when = run["kept_at"][:19].replace("T", " ")
-    yield when, run["run_id"], money, ", ".join(run["changed"]) or "-", _newest_drops(run["inputs"])
-
-
-def _history_verdict_blocks(report: _StoreVerdict, words: _Wording) -> Iterator[_Block]:
-    runs = _plural(len(report["runs"]), "kept run")
-    if failed := [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]:
-        yield [*failed, f"NOT VERIFIED: {len(failed):,} of {runs} failed."]
-    else:
-        yield [f"VERIFIED: all of {runs} rebuild byte for byte."]
-
-
-def _event_blocks(report: _TraceReport, words: _Wording) -> Iterator[_Block]:
-    yield _Verbatim("\n".join(_json_for_terminal(event) for event in report["events"]))
-
-
-# A report gets the layout of the first of these keys that it has.
-_LAYOUTS: dict[str, Callable[[Any, _Wording], Iterable[_Block]]] = {
-    "files": _digest_blocks,
-    "manifest": _run_blocks,
-    "checks": _verdict_blocks,
-    "events": _event_blocks,
-    "causes": _difference_blocks,
-    "bridge": lambda report, words: _BridgeLayout(report, words).blocks(),
-    "totals": _trace_blocks,
-    "refused": _history_blocks,
-    "runs": _history_verdict_blocks,
-    "contract": lambda report, _: [_Verbatim(report["contract"].rstrip("\n"))],
-    "measured": _probe_blocks,
-    "findings": lambda report, _: [],
+# The first of these keys that a report has says what kind it is.
+_LAYOUTS: dict[str, Callable[[Any, Any], None]] = {
+    "files": _show_digests,
+    "manifest": _show_run,
+    "checks": _show_verdict,
+    "events": _show_events,
+    "causes": _show_difference,
+    "bridge": lambda report, out: _GapLayout(report, out).show(),
+    "totals": _show_trace,
+    "refused": _show_history,
+    "runs": _show_store_verdict,
+    "contract": lambda report, out: out.parts.append(report["contract"]),
+    "measured": _show_probe,
 }
-
-
-def _blocks_of(report: _Json, words: _Wording) -> Iterable[_Block]:
-    layout = next(layout for key, layout in _LAYOUTS.items() if key in report)
-    return layout(report, words)
-
-
-# ---- Blocks to text ------------------------------------------------------------------------------
-
-_CONTROLS = (
-    "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
-)
-
-
-def _render_text(report: _Json, shows_all: bool) -> str:
-    words = _Wording(report, shows_all=shows_all)
-    texts = ["\n".join(_text_lines(block, words)) for block in _blocks_of(report, words)]
-    return "\n".join(f"{text}\n" for text in texts if text)
-
-
-def _text_lines(block: _Block, words: _Wording) -> Iterable[str]:
-    if isinstance(block, _Heading):
-        return []
-    if isinstance(block, _Verbatim):
-        return [block]
-    if isinstance(block, list):
-        return [_escape_controls(line) for line in block]
-    if isinstance(block, _Tabular):
-        return block.text_lines(sys.maxsize if words.shows_all else block.most)
-    first, steps, last = block
-    rows = [(first.name, words.money(first.cents), first.remark)]
-    rows += [(f"  {words.term(one.name)}", words.signed(one.cents), one.remark) for one in steps]
-    rows.append((last.name, words.money(last.cents), last.remark))
-    return _Tabular("|>|", [rows]).text_lines()
-
-
-def _cell_text(cell: _Cell) -> str:
-    return f"{cell:,}" if isinstance(cell, int) else _escape_controls(cell or "")
-
-
-def _json_for_terminal(value: Any) -> str:
-    return re.sub(_CONTROLS, lambda match: f"\\u{ord(match[0]):04x}", _json_text(value))
-
-
-def _display_width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    visible = [char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf")]
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
-
-
-def _escape_controls(text: str) -> str:
-    """Text that cannot steer a terminal, reorder a line or hide."""
-    if text.isprintable():
-        return text
-    return re.sub(_CONTROLS, lambda match: ascii(match[0])[1:-1], text)
-
-
-def _render_findings(findings: Iterable[Finding]) -> str:
-    """Questions come last, where the eye is."""
-    lines = []
-    questions = []
-    for finding in findings:
-        message = _escape_controls(finding["message"])
-        if finding["severity"] == "stop" and "answers" in finding:
-            questions.append(["", message, *_answer_lines(finding)])
-        else:
-            lines += [
-                f"{_SEVERITY_LABELS[finding['severity']]}: {message}",
-                *_answer_lines(finding),
-            ]
-    if questions:
-        verb = "changes" if len(questions) == 1 else "change"
-        how_many = _plural(len(questions), "question")
-        lines.append(f"Nothing was written: {how_many} {verb} the total.")
-        lines += chain(*questions)
-        lines += ["", "Add the words of your answer to the end of the command."]
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _answer_lines(finding: Finding) -> Iterator[str]:
-    rows = []
-    for answer in finding.get("answers", []):
-        words = answer["arguments"]
-        decimals = int(words[1]) if words[0] == "--decimals" else finding["decimals"]
-        total = _money(answer["amount_cents"], decimals)
-        rows.append((f"  {answer['meaning']}", _shell_words(words), total))
-    return _Tabular("||>", [rows]).text_lines()
-
-
-# ---- Blocks to a web page ------------------------------------------------------------------------
-
-_MAX_ITEMS_IN_PAGE = 200  # of each group
-_PAGE_START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="lineage.py">\n'
-_PAGE_HEAD = """<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-  max-width: 60rem; margin: 2.5rem auto; padding: 0 1rem; font-variant-numeric: tabular-nums; }
-h1 { font-size: 1.7rem; line-height: 1.25; margin: 0 0 .4rem; }
-h2 { font-size: 1.1rem; margin: 2.2rem 0 .5rem; break-after: avoid; }
-h1, p, td { overflow-wrap: anywhere; word-break: keep-all; }
-p { margin: .3rem 0; }
-h1 + p, figcaption, summary, th, .rest { color: #566170; }
-figure { margin: 1.6rem 0; break-inside: avoid; }
-figcaption, .rest { font-size: .85rem; }
-svg { display: block; overflow: visible; font-size: 14px; fill: currentColor; }
-svg .remark { fill: #566170; font-size: 12px; }
-svg .total { fill: #44546a; } svg .up { fill: #1f74b5; } svg .down { fill: #c8551b; }
-svg .track { fill: #f0f2f5; } svg .cut { fill: #fff; } svg line { stroke: #8a94a2; }
-table { border-collapse: collapse; width: 100%; margin: .6rem 0; font-size: .9rem; }
-th, td { text-align: left; vertical-align: top; padding: .35rem .5rem;
-  border-bottom: 1px solid #dde1e7; }
-th { font-weight: 600; } th::first-letter { text-transform: uppercase; }
-.number { text-align: right; } .number, .word { white-space: nowrap; }
-tr { break-inside: avoid; }
-summary { cursor: pointer; }
-footer { font-size: .85rem; } footer td:first-child { width: 28%; }
-footer td + td { font-family: ui-monospace, monospace; }
-@media screen and (max-width: 44rem) {
-  body { margin: 1.2rem auto; } h1 { font-size: 1.35rem; } svg { font-size: 13px; }
-  .wide thead { display: none; }
-  .wide tr { display: block; padding: .5rem 0; border-bottom: 1px solid #dde1e7; }
-  .wide td { display: flex; justify-content: space-between; gap: 1rem; border: 0; padding: 0;
-    text-align: right; }
-  .wide td:empty { display: none; }
-  .wide td::before { content: attr(data-label); color: #566170; white-space: nowrap; }
-}
-@media print {
-  body { margin: 0; font-size: 12px; } table, footer { font-size: 10px; }
-  figure { break-inside: auto; } svg { zoom: .68; font-size: 17px; }
-}
-</style>
-"""
-
-
-def _html(cell: _Cell) -> str:
-    from html import escape
-
-    return escape(_cell_text(cell))
-
-
-class _Page:
-    """A report for a browser or a printer. An accountant's has the command only in its source."""
-
-    def __init__(self, report: _Json, command: str) -> None:
-        self.report = report
-        self.command = command
-        self.words = _Wording(report, is_page=True)
-
-    def render(self) -> str:
-        opening, *main = _blocks_of(self.report, self.words)
-        title, *subtitle = cast(list[str], opening)
-        lines = [
-            f'{_PAGE_START}{_PAGE_HEAD}<meta name="command" content="{_html(self.command)}">',
-            f"<title>{_html(title)}</title>\n<main>\n<h1>{_html(title)}</h1>",
-            *(self._part(block) for block in [subtitle, *main]),
-            "</main>\n<footer>",
-            *(self._part(block) for block in self._footer()),
-            "</footer>\n</html>\n",
-        ]
-        return "\n".join(lines)
-
-    def _footer(self) -> Iterator[_Block]:
-        """The notes, and what the answer rests on."""
-        report = self.report
-        if report["findings"]:
-            yield _Heading("Notes")
-            yield _distinct(self.words.note(finding) for finding in report["findings"])
-        sides = {"Our run": report}
-        if "causes" in report:
-            sides = {"The old run": report["old"], "The new run": report["new"]}
-        if report.get("other"):
-            sides["Their files"] = {"params": report["other_params"], "inputs": report["other"]}
-        for title, side in sides.items():
-            rows = [("run_id", side["run_id"])] if "run_id" in side else []
-            rows.append(("options", self.words.options(side["params"])))
-            rows += [(file["name"], file["sha256"]) for file in side["inputs"]]
-            yield _Heading(title)
-            yield _Tabular("|", [rows], most=10, noun="file")
-        if not self.words.is_for_accountant:
-            yield _Heading("To repeat this")
-            yield _Tabular("|", [[("command", self.command)]])
-
-    def _part(self, block: _Block) -> str:
-        if isinstance(block, str):
-            return f"<h2>{_html(block)}</h2>"
-        if isinstance(block, list):
-            return "\n".join(f"<p>{_html(line)}</p>" for line in block)
-        if isinstance(block, _Bridge):
-            return _Waterfall(block, self.words).render()
-        html = self._table(block, 0, block.most)
-        if folded := block.how_many(block.most, _MAX_ITEMS_IN_PAGE):
-            table = self._table(block, block.most, _MAX_ITEMS_IN_PAGE)
-            html += f"\n<details><summary>{folded}</summary>{table}</details>"
-        if omitted := block.how_many(max(block.most, _MAX_ITEMS_IN_PAGE)):
-            text = f"Not on this page: {omitted}. A .csv report lists them all."
-            html += f'\n<p class="rest">{text}</p>'
-        return html
-
-    def _table(self, table: _Tabular, start: int, stop: int) -> str:
-        styles = ["number" if is_number else "text" for is_number in table.are_numbers()]
-        columns = list(zip(styles, (_html(label) for label in table.labels()), strict=True))
-        body = ""
-        for row in table.rows(start, stop):
-            cells = [self._cell(cell, *column) for cell, column in zip(row, columns, strict=False)]
-            body += f"<tr>{''.join(cells)}</tr>\n"
-        if not body:
-            return ""
-        head = ""
-        if any(table.labels()):
-            head = "".join(f'<th class="{style}">{label}</th>' for style, label in columns)
-        size = "wide" if len(columns) > 4 else ""
-        return f'<table class="{size}"><thead><tr>{head}</tr></thead>\n{body}</table>'
-
-    @staticmethod
-    def _cell(cell: _Cell, style: str, label: str) -> str:
-        text = _html(cell)
-        if style == "text" and re.fullmatch(r"\S{1,16}", text):  # an id must not break at a hyphen
-            style = "word"
-        return f'<td class="{style}" data-label="{label}">{text}</td>'
-
-
-_WATERFALL_ROW = """<g transform="translate(0 {top})">
-<text y="{baseline}" font-weight="{weight}">{name}</text>
-<text class="remark" y="30">{remark}</text>
-<text class="{kind}" x="100%" y="{baseline}" text-anchor="end" font-weight="700">{amount}</text>
-<rect class="track" y="36" width="100%" height="14"/>
-<rect class="{kind}" x="{left:.2f}%" y="36" width="{width:.2f}%" height="14"/>
-{cut}</g>"""
-
-
-_ROW_PIXELS = 64  # a line of text, a remark and a bar
-
-
-class _Waterfall:
-    """A bridge as bars. Places are in percent and text keeps its size, so it fits any width."""
-
-    def __init__(self, bridge: _Bridge, words: _Wording) -> None:
-        self.bridge = bridge
-        self.words = words
-        levels = list(accumulate(step.cents for step in [bridge.first, *bridge.steps]))
-        spread = max(levels) - min(levels) or abs(levels[0]) or 1
-        self.base = self._axis_start(min(levels), spread) - self._axis_start(-max(levels), spread)
-        low = min(self.base, *levels)
-        span = max(self.base, *levels) - low or 1
-        # The way from the axis through each level, and back.
-        self.edges = [100 * (level - low) / span for level in [self.base, *levels, self.base]]
-
-    @staticmethod
-    def _axis_start(lowest: int, spread: int) -> int:
-        """A round figure just short of the totals, or small steps would not show."""
-        unit: int = 10 ** (len(str(spread // 5)) - 1)
-        return max(0, (lowest - spread // 5 - 1) // unit * unit)
-
-    def render(self) -> str:
-        steps = [self.bridge.first, *self.bridge.steps, self.bridge.last]
-        height = len(steps) * _ROW_PIXELS
-        lines = [
-            "<figure>",
-            f'<svg width="100%" height="{height}" role="group" aria-label="The bridge">',
-        ]
-        for place, step in enumerate(steps):
-            lines.append(self._row(place, step, is_total=place in (0, len(steps) - 1)))
-        axis = f"The bars are cut: the axis starts at {self.words.money(self.base)}."
-        lines.append(f"</svg><figcaption>{axis if self.base else ''}</figcaption></figure>")
-        return "\n".join(lines)
-
-    def _row(self, place: int, step: _Step, is_total: bool) -> str:
-        left, right = sorted(self.edges[place : place + 2])
-        width = max(right - left, 0.5 if step.cents else 0)
-        kind = "total"
-        if step.cents and not is_total:
-            kind = "up" if step.cents > 0 else "down"
-        cut = f'<rect class="cut" x="{3 if self.base > 0 else 97}%" y="36" width="4" height="14"/>'
-        return _WATERFALL_ROW.format(
-            top=place * _ROW_PIXELS,
-            baseline=15 if step.remark else 30,
-            weight=700 if is_total else 400,
-            name=_html(self.words.term(step.name)),
-            remark=_html(step.remark if len(step.remark) <= 56 else f"{step.remark[:55]}…"),
-            kind=kind,
-            amount=self.words.money(step.cents) if is_total else self.words.signed(step.cents),
-            left=min(left, 100 - width),
-            width=width,
-            cut=cut if is_total and self.base else "",
-        )
-
-
-# ---- Reports for someone who has no terminal -----------------------------------------------------
-
-
-def _write_report(path: str, answer: _Json, command: str) -> None:
-    is_page = not path.lower().endswith(".csv")
-    data = _Page(answer, command).render().encode() if is_page else _SheetReport(answer).render()
-    with _locked([os.path.dirname(path)]):
-        if os.path.lexists(path) and not _is_writable_file(path):
-            raise _would_overwrite(path, "is read-only or not an ordinary file")
-        standing = _read_start(path, len(data) + 1) if os.path.exists(path) else b""
-        if is_page and standing and not standing.startswith(_PAGE_START.encode()):
-            raise _would_overwrite(path, "exists and is not a page that lineage.py wrote")
-        if not is_page and standing not in (b"", data):
-            raise _would_overwrite(path, "exists and differs, so it may hold somebody's notes")
-        with _Replacement() as replacement:
-            replacement.write(path, data)
-
-
-def _repeat_command(output: str, query: _Query) -> str:
-    given = query.given()
-    own = [key for key in given if key not in query.options and key != "report"]
-    words = ["python", "lineage.py", "trace", output]
-    for key in [*own, *sorted(query.options)]:
-        words += _FLAGS[key].spell(None if given[key] in ([], {}) else given[key])
-    return _shell_words(words)
-
-
-class _SheetReport:
-    """A report as CSV. No column is named order_id, so that it can never be taken for a drop."""
-
-    def __init__(self, report: _Json) -> None:
-        self.report = report
-        self.words = _Wording(report)
-
-    def render(self) -> bytes:
-        lines = (",".join(self._cell(cell) for cell in cells) + "\r\n" for cells in self._rows())
-        return "".join(lines).encode("utf-8-sig", "replace")
-
-    @staticmethod
-    def _cell(cell: _Cell) -> str:
-        return str(cell) if isinstance(cell, int | _TypedNumber) else _spreadsheet_cell(cell or "")
-
-    def _rows(self) -> Iterator[_Cells]:
-        if "groups" in self.report:
-            return self._groups()
-        if "rows" in self.report:
-            return self._ledger()
-        if "causes" in self.report:
-            return self._orders(["after", "before"])
-        return self._orders([_OURS, _THEIRS]) if self.report["level"] == "order" else self._shops()
-
-    def _groups(self) -> Iterator[_Cells]:
-        yield "column", "value", "rows", "amount"
-        for group in self.report["groups"]:
-            amount = self.words.number(group["amount_cents"])
-            yield group["column"], group["value"], group["rows"], amount
-
-    def _ledger(self) -> Iterator[_Cells]:
-        yield "file", "line", "order", "shop", "fate", "superseded_by", "qty", "amount"
-        for row in self.report["rows"]:
-            cells = [row[key] for key in ("file", "line", "order_id", "shop", "fate")]
-            winner = _place(row["superseded_by"]) if "superseded_by" in row else None
-            amount = None if row["qty"] is None else self.words.number(row["amount_cents"])
-            yield *cells, winner, row["qty"], amount
-
-    def _shops(self) -> Iterator[_Cells]:
-        yield "shop", "ours_minus_theirs"
-        for change in self.report["shops"] or [self.report]:
-            if change["delta_cents"]:
-                yield change["shop"], self.words.number(change["delta_cents"])
-
-    def _orders(self, sides: list[str]) -> Iterator[_Cells]:
-        number = self.words.number
-        of_sides = [side + part for side in sides for part in ("", "_shop", "_rows")]
-        yield "order", "cause", "detail", "_minus_".join(sides), *of_sides
-        for order in self.report["orders"]:
-            cause = self.words.term(order.get("cause", "inputs"))
-            cells = [order["order_id"], cause, self._detail(order), number(order["delta_cents"])]
-            for side in sides:
-                rows = order[side]
-                cells.append(number(_counted_cents(rows)))
-                cells.append(_shops_of(rows))
-                cells.append(_describe_places(rows, str))
-            yield cells
-
-    def _detail(self, order: _Json) -> str | None:
-        parts = []
-        for part in order.get("parts", []):
-            words = [part["cause"], part["detail"], self.words.number(part["amount_cents"])]
-            parts.append(" ".join(word for word in words if word))
-        return " and ".join(parts) or order.get("detail")
 
 
 # ==== 32. Command line ============================================================================

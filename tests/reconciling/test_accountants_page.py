@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import write
 from ledgers import PLAIN, again, ours, table, visible
 
 JARGON = r"out_of_period|below_min_qty|superseded|their_left_out|only_ours|only_theirs|other_shop"
@@ -71,3 +72,20 @@ def test_their_words_in_a_warning_stay_as_written(text):
     rows = [f"{n},a,{cell}" for n in range(10) for cell in (f"{20 + n},Sales", f"-{20 + n},{text}")]
     table("ledger.csv", f"{PLAIN},account", rows)
     assert f'"{text}" -245.00' in page()
+
+
+def test_a_source_with_its_own_filter_is_not_told_by_the_runs_value():
+    options = (
+        'exclude = ["status=cancelled"]\n[[source]]\nfiles = "2.csv"\nexclude = ["status=test"]'
+    )
+    header = f"{PLAIN},status"
+    ours("1,a,10,paid", "2,a,23,test", header=header, options=write("o.toml", options))
+    table("ledger.csv", PLAIN, "1,a,10 2,a,23")
+    shown = page()
+    assert ("Left out by a rule" in shown, "as cancelled" in shown) == (True, False)
+
+
+def test_their_filter_is_not_told_by_our_value():
+    ours("1,a,10,paid", header=f"{PLAIN},status", exclude={"status": ["cancelled"]})
+    table("ledger.csv", f"{PLAIN},status", "1,a,10,held")
+    assert "as cancelled" not in page("--exclude", "status=held")

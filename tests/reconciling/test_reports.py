@@ -189,3 +189,22 @@ def test_nothing_else_is_replaced(name):
 def test_no_answer_leaves_no_report(name):
     assert trace("--reconcile", "nowhere.csv", "--report", name).code == 2
     assert not Path(name).exists()
+
+
+@suffix
+def test_an_empty_file_is_replaced(name):
+    write(name, "")
+    assert trace("--report", name).code == 0
+    assert Path(name).read_bytes()
+
+
+def test_a_sheet_keeps_its_bytes_so_that_an_earlier_one_is_not_taken_for_notes():
+    trace("--expect", "20", "--report", "r.csv")
+    assert Path("r.csv").read_bytes().decode() == "\ufeffshop,ours_minus_theirs\r\n,1.00\r\n"
+
+
+def test_a_doubt_about_their_file_is_printed_as_a_warning_with_its_answers():
+    table("twice.csv", PLAIN, "3,서울,4 3,서울,9")
+    shown = trace("--reconcile", "twice.csv", "--like", "old.csv").err
+    assert "Nothing was written" not in shown
+    assert re.search(r"(?m)^warning: twice.csv:2: .*\n  .*--duplicates sum +13\.00$", shown)

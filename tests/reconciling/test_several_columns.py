@@ -74,7 +74,7 @@ def test_the_page_names_the_columns():
     books([5000, 6100, 7300], columns, list(map(sum, columns)), report="gap.html")
     page = Path("gap.html").read_text(encoding="utf-8")
     assert "Equal to several columns together" in page
-    assert "together equal the difference: c0 + c1" in page
+    assert "3 orders (c0 + c1)" in page
 
 
 @pytest.mark.parametrize("tries", [1, 3])

@@ -147,3 +147,15 @@ def test_an_order_in_two_shops_is_one_order(flags):
     run("order_id,shop,qty,amount,order_date\n" + rows, "--duplicates", "sum")
     assert cli("trace", "shops.csv", *flags, "--json").json["totals"]["orders"] == 2
     assert "4 orders" not in cli("trace", "shops.csv", *flags).out
+
+
+def test_the_terminal_shows_every_day():
+    rows = "".join(f"{n},a,1,{n},2026-07-{n:02}\n" for n in range(1, 32))
+    run("order_id,shop,qty,amount,order_date\n" + rows)
+    assert "2026-07-31" in cli("trace", "shops.csv", "--by", "date").out
+
+
+def test_a_column_may_have_any_name_on_a_page():
+    run("order_id,shop,qty,amount,>a|{b}\n1,a,1,5,x\n")
+    assert cli("trace", "shops.csv", "--by", ">a|{b}", "--report", "by.html").code == 0
+    assert "5.00</td>" in Path("by.html").read_text(encoding="utf-8")

@@ -50,3 +50,9 @@ def test_other_figures_still_fail():
 def test_a_run_of_this_code_must_have_its_spelling():
     store(code=None)
     assert not lineage.verify("shops.csv", ignore_code=True)["checks"]["rebuild"]
+
+
+def test_other_code_that_is_ignored_is_not_shown_as_a_failure():
+    store()
+    text = cli("verify", "shops.csv", "--ignore-code").out
+    assert ("ignored" in text, "FAILED" in text) == (True, False)
