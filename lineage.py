@@ -53,22 +53,23 @@ Around the engine:
 16. Explanations       a number to its rows, and a difference to its causes
 17. Experiments        column lineage by disturbing cells, and contracts drafted from drops
 18. Verification       the checks of verify, on one run or on a store of them
-19. Folders            which files are drops, which may be replaced, and saving a run
-20. Nights             judging a run beside earlier ones, and summing them all
-21. The store          what a folder of kept runs holds, in order, and keeping a run there
-22. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
+19. Saving a run       which files may be replaced, writing them, and keeping a refused night
+20. Folders            which files are drops, and in which order
+21. Nights             judging a run beside earlier ones, and summing them all
+22. The store          what a folder of kept runs holds, in order, and keeping a run there
+23. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
 Underneath:
-23. Safe writing       files replaced whole, under a lock, and open to nobody new
-24. Reading files      bytes, hashes and archives, each with a limit
-25. Paths              paths to the names that a manifest records, and back; globs
-26. Shapes             parsed data against a type
-27. Dates              cells to days
-28. Numbers            cells to exact integers
-29. Text               cleaning, folding and quoting
-30. Columns            packed lists
+24. Safe writing       files replaced whole, under a lock, and open to nobody new
+25. Reading files      bytes, hashes and archives, each with a limit
+26. Paths              paths to the names that a manifest records, and back; globs
+27. Shapes             parsed data against a type
+28. Dates              cells to days
+29. Numbers            cells to exact integers
+30. Text               cleaning, folding and quoting
+31. Columns            packed lists
 Outside:
-31. Presentation       reports to a terminal, a page or a sheet
-32. Command line       the only place that parses arguments, prints or picks an exit code
+32. Presentation       reports to a terminal, a page or a sheet
+33. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
@@ -496,7 +497,7 @@ def _system_errors_as_findings() -> Iterator[None]:
 @_public
 def digest(paths: _Path | Iterable[_Path]) -> _DigestReport:
     """Hash files. A folder stands for its drops, in run order, and "-" for standard input."""
-    listing = _Listing(_as_paths(paths), is_digest=True)
+    listing = _Listing(_as_paths(paths))
     listing.check_not_empty()
     files = [_hash_stdin() if path == _STDIN else _hash_file(path) for path in listing.paths]
     return _DigestReport(ok=True, findings=listing.findings + listing.note_unread(), files=files)
@@ -11467,188 +11468,153 @@ class _Verdict(_Report):
 
 
 class _Verification:
-    """The checks of one run. Each yields what is wrong, and so nothing if all is well."""
+    """Each check gives findings, and holds unless one of them is a stop."""
 
     def __init__(self, run: _Run, drops: _Path | None, ignore_code: bool) -> None:
         self.run = run
         self.ignore_code = ignore_code
-        self.evidence = run.find_drops(drops)
-        self.changed = [one for one in self.evidence.drops if one.status in ("modified", "missing")]
+        self.evidence = _Evidence(run, drops)
 
     def verdict(self) -> _Verdict:
-        run = self.run
-        edits = list(run.check_id())
-        deltas = {} if edits else self._deltas_by_drop()
-        outcomes = {
-            "manifest": edits or self._check_figures(),
-            "code": run.check_code("warn" if self.ignore_code else "stop"),
-            "inputs": self.evidence.check("stop", deltas),
-            "output": run.check_output() if edits else self._check_outputs(),
-            "rebuild": [self._not_rebuilt()] if edits else self._check_rebuild(),
-        }
+        run, evidence = self.run, self.evidence
         verdict = _Verdict(
             ok=True,
             findings=[],
             run_id=run.id,
             params=run.params,
             checks={},
-            inputs=[
-                _DropStatus(name=one.name, status=one.status, delta_cents=deltas.get(one.name, 0))
-                for one in self.evidence.drops
-            ],
+            inputs=[],
             shops=[],
             uncounted={},
             commands={},
         )
-        for name, outcome in outcomes.items():
-            findings = list(outcome)
+        deltas = self._deltas_by_drop() if run.has_its_id else {}
+        for drop in evidence.drops:
+            delta = 0 if drop.status in ("ok", "renamed") else deltas.get(drop.name)
+            verdict["inputs"].append(
+                _DropStatus(name=drop.name, status=drop.status, delta_cents=delta)
+            )
+        checks = {
+            "manifest": self._compare_manifests() if run.has_its_id else run.check_id(),
+            "code": run.check_code("warn" if self.ignore_code else "stop"),
+            "inputs": evidence.check("stop", deltas),
+            "output": self._check_outputs(),
+            "rebuild": self._check_rebuild(),
+        }
+        for name, check in checks.items():
+            findings = list(check)
             verdict["checks"][name] = not _stops(findings)
             verdict["findings"] += findings
-        verdict["checks"]["code"] = run.is_by_this_code  # even where that is tolerated
-        if not edits:
+        verdict["checks"]["code"] = run.is_by_this_code  # even where other code is accepted
+        if run.has_its_id:
             self._add_drift(verdict)
-        self._add_todays_drops(verdict)
+        self._add_new_drops(verdict)
         verdict["ok"] = not _stops(verdict["findings"])
         return verdict
 
     @cached_property
     def rebuilt(self) -> _Result:
         task = _Task(checks=True, conforms="conformed" in self.run.manifest)
-        return _build(self.evidence.best_sources, self.run.plan, task)
-
-    # ---- The checks that need the rebuild
-
-    def _not_rebuilt(self) -> Finding:
-        cause = "is not rebuilt from an edited manifest"
-        return _finding("not_as_recorded", "stop", cause, self.run.output_path)
-
-    def _check_figures(self) -> Iterator[Finding]:
-        """Compare what the run_id does not cover with the manifest of the rebuilt run."""
-        run = self.run
-        is_misread = not run.is_by_this_code and not run.is_borne_out_by(self.rebuilt)
-        if is_misread or not self.evidence.is_complete:  # which is for the other checks to say
-            return
-        recorded = run.manifest
-        names = [entry["name"] for entry in run.written_files]
-        again = _Run.describe(self.rebuilt, names, recorded["created_at"], recorded["context"])
-
-        keys = ["inputs", "ledger", "column_lineage", "row_filters", "not_compared"]
-        for key in ("output", "conformed"):
-            if _Run.identity(again).get(key) == _Run.identity(recorded).get(key):
-                keys.append(key)
-        if run.is_by_this_code:
-            keys += ["findings", *(key for key in recorded if key not in again)]
-            differing = [key for key in keys if again.get(key) != recorded.get(key)]
-            why = "it was edited"
-        else:  # other code may word its findings otherwise, and record less
-            if self._rejects_other_rows(recorded["ledger"], again["ledger"]):
-                keys = [key for key in keys if key not in ("ledger", "inputs")]
-            differing = [
-                key for key in keys if not self._bears_out(recorded.get(key), again.get(key))
-            ]
-            why = "it was edited, or this code counts otherwise"
-        if differing:
-            cause = f"differs from the rebuilt manifest in {', '.join(differing)}: {why}"
-            yield _finding("manifest_edited", "stop", cause, run.manifest_path)
-
-    @staticmethod
-    def _rejects_other_rows(old: dict[str, _Sum], new: dict[str, _Sum]) -> bool:
-        """Whether two ledgers have the same rows and total, though one rejects more."""
-        if not {"counted", "rejected"} <= old.keys():
-            return False
-        has_rows = _sum_of(old.values())["rows"] == _sum_of(new.values())["rows"]
-        has_total = old["counted"]["amount_cents"] == new["counted"]["amount_cents"]
-        return has_rows and has_total and old["rejected"]["rows"] != new["rejected"]["rows"]
-
-    def _bears_out(self, recorded: Any, rebuilt: Any) -> bool:
-        """A rebuild may have more keys, but no rows under a fate that the record lacks."""
-        if isinstance(recorded, list) and isinstance(rebuilt, list):
-            return len(recorded) == len(rebuilt) and all(map(self._bears_out, recorded, rebuilt))
-        if isinstance(recorded, dict) and isinstance(rebuilt, dict):
-            if any(rebuilt[fate]["rows"] for fate in rebuilt.keys() & _FATES - recorded.keys()):
-                return False
-            return all(self._bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
-        return bool(recorded == rebuilt)
-
-    def _check_outputs(self) -> Iterator[Finding]:
-        run, rebuilt = self.run, self.rebuilt
-        for finding in run.check_output():
-            if finding["kind"] == "output_edited" and run.wrote(rebuilt.output):
-                edited = _parse_output(_read_start(run.output_path, 2 * len(rebuilt.output) + 4096))
-                finding["message"] += run.describe_changes(
-                    rebuilt.ledger.amounts(), _amounts_in(edited)
-                )
-            yield finding
-        for entry in run.written_files[1:]:
-            yield from run.check_file(run.path_of(entry["name"]), entry)
-
-    def _check_rebuild(self) -> Iterator[Finding]:
-        run, rebuilt = self.run, self.rebuilt
-        yield from _stops(rebuilt.findings)
-        output, *conformed = run.written_files
-        differing = [entry for entry in conformed if entry["sha256"] != _sha256(rebuilt.conformed)]
-        drops = "the recorded drops" if self.evidence.is_complete else "today's drops"
-        for entry in differing if run.is_borne_out_by(rebuilt) else [output, *differing]:
-            cause = f"this code does not rebuild it from {drops}{run.both_totals(rebuilt)}"
-            yield _finding("rebuild_differs", "stop", cause, entry["name"])
-
-    # ---- How far the money has moved since the run
+        return _build(self.evidence.best_files, self.run.plan, task)
 
     @cached_property
     def today(self) -> _Result:
         """Without the contract, so that a drop that now breaks it still shows its money."""
-        if (self.changed and self.evidence.is_complete) or self.rebuilt.errors:
+        if self.evidence.changed and (self.evidence.is_complete or self.rebuilt.errors):
             return _build(self.evidence.todays_files, self.run.plan)
         return self.rebuilt
 
-    def _deltas_by_drop(self) -> dict[str, int | None]:
+    def _compare_manifests(self) -> Iterator[Finding]:
+        """For what the run_id does not cover. Only a rebuild that holds can judge that."""
+        run, recorded = self.run, self.run.manifest
+        is_rebuilt = run.is_borne_out_by(self.rebuilt) and not self._conforms_otherwise()
+        if not self.evidence.is_complete or not is_rebuilt:
+            return
+        names = [entry["name"] for entry in run.written_files]
+        rebuilt = _Run.describe(self.rebuilt, names, recorded["created_at"], recorded["context"])
+        keys = recorded.keys() - {"run_id", "code_sha256", "params"}
+        differing = {key for key in keys if recorded.get(key) != rebuilt.get(key)}
+        why = "it was edited"
+        if not run.is_by_this_code:  # which may have recorded less, in other words and spellings
+            differing &= {"inputs", "ledger", "column_lineage", "row_filters", "not_compared"}
+            if _rejects_other_rows(recorded["ledger"], rebuilt["ledger"]):
+                differing -= {"inputs", "ledger"}
+            differing = {
+                key for key in differing if not _bears_out(recorded.get(key), rebuilt.get(key))
+            }
+            why += ", or this code counts otherwise"
+        if differing:
+            cause = f"differs from the rebuilt manifest in {', '.join(sorted(differing))}: {why}"
+            yield _finding("manifest_edited", "stop", cause, run.manifest_path)
+
+    def _check_outputs(self) -> Iterator[Finding]:
+        run = self.run
+        yield from run.check_output()
+        if conformed := run.manifest.get("conformed"):
+            yield from _check_written(run.path_of(conformed["name"]), conformed)
+
+    def _check_rebuild(self) -> Iterator[Finding]:
+        run = self.run
+        if not run.has_its_id:
+            cause = "is not rebuilt from an edited manifest"
+            yield _finding("not_as_recorded", "stop", cause, run.output_path)
+            return
+        drops = "the recorded drops" if self.evidence.is_complete else "today's drops"
+        yield from run.check_rebuild(self.rebuilt, drops)
+        if self._conforms_otherwise():
+            cause = f"this code does not rebuild it from {drops}"
+            yield _finding("rebuild_differs", "stop", cause, run.manifest["conformed"]["name"])
+
+    def _conforms_otherwise(self) -> bool:
+        entry = self.run.manifest.get("conformed")
+        return entry is not None and entry["sha256"] != _sha256(self.rebuilt.conformed)
+
+    # ---- How far the money has moved since the run
+
+    def _deltas_by_drop(self) -> dict[str, int]:
+        """Of the changed drops, but for those that can no longer be read."""
         unreadable = {error["file"] for error in self.today.errors}
         amounts = {entry["name"]: entry["amount_cents"] for entry in self.today.inputs}
-        deltas: dict[str, int | None] = {}
-        for drop in self.changed:
-            delta = amounts.get(drop.name, 0) - drop.input["amount_cents"]
-            deltas[drop.name] = None if drop.name in unreadable else delta
-        return deltas
+        return {
+            drop.name: amounts.get(drop.name, 0) - drop.input["amount_cents"]
+            for drop in self.evidence.changed
+            if drop.name not in unreadable
+        }
 
     def _add_drift(self, verdict: _Verdict) -> None:
         today = self.today
         if today.errors:
-            known = [finding["message"] for finding in self.rebuilt.findings]
-            verdict["findings"] += [
-                one for one in _stops(today.findings) if one["message"] not in known
-            ]
+            verdict["findings"] = _without_repeats(verdict["findings"] + _stops(today.findings))
             return
-        before = self.run.amounts(self.rebuilt)
-        if before is not None:
-            verdict["shops"] = _shop_changes(before, today.ledger.amounts())
-        if not self.changed:
-            return
+        recorded = self.run.amounts(self.rebuilt)
+        if recorded is not None:
+            verdict["shops"] = _shop_changes(recorded, today.ledger.amounts())
         for fate, total in today.ledger.by_fate().items():
             delta = total["amount_cents"] - self.run.cents_of(fate)
-            if delta and fate != "counted":
+            if delta and fate != "counted" and self.evidence.changed:
                 verdict["uncounted"][fate] = delta
 
-    def _add_todays_drops(self, verdict: _Verdict) -> None:
-        """Those that are new, and the commands that show what the changed ones have moved."""
-        run, folder = self.run, self.evidence.folder
-        todays = [os.path.normpath(source.path) for source in self.evidence.todays_files]
-        listed = []
-        if os.path.isdir(folder):
-            listing = _Listing([folder], run.options.globs, (), run.options.sources.patterns)
-            listed = [os.path.normpath(path) for path in listing.paths]
-        known = set(todays)
-        for path in [path for path in listed if path not in known]:
-            name = _relative_name(path, folder)
+    def _add_new_drops(self, verdict: _Verdict) -> None:
+        """And the commands that list the changed orders, which must leave those drops out."""
+        run, evidence = self.run, self.evidence
+        listing = _Listing(
+            [evidence.folder], run.options.globs, run.claims, run.options.sources.patterns
+        )
+        listed = [os.path.normpath(path) for path in listing.paths if os.path.isfile(path)]
+        todays = [os.path.normpath(file.path) for file in evidence.todays_files]
+        for path in sorted(set(listed) - set(todays), key=_run_order):
+            name = _relative_name(path, evidence.folder)
             verdict["findings"].append(
                 _finding("input_new", "note", "is not part of this run", name)
             )
 
-        if not verdict["checks"]["inputs"] and self.evidence.is_complete and todays:
-            paths = [folder] if run.options.globs or listed == todays else todays
-            output = run.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
+        if evidence.changed and evidence.is_complete and todays:
+            paths = [evidence.folder] if run.options.globs or listed == todays else todays
+            old = run.output_path
+            new = run.manifest_path.removesuffix(_MANIFEST_SUFFIX) + "-today.csv"
             verdict["commands"]["against"] = [
-                _shell_command("run", *paths, "--like", run.output_path, "--out", output),
-                _shell_command("trace", output, "--against", run.output_path),
+                _shell_command("run", *paths, "--like", old, "--out", new),
+                _shell_command("trace", new, "--against", old),
             ]
 
     def offer_kept_code(self, verdict: _Verdict) -> None:
@@ -11656,13 +11622,33 @@ class _Verification:
         run = self.run
         if run.is_by_this_code or not run.has_its_id:
             return
-        kept = _Run.load_kept(run.kept_folder) if run.kept_folder else run
-        script = kept.path_of("lineage.py") if kept else str(run.kept_folder)
-        if kept and _hash_at(script) == run.manifest["code_sha256"]:
-            command = _shell_command("verify", kept.output_path, script=script)
-            verdict["commands"]["kept_code"] = [command]
-        elif run.kept_folder or _is_kept_run(run.path_of(".")):
+        folder = run.kept_folder or run.folder
+        script = os.path.join(folder, "lineage.py")
+        if _hash_at(script) == run.manifest["code_sha256"]:
+            output = (_Run.load_kept(folder) or run).output_path
+            verdict["commands"]["kept_code"] = [_shell_command("verify", output, script=script)]
+        elif run.kept_folder or _is_kept_run(folder):
             verdict["findings"].append(_kept_damaged(script, "warn", "do not run it"))
+
+
+def _rejects_other_rows(old: dict[str, _Sum], new: dict[str, _Sum]) -> bool:
+    """Whether two ledgers have the same rows and total, though one rejects more."""
+    if not {"counted", "rejected"} <= old.keys():
+        return False
+    has_rows = _sum_of(old.values())["rows"] == _sum_of(new.values())["rows"]
+    has_total = old["counted"]["amount_cents"] == new["counted"]["amount_cents"]
+    return has_rows and has_total and old["rejected"]["rows"] != new["rejected"]["rows"]
+
+
+def _bears_out(recorded: Any, rebuilt: Any) -> bool:
+    """A rebuild may have more keys, but no rows under a fate that the record lacks."""
+    if isinstance(recorded, list) and isinstance(rebuilt, list):
+        return len(recorded) == len(rebuilt) and all(map(_bears_out, recorded, rebuilt))
+    if isinstance(recorded, dict) and isinstance(rebuilt, dict):
+        if any(rebuilt[fate]["rows"] for fate in rebuilt.keys() & _FATES - recorded.keys()):
+            return False
+        return all(_bears_out(value, rebuilt.get(key)) for key, value in recorded.items())
+    return bool(recorded == rebuilt)
 
 
 class _StoreVerdict(_Report):
@@ -11683,53 +11669,330 @@ class _StoreVerification:
         findings += [_finding("run_gone", "warn", cause) for cause in gone.values()]
 
         present = {one.run_id: one.run for one in store.runs() if os.path.lexists(one.folder)}
-        runs: list[dict[str, Any]] = []
-        for run_id, run in present.items():
-            _show_progress("verifying run", len(runs) + 1, len(present))
-            faults = [*self._check_run(run), *self._check_code(run)] if run else []
+        runs = []
+        for number, (run_id, run) in enumerate(present.items(), 1):
+            _show_progress("verifying run", number, len(present))
+            faults = self._faults_of(run) if run else []
             runs.append({"run_id": run_id, "ok": run is not None and not _stops(faults)})
-            findings += [
-                fault | {"message": f"run {run_id}: {fault['message']}"} for fault in faults
-            ]
+            findings += [one | {"message": f"run {run_id}: {one['message']}"} for one in faults]
         return _StoreVerdict(ok=not _stops(findings), findings=findings, runs=runs)
 
-    @staticmethod
-    def _check_run(run: _Run) -> list[Finding]:
+    def _faults_of(self, run: _Run) -> list[Finding]:
         try:
             with _setting(_SHOW_PROGRESS, lambda _: None):
                 findings = _Verification(run, None, ignore_code=True).verdict()["findings"]
         except LineageError as error:
             findings = error.findings
-        return [finding for finding in findings if finding["kind"] != "code_changed"]
-
-    def _check_code(self, run: _Run) -> Iterator[Finding]:
-        script = run.path_of("lineage.py")
-        sha256 = run.manifest["code_sha256"]
-        is_linked = sha256 in self.sound_scripts and _is_same_path(
-            script, self.sound_scripts[sha256]
-        )
-        if is_linked or _hash_at(script) == sha256:
+        script, sha256 = run.path_of("lineage.py"), run.manifest["code_sha256"]
+        sound = self.sound_scripts.get(sha256)
+        if (sound and _is_same_path(script, sound)) or _hash_at(script) == sha256:
             self.sound_scripts[sha256] = script
         else:
-            yield _kept_damaged(script, "stop", "do not run it")
+            findings.append(_kept_damaged(script, "stop", "do not run it"))
+        return [finding for finding in findings if finding["kind"] != "code_changed"]
 
 
-# ==== 19. Folders =================================================================================
+# ==== 19. Saving a run ============================================================================
+#
+# In come a command's flags, and later its result. Out go the output, its manifest and the
+# conformed file, all of them or none, and a kept run or a refused night in the store.
+#
+#     shops.csv, edited by hand   ->   shops.csv.3f2a91bc.bak, and a new shops.csv
+#
+# The hard part is to lose nothing. No file is replaced unless an earlier run wrote it, and a night
+# that fails keeps its drops, since tomorrow's will overwrite them.
+
+
+class _RunReport(_Report):
+    manifest: _Manifest
+    paths: dict[str, str]
+
+
+class _Attempt:
+    """One call of run, from its flags to its files."""
+
+    def __init__(self, paths: list[str], flags: dict[str, Any], keywords: dict[str, Any]) -> None:
+        self.paths = paths
+        self.flags = {key: value for key, value in flags.items() if value not in (None, False)}
+        self.keywords = keywords  # those that say how to read the drops
+        # A run may be refused at any step. Until then, these hold what is known so far.
+        self.options = _Options({"glob": keywords.get("glob", [])})
+        self.batch: _Batch | None = None
+
+    def find_drops(self) -> _Batch:
+        if "options" in self.keywords:
+            self.flags = _OptionsFile(self.keywords["options"]).command_flags() | self.flags
+        self.options = _settle_options(self.keywords)
+        destination = _Destination(self.flags)
+        others = [self.options.contract_file, self.flags.get("keep")]
+        own_files = [*destination.paths.values(), *(path for path in others if path)]
+        self.batch = _Batch(self.paths, self.options, own_files)
+
+        params = self.batch.plan.params
+        has_own_contracts = any("contract" in source for source in params["sources"])
+        if "conformed" in self.flags and (params["contract"] is None or has_own_contracts):
+            raise _usage_error("--conformed needs a --contract to conform to, one for all drops")
+        destination.check(self.batch.plan)
+        return self.batch
+
+    def save(self, batch: _Batch, result: _Result, findings: list[Finding]) -> _RunReport:
+        """Write the output, the manifest and the conformed file, and keep the run if asked to."""
+        rules = _Strictness("strict" in self.flags, batch.options.allowed)
+        _raise_if_stopped(rules.soften(findings))
+        destination = _Destination(self.flags)
+        paths = dict(destination.paths)
+        if batch.options.contract_file:
+            paths["contract"] = batch.options.contract_file
+        keep = self.flags.get("keep")
+
+        with _locked([os.path.dirname(path) for path in destination.results] + _as_list(keep)):
+            destination.check(batch.plan)  # again, now that no other run can write there
+            manifest = destination.describe(result, batch)
+            findings += [*destination.find_misplaced(batch), *destination.compare(result, batch)]
+            if keep is not None:
+                store = _Store(keep, is_thorough=False)
+                source = _relative_name(batch.folder, keep)
+                findings += _Tonight(store, manifest, result, source).findings()
+                findings = rules.judge(findings)
+                findings += store.keep(manifest, result, source, destination.output)
+                paths["kept"] = os.path.join(keep, manifest["run_id"])
+                manifest["context"]["kept"] = _relative_name(paths["kept"], destination.folder)
+            findings = rules.judge(findings)
+            findings += destination.save_edits(manifest)
+            destination.write(manifest, result)
+        shown = {role: _path_to_text(path) for role, path in paths.items()}
+        return _RunReport(ok=True, findings=findings, manifest=manifest, paths=shown)
+
+    # ---- A refused night
+
+    @contextmanager
+    def keeping_drops_if_refused(self) -> Iterator[None]:
+        """Tomorrow's file will overwrite tonight's."""
+        try:
+            with _system_errors_as_findings():
+                yield
+        except LineageError as refusal:
+            try:
+                with _system_errors_as_findings():
+                    if "keep" in self.flags:
+                        self._keep_refused(self.flags["keep"], refusal.findings)
+            except LineageError as failure:
+                findings = _without_repeats(refusal.findings + failure.findings)
+                raise LineageError(findings, exit_code=2) from None
+            raise
+
+    def _keep_refused(self, keep: str, findings: list[Finding]) -> None:
+        kinds = {finding["kind"] for finding in _stops(findings)}
+        if kinds == {"strict"}:
+            kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
+        if self.batch:
+            listing = self.batch.listing
+            suspects = self.batch.find_suspects() if "unread_file" in kinds else {}
+        else:  # without a plan, only its suffix tells whether a file may be a drop
+            paths = [one for one in self.paths if os.path.exists(one) and _classify(one) != "store"]
+            listing = _Listing(paths, self.options.globs, [keep], self.options.sources.patterns)
+            suspects = listing.find_suspects(_is_likely_drop)
+        if not suspects and not listing.live:
+            return
+        folder = _common_folder(listing.given + listing.live)
+        drops = listing.in_run_order(folder, self.options)
+        beside = [_DropFile(_name_in(folder, path), path) for path in chain(*suspects.values())]
+
+        with _locked([keep]):
+            words = self._words_to_rerun(keep)
+            if any("/" in drop.name or not _is_drop_name(drop.name) for drop in drops):
+                words += ["--glob", "**"]
+            store = _Store(keep, is_thorough=False)
+            store.keep_refused(drops, beside, _relative_name(folder, keep), sorted(kinds), words)
+
+    def _words_to_rerun(self, keep: str) -> list[str]:
+        """The night's options, in words that mean the same when their file has changed."""
+        options = self.options
+        if not self.batch:  # they may be wrong, so they stand as they were given, to be mended
+            given = {key: self.keywords[key] for key in _FLAGS if key in self.keywords}
+            given.pop("glob", None)
+            for key in ("contract", "options", "like"):
+                if given.get(key):
+                    given[key] = os.path.abspath(given[key])
+            return _spell(given)
+        if options.sources or (options.params["contract"] and not options.contract_file):
+            in_order = options.params["in_order"]
+            return _spell({"like": self._save_model(keep), "in_order": in_order})
+        contract = options.contract_file and os.path.abspath(options.contract_file)
+        words = _spell_params({**options.params, "contract": contract}, options.given)
+        return words + _spell({"allow": options.allowed})
+
+    def _save_model(self, keep: str) -> str:
+        """No flag holds a source or a contract. So --like gets the manifest of a run of nothing."""
+        options = self.options
+        context = _Context(source=".", given=sorted(options.given), allow=options.allowed)
+        data = _Run.as_bytes(_Run.describe(_build([], _Plan(options.params)), ["-"], "", context))
+        folder = os.path.abspath(os.path.join(keep, _REFUSED))
+        path = os.path.join(folder, _sha256(data)[:16] + _MANIFEST_SUFFIX)
+        os.makedirs(folder, exist_ok=True)
+        with _Replacement() as replacement:
+            replacement.write(path, data)
+        return path
+
+
+class _Destination:
+    """The files that a run is to write, and what stands in their places."""
+
+    def __init__(self, flags: _Json) -> None:
+        self.output: str = flags.get("out", _FLAGS["out"].default)
+        self.conformed: str | None = flags.get("conformed")
+        self.manifest = _manifest_path_for(self.output)
+        self.folder = os.path.dirname(self.output)
+        self.results = [self.output, *_as_list(self.conformed)]
+        self.paths = {"output": self.output, "manifest": self.manifest}
+        if self.conformed is not None:
+            self.paths["conformed"] = self.conformed
+
+    @cached_property
+    def earlier(self) -> _Run | None:
+        """The run whose manifest is about to be replaced."""
+        return _Run.peek(self.manifest)
+
+    def _claims_on(self, path: str) -> list[str]:
+        return self.earlier.claims.get(os.path.realpath(path), []) if self.earlier else []
+
+    def check(self, plan: _Plan) -> None:
+        """Refuse to write over anything but an earlier run's files."""
+        for path in self.results:
+            if os.path.isdir(path) or not os.path.basename(path):
+                raise _usage_error("is a folder; --out and --conformed take a file", path)
+        paths = self.paths.values()
+        if len({os.path.realpath(path).casefold() for path in paths}) < len(paths):
+            raise _usage_error(
+                "the output, its manifest and the conformed file each need a file name of their own"
+            )
+        for path in filter(os.path.exists, paths):
+            if cause := self._why_not_replaceable(path, plan):
+                raise _would_overwrite(path, cause)
+
+    def _why_not_replaceable(self, path: str, plan: _Plan) -> str:
+        if not _is_writable_file(path):  # kept files are read-only
+            return "is read-only or not an ordinary file"
+        if not os.path.getsize(path) or (path == self.output and _is_output(path)):
+            return ""
+        if path == self.manifest:
+            return "" if self._is_our_manifest() else "is the manifest of something else"
+        if _hash_at(path) in self._claims_on(path):
+            return ""
+        if _reads_as_drop(path, plan):
+            return "reads as a drop, which a run never replaces"
+        return "" if self._claims_on(path) else "exists and is not an earlier output"
+
+    def _is_our_manifest(self) -> bool:
+        """A damaged one is known by its start, or by the output beside it."""
+        if self.earlier:
+            return bool(self._claims_on(self.output))
+        try:
+            json.loads(_read_file(self.manifest, _MAX_DOCUMENT_BYTES))
+        except (ValueError, RecursionError):  # so it is not another program's
+            return _is_manifest(self.manifest) or _is_output(self.output)
+        return _is_manifest(self.manifest)
+
+    def describe(self, result: _Result, batch: _Batch) -> _Manifest:
+        contract = batch.options.contract_file
+        standing = self.conformed and _hash_at(self.conformed)
+        context = {
+            "source": _relative_name(batch.folder, self.folder),
+            "python": sys.version.split()[0],
+            "glob": batch.options.globs,
+            "allow": batch.options.allowed,
+            "kept_at": {name: drop.night.kept_at for name, drop in batch.kept_by_name.items()},
+            "withdrawn": list(batch.kept.withdrawn.values()),
+            "contract": contract and _relative_name(contract, self.folder),
+            "replaced_conformed": None if standing == _sha256(result.conformed) else standing,
+        }
+        context = {key: value for key, value in context.items() if value}
+        context["given"] = sorted(batch.given)
+        names = [_relative_name(path, self.folder) for path in self.results]
+        return _Run.describe(result, names, _now(), cast(_Context, context))
+
+    def find_misplaced(self, batch: _Batch) -> Iterator[Finding]:
+        """Among drops, the output does no harm: it is known by the manifest beside it."""
+        yield from _check_place(self.output, [], "--out")
+        if self.conformed:
+            folders = {os.path.dirname(origin.path) for origin in batch.origins}
+            yield from _check_place(self.conformed, folders, "--conformed")
+
+    def compare(self, result: _Result, batch: _Batch) -> Iterator[Finding]:
+        """Warns of the drops that were rewritten, or are gone, since the earlier run."""
+        old = self.earlier
+        if not old:
+            return
+        by_name = {entry["name"]: entry for entry in result.inputs}
+        hashes = {one for drop in result.drops for one in (drop.origin.sha256, drop.content_sha256)}
+        sought_in = {os.path.realpath(path) for path in [batch.folder, *batch.paths]}
+        for before in old.manifest["inputs"]:
+            now = by_name.get(before["name"], before)
+            path = _resolve_name(old.source_folder, before["name"])
+            if now["sha256"] != before["sha256"]:
+                size = _size_of_input(before, old.params)
+                cause = f"was rewritten since run {old.id}, which read {size}; it now has"
+                finding = _drop_finding("input_changed", "warn", cause, now, batch.plan.params)
+                finding["amount_cents"] -= before["amount_cents"]
+                yield finding
+            elif before["sha256"] not in hashes and not os.path.exists(path):
+                folders = [old.source_folder, os.path.dirname(path)]
+                if any(os.path.realpath(folder) in sought_in for folder in folders):
+                    cause = f"is gone since run {old.id}, so the total lacks its"
+                    yield _drop_finding("input_gone", "warn", cause, before, old.params)
+
+    def save_edits(self, manifest: _Manifest) -> Iterator[Finding]:
+        """A file that no run wrote as it stands may hold somebody's notes."""
+        for path, new in zip(self.results, _written_files(manifest), strict=True):
+            standing = _hash_at(path)
+            if standing and standing not in [_sha256(b""), new["sha256"], *self._claims_on(path)]:
+                copy = f"{path}.{standing[:8]}.bak"
+                if _hash_at(copy) != standing:
+                    _copy_file(path, copy)
+                cause = f"is not as a run wrote it, so it was first saved as {_path_to_text(copy)}"
+                yield _finding("output_edited", "note", cause, _path_to_text(path))
+
+    def write(self, manifest: _Manifest, result: _Result) -> None:
+        with _Replacement() as replacement:
+            # The manifest goes first: after a kill, it tells the next run which files are ours.
+            replacement.write(self.manifest, _Run.as_bytes(manifest))
+            replacement.write(self.output, result.output)
+            if self.conformed:
+                access = _Access.of([drop.origin.path for drop in result.drops], self.conformed)
+                replacement.write(self.conformed, result.conformed, access)
+
+
+def _would_overwrite(path: str, cause: str) -> LineageError:
+    return _cannot_run("would_overwrite", f"{cause}; choose another name", _path_to_text(path))
+
+
+def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
+    folder = os.path.realpath(os.path.dirname(path))
+    advice = f"move {flag} elsewhere"
+    ancestors = accumulate(part + os.sep for part in folder.split(os.sep))
+    if any(_is_kept_run(ancestor) for ancestor in ancestors):
+        cause = f"lies inside a kept run, which should hold only its own files; {advice}"
+        yield _finding("output_in_kept_run", "warn", cause, _path_to_text(path))
+    elif _is_drop_name(path) and any(_is_same_path(folder, other) for other in drop_folders):
+        cause = f"lies among the drops, where a later run could read it; {advice}"
+        yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
+
+
+# ==== 20. Folders =================================================================================
 #
 # Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
-# drops in run order. Later in comes a result, and out go its files.
+# drops in run order.
 #
 #     drops/   orders-9.csv  orders-10.csv  .DS_Store  notes.txt   ->   9, 10
 #
-# The hard part is to lose nothing: no file that may hold orders is passed over in silence, and
-# none is replaced unless an earlier run wrote it.
-
-# ---- Which files are drops -----------------------------------------------------------------------
+# The hard part is that no file that may hold orders is passed over in silence, and that none is
+# read twice, or read though a run wrote it.
 
 _CLUTTER = r"""(?isx)
     \.DS_Store | Thumbs\.db | desktop\.ini | (\._ | ~\$ | \.~lock\. | \.git) .* | .*\.manifest\.json
     | \.log\.jsonl | \.refused | \.withdrawn | \.lineage-[0-9a-f]{16}\.tmp | .*\.[0-9a-f]{8}\.bak
 """
+_MAX_FILES_LOOKED_AT = 200
 
 
 class _DigestReport(_Report):
@@ -11737,7 +12000,10 @@ class _DigestReport(_Report):
 
 
 class _Listing:
-    """The files that some paths stand for, apart from the run's own."""
+    """The files that some paths stand for, and what their folders hold besides.
+
+    `globs` pick a folder's drops in place of the usual suffixes, and `more_globs` in addition.
+    """
 
     def __init__(
         self,
@@ -11745,74 +12011,106 @@ class _Listing:
         globs: Sequence[str] = (),
         own_files: Iterable[str] = (),
         more_globs: Sequence[str] = (),
-        is_digest: bool = False,
     ) -> None:
+        self.given = paths
         self.globs = globs
-        self.more_globs = more_globs  # which add to the usual suffixes, and do not replace them
+        self.patterns = [_Glob(glob) for glob in [*globs, *more_globs]]
         self.own_files = {os.path.realpath(path) for path in own_files}
-        self.ranks: dict[str, int] = {}  # of each drop's path: which of the given paths it is in
-        self.unread: dict[str, str] = {}  # the paths of other files and of folders, by their names
+        self.passed_over: dict[str, str] = {}  # by path, its name in the folder that was given
         self.findings: list[Finding] = []
-        self.entered: set[object] = set()
+        self.ranks: dict[str, int] = {}  # for each drop, the place of the path that gave it
         firsts: dict[tuple[str, str], str] = {}
         for rank, path in enumerate(paths):
-            drops = [path] if is_digest and path == _STDIN else self._list(path)
-            if not drops and os.path.isdir(path) and len(paths) > 1:
-                cause = "holds no drops"
-                self.findings.append(_finding("no_drops", "warn", cause, _path_to_text(path)))
-            for drop in drops:
-                folder, name = os.path.split(drop)
-                firsts.setdefault((os.path.realpath(folder), name), drop)  # however it is reached
-                self.ranks.setdefault(firsts[os.path.realpath(folder), name], rank)
+            for drop in self._drops_at(path):
+                folder, name = os.path.split(drop)  # it is one drop, however its folder is reached
+                self.ranks.setdefault(
+                    firsts.setdefault((os.path.realpath(folder), name), drop), rank
+                )
         self.paths = list(self.ranks)
-        read = {os.path.realpath(path) for path in self.paths} if self.unread else set()
-        self.unread = {
-            name: path for name, path in self.unread.items() if os.path.realpath(path) not in read
-        }
-        self.given = paths
 
-    def _list(self, path: str) -> list[str]:
-        if not os.path.lexists(path):
-            raise _cannot_run(
-                "system_error", "there is no such file or folder", _path_to_text(path)
-            )
+    def _drops_at(self, path: str) -> list[str]:
         if not os.path.isdir(path):
             return [] if os.path.realpath(path) in self.own_files else [path]
-
-        drops = []
-        self.entered = set()
-        for name, file in self._walk(path, ""):
-            is_file = os.path.isfile(file) or not os.path.exists(file)  # a broken link is an error
-            is_of_source = any(_Glob(glob).fits(name) for glob in self.more_globs)
-            if is_file and (_is_drop_name(name, self.globs) or is_of_source):
-                drops.append(file)
-            else:
-                self.unread[name if name not in self.unread else _path_to_text(file)] = file
+        drops = list(self._walk(path, "", set()))
+        if not drops:
+            cause = "holds no drops"
+            self.findings.append(_finding("no_drops", "warn", cause, _path_to_text(path)))
         return drops
 
-    def _walk(self, folder: str, prefix: str) -> Iterator[tuple[str, str]]:
-        """The name and path of all but clutter and outputs. It enters the folders that a glob may.
-
-        It enters one again only if more patterns may match below it, so a loop of links ends.
-        """
-        passed_over = {*self.own_files, *_outputs_in(folder)}
-        globs = [_Glob(glob) for glob in [*self.globs, *self.more_globs]]
-        visit = os.path.realpath(folder), tuple(glob.places_after(prefix) for glob in globs)
-        if visit in self.entered:
+    def _walk(self, folder: str, prefix: str, entered: set[object]) -> Iterator[str]:
+        """It enters a folder again only if other patterns may then fit, so a loop of links ends."""
+        visit = os.path.realpath(folder), tuple(glob.places_after(prefix) for glob in self.patterns)
+        if visit in entered:
             return
-        self.entered.add(visit)
-        names = sorted(os.listdir(folder), key=lambda name: _run_order(_path_to_text(name)))
-        for name in names:
-            path = os.path.join(folder, name)
+        entered.add(visit)
+        outputs = set(_outputs_in(folder))
+        for entry in sorted(os.listdir(folder), key=lambda entry: _run_order(_path_to_text(entry))):
+            name, path = prefix + _path_to_text(entry), os.path.join(folder, entry)
             real_path = os.path.realpath(path)
-            if re.fullmatch(_CLUTTER, name) or real_path in passed_over:
+            if re.fullmatch(_CLUTTER, entry) or real_path in self.own_files or real_path in outputs:
                 continue
-            name = prefix + _path_to_text(name)
-            may_hold_drops = any(glob.may_fit_below(name) for glob in globs)
-            if not os.path.isdir(path) or not may_hold_drops:
-                yield name, path
-            elif not _is_kept_run(path):
-                yield from self._walk(path, f"{name}/")
+            if self._is_drop(name, path):
+                yield path
+            elif os.path.isdir(path) and any(glob.may_fit_below(name) for glob in self.patterns):
+                if not _is_kept_run(path):
+                    yield from self._walk(path, f"{name}/", entered)
+            else:
+                self.passed_over[path] = name
+
+    def _is_drop(self, name: str, path: str) -> bool:
+        is_file = os.path.isfile(path) or not os.path.exists(path)  # a broken link is an error
+        is_usual = not self.globs and _is_drop_name(name)
+        return is_file and (is_usual or any(glob.fits(name) for glob in self.patterns))
+
+    @cached_property
+    def live(self) -> list[str]:
+        return [path for path in self.paths if not _kept_run_around(path)]
+
+    def in_run_order(self, folder: str, options: _Options) -> list[_DropFile]:
+        """The live drops, named from this folder."""
+        drops = [_DropFile(_name_in(folder, path), path) for path in self.live]
+        drops.sort(key=lambda drop: _run_order(drop.name, subfolders_first=bool(self.globs)))
+        if options.values.get("in_order"):
+            drops.sort(key=lambda drop: self.ranks[drop.path])
+        return drops
+
+    @cached_property
+    def unread(self) -> dict[str, str]:
+        """The path of each file or folder that was passed over, by its name."""
+        unread: dict[str, str] = {}
+        for path, name in self.passed_over.items():
+            if os.path.realpath(path) not in self._real_paths:
+                unread[_path_to_text(path) if name in unread else name] = path
+        return unread
+
+    @cached_property
+    def _real_paths(self) -> set[str]:
+        return {os.path.realpath(path) for path in self.paths}
+
+    def find_suspects(self, may_hold_orders: Callable[[str], bool]) -> dict[str, list[str]]:
+        """For each unread name, the files there that may hold orders."""
+        suspects: dict[str, list[str]] = defaultdict(list)
+        for name, path in self.unread.items():
+            if name.startswith(".") or name == "lost+found":
+                continue
+            try:
+                # An archive may be large, so one file speaks for all that have its suffix.
+                for alike in _group_by(_suffix_of, self._files_at(path)).values():
+                    if len(alike) > _MAX_FILES_LOOKED_AT or any(map(may_hold_orders, alike)):
+                        suspects[name] += alike
+            except PermissionError:
+                suspects[name].append(path)
+        return suspects
+
+    def _files_at(self, path: str) -> list[str]:
+        """Of a subfolder, only the unread ones that have a likely suffix."""
+        if not os.path.isdir(path):
+            return [path]
+        files = (
+            _Listing([path], ["**"], self.own_files).paths if _classify(path) == "folder" else []
+        )
+        likely = [file for file in files if _is_likely_drop(file)]
+        return [file for file in likely if os.path.realpath(file) not in self._real_paths]
 
     def check_not_empty(self) -> None:
         if not self.paths:
@@ -11820,7 +12118,7 @@ class _Listing:
             cause = f"there are no drops ({wanted}) in {_quote_list(self.given)}"
             if self.unread:
                 cause += f"; it takes a --glob to read {_quote_list(self.unread)}"
-            raise LineageError([*self.findings, _finding("no_drops", "stop", cause)], exit_code=2)
+            raise _cannot_run("no_drops", cause)
 
     def note_unread(self) -> list[Finding]:
         """Those that a --glob has left out, or that a command passes over without asking."""
@@ -11830,87 +12128,82 @@ class _Listing:
         return list(_note_unmatched(names))
 
 
+def _outputs_in(folder: str) -> Iterator[str]:
+    """The real paths of the files that a manifest here claims, and that are still its run's."""
+    for manifest in _manifests_in(folder):
+        run = _Run.peek(manifest)
+        for path, hashes in run.claims.items() if run else []:
+            if _is_output(path) or _hash_at(path) in hashes:
+                yield path
+
+
+def _common_folder(paths: list[str]) -> str:
+    """Of these folders, and of the folders that hold these files."""
+    folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+    try:
+        return os.path.commonpath([_absolute_path(os.path.join(one, "")) for one in folders])
+    except ValueError:
+        raise _usage_error("the drops are on several drives; copy them to one") from None
+
+
+def _name_in(folder: str, path: str) -> str:
+    return _path_to_text(os.path.relpath(_absolute_path(path), folder)).replace(os.sep, "/")
+
+
 class _Batch:
     """The drops of one run, in run order, and the plan for them. Kept drops come first."""
 
     def __init__(self, paths: list[str], options: _Options, own_files: Iterable[str] = ()) -> None:
+        for path in paths:
+            os.stat(path)  # which refuses one that is not there
         self.paths = paths
         self.options = options
-        self.own_files = list(own_files)
-        self.globs = options.globs
+        self.listing = _Listing(paths, options.globs, own_files, options.sources.patterns)
         self.findings = list(options.notes)
-        self.unread: dict[str, str] = {}  # what lies beside the drops, if no --glob has chosen
         self.kept = _KeptDrops()
+        self._take_kept_drops()
+        is_chosen = options.globs or self.kept.is_a_sum
+        self.unread = {} if is_chosen else self.listing.unread  # which is in question
 
-        patterns = options.sources.patterns
-        roots = [path for path in paths if os.path.isdir(path)]
-        live = self._find_files(roots, patterns)
-        bases = [os.path.dirname(_absolute_path(path)) for path in live]
-        bases += [drop.root for drop in self.kept.drops]
-        self.folder = _common_folder(bases + roots if self.globs or patterns else bases)
-        self.roots = [*roots, self.folder]  # the folders in which they were sought
-
-        # Names are relative to the folder. Where two ranks are equal, the names give the order.
-        self.kept_by_name = {_relative_name(one.path, self.folder): one for one in self.kept.drops}
-        self.ranks = {
-            name: rank for rank, name in enumerate(self.kept_by_name, -len(self.kept_by_name))
-        }
+        roots = _distinct(drop.root for drop in self.kept.drops)
+        self.folder = _common_folder(paths + self.listing.live + roots)
+        self.kept_by_name = {_name_in(self.folder, drop.path): drop for drop in self.kept.drops}
         self.origins = [
-            _DropFile(name, one.path, one.sha256) for name, one in self.kept_by_name.items()
+            _DropFile(name, drop.path, drop.sha256) for name, drop in self.kept_by_name.items()
         ]
-        named = {_relative_name(_absolute_path(path), self.folder): path for path in live}
-        if options.values.get("in_order"):
-            self.ranks |= {name: live[path] for name, path in named.items()}
-        self.origins += [
-            _DropFile(name, named[name]) for name in sorted(named, key=self._place_in_run)
-        ]
+        live = self.listing.in_run_order(self.folder, options)
+        self.origins += live
+        self.ranks = {drop.name: self.listing.ranks[drop.path] for drop in live}
+        self.parse_name = cache(_DropName)
 
         self.plan = self.plan_under(options)
         self.given = options.given | self.kept.given()
-        self.names = cache(_DropName)
         self.channel_of = cache(self._find_channel)
         self.has_channels = len({self.channel_of(origin.name) for origin in self.origins}) > 1
-        self._note_idle_sources()
+        self.findings += self._note_idle_sources()
 
-    def _find_files(self, roots: list[str], patterns: list[str]) -> dict[str, int]:
-        """Sets the kept drops, and gives the paths of the others, each with its rank."""
-        for store in [root for root in roots if _classify(root) == "store"]:
-            if not _Listing([store], self.globs, self.own_files).paths:
+    def _take_kept_drops(self) -> None:
+        listing = self.listing
+        for rank, path in enumerate(self.paths):
+            kind = _classify(path)
+            if kind == "store" and rank not in listing.ranks.values():
                 if len(self.paths) > 1:
-                    raise _usage_error(
-                        "holds kept runs, so name it alone, or name its drops", store
-                    )
-                self.kept.take_all(_Store(store), self.options)
+                    raise _usage_error("holds kept runs, so name it alone, or name its drops", path)
+                self.kept.take_all(_Store(path), self.options)
                 self.findings += self.kept.findings
-                return {}
-
-        for root in roots:
-            _check_none_is_deleted(root)
-        listing = _Listing(self.paths, self.globs, self.own_files, patterns)
+                return
+            if kind == "folder":
+                _check_none_is_deleted(path)
         listing.check_not_empty()
-        self.findings += listing.findings
-        if self.globs:
-            self.findings += listing.note_unread()
-        else:
-            self.unread = listing.unread
+        self.findings += listing.findings + (listing.note_unread() if listing.globs else [])
         self.kept.take_named(listing.paths)
-        return {path: rank for path, rank in listing.ranks.items() if not _kept_run_around(path)}
 
-    def _place_in_run(self, name: str) -> tuple[int, list[Any]]:
-        return self.ranks.get(name, 0), _run_order(name, subfolders_first=bool(self.globs))
-
-    def _find_channel(self, name: str) -> str:
-        """By the [[source]] that a drop belongs to, now or on its night."""
-        if self.options.sources or name not in self.kept_by_name:
-            return self.options.sources.channel_of(name)
-        return _Sources(self.kept.sources_of(self.kept_by_name[name])).channel_of(name)
-
-    def _note_idle_sources(self) -> None:
+    def _note_idle_sources(self) -> Iterator[Finding]:
         used = {self.plan.sources.find(origin.name) for origin in self.origins}
         for place, source in enumerate(self.plan.params["sources"]):
             if place not in used:
                 cause = f"no drop belongs to the source {_quote_list(source['files'])}"
-                self.findings.append(_finding("no_drops", "note", cause))
+                yield _finding("no_drops", "note", cause)
 
     def plan_under(self, options: _Options) -> _Plan:
         if self.kept.is_a_sum:
@@ -11918,25 +12211,33 @@ class _Batch:
         return _Plan(options.params)
 
     def under(self, options: _Options) -> _Batch:
-        return _Batch(self.paths, options, self.own_files)
+        return _Batch(self.paths, options, self.listing.own_files)
+
+    def find_suspects(self) -> dict[str, list[str]]:
+        if not self.unread:
+            return {}
+        return self.listing.find_suspects(lambda path: _may_hold_orders(path, self.plan))
 
     def knows_order(self, earlier: str, later: str) -> bool:
-        if earlier == later or self.ranks.get(earlier, 0) != self.ranks.get(later, 0):
+        if earlier == later or {earlier, later} & self.kept_by_name.keys():
             return True
-        return self.names(earlier).is_surely_before(self.names(later))
+        if self.plan.params["in_order"] and self.ranks[earlier] != self.ranks[later]:
+            return True
+        return self.parse_name(earlier).is_surely_before(self.parse_name(later))
 
     def allowed_for(self, name: str) -> list[str]:
         """What was settled on a kept drop's night."""
         drop = self.kept_by_name.get(name)
         return self.kept.allowed_for(drop) if drop else []
 
+    def _find_channel(self, name: str) -> str:
+        """By the [[source]] that a drop belongs to, now or on its night."""
+        if self.options.sources or name not in self.kept_by_name:
+            return self.options.sources.channel_of(name)
+        return _Sources(self.kept.sources_of(self.kept_by_name[name])).channel_of(name)
 
-def _common_folder(folders: list[str]) -> str:
-    try:
-        return os.path.commonpath([_absolute_path(os.path.join(one, "")) for one in folders])
-    except ValueError:
-        raise _usage_error("the drops are on several drives; copy them to one") from None
 
+# ---- What names say of the order -----------------------------------------------------------------
 
 _YEAR_FIRST = r"""(?x) (?<!\d) (?:19|20)\d\d ([-_.]?) (?:0[1-9]|1[0-2]) \1 (?:[0-2]\d|3[01])
     (?: [-_.T ]? \d\d (?: [-_.:]? \d\d ){1,2} )? (?!\d)"""
@@ -11986,506 +12287,110 @@ class _DropName:
         return self.shape == later.shape and self.counters != later.counters
 
 
+# ---- Files that may hold orders ------------------------------------------------------------------
+
 # Those of files that this program cannot open, and that may well hold orders.
-_CLOSED_SUFFIXES = r"\.(xls[bt]?|ods|numbers|zip|7z|rar|tar|tgz|bz2|xz|zst|parquet|avro|orc)$"
-_UNFINISHED_SUFFIXES = r"(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)$"
-_MAX_FILES_LOOKED_AT = 200
+_CLOSED_SUFFIXES = r"(?i)\.(xls[bt]?|ods|numbers|zip|7z|rar|tar|tgz|bz2|xz|zst|parquet|avro|orc)$"
+_UNFINISHED_SUFFIXES = r"(?i)(\.(part|partial|filepart|crdownload|tmp|bak|swp)|~)(\.gz)?$"
 
 
 class _UnreadFiles:
-    """Looks into what lies beside the drops, to see whether it may hold orders."""
+    """What lies beside the drops of a batch, and may hold orders."""
 
     def __init__(self, batch: _Batch) -> None:
         self.batch = batch
-        self.plan = batch.plan
 
     def patterns(self) -> dict[str, list[str]]:
-        """For each name that may, the patterns for --glob that take it."""
-        found = {}
-        for name, path in self.batch.unread.items():
-            if name.startswith("."):
-                continue
+        """For each such name, the patterns for --glob that take it."""
+        patterns: dict[str, list[str]] = {name: [] for name in self._hidden_kept_runs()}
+        for name, files in self.batch.find_suspects().items():
+            path = self.batch.unread[name]
+            pattern = _Glob.escape(self.batch.listing.passed_over[path])
             if os.path.isdir(path):
-                found[name] = self._patterns_for_folder(name, path)
-            elif self._may_hold_orders(name, path):
-                found[name] = [self._pattern_for_file(name)]
-        return {name: patterns for name, patterns in found.items() if patterns}
+                suffixes = _distinct(_suffix_of(file) for file in files)
+                patterns[name] = [f"{pattern}/**/*{suffix}" for suffix in suffixes]
+            elif _strip_gz(path).endswith(_READABLE_SUFFIXES) and not path.endswith(".json"):
+                patterns[name] = [re.sub(r"[^/]*?(\.\w+(\.gz)?)$", r"*\1", pattern)]
+            else:  # another workbook is a drop too, while another .txt or .json may be anything
+                patterns[name] = [re.sub(r"\d+", "*", pattern)]
+        return patterns
 
-    @staticmethod
-    def _pattern_for_file(name: str) -> str:
-        """Another workbook is a drop too, while another .txt or .json may be anything."""
-        suffixes = re.search(r"(?i)\.[a-z]\w*(\.gz)?$", name)
-        is_readable = _strip_gz(name).lower().endswith(_READABLE_SUFFIXES)
-        if suffixes and is_readable and not name.endswith("json"):
-            return f"*{suffixes[0]}"
-        return re.sub(r"\d+", "*", _Glob.escape(name))
-
-    def _patterns_for_folder(self, name: str, path: str) -> list[str]:
-        glob = _Glob.escape(name)
-        try:
-            if _is_kept_run(path):  # beside drops, which are then all that is read
-                nights = _Store(os.path.dirname(path), is_thorough=False).nights()
-                return [] if {night.source for night in nights} <= {"."} else [f"{glob}/drops/*"]
-            if _classify(path) == "store":
-                return []
-            return [f"{glob}/**/*{suffix}" for suffix in self._suffixes_of_orders_below(path)]
-        except PermissionError:
-            return [] if name == "lost+found" else [f"{glob}/**"]
-
-    def _suffixes_of_orders_below(self, folder: str) -> Iterator[str]:
-        read = {os.path.realpath(origin.path) for origin in self.batch.origins}
-        files = _Listing([folder], ["**"], self.batch.own_files).paths
-        likely = [file for file in files if _is_likely_drop(file)]
-        unread = [file for file in likely if os.path.realpath(file) not in read]
-        for suffix, alike in _group_by(lambda file: os.path.splitext(file)[1], unread).items():
-            looks = (self._may_hold_orders(os.path.basename(file), file) for file in alike)
-            if len(alike) > _MAX_FILES_LOOKED_AT or any(looks):
-                yield suffix
-
-    def _may_hold_orders(self, name: str, path: str) -> bool:
-        """Also if it is of a sort that does, and cannot be opened to see."""
-        lower = _strip_gz(name).lower()
-        if re.search(_UNFINISHED_SUFFIXES, lower):
-            return False
-        is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
-        is_closed = re.search(_CLOSED_SUFFIXES, lower) and not lower.endswith(_READABLE_SUFFIXES)
-        if is_closed or not is_readable:
-            return _is_likely_drop(name)
-        try:
-            start = self._start_of(name, path)
-            if lower.endswith(".json"):
-                return self._has_keys_of_orders(start)
-            return self._has_columns_of_orders(name, _read_table(name, start, self.plan))
-        except LineageError as error:
-            kind = error.findings[0]["kind"]
-        if kind == "encoding" and lower.endswith(".txt"):  # a table, or somebody's notes
-            lines = start.split(b"\n")[:2]
-            return len(lines) > 1 and all(len(re.findall(rb"[\t,;|]", line)) > 1 for line in lines)
-        return _is_likely_drop(name) and kind not in ("empty_file", "unclosed_quote")
-
-    @staticmethod
-    def _start_of(name: str, path: str) -> bytes:
-        """Its first whole lines, or all of a format that cannot be cut."""
-        if not _format_of(name).is_text:
-            return _unpack(name, _read_file(path, _MAX_DROP_BYTES))
-        with _Blocks.inside(path) as blocks:
-            start = next(iter(blocks), b"")
-        if len(start) == _BLOCK_BYTES and b"\n" in start:
-            return start[: start.rfind(b"\n") + 1]
-        return start
-
-    def _has_keys_of_orders(self, start: bytes) -> bool:
-        """Of JSON, whose rows may lie at any depth."""
-        keys = set(re.findall(r'"([^"]{1,40})"\s*:', start.decode(errors="replace")))
-        if re.search(rb"\[\s*\{", start) and self._are_headings_of_orders(keys):
-            return True
-        return _found_in(keys, self.plan.required, self.plan) == self.plan.required
-
-    def _has_columns_of_orders(self, name: str, table: _Table) -> bool:
-        names = tuple(table.names.values())
-        if names == _OUTPUT_COLUMNS or not table.lines:
-            return False
-        if all(table.find(column) for column in self.plan.required):
-            return True
-        is_table = len(names) > 1 and len(table.lines) > len(table.broken)
-        return is_table and _is_likely_drop(name) and self._are_headings_of_orders(names)
-
-    def _are_headings_of_orders(self, names: Collection[str]) -> bool:
-        if _found_in(names, self.plan.money_columns, self.plan):
-            return True
-        words = " ".join(_words_of(name) for name in names if len(name.split()) <= 3)
-        return bool(re.search(_ORDERS_NAME, words))
+    def _hidden_kept_runs(self) -> list[str]:
+        """A stray drop makes a store a folder of drops. That is meant if its nights read it so."""
+        unread = self.batch.unread
+        names = [name for name in unread if _is_kept_run(unread[name])]
+        homes = {os.path.dirname(unread[name]) for name in names}
+        nights = [night for home in homes for night in _Store(home, is_thorough=False).nights()]
+        return names if any(night.source != "." for night in nights) else []
 
 
-def _outputs_in(folder: str) -> Iterator[str]:
-    """The real paths of files that a manifest here names, and that really are outputs."""
-    for manifest in _manifests_in(folder):
-        claims = _Claims.of(manifest)
-        if claims is None:
-            continue
-        if _classify(claims.output) == "output":
-            yield claims.output
-        if claims.conformed and _hash_at(claims.conformed) in claims.conformed_hashes:
-            yield claims.conformed
+def _suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1]
 
 
-# ---- Which files may be replaced -----------------------------------------------------------------
-
-
-class _RunFiles(NamedTuple):
-    """The paths that a run deals with, besides its drops."""
-
-    output: str
-    manifest: str
-    conformed: str | None
-    contract: str | None
-    kept: str | None
-
-    @staticmethod
-    def of(flags: _Json, contract: str | None) -> _RunFiles:
-        paths = {key: os.fspath(flags[key]) for key in ("out", "conformed", "keep") if key in flags}
-        output = paths.get("out", _FLAGS["out"].default)
-        manifest = _manifest_path_for(output)
-        return _RunFiles(output, manifest, paths.get("conformed"), contract, paths.get("keep"))
-
-    def by_role(self) -> dict[str, str]:
-        return {role: path for role, path in self._asdict().items() if path is not None}
-
-    def check_replaceable(self, plan: _Plan) -> None:
-        """Refuse to write over anything but an earlier run's files."""
-        conformed = _as_list(self.conformed)
-        for path in [self.output, *conformed]:
-            if os.path.isdir(path) or not os.path.basename(path):
-                raise _usage_error("is a folder; --out and --conformed take a file", path)
-        written = [self.output, self.manifest, *conformed]
-        if len({os.path.realpath(path).casefold() for path in written}) < len(written):
-            raise _usage_error(
-                "the output, its manifest and the conformed file each need a file name of their own"
-            )
-        claims = _Claims.of(self.manifest)
-        for path in filter(os.path.exists, written):
-            if cause := self._why_not_replaceable(path, claims, plan):
-                raise _would_overwrite(path, cause)
-
-    def _why_not_replaceable(self, path: str, claims: _Claims | None, plan: _Plan) -> str:
-        if not _is_writable_file(path):  # kept files are read-only
-            return "is read-only or not an ordinary file"
-        if not os.path.getsize(path) or (path == self.output and _classify(path) == "output"):
-            return ""
-        if path == self.manifest:
-            if claims:
-                is_ours = _is_same_path(claims.output, self.output)
-            else:
-                is_ours = self._is_manifest_spoiled()
-            return "" if is_ours else "is the manifest of something else"
-        if claims and _hash_at(path) in claims.conformed_hashes:
-            return ""
-        if self._reads_as_drop(path, plan):
-            return "reads as a drop, which a run never replaces"
-        is_claimed = claims and os.path.realpath(path) in (claims.output, claims.conformed)
-        return "" if is_claimed else "exists and is not an earlier output"
-
-    def _is_manifest_spoiled(self) -> bool:
-        """Whether the file in its place, which names no output, is a damaged one of ours."""
-        if _classify(self.manifest) == "manifest":
-            return True
-        start = _read_start(self.manifest, 1 << 20)
-        try:
-            known = list(_Manifest.__annotations__)
-            is_foreign = any(type(key) is not int and key not in known for key in json.loads(start))
-        except (ValueError, RecursionError, TypeError):
-            is_foreign = len(start) == 1 << 20  # it may be JSON that goes on
-        return not is_foreign and _classify(self.output) == "output"
-
-    @staticmethod
-    def _reads_as_drop(path: str, plan: _Plan) -> bool:
-        """Or would, under other options: it is a table, and not a spoiled output."""
-        start = _read_start(path, 1 << 20)
-        if start.startswith(_BINARY_MAGICS):
-            return True
-        # Commas and line ends are ASCII in every encoding, once UTF-16's NULs are out of the way.
-        texts = [
-            start.decode(plan.params["encoding"], "replace"),
-            start.replace(b"\0", b"").decode("ascii", "ignore"),
-        ]
-        return any(_RunFiles._is_table_of_orders(path, text, plan) for text in texts)
-
-    @staticmethod
-    def _is_table_of_orders(name: str, text: str, plan: _Plan) -> bool:
-        try:
-            table = _read_table(name, text.encode(plan.params["encoding"], "replace"), plan)
-        except LineageError as error:
-            return error.findings[0]["kind"] in ("duplicate_column", "unclosed_quote")
-        has_columns = all(table.find(column) for column in plan.required)
-        if table.find("orders") and table.find("amount_cents"):
-            return has_columns
-        return has_columns or (len(table.names) > 2 and len(table.lines) > len(table.broken))
-
-
-class _Claims(NamedTuple):
-    """What a manifest says is ours, even if the rest of it is damaged."""
-
-    output: str  # a real path, like the next
-    output_hash: str
-    conformed: str | None = None
-    conformed_hashes: Sequence[str] = ()
-
-    @property
-    def hashes(self) -> list[str]:
-        return [self.output_hash, *self.conformed_hashes]
-
-    @staticmethod
-    def of(path: str) -> _Claims | None:
-        """None if the manifest is absent, another program's, or too damaged to say."""
-
-        def real_path(entry: _File) -> str:
-            return os.path.realpath(_resolve_name(os.path.dirname(path), entry["name"]))
-
-        try:
-            content = _load_document(path, "manifest") if _classify(path) == "manifest" else {}
-            output, output_hash = real_path(content["output"]), content["output"].get("sha256", "")
-            if "conformed" not in content:
-                return _Claims(output, output_hash)
-            conformed = content["conformed"]
-            hashes = [conformed["sha256"], content["context"].get("replaced_conformed", "")]
-            return _Claims(output, output_hash, real_path(conformed), hashes)
-        except (LineageError, OSError, LookupError, TypeError, AttributeError, ValueError):
-            return None
-
-
-def _would_overwrite(path: str, cause: str) -> LineageError:
-    return _cannot_run("would_overwrite", f"{cause}; choose another name", path)
-
-
-# ---- Making and saving a run ---------------------------------------------------------------------
-
-
-class _RunReport(_Report):
-    manifest: _Manifest
-    paths: dict[str, str]
-
-
-class _Attempt:
-    """One call of run: where its files go, and what becomes of its drops if it is refused."""
-
-    def __init__(self, paths: list[str], flags: dict[str, Any], keywords: dict[str, Any]) -> None:
-        self.paths = paths
-        self.flags = {
-            key: value for key, value in flags.items() if value is not None and value is not False
-        }
-        self.keywords = keywords  # those that say how to read the drops
-        self.options: _Options | None = None
-        self.batch: _Batch | None = None
-
-    def find_drops(self) -> _Batch:
-        if "options" in self.keywords:
-            self.flags = _OptionsFile(self.keywords["options"]).command_flags() | self.flags
-        self.options = _settle_options(self.keywords)
-        self.files = _RunFiles.of(self.flags, self.options.contract_file)
-        self.batch = _Batch(self.paths, self.options, self.files.by_role().values())
-
-        plan = self.batch.plan
-        has_own_contracts = any("contract" in source for source in plan.params["sources"])
-        if self.files.conformed and (plan.params["contract"] is None or has_own_contracts):
-            raise _usage_error("--conformed needs a --contract to conform to, one for all drops")
-        self.files.check_replaceable(plan)
-        return self.batch
-
-    def save(self, batch: _Batch, result: _Result, findings: list[Finding]) -> _RunReport:
-        """Write the output, the manifest and the conformed file, and keep the run if asked to."""
-        files = self.files
-        rules = _Strictness(self.flags.get("strict", False), batch.options.allowed)
-        if _stops(findings):
-            raise LineageError(rules.soften(findings))
-        contents = {files.output: result.output}
-        if files.conformed is not None:
-            contents[files.conformed] = result.conformed
-        folder = os.path.dirname(files.output)
-        paths = files.by_role()
-
-        with _locked([os.path.dirname(path) for path in contents] + _as_list(files.kept)):
-            files.check_replaceable(result.plan)  # again, now that no other run can change them
-            context = self._describe_context(batch, result)
-            names = [_relative_name(path, folder) for path in contents]
-            manifest = _Run.describe(result, names, _now(), context)
-            findings = [*findings, *self._check_surroundings(batch, result)]
-            if files.kept is not None:
-                store = _Store(files.kept, is_thorough=False)
-                source = _relative_name(batch.folder, store.path)
-                findings += _Tonight(store, manifest, result, source).findings()
-                findings = rules.judge(findings)
-                findings += store.keep(manifest, result, source, files.output)
-                paths["kept"] = os.path.join(files.kept, manifest["run_id"])
-                context["kept"] = _relative_name(paths["kept"], folder)
-            findings = rules.judge(findings)
-            findings += self._save_edits(contents)
-            with _Replacement() as replacement:
-                # The manifest goes first: after a kill, it tells the next run which files are ours.
-                replacement.write(files.manifest, _Run.as_bytes(manifest))
-                replacement.write(files.output, result.output)
-                if files.conformed:
-                    access = _Access.of([origin.path for origin in batch.origins], files.conformed)
-                    replacement.write(files.conformed, result.conformed, access)
-
-        texts = {role: _path_to_text(path) for role, path in paths.items()}
-        return _RunReport(ok=True, findings=findings, manifest=manifest, paths=texts)
-
-    def _describe_context(self, batch: _Batch, result: _Result) -> _Context:
-        files = self.files
-        folder = os.path.dirname(files.output)
-        standing = _hash_at(files.conformed) if files.conformed else None
-        context = {
-            "source": _relative_name(batch.folder, folder),
-            "python": sys.version.split()[0],
-            "glob": batch.globs,
-            "allow": batch.options.allowed,
-            "kept_at": {name: drop.night.kept_at for name, drop in batch.kept_by_name.items()},
-            "withdrawn": list(batch.kept.withdrawn.values()),
-            "contract": files.contract and _relative_name(files.contract, folder),
-            "replaced_conformed": None if standing == _sha256(result.conformed) else standing,
-        }
-        context = {key: value for key, value in context.items() if value}
-        return cast(_Context, context | {"given": sorted(batch.given)})
-
-    def _check_surroundings(self, batch: _Batch, result: _Result) -> Iterator[Finding]:
-        """What depends on the place of a run, and so is in no manifest."""
-        files = self.files
-        yield from _check_place(files.output, [], "--out")
-        if files.conformed:
-            drop_folders = {os.path.dirname(origin.path) for origin in batch.origins}
-            yield from _check_place(files.conformed, drop_folders, "--conformed")
-        try:
-            old = _Run.load(files.manifest)
-        except LineageError:  # there is no earlier run
-            return
-        changes = [*self._find_rewritten(old, result), *self._find_gone(old, result, batch)]
-        yield from _cap_findings(changes)
-
-    @staticmethod
-    def _find_rewritten(old: _Run, result: _Result) -> Iterator[Finding]:
-        old_inputs = {entry["name"]: entry for entry in old.manifest["inputs"]}
-        for entry in result.inputs:
-            before = old_inputs.get(entry["name"], entry)
-            if before["sha256"] != entry["sha256"]:
-                cause = (
-                    f"was rewritten since run {old.manifest['run_id']}, "
-                    f"which read {_size_of_input(before, old.params)}; it now has"
-                )
-                finding = _drop_finding("input_changed", "warn", cause, entry, result.plan.params)
-                finding["amount_cents"] -= before["amount_cents"]
-                yield finding
-
-    @staticmethod
-    def _find_gone(old: _Run, result: _Result, batch: _Batch) -> Iterator[Finding]:
-        hashes = {
-            sha256 for drop in result.drops for sha256 in (drop.origin.sha256, drop.content_sha256)
-        }
-        folder = old.source_folder
-        for entry in old.manifest["inputs"]:
-            path = _resolve_name(folder, entry["name"])
-            if entry["sha256"] in hashes or os.path.exists(path):
-                continue
-            places = [folder, os.path.dirname(path)]
-            if any(_is_same_path(place, root) for place in places for root in batch.roots):
-                cause = f"is gone since run {old.manifest['run_id']}, so the total lacks its"
-                yield _drop_finding("input_gone", "warn", cause, entry, old.params)
-
-    def _save_edits(self, contents: dict[str, bytes]) -> Iterator[Finding]:
-        """A file that no run wrote as it stands may hold somebody's notes."""
-        claims = _Claims.of(self.files.manifest)
-        for path, data in contents.items():
-            standing = _hash_at(path)
-            written = [_sha256(b""), _sha256(data), *(claims.hashes if claims else [])]
-            if standing and standing not in written:
-                copy = f"{path}.{standing[:8]}.bak"
-                if _hash_at(copy) != standing:
-                    _copy_file(path, copy)
-                cause = f"is not as a run wrote it, so it was first saved as {_path_to_text(copy)}"
-                yield _finding("output_edited", "note", cause, _path_to_text(path))
-
-    @contextmanager
-    def keeping_drops_if_refused(self) -> Iterator[None]:
-        """Tomorrow's file will overwrite tonight's."""
-        try:
-            with _system_errors_as_findings():
-                yield
-        except LineageError as error:
-            if "keep" in self.flags:
-                try:
-                    with _system_errors_as_findings():
-                        self._keep_refused(error.findings)
-                except LineageError as failure:
-                    findings = _without_repeats(error.findings + failure.findings)
-                    raise LineageError(findings, exit_code=2) from None
-            raise
-
-    def _keep_refused(self, findings: list[Finding]) -> None:
-        path = os.fspath(self.flags["keep"])
-        drops, beside, folder = self._files_of_the_night(path, findings)
-        if not drops and not beside:
-            return
-        kinds = {finding["kind"] for finding in _stops(findings)}
-        if kinds == {"strict"}:
-            kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
-        with _locked([path]):
-            store = _Store(path, is_thorough=False)
-            source = _relative_name(folder, path)
-            store.keep_refused(
-                drops, beside, source, sorted(kinds), self._arguments_to_rerun(drops)
-            )
-
-    def _files_of_the_night(
-        self, store: str, findings: list[Finding]
-    ) -> tuple[list[_DropFile], list[_DropFile], str]:
-        """Its drops, the files beside them that may be drops too, and the folder of their names."""
-        if self.batch is None:
-            found, unread, folder = self._list_without_options(store)
-        else:
-            found, folder = [origin.path for origin in self.batch.origins], self.batch.folder
-            is_asked = any(finding["kind"] == "unread_file" for finding in findings)
-            unread = list(self.batch.unread.values()) if is_asked else []
-        if any(_kept_run_around(path) for path in found):  # and so they are safe already
-            return [], [], folder
-
-        def source(path: str) -> _DropFile:
-            return _DropFile(_relative_name(_absolute_path(path), folder), path)
-
-        drops = [source(path) for path in found]
-        names = {drop.name for drop in drops}
-        others = []
-        for path in unread:
-            files = _files_below(path) if os.path.isdir(path) else [path]
-            others += [source(file) for file in files]
-        beside = [one for one in others if one.name not in names and _is_likely_drop(one.name)]
-        return drops, beside, folder
-
-    def _list_without_options(self, store: str) -> tuple[list[str], list[str], str]:
-        """They are wrong, so this goes by what is left of them."""
-        paths = [path for path in self.paths if os.path.exists(path) and _classify(path) != "store"]
-        globs = self.options.globs if self.options else self.keywords.get("glob", [])
-        listing = _Listing(paths, globs, [store])
-        folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
-        folder = _common_folder(folders) if folders else ""
-        return listing.paths, list(listing.unread.values()), folder
-
-    def _arguments_to_rerun(self, drops: list[_DropFile]) -> list[str]:
-        """With which a folder that holds just these drops is read as they were."""
-        options = self.options
-        if options and self.batch and not options.sources:
-            contract = options.contract_file and os.path.abspath(options.contract_file)
-            params = {**options.params, "contract": contract}
-            words = _spell_params(params, options.given) + _spell({"allow": options.allowed})
-        else:
-            given = {key: self.keywords[key] for key in self.keywords if key in _FLAGS}
-            given.pop("glob", None)
-            for key, path in given.items():
-                if path and isinstance(_FLAGS[key], _PathFlag):
-                    given[key] = os.path.abspath(path)
-            words = _spell(given)
-        are_usual = all("/" not in drop.name and _is_drop_name(drop.name) for drop in drops)
-        return words if are_usual else words + _spell({"glob": "**"})
-
-
-def _is_likely_drop(name: str) -> bool:
+def _is_likely_drop(path: str) -> bool:
     """By its suffix alone."""
-    is_readable = _strip_gz(name).lower().endswith((*_READABLE_SUFFIXES, ".txt"))
-    return is_readable or name != _strip_gz(name) or bool(re.search(_CLOSED_SUFFIXES, name.lower()))
+    is_readable = path.lower().endswith((*_READABLE_SUFFIXES, ".txt", ".gz"))
+    return is_readable or bool(re.search(_CLOSED_SUFFIXES, path))
 
 
-def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[Finding]:
-    folder = os.path.realpath(os.path.dirname(path))
-    ancestors = accumulate(part + os.sep for part in folder.split(os.sep))
-    if any(map(_is_kept_run, ancestors)):
-        cause = (
-            f"lies inside a kept run, which should hold only its own files; move {flag} elsewhere"
-        )
-        yield _finding("output_in_kept_run", "warn", cause, _path_to_text(path))
-    elif _is_drop_name(path, []) and any(_is_same_path(folder, other) for other in drop_folders):
-        cause = f"lies among the drops, where a later run could read it; move {flag} elsewhere"
-        yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
+def _may_hold_orders(path: str, plan: _Plan) -> bool:
+    """Whether a file that would not be read is worth a question."""
+    if re.search(_UNFINISHED_SUFFIXES, path):
+        return False
+    headings = _headings_of(path, plan)
+    if headings is None:
+        return _is_likely_drop(path)
+    if _has_required(headings, plan):
+        return True
+    if not _is_likely_drop(path) or tuple(headings) == _OUTPUT_COLUMNS:
+        return False
+    words = " ".join(_words_of(heading) for heading in headings if len(heading.split()) <= 3)
+    is_garbled = len(headings) > 2 and "\ufffd" in "".join(headings)  # in another encoding
+    names_money = _found_in(headings, plan.money_columns, plan)
+    return bool(is_garbled or names_money or re.search(_ORDERS_NAME, words))
 
 
-# ==== 20. Nights ==================================================================================
+def _reads_as_drop(path: str, plan: _Plan) -> bool:
+    """Or would, under other options: it is a table, and not an output that was edited."""
+    headings = _headings_of(path, plan)
+    if headings is None or _has_required(headings, plan):
+        return True
+    return len(headings) > 2 and not {"orders", "amount_cents"} <= set(headings)
+
+
+def _headings_of(path: str, plan: _Plan) -> list[str] | None:
+    """By a file's start. There are none if it is no table, and None if it cannot be opened."""
+    if re.search(_CLOSED_SUFFIXES, _strip_gz(path)) or not os.path.isfile(path):
+        return None
+    encoding = plan.params["encoding"]
+    try:
+        if _format_of(path).is_text:
+            with _Blocks.inside(path) as blocks:
+                start = next(iter(blocks), b"")
+            if len(start) == _BLOCK_BYTES:  # and so it may end in mid-line
+                start = start.rpartition(b"\n")[0] or start
+            # Separators are ASCII in every encoding, once UTF-16's NULs are out of the way.
+            text = start.decode(encoding, "replace").replace("\0", "")
+            if re.match(r'\W{0,200}{\s*"|\s*$', text):  # JSON, whose rows may lie at any depth
+                keys = _distinct(re.findall(r'"([^"]{1,40})"\s*:', text))
+                has_rows = re.search(r"[\[}]\s*{", text)
+                return keys if has_rows or _has_required(keys, plan) else []
+            table = _read_delimited(path, text.encode(encoding, "replace"), plan)
+        else:
+            table = _Content.load(_DropFile(path, path), plan).table
+    except (LineageError, PermissionError):
+        return None
+    headings = list(table.names.values())
+    is_table = len(headings) > 1 and len(table.lines) > len(table.broken)
+    return headings if is_table or _has_required(headings, plan) else []
+
+
+def _has_required(headings: list[str], plan: _Plan) -> bool:
+    return _found_in(headings, plan.required, plan) == plan.required
+
+
+# ==== 21. Nights ==================================================================================
 #
 # Every night a file of the same name overwrites the last, and --keep saves each run in one store.
 # In comes that store. Out go tonight's warnings, a list of the runs, or the drops of a whole
@@ -13011,7 +12916,7 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
     return f"{_plural(entry['rows'], 'row')} and {money}"
 
 
-# ==== 21. The store ===============================================================================
+# ==== 22. The store ===============================================================================
 #
 # In comes a folder of kept runs. Out goes one list of what happened in it, in order. Or in comes
 # a run, or the drops of a refused night, and it is kept there.
@@ -13443,7 +13348,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
     return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
 
 
-# ==== 22. Stored runs =============================================================================
+# ==== 23. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
 # and out goes the run, which can find its drops and be rebuilt.
@@ -13455,13 +13360,12 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
 
 _MANIFEST_VERSION = 1
 _MANIFEST_SUFFIX = ".manifest.json"
+_MANIFEST_START = rb'(?s)(\xef\xbb\xbf)?\s*\{(\s*"manifest_version": 1,\s*"ru|.*"code_sha256"\s*:)'
 _RUN_ID = "[0-9a-f]{16}"
 _LOG_NAME = ".log.jsonl"  # hidden, so that DIR/* still means the runs
 
 
 class _Context(TypedDict):
-    """Paths are relative to the manifest, so that the whole tree can move."""
-
     source: str  # the drops' folder
     python: NotRequired[str]
     glob: NotRequired[list[str]]
@@ -13494,43 +13398,73 @@ class _Manifest(TypedDict):
 class _Run:
     """A manifest, and where its bytes are."""
 
-    def __init__(self, manifest_path: str, output_path: str, manifest: _Manifest) -> None:
+    def __init__(self, manifest_path: str, output_path: str | None = None) -> None:
         self.manifest_path = manifest_path
-        self.output_path = output_path
-        self.manifest = manifest
-        self.id = manifest["run_id"]
-        self.params = self._read_params()  # with defaults for those that an older manifest lacks
+        self.folder = os.path.dirname(manifest_path)
+        self.manifest, self.params = _read_manifest(manifest_path)
+        self.id = self.manifest["run_id"]
+        self.written_files = _written_files(self.manifest)
         self._check_names()
+        self.output_path = output_path or self._find_output()
+        # By real path, the hash of each file that it wrote, and one that a kill may have left.
+        replaced = self.manifest["context"].get("replaced_conformed", "")
+        self.claims = {
+            os.path.realpath(self.path_of(entry["name"])): [entry["sha256"], replaced]
+            for entry in self.written_files
+        }
+
+    def _check_names(self) -> None:
+        """A run may be a stranger's. Its drops lie in one folder, as does all of a kept run."""
+        names = [entry["name"] for entry in self.manifest["inputs"]]
+        if _is_kept_run(self.folder):
+            context = self.manifest["context"]
+            names += [context["source"], context.get("kept", ""), *self.kept_hashes(self.manifest)]
+        for name in filter(_leads_out, names):
+            cause = f"this run is damaged: the name {_quote(name)} leads out of its folder"
+            raise _data_error("kept_damaged", cause, _path_to_text(self.manifest_path))
+
+    def _find_output(self) -> str:
+        """The file with the manifest's stem, as when both were renamed, or the recorded one."""
+        name = self.manifest["output"]["name"]
+        namesake = self.manifest_path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(name)[1]
+        is_pair = self.manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake)
+        return namesake if is_pair else self.path_of(name)
 
     # ---- Finding one
 
     @staticmethod
     def load(output: _Path) -> _Run:
         """Given the output, its manifest, which may have any name, or a kept run."""
-        given = os.fspath(output)
-        kept = _kept_run_named(given)
-        if kept:
-            given = next(iter(_manifests_in(kept)), kept)
-        kind = _classify(given)
-        path = given if kind == "manifest" else _manifest_path_for(given)
-        if os.path.isdir(given) or not os.path.exists(path):
+        path = _kept_run_named(os.fspath(output))
+        kind = _classify(path)
+        if kind == "kept run":
+            if run := _Run.load_kept(path):
+                return run
+            path = next(iter(_manifests_in(path)), path)  # to say what is wrong with it
+        manifest_path = path if _is_manifest(path) else _manifest_path_for(path)
+        if os.path.isdir(path) or not os.path.exists(manifest_path):
             cause = {
-                "store": f"holds kept runs; name one as {os.path.join(given, '<run_id>')}",
+                "store": f"holds kept runs; name one as {os.path.join(path, '<run_id>')}",
                 "folder": "is a folder, and has no manifest; name an output, such as shops.csv",
-            }.get(kind, f"there is no manifest {path}; `run` writes it beside the output")
-            raise _cannot_run("no_manifest", cause, given)
-        manifest = _Run._read_manifest(path)
-        return _Run(path, _Run._output_beside(path, manifest) if given == path else given, manifest)
+            }.get(kind, f"there is no manifest {manifest_path}; `run` writes it beside the output")
+            raise _cannot_run("no_manifest", cause, path)
+        return _Run(manifest_path, None if path == manifest_path else path)
+
+    @staticmethod
+    def peek(manifest_path: str) -> _Run | None:
+        """None unless a sound manifest is there."""
+        try:
+            return _Run(manifest_path) if _is_manifest(manifest_path) else None
+        except (LineageError, OSError):
+            return None
 
     @staticmethod
     def load_kept(folder: str) -> _Run | None:
         """None if the manifest in a kept run's folder is gone, damaged, or not that run's."""
+        run_id = os.path.basename(os.path.abspath(folder))
         for path in _manifests_in(folder):
-            try:
-                run = _Run.load(path)
-            except LineageError:
-                continue
-            if run.has_its_id and run.id == os.path.basename(os.path.abspath(folder)):
+            run = _Run.peek(path)
+            if run and run.id == run_id and run.has_its_id:
                 return run
         return None
 
@@ -13539,64 +13473,20 @@ class _Run:
         """Rather than drops, even one that has somebody's manifest beside it."""
         if len(paths) != 1:
             return False
-        (path,) = paths
-        kind = _classify(path)
-        if kind in ("output", "absent") and os.path.exists(_manifest_path_for(path)):
+        path = _kept_run_named(paths[0])
+        if _is_kept_run(path) or _is_manifest(path) or path.endswith(_MANIFEST_SUFFIX):
             return True
-        return kind == "manifest" or path.endswith(_MANIFEST_SUFFIX) or bool(_kept_run_named(path))
+        is_no_drop = _is_output(path) or not os.path.exists(path)
+        return is_no_drop and os.path.exists(_manifest_path_for(path))
 
-    @staticmethod
-    def _read_manifest(path: str) -> _Manifest:
-        content = _load_document(path, "manifest")
-        version = content.get("manifest_version", _MANIFEST_VERSION)
-        if version != _MANIFEST_VERSION:
-            cause = f"has manifest_version {version}: a newer lineage.py wrote it"
-            raise _cannot_run("newer_manifest", cause, path)
-        for fault in _shape_errors(content, _Manifest):
-            raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
-        return cast(_Manifest, content)
-
-    @staticmethod
-    def _output_beside(manifest_path: str, manifest: _Manifest) -> str:
-        """The file with the manifest's stem, as when both were renamed, or the recorded one."""
-        name = manifest["output"]["name"]
-        namesake = manifest_path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(name)[1]
-        if manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake):
-            return namesake
-        return _resolve_name(os.path.dirname(manifest_path), name)
-
-    def _read_params(self) -> _Params:
-        unknown = [key for key in self.manifest["params"] if key not in _OPTIONS]
-        if unknown:
-            cause = f"has the parameter {_quote_list(unknown)}: a newer lineage.py wrote it"
-            raise _cannot_run("newer_manifest", cause, self.manifest_path)
-        try:
-            params = _make_params(self.manifest["params"])
-            for one in [params, *params["sources"]]:
-                _check_contract(one.get("contract") or {}, may_be_table=True)
-        except (LineageError, ValueError) as error:
-            cause = f"has params that are damaged, or that a newer lineage.py wrote: {error}"
-            raise _cannot_run("bad_manifest", cause, self.manifest_path) from None
-        return params
-
-    def _check_names(self) -> None:
-        """A run may be a stranger's. Its drops lie in one folder, as does all of a kept run."""
-        names = [entry["name"] for entry in self.manifest["inputs"]]
-        if _is_kept_run(os.path.dirname(self.manifest_path)):
-            context = self.manifest["context"]
-            names += [context["source"], context.get("kept", ""), *self.kept_hashes(self.manifest)]
-        for name in filter(_leads_out, names):
-            cause = f"this run is damaged: the name {_quote(name)} leads out of its folder"
-            raise _data_error("kept_damaged", cause, _path_to_text(self.manifest_path))
-
-    # ---- Describing a new one
+    # ---- Its manifest
 
     @staticmethod
     def describe(
         result: _Result, names: list[str], created_at: str, context: _Context
     ) -> _Manifest:
         """`names` are those of the output and, if there is one, of the conformed file."""
-        feeds = {(edge.input, edge.output) for edge in result.edges}
+        feeds = [(edge.input, edge.output) for edge in result.edges]
         manifest = _Manifest(
             manifest_version=_MANIFEST_VERSION,
             run_id="",
@@ -13605,7 +13495,7 @@ class _Run:
             inputs=result.inputs,
             output=_describe_output(names[0], result.output, len(result.ledger.by_shop)),
             ledger=result.ledger.by_fate(),
-            column_lineage={output: _inputs_feeding(feeds, output) for output in _OUTPUT_COLUMNS},
+            column_lineage={column: _inputs_feeding(feeds, column) for column in _OUTPUT_COLUMNS},
             row_filters=_inputs_feeding(feeds, _EVERY_ROW),
             findings=result.findings,
             created_at=created_at,
@@ -13638,7 +13528,7 @@ class _Run:
 
     @staticmethod
     def as_bytes(manifest: _Manifest) -> bytes:
-        data = _json_text(manifest, indent=2).encode() + b"\n"
+        data = f"{_json_text(manifest, indent=2)}\n".encode()
         if len(data) > _MAX_DOCUMENT_BYTES:
             cause = "the manifest would be over the limit of 64 MiB; run fewer drops at a time"
             raise _cannot_run("limit", cause)
@@ -13651,8 +13541,6 @@ class _Run:
         hashes |= {entry["name"]: entry["sha256"] for entry in _written_files(manifest)}
         return hashes | {"lineage.py": manifest["code_sha256"]}
 
-    # ---- What it records
-
     @cached_property
     def plan(self) -> _Plan:
         return _Plan(self.params)
@@ -13661,13 +13549,13 @@ class _Run:
     def options(self) -> _Options:
         """A manifest before 2.0 does not say which were given: all but the defaults, then."""
         context = self.manifest["context"]
-        others = [key for key, value in self.params.items() if value != _OPTIONS[key].default]
+        unusual = [key for key, value in self.params.items() if value != _OPTIONS[key].default]
         values = {**self.params, "glob": context.get("glob", []), "allow": context.get("allow", [])}
-        return _Options(values, given=context.get("given", others))
+        return _Options(values, given=context.get("given", unusual))
 
-    @property
+    @cached_property
     def has_its_id(self) -> bool:
-        return self.id_of(self.manifest) == self.id
+        return self.id == _Run.id_of(self.manifest)
 
     @property
     def is_by_this_code(self) -> bool:
@@ -13678,49 +13566,37 @@ class _Run:
         """Version 1.0 wrote none. It shows in the params that it knew."""
         return "currency" not in self.manifest["params"].get("columns", {})
 
-    @property
-    def written_files(self) -> list[_Output]:
-        return _written_files(self.manifest)
-
     def cents_of(self, fate: str) -> int:
         ledger = self.manifest["ledger"]
         return ledger[fate]["amount_cents"] if fate in ledger else 0
 
-    # ---- Where its bytes are
+    # ---- Its files
 
     def path_of(self, name: str) -> str:
-        return _resolve_name(os.path.dirname(self.manifest_path), name)
+        return _resolve_name(self.folder, name)
 
-    @property
+    @cached_property
     def source_folder(self) -> str:
         return self.path_of(self.manifest["context"]["source"])
 
     @property
     def kept_folder(self) -> str | None:
-        context = self.manifest["context"]
-        return self.path_of(context["kept"]) if "kept" in context else None
+        kept = self.manifest["context"].get("kept")
+        return self.path_of(kept) if kept else None
 
     def kept_drops(self) -> dict[str, str]:
         """Of a kept run: the path of each drop, and the hash that it should have."""
         inputs = self.manifest["inputs"]
         return {self.path_of(f"drops/{entry['name']}"): entry["sha256"] for entry in inputs}
 
-    def find_drops(self, folder: _Path | None = None) -> _Evidence:
-        """`folder` is where they are now, if they have moved."""
-        if folder is not None and not os.path.isdir(folder):
-            cause = "is no folder; --drops names the folder where the drops are now"
-            raise _usage_error(cause, os.fspath(folder))
-        return _Evidence(self, self.source_folder if folder is None else os.fspath(folder))
-
     def wrote(self, output: bytes) -> bool:
         return _sha256(output) == self.manifest["output"]["sha256"]
 
     def read_totals(self) -> dict[str, _Totals] | None:
         """None unless the output still holds the recorded bytes."""
-        path = self.output_path
-        size = min(os.path.getsize(path), _MAX_DOCUMENT_BYTES) if os.path.isfile(path) else 0
-        data = _read_start(path, size) if size else b""
-        return _parse_output(data) if self.wrote(data) else None
+        if _hash_at(self.output_path) != self.manifest["output"]["sha256"]:
+            return None
+        return _parse_output(_read_file(self.output_path, _MAX_DROP_BYTES))
 
     def amounts(self, rebuilt: _Result | None = None) -> dict[str, int] | None:
         """Each shop's money in the recorded output, if a rebuild or the file still gives that."""
@@ -13729,7 +13605,7 @@ class _Run:
         totals = self.read_totals()
         return None if totals is None else _amounts_in(totals)
 
-    # ---- Checks. Each yields what is wrong
+    # ---- Checking it
 
     def check_id(self) -> Iterator[Finding]:
         if not self.has_its_id:
@@ -13746,47 +13622,24 @@ class _Run:
 
     def check_output(self) -> Iterator[Finding]:
         entry = self.manifest["output"]
-        faults = list(self.check_file(self.output_path, entry))
+        faults = list(_check_written(self.output_path, entry))
         yield from faults
         if not faults and _path_to_text(os.path.basename(self.output_path)) != entry["name"]:
             cause = f"was written as {entry['name']}, with the same bytes"
             yield _finding("output_renamed", "warn", cause, self.output_path)
 
-    @staticmethod
-    def check_file(path: str, entry: _Output) -> Iterator[Finding]:
-        sha256 = _hash_at(path)
-        if sha256 is None:
-            yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
-        elif sha256 != entry["sha256"]:
-            cause = "it was edited, or a run was killed while writing"
-            yield _finding(
-                "output_edited", "stop", f"is not the file that the run wrote: {cause}", path
+    def check_rebuild(self, rebuilt: _Result, drops: str) -> Iterator[Finding]:
+        yield from _stops(rebuilt.findings) if rebuilt.errors else []
+        if not self.is_borne_out_by(rebuilt):
+            money = self.plan.money
+            cause = (
+                f"this code does not rebuild it from {drops}: the recorded total is "
+                f"{money(self.cents_of('counted'))}, "
+                f"the rebuilt one {money(rebuilt.ledger.total_cents())}"
             )
-
-    # ---- Rebuilding, and comparing
-
-    def recorded_sources(self, folder: _Path | None) -> tuple[list[_DropFile], list[Finding]]:
-        """The recorded bytes of its drops. Raises unless they and the run's files are sound."""
-        evidence = self.find_drops(folder)
-        findings = [*self.check_id(), *self.check_code("note")]
-        findings += [*evidence.check("warn", {}), *self.check_output()]
-        if _stops(findings):
-            cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
-            raise LineageError(
-                [*findings, _finding("not_as_recorded", "stop", cause, self.output_path)]
-            )
-        return evidence.best_sources, findings
-
-    def rebuild(self, folder: _Path | None, keeps: _Keeps) -> tuple[_Result, list[Finding]]:
-        """The result behind its output. Raises unless it gives those very figures."""
-        sources, findings = self.recorded_sources(folder)
-        result = _build(sources, self.plan, _Task(keeps=keeps))
-        _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
-        if result.errors or not self.is_borne_out_by(result):
-            cause = f"this code does not rebuild it{self.both_totals(result)}"
-            differs = _finding("rebuild_differs", "stop", cause, self.output_path)
-            raise LineageError([*findings, *result.errors, differs])
-        return result, findings
+            if not self.is_by_this_code:
+                cause += ", and the code has changed"
+            yield _finding("rebuild_differs", "stop", cause, self.output_path)
 
     def is_borne_out_by(self, rebuilt: _Result) -> bool:
         """In its bytes or, where other code may have spelt them otherwise, in its figures."""
@@ -13794,124 +13647,178 @@ class _Run:
             return True
         return not self.is_by_this_code and self.read_totals() == rebuilt.ledger.by_shop
 
-    def both_totals(self, rebuilt: _Result) -> str:
-        recorded, today = (
-            self.plan.money(cents)
-            for cents in (self.cents_of("counted"), rebuilt.ledger.total_cents())
+    # ---- Rebuilding it
+
+    def recorded_sources(self, folder: _Path | None) -> tuple[list[_DropFile], list[Finding]]:
+        """The recorded bytes of its drops. Raises unless they and the run's files are sound."""
+        evidence = _Evidence(self, folder)
+        findings = [*self.check_id(), *self.check_code("note")]
+        findings += [*evidence.check("warn", {}), *self.check_output()]
+        if _stops(findings):
+            cause = "there is no answer without the recorded bytes; `verify` shows what has changed"
+            findings.append(_finding("not_as_recorded", "stop", cause, self.output_path))
+            raise LineageError(findings)
+        return evidence.best_files, findings
+
+    def rebuild(self, folder: _Path | None, keeps: _Keeps) -> tuple[_Result, list[Finding]]:
+        """The result behind its output. Raises unless it gives those very figures."""
+        sources, findings = self.recorded_sources(folder)
+        result = _build(sources, self.plan, _Task(keeps=keeps))
+        _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
+        findings += self.check_rebuild(result, "the recorded drops")
+        _raise_if_stopped(findings)
+        return result, findings
+
+
+def _check_written(path: str, entry: _Output) -> Iterator[Finding]:
+    standing = _hash_at(path)
+    if not standing:
+        yield _finding("output_missing", "stop", "is missing; `run` writes it again", path)
+    elif standing != entry["sha256"]:
+        cause = (
+            "is not the file that the run wrote: it was edited, or a run was killed while writing"
         )
-        text = f": the recorded total is {recorded}, the rebuilt one {today}"
-        if not self.is_by_this_code:
-            text += ", and the code has changed"
-        amounts = self.amounts()
-        return text + self.describe_changes(amounts, rebuilt.ledger.amounts()) if amounts else text
-
-    def describe_changes(self, before: dict[str, int], after: dict[str, int]) -> str:
-        text = ""
-        for change in _shop_changes(before, after)[:3]:
-            delta = _signed_money(change["delta_cents"], self.params["decimals"])
-            text += f"; {_quote(change['shop'])} is off by {delta}"
-        return text
+        yield _finding("output_edited", "stop", cause, path)
 
 
-class _FilesByHash:
-    """Finds a drop's bytes among files, also inside .gz ones. It reads no more than it must."""
+def _read_manifest(path: str) -> tuple[_Manifest, _Params]:
+    """With its params, in which those that it lacks have their defaults."""
+    content = _load_document(path, "manifest")
+    version = content.get("manifest_version", _MANIFEST_VERSION)
+    if version != _MANIFEST_VERSION:
+        cause = f"has manifest_version {version}: a newer lineage.py wrote it"
+        raise _cannot_run("newer_manifest", cause, path)
+    for fault in _shape_errors(content, _Manifest):
+        raise _cannot_run("bad_manifest", f"is not a readable manifest: {fault}", path)
+    if unknown := [key for key in content["params"] if key not in _OPTIONS]:
+        cause = f"has the parameter {_quote_list(unknown)}: a newer lineage.py wrote it"
+        raise _cannot_run("newer_manifest", cause, path)
+    try:
+        params = _make_params(content["params"])
+        for source in [params, *params["sources"]]:
+            _check_contract(source.get("contract") or {}, may_be_table=True)
+    except (LineageError, ValueError) as error:
+        cause = f"has params that are damaged, or that a newer lineage.py wrote: {error}"
+        raise _cannot_run("bad_manifest", cause, path) from None
+    return cast(_Manifest, content), params
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.unmeasured = iter(paths)
-        self.unhashed: defaultdict[int, list[str]] = defaultdict(list)  # by size
-        self.unopened: list[str] = []
-        self.hashed: defaultdict[str, list[_DropFile]] = defaultdict(list)
 
-    def find(self, wanted: _File) -> _DropFile | None:
-        for path in filter(os.path.isfile, _distinct(self.unmeasured)):
-            self.unhashed[os.path.getsize(path)].append(path)
-            if path != _strip_gz(path):
-                self.unopened.append(path)
-        for path in self.unhashed.pop(wanted["bytes"], []):
-            self._add(path, is_archived=False)
-        found = self.hashed[wanted["sha256"]]
-        while self.unopened and not found:
-            self._add(self.unopened.pop(), is_archived=True)
-        if not found:
-            return None
-        return _DropFile(wanted["name"], found[0].path, found[0].sha256, found[0].is_archived)
+def _manifest_path_for(output: str) -> str:
+    if output.endswith(_MANIFEST_SUFFIX):
+        return output
+    return os.path.splitext(output)[0] + _MANIFEST_SUFFIX
 
-    def take(self, wanted: _File) -> _DropFile | None:
-        """Like `find`, but each file is given out once."""
-        source = self.find(wanted)
-        del self.hashed[wanted["sha256"]][:1]
-        return source
 
-    def _add(self, path: str, is_archived: bool) -> None:
-        with suppress(LineageError, PermissionError):  # what cannot be read is not the drop
-            sha256 = _hash_unpacked(path) if is_archived else _hash_file(path)["sha256"]
-            self.hashed[sha256].append(_DropFile("", path, sha256, is_archived))
+def _inputs_feeding(feeds: Iterable[tuple[str, str]], output: str) -> list[str]:
+    return sorted({column for column, fed in feeds if fed == output})
+
+
+def _describe_output(name: str, data: bytes, rows: int) -> _Output:
+    return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
+
+
+def _written_files(manifest: _Manifest) -> list[_Output]:
+    return [manifest["output"], *_as_list(manifest.get("conformed"))]
+
+
+def _now() -> str:
+    epoch = os.environ.get("SOURCE_DATE_EPOCH")
+    if epoch and not re.fullmatch("[0-9]{1,11}", epoch):
+        cause = f"SOURCE_DATE_EPOCH must be a whole number of seconds, not {_quote(epoch)}"
+        raise _usage_error(cause)
+    moment = time.gmtime(int(epoch) if epoch else None)
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", moment)
+
+
+# ---- Where a run's drops are now -----------------------------------------------------------------
 
 
 class _Whereabouts(NamedTuple):
-    """What has become of a recorded drop."""
-
+    name: str
     input: _Input
     status: Literal["ok", "modified", "renamed", "missing"]
     today: _DropFile | None  # the file that stands for it now
     recorded: _DropFile | None  # a file that holds the recorded bytes
 
-    @property
-    def name(self) -> str:
-        return self.input["name"]
-
 
 class _Evidence:
     """A run's drops, months later: they may have been moved, zipped or overwritten.
 
-    Names, sizes and times only say where to look. What is found is known by its hash.
+    Names and sizes only say where to look. What is found is known by its hash.
     """
 
-    def __init__(self, run: _Run, folder: str) -> None:
+    def __init__(self, run: _Run, folder: _Path | None) -> None:
+        """`folder` is where they are now, if they have moved."""
+        if folder is not None and not os.path.isdir(folder):
+            cause = "is no folder; --drops names the folder where the drops are now"
+            raise _usage_error(cause, os.fspath(folder))
         self.run = run
-        self.folder = folder
-        inputs = run.manifest["inputs"]
-        places = [_resolve_name(folder, entry["name"]) for entry in inputs]
-        self.others = _FilesByHash(self._files_near(places))
-        kept_drops = _files_below(os.path.join(run.kept_folder, "drops")) if run.kept_folder else []
-        self.kept = _FilesByHash(kept_drops)
-
+        self.folder = os.fspath(folder or run.source_folder)
+        self.inputs = run.manifest["inputs"]
         self.drops: list[_Whereabouts] = []
-        for entry, path in zip(inputs, places, strict=True):
-            self.drops.append(self._locate(entry, path))
-            _show_progress("hashing drop", len(self.drops), len(inputs))
-        recorded = [drop.recorded for drop in self.drops if drop.recorded]
-        self.is_complete = len(recorded) == len(inputs)
+        for entry in self.inputs:
+            self.drops.append(self._locate(entry))
+            _show_progress("hashing drop", len(self.drops), len(self.inputs))
+
+        self.changed = [drop for drop in self.drops if drop.status in ("modified", "missing")]
         self.todays_files = [drop.today for drop in self.drops if drop.today]
-        self.best_sources = recorded if self.is_complete else self.todays_files
+        recorded = [drop.recorded for drop in self.drops if drop.recorded]
+        self.is_complete = len(recorded) == len(self.drops)
+        self.best_files = recorded if self.is_complete else self.todays_files
 
-    def _files_near(self, places: list[str]) -> Iterator[str]:
-        taken = {os.path.normpath(place) for place in places}
-        for folder in _distinct(os.path.dirname(place) for place in places):
-            yield from (path for path in _files_in(folder) if path not in taken)
-        yield from (path for path in _files_below(self.folder) if path not in taken)
-
-    def _locate(self, entry: _Input, path: str) -> _Whereabouts:
-        today = _DropFile(entry["name"], path, _hash_in_kept_run(path))
-        if today.sha256 == entry["sha256"]:
-            return _Whereabouts(entry, "ok", today, today)
+    def _locate(self, entry: _Input) -> _Whereabouts:
+        name, sha256 = entry["name"], entry["sha256"]
+        path = _resolve_name(self.folder, name)
+        today = _DropFile(name, path, _hash_in_kept_run(path))
+        if today.sha256 == sha256:
+            return _Whereabouts(name, entry, "ok", today, today)
+        if not today.sha256 and self._strays[sha256]:
+            stray = self._strays[sha256].pop(0)._replace(name=name)  # it cannot stand for two drops
+            return _Whereabouts(name, entry, "renamed", stray, stray)
+        copies = self._kept[sha256] or self._strays[sha256]
+        copy = copies[0]._replace(name=name) if copies else None
         if today.sha256:
-            copy = self.kept.find(entry) or self.others.find(entry)
-            return _Whereabouts(entry, "modified", today, copy)
-        renamed = self.others.take(entry)
-        if renamed:
-            return _Whereabouts(entry, "renamed", renamed, renamed)
-        return _Whereabouts(entry, "missing", None, self.kept.find(entry))
+            return _Whereabouts(name, entry, "modified", today, copy)
+        return _Whereabouts(name, entry, "missing", None, copy)
 
-    def check(self, if_copied: _Severity, deltas: Mapping[str, int | None]) -> Iterator[Finding]:
+    @cached_property
+    def _strays(self) -> dict[str, list[_DropFile]]:
+        """The files in and below its folder that have none of the recorded names."""
+        named = {os.path.normpath(_resolve_name(self.folder, one["name"])) for one in self.inputs}
+        return self._by_hash(path for path in _files_below(self.folder) if path not in named)
+
+    @cached_property
+    def _kept(self) -> dict[str, list[_DropFile]]:
+        folder = self.run.kept_folder
+        return self._by_hash(_files_below(os.path.join(folder, "drops")) if folder else [])
+
+    def _by_hash(self, paths: Iterable[str]) -> dict[str, list[_DropFile]]:
+        """Those of a recorded size, and what .gz files hold."""
+        sizes = {entry["bytes"] for entry in self.inputs}
+        files = defaultdict(list)
+        for path in filter(os.path.isfile, paths):
+            try:
+                if os.path.getsize(path) in sizes:
+                    sha256 = _hash_file(path)["sha256"]
+                    files[sha256].append(_DropFile("", path, sha256))
+                if path != _strip_gz(path) and _is_archive(path):
+                    sha256 = _hash_unpacked(path)
+                    files[sha256].append(_DropFile("", path, sha256, is_archived=True))
+            except (LineageError, PermissionError):  # what cannot be read is not the drop
+                continue
+        return files
+
+    def check(self, if_copied: _Severity, deltas: dict[str, int]) -> Iterator[Finding]:
         """`if_copied` is how much a changed drop matters where a copy stands in for it."""
-        for drop in [drop for drop in self.drops if drop.status != "ok"]:
+        for drop in self.drops:
+            if drop.status == "ok":
+                continue
             kind = f"input_{drop.status}"
             copy = drop.recorded and _path_to_text(drop.recorded.path)
             if drop.status == "renamed":
                 yield _finding(kind, "warn", f"is now named {copy}, with the same bytes", drop.name)
                 continue
-            cause = self._explain_change(drop, deltas.get(drop.name))
+            cause = self._describe_change(drop, deltas.get(drop.name))
             if copy:
                 which = "the kept copy" if _kept_run_around(copy) else f"its copy {copy}"
                 yield _finding(kind, if_copied, f"{cause}; {which} is used", drop.name)
@@ -13921,7 +13828,7 @@ class _Evidence:
                 path = _resolve_name(self.run.kept_folder, f"drops/{drop.name}")
                 yield _kept_damaged(path, "stop", "it cannot stand in for the drop")
 
-    def _explain_change(self, drop: _Whereabouts, delta: int | None) -> str:
+    def _describe_change(self, drop: _Whereabouts, delta: int | None) -> str:
         if drop.today is None:
             return "is missing; if the drops have moved, use --drops DIR"
         cause = "was modified since the run"
@@ -13937,37 +13844,75 @@ class _Evidence:
 
 # ---- What a path is ------------------------------------------------------------------------------
 
-_PathKind = Literal["kept run", "store", "folder", "output", "manifest", "file", "absent"]
+
+def _classify(path: str) -> Literal["kept run", "store", "folder", "no folder"]:
+    """A store holds kept runs, or did."""
+    if not os.path.isdir(path):
+        return "no folder"
+    if _is_kept_run(path):
+        return "kept run"
+    has_log = os.path.lexists(os.path.join(path, _LOG_NAME))
+    return "store" if has_log or _kept_run_ids(path) else "folder"
 
 
-def _classify(path: str) -> _PathKind:
-    """By its content, even if that is damaged. A store holds kept runs, or did."""
-    if os.path.isdir(path):
-        if _is_kept_run(path):
-            return "kept run"
-        has_log = os.path.lexists(os.path.join(path, _LOG_NAME))
-        return "store" if has_log or _kept_run_ids(path) else "folder"
-    if not os.path.isfile(path):
-        return "absent"
-    start = _read_start(path, 1 << 16).removeprefix(codecs.BOM_UTF8)
-    if start.partition(b"\n")[0].rstrip() == _OUTPUT_HEADER.encode():
-        return "output"
-    is_ours = re.match(rb'(?s)\s*\{(\s*"manifest_version": 1,\s*"ru|.*"code_sha256"\s*:)', start)
-    return "manifest" if is_ours else "file"
+def _is_manifest(path: str) -> bool:
+    """By its start, so that a large file of another program is never loaded."""
+    start = _read_start(path, 1 << 16) if os.path.isfile(path) else b""
+    return bool(re.match(_MANIFEST_START, start))
+
+
+def _is_output(path: str) -> bool:
+    start = _read_start(path, 200) if os.path.isfile(path) else b""
+    return start.decode("utf-8-sig", "replace").partition("\n")[0].rstrip() == _OUTPUT_HEADER
 
 
 def _is_kept_run(folder: str) -> bool:
+    """Even a damaged one. The name alone does not say so: upstream may number its batches."""
     if not re.fullmatch(_RUN_ID, os.path.basename(os.path.abspath(folder))):
         return False
     return os.path.lexists(os.path.join(folder, "lineage.py")) or bool(_manifests_in(folder))
 
 
+def _kept_run_ids(home: str) -> list[str]:
+    return [name for name in sorted(os.listdir(home)) if _is_kept_run(os.path.join(home, name))]
+
+
+def _kept_run_named(path: str) -> str:
+    """The kept run whose id starts so, if nothing has that very name."""
+    home, start = os.path.split(path)
+    if os.path.lexists(path) or not start or not os.path.isdir(home or "."):
+        return path
+    run_ids = [run_id for run_id in _kept_run_ids(home or ".") if run_id.startswith(start)]
+    if len(run_ids) > 1:
+        raise _usage_error(f"is the start of several runs: {_quote_list(run_ids)}", path)
+    return os.path.join(home, run_ids[0]) if run_ids else path
+
+
+def _kept_run_around(path: str) -> str | None:
+    """The folder of the kept run among whose drops this file lies."""
+    path = _absolute_path(path)
+    for match in re.finditer(rf"{_RUN_ID}(?=[/\\]drops[/\\])", path):
+        if _is_kept_run(path[: match.end()]):
+            return path[: match.end()]
+    return None
+
+
+def _hash_in_kept_run(path: str) -> str | None:
+    """Like `_hash_at`, but None also where a link leads out of the kept run around the path."""
+    around = _kept_run_around(path)
+    if around and not os.path.realpath(path).startswith(os.path.realpath(around) + os.sep):
+        return None
+    return _hash_at(path)
+
+
+def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
+    cause = f"this kept file is damaged or gone; {consequence}"
+    return _finding("kept_damaged", severity, cause, _path_to_text(path))
+
+
 def _manifests_in(folder: str) -> list[str]:
-    return [
-        path
-        for path in _files_in(folder)
-        if path.endswith(_MANIFEST_SUFFIX) and os.path.isfile(path)
-    ]
+    paths = [path for path in _files_in(folder) if path.endswith(_MANIFEST_SUFFIX)]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _files_below(folder: str) -> Iterator[str]:
@@ -13977,115 +13922,40 @@ def _files_below(folder: str) -> Iterator[str]:
         yield from (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
 
 
-def _kept_run_ids(home: str) -> list[str]:
-    return [name for name in sorted(os.listdir(home)) if _is_kept_run(os.path.join(home, name))]
-
-
-def _kept_run_around(path: str) -> str | None:
-    """The folder of the kept run among whose drops this file lies."""
-    separator = re.escape(os.sep)
-    match = re.match(
-        f"(?s)(.*?{separator}{_RUN_ID}){separator}drops{separator}", _absolute_path(path)
-    )
-    return match[1] if match and _is_kept_run(match[1]) else None
-
-
-def _kept_run_named(path: str) -> str | None:
-    """The folder that DIR/<run_id>, or a unique start of it, stands for."""
-    if os.path.lexists(path):
-        return os.path.normpath(path) if _is_kept_run(path) else None
-    home, start = os.path.split(os.path.normpath(path))
-    if not re.fullmatch("[0-9a-f]{1,15}", start) or not os.path.isdir(home or "."):
-        return None
-    run_ids = [run_id for run_id in _kept_run_ids(home or ".") if run_id.startswith(start)]
-    if len(run_ids) > 1:
-        raise _usage_error(f"is the start of several runs: {_quote_list(run_ids)}", path)
-    return os.path.join(home, run_ids[0]) if run_ids else None
-
-
-def _manifest_path_for(output: str) -> str:
-    if output.endswith(_MANIFEST_SUFFIX):
-        return output
-    stem, _ = os.path.splitext(output)
-    return stem + _MANIFEST_SUFFIX
-
-
-# ---- Parts of a manifest -------------------------------------------------------------------------
-
-
-def _inputs_feeding(feeds: Iterable[tuple[str, str]], output: str) -> list[str]:
-    return sorted({name for name, fed in feeds if fed == output})
-
-
-def _describe_output(name: str, data: bytes, rows: int) -> _Output:
-    return _Output(name=name, sha256=_sha256(data), bytes=len(data), rows=rows)
-
-
-def _written_files(manifest: _Manifest) -> list[_Output]:
-    conformed = [manifest["conformed"]] if "conformed" in manifest else []
-    return [manifest["output"], *conformed]
-
-
-def _now() -> str:
-    epoch = os.environ.get("SOURCE_DATE_EPOCH")
-    if epoch and not re.fullmatch("[0-9]{1,11}", epoch):
-        cause = f"SOURCE_DATE_EPOCH must be a whole number of seconds, not {_quote(epoch)}"
-        raise _usage_error(cause)
-    moment = time.gmtime(int(epoch) if epoch else None)
-    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", moment)
-
-
-def _hash_in_kept_run(path: str) -> str | None:
-    """Like `_hash_at`, but None also where a link leads out of the kept run around the path."""
-    folder = _kept_run_around(path)
-    if folder and not os.path.realpath(path).startswith(os.path.join(os.path.realpath(folder), "")):
-        return None
-    return _hash_at(path)
-
-
 # ---- Options that start from those of a run ------------------------------------------------------
 
 
 def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Options:
     """A caller's options, on top of its --options, on top of --like or else of these defaults."""
-    layers = [{key: value for key, value in keywords.items() if key != "options"}]
-    if "options" in keywords:
-        layers.insert(0, _OptionsFile(keywords["options"]).options())
-    likes = [layer["like"] for layer in layers if "like" in layer]
-    model = _Run.load(likes[-1]) if likes else None
-
-    options = model.options if model else defaults or _Options({})
-    for layer in layers:
+    own = dict(keywords)
+    file = own.pop("options", None)
+    from_file = _OptionsFile(file).options() if file else {}
+    like = own.pop("like", from_file.pop("like", None))
+    options = _Run.load(like).options if like else defaults or _Options({})
+    for layer in (from_file, own):
         options = _Options(_as_params(layer), options)
         if "contract" in layer:
-            path = layer["contract"]
-            options.contract_file = None if path is None else _contract_path(path)
-    if model:
-        words = options.words()
-        shown = _quote_command(*words) if words else "the defaults"
+            options.contract_file = layer["contract"] and _contract_path(layer["contract"])
+    if like:
+        shown = _quote_command(*options.words()) if options.words() else "the defaults"
         cause = f"starting from its options gives {shown}"
-        options.notes.append(_finding("like", "note", cause, _path_to_text(model.output_path)))
+        options.notes = [_finding("like", "note", cause, _path_to_text(like))]
     return options
 
 
 def _as_params(keywords: _Json) -> dict[str, Any]:
-    """With a contract in place of its path, and only the keys of `_Options`."""
-    own = {key: value for key, value in keywords.items() if key != "like"}
-    if own.pop("no_unit_price", False):
-        own["unit_price"] = False
-    if own.get("contract") is not None:
-        own["contract"] = _load_contract(own["contract"])
-    if _has_shape(own.get("sources"), list[dict[str, Any]]):
-        own["sources"] = [_as_params(source) for source in own["sources"]]
-    return own
+    """With each contract by its content, and --no-unit-price as the param that it sets."""
+    values = dict(keywords)
+    if values.pop("no_unit_price", False):
+        values["unit_price"] = False
+    if values.get("contract") is not None:
+        values["contract"] = _load_contract(values["contract"])
+    if _has_shape(values.get("sources"), list[dict[str, Any]]):
+        values["sources"] = [_as_params(source) for source in values["sources"]]
+    return values
 
 
-def _kept_damaged(path: str, severity: _Severity, consequence: str) -> Finding:
-    cause = f"this kept file is damaged or gone; {consequence}"
-    return _finding("kept_damaged", severity, cause, _path_to_text(path))
-
-
-# ==== 23. Safe writing ============================================================================
+# ==== 24. Safe writing ============================================================================
 #
 # In come paths and bytes. Out go files that are written whole or not at all.
 #
@@ -14272,7 +14142,7 @@ def _is_writable_file(path: str) -> bool:
     return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
 
 
-# ==== 24. Reading files ===========================================================================
+# ==== 25. Reading files ===========================================================================
 #
 # In comes a path. Out go its bytes, its hash, or the document that it holds.
 #
@@ -14422,7 +14292,7 @@ def _load_document(
     return content
 
 
-# ==== 25. Paths ===================================================================================
+# ==== 26. Paths ===================================================================================
 #
 # A *path* is what this system opens, and a *name* is what a manifest records: relative, in UTF-8,
 # and with forward slashes. In comes one, and out goes the other.
@@ -14563,7 +14433,7 @@ class _Glob:
         return places
 
 
-# ==== 26. Shapes ==================================================================================
+# ==== 27. Shapes ==================================================================================
 #
 # Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
 # the code relies on. Out goes each place where they differ.
@@ -14625,7 +14495,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
 
 
-# ==== 27. Dates ===================================================================================
+# ==== 28. Dates ===================================================================================
 #
 # In comes a cell, and out goes the day on which its row counts, as its number from 0001-01-01.
 #
@@ -15047,7 +14917,7 @@ def _day_texts(days: Sequence[int]) -> list[str]:
     return [texts[day] for day in days]
 
 
-# ==== 28. Numbers =================================================================================
+# ==== 29. Numbers =================================================================================
 #
 # In come cells. Out go integers and one scale for the column, and never a float.
 #
@@ -15342,7 +15212,7 @@ def _signed_money(cents: int, decimals: int) -> str:
     return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
 
 
-# ==== 29. Text ====================================================================================
+# ==== 30. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
@@ -15460,7 +15330,7 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ==== 30. Columns =================================================================================
+# ==== 31. Columns =================================================================================
 #
 # A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
 # lists, and out go packed columns that can still be asked for one cell.
@@ -15627,7 +15497,7 @@ def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
     return dict(groups)
 
 
-# ==== 31. Presentation ============================================================================
+# ==== 32. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
 # A layout says what is shown, in paragraphs, tables and bridges. The terminal or the page that it
@@ -16572,7 +16442,7 @@ _LAYOUTS: dict[str, Callable[[Any, Any], None]] = {
 }
 
 
-# ==== 32. Command line ============================================================================
+# ==== 33. Command line ============================================================================
 #
 # In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
 #

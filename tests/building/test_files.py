@@ -1,5 +1,6 @@
 """Which files a run may replace, which it passes over, and which it misses."""
 
+import gzip
 import json
 import os
 import signal
@@ -234,3 +235,36 @@ def test_a_huge_unrelated_file_is_never_loaded(name):
     finally:
         tracemalloc.stop()
     assert peak < size / 4
+
+
+def test_a_broken_link_among_the_drops_is_an_error():
+    Path("d/b.csv").symlink_to("nowhere.csv")
+    assert cli("run", "d").code == 2
+
+
+def test_a_drop_that_was_compressed_is_not_gone():
+    lineage.run("d")
+    write("d/a.csv.gz", gzip.compress(Path("d/a.csv").read_bytes()))
+    os.remove("d/a.csv")
+    assert "input_gone" not in kinds(lineage.run("d", glob="*.gz"))
+
+
+def test_a_folder_that_was_emptied_changes_no_name_and_its_drop_is_gone():
+    write("e/b.csv", DROP)
+    lineage.run(["d", "e"])
+    os.remove("e/b.csv")
+    report = lineage.run(["d", "e"])
+    assert only(report, "input_gone")["file"] == "e/b.csv"
+    assert [entry["name"] for entry in report["manifest"]["inputs"]] == ["d/a.csv"]
+
+
+def test_without_a_glob_a_subfolder_takes_its_place_by_name():
+    write("d/late/b.csv", DROP)
+    inputs = lineage.run(["d/late", "d"])["manifest"]["inputs"]
+    assert [entry["name"] for entry in inputs] == ["a.csv", "late/b.csv"]
+
+
+def test_the_runs_contract_is_no_drop():
+    os.rename("contract.json", "d/contract.json")
+    lineage.run("d", glob="*", contract="d/contract.json")
+    assert totals() == {"a": (1, 1, 500)}

@@ -88,3 +88,20 @@ def test_like_a_sum_of_nights_reads_the_same_folder_alike():
     assert settled() == (TOTAL + 700) / 100
     assert cli("run", "kept", "--like", "all.csv", "--out", "again.csv").code == 0
     assert totals("again.csv") == totals("all.csv")
+
+
+def test_a_refused_night_keeps_its_sources_when_their_file_changes():
+    night(1, DROPS | {"x.csv": HEADER + "9,x,1,oops\n"}, code=1)
+    write("feed.toml", MARKET + TILL.replace("decimals = 0\n", ""))
+    (refused,) = lineage.trace("kept")["refused"]
+    assert typed(refused["command"] + " --bad-rows skip").code == 0
+    assert settled() == TOTAL / 100
+    assert lineage.verify("kept")["ok"]
+
+
+def test_a_refused_night_takes_a_source_that_was_mended_for_it():
+    night(1, DROPS, MARKET + TILL.replace("Sum", "Summe"), code=1)
+    (refused,) = lineage.trace("kept")["refused"]
+    mended = write("mended.toml", MARKET + TILL)
+    assert typed(f"{refused['command']} --options {mended}").code == 0
+    assert settled() == TOTAL / 100

@@ -294,3 +294,11 @@ def test_two_refused_nights_that_are_run_together_are_in_the_sum():
     refuse(2, drop({3: 300, 4: "ten"}))
     keep(3, paths=sorted(Path("kept/.refused").glob("*/drops")), bad_rows="skip")
     assert total()[0] == 310
+
+
+def test_a_rerun_keeps_the_contract_that_came_with_like():
+    contract = write("c.toml", '[[required_columns]]\nname = "amount"\nmax = 100\n')
+    keep(1, {1: 10}, contract=contract, out="model.csv")
+    (breach,) = {*kinds(refuse(2, drop({2: 500}), "--like", "model.csv").json)} - {"like"}
+    assert breach in kinds(rerun(3, " --json").json)
+    assert rerun(3, " --contract none").code == 0

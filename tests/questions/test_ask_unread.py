@@ -118,3 +118,31 @@ def test_allowing_one_cut_file_hides_no_other_of_its_name():
 )
 def test_a_sound_file(text, total):
     assert settled(run(text)) == total
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_asked"),
+    [
+        ("2.txt", "No\tStore\tTotal\n2\ta\t6\n", True),
+        ("2.txt", "注文,店,金額\n2,a,6\n".encode("cp932"), True),
+        ("2.txt", MORE.encode("utf-16"), True),
+        ("2.json", '{"data": [{"no": 2, "total": 6}]}', True),
+        ("2.dat", MEMO + "".join(f'{n},a,1,1,"{"x" * 999}"\n' for n in range(2, 400)), True),
+        ("staff.txt", "name,room,phone\nKim,4,555\n", False),
+        ("limits.json", '{"amount": 3}', False),
+        ("2.csv.part", MORE, False),
+        ("empty.txt", "", False),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_file_is_judged_by_its_headings(name, content, is_asked):
+    save("1,a,1,30")
+    write(f"d/{name}", content)
+    assert asked(attempt()) == ["unread_file"] * is_asked
+
+
+def test_a_file_in_a_sources_subfolder_is_not_lost():
+    save("1,a,1,30")
+    write("d/eu/2.xlsx", pack(workbook_parts({"s": [list(ORDER), list(ORDER.values())]})))
+    options = write("o.toml", '[[source]]\nfiles = "eu/*.txt"\n')
+    assert sorted(prices(attempt("--options", options), "unread_file").values()) == [3000, 3600]

@@ -125,7 +125,7 @@ def test_an_edited_output():
     rewrite("shops.csv", "20200", "20300")
     report, failed = verdict()
     assert failed == ["output"]
-    assert '"Harbor Books" is off by +1.00' in only(report, "output_edited")["message"]
+    assert only(report, "output_edited")["file"] == "shops.csv"
     os.remove("shops.csv")
     assert verdict()[1] == ["output"]
 
@@ -207,3 +207,25 @@ def test_a_newer_manifest_is_refused(edit):
     outcome = cli("verify", "shops.csv", "--json")
     assert (outcome.code, kinds(outcome.json)) == (2, ["newer_manifest"])
     assert "a newer lineage.py" in outcome.err
+
+
+def test_a_renamed_pair_is_found_by_its_manifest():
+    os.rename("shops.csv", "march.csv")
+    os.rename("shops.manifest.json", "march.manifest.json")
+    lineage.run("drops", min_qty=2)
+    assert kinds(lineage.verify("march.manifest.json")) == ["output_renamed"]
+
+
+def test_a_damaged_contract_in_a_manifest_is_refused():
+    with editing_manifest() as manifest:
+        manifest["params"]["contract"] = {"required_columns": [5]}
+        manifest["run_id"] = run_id_of(manifest)
+    outcome = cli("verify", "shops.csv", "--json")
+    assert (outcome.code, kinds(outcome.json)) == (2, ["bad_manifest"])
+
+
+def test_trace_needs_no_conformed_file():
+    contract = write("c.toml", '[[required_columns]]\nname = "shop"\n')
+    lineage.run("drops", contract=contract, conformed="rows.jsonl")
+    os.remove("rows.jsonl")
+    assert (cli("trace", "shops.csv").code, verdict()[1]) == (0, ["output"])

@@ -77,3 +77,11 @@ def test_a_copy_among_the_drops_is_no_drop(flags):
     run(MONDAY, *flags)
     assert (kinds(run(MONDAY, *flags).json), copies()) == ([], due)
     assert totals("d/shops.csv") == {"a": (1, 1, 500)}
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_an_output_with_a_column_of_notes_is_no_drop(separator):
+    run(MONDAY)
+    text = "shop,orders,qty,amount_cents,notes\na,1,1,500,geprüft\n".replace(",", separator)
+    write("shops.csv", text.encode("cp1252"))
+    assert (run(TUESDAY).code, list(copies().values())) == (0, [text.encode("cp1252")])
