@@ -344,6 +344,9 @@ class _DropFile(NamedTuple):
     sha256: str | None = None  # what the bytes must hash to, where that is known
     is_archived: bool = False  # the file is a .gz that was made of the drop since
 
+    def named(self, name: str) -> _DropFile:
+        return _DropFile(name, self.path, self.sha256, self.is_archived)
+
 
 class _Strictness(NamedTuple):
     """What --strict and --allow make of findings."""
@@ -11549,9 +11552,24 @@ class _Verification:
 
     def _check_outputs(self) -> Iterator[Finding]:
         run = self.run
-        yield from run.check_output()
+        for finding in run.check_output():
+            if finding["kind"] == "output_edited" and run.has_its_id:
+                finding["message"] += self._describe_edits()
+            yield finding
         if conformed := run.manifest.get("conformed"):
             yield from _check_written(run.path_of(conformed["name"]), conformed)
+
+    def _describe_edits(self) -> str:
+        """The first few shops whose money in the output is not what the run wrote."""
+        run, rebuilt = self.run, self.rebuilt
+        if not run.wrote(rebuilt.output):
+            return ""
+        edited = _parse_output(_read_start(run.output_path, 2 * len(rebuilt.output) + 4096))
+        text = ""
+        for change in _shop_changes(rebuilt.ledger.amounts(), _amounts_in(edited))[:3]:
+            delta = _signed_money(change["delta_cents"], run.params["decimals"])
+            text += f"; {_quote(change['shop'])} is off by {delta}"
+        return text
 
     def _check_rebuild(self) -> Iterator[Finding]:
         run = self.run
@@ -11787,7 +11805,11 @@ class _Attempt:
             kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
         if self.batch:
             listing = self.batch.listing
-            suspects = self.batch.find_suspects() if "unread_file" in kinds else {}
+            allowed = self.options.allowed
+            suspects = {} if "unread_file" in allowed else self.batch.find_suspects()
+            suspects = {
+                name: suspects[name] for name in suspects if f"unread_file:{name}" not in allowed
+            }
         else:  # without a plan, only its suffix tells whether a file may be a drop
             paths = [one for one in self.paths if os.path.exists(one) and _classify(one) != "store"]
             listing = _Listing(paths, self.options.globs, [keep], self.options.sources.patterns)
@@ -11827,12 +11849,11 @@ class _Attempt:
         options = self.options
         context = _Context(source=".", given=sorted(options.given), allow=options.allowed)
         data = _Run.as_bytes(_Run.describe(_build([], _Plan(options.params)), ["-"], "", context))
-        folder = os.path.abspath(os.path.join(keep, _REFUSED))
-        path = os.path.join(folder, _sha256(data)[:16] + _MANIFEST_SUFFIX)
-        os.makedirs(folder, exist_ok=True)
+        name = f"{_REFUSED}/{_sha256(data)[:16]}{_MANIFEST_SUFFIX}"
+        os.makedirs(os.path.join(keep, _REFUSED), exist_ok=True)
         with _Replacement() as replacement:
-            replacement.write(path, data)
-        return path
+            replacement.write(_resolve_name(keep, name), data)
+        return name
 
 
 class _Destination:
@@ -12023,13 +12044,12 @@ class _Listing:
         for rank, path in enumerate(paths):
             for drop in self._drops_at(path):
                 folder, name = os.path.split(drop)  # it is one drop, however its folder is reached
-                self.ranks.setdefault(
-                    firsts.setdefault((os.path.realpath(folder), name), drop), rank
-                )
+                first = firsts.setdefault((os.path.realpath(folder), name), drop)
+                self.ranks.setdefault(first, rank)
         self.paths = list(self.ranks)
 
     def _drops_at(self, path: str) -> list[str]:
-        if not os.path.isdir(path):
+        if path == _STDIN or not os.path.isdir(path):
             return [] if os.path.realpath(path) in self.own_files else [path]
         drops = list(self._walk(path, "", set()))
         if not drops:
@@ -12106,9 +12126,9 @@ class _Listing:
         """Of a subfolder, only the unread ones that have a likely suffix."""
         if not os.path.isdir(path):
             return [path]
-        files = (
-            _Listing([path], ["**"], self.own_files).paths if _classify(path) == "folder" else []
-        )
+        if _classify(path) != "folder":
+            return []
+        files = _Listing([path], ["**"], self.own_files).paths
         likely = [file for file in files if _is_likely_drop(file)]
         return [file for file in likely if os.path.realpath(file) not in self._real_paths]
 
@@ -12924,6 +12944,7 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
 #     kept/.log.jsonl          one line each time that a run was kept or refused
 #     kept/<run_id>/           an output, its manifest, its drops and its code
 #     kept/.refused/<id>/      the drops of a night that gave no run
+#     kept/.refused/<id>.manifest.json   its options, if flags cannot say them
 #     kept/.withdrawn          written by the user
 #
 # The hard part is the order. A clock can be set back, so the log's order decides, and the time in a
@@ -12987,7 +13008,9 @@ class _Event:
 
     def command_to_rerun(self, withdrawn: Collection[str] = ()) -> str:
         folder = os.path.join(self.folder, "drops")
-        arguments = self.line.get("arguments", [])
+        arguments = list(self.line.get("arguments", []))
+        if len(arguments) > 1 and arguments[0] == "--like":  # whose path may start in this store
+            arguments[1] = os.path.join(self.store.path, arguments[1])
         names = [name for name, sha256 in self.drops().items() if sha256 not in withdrawn]
         paths = [os.path.join(folder, name) for name in self.line.get("order", []) if name in names]
         if len(names) < len(self.drops()):
@@ -13773,10 +13796,10 @@ class _Evidence:
         if today.sha256 == sha256:
             return _Whereabouts(name, entry, "ok", today, today)
         if not today.sha256 and self._strays[sha256]:
-            stray = self._strays[sha256].pop(0)._replace(name=name)  # it cannot stand for two drops
+            stray = self._strays[sha256].pop(0).named(name)  # it cannot stand for two drops
             return _Whereabouts(name, entry, "renamed", stray, stray)
         copies = self._kept[sha256] or self._strays[sha256]
-        copy = copies[0]._replace(name=name) if copies else None
+        copy = copies[0].named(name) if copies else None
         if today.sha256:
             return _Whereabouts(name, entry, "modified", today, copy)
         return _Whereabouts(name, entry, "missing", None, copy)
@@ -13785,7 +13808,9 @@ class _Evidence:
     def _strays(self) -> dict[str, list[_DropFile]]:
         """The files in and below its folder that have none of the recorded names."""
         named = {os.path.normpath(_resolve_name(self.folder, one["name"])) for one in self.inputs}
-        return self._by_hash(path for path in _files_below(self.folder) if path not in named)
+        folders = _distinct(os.path.dirname(path) for path in sorted(named))  # which may be links
+        paths = _distinct(chain(_files_below(self.folder), *(_files_in(one) for one in folders)))
+        return self._by_hash(path for path in paths if path not in named)
 
     @cached_property
     def _kept(self) -> dict[str, list[_DropFile]]:

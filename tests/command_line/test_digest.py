@@ -1,10 +1,13 @@
 """digest: the lines of sha256sum."""
 
+import io
 import shutil
 import subprocess
 
 import pytest
 from helpers import cli, write
+
+import lineage
 
 ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # the example in FIPS 180
 
@@ -29,3 +32,10 @@ def test_lines_are_those_of_sha256sum():
     ]
     expected = subprocess.run(["sha256sum", *names], capture_output=True, check=True).stdout
     assert cli("digest", *names).out.encode(errors="surrogateescape") == expected
+
+
+def test_a_dash_is_standard_input_even_beside_a_folder_of_that_name(monkeypatch):
+    write("-/a.csv", "x")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"abc")))
+    (file,) = lineage.digest("-")["files"]
+    assert file["sha256"] == ABC

@@ -302,3 +302,14 @@ def test_a_rerun_keeps_the_contract_that_came_with_like():
     (breach,) = {*kinds(refuse(2, drop({2: 500}), "--like", "model.csv").json)} - {"like"}
     assert breach in kinds(rerun(3, " --json").json)
     assert rerun(3, " --contract none").code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [([], {"orders.csv", "late.txt"}), (["--allow", "unread_file:late.txt"], {"orders.csv"})],
+)
+def test_a_night_with_a_bad_row_keeps_a_file_that_it_had_no_time_to_ask_about(flags, names):
+    write("drops/late.txt", drop({9: 90}))
+    refuse(1, drop({1: "ten"}), *flags)
+    (night,) = lineage.trace("kept")["refused"]
+    assert {file["name"] for file in night["inputs"]} == names

@@ -5,7 +5,8 @@ Made by 1.0: `contract` under a TOML contract and kept, `table` under an Iceberg
 added, and `nights`, a kept folder with its log and the sum of it. Made by 1.2: `formulas` with
 --let and --where, and `refusals`, a kept folder with a refused night and a withdrawn drop, and its
 sum. Made by 2.0: `sources`, from an options file that is gone and with answers to questions, and
-`quarter`, a kept folder whose nights were read in different ways, and its sum.
+`quarter`, a kept folder whose nights were read in different ways, and its sum, and
+`refused-sources`, a night with a source that was refused, from an options file that is gone.
 The kept runs lack their lineage.py, which these tests would not execute.
 """
 
@@ -179,3 +180,10 @@ def test_stored_nights_are_read_as_then_and_a_file_beside_a_refused_one_is_misse
     assert cli("run", "kept", "--out", "again.csv").code == 1
     lineage.run("kept", out="again.csv", allow="refused_night")
     assert totals("again.csv") == SHOPS["quarter"]
+
+
+def test_a_stored_refusal_holds_the_sources_of_its_night():
+    enter("refused-sources")
+    (night,) = lineage.trace("kept")["refused"]
+    assert typed(night["command"] + " --bad-rows skip").code == 0
+    assert totals("night-2026-03-01.csv") == {"Harbor": (1, 1, 1000), "web": (1, 2, 1250)}

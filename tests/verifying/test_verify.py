@@ -125,7 +125,7 @@ def test_an_edited_output():
     rewrite("shops.csv", "20200", "20300")
     report, failed = verdict()
     assert failed == ["output"]
-    assert only(report, "output_edited")["file"] == "shops.csv"
+    assert '"Harbor Books" is off by +1.00' in only(report, "output_edited")["message"]
     os.remove("shops.csv")
     assert verdict()[1] == ["output"]
 
