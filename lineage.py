@@ -47,7 +47,9 @@ The engine:
 11. Contracts          holding a drop against one, and casting cells to its types
 12. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
-13. Reconciliation     why our total is not accounting's: keys, matching, causes and leads
+13. Reconciliation     why our total is not accounting's: reading their side, and the bridge
+13. Matching           a key for each row of both sides: an id, a memo's id, a day or an amount
+13. Causes             the orders that differ, the cause of each, and leads
 14. Questions          how a doubt is asked: what is allowed, and the price of each answer
 15. Doubts             each way in which a total could be another
 16. Explanations       a number to its rows, and a difference to its causes
@@ -1905,6 +1907,8 @@ class _Query(NamedTuple):
 
     def check(self, about_history: bool) -> None:
         given = self.given()
+        if self.match is not None and self.by == "date":
+            raise _usage_error("--match finds ids, so it does not go with --by date")
         if self.lag is not None and (self.by not in ("date", "amount") or self.match):
             raise _usage_error(
                 "--lag goes with --reconcile and --by date or --by amount, not with ids"
@@ -7279,25 +7283,13 @@ _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suff
 #     theirs  A 10.00   B 20.00                             excluded   +20.00
 #                                                           only_ours  -40.00
 #
-# The hard part is that their books seldom have our ids. So the key can be found in a memo, or be a
-# day, a payout or the amount itself. After that there is one mechanism, and an "order" below is
-# whatever shares a key. A cause is claimed only where it is proved to the cent.
+# Matching gives each row of both sides a key, and an "order" is whatever shares a key. The hard
+# part is size. So the sides stay columns, and only an order that differs becomes an object, for
+# which a cause is sought.
 
-
-class _CausePart(TypedDict):
-    cause: str
-    amount_cents: int
-    detail: str | None
-
-
-class _OrderGap(TypedDict):
-    order_id: str
-    cause: str
-    detail: str | None
-    delta_cents: int
-    parts: NotRequired[list[_CausePart]]
-    ours: list[_Row]
-    theirs: list[_Row]
+_NO_SHOP = "(no shop)"
+_STAND_INS = {"order_id": "{row}", "shop": _NO_SHOP}  # the fills for columns that they lack
+_MADE_IDS = {"{row}": r"{file}:\d+", "{cells}": r"[0-9a-f]{16}-\d+"}  # by the fill that makes them
 
 
 class _BridgeStep(TypedDict):
@@ -7307,22 +7299,7 @@ class _BridgeStep(TypedDict):
     delta_cents: int
 
 
-class _Lead(TypedDict):
-    by: str
-    column: str | None
-    value: str | None
-    cause: str | None
-    shop: str | None
-    rows: int | None
-    amount_cents: int
-    fate: NotRequired[str]  # of the group's rows, where only totals are known
-    orders: NotRequired[int]  # the group's orders that have the cause
-    of_orders: NotRequired[int]  # all its orders
-
-
 class _Reconciliation(_Report):
-    """Every `delta_cents` is ours minus theirs."""
-
     run_id: str
     params: _Params
     inputs: list[_NamedHash]
@@ -7343,30 +7320,29 @@ class _Reconciliation(_Report):
 
 
 class _Reconciler:
-    """Answers --reconcile and --expect."""
+    """Compares as finely as the two sides allow: by order, by shop, or only in total."""
 
     def __init__(self, run: _Run, query: _Query) -> None:
         self.run = run
         self.query = query
-        self.pattern = None if query.match is None else _Pattern("--match", query.match)
-        result, self.findings = run.rebuild(query.drops, keeps="others")
+        result, self.findings = run.rebuild(query.drops, "others")
         self.ours = _Side(_OURS, result)
 
     def report(self) -> _Reconciliation:
-        ours, query = self.ours, self.query
+        query, ledger = self.query, self.ours.ledger
         report = _Reconciliation(
             ok=True,
             findings=self.findings,
-            run_id=self.run.manifest["run_id"],
+            run_id=self.run.id,
             params=self.run.params,
-            inputs=_named_hashes(ours.result.inputs),
+            inputs=_named_hashes(self.run.manifest["inputs"]),
             other=[],
             other_params=None,
             shop=query.shop,
             level="total",
             by=query.by,
             lag=query.lag,
-            ours_cents=_money_of(query.shop, ours.amounts()),
+            ours_cents=_money_of(query.shop, ledger.amounts()),
             theirs_cents=0,
             delta_cents=0,
             agreed={"orders": 0, "amount_cents": 0},
@@ -7375,371 +7351,102 @@ class _Reconciler:
             shops=[],
             leads=[],
         )
-        if query.expect is None:
-            self._compare_with_files(report)
+        if query.expect is not None:
+            query.check_shop(ledger.all_shops)
+            report["theirs_cents"] = self._expected_cents(query.expect)
         else:
-            query.check_shop(ours.ledger.all_shops)
-            report["theirs_cents"] = self._parse_expected(query.expect)
-        report["delta_cents"] = report["ours_cents"] - report["theirs_cents"]
+            self._compare(report, self._read_theirs(query.reconcile or []))
+
+        gap = report["delta_cents"] = report["ours_cents"] - report["theirs_cents"]
+        report["ok"] = not (gap or report["orders"] or report["shops"])
         if report["level"] != "order":
-            report["leads"] = _TotalLeads(ours, report).find()
-        report["ok"] = not (report["delta_cents"] or report["orders"] or report["shops"])
+            report["leads"] = _TotalLeads(self.ours, [report, *report["shops"]]).find()
         return report
 
-    def _parse_expected(self, text: str) -> int:
+    def _expected_cents(self, text: str) -> int:
         plan = self.ours.plan
         decimals = plan.params["decimals"]
         notation = _Notation(".", plan.params["currency_sign"] or "", is_wary=decimals < 3)
-        cents = notation.read_column([text]).rescaled(decimals, None, "is too fine")
-        if cents.faults:
-            example = plan.money(123456789)
-            raise _usage_error(f"--expect takes an amount such as {example}, not {_quote(text)}")
-        return cents.values[0]
-
-    def _compare_with_files(self, report: _Reconciliation) -> None:
-        ours, query = self.ours, self.query
-        books = _Books(query, ours.plan)
-        theirs = books.read()
-        self._check_comparable(theirs)
-        report["other"] = _named_hashes(theirs.result.inputs)
-        report["other_params"] = theirs.plan.params
-        report["findings"] += books.findings
-        report["findings"] += self._note_period(theirs)
-        for side in (ours, theirs):
-            report["findings"] += side.note_keyless_rows(query.by)
-        report["findings"] += _Matcher(ours, theirs, query, self.pattern).match()
-
-        their_amounts = theirs.amounts()
-        query.check_shop({*ours.ledger.all_shops, *their_amounts})
-        report["theirs_cents"] = _money_of(query.shop, their_amounts)
-        if theirs.has_shops:
-            report["shops"] = _shop_changes(their_amounts, ours.amounts(), query.shop)
-            report["level"] = "shop"
-        if query.by is not None or (ours.has_ids and theirs.has_ids):
-            self._compare_orders(theirs, report)
-
-    def _check_comparable(self, theirs: _Side) -> None:
-        plan = self.ours.plan
-        decimals = plan.params["decimals"]
-        if decimals != theirs.plan.params["decimals"]:
-            cause = f"the two sides have other --decimals; ours has {decimals}"
-            raise _cannot_run("incomparable", cause)
-        if theirs.has_shops:
-            return
-        need = "needs their shops; name the column with --column shop=NAME"
-        if self.query.shop is not None:
-            raise _usage_error(f"--shop {need}")
-        is_by_id = self.query.by is None and self.ours.has_ids and theirs.has_ids
-        if is_by_id and plan.is_keyed_by_shop:
-            raise _usage_error(f"our --key {plan.roles['shop']} {need}")
-
-    def _note_period(self, theirs: _Side) -> Iterator[Finding]:
-        days = self.ours.plan.params["period"]
-        if days and not theirs.plan.params["period"]:
-            period = "..".join(days)
-            cause = f"we count {period}, and their rows of every day count"
-            yield _finding("no_period", "note", f"{cause}; --period {period} cuts theirs")
-
-    def _compare_orders(self, theirs: _Side, report: _Reconciliation) -> None:
-        journal = list(theirs.warn_if_balanced())
-        rules = _ORDER_RULES
-        if self.query.by == "amount":  # with no key, nothing more can be proved
-            rules = [_on_one_side]
-        elif journal:  # whose negative rows are credits
-            rules = [rule for rule in rules if rule is not _refund]
-        gaps = _Gaps(self.ours, theirs, self.query.shop)
-        gaps.explain(rules)
-
-        orders = [order.describe() for order in gaps.orders]
-        differing_cents = sum(order.ours.asked_cents for order in gaps.orders)
-        report["findings"] += journal
-        report["level"] = "order"
-        report["orders"] = _largest_first(orders, then_by="order_id")
-        report["bridge"] = _build_bridge(orders)
-        report["agreed"] = {
-            "orders": gaps.counted_orders - len(orders),
-            "amount_cents": report["ours_cents"] - differing_cents,
-        }
-        for side in (self.ours, theirs):
-            report["leads"] += _LoneOrders(side, gaps).find_leads()
-
-
-def _booked_parts(orders: list[_OrderGap]) -> dict[tuple[str, str | None], list[int]]:
-    """The amounts that the bridge books under each cause and detail."""
-    booked = defaultdict(list)
-    for gap in orders:
-        for part in gap.get("parts", []):
-            booked[part["cause"], part["detail"]].append(part["amount_cents"])
-        if "parts" not in gap:
-            booked[gap["cause"], gap["detail"]].append(gap["delta_cents"])
-    return booked
-
-
-def _build_bridge(orders: list[_OrderGap]) -> list[_BridgeStep]:
-    steps = [
-        _BridgeStep(cause=cause, detail=detail, orders=len(amounts), delta_cents=sum(amounts))
-        for (cause, detail), amounts in _booked_parts(orders).items()
-    ]
-    return _largest_first(steps, then_by="cause")
-
-
-def _has_few_matches(findings: list[Finding]) -> bool:
-    return any(finding["kind"] == "few_matches" for finding in findings)
-
-
-# ---- The two sides -------------------------------------------------------------------------------
-
-_NO_SHOP = "(no shop)"
-_STAND_INS = {"order_id": "{row}", "shop": _NO_SHOP}  # the fills for columns that they lack
-_SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
-_MAX_LABELS = 50  # a column with more values holds no labels, so one of them alone says nothing
-
-
-class _Side:
-    """A ledger, and what matching adds to it: for each row a label, and its order's number."""
-
-    def __init__(self, name: str, result: _Result, has_shops: bool = True) -> None:
-        self.name = name
-        self.result = result
-        self.plan = result.plan
-        self.ledger = result.ledger
-        self.has_shops = has_shops
-        self.shops = self.ledger.shops  # by our names for them
-        self.our_shop_names: dict[str, str] = {}  # where they differ from this side's
-        self.ids = self.ledger.ids()
-        self.labels = self.ids  # each row's key, as the answer shows it
-        self.keyless = self._find_keyless_rows()
-        self.has_ids = not self.ids or len(self.keyless) < len(self.ids)
-        self.is_grouped = False  # whether a key stands for many orders
-        self.numbers: list[int] = []  # shared with the other side
-        self.in_transit: set[int] = set()  # orders whose partners may lie beyond the other's days
-
-    def _find_keyless_rows(self) -> set[int]:
-        """Their id is blank, or made up by a fill, so that no other file knows it."""
-        rows = set() if all(self.ids) else set(_indexes_of({""}, self.ids))
-        for file, span in self.ledger.spans.items():
-            plan = self.plan.for_drop(file)
-            fill = plan.fill_of(plan.roles["order_id"])
-            shapes = {"{row}": rf"{re.escape(file)}:\d+", "{cells}": r"[0-9a-f]{16}-\d+"}
-            if fill in shapes:
-                made_up = re.compile(shapes[fill])
-                rows.update(row for row in span if made_up.fullmatch(self.ids[row]))
-        return rows
-
-    # ---- What matching changes
-
-    def group_by(self, labels: list[str]) -> None:
-        self.labels = labels
-        self.keyless = set()
-
-    def number_orders(
-        self, numbers: dict[str, int], start: int, by_shop: bool, ignores_case: bool = False
-    ) -> None:
-        """A key that `numbers` lacks gets the place of its first row, counted from `start`."""
-        keys = [label.casefold() for label in self.labels] if ignores_case else self.labels.copy()
-        for row in self.keyless:
-            keys[row] = f"{self.name}{row}\0{self.labels[row]}"
-        if by_shop:
-            keys = [f"{shop}\0{key}" for shop, key in zip(self.shops, keys, strict=True)]
-        self.numbers = [numbers.setdefault(key, place) for place, key in enumerate(keys, start)]
-
-    def renumber(self, numbers: dict[int, int]) -> None:
-        if numbers:
-            self.numbers = [numbers.get(number, number) for number in self.numbers]
-
-    def rename_shops(self, our_names: dict[str, str]) -> None:
-        if our_names:
-            self.our_shop_names |= our_names
-            self.shops = [our_names.get(shop, shop) for shop in self.shops]
-
-    # ---- Its rows
-
-    def counted_mask(self, shop: str | None) -> bytearray:
-        """1 for each row that is counted, in this shop or in any."""
-        counted = self.ledger.fates.translate(_ONE_IF_COUNTED)
-        if shop is None:
-            return counted
-        return bytearray(one and own == shop for one, own in zip(counted, self.shops, strict=True))
-
-    def amounts(self) -> dict[str, int]:
-        amounts: Counter[str] = Counter()
-        for shop, cents in self.ledger.amounts().items():
-            amounts[self.our_shop_names.get(shop, shop)] += cents
-        return amounts
-
-    def real_keys(self) -> list[str]:
-        """The distinct labels that another file could know."""
-        labels = _with_values_at(self.keyless, "", self.labels)
-        return [label for label in _distinct(labels) if label]
-
-    @cached_property
-    def days(self) -> list[int]:
-        """Of each row, or none at all if there is no column of dates."""
-        days = self.ledger.days(may_guess=True).values
-        return days if any(days) else []
-
-    @cached_property
-    def unused_money_columns(self) -> list[str]:
-        ledger = self.ledger
-        plans = _distinct(self.plan.for_drop(file) for file in ledger.spans)
-        used = [name for plan in plans for name in [*plan.needed, *plan.made]]
-        sample = range(len(ledger.fates))[:: 1 + len(ledger.fates) // 100]
-        return [
-            name
-            for name in ledger.columns
-            if not _same_column(name, used)
-            if 2 * len(ledger.money_at(name, sample).faults) <= len(sample)
-        ]
-
-    @cached_property
-    def labels_by_column(self) -> dict[str, list[str]]:
-        """Of the columns that the run does not sum."""
-        return {name: self.ledger.labels(name) for name in self.ledger.columns}
-
-    def groupings(self) -> Iterator[_Grouping]:
-        ledger = self.ledger
-        yield _Grouping("drop", None, ledger.files)
-        if self.has_shops:
-            yield _Grouping("value", self.plan.roles["shop"], self.shops)
-        if self.days:
-            yield _Grouping("day", None, _day_texts(self.days))
-        date_columns = [ledger.date_column(rows, may_guess=True) for rows in ledger.parts]
-        for name in ledger.columns:
-            if name not in date_columns:
-                yield _Grouping("value", name, ledger.labels(name))
-
-    # ---- What is worth a word
-
-    def note_keyless_rows(self, by: str | None) -> Iterator[Finding]:
-        ledger = self.ledger
-        rejected = [row for row in self.keyless if ledger.fates[row] == _REJECTED]
-        rejected = [row for row in rejected if not ledger.locate(row)[0].are_totals]
-        if rejected:
-            cause = (
-                f"rejected rows of {self.name} with no readable id match no order, so one that "
-                "seems to be on the other side only may be among them"
+        number = notation.read_column([text]).rescaled(decimals, None)
+        if number.faults:
+            raise _usage_error(
+                f"--expect takes an amount such as {plan.money(123456789)}, not {_quote(text)}"
             )
-            yield ledger.finding("unmatched_rows", "note", rejected, cause)
-        rows = len(ledger.counted(self.keyless))
-        if rows and by is None and (self.name == _OURS or self.has_ids):
-            cause = f"{_plural(rows, 'row')} of {self.name} cannot be matched by an id{_SEE_BY}"
-            yield _finding("not_compared", "note", cause)
+        return number.values[0]
 
-    def warn_if_balanced(self) -> Iterator[Finding]:
-        """In a whole journal, each entry's debits and credits cancel."""
-        ledger = self.ledger
-        if min(ledger.cents[:1000], default=0) >= 0:
-            return
-        rows = [row for row in ledger.counted() if ledger.cents[row]]
-        keys: Sequence[Any] = self.ids if self.is_grouped and self.has_ids else self.numbers
-        entries = _rows_by(keys, rows).values()
-        balanced = sum(ledger.money(entry) == 0 for entry in entries)
-        if balanced < 2 or 10 * balanced < 9 * len(entries):
-            return
-        column, sums = self._sum_accounts(rows)
-        accounts = [
-            f"{_quote(account)} {self.plan.money(total['amount_cents'])}"
-            for account, total in islice(sums.items(), _MAX_LABELS)
-        ]
-        detail = f"By {column}: {', '.join(accounts)}"
-        cause = (
-            f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, as in a whole "
-            f"journal. {detail}. --where picks rows"
-        )
-        yield _finding("balanced_journal", "warn", cause, column=column) | {"detail": detail}
+    # ---- Reading their side
 
-    def _sum_accounts(self, rows: list[int]) -> tuple[str, dict[str, _Sum]]:
-        """The column that looks most like the accounts, with the sum of each."""
-        ledger = self.ledger
-        columns = {name: ledger.sums_by(ledger.labels(name), rows) for name in ledger.columns}
-        columns[self.plan.roles["shop"]] = ledger.sums_by(ledger.shops, rows)
-
-        def likeness(name: str) -> tuple[bool, int, int, bool]:
-            """Accounts are so named, keep debits and credits apart, are few, and are no amounts."""
-            sums = [abs(total["amount_cents"]) for total in columns[name].values()]
-            is_named = any(sums) and bool(re.search("account|konto|科目|계정", _fold(name)))
-            return is_named, sum(sums), -len(sums), name not in self.unused_money_columns
-
-        best = max(columns, key=likeness)
-        return best, columns[best]
-
-
-class _Books:
-    """Reads their side: another output, or files like any drops that may lack an id or a shop."""
-
-    def __init__(self, query: _Query, our_plan: _Plan) -> None:
-        self.query = query
-        self.paths = query.reconcile or []
-        self.our_plan = our_plan
-        self.findings: list[Finding] = []
-
-    def read(self) -> _Side:
+    def _read_theirs(self, paths: list[str]) -> _Side:
         try:
-            return self._read_run() if _Run.is_named_by(self.paths) else self._read_files()
-        except LineageError as error:  # exit 1 would say that the sides differ
+            result = self._rebuild(paths[0]) if _Run.is_named_by(paths) else self._read_files(paths)
+        except LineageError as error:  # exit 1 would say that the two sides differ
             raise LineageError(error.findings, exit_code=2) from None
-
-    def _read_run(self) -> _Side:
-        if self.query.options:
-            cause = "is an output, and is read under its recorded options"
-            raise _usage_error(cause, self.paths[0])
-        result, self.findings = _Run.load(self.paths[0]).rebuild(None, keeps="others")
+        ours, theirs = self.run.params, result.plan.params
+        if theirs["decimals"] != ours["decimals"]:
+            cause = f"the two sides have other --decimals; ours has {ours['decimals']}"
+            raise _cannot_run("incomparable", cause)
+        if ours["period"] and not theirs["period"]:
+            period = "..".join(ours["period"])
+            cause = f"we count {period}, and their rows of every day count"
+            cause += f"; --period {period} cuts theirs"
+            self.findings.append(_finding("no_period", "note", cause))
         return _Side(_THEIRS, result)
 
-    def _read_files(self) -> _Side:
-        given = self.query.options
-        named = given["columns"] if _has_shape(given.get("columns"), dict[str, str]) else {}
-        waived = []
-        if named.get("shop") == "":
-            waived = ["shop"]
-            given = given | {"columns": named | {"shop": _NO_SHOP}}
-        options = _settle_options(given, self._defaults())
+    def _rebuild(self, output: str) -> _Result:
+        if self.query.options:
+            raise _usage_error("is an output, and is read under its recorded options", output)
+        result, findings = _Run.load(output).rebuild(None, "others")
+        self.findings += findings
+        return result
 
-        batch, result = self._build(options, waived)
-        lacking = [role for role in _STAND_INS if role not in named and self._lacks(role, result)]
-        if lacking:
-            batch, result = self._build(options, lacking + waived)
-        for finding in [*batch.findings, *result.findings]:
-            if finding["kind"] != "filled" or options.params["fill"]:
+    def _read_files(self, paths: list[str]) -> _Result:
+        """If all of them lack ids or shops, and no flag names those, a fill stands in."""
+        options = self._their_options()
+        batch = _Batch(paths, options)
+        task = _Task(checks=True, seeks_clues=True, keeps="others")
+        result = _build(batch.origins, batch.plan, task)
+
+        named = self.query.options.get("columns") or {}
+        missing = Counter(
+            error["column"]
+            for error in result.errors
+            if error["kind"] in ("missing_column", "drop_column")
+        )
+        fills = {
+            role: fill
+            for role, fill in _STAND_INS.items()
+            if role not in named and missing[role] == len(result.drops)
+        }
+        if fills:
+            batch = batch.under(_Options({"fill": fills}, options))
+            result = _build(batch.origins, batch.plan, task)
+
+        has_own_fills = options.params["fill"].keys() - {_NO_SHOP}
+        for finding in batch.findings + result.findings:
+            if has_own_fills or finding["kind"] != "filled":
                 self.findings.append(finding)
         _raise_if_stopped(self.findings)
-
         self.findings += _Inquiry(result, batch).findings("warn")
-        if "order_id" in lacking and self.query.by is None:
+        if "order_id" in fills and self.query.by is None:
             self._note_lack("order_id", f"orders are not compared{_SEE_BY}", result)
-        if "shop" in lacking:
+        if "shop" in fills:
             self._note_lack("shop", "shops are not compared", result)
-        return _Side(_THEIRS, result, has_shops="shop" not in lacking + waived)
+        return result
 
-    def _defaults(self) -> _Options:
+    def _their_options(self) -> _Options:
         """All their rows count, in our unit of money, and need a qty only if an option uses it."""
         given = self.query.options
-        makes_qty = any(re.match(r"(?i)\W*qty\W*=", str(let)) for let in _as_list(given.get("let")))
-        needs_qty = makes_qty or given.get("unit_price") or given.get("min_qty") is not None
-        defaults = {
-            "duplicates": "sum",
-            "min_qty": None,
-            "decimals": self.our_plan.params["decimals"],
-            "columns": {} if needs_qty else {"qty": ""},
-        }
-        return _Options(defaults)
-
-    def _build(self, options: _Options, lacking: list[str]) -> tuple[_Batch, _Result]:
-        fill = {options.params["columns"][role]: _STAND_INS[role] for role in lacking}
-        _, filled = options.with_answer({"fill": fill} if fill else {}, options.params)
-        batch = _Batch(self.paths, filled)
-        task = _Task(checks=True, seeks_clues=True, keeps="others")
-        return batch, _build(batch.origins, batch.plan, task)
-
-    @staticmethod
-    def _lacks(role: str, result: _Result) -> bool:
-        """Whether no drop has the role's own column, and no option names another."""
-        missing = {
-            finding["file"]
-            for finding in result.errors
-            if finding["kind"] in ("missing_column", "drop_column") and finding["column"] == role
-        }
-        return result.plan.params["columns"][role] == role and len(missing) == len(result.drops)
+        usual = {"duplicates": "sum", "min_qty": None, "decimals": self.run.params["decimals"]}
+        options = _settle_options(given, _Options(usual))
+        values = options.values
+        lets = [str(let) for let in _as_list(values.get("let"))]
+        makes_qty = any(re.match(r"(?i)\W*qty\W*=", let) for let in lets)
+        if not makes_qty and not values.get("unit_price") and values["min_qty"] is None:
+            options = _settle_options(given, _Options(usual | {"columns": {"qty": ""}}))
+        named = values.get("columns")
+        if isinstance(named, dict) and named.get("shop") == "":
+            return _Options({"columns": {"shop": _NO_SHOP}, "fill": {_NO_SHOP: _NO_SHOP}}, options)
+        return options
 
     def _note_lack(self, role: str, consequence: str, result: _Result) -> None:
         cause = (
@@ -7748,686 +7455,962 @@ class _Books:
         )
         self.findings.append(_finding("not_compared", "note", cause, column=role))
 
+    # ---- Comparing
 
-# ---- Matching ------------------------------------------------------------------------------------
+    def _compare(self, report: _Reconciliation, theirs: _Side) -> None:
+        query, ours = self.query, self.ours
+        report["other"] = _named_hashes(theirs.inputs)
+        report["other_params"] = theirs.plan.params
+        if query.shop is not None and not theirs.has_shops:
+            raise _usage_error(f"--shop {_NEEDS_SHOPS}")
 
+        matcher = _Matcher(ours, theirs, query)
+        self.findings += matcher.match()
+        amounts: Counter[str] = Counter()
+        for shop, cents in theirs.ledger.amounts().items():
+            amounts[matcher.shop_names.ours_for.get(shop, shop)] += cents
+        query.check_shop(ours.ledger.all_shops | amounts.keys())
+        report["theirs_cents"] = _money_of(query.shop, amounts)
+        if theirs.has_shops:
+            report["level"] = "shop"
+            report["shops"] = _shop_changes(amounts, ours.ledger.amounts(), query.shop)
+        if matcher.has_keys:
+            self.findings += theirs.check_for_journal()
+            self._add_orders(report, _Gaps(ours, theirs, query.shop))
+
+    def _add_orders(self, report: _Reconciliation, gaps: _Gaps) -> None:
+        gaps.find_causes()
+        differing = self.ours.ledger.money(row for order in gaps.orders for row in order.ours.asked)
+        report["level"] = "order"
+        report["agreed"] = {
+            "orders": gaps.agreeing,
+            "amount_cents": report["ours_cents"] - differing,
+        }
+        for side in gaps.sides:
+            report["leads"] += _leads_on_lone_orders(gaps, side)
+        report["orders"] = _largest_first([order.entry() for order in gaps.orders], "order_id")
+        steps = [
+            _BridgeStep(cause=cause, detail=detail, orders=len(amounts), delta_cents=sum(amounts))
+            for (cause, detail), amounts in _booked_parts(report["orders"]).items()
+        ]
+        report["bridge"] = _largest_first(steps, "cause")
+
+
+def _booked_parts(orders: list[_OrderGap]) -> dict[tuple[str, str | None], list[int]]:
+    """The amounts that the bridge books under each cause and detail."""
+    booked = defaultdict(list)
+    for order in orders:
+        for part in order.get("parts", []):
+            booked[part["cause"], part["detail"]].append(part["amount_cents"])
+        if "parts" not in order:
+            booked[order["cause"], order["detail"]].append(order["delta_cents"])
+    return booked
+
+
+class _Side:
+    """Our ledger or theirs, with the columns by which it meets the other."""
+
+    def __init__(self, name: str, result: _Result) -> None:
+        self.name = name
+        self.sign = 1 if name == _OURS else -1  # of its money in a gap
+        self.inputs = result.inputs
+        self.ledger = result.ledger
+        self.plan = result.plan
+        self.has_shops = self.plan.fill_of(self.plan.roles["shop"]) != _NO_SHOP
+        self.is_journal = False
+
+        # Matching sets these.
+        self.keys: list[str] = []
+        self.numbers: list[int] = []  # equal where the keys are, and much quicker to compare
+        self.shops = self.ledger.shops  # by our names, and blank if shops are not compared
+        self.is_grouped = False  # whether a key stands for many orders, as a day does
+        self.in_transit: set[str] = set()  # of its keys
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """Blank where a fill made one up, since no other file knows that."""
+
+        def real_ids(rows: _Rows) -> list[str]:
+            ids = rows.ids.unpack()
+            plan = self.plan.for_drop(rows.file)
+            fill = plan.fill_of(plan.roles["order_id"])
+            if fill not in _MADE_IDS:
+                return ids
+            made = re.compile(_MADE_IDS[fill].replace("{file}", re.escape(rows.file)))
+            return ["" if made.fullmatch(order_id) else order_id for order_id in ids]
+
+        return self.ledger.join(real_ids)
+
+    @cached_property
+    def rows_without_ids(self) -> Sequence[int]:
+        return array("I", [] if all(self.ids) else _indexes_of({""}, self.ids))
+
+    @property
+    def has_ids(self) -> bool:
+        return any(self.ids) or not self.ids
+
+    def counted(self, column: Iterable[_T], shop: str | None = None) -> Iterator[_T]:
+        """The items of the rows that are counted, in this shop or in any."""
+        wanted: Iterable[int] = self.ledger.fates.translate(_ONE_IF_COUNTED)
+        if shop is not None:
+            wanted = map(mul, wanted, map(eq, self.shops, repeat(shop)))
+        return compress(column, wanted)
+
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        """Each column that the run does not sum."""
+        return {name: self.ledger.labels(name) for name in self.ledger.columns}
+
+    @cached_property
+    def unused_money_columns(self) -> list[str]:
+        ledger = self.ledger
+        plans = [self.plan.for_drop(file) for file in ledger.spans]
+        used = {name for plan in plans for name in [*plan.needed, *plan.made]}
+        sample = range(len(ledger.fates))[:: 1 + len(ledger.fates) // 100]
+        return [
+            name
+            for name in ledger.columns
+            if not _same_column(name, used)
+            if 2 * len(ledger.money_at(name, sample).faults) <= len(sample)
+        ]
+
+    def check_for_journal(self) -> Iterator[Finding]:
+        """In a whole journal, each entry's debits cancel its credits. They are no refunds."""
+        ledger = self.ledger
+        if min(ledger.cents[:1000], default=0) >= 0:
+            return
+        rows = [row for row in ledger.counted() if ledger.cents[row]]
+        entries = _rows_by(self.ids if self.is_grouped and self.has_ids else self.keys, rows)
+        balanced = sum(ledger.money(entry) == 0 for entry in entries.values())
+        self.is_journal = balanced > 1 and _is_nearly_all(balanced, len(entries))
+        if not self.is_journal:
+            return
+        columns = self.labels | {self.plan.roles["shop"]: ledger.shops}
+        sums = {name: ledger.sums_by(labels, rows) for name, labels in columns.items()}
+        column = max(sums, key=lambda name: _likeness_to_accounts(name, sums[name].values()))
+        accounts = [
+            f"{_quote(account)} {self.plan.money(total['amount_cents'])}"
+            for account, total in islice(sums[column].items(), _MAX_LABELS)
+        ]
+        detail = f"By {column}: {', '.join(accounts)}"
+        cause = (
+            f"their rows net to 0 for {balanced:,} of {_plural(len(entries), 'id')}, "
+            f"as in a whole journal. {detail}. --where picks rows"
+        )
+        yield _finding("balanced_journal", "warn", cause, column=column) | {"detail": detail}
+
+
+def _likeness_to_accounts(column: str, sums: Iterable[_Sum]) -> tuple[bool, int, int]:
+    """They are so named, keep debits and credits apart, and are few."""
+    sizes = [abs(total["amount_cents"]) for total in sums]
+    is_named = any(sizes) and bool(re.search("account|konto|科目|계정", _fold(column)))
+    return is_named, sum(sizes), -len(sizes)
+
+
+# ==== 13. Matching ================================================================================
+#
+# Their books seldom have our ids as we write them. In come the two sides. Each row gets a key,
+# which is equal for rows that are to be compared, and their shops get our names.
+#
+#     ours "SO-7"    theirs "paid so-7 by card"    --match 'SO-\d+'    ->   both "SO-7"
+#
+# A key is an id, a day or a column's cell. Where that is not enough to tell orders apart, a scope
+# and a NUL come before it. The hard part is chance: amounts alone can always be made to fit.
+
+_NEEDS_SHOPS = "needs their shops; name the column with --column shop=NAME"
+_SEE_BY = "; --by date, --by COLUMN and --by amount compare without ids"
 _MIN_ORDERS_FOR_SHOP_NAME = 5
 
 
 class _Matcher:
-    """Changes both sides: their shops get our names, and all orders get shared numbers."""
+    """Sets the keys and the shops of both sides. Each step yields what the user should know."""
 
-    def __init__(self, ours: _Side, theirs: _Side, query: _Query, pattern: _Pattern | None) -> None:
+    def __init__(self, ours: _Side, theirs: _Side, query: _Query) -> None:
         self.ours = ours
         self.theirs = theirs
+        self.sides = [ours, theirs]
         self.query = query
-        self.pattern = pattern
+        self.has_keys = query.by is not None or (ours.has_ids and theirs.has_ids)
+        self.shop_names = _ShopNames(ours, theirs)
 
-    def match(self) -> list[Finding]:
-        ours, theirs, by = self.ours, self.theirs, self.query.by
-        if theirs.has_shops:
-            theirs.rename_shops(self._pair_shops_by_spelling())
-        if by is not None and by != "amount":
-            self._key_by_column(by)
-        our_labels = ours.labels
-        findings = _Memos(ours, theirs, self.pattern).key_both_sides() if self.pattern else []
-        findings += self._number_orders()
-
-        lacks_key = _has_few_matches(findings) or (by is None and not theirs.has_ids)
-        if lacks_key and by != "date":
-            our_keys = set(_with_values_at(ours.keyless, "", our_labels)) - {""}
-            findings += _KeySearch(our_keys, theirs).suggest(has_pattern=bool(self.pattern))
-        return [*findings, *self._describe_shop_names()]
-
-    def _key_by_column(self, by: str) -> None:
-        """Their key is their id column, unless they have our column too and name no other ids."""
-        ours, theirs = self.ours, self.theirs
-        ours.is_grouped = theirs.is_grouped = True
-        roles = ours.plan.roles
-        is_shop = _column_key(by) in ("shop", _column_key(roles["shop"]))
-        ours.group_by(ours.shops if is_shop else ours.ledger.labels_by(by, _OURS))
-
-        they_have_it = theirs.has_shops if is_shop else theirs.ledger.has_column(by)
-        names_other_ids = theirs.plan.roles["order_id"] not in (roles["order_id"], "order_id")
-        if by != "date" and theirs.has_ids and (names_other_ids or not they_have_it):
-            return
-        if is_shop and they_have_it:
-            theirs.group_by(theirs.shops)
-        else:
-            theirs.group_by(theirs.ledger.labels_by(by, _THEIRS))
-
-    def _number_orders(self) -> list[Finding]:
+    def match(self) -> Iterator[Finding]:
         ours, theirs, query = self.ours, self.theirs, self.query
+        for side in self.sides:
+            side.is_grouped = query.by is not None
+            side.keys = self._labels(side)
+        our_labels = ours.keys
+        findings = list(self._note_rows_without_ids())
+        if query.match is not None:
+            findings += _Memos(ours, theirs, query.match).match()
+
         if query.by == "amount":
-            return [self._match_amounts()]
-        if query.by == "date" and query.lag is not None:
+            findings.append(_match_amounts(self.sides, query.lag))
+            self._number_keys()
+        elif query.lag is not None:
             _Calendars(ours, theirs, query.shop).match(query.lag)
-            return []
-        if query.by is not None:
-            findings = self._match_keys(by_shop=query.shop is not None)
-            if query.by == "date":
-                findings += _Calendars(ours, theirs, query.shop).suggest_lag()
-            return findings
-        if not ours.has_ids or not theirs.has_ids:
-            return []
+            self._number_keys()
+        elif self.has_keys:
+            findings += self._match_keys()
+        yield from findings
 
-        # The ids show which of their shops are ours. Only then can shops tell equal ids apart.
-        findings = self._match_keys(by_shop=False)
-        if theirs.has_shops:
-            theirs.rename_shops(self._pair_shops_by_orders())
-        return self._match_keys(by_shop=True) if ours.plan.is_keyed_by_shop else findings
+        if query.by == "date":
+            if query.lag is None:
+                yield from _Calendars(ours, theirs, query.shop).note_lag()
+        elif _has_few_matches(findings) or not self.has_keys:
+            yield from _KeySearch(our_labels, theirs).suggest(query.match is not None)
+        yield from self.shop_names.describe()
 
-    # ---- By keys
+    def _labels(self, side: _Side) -> list[str]:
+        """Their ids stand for our column, unless they have that too and no flag names the ids."""
+        by, roles = self.query.by, self.ours.plan.roles
+        if by is None or by == "amount":
+            return side.ids
+        is_shop = _same_column(by, ["shop", roles["shop"]])
+        has_it = side.has_shops if is_shop else side.ledger.has_column(by)
+        names_other_ids = side.plan.roles["order_id"] not in (roles["order_id"], "order_id")
+        may_use_ids = side is self.theirs and by != "date" and side.has_ids
+        if may_use_ids and (names_other_ids or not has_it):
+            return side.ids
+        if is_shop and has_it:
+            return _renamed(side.ledger.shops, self.shop_names.ours_for)
+        return side.ledger.labels_by(by, side.name)
 
-    def _match_keys(self, by_shop: bool) -> list[Finding]:
-        ours, theirs = self.ours, self.theirs
+    def _number_keys(self) -> int:
+        """Counts them too. A key's number is its first row's, with theirs after ours."""
         numbers: dict[str, int] = {}
-        ours.number_orders(numbers, 0, by_shop, ignores_case=bool(self.pattern))
-        our_orders = len(numbers)
-        theirs.number_orders(numbers, len(ours.labels), by_shop, ignores_case=bool(self.pattern))
-        they_lack = bytearray([True]) * (len(ours.labels) + len(theirs.labels))
+        places = count()
+        for side in self.sides:
+            side.numbers = list(map(numbers.setdefault, side.keys, places))
+        return len(numbers) - ("" in numbers)
+
+    def _match_keys(self) -> Iterator[Finding]:
+        ours, theirs = self.sides
+        if ours.is_grouped:
+            yield from self._match_spellings()
+            return
+        if ours.plan.is_keyed_by_shop:
+            self._add_shops_to_keys()
+            yield from self._match_spellings()
+        else:
+            yield from self._match_spellings()
+            self.shop_names.learn(ours.keys, theirs.keys)
+        if ours.rows_without_ids or theirs.rows_without_ids:
+            self._pair_rows_without_ids()
+
+    def _add_shops_to_keys(self) -> None:
+        """Until their shops have our names, only the money tells equal ids apart."""
+        if not self.theirs.has_shops:
+            raise _usage_error(f"our --key {self.ours.plan.roles['shop']} {_NEEDS_SHOPS}")
+        orders = [zip(side.keys, side.ledger.cents, strict=True) for side in self.sides]
+        self.shop_names.learn(*orders)
+        for side in self.sides:
+            rows = zip(side.keys, side.shops, strict=True)
+            side.keys = [key and f"{shop}\0{key}" for key, shop in rows]
+
+    def _lone_keys(self) -> tuple[set[str], set[str]]:
+        """Those that only we have, and those that only they have."""
+        ours, theirs = self.sides
+        size = len(ours.keys)
+        they_have = bytearray(size + len(theirs.keys))  # by number
         for number in theirs.numbers:
-            they_lack[number] = False
-        only_ours = {key: number for key, number in numbers.items() if they_lack[number]}
-        only_theirs = dict(islice(reversed(numbers.items()), len(numbers) - our_orders))
+            they_have[number] = True
+        rows = [row for row in _places_of(0, they_have[:size]) if ours.numbers[row] == row]
+        only_ours = {ours.keys[row] for row in rows}
+        only_theirs = set(compress(theirs.keys, they_have[size:]))
+        return only_ours - {""}, only_theirs - {""}
 
-        pairs = self._pair_keys_by_spelling(only_ours, only_theirs)
-        respelt = {only_theirs.pop(their): only_ours.pop(our) for their, our in pairs}
-        theirs.renumber(respelt | self._pair_by_amount(ours.keyless, theirs.keyless))
-        findings = []
-        if pairs:
-            their, our = (self._quote_key(key) for key in pairs[0])
-            ids = _plural(len(pairs), "id")
+    def _match_spellings(self) -> Iterator[Finding]:
+        """Keys that are left over match if exactly one on each side is alike."""
+
+        def fold(key: str) -> tuple[str, str]:
+            scope, _, name = key.rpartition("\0")
+            return scope, _fold_id(name)
+
+        orders = self._number_keys()
+        only_ours, only_theirs = self._lone_keys()
+        alike = _group_by(fold, only_ours if only_theirs else [])
+        spellings = {}
+        for folded, keys in _group_by(fold, only_theirs).items():
+            if len(keys) == len(alike.get(folded, [])) == 1:
+                spellings[keys[0]] = alike[folded][0]
+        if spellings:
+            self.theirs.keys = _renamed(self.theirs.keys, spellings)
+            orders = self._number_keys()
+            their, our = (_quote(_name_of_key(key)) for key in min(spellings.items()))
+            ids = _plural(len(spellings), "id")
             cause = f"{ids} matched in another spelling, as {their} does {our}"
-            findings.append(_finding("id_spelling", "note", cause) | {"rows": len(pairs)})
+            yield _finding("id_spelling", "note", cause) | {"rows": len(spellings)}
 
-        if not only_ours:  # then their rows without an id can be none of ours
-            theirs.keyless = set()
-        matched = our_orders - len(only_ours)
-        unmatched = min(len(only_ours) - len(ours.keyless), len(only_theirs) - len(theirs.keyless))
-        if matched < unmatched:
-            our, their = self._quote_key(min(only_ours)), self._quote_key(min(only_theirs))
+        left = [only_ours - set(spellings.values()), only_theirs - spellings.keys()]
+        matched = orders - sum(map(len, left))
+        if all(matched < len(keys) for keys in left):
+            our, their = (_quote(_name_of_key(min(keys))) for keys in left)
             cause = (
                 f"only {_plural(matched, 'order')} matched: our ids are like {our}, and theirs "
                 f"like {their}. Without --match, ids may differ only in case, width, a # or zeros "
                 "at the very start, and a closing .0"
             )
-            findings.append(_finding("few_matches", "warn", cause))
-        return findings
+            yield _finding("few_matches", "warn", cause)
 
-    @staticmethod
-    def _quote_key(key: str) -> str:
-        _shop, _, order_id = key.rpartition("\0")
-        return _quote(order_id)
+    def _note_rows_without_ids(self) -> Iterator[Finding]:
+        for side in self.sides:
+            ledger = side.ledger
+            rejected = [row for row in side.rows_without_ids if ledger.fates[row] == _REJECTED]
+            rejected = [row for row in rejected if not ledger.locate(row)[0].are_totals]
+            if rejected:
+                cause = (
+                    f"rejected rows of {side.name} with no readable id match no order, so one that "
+                    "seems to be on the other side only may be among them"
+                )
+                yield ledger.finding("unmatched_rows", "note", rejected, cause)
+            rows = len(ledger.counted(side.rows_without_ids))
+            if rows and not side.is_grouped and (side is self.ours or side.has_ids):
+                cause = f"{_plural(rows, 'row')} of {side.name} cannot be matched by an id{_SEE_BY}"
+                yield _finding("not_compared", "note", cause)
 
-    @staticmethod
-    def _pair_keys_by_spelling(
-        ours: Collection[str], theirs: Collection[str]
-    ) -> list[tuple[str, str]]:
-        """Their key and ours, where each is the only one that folds to the other."""
+    def _pair_rows_without_ids(self) -> None:
+        """Each is an order of its own, unless the other side has such a row of that amount."""
+        entries: dict[str, list[_Entry]] = {_OURS: [], _THEIRS: []}
+        for side in self.sides:
+            ledger = side.ledger
+            side.keys = side.keys.copy()
+            for row in ledger.counted(side.rows_without_ids):
+                key = side.keys[row] = f"{side.name}{row}\0{ledger.id_at(row)}"
+                entries[side.name].append(
+                    _Entry(0, side.name, key, side.shops[row], ledger.cents[row])
+                )
+        partners = _pair_in_order(entries[_OURS], entries[_THEIRS], 0)
+        self.theirs.keys = _renamed(self.theirs.keys, partners)
+        self._number_keys()
 
-        def fold(key: str) -> tuple[str, str]:
-            shop, _, order_id = key.rpartition("\0")
-            return shop, _fold_id(order_id)
 
-        our_keys = _group_by(fold, ours if theirs else [])
-        return [
-            (their_keys[0], our_keys[folded][0])
-            for folded, their_keys in _group_by(fold, theirs).items()
-            if len(their_keys) == len(our_keys.get(folded, [])) == 1
-        ]
+class _ShopNames:
+    """Gives their shops our names: by spelling at once, and later by the orders that they hold."""
 
-    # ---- By amounts
-
-    def _match_amounts(self) -> Finding:
-        ours, theirs, lag = self.ours, self.theirs, self.query.lag
-        ours.number_orders({}, 0, by_shop=theirs.has_shops)
-        theirs.number_orders({}, len(ours.labels), by_shop=theirs.has_shops)
-        undated = [side.name for side in (ours, theirs) if side.labels and not side.days]
-        if lag is None:
-            pairs = self._pair_by_amount(range(len(ours.labels)), range(len(theirs.labels)))
-            theirs.renumber(pairs)
-            size = len(pairs)
-        else:
+    def __init__(self, ours: _Side, theirs: _Side) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.unknown = theirs.ledger.all_shops - ours.ledger.all_shops
+        if not theirs.has_shops:
+            self.unknown.clear()
             for side in (ours, theirs):
-                if not side.days or not all(compress(side.days, side.counted_mask(None))):
-                    side.days = side.ledger.days_for("--lag", side.name)  # which says what is wrong
-            size = _Deposits(ours, theirs, lag).match()
-        cause = f"{_plural(size, 'pair')} inferred from equal amounts; no key proves them"
-        for name in undated:
-            cause += f". No dates were read in {name}, so equal amounts pair in their order"
-        return _finding("pairs_inferred", "note", cause) | {"rows": size}
+                side.shops = [""] * len(side.shops)
+        self.ours_for: dict[str, str] = {}
+        self.doubtful: list[str] = []
+        folded = _group_by(_fold_id, ours.ledger.all_shops)
+        for name in sorted(self.unknown):
+            alike = folded.get(_fold_id(name), [])
+            if len(alike) == 1:
+                self.ours_for[name] = alike[0]
+        theirs.shops = _renamed(theirs.shops, self.ours_for)
 
-    def _pair_by_amount(
-        self, our_rows: Collection[int], their_rows: Collection[int]
-    ) -> dict[int, int]:
-        """Our number for each of their orders that has the shop and the money of one of ours."""
+    def learn(self, our_orders: Iterable[object], their_orders: Iterable[object]) -> None:
+        """A name that only they use stands for our shop that has nearly all of its orders."""
         ours, theirs = self.ours, self.theirs
-        if not our_rows or not their_rows:
-            return {}
-        are_dated = ours.days and theirs.days
-        alike: dict[tuple[str, int], _Waiting] = defaultdict(_Waiting)
-        for side, rows in ((ours, our_rows), (theirs, their_rows)):
-            orders = _rows_by(side.numbers, side.ledger.counted(sorted(rows)))
-            for number, order in reversed(orders.items()):
-                shop = side.shops[order[0]] if theirs.has_shops else ""
-                day = side.days[order[0]] if are_dated else 0
-                alike[shop, side.ledger.money(order)].add(day, side.name, number)
-        return {their: our for waiting in alike.values() for their, our in waiting.pair_nearest()}
-
-    # ---- Their names for our shops
-
-    def _pair_shops_by_spelling(self) -> dict[str, str]:
-        our_shops = self.ours.ledger.all_shops
-        our_names = _group_by(_fold_id, our_shops)
-        strange = sorted(self.theirs.ledger.all_shops - our_shops)
-        alike = {name: our_names.get(_fold_id(name), []) for name in strange}
-        return {name: names[0] for name, names in alike.items() if len(names) == 1}
-
-    def _pair_shops_by_orders(self) -> dict[str, str]:
-        """A name that only they use stands for our shop that has nine in ten of its orders."""
-        ours, theirs = self.ours, self.theirs
-        strange = theirs.ledger.all_shops - ours.ledger.all_shops - theirs.our_shop_names.keys()
-        if not strange:
-            return {}
-        our_rows = zip(self._orders_of(ours), ours.shops, ours.ledger.fates, strict=True)
-        our_shops = {order: shop for order, shop, fate in our_rows if fate != _SUPERSEDED}
-        booked = set(zip(self._orders_of(theirs), theirs.shops, strict=True))
+        unknown = self.unknown - self.ours_for.keys()
+        if not unknown:
+            return
+        our_shop_of = dict(ours.counted(zip(our_orders, ours.shops, strict=True)))
+        booked = set(zip(their_orders, theirs.shops, strict=True))
         votes: dict[str, Counter[str]] = defaultdict(Counter)
         for order, name in booked:
-            our_shop = our_shops.get(order)
+            shop = our_shop_of.get(order)
             # An order that they also have under our name says nothing.
-            if name in strange and our_shop and (order, our_shop) not in booked:
-                votes[name][our_shop] += 1
-
-        names = {}
+            if order and shop and name in unknown and (order, shop) not in booked:
+                votes[name][shop] += 1
         for name, shops in sorted(votes.items()):
-            ((our_name, orders),) = shops.most_common(1)
-            if orders >= _MIN_ORDERS_FOR_SHOP_NAME and 10 * orders >= 9 * shops.total():
-                names[name] = our_name
-        return names
+            ((shop, orders),) = shops.most_common(1)
+            if orders >= _MIN_ORDERS_FOR_SHOP_NAME and _is_nearly_all(orders, shops.total()):
+                self.ours_for[name] = shop
+                if shop in theirs.ledger.all_shops:
+                    self.doubtful.append(name)
+        theirs.shops = _renamed(theirs.shops, self.ours_for)
 
-    def _orders_of(self, side: _Side) -> Iterable[Any]:
-        """Where shops share ids, the money tells their orders apart."""
-        if self.ours.plan.is_keyed_by_shop:
-            return zip(side.numbers, side.ledger.cents, strict=True)
-        return side.numbers
-
-    def _describe_shop_names(self) -> Iterator[Finding]:
-        names = self.theirs.our_shop_names
-        if not names:
-            return
-        pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in names.items()]
+    def describe(self) -> Iterator[Finding]:
+        pairs = [f"{_quote(their)} is {_quote(our)}" for their, our in self.ours_for.items()]
         cause = f"their shops by our names: {', '.join(pairs)}"
-        doubtful = [
-            their
-            for their, our in names.items()
-            if our in self.theirs.ledger.all_shops and _fold_id(their) != _fold_id(our)
-        ]
-        if doubtful:
+        if self.doubtful:
             cause += (
-                f". They also use our name for {_quote_list(doubtful)}, "
+                f". They also use our name for {_quote_list(self.doubtful)}, "
                 "so these may be orders that were booked under another shop"
             )
-        yield _finding("shop_spelling", "warn" if doubtful else "note", cause)
+        if pairs:
+            yield _finding("shop_spelling", "warn" if self.doubtful else "note", cause)
 
 
-class _Waiting:
-    """The orders of both sides that have one amount."""
+def _has_few_matches(findings: list[Finding]) -> bool:
+    return any(finding["kind"] == "few_matches" for finding in findings)
 
-    def __init__(self) -> None:
-        self.numbers: dict[tuple[int, str], list[int]] = {}  # by day and side; the first is last
 
-    def add(self, day: int, side: str, number: int) -> None:
-        self.numbers.setdefault((day, side), []).append(number)
+def _renamed(column: list[str], names: dict[str, str]) -> list[str]:
+    return list(map(names.get, column, column)) if names else column
 
-    def pair_nearest(self) -> Iterator[tuple[int, int]]:
-        """Their number and ours. The nearest two of opposite sides are neighbours in time."""
-        while neighbours := self._neighbours():
-            nearest = min(distance for distance, _ in neighbours)
-            for distance, numbers in neighbours:
-                while distance == nearest and numbers[_THEIRS] and numbers[_OURS]:
-                    yield numbers[_THEIRS].pop(), numbers[_OURS].pop()
 
-    def _neighbours(self) -> list[tuple[int, dict[str, list[int]]]]:
-        """How many days lie between each two, and the orders of each by its side."""
-        left = sorted(key for key, numbers in self.numbers.items() if numbers)
-        neighbours = []
-        for (day, side), (next_day, other) in pairwise(left):
-            if side != other:
-                numbers = {side: self.numbers[day, side], other: self.numbers[next_day, other]}
-                neighbours.append((next_day - day, numbers))
-        return neighbours
+# ---- Ids inside text -----------------------------------------------------------------------------
+
+_MAX_SHAPES = 10
+# A number that is part of a date is no id.
+_NOT_AFTER_DATE = r"(?<!\b\d[-/.:])(?<!\b\d\d[-/.:])"
+_NOT_BEFORE_DATE = r"(?![-/.:]\d\d?(?!\d)|[年月日년월일])"
 
 
 class _Memos:
-    """Takes the keys from longer texts, with --match.
+    """--match: the key is the id in a cell, and a cell with several joins their orders."""
 
-    Where one cell names several of our orders, they all get one key, such as "A+B".
-    """
-
-    def __init__(self, ours: _Side, theirs: _Side, pattern: _Pattern) -> None:
+    def __init__(self, ours: _Side, theirs: _Side, pattern: str) -> None:
         self.ours = ours
         self.theirs = theirs
-        self.pattern = pattern
-        self.our_ids = self._find_ids(ours)  # by the cell that holds them
-        self.their_ids = self._find_ids(theirs)
-        self.known = {_fold_id(one): one for ids in self.our_ids.values() for one in ids}
-        self.joins = self._find_joins(ours, self.our_ids) | self._find_joins(theirs, self.their_ids)
+        self.pattern = _Pattern("--match", pattern)
+        self.spellings: dict[str, str] = {}  # the first of each id, by its folded form
+        self.several: dict[str, list[str]] = {}  # the ids of each cell that has more than one
 
-    def key_both_sides(self) -> list[Finding]:
-        for cell, orders in self.joins.items():
-            self.their_ids[cell] = [self.known[orders[0]]]
-        keys = self._keys_of_joined_orders()
-        for side, found in ((self.ours, self.our_ids), (self.theirs, self.their_ids)):
-            labels = {
-                cell: keys.get(_fold_id(ids[0]), "+".join(_distinct(ids)))
-                for cell, ids in found.items()
-            }
-            side.labels = [labels.get(cell, cell) for cell in side.labels]
-        return list(self._warn_of_merged_ids(keys))
+    def match(self) -> Iterator[Finding]:
+        ours, theirs = self.ours, self.theirs
+        our_keys = self.pattern.search_each(self._key_of, ours.keys)
+        known = set(self.spellings.values())
+        ours.keys = _renamed(ours.keys, our_keys)
+        theirs.keys = _renamed(theirs.keys, self.pattern.search_each(self._key_of, theirs.keys))
+        joins = self._find_joins(ours, known) | self._find_joins(theirs, known)
+        joined = self._keys_of_joined(joins)
+        for side in (ours, theirs):
+            side.keys = _renamed(side.keys, joined)
 
-    def _find_ids(self, side: _Side) -> dict[str, list[str]]:
-        """What the pattern finds in each id cell, at any width. With no match, a cell stays."""
-        find = self.pattern.find_all
-
-        def find_at_any_width(cell: str) -> list[str]:
-            return find(cell) or find(cell.translate(_TO_NARROW)) or [cell]
-
-        return self.pattern.search_each(find_at_any_width, side.real_keys())
-
-    def _find_joins(self, side: _Side, found: dict[str, list[str]]) -> dict[str, list[str]]:
-        """Our orders in each cell that has several ids, of which some may be mere dates.
-
-        An excluded row, as of another account, joins no orders that this side counts: it would
-        hide their differences. If it names only such orders, it goes with the first.
-        """
-        several = [cell for cell, ids in found.items() if len(ids) > 1]
-        rows = _indexes_of(set(several), side.labels)
-        included = {side.labels[row] for row in rows if not side.ledger.is_excluded(row)}
-        booked: set[str] = set()
-        if len(included) < len(several):
-            for cell in compress(side.labels, side.counted_mask(None)):
-                booked.update(_fold_id(order) for order in found.get(cell, []))
-
-        joins = {}
-        for cell in several:
-            ids = _distinct(_fold_id(one) for one in found[cell])
-            orders = [order for order in ids if order in self.known]
-            free = [order for order in orders if cell in included or order not in booked]
-            if orders:
-                joins[cell] = free or orders[:1]
-        return joins
-
-    def _keys_of_joined_orders(self) -> dict[str, str]:
-        groups: dict[str, list[str]] = {}  # each member's entry is the one list of its whole group
-        for members in self.joins.values():
-            largest = max((groups.setdefault(member, [member]) for member in members), key=len)
-            for member in members:
-                if groups[member] is not largest:
-                    largest += groups[member]
-                    groups.update(dict.fromkeys(groups[member], largest))
-
-        keys: dict[str, str] = {}
-        for order, group in groups.items():
-            if order not in keys:
-                names = sorted(self.known[member] for member in group)
-                more = f"+{len(names) - _MAX_LABELS:,} more" if len(names) > _MAX_LABELS else ""
-                keys |= dict.fromkeys(group, "+".join(names[:_MAX_LABELS]) + more)
-        return keys
-
-    def _warn_of_merged_ids(self, keys: dict[str, str]) -> Iterator[Finding]:
-        by_id = _group_by(lambda cell: self.our_ids[cell][0].casefold(), self.our_ids)
-        clashes = [cells for cells in by_id.values() if len(cells) > 1]
+        clashes = []
+        if len(set(our_keys.values())) < len(our_keys):
+            clashes = [ids for ids in _group_by(our_keys.get, our_keys).values() if len(ids) > 1]
         # A year or a count in every memo may also be an id of ours, and then it links them all.
-        joined = {frozenset(orders) for orders in self.joins.values() if len(orders) > 1}
-        times = Counter(chain(*joined))
-        linked = {keys[order] for order in times if times[order] > 2}  # two may well share one
+        times = Counter(chain(*{frozenset(ids) for ids in joins.values() if len(ids) > 1}))
+        linked = {joined[order_id] for order_id in times if times[order_id] > 2}
         clashes += [key.split("+") for key in sorted(linked)]
         if clashes:
             cause = (
                 f"the pattern makes one id of our {_quote_list(clashes[0])}, so they are compared "
                 f"as one order ({_plural(len(clashes), 'such id')})"
             )
-            rows = sum(len(cells) for cells in clashes)
-            yield _finding("merged_ids", "warn", cause) | {"rows": rows}
+            yield _finding("merged_ids", "warn", cause) | {"rows": sum(map(len, clashes))}
+
+    def _key_of(self, cell: str) -> str:
+        """A cell with several ids is its own key for now."""
+        found = self.pattern.find_all(cell) or self.pattern.find_all(cell.translate(_TO_NARROW))
+        ids = [self.spellings.setdefault(_fold_id(one), one) for one in found or [cell]]
+        if len(ids) > 1 and len(set(ids)) > 1:
+            self.several[cell] = ids
+            return cell
+        return cell and ids[0]
+
+    def _find_joins(self, side: _Side, known: set[str]) -> dict[str, list[str]]:
+        """Our orders in each cell that has several ids, of which some may be mere dates.
+
+        An excluded row, as of another account, joins no orders that its side counts: that would
+        hide their differences. If it names only such orders, it goes with the first.
+        """
+        rows = list(_indexes_of(self.several, side.keys))
+        included = {side.keys[row] for row in rows if not side.ledger.is_excluded(row)}
+        booked = set(side.counted(side.keys) if rows else [])
+        booked.update(*(self.several[cell] for cell in included))
+        joins = {}
+        for cell in [side.keys[row] for row in rows]:
+            if ids := [order_id for order_id in self.several[cell] if order_id in known]:
+                free = [order_id for order_id in ids if cell in included or order_id not in booked]
+                joins[cell] = free or ids[:1]
+        return joins
+
+    @staticmethod
+    def _keys_of_joined(joins: dict[str, list[str]]) -> dict[str, str]:
+        """One key, such as "A+B", for all the cells and ids that are connected."""
+        groups: dict[str, list[str]] = {}  # the members of a group all have its one list
+        for ids in joins.values():
+            met = [groups.setdefault(order_id, [order_id]) for order_id in ids]
+            largest = max(met, key=len)
+            for group in met:
+                if groups[group[0]] is not largest:
+                    largest += group
+                    groups |= dict.fromkeys(group, largest)
+        keys: dict[str, str] = {}
+        for order_id, group in groups.items():
+            if order_id not in keys:
+                names = sorted(group)
+                if len(names) > _MAX_LABELS:
+                    names[_MAX_LABELS:] = [f"{len(names) - _MAX_LABELS:,} more"]
+                keys |= dict.fromkeys(group, "+".join(names))
+        return keys | {cell: keys[ids[0]] for cell, ids in joins.items()}
 
 
 class _KeySearch:
-    """Tries each of their columns for our ids, as it is and through a pattern of their shape."""
+    """Where few orders match: which of their columns holds our ids, and the flags that read it."""
 
-    def __init__(self, ids: set[str], theirs: _Side) -> None:
-        self.ids = ids
-        self.wanted = {_fold_id(order_id) for order_id in ids}
+    def __init__(self, our_ids: list[str], theirs: _Side) -> None:
+        self.ids = sorted({order_id.removeprefix("#") for order_id in our_ids} - {""})
         self.theirs = theirs
 
     def suggest(self, has_pattern: bool) -> Iterator[Finding]:
         theirs = self.theirs
-        id_column = theirs.plan.roles["order_id"]
-        columns = {id_column: set(theirs.ids)} if theirs.has_ids else {}
-        columns |= {name: set(theirs.ledger.labels(name)) for name in theirs.ledger.columns}
-        shape = self._pattern()
-        trials = []
+        in_use = theirs.plan.roles["order_id"]
+        columns = {in_use: theirs.ids} | theirs.labels
+        pattern = self._pattern()
+        wanted = set(map(_fold_id, self.ids))
+        hits: Counter[tuple[str, str]] = Counter()  # by column and --match
         for name, cells in columns.items():
-            text = "\n".join(cells)
-            inside = re.findall(f"(?i){shape}", f"{text}\n{text.translate(_TO_NARROW)}")
-            trials.append((self._count(cells), name, ["--match", ".+"] if has_pattern else []))
-            trials.append((self._count(inside), name, ["--match", shape]))
-
-        found, column, match = max(trials, key=itemgetter(0), default=(0, "", []))
-        is_in_use = column == id_column and not match
-        if found and 2 * found >= min(len(self.wanted), len(theirs.labels)) and not is_in_use:
-            fill = ["--fill", f"{column}={{row}}"] if "" in columns[column] else []
-            arguments = ["--column", f"order_id={column}", *fill, *match]
+            inside = re.findall(pattern, "\n".join(set(cells)).translate(_TO_NARROW), re.IGNORECASE)
+            for match, texts in [(".+" if has_pattern else "", set(cells)), (pattern, inside)]:
+                hits[name, match] = len(wanted.intersection(map(_fold_id, texts)))
+        (column, match), found = hits.most_common(1)[0]
+        is_new = match or column != in_use
+        if found and is_new and 2 * found >= min(len(wanted), len(theirs.ids)):
+            arguments = ["--column", f"order_id={column}"]
+            if "" in columns[column]:
+                arguments += ["--fill", f"{column}={{row}}"]
+            if match:
+                arguments += ["--match", match]
             cause = (
                 f"their column {_quote(column)} holds {found:,} of our "
-                f"{_plural(len(self.wanted), 'id')} ({found / len(self.wanted):.0%}); "
+                f"{_plural(len(wanted), 'id')} ({found / len(wanted):.0%}); "
                 f"{_quote_command(*arguments)} reads them"
             )
             yield _finding("key_found", "note", cause, column=column) | {"arguments": arguments}
 
-    def _count(self, texts: Iterable[str]) -> int:
-        return len(self.wanted.intersection(_fold_id(text) for text in texts))
-
     def _pattern(self) -> str:
-        """Such as WEB\\-\\d{4,5}. Where ids have many shapes, their letters vary too."""
+        """Our ids' commonest shapes. Their digits vary or, if that takes too many, letters too."""
         for varying in (r"\d", "[0-9A-Za-z]"):
-            shapes = {tuple(re.split(f"{varying}+", one.removeprefix("#"))) for one in self.ids}
-            if len(shapes) <= 10:
+            shapes = Counter(re.sub(varying, "0", "\n".join(self.ids)).split("\n"))
+            if len(shapes) <= _MAX_SHAPES:
                 break
-        lengths = {len(run) for run in re.findall(f"{varying}+", "\n".join(self.ids))} or {1}
-        run = f"{varying}{{{min(lengths)},{max(lengths)}}}"
-        longest_first = sorted(shapes, key=lambda shape: (-len("0".join(shape)), shape))[:50]
-        choices = "|".join(run.join(re.escape(text) for text in shape) for shape in longest_first)
-        if choices == run:  # a bare number, which must not be a part of a date or a time
-            before = r"(?<!\b\d[-/.:])(?<!\b\d\d[-/.:])"
-            after = r"[-/.:]\d\d?(?!\d)|[年月日년월일]"
-            return f"(?<!{varying}){before}{run}(?!{varying}|{after})"
-        return f"(?<!{varying})(?:{choices})(?!{varying})"
+        commonest = [shape for shape, _ in shapes.most_common(_MAX_SHAPES)]
+        choices = "|".join(re.escape(shape) for shape in sorted(commonest, key=len, reverse=True))
+        choices = re.sub("0+", lambda run: f"{varying}{{{len(run[0])}}}", choices)
+        pattern = f"(?<!{varying})(?:{choices})(?!{varying})"
+        if any(shape.isdigit() for shape in commonest):
+            return _NOT_AFTER_DATE + pattern + _NOT_BEFORE_DATE
+        return pattern
 
 
-# ---- Matching with a bank, which pays later ------------------------------------------------------
+# ---- Days, with a bank that pays later -----------------------------------------------------------
 
 _MAX_LAG_FOUND = 7
-_MAX_IN_REACH = 20  # among more, some two or three add up to anything
 
 
 class _Settlement(NamedTuple):
-    """A day of theirs that equals a run of ours, at the end of a chain of such."""
+    """A day of theirs that equals a run of ours, as the last link of a chain of such."""
 
-    their_day: int
-    our_days: range  # as places among our days
-    score: tuple[int, int]  # of the whole chain: their days, and ours
+    deposit: int
+    days: list[int]
+    length: int  # of the chain
     before: _Settlement | None
-
-    def followed_by(self, their_day: int, our_days: range) -> _Settlement:
-        their_count, our_count = self.score
-        return _Settlement(their_day, our_days, (their_count + 1, our_count + len(our_days)), self)
 
 
 class _Calendars:
-    """The money of each day on both sides, where a day of theirs may settle several of ours."""
+    """Each side's counted money by day. A day of theirs is a deposit."""
 
     def __init__(self, ours: _Side, theirs: _Side, shop: str | None) -> None:
         self.ours = ours
         self.theirs = theirs
-        self.our_sums = self._sum_days(ours, shop)
-        self.their_sums = self._sum_days(theirs, shop)
+        self.sales = self._sums_by_day(ours, shop)
+        self.deposits = self._sums_by_day(theirs, shop)
 
     @staticmethod
-    def _sum_days(side: _Side, shop: str | None) -> dict[int, int]:
+    def _sums_by_day(side: _Side, shop: str | None) -> dict[int, int]:
         """In order. A day whose rows are all left out has 0."""
-        sums = dict.fromkeys(set(side.labels) - {""}, 0)
-        rows = zip(side.labels, side.ledger.cents, strict=True)
-        for day, cents in compress(rows, side.counted_mask(shop)):
+        sums = dict.fromkeys(sorted(set(side.keys) - {""}), 0)
+        for day, cents in side.counted(zip(side.keys, side.ledger.cents, strict=True), shop):
             sums[day] += cents
-        return {_day_number(day): sums[day] for day in sorted(sums)}
+        return {_day_number(day): cents for day, cents in sums.items()}
 
-    def pair_exactly(self, lag: int) -> dict[int, int]:
-        """Their day for each of ours that lies in a run which equals it to the cent.
-
-        The runs keep their order, and as many as can be are paired.
-        """
-        days = [day for day, cents in self.our_sums.items() if cents]
-        before = list(accumulate((self.our_sums[day] for day in days), initial=0))
-        # The best chain that leaves our days free from each place on. Later ones score more.
-        chains = [_Settlement(0, range(0), (0, 0), None)]
-        for their_day, cents in self.their_sums.items():
-            if not cents:
-                continue
-            reach = range(bisect_left(days, their_day - lag), bisect_right(days, their_day))
-            starts = {}
-            longer = []
-            for place in reach:
-                starts[before[place]] = place
-                start = starts.get(before[place + 1] - cents)
-                if start is not None:
-                    base = self._best_ending_by(start, chains)
-                    longer.append(base.followed_by(their_day, range(start, place + 1)))
-            for settlement in longer:
-                self._insert(settlement, chains)
-
-        pairs = {}
-        link: _Settlement | None = chains[-1]
-        while link:
-            pairs.update({days[place]: link.their_day for place in link.our_days})
+    def _settle(self, lag: int) -> dict[int, int]:
+        """The deposit for each of our days, in the longest chain that keeps both in order."""
+        days = [day for day, cents in self.sales.items() if cents]
+        sold_before = [0, *accumulate(self.sales[day] for day in days)]
+        best = [_Settlement(0, [], 0, None)]  # the longest that needs only so many of our days
+        for deposit, cents in self.deposits.items():
+            reach = range(bisect_left(days, deposit - lag), bisect_right(days, deposit))
+            best += [best[-1]] * (reach.stop + 1 - len(best))
+            starts = {sold_before[start]: start for start in reach}
+            links = {}  # by the place after their last days
+            for last in reach:
+                start = starts.get(sold_before[last + 1] - cents, len(days))
+                if cents and start <= last:
+                    before = best[start]
+                    run = days[start : last + 1]
+                    links[last + 1] = _Settlement(deposit, run, before.length + 1, before)
+            for stop, link in links.items():  # the oldest first, so that it wins a tie
+                for place in range(stop, len(best)):
+                    if link.length > best[place].length:
+                        best[place] = link
+        deposit_of = {}
+        link = best[-1]
+        while link.before:
+            deposit_of.update(dict.fromkeys(link.days, link.deposit))
             link = link.before
-        return pairs
+        return deposit_of
 
-    @staticmethod
-    def _best_ending_by(place: int, chains: list[_Settlement]) -> _Settlement:
-        return chains[bisect_right(chains, place, key=attrgetter("our_days.stop")) - 1]
-
-    def _insert(self, chain: _Settlement, chains: list[_Settlement]) -> None:
-        """Unless one that ends no later is as good. It displaces those that end no earlier."""
-        stop = chain.our_days.stop
-        if self._best_ending_by(stop, chains).score < chain.score:
-            start = bisect_left(chains, stop, key=attrgetter("our_days.stop"))
-            end = bisect_right(chains, chain.score, key=attrgetter("score"))
-            chains[start:end] = [chain]
-
-    def match(self, lag: int) -> None:
-        """Number the rows of both sides by their entries, each named by the first of our days."""
-        pairs = self.pair_exactly(lag)
-        unpaired = sorted(self.their_sums.keys() - pairs.values())
-        for day in [day for day in self.our_sums if day not in pairs]:
-            following = unpaired[bisect_left(unpaired, day) :][:1]
-            if following and following[0] - day <= lag:
-                pairs[day] = following[0]
-
-        firsts = {their_day: day for day, their_day in sorted(pairs.items(), reverse=True)}
-        our_entries = {day: firsts[their_day] for day, their_day in pairs.items()}
-        numbers: dict[tuple[str, int], int] = {}
-        our_numbers = self._number_rows(self.ours, our_entries, numbers)
-        their_numbers = self._number_rows(self.theirs, firsts, numbers)
-
-        for day in self._at_the_ends(self.our_sums, pairs, self.their_sums, 0, lag):
-            self.ours.in_transit.add(our_numbers[day])
-        for day in self._at_the_ends(self.their_sums, firsts, self.our_sums, -lag, 0):
-            self.theirs.in_transit.add(their_numbers[day])
-
-    @staticmethod
-    def _number_rows(
-        side: _Side, entries: dict[int, int], numbers: dict[tuple[str, int], int]
-    ) -> dict[int, int]:
-        """`entries` has the day of ours that names each paired day. Gives each day's number."""
-        day_of = {label: _day_number(label) if label else 0 for label in sorted(set(side.labels))}
-        own = {}
-        for day in day_of.values():
-            entry = (_OURS, entries[day]) if day in entries else (side.name, day)
-            own[day] = numbers.setdefault(entry, len(numbers))
-        days = [day_of[label] for label in side.labels]
-        side.numbers = [own[day] for day in days]
-        side.labels = _day_texts([entries.get(day, day) for day in days])
-        return own
-
-    @staticmethod
-    def _at_the_ends(
-        days: Iterable[int], paired: Collection[int], others: Collection[int], least: int, most: int
-    ) -> Iterator[int]:
-        """The unpaired days whose partners, `least` to `most` days on, may lie beyond the others.
-
-        Days are settled in order, so one between two paired days is missing, and not on its way.
-        """
-        if not others:
-            return
-        first, last = min(others), max(others)
-        earliest, latest = min(paired, default=None), max(paired, default=None)
-        for day in days:
-            is_early = day + least < first and (earliest is None or day < earliest)
-            is_late = day + most > last and (latest is None or day > latest)
-            if is_early or is_late:
-                yield day
-
-    def suggest_lag(self) -> Iterator[Finding]:
-        """The least lag that pairs as many days as any does, if that is clearly more than none."""
-        paired = [len(set(self.pair_exactly(lag).values())) for lag in range(_MAX_LAG_FOUND + 1)]
-        gain = max(paired) - paired[0]
-        if gain >= 2 and 4 * gain >= len(self.their_sums) - paired[0]:
-            arguments = ["--lag", str(paired.index(max(paired)))]
+    def note_lag(self) -> Iterator[Finding]:
+        paired = [len(set(self._settle(lag).values())) for lag in range(_MAX_LAG_FOUND + 1)]
+        if max(paired) - paired[0] >= max(2, (len(self.deposits) - paired[0]) / 4):
+            lag = paired.index(max(paired))
+            arguments = ["--lag", str(lag)]
             cause = (
-                f"they may pay later: of their {_plural(len(self.their_sums), 'day')}, "
+                f"they may pay later: of their {_plural(len(self.deposits), 'day')}, "
                 f"{paired[0]:,} equal the same day of ours, and {max(paired):,} equal days of ours "
-                f"that are up to {arguments[1]} earlier; "
-                f"{_quote_command(*arguments)} pairs them so"
+                f"that are up to {lag} earlier; {_quote_command(*arguments)} pairs them so"
             )
             yield _finding("lag_found", "note", cause) | {"arguments": arguments}
 
+    def match(self, lag: int) -> None:
+        """Give a deposit and the days that it pays one key: the first of those days."""
+        deposit_of = self._settle(lag)
+        unpaired = sorted(self.deposits.keys() - deposit_of.values())
+        for day in self.sales.keys() - deposit_of.keys():
+            for deposit in unpaired[bisect_left(unpaired, day) :][:1]:
+                if deposit - day <= lag:
+                    deposit_of[day] = deposit
+        first_of = {deposit: day for day, deposit in sorted(deposit_of.items(), reverse=True)}
+        entry_of = {day: first_of[deposit] for day, deposit in deposit_of.items()}
+        self._set_keys(self.ours, entry_of, self.deposits, range(lag + 1))
+        self._set_keys(self.theirs, first_of, self.sales, range(-lag, 1))
+
+    @staticmethod
+    def _set_keys(
+        side: _Side, entry_of: dict[int, int], others: Iterable[int], reach: range
+    ) -> None:
+        """A day that is left is in transit if its partner may lie beyond the other side's days.
+
+        Days are settled in order, so one between two paired days is missing, and not on its way.
+        """
+        first, last = min(others, default=0), max(others, default=0)
+        earliest, latest = min(entry_of, default=sys.maxsize), max(entry_of, default=0)
+        keys = {}
+        for text in set(side.keys) - {""}:
+            day = _day_number(text)
+            if day in entry_of:
+                keys[text] = date.fromordinal(entry_of[day]).isoformat()
+                continue
+            keys[text] = f"{side.name}\0{text}"
+            is_early = day + reach[0] < first and day < earliest
+            is_late = day + reach[-1] > last > 0 and day > latest
+            if is_early or is_late:
+                side.in_transit.add(keys[text])
+        side.keys = _renamed(side.keys, keys)
+
+
+# ---- Amounts -------------------------------------------------------------------------------------
+
+_MAX_IN_REACH = 20  # among more, some two or three add up to anything
+
 
 class _Entry(NamedTuple):
-    """An order that is to be paired by its money."""
+    """An order that only its amount can match."""
 
     day: int
-    number: int
+    side: str
+    key: str
+    shop: str
     cents: int
 
 
-class _Deposits:
-    """Pairs orders by their money, where theirs comes 0 to `lag` days after ours."""
+_BY_DAY = attrgetter("day")
 
-    def __init__(self, ours: _Side, theirs: _Side, lag: int) -> None:
-        self.ours = ours
-        self.theirs = theirs
-        self.lag = lag
-        self.joined: dict[int, int] = {}  # the number that an order takes
-        self.pairs = 0
 
-    def match(self) -> int:
-        """Returns the number of pairs."""
-        their_entries = self._entries(self.theirs)
-        sets = []
-        for shop, ours in self._entries(self.ours).items():
-            ours, theirs = self._pair_equals(ours, their_entries.get(shop, []))
-            sets += [(one, self._in_reach(ours, one.day - self.lag)) for one in theirs]
-            sets += [(one, self._in_reach(theirs, one.day)) for one in ours]
-        self._pair_sets([(one, others) for one, others in sets if len(others) > 1])
-        self.ours.renumber(self.joined)
-        self.theirs.renumber(self.joined)
-        return self.pairs
+def _match_amounts(sides: list[_Side], lag: int | None) -> Finding:
+    days = {side: _days_of(side, lag) for side in sides}
+    undated = [side.name for side in sides if side.keys and not any(days[side])]
+    ours, theirs = (
+        _key_counted_orders(side, repeat(0) if undated else days[side]) for side in sides
+    )
+    partners = _pair_in_order(ours, theirs, lag or 0)
+    paired = set(partners.values())
+    left = [entry for entry in ours if entry.key not in paired]
+    left += [entry for entry in theirs if entry.key not in partners]
+    left.sort(key=_BY_DAY)
+    if lag is None:
+        for equal in _group_by(attrgetter("shop", "cents"), left).values():
+            partners.update(_pair_nearest(equal))
+    else:
+        partners |= _pair_sets([entry for entry in left if entry.cents], lag)
+    for side in sides:
+        side.keys = _renamed(side.keys, partners)
 
-    def _entries(self, side: _Side) -> dict[str, list[_Entry]]:
-        """By shop, and in the order of their days."""
-        entries = defaultdict(list)
-        for number, rows in _rows_by(side.numbers, side.ledger.counted()).items():
-            shop = side.shops[rows[0]] if self.theirs.has_shops else ""
-            entries[shop].append(_Entry(side.days[rows[0]], number, side.ledger.money(rows)))
-        return {shop: sorted(own) for shop, own in entries.items()}
+    pairs = len(set(partners.values()))
+    cause = f"{_plural(pairs, 'pair')} inferred from equal amounts; no key proves them"
+    for name in undated:
+        cause += f". No dates were read in {name}, so equal amounts pair in their order"
+    return _finding("pairs_inferred", "note", cause) | {"rows": pairs}
 
-    def _pair_equals(
-        self, ours: list[_Entry], theirs: list[_Entry]
-    ) -> tuple[list[_Entry], list[_Entry]]:
-        """Each of theirs takes the oldest of ours in reach. Returns those that are left."""
-        waiting = _group_by(attrgetter("cents"), reversed(ours))
-        for their in theirs:
-            alike = waiting.get(their.cents, [])
-            while alike and alike[-1].day < their.day - self.lag:
-                alike.pop()
-            if alike and alike[-1].day <= their.day:
-                self._join([alike.pop(), their])
-        return self._unpaired(ours), self._unpaired(theirs)
 
-    def _unpaired(self, entries: list[_Entry]) -> list[_Entry]:
-        return [entry for entry in entries if entry.cents and entry.number not in self.joined]
+def _days_of(side: _Side, lag: int | None) -> list[int]:
+    days = side.ledger.days(may_guess=True).values
+    if lag is None or (days and all(side.counted(days))):
+        return days
+    return side.ledger.days_for("--lag", side.name)  # which says what is wrong
 
-    def _join(self, entries: Sequence[_Entry]) -> None:
-        self.pairs += 1
+
+def _key_counted_orders(side: _Side, days: Iterable[int]) -> list[_Entry]:
+    """Each gets a key that the other side lacks, and the day of its first row."""
+    ledger = side.ledger
+    rows = zip(count(), days, side.keys, side.shops, ledger.cents)
+    side.keys = [""] * len(side.keys)
+    entries: dict[str, _Entry] = {}
+    for row, day, order_id, shop, cents in side.counted(rows):
+        key = side.keys[row] = f"{side.sign}{shop}\0{order_id or ledger.id_at(row)}"
+        if key in entries:
+            day = entries[key].day
+            cents += entries[key].cents
+        entries[key] = _Entry(day, side.name, key, shop, cents)
+    return sorted(entries.values(), key=_BY_DAY)
+
+
+def _pair_in_order(ours: list[_Entry], theirs: list[_Entry], lag: int) -> dict[str, str]:
+    """Our key for each of theirs. It takes the oldest in reach, which leaves the fewest over."""
+    our_shops = _group_by(attrgetter("shop"), reversed(ours))
+    partners = {}
+    for shop, entries in _group_by(attrgetter("shop"), theirs).items():
+        waiting = _group_by(attrgetter("cents"), our_shops.get(shop, []))
         for entry in entries:
-            self.joined[entry.number] = entries[0].number
+            equal = waiting.get(entry.cents, [])
+            while equal and equal[-1].day < entry.day - lag:
+                equal.pop()
+            if equal and equal[-1].day <= entry.day:
+                partners[entry.key] = equal.pop().key
+    return partners
 
-    def _in_reach(self, entries: list[_Entry], first_day: int) -> list[_Entry]:
-        start = bisect_left(entries, (first_day,))
-        stop = bisect_left(entries, (first_day + self.lag + 1,))
-        return entries[start:stop] if stop - start <= _MAX_IN_REACH else []
 
-    def _pair_sets(self, searches: list[tuple[_Entry, list[_Entry]]]) -> None:
-        """One with two or three, where no other set fits it and no other wants any of them."""
-        found = [(one, *self._only_set(one.cents, others)) for one, others in searches]
-        found = [entries for entries in found if len(entries) > 1]
-        # Amounts that are a cent or two off show how often a set fits by chance.
-        step = 1 + len(searches) // 200
-        decoys = product(searches[::step], (-2, -1, 1, 2))
-        fitting = sum(
-            bool(self._only_set(one.cents + off, others)) for (one, others), off in decoys
+def _pair_nearest(entries: list[_Entry]) -> Iterator[tuple[str, str]]:
+    """The nearest pair are neighbours by day. Once it is taken out, two more are neighbours."""
+    from heapq import heappop, heappush
+
+    before = list(range(-1, len(entries)))
+    after = list(range(1, len(entries) + 1))
+    neighbours: list[tuple[int, int, int]] = []
+
+    def link(left: int, right: int) -> None:
+        if left >= 0 and right < len(entries):
+            after[left], before[right] = right, left
+            if entries[left].side != entries[right].side:
+                heappush(neighbours, (entries[right].day - entries[left].day, left, right))
+
+    for place in range(len(entries)):
+        link(place, place + 1)
+    taken = set()
+    while neighbours:
+        _, left, right = heappop(neighbours)
+        if left not in taken and right not in taken:
+            taken |= {left, right}
+            link(before[left], after[right])
+            keys = {entries[place].side: entries[place].key for place in (left, right)}
+            yield keys[_THEIRS], keys[_OURS]
+
+
+def _pair_sets(entries: list[_Entry], lag: int) -> dict[str, str]:
+    """For each key of two or three that add up to one entry of the other side, that entry's."""
+    fits: list[list[_Entry]] = []  # an entry, and then its set
+    near_fits = 0
+    books = _group_by(attrgetter("shop", "side"), entries)
+    for (shop, side, day), alone in _group_by(attrgetter("shop", "side", "day"), entries).items():
+        others = books.get((shop, _THEIRS if side == _OURS else _OURS), [])
+        first = day if side == _OURS else day - lag
+        start = bisect_left(others, first, key=_BY_DAY)
+        stop = bisect_right(others, first + lag, key=_BY_DAY)
+        reach = others[start:stop] if stop - start <= _MAX_IN_REACH else []
+        sets = _group_by(
+            lambda some: sum(entry.cents for entry in some),
+            [*combinations(reach, 2), *combinations(reach, 3)],
         )
-        by_chance = step * fitting / 4
-        if by_chance >= 1 and len(found) < 3 * by_chance:
-            return
-        wanted = Counter(entry for entries in found for entry in entries)
-        for entries in found:
-            if all(wanted[entry] == 1 for entry in entries):
-                self._join(entries)
-
-    @staticmethod
-    def _only_set(cents: int, entries: list[_Entry]) -> tuple[_Entry, ...]:
-        by_cents = _group_by(attrgetter("cents"), entries)
-        sets: list[tuple[_Entry, ...]] = []
-        for one, other in combinations(entries, 2):
-            rest = cents - one.cents - other.cents
-            if not rest:
-                sets.append((one, other))
-            elif rest in by_cents:
-                sets += [(one, other, third) for third in by_cents[rest] if third > other]
-        return sets[0] if len(sets) == 1 else ()
+        only_set = {cents: found[0] for cents, found in sets.items() if len(found) == 1}
+        for entry in alone:
+            if entry.cents in only_set:
+                fits.append([entry, *only_set[entry.cents]])
+            near_fits += sum(entry.cents + error in only_set for error in (-2, -1, 1, 2))
+    if near_fits / 4 >= len(fits) / 3:  # then sums that fit are chance
+        return {}
+    uses = Counter(chain(*fits))
+    undisputed = [fit for fit in fits if all(uses[entry] == 1 for entry in fit)]
+    return {member.key: entry.key for entry, *members in undisputed for member in members}
 
 
-# ---- The orders that differ ----------------------------------------------------------------------
+# ==== 13. Causes ==================================================================================
+#
+# An order's money differs between the sides. In come the sides with their keys. Out go the orders
+# that differ, each with one cause or two, and leads.
+#
+#     ours 50.00, and 7.00 excluded    theirs 57.00, -19.00    ->   excluded -7.00, refund +19.00
+#
+# A rule or a pattern offers a part: some money, with its cause. The hard part is to claim nothing
+# false. So parts must make up the gap to the cent, and what could fit one order by chance must fit
+# several.
+
+_MAX_LABELS = 50  # a column with more values holds free text
+
+
+class _CausePart(TypedDict):
+    cause: str
+    amount_cents: int
+    detail: str | None
+
+
+class _OrderGap(TypedDict):
+    order_id: str
+    cause: str
+    detail: str | None
+    delta_cents: int
+    parts: NotRequired[list[_CausePart]]
+    ours: list[_Row]
+    theirs: list[_Row]
 
 
 class _Part(NamedTuple):
-    """A cause, and the money that it would account for."""
-
     cause: str
-    cents: int  # of the gap
+    cents: int  # of the gap, which is ours minus theirs
     detail: str | None = None
     side: str = ""
     rows: Sequence[int] = ()  # of that side, that it rests on
 
-    def rank(self) -> tuple[int, str, str]:
-        return abs(self.cents), self.cause, str(self.detail)
 
-    def shares_rows(self, other: _Part) -> bool:
-        return self.side == other.side and not set(self.rows).isdisjoint(other.rows)
+class _Half:
+    """An order's rows on one side. Its cause is sought in all shops, whichever was asked about."""
+
+    def __init__(self, side: _Side, rows: list[int], shop: str | None) -> None:
+        self.side = side
+        self.ledger = ledger = side.ledger
+        in_shop = rows if shop is None else [row for row in rows if side.shops[row] == shop]
+        self.rows = in_shop if side.is_grouped else rows  # but each shop has its own part of a day
+        self.counted = ledger.counted(self.rows)
+        self.asked = self.counted if shop is None else ledger.counted(in_shop)
+        self.cents = ledger.money(self.counted)
+
+    def with_fates(self, *fates: int) -> list[int]:
+        return [row for row in self.rows if self.ledger.fates[row] in fates]
+
+    def likeness(self, row: int) -> object:
+        """Equal for a row and its copy, but not for rows of two orders that share a key."""
+        side, ledger = self.side, self.ledger
+        order_id = side.ids[row] if side.name == _OURS or side.is_grouped else ""
+        key = ledger.key_at(row) if side.plan.keys else ""
+        return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], key
+
+    def split_by_each_column(self) -> Iterator[tuple[str, str, list[int]]]:
+        """Each column and value with its counted rows, where these are only some of them."""
+        if len(self.counted) > 1:
+            for column, labels in self.side.labels.items():
+                groups = _rows_by(labels, self.counted)
+                if 1 < len(groups) <= _MAX_LABELS:
+                    for value, rows in groups.items():
+                        yield column, value, rows
+
+    def surplus(self, cause: str, rows: list[int], detail: str | None = None) -> _Part:
+        """Rows that this side counts, and the other may not."""
+        side = self.side
+        return _Part(cause, side.sign * self.ledger.money(rows), detail, side.name, rows)
+
+    def shortfall(self, fate: int, rows: list[int], cents: int, detail: str | None = None) -> _Part:
+        """Rows that this side leaves out, and for which the other may count so much more."""
+        if self.side.name == _THEIRS:
+            return _Part("their_left_out", cents, _FATES[fate], _THEIRS, rows)
+        if fate == _OUT_OF_PERIOD and all(self.ledger.is_excluded(row) for row in rows):
+            detail = detail or "also excluded"
+        return _Part(_FATES[fate], -cents, detail, _OURS, rows)
+
+    def describe(self) -> list[_Row]:
+        rows = [self.ledger.row(row) for row in self.rows]
+        if not self.side.has_shops:
+            for row in rows:
+                row["shop"] = None
+        return sorted(rows, key=lambda row: row["fate"] == "rejected")
+
+
+class _Order:
+    """One whose money differs in some shop."""
+
+    def __init__(self, key: str, ours: _Half, theirs: _Half) -> None:
+        self.key = key
+        self.ours = ours
+        self.theirs = theirs
+        self.halves = ours, theirs
+        self.gap = ours.cents - theirs.cents
+        self.asked_gap = ours.ledger.money(ours.asked) - theirs.ledger.money(theirs.asked)
+        # How far rounding each row can move it. Over a day's many rows, most of that cancels.
+        rows = max(len(ours.counted), len(theirs.counted))
+        self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
+        self.parts: list[_Part] = []  # none while it has no cause
+        self.spare_parts: list[_Part] = []  # that are not the whole gap
+
+    def half_on(self, side: _Side) -> _Half:
+        return self.ours if side.name == _OURS else self.theirs
+
+    def has_cause(self, cause: str) -> bool:
+        return [part.cause for part in self.parts] == [cause]
+
+    def consider(self, parts: Iterable[_Part]) -> None:
+        """The first that is the whole gap gives the cause."""
+        for part in parts:
+            if part.cents == self.gap:
+                self.parts = [part]
+                return
+            if part.cents:
+                self.spare_parts.append(part)
+
+    def only_pair(self) -> list[_Part]:
+        """Two spare parts that make up the gap, share no row, and have no rival, larger first."""
+        parts = {(part.cause, part.cents, part.detail): part for part in self.spare_parts}
+        earlier: dict[int, list[_Part]] = defaultdict(list)
+        pairs = []
+        for part in sorted(parts.values(), key=lambda part: (abs(part.cents), part.cause)):
+            for other in earlier[self.gap - part.cents]:
+                is_apart = other.side != part.side or set(other.rows).isdisjoint(part.rows)
+                if is_apart and (other.cause, other.detail) != (part.cause, part.detail):
+                    pairs.append([part, other])
+            earlier[part.cents].append(part)
+        return pairs[0] if len(pairs) == 1 and self.asked_gap == self.gap else []
+
+    def entry(self) -> _OrderGap:
+        parts = self.parts or self.only_pair() or [_Part("amount", self.gap)]
+        entry = _OrderGap(
+            order_id=_name_of_key(self.key),
+            cause=parts[0].cause,
+            detail=parts[0].detail,
+            delta_cents=self.asked_gap,
+            ours=self.ours.describe(),
+            theirs=self.theirs.describe(),
+        )
+        if len(parts) > 1:
+            entry["parts"] = [
+                _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
+                for part in parts
+            ]
+        return entry
+
+
+def _name_of_key(key: str) -> str:
+    """Without its scope."""
+    return key.rpartition("\0")[2]
 
 
 class _Gaps:
-    """The orders that differ, in one shop or in all, and the search for their causes."""
+    """The orders that differ, in one shop or in any."""
 
     def __init__(self, ours: _Side, theirs: _Side, shop: str | None) -> None:
+        self.sides = [ours, theirs]
         self.shop = shop
-        numbers, self.counted_orders = self._find_differing(ours, theirs)
-        our_halves, their_halves = self._halves(ours, numbers), self._halves(theirs, numbers)
-        self.orders = [_Order(*halves) for halves in zip(our_halves, their_halves, strict=True)]
+        numbers, self.agreeing = self._find_differing()
+        our_rows, their_rows = (
+            _rows_by(side.keys, _indexes_of(numbers, side.numbers)) for side in self.sides
+        )
+        self.orders = [
+            _Order(
+                key,
+                _Half(ours, our_rows.get(key, []), shop),
+                _Half(theirs, their_rows.get(key, []), shop),
+            )
+            for key in our_rows | their_rows
+        ]
 
-    def _find_differing(self, ours: _Side, theirs: _Side) -> tuple[set[int], int]:
-        """Their numbers, and how many orders either side counts."""
-        size = len(ours.labels) + len(theirs.labels)
+    def _find_differing(self) -> tuple[set[int], int]:
+        """Their numbers, and how many other orders have a counted row."""
+        size = sum(len(side.keys) for side in self.sides)
         first_shops: list[str | None] = [None] * size
         gaps = [0] * size  # of each order in its first shop, which is nearly always its only one
         gaps_elsewhere: Counter[tuple[int, str]] = Counter()
-        for side, signed in ((ours, ours.ledger.cents), (theirs, map(neg, theirs.ledger.cents))):
-            shops = side.shops if theirs.has_shops else repeat("")
-            rows = zip(side.numbers, shops, signed, strict=False)
-            for number, shop, cents in compress(rows, side.counted_mask(self.shop)):
+        for side in self.sides:
+            amounts = side.ledger.cents if side.name == _OURS else map(neg, side.ledger.cents)
+            rows = zip(side.numbers, side.shops, amounts, strict=True)
+            for number, shop, cents in side.counted(rows, self.shop):
                 if first_shops[number] is None:
                     first_shops[number] = shop
                     gaps[number] = cents
@@ -8437,238 +8420,35 @@ class _Gaps:
                     gaps_elsewhere[number, shop] += cents
         differing = set(compress(count(), gaps))
         differing.update(number for (number, _), gap in gaps_elsewhere.items() if gap)
-        return differing, size - first_shops.count(None)
+        return differing, size - first_shops.count(None) - len(differing)
 
-    def _halves(self, side: _Side, numbers: set[int]) -> list[_Half]:
-        rows = _rows_by(side.numbers, _indexes_of(numbers, side.numbers))
-        return [_Half(side, rows.get(number, []), self.shop) for number in sorted(numbers)]
+    def unexplained(self) -> list[_Order]:
+        return [order for order in self.orders if not order.parts]
 
-    def explain(self, rules: list[_Rule]) -> None:
-        """Give each order its parts."""
+    def find_causes(self) -> None:
         for order in self.orders:
-            order.consider(part for rule in rules for part in rule(order))
-        for find_pattern in _PATTERNS:
-            while offers := find_pattern([order for order in self.orders if not order.parts]):
-                for order, part in offers:
-                    order.consider([part])
-        _Values(self.orders, self.shop).explain()
-        for order in self.orders:
-            order.settle()
+            order.consider(part for rule in _ORDER_RULES for part in rule(order))
+        for pattern in _PATTERNS:
+            left = len(self.unexplained())
+            taken: set[_Order] = set()
+            for claim in sorted(pattern(self), key=lambda claim: -len(claim.fitting())):
+                fitting = claim.fitting() - taken
+                if len(fitting) >= max(claim.fewest, claim.percent * (left - len(taken)) / 100):
+                    for order in claim.offers.keys() - taken:
+                        order.consider([claim.offers[order]])
+                    taken |= fitting
 
 
-class _Order:
-    """What shares a key on both sides."""
-
-    def __init__(self, ours: _Half, theirs: _Half) -> None:
-        self.ours = ours
-        self.theirs = theirs
-        self.halves = ours, theirs
-        self.gap = ours.cents - theirs.cents
-        self.asked_gap = ours.asked_cents - theirs.asked_cents
-        # How far rounding each row can move it. Over a day's many rows, most of that cancels.
-        rows = max(len(ours.counted), len(theirs.counted))
-        self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
-        self.parts: list[_Part] = []  # that explain the gap, the larger first
-        self.spare_parts: list[_Part] = []  # that do not explain it alone
-
-    def consider(self, parts: Iterable[_Part]) -> None:
-        """The first that equals the gap is its cause."""
-        for part in parts:
-            if part.cents == self.gap:
-                self.parts = [part]
-                return
-            if part.cents:
-                self.spare_parts.append(part)
-
-    def settle(self) -> None:
-        """With no cause yet, it takes two parts that add up to the gap, if no other two do."""
-        if self.parts:
-            return
-        pairs = self._find_pairs() if self.asked_gap == self.gap else []
-        self.parts = pairs[0] if len(pairs) == 1 else [_Part("amount", self.gap)]
-
-    def _find_pairs(self) -> list[list[_Part]]:
-        parts = {(part.cause, part.cents, part.detail): part for part in self.spare_parts}.values()
-        by_cents = _group_by(attrgetter("cents"), parts)
-        pairs = []
-        for one in parts:
-            for other in by_cents.get(self.gap - one.cents, []):
-                is_other_cause = (one.cause, one.detail) != (other.cause, other.detail)
-                if one.rank() > other.rank() and is_other_cause and not one.shares_rows(other):
-                    pairs.append([one, other])
-        return pairs
-
-    def describe(self) -> _OrderGap:
-        half = self.ours if self.ours.rows else self.theirs
-        gap = _OrderGap(
-            order_id=half.side.labels[half.rows[0]],
-            cause=self.parts[0].cause,
-            detail=self.parts[0].detail,
-            delta_cents=self.asked_gap,
-            ours=self.ours.describe(),
-            theirs=self.theirs.describe(),
-        )
-        if len(self.parts) > 1:
-            gap["parts"] = [
-                _CausePart(cause=part.cause, amount_cents=part.cents, detail=part.detail)
-                for part in self.parts
-            ]
-        return gap
-
+# ---- Causes that one order proves ----------------------------------------------------------------
 
 _LEFT_OUT_FATES = (_OUT_OF_PERIOD, _EXCLUDED, _BELOW_MIN_QTY, _REJECTED)
+_STANDING_FATES = (_COUNTED, *_LEFT_OUT_FATES)  # all but superseded
+_SCALES = (10, 100, 1000)
 _DEDUCTION = r"""(?x)
     ^ (?! .* (?: refund | return | 返金 | 返品 | 取消 | 환불 | 반품 | 취소 ) )
     .* (?: (?<! f ) fees? \b | commission | discount | coupon | withh[eo]ld
          | 手数料 | 値引 | 割引 | クーポン | 源泉 | 수수료 | 할인 | 쿠폰 )
 """
-
-
-class _Half:
-    """What one side has of an order.
-
-    Its cause is sought in all shops, so it is the same whichever shop is asked about.
-    """
-
-    def __init__(self, side: _Side, rows: list[int], shop: str | None) -> None:
-        self.side = side
-        self.ledger = ledger = side.ledger
-        self.rows = rows
-        self.counted = ledger.counted(rows)
-        self.cents = ledger.money(self.counted)
-        self.uncounted = [row for row in rows if ledger.fates[row] != _COUNTED]
-        self.asked = self.counted
-        self.asked_cents = self.cents
-        if shop is not None:
-            self.asked = [row for row in self.counted if side.shops[row] == shop]
-            self.asked_cents = ledger.money(self.asked)
-
-    def describe(self) -> list[_Row]:
-        """The rejected rows come last."""
-        rows = self.rows
-        if self.uncounted:
-            rows = sorted(rows, key=lambda row: self.ledger.fates[row] == _REJECTED)
-        described = [self.ledger.row(row) for row in rows]
-        if not self.side.has_shops:
-            for row in described:
-                row["shop"] = None
-        return described
-
-    def with_fates(self, *fates: int) -> list[int]:
-        rows = self.rows if _COUNTED in fates else self.uncounted
-        return [row for row in rows if self.ledger.fates[row] in fates]
-
-    def is_in_transit(self) -> bool:
-        return bool(self.rows) and self.side.numbers[self.rows[0]] in self.side.in_transit
-
-    def content(self, row: int) -> tuple[Any, ...]:
-        """Equal for a row and its copy, but not for rows of two orders that share a key."""
-        side, ledger = self.side, self.ledger
-        has_own_ids = side.name == _OURS or (side.is_grouped and side.has_ids)
-        order_id = side.ids[row] if has_own_ids else ""
-        key = ledger.key_at(row) if side.plan.keys else ""
-        return order_id, side.shops[row], ledger.qtys[row], ledger.cents[row], key
-
-    def part(self, cause: str, cents: int, rows: list[int], detail: str | None = None) -> _Part:
-        """`cents` is how much more this side counts for that reason."""
-        name = self.side.name
-        return _Part(cause, cents if name == _OURS else -cents, detail, name, rows)
-
-    def copies(self) -> list[int]:
-        """The counted rows that equal an earlier one."""
-        cents = self.ledger.cents
-        times = Counter(cents[row] for row in self.counted)
-        rows = [row for row in self.counted if times[cents[row]] > 1]
-        return [row for alike in _group_by(self.content, rows).values() for row in alike[1:]]
-
-    def split_by_each_column(self) -> Iterator[tuple[str, str, list[int]]]:
-        """Each column and value with its counted rows, where these are only some of them."""
-        if len(self.counted) < 2:
-            return
-        for name, labels in self.side.labels_by_column.items():
-            groups = _rows_by(labels, self.counted)
-            if 1 < len(groups) <= _MAX_LABELS:
-                for value, rows in groups.items():
-                    yield name, value, rows
-
-    def are_called_deductions(self, rows: list[int]) -> bool:
-        """In cells that not all rows of the order share, as they do a customer's name."""
-        columns = self.side.labels_by_column.values()
-        telling = [labels for labels in columns if len({labels[row] for row in self.counted}) > 1]
-        texts = (" ".join(labels[row][:200] for labels in telling) for row in rows)
-        return all(re.match(_DEDUCTION, _fold(text).replace("_", " ")) for text in texts)
-
-    def left_out(self, other: _Half) -> Iterator[_Part]:
-        """What this side has, but does not count."""
-        if not self.uncounted:
-            return
-        ledger = self.ledger
-        for fate in _LEFT_OUT_FATES:
-            rows = self.with_fates(fate)
-            yield self.part(_FATES[fate], -ledger.money(rows), rows, self._also_excluded(rows))
-        if other.rows:
-            for change in self._changes_by_older_versions():
-                yield self.part("superseded", -change, self.rows)
-        if not self.counted and self.with_fates(*_LEFT_OUT_FATES):
-            yield self._wholly_left_out(other)
-
-    def _wholly_left_out(self, other: _Half) -> _Part:
-        """Then that is the cause, whatever the amounts are."""
-        ledger = self.ledger
-        rows = self.with_fates(*_LEFT_OUT_FATES)
-        main = max(rows, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row])))
-        own_amounts = {ledger.money(rows), ledger.money(self.rows)}
-        other_rows = other.with_fates(_COUNTED, *_LEFT_OUT_FATES)
-        detail = self._also_excluded([main])
-        if ledger.is_unpriced(main):
-            detail = "the amount cannot be read"
-        elif own_amounts.isdisjoint([other.cents, other.ledger.money(other_rows)]):
-            detail = "the amount differs too"
-        return self.part(_FATES[ledger.fates[main]], -other.cents, rows, detail)
-
-    def _also_excluded(self, rows: list[int]) -> str | None:
-        ledger = self.ledger
-        if all(ledger.fates[row] == _OUT_OF_PERIOD and ledger.is_excluded(row) for row in rows):
-            return "also excluded"
-        return None
-
-    def _changes_by_older_versions(self) -> Iterator[int]:
-        """What this side's money would change by, if superseded rows counted as well or instead."""
-        ledger = self.ledger
-        superseded = self.with_fates(_SUPERSEDED)
-        if not superseded:
-            return
-        copies = self._mere_copies(superseded)
-        versions = [row for row in superseded if row not in copies]
-        yield ledger.money(versions)  # all of them as well
-        if ledger.plan.params["duplicates"] != "last-drop":
-            for row in versions:  # one row instead of its winner
-                yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
-        for in_one_drop in _rows_by(ledger.files, superseded).values():
-            if not copies.issuperset(in_one_drop) or ledger.plan.allows_line_items:
-                yield ledger.money(in_one_drop) - self.cents  # one drop's rows instead of all
-
-    def _mere_copies(self, superseded: list[int]) -> set[int]:
-        """Those that the winner's drop has again, unchanged."""
-        ledger = self.ledger
-        amounts = {ledger.cents[row] for row in superseded}
-        alike = [row for row in self.rows if ledger.cents[row] in amounts]
-        in_drops = {(ledger.files[row], self.content(row)) for row in alike}
-        copies = set()
-        for row in superseded:
-            winners_file = ledger.files[ledger.winner_of[row]]
-            if winners_file != ledger.files[row] and (winners_file, self.content(row)) in in_drops:
-                copies.add(row)
-        return copies
-
-
-# ---- Causes that one order proves ----------------------------------------------------------------
-#
-# A rule offers parts. A part that equals the gap is the order's cause. Failing that, so are two
-# parts that add up to it, if no other two do.
-
-_SCALES = (10, 100, 1000)
-_Rule = Callable[[_Order], Iterator[_Part]]
 
 
 def _other_shop(order: _Order) -> Iterator[_Part]:
@@ -8679,61 +8459,105 @@ def _other_shop(order: _Order) -> Iterator[_Part]:
 def _without_id(order: _Order) -> Iterator[_Part]:
     """Nothing shows that the other side lacks a row that has no id."""
     for half in order.halves:
-        if not half.side.keyless.isdisjoint(half.rows):
+        if half.rows and not half.side.is_grouped and not half.side.ids[half.rows[0]]:
             yield _Part("amount", order.gap, "it has no id")
 
 
 def _left_out(order: _Order) -> Iterator[_Part]:
-    yield from order.ours.left_out(order.theirs)
+    """What a side has but does not count, ours first."""
     params = order.theirs.side.plan.params
     if not order.ours.rows and (params["where"] or params["only"]):
         return  # the other account of a journal's entry cancels it, and yet explains nothing
-    for part in order.theirs.left_out(order.ours):
-        yield _Part("their_left_out", part.cents, part.cause, part.side, part.rows)
+    for half, other in permutations(order.halves):
+        if len(half.counted) == len(half.rows):
+            continue
+        for fate in _LEFT_OUT_FATES:
+            rows = half.with_fates(fate)
+            yield half.shortfall(fate, rows, half.ledger.money(rows))
+        if other.rows:
+            for cents in _changes_by_older_versions(half):
+                yield half.shortfall(_SUPERSEDED, half.rows, cents)
+        if not half.counted and half.with_fates(*_LEFT_OUT_FATES):
+            yield _wholly_left_out(half, other)
 
 
-def _in_transit(order: _Order) -> Iterator[_Part]:
-    if any(half.is_in_transit() for half in order.halves):
-        yield _Part("in_transit", order.gap)
+def _changes_by_older_versions(half: _Half) -> Iterator[int]:
+    """What its money would change by, if superseded rows counted as well or instead."""
+    ledger = half.ledger
+    older = half.with_fates(_SUPERSEDED)
+    if not older:
+        return
+    # A row that another drop has again, unchanged, is no version.
+    drop_of = {half.likeness(row): ledger.files[row] for row in half.with_fates(*_STANDING_FATES)}
+    versions = {
+        row for row in older if drop_of.get(half.likeness(row)) in (None, ledger.files[row])
+    }
+    yield ledger.money(versions)  # all of them as well
+    if not ledger.plan.allows_line_items:
+        for row in versions:  # one row instead of its winner
+            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
+    for rows in _rows_by(ledger.files, older).values():
+        if ledger.plan.allows_line_items or not versions.isdisjoint(rows):
+            yield ledger.money(rows) - half.cents  # one drop's rows instead of all
+
+
+def _wholly_left_out(half: _Half, other: _Half) -> _Part:
+    """Then that is the cause, whatever the amounts are."""
+    ledger = half.ledger
+    rows = half.with_fates(*_LEFT_OUT_FATES)
+    main = max(rows, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row])))
+    other_amounts = {other.cents, other.ledger.money(other.with_fates(*_STANDING_FATES))}
+    detail = None
+    if ledger.is_unpriced(main):
+        detail = "the amount cannot be read"
+    elif other_amounts.isdisjoint([ledger.money(rows), ledger.money(half.rows)]):
+        detail = "the amount differs too"
+    return half.shortfall(ledger.fates[main], [main], other.cents, detail)
 
 
 def _on_one_side(order: _Order) -> Iterator[_Part]:
-    if not order.theirs.rows:
-        yield _Part("only_ours", order.gap)
-    if not order.ours.rows:
-        yield _Part("only_theirs", order.gap)
+    for half, other in permutations(order.halves):
+        if order.key in half.side.in_transit:
+            yield _Part("in_transit", order.gap)
+        if not other.rows:
+            yield _Part(f"only_{half.side.name}", order.gap)
 
 
 def _repeated(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
         if len(half.counted) > 1:
-            copies = half.copies()
-            yield half.part("repeated", half.ledger.money(copies), copies)
+            alike = _group_by(half.likeness, half.counted).values()
+            yield half.surplus("repeated", [row for rows in alike for row in rows[1:]])
 
 
 def _refund(order: _Order) -> Iterator[_Part]:
     for half in order.halves:
-        refunds = [row for row in half.counted if half.ledger.cents[row] < 0]
-        if refunds and not half.are_called_deductions(refunds):
-            yield half.part("refund", half.ledger.money(refunds), refunds)
+        negative = [row for row in half.counted if half.ledger.cents[row] < 0]
+        if not negative or half.side.is_journal:
+            continue
+        # What all rows say, such as a customer's name, says nothing of the negative ones.
+        columns = half.side.labels.values()
+        telling = [labels for labels in columns if len(_rows_by(labels, half.counted)) > 1]
+        texts = (" ".join(labels[row][:200] for labels in telling) for row in negative)
+        if not all(re.match(_DEDUCTION, _fold(text).replace("_", " ")) for text in texts):
+            yield half.surplus("refund", negative)
 
 
 def _misread(order: _Order) -> Iterator[_Part]:
     ours, theirs = order.ours.cents, order.theirs.cents
     if ours == -theirs:
         yield _Part("sign", order.gap)
-    if any(ours == theirs * factor or theirs == ours * factor for factor in _SCALES):
+    if any(ours == theirs * scale or theirs == ours * scale for scale in _SCALES):
         yield _Part("scale", order.gap)
     if abs(order.gap) <= order.leeway:
         yield _Part("rounding", order.gap)
 
 
-# These judge an order alone, and the first that fits is its cause.
-_ORDER_RULES: list[_Rule] = [
+# Each yields the parts that it sees in an order. The first that is the whole gap gives the cause.
+_ORDER_RULES: list[Callable[[_Order], Iterator[_Part]]] = [
     _other_shop,
     _without_id,
     _left_out,
-    _in_transit,
     _on_one_side,
     _repeated,
     _refund,
@@ -8741,73 +8565,139 @@ _ORDER_RULES: list[_Rule] = [
 ]
 
 
+def _parts_by_rules(order: _Order) -> Iterator[_Part]:
+    for rule in _ORDER_RULES:
+        yield from rule(order)
+
+
 # ---- Causes that could fit one order by chance ---------------------------------------------------
-#
-# Each gives only the offers of the cause that fits the most orders, if that is enough of them.
 
 _MIN_AMOUNTS_FOR_RATE = 5
 _MIN_CENTS_FOR_RATE = 2000  # below this, any gap fits some rate
+_RATES_TRIED = 5
 _MAX_COLUMNS_IN_SET = 20
 _ORDERS_TRIED = 30
-_Offers = list[tuple[_Order, _Part]]
+_SETS_TRIED = 200  # of each order
 
 
-def _best_pattern(by_detail: Mapping[str, _Offers], orders: list[_Order]) -> _Offers:
-    def fitting(offers: _Offers) -> int:
-        return len({order for order, part in offers if part.cents == order.gap})
+class _Claim(NamedTuple):
+    """One explanation for several orders. It stands if it is the whole gap of enough of them."""
 
-    best = max(by_detail.values(), key=fitting, default=[])
-    return best if fitting(best) >= max(len(orders) / 10, _MIN_ORDERS_FOR_PATTERN) else []
+    offers: dict[_Order, _Part]
+    fewest: int = _MIN_ORDERS_FOR_PATTERN
+    percent: int = 0  # of the orders that have no cause yet
+
+    def fitting(self) -> set[_Order]:
+        return {order for order, part in self.offers.items() if part.cents == order.gap}
 
 
-def _by_column(orders: list[_Order]) -> _Offers:
+def _by_columns(gaps: _Gaps) -> Iterator[_Claim]:
     """The gap is what an unused column holds, or several together."""
-    offers: dict[str, _Offers] = defaultdict(list)
-    for halves in zip(*(order.halves for order in orders), strict=True):
-        side = halves[0].side
-        rows = [row for half in halves for row in half.counted]
-        columns = {}  # each with its money in each order
-        for name in side.unused_money_columns:
-            values = iter(side.ledger.money_at(name, rows).values)
-            columns[name] = [sum(islice(values, len(half.counted))) for half in halves]
-        sets = [[name] for name in columns]
-        if several := _ColumnSets(columns, [order.gap for order in orders]).find():
-            sets.append(several)
-        for names in sets:
-            detail = " + ".join(names)
-            for place, order in enumerate(orders):
-                cents = sum(columns[name][place] for name in names)
-                offers[detail].append((order, _Part("column", cents, detail)))
-                offers[detail].append((order, _Part("column", -cents, detail)))
-    return _best_pattern(offers, orders)
+    orders = gaps.unexplained()
+    for side in gaps.sides:
+        columns = _money_by_order(side, orders)
+        for sign in (1, -1):
+            search = _ColumnSearch(columns, [sign * order.gap for order in orders])
+            for names in [*([name] for name in columns), *search.find_set()]:
+                if search.count_fits(names):
+                    detail = " + ".join(names)
+                    parts = [_Part("column", sign * cents, detail) for cents in search.sums(names)]
+                    offers = dict(zip(orders, parts, strict=True))
+                    yield _Claim(offers, percent=10 if len(names) == 1 else 20)
 
 
-def _by_rate(orders: list[_Order]) -> _Offers:
-    """One side is the other times a rate, as with a tax."""
-    ways = {
-        "ours = theirs": [(order, order.ours.cents, order.theirs.cents) for order in orders],
-        "theirs = ours": [(order, order.theirs.cents, order.ours.cents) for order in orders],
-    }
+def _money_by_order(side: _Side, orders: list[_Order]) -> dict[str, list[int]]:
+    """Each order's sum in each unused column that has money."""
+    halves = [order.half_on(side) for order in orders]
+    rows = [row for half in halves for row in half.counted]
+    columns = {}
+    for name in side.unused_money_columns:
+        amounts = iter(side.ledger.money_at(name, rows).values)
+        sums = [sum(islice(amounts, len(half.counted))) for half in halves]
+        if any(sums):
+            columns[name] = sums
+    return columns
+
+
+class _ColumnSearch:
+    """Seeks the set of columns whose sum is the gap for the most orders."""
+
+    def __init__(self, columns: dict[str, list[int]], gaps: list[int]) -> None:
+        self.columns = columns
+        self.names = list(columns)[:_MAX_COLUMNS_IN_SET]
+        self.gaps = gaps
+
+    def sums(self, names: list[str], step: int = 1) -> Iterator[int]:
+        """For each order or, to be quick, for every so many."""
+        return map(sum, zip(*(self.columns[name][::step] for name in names), strict=True))
+
+    def count_fits(self, names: list[str], step: int = 1) -> int:
+        return sum(map(eq, self.sums(names, step), self.gaps[::step]))
+
+    def find_set(self) -> Iterator[list[str]]:
+        """Small counts add up to anything. So it must fit twice as often as gaps that are off."""
+        from math import gcd
+
+        found = self._best_set()
+        if len(found) > 1:
+            unit = gcd(*chain(*self.columns.values()))
+            chance = _ColumnSearch(self.columns, [gap + unit for gap in self.gaps])
+            if self.count_fits(found) > 2 * chance.count_fits(chance._best_set()):
+                yield found
+
+    def _best_set(self) -> list[str]:
+        """The best that fits one of a few orders, and what helps of the columns that it lacks."""
+        step = 1 + len(self.gaps) // _ORDERS_TRIED
+        candidates: list[list[str]] = []
+        for order in range(0, len(self.gaps), step):
+            candidates += islice(self._sets_that_fit(order), _SETS_TRIED)
+        best = max(candidates, key=lambda names: self.count_fits(names, step), default=[])
+        for name in self.names:
+            if name not in best and self.count_fits([*best, name]) > self.count_fits(best):
+                best.append(name)
+        return [name for name in self.names if name in best]
+
+    def _sets_that_fit(self, order: int) -> Iterator[list[str]]:
+        """The sums of each half of the columns meet in the middle: 2,000 steps, not a million."""
+        names = [name for name in self.names if self.columns[name][order]]
+        second_half = _group_by(itemgetter(0), self._subset_sums(names[1::2], order))
+        for cents, first in self._subset_sums(names[::2], order):
+            for _, second in second_half.get(self.gaps[order] - cents, []):
+                yield first + second
+
+    def _subset_sums(self, names: list[str], order: int) -> list[tuple[int, list[str]]]:
+        sums: list[tuple[int, list[str]]] = [(0, [])]
+        for name in names:
+            sums += [(cents + self.columns[name][order], [*some, name]) for cents, some in sums]
+        return sums
+
+
+def _by_rate(gaps: _Gaps) -> Iterator[_Claim]:
+    """One side is the other times a multiple of 0.1%, as with a tax."""
+    orders = gaps.unexplained()
     rates = []
-    for formula, amounts in ways.items():
+    for side, other in permutations(gaps.sides):
+        amounts = [
+            (order, order.half_on(side).cents, order.half_on(other).cents) for order in orders
+        ]
         nearest = Counter(
             (2000 * cents + base) // (2 * base)
             for _, cents, base in amounts
             if abs(base) >= _MIN_CENTS_FOR_RATE
         )
-        rates += [(per_mille, formula) for per_mille, _ in nearest.most_common(3) if per_mille > 0]
-    offers = {}
-    # Of two ways to say one rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
-    for per_mille, formula in sorted(rates, key=lambda rate: (rate[0] % 10 != 0, rate[0] < 1000)):
-        bases = {
-            order: base
-            for order, cents, base in ways[formula]
-            if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway
-        }
-        if _prove_a_rate(bases):
-            detail = f"{formula} × {_money(per_mille, 3)}"
-            offers[detail] = [(order, _Part("rate", order.gap, detail)) for order in bases]
-    return _best_pattern(offers, orders)
+        for per_mille, _ in nearest.most_common(_RATES_TRIED):
+            bases = {
+                order: base
+                for order, cents, base in amounts
+                if abs(1000 * cents - per_mille * base) <= 1000 * order.leeway
+            }
+            if per_mille > 0 and _prove_a_rate(bases):
+                detail = f"{side.name} = {other.name} × {_money(per_mille, 3)}"
+                offers = {order: _Part("rate", order.gap, detail) for order in bases}
+                # Of two ways to say a rate, 1.100 is likelier than 0.909, and 1.250 than 0.800.
+                rates.append(((per_mille % 10 != 0, per_mille < 1000), offers))
+    for _, offers in sorted(rates, key=itemgetter(0)):
+        yield _Claim(offers, percent=10)
 
 
 def _prove_a_rate(bases: dict[_Order, int]) -> bool:
@@ -8820,130 +8710,37 @@ def _prove_a_rate(bases: dict[_Order, int]) -> bool:
     return len(gaps) >= _MIN_AMOUNTS_FOR_RATE and len(set(gaps.values())) > 1
 
 
-_PATTERNS = (_by_column, _by_rate)
+def _by_value(gaps: _Gaps) -> Iterator[_Claim]:
+    """The gap is one side's rows with a value, such as kind=postage, that no agreeing order has.
 
-
-class _ColumnSets:
-    """Seeks several columns whose sum is the gap of many orders, as a marketplace's fees are.
-
-    A set is a number with one bit for each column. One order shows only what becomes of the
-    columns in which it has more than 0, so a set is put together from what several orders show.
+    It outranks `repeated`, since a declined try looks like its payment.
     """
-
-    def __init__(self, columns: dict[str, list[int]], gaps: list[int]) -> None:
-        self.names = [name for name in columns if any(columns[name])][:_MAX_COLUMNS_IN_SET]
-        self.orders = list(zip(*(columns[name] for name in self.names), strict=True))
-        self.gaps = gaps
-
-    def find(self) -> list[str]:
-        """None unless they fit a fifth of the orders, and twice as many as a set does by chance."""
-        from math import gcd
-
-        if len(self.names) < 2:
-            return []
-        searches = [(*self._search([sign * gap for gap in self.gaps]), sign) for sign in (1, -1)]
-        fitting, chosen, sign = max(searches)
-        if fitting < max(_MIN_ORDERS_FOR_PATTERN, len(self.gaps) / 5) or chosen.bit_count() < 2:
-            return []
-        step = gcd(*self.gaps, *chain(*self.orders[:100]))
-        by_chance, _ = self._search([sign * gap + step for gap in self.gaps])
-        if fitting <= 2 * by_chance and by_chance > 1:
-            return []
-        return [name for bit, name in enumerate(self.names) if chosen >> bit & 1]
-
-    def _search(self, gaps: list[int]) -> tuple[int, int]:
-        """How many orders the best set fits, and that set."""
-        chosen = 0
-        unfit = list(range(len(gaps)))
-        judges = unfit[:: 1 + len(unfit) // 200]
-        for _ in range(3):  # each round looks at orders that the set so far does not fit
-            sample = unfit[:: 1 + len(unfit) // _ORDERS_TRIED]
-            judges = _distinct(judges + sample)
-            best = len(self._fitting(chosen, judges, gaps))
-            for order in sample:
-                for other in self._amendments(chosen, order, gaps):
-                    fitting = len(self._fitting(other, judges, gaps))
-                    if (fitting, -other.bit_count()) > (best, -chosen.bit_count()):
-                        chosen, best = other, fitting
-            unfit = sorted(set(range(len(gaps))) - self._fitting(chosen, range(len(gaps)), gaps))
-        return len(gaps) - len(unfit), chosen
-
-    def _fitting(self, chosen: int, orders: Iterable[int], gaps: list[int]) -> set[int]:
-        bits = [chosen >> bit & 1 for bit in range(len(self.names))]
-        return {order for order in orders if sum(compress(self.orders[order], bits)) == gaps[order]}
-
-    def _amendments(self, chosen: int, order: int, gaps: list[int]) -> list[int]:
-        """The sets that fit this order. The sums of each half of its columns meet in the middle."""
-        figures = [(1 << bit, cents) for bit, cents in enumerate(self.orders[order]) if cents]
-        unseen = chosen & ~sum(bit for bit, _ in figures)
-        halves = []
-        for half in (figures[::2], figures[1::2]):
-            sums = [(0, 0)]
-            for bit, cents in half:
-                sums += [(total + cents, bits | bit) for total, bits in sums]
-            halves.append(sums)
-        by_sum = _group_by(itemgetter(0), halves[0])
-        sets = (
-            unseen | bits | more
-            for total, bits in halves[1]
-            for _, more in by_sum.get(gaps[order] - total, ())
-        )
-        return list(islice(sets, 300))
-
-
-class _Values:
-    """Seeks a value, such as kind=postage, whose rows on one side are the gap of several orders.
-
-    It outranks `repeated`, for a declined try beside its payment is no double booking.
-    """
-
-    def __init__(self, orders: list[_Order], shop: str | None) -> None:
-        self.differing = orders
-        self.shop = shop
-        self.open = {
-            order for order in orders if not order.parts or order.parts[0].cause == "repeated"
-        }
-        self.offers: dict[tuple[_Side, str, str], _Offers] = defaultdict(list)
-        self.in_agreeing_orders = cache(self._find_in_agreeing_orders)
-
-    def explain(self) -> None:
-        for order in [order for order in self.differing if order in self.open]:
+    offers: dict[tuple[_Side, str, str], dict[_Order, _Part]] = defaultdict(dict)
+    for order in gaps.orders:
+        if not order.parts or order.has_cause("repeated"):
             for half in order.halves:
                 for column, value, rows in half.split_by_each_column():
-                    part = half.part("value", half.ledger.money(rows), rows, f"{column}={value}")
-                    self.offers[half.side, column, value].append((order, part))
+                    part = half.surplus("value", rows, f"{column}={value}")
+                    offers[half.side, column, value][order] = part
+    differing = {order.key for order in gaps.orders}
 
-        # Of two that fit as many, one that says "no sale" comes first.
-        worth = {key: (self._fitting(key), self._says_no_sale(key)) for key in self.offers}
-        for key in sorted(self.offers, key=lambda key: worth[key], reverse=True):
-            side, column, value = key
-            fewest = 1 if self._says_no_sale(key) else _MIN_ORDERS_FOR_PATTERN
-            if self._fitting(key) >= fewest and value not in self.in_agreeing_orders(side, column):
-                for order, part in self.offers[key]:
-                    if order in self.open:
-                        order.consider([part])
-                    if order.parts == [part]:
-                        self.open.remove(order)
+    @cache
+    def agreeing_values(side: _Side, column: str) -> set[str]:
+        rows = zip(side.keys, side.labels[column], side.ledger.cents, strict=True)
+        counted = side.counted(rows, gaps.shop)
+        return {value for key, value, cents in counted if cents and key not in differing}
 
-    def _fitting(self, key: tuple[_Side, str, str]) -> int:
-        return sum(
-            order in self.open and part.cents == order.gap for order, part in self.offers[key]
-        )
+    claims = []
+    for (side, column, value), parts in offers.items():
+        if _Claim(parts).fitting() and value not in agreeing_values(side, column):
+            saying = _what_it_says(column, value)
+            is_no_sale = saying and saying.kind == "unsold"
+            claims.append(_Claim(parts, fewest=1) if is_no_sale else _Claim(parts))
+    yield from sorted(claims, key=attrgetter("fewest"))  # so "declined" wins a tie
 
-    @staticmethod
-    def _says_no_sale(key: tuple[_Side, str, str]) -> bool:
-        _, column, value = key
-        saying = _what_it_says(column, value)
-        return saying is not None and saying.kind == "unsold"
 
-    def _find_in_agreeing_orders(self, side: _Side, column: str) -> set[str]:
-        """The values of its rows that have money, and that both sides count."""
-        agrees = side.counted_mask(self.shop)
-        for order in self.differing:
-            for row in (order.ours if side.name == _OURS else order.theirs).counted:
-                agrees[row] = False
-        rows = zip(side.labels_by_column[column], side.ledger.cents, strict=True)
-        return {label for label, cents in compress(rows, agrees) if cents}
+# Each yields claims, of which the larger has the first pick of the orders.
+_PATTERNS: list[Callable[[_Gaps], Iterator[_Claim]]] = [_by_columns, _by_rate, _by_value]
 
 
 # ---- Leads, which are hints and no part of the bridge --------------------------------------------
@@ -8951,12 +8748,25 @@ class _Values:
 _MAX_LEADS = 5
 
 
+class _Lead(TypedDict):
+    by: str
+    column: str | None
+    value: str | None
+    cause: str | None
+    shop: str | None
+    rows: int | None
+    amount_cents: int
+    fate: NotRequired[str]  # of the group's rows, where only totals are known
+    orders: NotRequired[int]  # the group's orders that have the cause
+    of_orders: NotRequired[int]  # all its orders
+
+
 class _Grouping(NamedTuple):
     """A way to sort a side's rows into groups."""
 
     by: str
-    column: str | None
-    values: Sequence[str | None]  # of each row
+    column: str | None = None
+    values: Sequence[str | None] = ()  # of each row
 
     def is_telling(self, value: str | None, fate: int) -> bool:
         """Whether it says anything that the gap equals the rows of this value and fate."""
@@ -8978,120 +8788,114 @@ class _Grouping(NamedTuple):
         )
 
 
-class _LoneOrders:
-    """The orders that only one side has. They may have a drop, a day or a value in common."""
+def _groupings(side: _Side) -> Iterator[_Grouping]:
+    ledger = side.ledger
+    yield _Grouping("drop", None, ledger.files)
+    if side.has_shops:
+        yield _Grouping("value", side.plan.roles["shop"], ledger.shops)
+    if days := ledger.days(may_guess=True).values:
+        yield _Grouping("day", None, _day_texts(days))
+    dates = {ledger.date_column(rows, may_guess=True) for rows in ledger.parts}
+    for column in ledger.columns:
+        if column not in dates:
+            yield _Grouping("value", column, ledger.labels(column))
 
-    def __init__(self, side: _Side, gaps: _Gaps) -> None:
-        self.side = side
-        self.shop = gaps.shop
-        self.cause = f"only_{side.name}"
-        self.orders = [order for order in gaps.orders if order.parts[0].cause == self.cause]
-        halves = [half for order in self.orders for half in order.halves]
-        self.rows = sorted(row for half in halves for row in half.asked)
 
-    def find_leads(self) -> list[_Lead]:
-        if len(self.orders) < _MIN_ORDERS_FOR_PATTERN:
-            return []
-        is_other = self.side.counted_mask(self.shop)
-        for row in self.rows:
-            is_other[row] = False
-        leads: list[_Lead] = []
-        for grouping in self.side.groupings():
-            leads += self._leads_in(grouping, is_other)
-        return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
-
-    def _leads_in(self, grouping: _Grouping, is_other: bytearray) -> Iterator[_Lead]:
-        """The groups of whose orders nine in ten are lone."""
-        numbers, values = self.side.numbers, grouping.values
-        groups = _rows_by(values, self.rows)
-        lone = {value: len({numbers[row] for row in rows}) for value, rows in groups.items()}
-        likely = {value for value in lone if lone[value] >= _MIN_ORDERS_FOR_PATTERN}
-        for step in (97, 1):  # one row in a hundred rules out most groups
-            if not likely:
-                return
-            sample = compress(range(0, len(is_other), step), is_other[::step])
-            orders = {(values[row], numbers[row]) for row in sample if values[row] in likely}
-            others = Counter(value for value, _ in orders)
-            likely = {value for value in likely if 9 * others[value] <= lone[value]}
-
-        for value, rows in groups.items():
+def _leads_on_lone_orders(gaps: _Gaps, side: _Side) -> list[_Lead]:
+    """The groups of which the other side lacks nearly all orders."""
+    cause = f"only_{side.name}"
+    lone = [order.half_on(side) for order in gaps.orders if order.has_cause(cause)]
+    if len(lone) < _MIN_ORDERS_FOR_PATTERN:
+        return []
+    lone_rows = sorted(row for half in lone for row in half.asked)
+    leads = []
+    for grouping in _groupings(side):
+        groups = _rows_by(grouping.values, lone_rows)
+        sizes = {value: len(_rows_by(side.numbers, rows)) for value, rows in groups.items()}
+        likely: dict[str | None, set[int]] = {  # each with all its orders so far
+            value: set() for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN
+        }
+        for value, order in side.counted(
+            zip(grouping.values, side.numbers, strict=True), gaps.shop
+        ):
             if value in likely:
-                lead = grouping.lead(value, self.shop, len(rows), self.side.ledger.money(rows))
-                lead["cause"] = self.cause
-                yield lead | {"orders": lone[value], "of_orders": lone[value] + others[value]}
+                likely[value].add(order)
+                if not _is_nearly_all(sizes[value], len(likely[value])):
+                    del likely[value]
+            elif not likely:
+                break
+        for value, orders in likely.items():
+            rows = groups[value]
+            lead = grouping.lead(value, gaps.shop, len(rows), side.ledger.money(rows))
+            leads.append(lead | {"cause": cause, "orders": sizes[value], "of_orders": len(orders)})
+    return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
 
 
 class _TotalLeads:
     """Where only totals are known, seeks the groups of our rows that have just the gap's money."""
 
-    def __init__(self, ours: _Side, report: _Reconciliation) -> None:
+    def __init__(self, ours: _Side, totals: list[_Json]) -> None:
         self.ours = ours
         self.ledger = ours.ledger
-        totals: list[_Json] = [report, *report["shops"]]
-        self.gaps: dict[str | None, int] = {  # of the whole, and then of each shop that differs
-            total["shop"]: total["delta_cents"] for total in totals if total["delta_cents"]
-        }
+        self.gaps = {one["shop"]: one["delta_cents"] for one in totals if one["delta_cents"]}
+        self.leads: dict[str | None, list[_Lead]] = {shop: [] for shop in self.gaps}
 
     def find(self) -> list[_Lead]:
+        """Those of the whole, whose shop is None, and then those of each shop."""
         if not self.gaps:
             return []
         ledger = self.ledger
         fates = _Grouping("fate", None, [_FATES[fate] for fate in ledger.fates])
         orders = _Grouping("order", None, self.ours.ids)
-        leads: list[_Lead] = []
-        for grouping in chain([fates], self.ours.groupings(), [orders]):
-            leads += self._groups_that_equal(grouping, ledger.cents)
+        for grouping in chain([fates], _groupings(self.ours), [orders]):
+            self._try(grouping, ledger.cents)
         rows = range(len(ledger.fates))
         for name in self.ours.unused_money_columns:
             whole = _Grouping("column", name, [None] * len(rows))
-            leads += self._groups_that_equal(whole, ledger.money_at(name, rows).values)
-        for shop in self.gaps:
-            leads += self._ratio(shop)
-        by_shop = _group_by(itemgetter("shop"), leads)
-        return [lead for shop in self.gaps for lead in by_shop.get(shop, [])]
+            self._try(whole, ledger.money_at(name, rows).values)
+        for shop, leads in self.leads.items():
+            leads += islice(self._ratios(shop), 1)
+        return list(chain(*self.leads.values()))
 
-    def _groups_that_equal(self, grouping: _Grouping, cents: Sequence[int]) -> Iterator[_Lead]:
+    def _try(self, grouping: _Grouping, cents: Sequence[int]) -> None:
         """A group is the rows of one fate with one value, in one shop or in all."""
         ledger = self.ledger
-        groups: dict[str | None, dict[Any, list[int]]] = {}
-        for scope in self.gaps:
-            groups[scope] = defaultdict(list)
+        groups: dict[str | None, dict[Any, list[int]]] = {
+            shop: defaultdict(list) for shop in self.gaps
+        }
         rows = zip(ledger.shops, grouping.values, ledger.fates, cents, strict=True)
         for shop, value, fate, amount in rows:
             for scope in (None, shop):
                 if scope in groups:
                     groups[scope][value, fate].append(amount)
-
-        holds_labels = grouping.by != "value" or len(set(grouping.values)) <= _MAX_LABELS
         for scope, gap in self.gaps.items():
-            leads = [
+            self.leads[scope] += [
                 grouping.lead(value, scope, len(amounts), sum(amounts)) | {"fate": _FATES[fate]}
                 for (value, fate), amounts in groups[scope].items()
-                if abs(sum(amounts)) == abs(gap)
-                if grouping.is_telling(value, fate) and (holds_labels or len(amounts) > 1)
-            ]
-            yield from leads[:_MAX_LEADS]
+                if abs(sum(amounts)) == abs(gap) and grouping.is_telling(value, fate)
+            ][:_MAX_LEADS]
 
-    def _ratio(self, shop: str | None) -> list[_Lead]:
-        """A scale, or else a whole percent, that leads from one total to the other."""
+    def _ratios(self, shop: str | None) -> Iterator[_Lead]:
+        """A scale or a whole percent that leads from one total to the other."""
         gap = self.gaps[shop]
         ours = _money_of(shop, self.ledger.amounts())
         theirs = ours - gap
         if ours * theirs <= 0:
-            return []
-        rows = self.ours.counted_mask(shop).count(1)
+            return
+        rows = sum(self.ours.counted(repeat(1), shop))
         ways = [("ours = theirs", ours, theirs), ("theirs = ours", theirs, ours)]
         for formula, cents, base in sorted(ways, key=lambda way: -abs(way[1])):
-            if cents in [base * factor for factor in _SCALES]:
-                scaled = f"{formula} × {cents // base:,}"
-                return [_Grouping("scale", None, []).lead(scaled, shop, None, gap)]
+            if cents in [base * scale for scale in _SCALES]:
+                yield _Grouping("scale").lead(f"{formula} × {cents // base:,}", shop, None, gap)
             percent = (200 * cents + base) // (2 * base)
             # Rounding each row moves a total, but the leeway must stay far below one percent.
             leeway = min(rows, max(int(rows**0.5), abs(base) // 400_000), abs(base) // 80_000)
             if percent not in (0, 100) and abs(100 * cents - percent * base) <= 50 + 100 * leeway:
-                rated = f"{formula} × {_money(percent, 2)}"
-                return [_Grouping("rate", None, []).lead(rated, shop, None, gap)]
-        return []
+                yield _Grouping("rate").lead(f"{formula} × {_money(percent, 2)}", shop, None, gap)
+
+
+def _is_nearly_all(some: int, total: int) -> bool:
+    return 10 * some >= 9 * total
 
 
 # ==== 14. Questions ===============================================================================
