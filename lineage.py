@@ -19,7 +19,7 @@ _Store   a folder of kept runs, with its log
 
 One row goes through `run`, `_build`, `_read_drop` (or `_read_piece`, in a large drop),
 `_read_table`, `_parse_drop`, `_Sieve`, `_Ledger.by_shop` and `_format_output`, whose bytes
-`_Attempt.save` asks for and writes. These words are used throughout:
+`_Destination.write` puts on disk. These words are used throughout:
 
 drop      one file of order rows
 export    a drop that is not plain: its id, shop, qty or amount is renamed, filled or computed
@@ -48,30 +48,30 @@ The engine:
 12. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
 13. Reconciliation     why our total is not accounting's: reading their side, and the bridge
-13. Matching           a key for each row of both sides: an id, a memo's id, a day or an amount
-13. Causes             the orders that differ, the cause of each, and leads
-14. Questions          how a doubt is asked: what is allowed, and the price of each answer
-15. Doubts             each way in which a total could be another
-16. Explanations       a number to its rows, and a difference to its causes
-17. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-18. Verification       the checks of verify, on one run or on a store of them
-19. Saving a run       which files may be replaced, writing them, and keeping a refused night
-20. Folders            which files are drops, and in which order
-21. Nights             judging a run beside earlier ones, and summing them all
-22. The store          what a folder of kept runs holds, in order, and keeping a run there
-23. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
+14. Matching           a key for each row of both sides: an id, a memo's id, a day or an amount
+15. Causes             the orders that differ, the cause of each, and leads
+16. Questions          how a doubt is asked: what is allowed, and the price of each answer
+17. Doubts             each way in which a total could be another
+18. Explanations       a number to its rows, and a difference to its causes
+19. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+20. Verification       the checks of verify, on one run or on a store of them
+21. Saving a run       which files may be replaced, writing them, and keeping a refused night
+22. Folders            which files are drops, and in which order
+23. Nights             judging a run beside earlier ones, and summing them all
+24. The store          what a folder of kept runs holds, in order, and keeping a run there
+25. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
 Underneath:
-24. Safe writing       files replaced whole, under a lock, and open to nobody new
-25. Reading files      bytes, hashes and archives, each with a limit
-26. Paths              paths to the names that a manifest records, and back; globs
-27. Shapes             parsed data against a type
-28. Dates              cells to days
-29. Numbers            cells to exact integers
-30. Text               cleaning, folding and quoting
-31. Columns            packed lists
+26. Safe writing       files replaced whole, under a lock, and open to nobody new
+27. Reading files      bytes, hashes and archives, each with a limit
+28. Paths              paths to the names that a manifest records, and back; globs
+29. Shapes             parsed data against a type
+30. Dates              cells to days
+31. Numbers            cells to exact integers
+32. Text               cleaning, folding and quoting
+33. Columns            packed lists
 Outside:
-32. Presentation       reports to a terminal, a page or a sheet
-33. Command line       the only place that parses arguments, prints or picks an exit code
+34. Presentation       reports to a terminal, a page or a sheet
+35. Command line       the only place that parses arguments, prints or picks an exit code
 
 Calls go down this list, and every section uses the records. The sections around the engine also
 call the engine, which never calls them. The two outside may call anything.
@@ -83,10 +83,10 @@ an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). 
                    command, and in `_COMMAND_FLAGS` (4).
 an input format    `_FORMATS` (end of 12)
 a word for --fill  `_FILL_WORDS` (9)
-a question         `_DOUBTS` (end of 15). If it rests on a column that no run uses, `_Clues` (8).
-a cause of a gap   `_ORDER_RULES` (13), or `_PATTERNS` if it takes several orders to prove. An
-                   accountant reads it in `_PLAIN_WORDS` (31).
-a kind of answer   `_LAYOUTS` (31)
+a question         `_DOUBTS` (end of 17). If it rests on a column that no run uses, `_Clues` (8).
+a cause of a gap   `_ORDER_RULES` (15), or `_PATTERNS` if it takes several orders to prove. An
+                   accountant reads it in `_PLAIN_WORDS` (34).
+a kind of answer   `_LAYOUTS` (34)
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -2414,10 +2414,9 @@ class _Workers:
         # Not Python's own default, which changed in 3.14 to one that a script on stdin cannot use.
         usual = "fork" if sys.platform == "linux" else "spawn"
         method = multiprocessing.get_start_method(allow_none=True) or usual
+        # A forked child would get the locks that other threads hold, and never lose them.
         if method == "fork" and threading.active_count() > 1:
-            return (
-                None  # the child would get the locks that other threads hold, and never lose them
-            )
+            return None
         if multiprocessing.current_process().daemon:
             return None
         return multiprocessing.get_context(method)
@@ -6553,9 +6552,8 @@ class _Splitter:
         """NUL stands in for each separator outside quotes. None unless quotes wrap whole cells."""
         marked = outside.replace("\n", "\0").replace(self.separator, "\0")
         between = marked.split('"')
-        quoted_cells = (
-            len(between) - 1 - between[1:].count("")
-        )  # nothing lies between a doubled quote
+        doubled_quotes = between[1:].count("")
+        quoted_cells = len(between) - 1 - doubled_quotes
         opening = marked.count('\0"') + marked.startswith('"')
         if len(stretches) % 2 == 0 or not opening == marked.count('"\0') == quoted_cells:
             return None
@@ -7213,9 +7211,8 @@ def _read_number(saved: str, style: _Style, counts_from_1904: bool) -> str:
     if style.date_codes and 0 <= number < 2_958_466:  # up to 9999-12-31
         return _sheet_date(number, style.date_codes, counts_from_1904)
 
-    is_whole = re.fullmatch(
-        "[1-9][0-9]{0,99}", saved
-    )  # an id may have more digits than Excel shows
+    # An id may have more digits than Excel shows.
+    is_whole = re.fullmatch("[1-9][0-9]{0,99}", saved)
     digits = saved if is_whole else _significant_digits(number)
     if style.mask and digits.isdigit():
         return style.show(digits)
@@ -7607,7 +7604,7 @@ def _likeness_to_accounts(column: str, sums: Iterable[_Sum]) -> tuple[bool, int,
     return is_named, sum(sizes), -len(sizes)
 
 
-# ==== 13. Matching ================================================================================
+# ==== 14. Matching ================================================================================
 #
 # Their books seldom have our ids as we write them. In come the two sides. Each row gets a key,
 # which is equal for rows that are to be compared, and their shops get our names.
@@ -8225,7 +8222,7 @@ def _pair_sets(entries: list[_Entry], lag: int) -> dict[str, str]:
     return {member.key: entry.key for entry, *members in undisputed for member in members}
 
 
-# ==== 13. Causes ==================================================================================
+# ==== 15. Causes ==================================================================================
 #
 # An order's money differs between the sides. In come the sides with their keys. Out go the orders
 # that differ, each with one cause or two, and leads.
@@ -8565,11 +8562,6 @@ _ORDER_RULES: list[Callable[[_Order], Iterator[_Part]]] = [
 ]
 
 
-def _parts_by_rules(order: _Order) -> Iterator[_Part]:
-    for rule in _ORDER_RULES:
-        yield from rule(order)
-
-
 # ---- Causes that could fit one order by chance ---------------------------------------------------
 
 _MIN_AMOUNTS_FOR_RATE = 5
@@ -8815,9 +8807,8 @@ def _leads_on_lone_orders(gaps: _Gaps, side: _Side) -> list[_Lead]:
         likely: dict[str | None, set[int]] = {  # each with all its orders so far
             value: set() for value in sizes if sizes[value] >= _MIN_ORDERS_FOR_PATTERN
         }
-        for value, order in side.counted(
-            zip(grouping.values, side.numbers, strict=True), gaps.shop
-        ):
+        orders_by_value = zip(grouping.values, side.numbers, strict=True)
+        for value, order in side.counted(orders_by_value, gaps.shop):
             if value in likely:
                 likely[value].add(order)
                 if not _is_nearly_all(sizes[value], len(likely[value])):
@@ -8868,12 +8859,15 @@ class _TotalLeads:
             for scope in (None, shop):
                 if scope in groups:
                     groups[scope][value, fate].append(amount)
+        is_free_text = grouping.by == "value" and len(set(grouping.values)) > _MAX_LABELS
         for scope, gap in self.gaps.items():
-            self.leads[scope] += [
+            leads = [
                 grouping.lead(value, scope, len(amounts), sum(amounts)) | {"fate": _FATES[fate]}
                 for (value, fate), amounts in groups[scope].items()
                 if abs(sum(amounts)) == abs(gap) and grouping.is_telling(value, fate)
-            ][:_MAX_LEADS]
+                if len(amounts) > 1 or not is_free_text  # one row's own cell may be private
+            ]
+            self.leads[scope] += leads[:_MAX_LEADS]
 
     def _ratios(self, shop: str | None) -> Iterator[_Lead]:
         """A scale or a whole percent that leads from one total to the other."""
@@ -8898,7 +8892,7 @@ def _is_nearly_all(some: int, total: int) -> bool:
     return 10 * some >= 9 * total
 
 
-# ==== 14. Questions ===============================================================================
+# ==== 16. Questions ===============================================================================
 #
 # Every row may be readable and the total still wrong, since only the user knows what a file means.
 # In comes a result. Out go questions, each with what was seen and the total under each answer.
@@ -9025,7 +9019,7 @@ class _Inquiry:
         )
 
 
-# ==== 15. Doubts ==================================================================================
+# ==== 17. Doubts ==================================================================================
 #
 # In comes a feed, and out goes each way in which its total could be another. A doubt names its
 # rows, what was seen, the question, and the options of each answer. See `_unit_price`.
@@ -10495,7 +10489,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
 ]
 
 
-# ==== 16. Explanations ============================================================================
+# ==== 18. Explanations ============================================================================
 #
 # Someone asks where a number came from, or why it changed. In comes a stored run, or two. Out go
 # the rows behind the number, its parts by a column, or the difference split into three causes.
@@ -10901,7 +10895,7 @@ class _OpenLineage:
         return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 17. Experiments =============================================================================
+# ==== 19. Experiments =============================================================================
 #
 # A manifest declares which input columns feed which output columns, but a declaration can be wrong.
 # In come drops and a plan. Out goes what was measured: each column is disturbed in turn, the real
@@ -11248,7 +11242,7 @@ class _Draft:
         return f"{key} = {''.join(chars)}"
 
 
-# ==== 18. Verification ============================================================================
+# ==== 20. Verification ============================================================================
 #
 # In comes a stored run, or a store of them. Out go five checks and a verdict.
 #
@@ -11514,7 +11508,7 @@ class _StoreVerification:
         return [finding for finding in findings if finding["kind"] != "code_changed"]
 
 
-# ==== 19. Saving a run ============================================================================
+# ==== 21. Saving a run ============================================================================
 #
 # In come a command's flags, and later its result. Out go the output, its manifest and the
 # conformed file, all of them or none, and a kept run or a refused night in the store.
@@ -11803,7 +11797,7 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
 
 
-# ==== 20. Folders =================================================================================
+# ==== 22. Folders =================================================================================
 #
 # Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
 # drops in run order.
@@ -12214,7 +12208,7 @@ def _has_required(headings: list[str], plan: _Plan) -> bool:
     return _found_in(headings, plan.required, plan) == plan.required
 
 
-# ==== 21. Nights ==================================================================================
+# ==== 23. Nights ==================================================================================
 #
 # Every night a file of the same name overwrites the last, and --keep saves each run in one store.
 # In comes that store. Out go tonight's warnings, a list of the runs, or the drops of a whole
@@ -12740,7 +12734,7 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
     return f"{_plural(entry['rows'], 'row')} and {money}"
 
 
-# ==== 22. The store ===============================================================================
+# ==== 24. The store ===============================================================================
 #
 # In comes a folder of kept runs. Out goes one list of what happened in it, in order. Or in comes
 # a run, or the drops of a refused night, and it is kept there.
@@ -13175,7 +13169,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
     return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
 
 
-# ==== 23. Stored runs =============================================================================
+# ==== 25. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
 # and out goes the run, which can find its drops and be rebuilt.
@@ -13784,7 +13778,7 @@ def _as_params(keywords: _Json) -> dict[str, Any]:
     return values
 
 
-# ==== 24. Safe writing ============================================================================
+# ==== 26. Safe writing ============================================================================
 #
 # In come paths and bytes. Out go files that are written whole or not at all.
 #
@@ -13971,7 +13965,7 @@ def _is_writable_file(path: str) -> bool:
     return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
 
 
-# ==== 25. Reading files ===========================================================================
+# ==== 27. Reading files ===========================================================================
 #
 # In comes a path. Out go its bytes, its hash, or the document that it holds.
 #
@@ -14121,7 +14115,7 @@ def _load_document(
     return content
 
 
-# ==== 26. Paths ===================================================================================
+# ==== 28. Paths ===================================================================================
 #
 # A *path* is what this system opens, and a *name* is what a manifest records: relative, in UTF-8,
 # and with forward slashes. In comes one, and out goes the other.
@@ -14262,7 +14256,7 @@ class _Glob:
         return places
 
 
-# ==== 27. Shapes ==================================================================================
+# ==== 29. Shapes ==================================================================================
 #
 # Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
 # the code relies on. Out goes each place where they differ.
@@ -14324,7 +14318,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
 
 
-# ==== 28. Dates ===================================================================================
+# ==== 30. Dates ===================================================================================
 #
 # In comes a cell, and out goes the day on which its row counts, as its number from 0001-01-01.
 #
@@ -14746,7 +14740,7 @@ def _day_texts(days: Sequence[int]) -> list[str]:
     return [texts[day] for day in days]
 
 
-# ==== 29. Numbers =================================================================================
+# ==== 31. Numbers =================================================================================
 #
 # In come cells. Out go integers and one scale for the column, and never a float.
 #
@@ -15041,7 +15035,7 @@ def _signed_money(cents: int, decimals: int) -> str:
     return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
 
 
-# ==== 30. Text ====================================================================================
+# ==== 32. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
@@ -15159,7 +15153,7 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ==== 31. Columns =================================================================================
+# ==== 33. Columns =================================================================================
 #
 # A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
 # lists, and out go packed columns that can still be asked for one cell.
@@ -15326,7 +15320,7 @@ def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
     return dict(groups)
 
 
-# ==== 32. Presentation ============================================================================
+# ==== 34. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
 # A layout says what is shown, in paragraphs, tables and bridges. The terminal or the page that it
@@ -16271,7 +16265,7 @@ _LAYOUTS: dict[str, Callable[[Any, Any], None]] = {
 }
 
 
-# ==== 33. Command line ============================================================================
+# ==== 35. Command line ============================================================================
 #
 # In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
 #

@@ -71,6 +71,13 @@ def test_calls_go_down_the_map():
     assert calls_against_the_map() == {}
 
 
+def test_the_map_sends_a_reader_to_the_right_section():
+    sections = [defined_in(section) for _, section in sections_by_group()]
+    places = re.findall(r"`(\w+)` \((?:end of )?(\d+)\)", lineage.__doc__)
+    assert len(places) > 10
+    assert [name for name, number in places if name not in sections[int(number) - 1]] == []
+
+
 def test_an_older_python_gets_one_line_and_exit_2():
     script = write("old.py", "import sys\nsys.version_info = (3, 10, 14)\n")
     script.write_text(script.read_text() + driver("").read_text())

@@ -4,6 +4,8 @@ import pytest
 from helpers import kinds, only, write
 from ledgers import PLAIN, again, entries, gaps, orders, ours, parts, reconcile, steps, table
 
+import lineage
+
 DATED = f"{PLAIN},order_date"
 DAILY = "order_date,amount"
 
@@ -88,3 +90,11 @@ def test_a_rate_may_be_below_one():
     ours(orders(amounts))
     report = reconcile(orders(cents * 97 // 100 for cents in amounts))
     assert steps(report) == {("rate", "theirs = ours × 0.970"): 5}
+
+
+def test_a_lead_does_not_quote_the_free_text_of_one_row():
+    rows = [f"{n},a,1,{1000 + n}.00,buyer{n}@example.com\n" for n in range(60)]
+    lineage.run(write("a.csv", "order_id,shop,qty,amount,email\n" + "".join(rows)))
+    without_order_7 = sum(1000 + n for n in range(60)) - 1007
+    leads = lineage.trace("shops.csv", expect=without_order_7)["leads"]
+    assert [(lead["by"], lead["value"]) for lead in leads] == [("order", "7")]
