@@ -129,7 +129,6 @@ from itertools import (
     compress,
     count,
     cycle,
-    dropwhile,
     islice,
     pairwise,
     permutations,
@@ -2115,6 +2114,7 @@ class _Drop(NamedTuple):
     conformed: bytes = b""
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
     has_merged_cells: bool = False
+    suspects: Mapping[int, _Suspect] = {}  # the rows that may be totals, by line
 
     @staticmethod
     def unread(origin: _DropFile, findings: list[Finding]) -> _Drop:
@@ -2218,6 +2218,7 @@ def _parse_drop(origin: _DropFile, content: _Content, plan: _Plan, task: _Task) 
         conformed=conformed,
         names_in_file={name: table.names_of(name) for name in wanted},
         has_merged_cells=bool(table.merged),
+        suspects=totals.suspects,
     )
 
 
@@ -3259,7 +3260,7 @@ class _Sieve:
             return "the header is repeated here, as when two files are joined"
         causes = _distinct(fault.describe(table, index) for fault in self.faults[index])
         if self.totals and table.lines[index] in self.totals.suspects:
-            causes.append(f"it {self.totals.suspects[table.lines[index]]}")
+            causes.append(f"it {self.totals.suspects[table.lines[index]].why}")
         return "; ".join(causes)
 
 
@@ -3298,35 +3299,64 @@ def _check_folder_fill(source: _DropFile, plan: _Plan) -> None:
 
 
 # ---- Totals rows ---------------------------------------------------------------------------------
+#
+# A total stands out, by a label or a blank, and it adds up a block of orders. Either may be chance,
+# so a row is rejected only where the two leave no doubt. Any other that may be a total is a
+# suspect, which stays and is asked about. After orders of 10, 25 and 5:
+#
+#     Total,,40   rejected          Total,,44   a suspect          D,tray,40   an order
 
 _MIN_ROWS_IN_TOTAL = 3  # without a label, fewer add up to the next one too often by chance
 _MAX_CLOSING_ROWS = 10
-_MAX_NESTED_SUBTOTALS = 50
 _ROWS_SAMPLED_FOR_SUBTOTALS = 200
+# A spreadsheet sums in floating point. So amounts are added with nine digits below the minor unit,
+# and their sums are compared without the last six.
+_EXTRA_DIGITS = 9
+_GRAIN = 10**6
+
+
+class _Mark(NamedTuple):
+    """A cell by which a row stands out."""
+
+    column: str
+    text: str
+
+
+class _Suspect(NamedTuple):
+    why: str  # completes the sentence "The row ..."
+    mark: _Mark | None = None  # which no order has
+
+
+class _Summed(NamedTuple):
+    """The orders that a row adds up."""
+
+    rows: int
+    where: str
+    is_from_top: bool = False
+
+    def describe(self) -> str:
+        return f"is a totals row, the sum of the {_plural(self.rows, 'row')} {self.where} it"
 
 
 class _TotalsRows:
-    """The rows of a drop that add up other rows.
-
-    Three signs show one: the workbook marks it, it has a label, or it closes the file and lacks an
-    id or a shop. If it then adds up, it is `rejected`. A row that only looks like one is among the
-    `suspects`, and stays. Both give, by line, the end of the sentence "The row ...".
-    """
+    """The rows of a drop that are totals, or may be. It looks before any fill."""
 
     def __init__(self, table: _Table, plan: _Plan) -> None:
-        self.plan = plan
+        # These three go by line, and all else by a row's index.
         self.rejected = dict.fromkeys(table.totals_rows, "is the totals row of the sheet's table")
-        self.suspects: dict[int, str] = {}
+        self.suspects: dict[int, _Suspect] = {}
         self.subtotals: set[int] = set()  # the suspects that do add up
-        self.may_be_there = False
-        self.table = table = table.without_lines(self.rejected)
-        self.labels = self._find_labels()  # by a row's index: the column of its label
-        if table.lines:
-            self._judge_labelled_rows()
-            self._judge_closing_rows()
-            self.may_be_there = self._may_be_there()
+
+        self.table = table.without_lines(self.rejected)
+        self.plan = plan
+        self.ids = self.table.column(plan.roles["order_id"])
+        self.shops = self.table.column(plan.roles["shop"])
+        self.written = plan.term_in_file(plan.money_columns[0])
+        self.labels = self._find_labels()
+        self.closing = self._find_closing_rows()
+        self.may_be_there = bool(self.labels or self.closing or self._shows_subtotals())
         if self.may_be_there:
-            self._find_subtotals()
+            self._judge()
 
     def notes(self) -> Iterator[Finding]:
         column = self.plan.money_columns[0]
@@ -3334,205 +3364,69 @@ class _TotalsRows:
             cause = f"{why}, and is not counted"
             yield _finding("totals_row", "note", cause, self.table.file, line, column)
 
-    def _reject(self, index: int, rows: int, where: str) -> None:
-        line = self.table.lines[index]
-        self.rejected.setdefault(line, self._is_sum_of(rows, where))
-        self.suspects.pop(line, None)
+    def _judge(self) -> None:
+        """A total may sum the amounts as they are written, or as they are computed."""
+        terms = _distinct([self.written, self.plan.amount])
+        columns = [self._read(term, self.table) for term in terms]
+        written, computed = columns[0], columns[-1]
+        stated = [one or other for one, other in zip(written.values, computed.values, strict=True)]
+        readable = [row for row, own in enumerate(stated) if own or row not in computed.faults]
 
-    @staticmethod
-    def _is_sum_of(rows: int, where: str) -> str:
-        return f"is a totals row, the sum of the {_plural(rows, 'row')} {where} it"
+        # Two walks, so that a subtotal which is found by chance cannot spoil a certain total.
+        totals: dict[int, _Summed] = {}
+        subtotals: dict[int, _Summed] = {}
+        for column in reversed(columns):
+            sums = self._add_up(readable, stated, column.values, seeks_subtotals=False)
+            # Only with a label is the sum of computed amounts certain.
+            totals |= {row: sums[row] for row in sums if column is written or self._has_label(row)}
+            subtotals |= self._find_subtotals(stated, column.values)
+        for row in self._certain_by_label(totals):
+            self._reject(row, totals[row])
 
-    def _may_be_there(self) -> bool:
-        """A look at the top and at the last row, which spares a plain drop the search."""
-        table, plan = self.table, self.plan
-        if self.labels or self.suspects or plan.params["fill"]:
-            return True
-        for name in plan.roles.values():
-            last_cell = _fold(table.column(name)[-1])
-            if table.find(name) and (not last_cell or re.search(_LABEL_IN_TEXT, last_cell)):
-                return True
-        return any(self._match_blocks(range(len(table.lines))[:_ROWS_SAMPLED_FOR_SUBTOTALS]))
+        end_of_plain_orders = min([self.closing.start, *subtotals])
+        orders = [row for row in range(end_of_plain_orders) if row not in self.labels]
+        sums = totals if self._may_be_chance(subtotals) else subtotals | totals
+        doubtful = {*self.labels, *sums, *(subtotals.keys() & self.closing)}
+        for row in self.closing:
+            if self._blank_columns(row) and not self._stands_out(row, orders):
+                continue  # it is like an order, as a later item of one may be
+            if row in totals and totals[row].is_from_top and totals[row].rows >= _MIN_ROWS_IN_TOTAL:
+                self._reject(row, totals[row])
+            # Tax may follow a total, and a total that is wrong is still the largest.
+            follows_a_total = stated[row] and doubtful.intersection(range(self.closing.start, row))
+            is_in_a_total = computed.values[row] and row < max(totals, default=0)
+            if follows_a_total or (not is_in_a_total and _is_largest(row, written.values)):
+                doubtful.add(row)
+        self._suspect(doubtful, sums, stated)
 
-    # ---- The amounts that a total may sum
+    # ---- Which rows stand out
 
-    def _written(self, column: str, rows: int | None = None) -> _Numbers:
-        cells = self.table.column_once(column)[:rows]
-        return self.plan.money_notation.read_column(cells)
-
-    @cached_property
-    def _columns_of_money(self) -> list[_Numbers]:
-        return [self._written(column) for column in self.plan.money_columns]
-
-    @cached_property
-    def _computed(self) -> _Numbers | None:
-        """Each row's money, where that is more than one cell."""
-        if not self.plan.amount.parts or self.table.merged:
-            return None
-        money = _Calculator(self.table, self.plan).minor_units(self.plan.amount, "half-up")
-        return _Numbers(money.values, money.scale, dict.fromkeys(money.faults, ""))
-
-    def _claims(self, index: int, has_label: bool) -> Iterator[tuple[int, int, _Numbers]]:
-        """What this row says, at which scale, and the column that it may be the sum of.
-
-        That is the first money column in which it has more than 0. With a label, also the net.
-        """
-        columns = self._columns_of_money
-        written = next((column for column in columns if column.values[index]), columns[0])
-        computed = self._computed if has_label else None
-        if index not in written.faults:
-            yield written.values[index], written.scale, written
-            if computed:
-                yield written.values[index], written.scale, computed
-        if computed and computed.values[index] and index not in computed.faults:
-            yield computed.values[index], computed.scale, computed
-
-    def _is_equal(self, one: int, scale: int, other: int, other_scale: int) -> bool:
-        """A spreadsheet sums in floating point, so a thousandth of the minor unit may be off."""
-        error: int = abs(one * 10**other_scale - other * 10**scale)
-        return bool(error * 10 ** (3 + self.plan.params["decimals"]) < 10 ** (scale + other_scale))
-
-    # ---- Rows with a label
-
-    def _find_labels(self) -> dict[int, str]:
-        labels: dict[int, str] = {}
-        if not self.table.may_hold_label:
-            return labels
-        for key, name in self.table.names.items():
-            cells = self.table.cells(key)
-            if _may_hold_label("\n".join(cells)):
-                bare = {cell for cell in set(cells) if self._is_bare_label(cell)}
-                indexes = list(_indexes_of(bare, cells))
-                if len(indexes) < max(len(cells), 2):  # or else it is a name, as of the one shop
-                    labels |= dict.fromkeys(indexes, name)
-        return dict(sorted(labels.items()))
-
-    @staticmethod
-    def _is_bare_label(cell: str) -> bool:
-        if len(cell) > 40 or not _may_hold_label(cell):
-            return False
-        return bool(re.fullmatch(_BARE_LABEL, re.sub(r"[\W_]", "", _fold(cell))))
-
-    def _judge_labelled_rows(self) -> None:
-        """Each must be the sum of the orders between it and another label, or an end."""
-        indexes = list(self.labels)
-        edges = [-1, *indexes, len(self.table.lines)]
-        orders_before = [edge - place + 1 for place, edge in enumerate(edges)]
-        sums_before: dict[int, list[int]] = {}  # for each column, at each edge
-        sums: dict[int, tuple[int, str]] = {}  # of those that add up: how many rows, and where
-        for place, index in enumerate(indexes, 1):
-            figures = ""
-            for own, scale, column in self._claims(index, has_label=True):
-                if id(column) not in sums_before:
-                    blocks = (sum(column.values[a + 1 : b]) for a, b in pairwise(edges))
-                    sums_before[id(column)] = list(accumulate(blocks, initial=0))
-                before = sums_before[id(column)]
-                for other in self._edges_to_try(place, len(edges)):
-                    rows = abs(orders_before[other] - orders_before[place])
-                    total = before[max(place, other)] - before[min(place, other)]
-                    if (rows or not own) and self._is_equal(own, scale, total, column.scale):
-                        sums.setdefault(index, (rows, "above" if other < place else "below"))
-                above = _money(before[place], column.scale)
-                if not figures:
-                    figures = f": it says {_money(own, scale)}, and the rows above it {above}"
-            label = _quote(self.table.column(self.labels[index])[index].strip())
-            self.suspects[self.table.lines[index]] = f"has the label {label}{figures}"
-
-        for alike in _group_by(self._label_of, indexes).values():
-            adding_up = [index for index in alike if index in sums]
-            if len(alike) < _MIN_ROWS_IN_TOTAL or 2 * len(adding_up) >= len(alike):  # or by chance
-                for index in adding_up:
-                    rows, where = sums[index]
-                    if not self._may_be_an_order(index, rows):
-                        self._reject(index, rows, where)
-
-    def _label_of(self, index: int) -> tuple[str, str]:
-        return self.labels[index], _fold(self.table.column(self.labels[index])[index])
-
-    @staticmethod
-    def _edges_to_try(place: int, edges: int) -> list[int]:
-        """The file's top, the labels above, the next label, and the file's end."""
-        above = range(place - 1, 0, -1)[:_MAX_NESTED_SUBTOTALS]
-        return [0, *above, place + 1, edges - 1]
-
-    def _may_be_an_order(self, index: int, rows_summed: int) -> bool:
-        """A shop or a brand may be called Total, and few rows add up by chance."""
-        roles = self.plan.roles
-        ids = self.table.column(roles["order_id"])
-        label = self.labels[index]
-        if not ids[index].strip() or _same_column(label, [roles["order_id"]]):
-            return False
-        if _same_column(label, [roles["shop"]]):
-            return rows_summed < _MIN_ROWS_IN_TOTAL
-        has_own_id = ids[max(index - 1, 0) : index + 2].count(ids[index]) == 1
-        shop = roles["shop"]
-        lacks_shop = self.table.find(shop) and not self.table.column(shop)[index].strip()
-        return rows_summed == 1 and has_own_id and not lacks_shop
-
-    def _has_label(self, index: int) -> bool:
-        """Also in a longer text. A shop that is called Total has that name in the first row too."""
-        for key in self.table.names:
-            cells = self.table.cells(key)
-            if cells[index] != cells[0] and re.search(_LABEL_IN_TEXT, _fold(cells[index])):
-                return True
-        return False
-
-    # ---- Rows that close the file
-
-    def _judge_closing_rows(self) -> None:
-        lines = self.table.lines
-        closing = self._find_closing_rows()
-        for index in closing:
-            if lines[index] not in self.rejected:
-                self._judge_closing_row(index, closing.start)
-
-        last_id = _fold(self.table.column(self.plan.roles["order_id"])[-1])
-        is_label = re.search(_LABEL_IN_TEXT, last_id) and not re.search(r"\d", last_id)
-        if is_label and lines[-1] not in self.rejected:
-            self.suspects.setdefault(lines[-1], "has the label of a total for an id")
-
-    def _judge_closing_row(self, index: int, first_closing: int) -> None:
-        """It is a total if it adds up enough rows, and a suspect if it merely looks like one."""
-        lines = self.table.lines
-        has_label = self._has_label(index)
-        is_unusual = has_label or not self._is_like_an_order(index, range(first_closing))
-        follows_a_total = any(line in self.rejected for line in lines[first_closing:index])
-        for own, scale, column in self._claims(index, has_label):
-            above = [
-                column.values[at]
-                for at in range(index)
-                if lines[at] not in self.rejected
-                if column.faults.get(at, _IS_BLANK) == _IS_BLANK
-            ]
-            adds_up = self._is_equal(own, scale, sum(above), column.scale)
-            if adds_up and is_unusual and len(above) >= _MIN_ROWS_IN_TOTAL:
-                self._reject(index, len(above), "above")
-                return
-            if not own or len(above) < 2:
+    def _find_labels(self) -> dict[int, _Mark]:
+        """Cells that are just a label, and ids that hold one and no number."""
+        table = self.table
+        labels: dict[int, _Mark] = {}
+        for key, name in table.names.items() if table.may_hold_label else []:
+            cells = table.cells(key)
+            if not _may_hold_label("\n".join(cells)):
                 continue
-            is_largest = own > max(0, *above) or -own > max(abs(cents) for cents in above)
-            stands_out = follows_a_total or (is_largest and self._has_all_money(index))
-            if adds_up or (is_unusual and stands_out):
-                says, total = _money(own, scale), _money(sum(above), column.scale)
-                why = f"may be a totals row: it says {says}, and the rows above it {total}"
-                self.suspects.setdefault(lines[index], why)
-
-    def _has_all_money(self, index: int) -> bool:
-        """A total has a figure wherever the rows above have, and a monthly fee has not."""
-        return all(
-            one.values[index] or not sum(one.values[:index]) for one in self._columns_of_money
-        )
+            texts = [cell for cell in set(cells) if len(cell) <= 40 and _may_hold_label(cell)]
+            found = {text for text in texts if _is_bare_label(text)}
+            if key in table.find(self.plan.roles["order_id"]):
+                found |= {one for one in texts if _holds_label(one) and not re.search(r"\d", one)}
+            rows = list(_indexes_of(found, cells))
+            if len(rows) < max(len(cells), 2):  # or else it is a name, as of the one shop
+                labels |= {row: _Mark(name, cells[row]) for row in rows}
+        return labels
 
     def _find_closing_rows(self) -> range:
-        """The last rows, as long as they have a blank id or shop before the fills."""
+        """The last rows, as long as they lack an id or a shop, as written or as computed."""
         table, plan = self.table, self.plan
-        end = table.last_rows(_MAX_CLOSING_ROWS)
+        end = table.sliced(slice(-_MAX_CLOSING_ROWS, None))
         names = [plan.roles["order_id"], plan.roles["shop"]]
         columns = [end.column(name) for name in names if table.find(name)]
-        if len(columns) < len(names):  # then any column will do that all the rows above fill
-            for name in table.names_other_than(plan.money_columns):
-                if self._is_blank_only_at_end(table.column(name)):
-                    columns.append(end.column(name))
+        if len(columns) < len(names):  # then any column will do that the earlier rows all fill
+            earlier = max(1, len(table.lines) - _MAX_CLOSING_ROWS)
+            columns += [end.cells(key) for key in table.names if all(table.cells(key)[:earlier])]
         for term in (plan.order_id, plan.shop):
             if term.parts:
                 unfilled = term.parts[0] if isinstance(term, _FillTerm) else term
@@ -3543,74 +3437,167 @@ class _TotalsRows:
             size += 1
         return range(len(table.lines) - size, len(table.lines))
 
-    @staticmethod
-    def _is_blank_only_at_end(cells: list[str]) -> bool:
-        if cells[-1].strip() or not cells[0].strip():
-            return False
-        return not any(dropwhile(bool, map(str.strip, cells)))
+    def _blank_columns(self, row: int) -> list[list[str]]:
+        columns = map(self.table.cells, self.table.names)
+        return [cells for cells in columns if not cells[row].strip()]
 
-    def _is_like_an_order(self, index: int, others: Iterable[int]) -> bool:
-        """Whether one of the others is blank wherever this row is, as later items may be."""
-        table = self.table
-        blank = [table.cells(key) for key in table.names if not table.cells(key)[index].strip()]
-        if not blank:
-            return False
-        for other in others:
-            is_total = table.lines[other] in self.rejected or other in self.labels
-            if not is_total and not any(cells[other].strip() for cells in blank):
-                return not self._has_label(other) and other not in self._blocks
-        return False
+    def _has_label(self, row: int) -> bool:
+        """Also in a longer text. A shop that is called Total has that name in the first row too."""
+        columns = map(self.table.cells, self.table.names)
+        texts = [cells[row] for cells in columns if cells[row] != cells[0]]
+        return row in self.labels or any(_holds_label(text) for text in texts)
 
-    # ---- Subtotals without a bare label
+    def _stands_out(self, row: int, orders: list[int]) -> bool:
+        """By a label, or since none of these orders is blank wherever it is."""
+        blank = self._blank_columns(row)
+        is_unlike = (any(cells[order].strip() for cells in blank) for order in orders)
+        return self._has_label(row) or all(is_unlike)
 
-    @cached_property
-    def _blocks(self) -> dict[int, int]:
-        lines = self.table.lines
-        return dict(self._match_blocks([at for at in range(len(lines)) if at not in self.labels]))
+    # ---- Which rows add up
 
-    def _find_subtotals(self) -> None:
-        lines = self.table.lines
-        blocks = {at: rows for at, rows in self._blocks.items() if lines[at] not in self.rejected}
-        rows = sum(blocks.values())
-        # Very few rows add up by chance, and then only a label tells.
-        if rows >= _MIN_ROWS_IN_TOTAL or (rows > 1 and any(map(self._has_label, blocks))):
-            for index, size in blocks.items():
-                self.subtotals.add(lines[index])
-                self.suspects[lines[index]] = self._is_sum_of(size, "above")
+    def _read(self, term: _Term, table: _Table) -> _Computed:
+        for name in term.summed:
+            table = table.with_column(name, table.column_once(name, term.factors_of(name)))
+        scale = self.plan.params["decimals"] + _EXTRA_DIGITS
+        return _Calculator(table, self.plan).read(term, "amount").rescaled(scale, "half-up", term)
 
-    def _match_blocks(self, indexes: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The index of each subtotal among these rows, and how many items it adds up.
+    def _add_up(
+        self, rows: Iterable[int], stated: list[int], amounts: list[int], seeks_subtotals: bool
+    ) -> dict[int, _Summed]:
+        """Walk down the rows, and find the block of orders whose amounts each total states.
 
-        A block starts at the top or after any subtotal. In 1, 2, (3), 4, (4), (7) the last starts
-        at the top again.
+        A block reaches to another total, or to an end of the drop. In 1, 2, (3), 4, (4), (7) the
+        last starts at the top again. A labelled row is no order, whether it adds up or not.
         """
-        amounts = self._written(self.plan.money_columns[0], max(indexes, default=0) + 1).values
-        items: list[int] = []
-        net = gross = 0
-        starts = {0: (0, 0)}  # by the net so far: the items and the gross so far
-        for index in indexes:
-            amount = amounts[index]
-            items_before, gross_before = starts.get(net - amount, (None, 0))
-            # Where most of the money cancels, as in a journal, any amount may be the sum.
-            is_sum = items_before is not None and gross - gross_before <= 2 * abs(amount)
-            if amount and is_sum and self._is_unlike(index, items[items_before:]):
-                yield index, len(items[items_before:])
-                starts[net] = len(items), gross
-            elif amount:
-                items.append(index)
-                net += amount
-                gross += abs(amount)
+        sums = {}
+        orders: list[int] = []
+        net = _GRAIN // 2  # so that the divisions round
+        gross = 0
+        edges = {0: 0}  # how many orders lie above each edge of a block, by their sum
+        gross_above = {0: 0}  # at each edge, by the number of orders above it
+        ends = {}  # for a label that sums nothing above it: where a block below would end
+        for row in rows:
+            start = edges.get((net - stated[row]) // _GRAIN)
+            is_total = row in self.labels
+            if start is not None and not is_total:
+                size = len(orders) - start
+                # Where most of the money cancels, as in a journal, any amount may be the sum.
+                cancels = gross - gross_above[start] > 2 * abs(stated[row])
+                if not seeks_subtotals:
+                    is_total = row in self.closing and start == 0 and size >= _MIN_ROWS_IN_TOTAL
+                elif size < 2:
+                    is_total = self._has_label(row)
+                elif row in self.closing or not cancels:
+                    is_total = self._stands_out(row, orders[start:])
 
-    def _is_unlike(self, index: int, items: list[int]) -> bool:
-        if self._has_label(index):
+            if is_total:
+                edges.setdefault(net // _GRAIN, len(orders))
+                gross_above[len(orders)] = gross
+                if start is None:
+                    ends[row] = (net + stated[row]) // _GRAIN, len(orders)
+                else:
+                    sums[row] = _Summed(len(orders) - start, "above", is_from_top=start == 0)
+            elif amounts[row] or not seeks_subtotals:
+                orders.append(row)
+                net += amounts[row]
+                gross += abs(amounts[row])
+
+        edges[net // _GRAIN] = len(orders)
+        for row, (end, above) in ends.items():
+            if edges.get(end, 0) > above:
+                sums[row] = _Summed(edges[end] - above, "below")
+        return sums
+
+    def _find_subtotals(self, stated: list[int], amounts: list[int]) -> dict[int, _Summed]:
+        """Those that are not among the labelled rows."""
+        sums = self._add_up(compress(count(), stated), stated, amounts, seeks_subtotals=True)
+        return {row: sums[row] for row in sums if row not in self.labels}
+
+    def _shows_subtotals(self) -> bool:
+        """The last row and a sample spare a plain drop the search. A fill may hide one anywhere."""
+        table = self.table
+        if _holds_label(" ".join(self.ids[-1:] + self.shops[-1:])):
             return True
-        if len(items) < 2:
-            return False
-        for key in self.table.names:
-            cells = self.table.cells(key)
-            if not cells[index].strip() and all(cells[at].strip() for at in items):
-                return True
-        return False
+        has_blanks = (not all(table.cells(key)) for key in table.names)
+        if not (self.plan.params["fill"] and (table.may_hold_label or any(has_blanks))):
+            table = table.sliced(slice(_ROWS_SAMPLED_FOR_SUBTOTALS))
+        amounts = self._read(self.written, table).values
+        return bool(self._find_subtotals(amounts, amounts))
+
+    # ---- What becomes of them
+
+    def _may_be_chance(self, subtotals: dict[int, _Summed]) -> bool:
+        """If they sum very few rows, only a label tells."""
+        has_label = any(self._has_label(row) for row in subtotals)
+        rows = sum(summed.rows for summed in subtotals.values())
+        return rows < (2 if has_label else _MIN_ROWS_IN_TOTAL)
+
+    def _certain_by_label(self, totals: dict[int, _Summed]) -> Iterator[int]:
+        """A shop or a brand may be called Total, and then some of its rows add up by chance."""
+        for label, alike in _group_by(self.labels.get, self.labels).items():
+            adding_up = [row for row in alike if row in totals]
+            is_chance = len(alike) >= _MIN_ROWS_IN_TOTAL and 2 * len(adding_up) < len(alike)
+            if is_chance or not _is_bare_label(label.text):
+                continue
+            for row in adding_up:
+                its_id = self.ids[row]
+                has_own_id = its_id.strip() and its_id not in (label.text, self.ids[row - 1])
+                fewest = _MIN_ROWS_IN_TOTAL if self.shops[row] == label.text else 2
+                if not has_own_id or totals[row].rows >= fewest:
+                    yield row
+
+    def _reject(self, row: int, summed: _Summed) -> None:
+        self.rejected[self.table.lines[row]] = summed.describe()
+
+    def _suspect(self, doubtful: set[int], sums: dict[int, _Summed], stated: list[int]) -> None:
+        lines = self.table.lines
+        rows = [row for row in doubtful if lines[row] not in self.rejected]
+        if not rows:
+            return
+        above = list(accumulate(_with_values_at(doubtful, 0, stated)))
+        for row, mark in self._find_marks(rows, doubtful).items():
+            why = "may be a totals row"
+            if row in self.labels:
+                why = f"has the label {_quote(self.labels[row].text.strip())}"
+            if stated[row]:
+                says, total = self._figure(stated[row]), self._figure(above[row])
+                why += f": it says {says}, and the rows above it {total}"
+            if row in sums:
+                self.subtotals.add(lines[row])
+                may_be_a_brand = row in self.labels and _is_bare_label(self.labels[row].text)
+                why = why if may_be_a_brand else sums[row].describe()
+            self.suspects[lines[row]] = _Suspect(why, mark)
+
+    def _figure(self, amount: int) -> str:
+        return self.plan.money(round(amount, -_EXTRA_DIGITS) // 10**_EXTRA_DIGITS)
+
+    def _find_marks(self, rows: list[int], doubtful: set[int]) -> dict[int, _Mark | None]:
+        """A label, or else a blank, will also fit tomorrow's file. Other cells may be private."""
+        marks: dict[int, _Mark | None] = dict.fromkeys(rows)
+        for name in self.table.names_other_than(self.plan.made):
+            cells = self.table.column(name)
+            of_orders = {_fold(cell) for cell in set(_without_indexes(sorted(doubtful), cells))}
+            for row in rows:
+                cell = cells[row].strip()
+                is_label = (_is_bare_label(cell) or _holds_label(cell)) and not _is_free_text(cell)
+                is_blank = not (cell or marks[row] or self.plan.fill_of(name))
+                if (is_label or is_blank) and _fold(cell) not in of_orders:
+                    marks[row] = _Mark(name, cell)
+        return marks
+
+
+def _is_bare_label(cell: str) -> bool:
+    return bool(re.fullmatch(_BARE_LABEL, re.sub(r"[\W_]", "", _fold(cell))))
+
+
+def _holds_label(cell: str) -> bool:
+    return bool(re.search(_LABEL_IN_TEXT, _fold(cell)))
+
+
+def _is_largest(row: int, amounts: list[int]) -> bool:
+    """Whether it outdoes two or more rows above it. A large refund among them does not hide it."""
+    own, above = amounts[row], amounts[:row]
+    return row > 1 and (own > max(0, *above) or -own > max(map(abs, above)))
 
 
 # ---- Finding the ids that repeat -----------------------------------------------------------------
@@ -3877,14 +3864,6 @@ def _is_rounded_id(text: str) -> bool:
     return bool(re.fullmatch(r"\d([.,]\d+)?[eE]\+\d+", text))
 
 
-class _Suspect(NamedTuple):
-    """A row that looks like a total."""
-
-    at: int  # its index in its part
-    why: str
-    mark: tuple[str, str] | None  # a column and a value that only such rows have
-
-
 class _Clues:
     """What one part of a drop holds that could raise a question. Columns go by their names."""
 
@@ -3917,7 +3896,6 @@ class _Clues:
         written = sieve.calculator.read(plan.term_in_file(plan.money_columns[0]), "amount")
         self.has_decimal_marks = written.scale > 0
         self.rounded_ids = self._find_rounded_ids(table, plan, ids)
-        self.suspects = self._mark_suspects(sieve)
 
         self.days: set[int] = set()
         self.offsets: set[int | None] = set()
@@ -4028,34 +4006,6 @@ class _Clues:
                 self.offsets = plan.calendar.offsets_in(readable[:1])
             if self.offsets <= {None}:
                 self.offsets = plan.calendar.offsets_in(readable)
-
-    @staticmethod
-    def _mark_suspects(sieve: _Sieve) -> list[_Suspect]:
-        table, totals = sieve.table, sieve.totals
-        if not totals or not totals.suspects:
-            return []
-        whys = {bisect_left(table.lines, line): why for line, why in totals.suspects.items()}
-        names = [sieve.plan.roles["order_id"], *table.names_other_than(sieve.plan.money_columns)]
-        marks: dict[int, list[tuple[str, str]]] = defaultdict(list)
-        for name in names:
-            cells = sieve.calculator.read(sieve.plan.term(name), "folded").values
-            of_orders = set(_without_indexes(sorted(whys), cells))
-            for index in whys:
-                # Any other cell of an unused column is private.
-                cell = cells[index]
-                is_label = re.search(_LABEL_IN_TEXT, cell) and not _is_free_text(cell)
-                is_id = name == names[0] and f"{_fold(table.file)}:" not in cell  # and no mere line
-                if cell not in of_orders and (is_label or is_id or not cell):
-                    text = sieve.calculator.read(sieve.plan.term(name), "text").values[index]
-                    marks[index].append((name, text.strip()))
-
-        def worth(mark: tuple[str, str]) -> tuple[bool, bool]:
-            """A label or a blank will also fit tomorrow's file, and an id will not."""
-            return bool(re.search(_LABEL_IN_TEXT, _fold(mark[1]))), not mark[1]
-
-        return [
-            _Suspect(at, why, max(marks[at], key=worth, default=None)) for at, why in whys.items()
-        ]
 
 
 # ==== 9. Formulas =================================================================================
@@ -5995,8 +5945,8 @@ class _Table:
         table.names = {**self.names, key: self.names.get(key, name)}
         return table
 
-    def last_rows(self, most: int) -> _Table:
-        return self._with_cells(lambda key: self.cells(key)[-most:], self.lines[-most:])
+    def sliced(self, rows: slice) -> _Table:
+        return self._with_cells(lambda key: self.cells(key)[rows], self.lines[rows])
 
     def without_lines(self, lines: Collection[int]) -> _Table:
         if not lines:
@@ -9030,6 +8980,7 @@ class _Inquiry:
 # narrow --allow that settles it. They are listed in `_DOUBTS`, at the end.
 
 _MAX_ANSWERS = 6
+_MAX_TESTS_IN_ANSWER = 300  # each --where is computed for every row
 
 
 class _Choice(NamedTuple):
@@ -9937,82 +9888,82 @@ def _find_near_spelling(folded: str, others: Iterable[str]) -> str | None:
     return None
 
 
-class _SuspectedTotals:
-    """The counted rows that look like totals."""
+def _suspected_totals(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    suspects: dict[int, _Suspect] = {}
+    for file, parts in _group_by(lambda part: part.rows.file, feed.parts).items():
+        suspects |= _last_row_if_a_sum(feed, parts)
+        for line, suspect in feed.drops[file].suspects.items():  # it was read whole, if it has any
+            suspects[parts[0].span[bisect_left(parts[0].rows.lines, line)]] = suspect
+    rows = ledger.counted(sorted(suspects))
+    if not rows:
+        return
+    whys = [f"{ledger.place_of(row)} {suspects[row].why}" for row in rows[:3]]
+    seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
+    doubt = feed.doubt("totals_row", rows, seen, "Are they orders?", feed.plan.money_columns[0])
+    marks = {row: suspects[row].mark for row in rows}
+    if options := _leaving_out(feed, marks):
+        doubt.answer("no, totals", **options)
+    # A shop that is called Total will be there on other nights too.
+    shop = feed.plan.roles["shop"]
+    shops = [
+        "=".join(mark) for mark in marks.values() if mark and _same_column(mark.column, [shop])
+    ]
+    scopes = _distinct(shops) if len(shops) == len(rows) else feed.scopes_of(rows)
+    doubt.answer_by_allowing("yes", scopes)
+    yield doubt
 
-    def __init__(self, feed: _Feed) -> None:
-        self.feed = feed
-        self.suspects = {
-            part.span[one.at]: one for part in feed.parts for one in part.clues.suspects
-        }
-        for parts in _group_by(lambda part: part.rows.file, feed.parts).values():
-            self._add_last_row_if_a_sum(parts)
-        self.rows = feed.ledger.counted(sorted(self.suspects))
 
-    def doubts(self) -> Iterator[_Doubt]:
-        feed, rows = self.feed, self.rows
-        if not rows:
-            return
-        whys = [f"{feed.ledger.place_of(row)} {self.suspects[row].why}" for row in rows[:3]]
-        seen = f"rows that count as orders look like totals: {'; '.join(whys)}"
-        doubt = feed.doubt("totals_row", rows, seen, "Are they orders?", feed.plan.money_columns[0])
-        if options := self._leaving_out():
-            doubt.answer("no, totals", **options)
-        marks = _distinct(self.suspects[row].mark for row in rows)
-        shops = [one for one in marks if one and _same_column(one[0], [feed.plan.roles["shop"]])]
-        scopes = ["=".join(mark) for mark in shops] if shops == marks else feed.scopes_of(rows)
-        doubt.answer_by_allowing("yes", scopes)
-        yield doubt
+def _last_row_if_a_sum(feed: _Feed, parts: list[_Stretch]) -> dict[int, _Suspect]:
+    """A total that has an id, a shop and no label shows by its sum alone.
 
-    def _leaving_out(self) -> dict[str, Any]:
-        """A row with no mark is known by its id and its amount, which no later row will share."""
-        plan, ledger = self.feed.plan, self.feed.ledger
-        order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
-        excluded: dict[str, list[str]] = {}
-        tests = []
-        for row in self.rows:
-            if mark := self.suspects[row].mark:
-                column, value = mark
-                excluded[column] = _distinct([*excluded.get(column, []), value])
-            else:
-                number = plan.money(ledger.cents[row]).replace(",", "")
-                tests.append(f'not ({order_id} == "{ledger.id_at(row)}" and {amount} == {number})')
-        if tests and (len(plan.addends) > 1 or plan.params["unit_price"]):
+    That takes all the parts of a drop, since a large one is read in pieces.
+    """
+    ledger, last = feed.ledger, parts[-1]
+    drop = feed.drops[last.rows.file]
+    at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
+    if at < 0 or not last.rows.cents[at]:
+        return {}
+    totals = [drop.input["amount_cents"]]
+    for column, cents in last.clues.addends.items():
+        if cents[at] == last.rows.cents[at]:  # all its money is in this column
+            totals.append(sum(sum(part.clues.addends[column]) for part in parts))
+    if 2 * last.rows.cents[at] not in totals:
+        return {}
+
+    rows = range(parts[0].span.start, last.span[at])
+    qtys = [ledger.qty_at(row) for row in rows if ledger.fates[row] != _REJECTED]
+    is_plain_order = not last.clues.is_export and last.rows.qtys[at] != sum(qtys)
+    is_in_a_total = drop.parts[-1].are_totals and drop.parts[-1].lines[-1] > last.rows.lines[at]
+    if len(qtys) < _MIN_ROWS_IN_TOTAL or is_plain_order or is_in_a_total:
+        return {}
+    return {last.span[at]: _Suspect(f"is the sum of the {len(qtys):,} above it")}
+
+
+def _leaving_out(feed: _Feed, marks: dict[int, _Mark | None]) -> dict[str, Any]:
+    """Options that leave each row out: by its mark, by an id of its own, or by id and amount."""
+    ledger, plan = feed.ledger, feed.plan
+    order_id, amount = (_in_formula(plan.roles[role]) for role in ("order_id", "amount"))
+    repeats = [rows for rows in ledger.same_ids if not marks.keys().isdisjoint(rows)]
+    shared = {ledger.id_at(row) for rows in repeats for row in rows if row not in marks}
+    is_money_the_amount = len(plan.addends) == 1 and not plan.params["unit_price"]
+    excluded = []
+    tests: list[str] = []
+    for row, mark in marks.items():
+        its_id = ledger.id_at(row)
+        if mark:
+            excluded.append(mark)
+        elif its_id not in shared and ledger.place_of(row) not in its_id:  # a {row} will recur
+            excluded.append(_Mark(plan.roles["order_id"], its_id))
+        elif not is_money_the_amount or len(tests) == _MAX_TESTS_IN_ANSWER:
             return {}
-        return {key: value for key, value in [("exclude", excluded), ("where", tests)] if value}
-
-    def _add_last_row_if_a_sum(self, parts: list[_Stretch]) -> None:
-        """Of one drop. A total that has an id, a shop and no label shows by its sum alone."""
-        plan, last = self.feed.plan, parts[-1]
-        at = len(last.rows.fates.rstrip(bytes([_REJECTED]))) - 1
-        if at < 0 or not self._holds_half_the_money(parts, at):
-            return
-        above = sum(len(part.span) - part.rows.fates.count(_REJECTED) for part in parts) - 1
-        rejected = self.feed.ledger.parts_by_file[last.rows.file][-1]
-        is_in_a_total = rejected.are_totals and rejected.lines[-1] > last.rows.lines[at]
-        if above < _MIN_ROWS_IN_TOTAL or is_in_a_total:
-            return
-        qtys = chain(*(zip(part.rows.qtys, part.rows.fates, strict=True) for part in parts))
-        all_qty = sum(qty for qty, fate in qtys if fate != _REJECTED)
-        if (
-            not last.clues.is_export and all_qty != 2 * last.rows.qtys[at]
-        ):  # a plain row is an order
-            return
-        mark = None
-        if not plan.fills_with("{row}"):  # whose number would leave out another row tomorrow
-            mark = (plan.roles["order_id"], last.rows.ids.at(at))
-        why = f"is the sum of the {above:,} above it"
-        self.suspects.setdefault(last.span[at], _Suspect(at, why, mark))
-
-    @staticmethod
-    def _holds_half_the_money(parts: list[_Stretch], at: int) -> bool:
-        """Of the whole drop, or of the one column in which this row of its last part has any."""
-        own = parts[-1].rows.cents[at]
-        totals = [sum(sum(part.rows.cents_by_fate) for part in parts)]
-        for column, cents in parts[-1].clues.addends.items():
-            if cents[at] == own:
-                totals.append(sum(sum(part.clues.addends[column]) for part in parts))
-        return bool(own) and 2 * own in totals
+        else:
+            number = plan.money(ledger.cents[row]).replace(",", "")
+            tests.append(f'not ({order_id} == "{its_id}" and {amount} == {number})')
+    exclude = defaultdict(list)
+    for mark in _distinct(excluded):
+        exclude[mark.column].append(mark.text)
+    return {key: value for key, value in [("exclude", exclude), ("where", tests)] if value}
 
 
 # ---- What the money is ---------------------------------------------------------------------------
@@ -10463,7 +10414,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (lambda feed: _Versions(feed).doubts(), "run"),
     (_unread_files, "run"),
     (_damaged_rows, "source"),
-    (lambda feed: _SuspectedTotals(feed).doubts(), "source"),
+    (_suspected_totals, "source"),
     (lambda feed: _Repeats(feed).doubts(), "run"),
     (_ids_of_two_sources, "run"),
     (_drop_order, "run"),

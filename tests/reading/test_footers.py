@@ -194,3 +194,40 @@ def test_an_unlabelled_order_that_equals_the_computed_sum_is_not_rejected_unaske
 def test_numbered_ids_and_a_small_refund_look_like_no_total(rows):
     outcome = run(HEADER + rows, *FILLS)
     assert (outcome.code, footers(outcome)) == (0, [])
+
+
+def test_a_later_item_that_equals_the_sum_is_not_rejected_unasked():
+    text = HEADER + "1,a,1,10\n2,,1,10\n3,b,1,10\n4,,1,30\n"
+    assert totals_without_and_with(run(text, "--fill", "shop={above}")) == (3000, 6000)
+
+
+def test_the_largest_order_is_no_suspect_if_the_total_includes_it():
+    outcome = run(HEADER + "1,a,1,3\n2,,1,4\n3,,1,9\nTotal,,3,16\n", *FILLS)
+    assert ledger(outcome) == {"counted": (3, 1600), "rejected": (1, 0)}
+
+
+def test_tax_between_two_labelled_totals_is_asked_about():
+    outcome = run(ORDERS + "Subtotal,,,59.50\nTax,,,5.95\nTotal,,,65.45\n", *FILLS)
+    assert totals_without_and_with(outcome) == (5950, 6545)
+
+
+def test_leaving_a_total_out_spares_the_rows_that_share_its_id():
+    text = "no,shop,qty,amount\n1,a,1,1\n2,a,1,2\n3,a,1,4\n3,a,3,7\n"
+    outcome = run(text, "--column", "order_id=no", "--duplicates", "sum")
+    assert totals_without_and_with(outcome) == (700, 1400)
+
+
+def test_a_total_of_amounts_that_were_never_rounded():
+    rows = "".join(f"{n},a,1,0.333333333333333\n" for n in range(300))
+    outcome = run(f"{HEADER}{rows},,,100\n", "--round", "half-up")
+    assert ledger(outcome) == {"counted": (300, 300 * 33), "rejected": (1, 0)}
+
+
+def test_a_shop_called_total_may_be_allowed_for_every_night():
+    question = only(run(ORDERS + "4,Total,1,5\n").json, "totals_row")
+    assert "--allow totals_row:shop=Total" in offers(question)
+
+
+def test_a_skipped_row_that_equals_only_two_others_keeps_its_money():
+    outcome = run(HEADER + "1,a,1,3\n2,a,1,4\n3,,1,7\n", "--bad-rows", "skip")
+    assert only(outcome.json, "rejected_money")["amount_cents"] == 700

@@ -125,3 +125,36 @@ def test_labelled_totals_of_short_and_of_long_blocks(shops, orders):
 
 def test_a_shop_may_be_called_total():
     assert kinds(run(HEADER + "1,Total,1,5\n2,Total,1,5\n3,Total,1,9\n").json) == []
+
+
+def test_subtotals_of_price_times_qty_are_asked_about():
+    rows = "1,a,2,10\n2,a,3,5\n,,5,35\n3,b,2,7\n4,b,2,9\n,,4,32\n"
+    flags = ["--unit-price", "--fill", "order_id={row}", "--fill", "shop={above}"]
+    assert only(run(HEADER + rows, *flags).json, "totals_row")["rows"] == 2
+
+
+def test_an_id_that_names_a_total_is_asked_about_wherever_it_stands():
+    question = only(run(HEADER + "March total,a,2,99\n1,a,1,5\n2,a,1,7\n").json, "totals_row")
+    assert offers(question)["--exclude order_id=March total"] == 1200
+
+
+def test_a_subtotal_by_chance_does_not_spoil_the_closing_total():
+    text = "order_id,shop,qty,amount,memo\n1,a,1,5,x\n2,a,1,5,x\n3,a,1,10,\n4,a,1,7,x\n,,,27,\n"
+    assert ledger(run(text)) == {"counted": (4, 2700), "rejected": (1, 0)}
+
+
+def test_a_common_brand_that_adds_up_once_is_not_rejected():
+    rows = "1,a,1,5,x\n2,a,1,5,x\n3,a,1,10,Total\n4,a,1,7,Total\n5,a,1,9,Total\n"
+    outcome = run("order_id,shop,qty,amount,brand\n" + rows, "--allow", "totals_row")
+    assert ledger(outcome) == {"counted": (5, 3600)}
+
+
+def test_each_shop_may_have_its_total_on_top():
+    rows = "Total,a,2,3\n1,a,1,1\n2,a,1,2\nTotal,b,2,12\n3,b,1,4\n4,b,1,8\n"
+    assert ledger(run(HEADER + rows)) == {"counted": (4, 1500), "rejected": (2, 0)}
+
+
+def test_too_many_subtotals_to_name_one_by_one_are_still_asked_about():
+    blocks = "".join(f"{n}a,a,1,1\n{n}b,a,1,2\n,a,2,3\n" for n in range(400))
+    question = only(run(HEADER + blocks, "--fill", "order_id={row}").json, "totals_row")
+    assert (question["rows"], len(question["answers"])) == (400, 1)
