@@ -3383,13 +3383,9 @@ class _TotalsRows:
         for row in self._certain_by_label(totals):
             self._reject(row, totals[row])
 
-        end_of_plain_orders = min([self.closing.start, *subtotals])
-        orders = [row for row in range(end_of_plain_orders) if row not in self.labels]
         sums = totals if self._may_be_chance(subtotals) else subtotals | totals
         doubtful = {*self.labels, *sums, *(subtotals.keys() & self.closing)}
-        for row in self.closing:
-            if self._blank_columns(row) and not self._stands_out(row, orders):
-                continue  # it is like an order, as a later item of one may be
+        for row in self._unusual_closing_rows(subtotals):
             if row in totals and totals[row].is_from_top and totals[row].rows >= _MIN_ROWS_IN_TOTAL:
                 self._reject(row, totals[row])
             # Tax may follow a total, and a total that is wrong is still the largest.
@@ -3436,6 +3432,14 @@ class _TotalsRows:
         while size < len(end.lines) and not all(cells[-1 - size].strip() for cells in columns):
             size += 1
         return range(len(table.lines) - size, len(table.lines))
+
+    def _unusual_closing_rows(self, subtotals: Iterable[int]) -> Iterator[int]:
+        """Not those that are like an order above, as a later item of one may be."""
+        end_of_plain_orders = min([self.closing.start, *subtotals])
+        orders = [row for row in range(end_of_plain_orders) if row not in self.labels]
+        for row in self.closing:
+            if not self._blank_columns(row) or self._stands_out(row, orders):
+                yield row
 
     def _blank_columns(self, row: int) -> list[list[str]]:
         columns = map(self.table.cells, self.table.names)
