@@ -18,17 +18,21 @@ _Run     a manifest, and where its bytes are
 _Store   a folder of kept runs, with its log
 
 One row goes through `run`, `_build`, `_read_drop` (or `_read_piece`, in a large drop),
-`_read_table`, `_parse_drop`, `_Sieve`, `_Ledger.by_shop` and `_format_output`, whose bytes
-`_Destination.write` puts on disk. These words are used throughout:
+`_read_table` and `_parse_drop` to `_Sieve`, which computes it and adds it to its shop's sum in that
+drop. `_Ledger.by_shop` merges those sums and takes back superseded rows, `_format_output` spells
+them, and `_Destination.write` puts them on disk. These words are used throughout:
 
 drop      one file of order rows
 export    a drop that is not plain: its id, shop, qty or amount is renamed, filled or computed
+role      what a column is for: order_id, shop, qty, amount, date or currency
 fate      what became of a row: it was counted, or left out for one reason
 output    shops.csv, which holds the counted rows summed by shop
 manifest  the record beside an output: hashes of drops, code and output, the params, the fates
 params    the options that can change a result, as a manifest records them
 source    the drops that are read with the same options, as under [[source]]
+channel   a source that the user wrote, and not one that a sum of kept runs made up
 question  a stop that gives the total under each way to read the drops, where no option says which
+doubt     a question before it is priced; a clue is a cell that could raise one
 contract  what we rely on in upstream's files; a conformed file holds rows cast to its types
 kept run  a folder that stands alone, with an output, its manifest, its drops and its code
 night     one time that a run on live drops was kept
@@ -40,53 +44,58 @@ The engine:
  4. Options            one table of flags, and the layers in which they are given
  5. The build          drops to a result, in worker processes where that pays
  6. The ledger         rows to final fates and totals
- 7. Rows               a table to rows with first fates; totals rows, fills and bad rows
- 8. Clues              the cells of a drop that could raise a question
- 9. Formulas           --let, --where and the shorter flags, parsed and computed by column
-10. Contract files     TOML, JSON, YAML and Iceberg tables to one form
-11. Contracts          holding a drop against one, and casting cells to its types
-12. Readers            bytes to a table of cells, with one reader for each format
+ 7. Rows               a table to rows with first fates; fills and bad rows
+ 8. Totals rows        the rows of a drop that add up other rows
+ 9. Repeated ids       an index that finds them among millions
+10. Clues              the cells of a drop that could raise a question
+11. Formulas           --let, --where and the shorter flags, parsed and computed by column
+12. Contract files     TOML, JSON, YAML and Iceberg tables to one form
+13. Contracts          holding a drop against one, and casting cells to its types
+14. Readers            bytes to a table of cells, with one reader for each format
 Around the engine:
-13. Reconciliation     why our total is not accounting's: reading their side, and the bridge
-14. Matching           a key for each row of both sides: an id, a memo's id, a day or an amount
-15. Causes             the orders that differ, the cause of each, and leads
-16. Questions          how a doubt is asked: what is allowed, and the price of each answer
-17. Doubts             each way in which a total could be another
-18. Explanations       a number to its rows, and a difference to its causes
-19. Experiments        column lineage by disturbing cells, and contracts drafted from drops
-20. Verification       the checks of verify, on one run or on a store of them
-21. Saving a run       which files may be replaced, writing them, and keeping a refused night
-22. Folders            which files are drops, and in which order
-23. Nights             judging a run beside earlier ones, and summing them all
-24. The store          what a folder of kept runs holds, in order, and keeping a run there
-25. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
+15. Reconciliation     why our total is not accounting's: reading their side, and the bridge
+16. Matching           a key for each row of both sides: an id, a memo's id, a day or an amount
+17. Causes             the orders that differ, the cause of each, and leads
+18. Questions          how a doubt is asked: what is allowed, and the price of each answer
+19. Doubts             each way in which a total could be another
+20. Explanations       a number to its rows, and a difference to its causes
+21. Experiments        column lineage by disturbing cells, and contracts drafted from drops
+22. Verification       the checks of verify, on one run or on a store of them
+23. Saving a run       which files may be replaced, writing them, and keeping a refused night
+24. Folders            which files are drops, and in which order
+25. Nights             judging a run beside earlier ones, and summing them all
+26. The store          what a folder of kept runs holds, in order, and keeping a run there
+27. Stored runs        a run as it is found: its manifest, its drops, and its rebuild
 Underneath:
-26. Safe writing       files replaced whole, under a lock, and open to nobody new
-27. Reading files      bytes, hashes and archives, each with a limit
-28. Paths              paths to the names that a manifest records, and back; globs
-29. Shapes             parsed data against a type
-30. Dates              cells to days
-31. Numbers            cells to exact integers
-32. Text               cleaning, folding and quoting
-33. Columns            packed lists
+28. Safe writing       files replaced whole, under a lock, and open to nobody new
+29. Reading files      bytes, hashes and archives, each with a limit
+30. Paths              paths to the names that a manifest records, and back; globs
+31. Shapes             parsed data against a type
+32. Dates              cells to days
+33. Numbers            cells to exact integers
+34. Text               cleaning, folding and quoting
+35. Columns            packed lists
 Outside:
-34. Presentation       reports to a terminal, a page or a sheet
-35. Command line       the only place that parses arguments, prints or picks an exit code
+36. Presentation       reports to a terminal, a page or a sheet
+37. Command line       the only place that parses arguments, prints or picks an exit code
 
-Calls go down this list, and every section uses the records. The sections around the engine also
-call the engine, which never calls them. The two outside may call anything.
+A section uses the names of those below it, and the records; objects are handed in both directions.
+The sections around the engine also use the engine, which never uses them. The two outside may use
+anything.
 
 A feature is an entry in a table, and one function. The numbers are those of the sections.
 
-an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). If it looks across
-                   rows, `_can_be_cut` (5). One that changes no result is a keyword of its
-                   command, and in `_COMMAND_FLAGS` (4).
-an input format    `_FORMATS` (end of 12)
-a word for --fill  `_FILL_WORDS` (9)
-a question         `_DOUBTS` (end of 17). If it rests on a column that no run uses, `_Clues` (8).
-a cause of a gap   `_ORDER_RULES` (15), or `_PATTERNS` if it takes several orders to prove. An
-                   accountant reads it in `_PLAIN_WORDS` (34).
-a kind of answer   `_LAYOUTS` (34)
+an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). One that leaves rows
+                   out is a `_Filter` (3) with the fate "excluded". If it looks across rows,
+                   `_can_be_cut` (5). One that changes no result is a keyword of its command, and
+                   in `_COMMAND_FLAGS` (4).
+an input format    `_FORMATS` (end of 14)
+a word for --fill  `_FILL_WORDS` (11)
+a question         `_DOUBTS` (end of 19). If it rests on a column that no run sums, such as the date
+                   or a status, `_Clues` (10) keeps that.
+a cause of a gap   `_ORDER_RULES` (17), or `_PATTERNS` if it takes several orders to prove. An
+                   accountant reads it in `_PLAIN_WORDS` (36).
+a kind of answer   `_LAYOUTS` (36)
 
 Start-up is half of a day's run, so a module that only some runs need is imported where it is used.
 """
@@ -368,7 +377,10 @@ class _Strictness(NamedTuple):
         _raise_if_stopped(findings)
         kinds = sorted({finding["kind"] for finding in findings if finding["severity"] == "warn"})
         if kinds and self.is_strict:
-            cause = f"--strict refuses the run for {', '.join(kinds)}; the output stays as it was"
+            cause = (
+                f"--strict refuses the run for {', '.join(kinds)}; the output stays as it was. "
+                "--allow KIND exempts a kind"
+            )
             raise LineageError([*findings, _finding("strict", "stop", cause)])
         return findings
 
@@ -612,7 +624,7 @@ def trace(
         answer = _Trace(stored, query).report()
     if query.report is not None:
         _write_report(query.report, answer, _repeat_command(path, query))
-        answer["findings"] += _check_place(query.report, [stored.source_folder], "--report")
+        answer["findings"] += _check_place(query.report, [stored.drops_folder], "--report")
     return answer
 
 
@@ -724,15 +736,15 @@ class _Plan:
             raise _usage_error(f"--let takes 'NAME = EXPR', not {_quote(text)}")
         for role, column in self.params["columns"].items():
             usual = _DEFAULT_COLUMNS[role]
-            if _same_column(name, [role, usual]) and not _same_column(column, [name, usual]):
+            if _column_among(name, [role, usual]) and not _column_among(column, [name, usual]):
                 cause = f"--let makes {name}, but --column {role}={column} reads another"
                 raise _usage_error(f"{cause}; make that one")
 
         term = _FormulaParser("--let", match[3], self.term).parse()
-        filled = _same_column(name, self.params["fill"])
+        filled = _column_among(name, self.params["fill"])
         if filled and term.kind != "number":
             term = _FillTerm(term, filled, self.params["fill"][filled])
-        self.made[_same_column(name, self.made) or name] = term
+        self.made[_column_among(name, self.made) or name] = term
 
     def _make_addends(self) -> dict[str, _Term]:
         """The parts of a row's money, each with its sign, by their columns."""
@@ -750,7 +762,7 @@ class _Plan:
         return addends
 
     def _make_filters(self) -> Iterator[_Filter]:
-        """Where several leave a row out, the last gives it its fate."""
+        """In the reverse order of `_FATES`, since a later one overwrites an earlier one's fate."""
         params = self.params
         if params["min_qty"] is not None:
             too_few = _ComparisonTerm(lt, self.qty, _NumberTerm(params["min_qty"]))
@@ -809,7 +821,7 @@ class _Plan:
 
     def term(self, column: str) -> _Term:
         """What a name stands for: a column that --let made, or else the file's."""
-        made = _same_column(column, self.made)
+        made = _column_among(column, self.made)
         return self.made[made] if made else self.term_in_file(column)
 
     def term_in_file(self, column: str) -> _Term:
@@ -818,14 +830,14 @@ class _Plan:
         return self.written[column]
 
     def computes(self, column: str) -> bool:
-        return bool(_same_column(column, self.made))
+        return bool(_column_among(column, self.made))
 
     def keys_of(self, column: str) -> list[str]:
         key = _column_key(column)
         return self.aliases.get(key, [key])
 
     def fill_of(self, column: str) -> str | None:
-        filled = _same_column(column, self.params["fill"])
+        filled = _column_among(column, self.params["fill"])
         return self.params["fill"][filled] if filled else None
 
     def fills_with(self, *words: str) -> bool:
@@ -849,12 +861,12 @@ class _Plan:
         return next((field for field in fields if _column_key(field["name"]) in keys), None)
 
     def is_qty(self, column: str) -> bool:
-        return bool(_same_column(column, self.qty.summed))
+        return bool(_column_among(column, self.qty.summed))
 
     def is_row_total(self, column: str) -> bool:
         """Whether it is the amount, and no qty multiplies it. Any other column may be a price."""
         has_qty = any(self.is_qty(factor) for factor in self.amount.factors_of(column))
-        return bool(_same_column(column, [self.roles["amount"]])) and not has_qty
+        return bool(_column_among(column, [self.roles["amount"]])) and not has_qty
 
     # ---- Which rows count
 
@@ -877,7 +889,7 @@ class _Plan:
 
     @property
     def is_keyed_by_shop(self) -> bool:
-        return bool(_same_column(self.roles["shop"], self.params["key"]))
+        return bool(_column_among(self.roles["shop"], self.params["key"]))
 
     @property
     def roles_of_an_order(self) -> list[str]:
@@ -948,7 +960,7 @@ class _Plan:
         # A --key that is the run's shop, or another of its roles, is that role in each source.
         roles = self.params["columns"]
         for role, column in roles.items():
-            key = _same_column(column, self.params["key"])
+            key = _column_among(column, self.params["key"])
             if key and params["columns"][role]:
                 params["key"][self.params["key"].index(key)] = params["columns"][role]
         return _Plan(params, own_keys=own.keys())
@@ -1210,7 +1222,7 @@ class _PairsFlag(_Flag):
 
     @staticmethod
     def without(pairs: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-        return {name: text for name, text in pairs.items() if not _same_column(name, names)}
+        return {name: text for name, text in pairs.items() if not _column_among(name, names)}
 
     def _with_pair(self, pairs: dict[str, Any], name: str, text: str) -> Any:
         return self.followed_by(pairs, {name: text})
@@ -1590,7 +1602,9 @@ def _accept_keywords(keywords: _Json) -> dict[str, Any]:
     """Of a command's function. Among its own, None is as good as absent."""
     accepted = {}
     for key, value in keywords.items():
-        if key in _OPTIONS or key not in _FLAGS:  # these are checked once they are all together
+        if key not in _FLAGS:
+            raise _usage_error(f"there is no option {key}")
+        if key in _OPTIONS:  # these are checked once they are all together
             accepted[key] = value
         elif value is not None:
             accepted[key] = _FLAGS[key].accept(str(value) if key == "expect" else value)
@@ -1620,9 +1634,9 @@ def _find_conflicts(params: _Params) -> Iterator[str]:
     if params["source_timezone"] and not params["timezone"]:
         yield "--source-timezone needs --timezone, the zone whose days count"
     for column, value in params["fill"].items():
-        if value in _COPYING_WORDS and _same_column(column, [*money, columns["qty"]]):
+        if value in _COPYING_WORDS and _column_among(column, [*money, columns["qty"]]):
             yield f"--fill {column}={value} would count one cell several times"
-        if value == "{order}" and _same_column(column, [columns["order_id"]]):
+        if value == "{order}" and _column_among(column, [columns["order_id"]]):
             yield f"--fill {column}={value} needs the id that it fills"
 
 
@@ -1730,7 +1744,8 @@ class _Options:
     """One layer of options, on top of others: flags on top of --like, or a source's on a run's.
 
     `own` has keys of the params, and "glob" and "allow". An option is `given` if someone has named
-    it, even at its default value, for that answers a question.
+    it, even at its default value, for that answers a question. `_settle_options` stacks a
+    command's layers; it is among the stored runs, since --like names one.
     """
 
     def __init__(
@@ -1856,77 +1871,6 @@ class _Sources:
         if "fill" in source:
             source["fill"] = dict.fromkeys(run["fill"], "") | own["fill"]
         return source
-
-
-# ---- What trace is asked -------------------------------------------------------------------------
-
-_NARROWING_FLAGS = ("shop", "report")
-_HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
-# Each question, and what else it takes. The first that is asked decides.
-_QUERIES = {
-    "reconcile": (*_NARROWING_FLAGS, "by", "match", "lag", *_READING_FLAGS, *_OPTIONS),
-    "openlineage": (),
-    **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
-}
-
-
-class _Query(NamedTuple):
-    """None, or False for a switch, stands for what was not given."""
-
-    shop: str | None
-    order: str | None
-    by: str | None
-    against: str | None
-    reconcile: list[str] | None
-    match: str | None
-    lag: int | None
-    expect: str | None
-    reads: str | None
-    openlineage: bool
-    drops: str | None
-    report: str | None
-    all: bool
-    options: dict[str, Any]
-
-    def given(self) -> dict[str, Any]:
-        flags = {
-            key: value
-            for key, value in self._asdict().items()
-            if value is not None and value is not False
-        }
-        del flags["options"]
-        return flags | self.options
-
-    def check_shop(self, shops: set[str]) -> None:
-        if self.shop is not None and self.shop not in shops:
-            others = _quote_list(sorted(shops), 20) or "none"
-            raise _data_error(
-                "unknown_shop", f"there is no shop {_quote(self.shop)}; there are {others}"
-            )
-
-    def check(self, about_history: bool) -> None:
-        given = self.given()
-        if self.match is not None and self.by == "date":
-            raise _usage_error("--match finds ids, so it does not go with --by date")
-        if self.lag is not None and (self.by not in ("date", "amount") or self.match):
-            raise _usage_error(
-                "--lag goes with --reconcile and --by date or --by amount, not with ids"
-            )
-        asked = next((key for key in _QUERIES if key in given), None)
-        takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
-        allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
-        for key in given:
-            if key in allowed or key == "all":
-                continue
-            if about_history:
-                why = "takes one run; name it as DIR/<run_id>, or by its start"
-            elif key == "reads":
-                why = "picks runs, so it takes a folder of kept runs"
-            elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
-                why = f"does not go with {_FLAGS[asked].name}; ask one question at a time"
-            else:
-                why = "goes with --reconcile; an output is traced under its recorded options"
-            raise _usage_error(f"{_FLAGS[key].name} {why}")
 
 
 # ==== 5. The build ================================================================================
@@ -2140,14 +2084,14 @@ class _Content(NamedTuple):
     def load(origin: _DropFile, plan: _Plan) -> _Content:
         if _is_large_text(origin, plan):
             _check_start(origin, plan)
-        stored, sha256 = _read_source(origin)
+        stored, sha256 = _read_drop_file(origin)
         data = _unpack(origin.name, stored)
         file = _File(name=origin.name, sha256=sha256, bytes=len(stored))
         content_sha256 = sha256 if data is stored else _sha256(data)
         return _Content(file, content_sha256, _read_table(origin.name, data, plan))
 
 
-def _read_source(origin: _DropFile) -> tuple[bytes, str]:
+def _read_drop_file(origin: _DropFile) -> tuple[bytes, str]:
     """A drop's bytes and their hash, so that what is hashed is what is parsed."""
     data = _read_file(origin.path, _MAX_DROP_BYTES)
     if origin.is_archived:
@@ -2367,7 +2311,7 @@ def _as_one_drop(origin: _DropFile, file: _File, pieces: Sequence[_Drop]) -> _Dr
 _BYTES_WORTH_WORKERS = 8 << 20
 _MAX_WORKERS = 4  # more would only wait for the one process that holds the ledger
 
-_Work = partial[list[_Drop]]  # whose first argument is a source
+_Work = partial[list[_Drop]]  # whose first argument is a `_DropFile`
 
 
 class _Workers:
@@ -2577,7 +2521,7 @@ class _Ledger:
 
     def total_cents(self) -> int:
         taken_back = [row for row in self.superseded if self.first_fates[row] == _COUNTED]
-        return sum(rows.cents_by_fate[_COUNTED] for rows in self.parts) - self.money(taken_back)
+        return sum(rows.cents_by_fate[_COUNTED] for rows in self.parts) - self.cents_in(taken_back)
 
     @cached_property
     def by_shop(self) -> dict[str, _Totals]:
@@ -2626,7 +2570,7 @@ class _Ledger:
     def amounts(self) -> dict[str, int]:
         return _amounts_in(self.by_shop)
 
-    def money(self, rows: Iterable[int]) -> int:
+    def cents_in(self, rows: Iterable[int]) -> int:
         return sum(map(self.cents.__getitem__, rows))
 
     @cached_property
@@ -2656,7 +2600,7 @@ class _Ledger:
     def sums_by(self, labels: Sequence[_T], rows: Iterable[int]) -> dict[_T, _Sum]:
         """The largest first, whatever their sign."""
         sums = {
-            label: _Sum(rows=len(group), amount_cents=self.money(group))
+            label: _Sum(rows=len(group), amount_cents=self.cents_in(group))
             for label, group in _rows_by(labels, rows).items()
         }
         return dict(sorted(sums.items(), key=lambda item: -abs(item[1]["amount_cents"])))
@@ -2781,11 +2725,60 @@ class _Ledger:
     def files(self) -> list[str]:
         return self.join(lambda rows: [rows.file] * len(rows.lines))
 
-    # ---- The cells that the build was asked to keep
+    @cached_property
+    def cells(self) -> _KeptCells:
+        return _KeptCells(self)
+
+    # ---- Findings
+
+    def finding(
+        self,
+        kind: str,
+        severity: _Severity,
+        rows: Sequence[int],
+        cause: str,
+        column: str | None = None,
+    ) -> Finding:
+        """About these rows: it has the place of the first, and the money of all."""
+        first = min(rows)
+        cents = self.cents_in(rows)
+        cause = f"{cause} ({self.plan.size(len(rows), cents)})"
+        finding = _finding(kind, severity, cause, self.file_at(first), self.line_at(first), column)
+        return _with_size(finding, len(rows), cents)
+
+    def findings(self) -> Iterator[Finding]:
+        """The warnings and notes. What puts the total in doubt is a question instead."""
+        roles = self.plan.roles
+        for names in _group_by(_fold, sorted(self.all_shops)).values():
+            if len(names) > 1:
+                cause = (
+                    f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
+                    "and are kept apart"
+                )
+                yield _finding("similar_shops", "warn", cause, column=roles["shop"])
+
+        skipped = [row for row in _places_of(_REJECTED, self.fates) if self.cents[row]]
+        if skipped:
+            cause = "skipped rows hold money that is in no total"
+            yield self.finding("rejected_money", "warn", skipped, cause, roles["amount"])
+
+        if self.fates and _COUNTED not in self.fates:
+            sums = self.by_fate().items()
+            fates = [f"{total['rows']:,} {fate}" for fate, total in sums if total["rows"]]
+            cause = f"no row is counted: {', '.join(fates)}"
+            yield self.finding("nothing_counted", "note", range(len(self.fates)), cause)
+
+
+class _KeptCells:
+    """The columns that a build was asked to keep, by `_Task.keeps`. That of `run` keeps none."""
+
+    def __init__(self, ledger: _Ledger) -> None:
+        self.ledger = ledger
+        self.plan = ledger.plan
 
     @cached_property
     def columns(self) -> list[str]:
-        return _distinct_columns(self.join(attrgetter("cells")))
+        return _distinct_columns(self.ledger.join(attrgetter("cells")))
 
     def has_column(self, name: str) -> bool:
         keys = self.plan.keys_of(name)
@@ -2801,18 +2794,18 @@ class _Ledger:
                 return cells
         return _blank_texts(len(rows.lines))
 
-    def cells(self, name: str) -> list[str]:
-        return self.join(lambda rows: self.cells_in(rows, name).unpack())
+    def column(self, name: str) -> list[str]:
+        return self.ledger.join(lambda rows: self.cells_in(rows, name).unpack())
 
     def labels(self, name: str) -> list[str]:
-        return _clean_texts(self.cells(name))
+        return _clean_texts(self.column(name))
 
     def cells_at(self, name: str, rows: Sequence[int]) -> list[str]:
-        if 20 * len(rows) > len(self.fates):  # then the whole column is quicker to get
-            cells = self.cells(name)
+        if 20 * len(rows) > len(self.ledger.fates):  # then the whole column is quicker to get
+            cells = self.column(name)
             return [cells[row] for row in rows]
-        by_part = {part: self.cells_in(part, name) for part in self.parts}
-        return [by_part[part].at(at) for part, at in map(self.locate, rows)]
+        by_part = {part: self.cells_in(part, name) for part in self.ledger.parts}
+        return [by_part[part].at(at) for part, at in map(self.ledger.locate, rows)]
 
     def money_at(self, name: str, rows: Sequence[int]) -> _Numbers:
         """A column that the run does not use, in minor units, as each source writes money."""
@@ -2821,7 +2814,9 @@ class _Ledger:
             return self.plan.as_money(cells)
         values = [0] * len(rows)
         faults = {}
-        plans = _group_by(lambda at: self.plan.for_drop(self.file_at(rows[at])), range(len(rows)))
+        plans = _group_by(
+            lambda at: self.plan.for_drop(self.ledger.file_at(rows[at])), range(len(rows))
+        )
         for plan, places in plans.items():
             numbers = plan.as_money([cells[at] for at in places])
             for at, value in zip(places, numbers.values, strict=True):
@@ -2850,10 +2845,10 @@ class _Ledger:
         """Each row's, as its source writes dates, or 0. There are none if no drop has dates."""
         values: list[int] = []
         faults: dict[int, str] = {}
-        columns = [self.date_column(rows, may_guess) for rows in self.parts]
+        columns = [self.date_column(rows, may_guess) for rows in self.ledger.parts]
         if not any(columns):
             return _Numbers([], 0, {})
-        for rows, column in zip(self.parts, columns, strict=True):
+        for rows, column in zip(self.ledger.parts, columns, strict=True):
             cells = rows.cells[column].unpack() if column else [""] * len(rows.lines)
             days = self.plan.for_drop(rows.file).calendar.read_column(cells)
             for at, why in days.faults.items():
@@ -2865,12 +2860,12 @@ class _Ledger:
     def labels_by(self, by: str, side: str | None = None) -> list[str]:
         """What --by takes from each row: a column's cell, or the day."""
         columns = self.plan.params["columns"]
-        if by == "order_id" or _same_column(by, [columns["order_id"]]):
-            return self.ids()
+        if by == "order_id" or _column_among(by, [columns["order_id"]]):
+            return self.ledger.ids()
         if by == "date":
             return _day_texts(self.days_for("--by date", side))
-        if self.plan.sources and _same_column(by, ["shop", columns["shop"]]):
-            return self.shops  # under whichever heading each source has them
+        if self.plan.sources and _column_among(by, ["shop", columns["shop"]]):
+            return self.ledger.shops  # under whichever heading each source has them
         for name in [by, columns.get(by, "")]:
             if self.has_column(name):
                 return self.labels(name)
@@ -2879,61 +2874,25 @@ class _Ledger:
     def days_for(self, flag: str, side: str | None) -> list[int]:
         """For a flag that needs them. A blank is a group of its own, but matches no other side."""
         days = self.days()
-        if self.fates and not days.values:
-            raise self._no_such_column(flag, side, "; --column date=NAME names one")
-        for row in self.counted(days.faults):
+        if self.ledger.fates and not days.values:
+            remedy = "; --column date=NAME names one"
+            if side != _THEIRS:
+                remedy = "; make the run again with --column date=NAME"
+            raise self._no_such_column(flag, side, remedy)
+        for row in self.ledger.counted(days.faults):
             is_blank = days.faults[row] == _IS_BLANK
             if is_blank and side is None:
                 continue
             cause = f"{flag}: {'its date ' if is_blank else ''}{days.faults[row]}"
             if side != _THEIRS:
                 cause += ". An output is read under its recorded options, so others take a new run"
-            raise _cannot_run("usage", cause, self.file_at(row), self.line_at(row))
+            raise _cannot_run("usage", cause, self.ledger.file_at(row), self.ledger.line_at(row))
         return days.values
 
     def _no_such_column(self, flag: str, side: str | None, remedy: str = "") -> LineageError:
         whose = side.removesuffix("s") if side else "the"
         found = _quote_list(_distinct([*self.plan.required, *self.columns]), 80)
         return _usage_error(f"{flag}: {whose} drops have no such column{remedy}. They have {found}")
-
-    # ---- Findings
-
-    def finding(
-        self,
-        kind: str,
-        severity: _Severity,
-        rows: Sequence[int],
-        cause: str,
-        column: str | None = None,
-    ) -> Finding:
-        """About these rows: it has the place of the first, and the money of all."""
-        first = min(rows)
-        cents = self.money(rows)
-        cause = f"{cause} ({self.plan.size(len(rows), cents)})"
-        finding = _finding(kind, severity, cause, self.file_at(first), self.line_at(first), column)
-        return _with_size(finding, len(rows), cents)
-
-    def findings(self) -> Iterator[Finding]:
-        """The warnings and notes. What puts the total in doubt is a question instead."""
-        roles = self.plan.roles
-        for names in _group_by(_fold, sorted(self.all_shops)).values():
-            if len(names) > 1:
-                cause = (
-                    f"the shops {_quote_list(names)} differ only in letter case, width or spacing, "
-                    "and are kept apart"
-                )
-                yield _finding("similar_shops", "warn", cause, column=roles["shop"])
-
-        skipped = [row for row in _places_of(_REJECTED, self.fates) if self.cents[row]]
-        if skipped:
-            cause = "skipped rows hold money that is in no total"
-            yield self.finding("rejected_money", "warn", skipped, cause, roles["amount"])
-
-        if self.fates and _COUNTED not in self.fates:
-            sums = self.by_fate().items()
-            fates = [f"{total['rows']:,} {fate}" for fate, total in sums if total["rows"]]
-            cause = f"no row is counted: {', '.join(fates)}"
-            yield self.finding("nothing_counted", "note", range(len(self.fates)), cause)
 
 
 # ---- The output file -----------------------------------------------------------------------------
@@ -3013,8 +2972,8 @@ def _largest_first(changes: list[_Change], then_by: str) -> list[_Change]:
 #     A,s,2,10.00   counted          B,s,0,5.00   below_min_qty
 #     C,s,1,n/a     rejected         ,,3,15.00    rejected, if it is the sum of the rows above
 #
-# The hard part is that a fill can make a totals row look like an order. So those come off first,
-# then the fills apply, and only then is anything computed.
+# The hard part is that a fill can make a totals row look like an order. So `_parse_drop` takes
+# those off first, then the fills apply, and only then does `_Sieve` compute anything.
 
 _MAX_SKIPPED_ROWS = 10  # more may be skipped only while they are a small share of the drop
 _MAX_SKIPPED_PERCENT = 5
@@ -3212,7 +3171,7 @@ class _Sieve:
         plan = self.plan
         summed = [*(plan.roles.get(role, "") for role in _ROLES), *plan.addends]
         left_out = summed if keeps == "others" else []
-        made = [name for name in plan.made if not _same_column(name, left_out)]
+        made = [name for name in plan.made if not _column_among(name, left_out)]
         return self.table.names_other_than(left_out + made) + made
 
     def keep(self, column: str) -> _Texts:
@@ -3289,16 +3248,18 @@ def _apply_fills(table: _Table, plan: _Plan) -> tuple[_Table, list[Finding]]:
     return table, [finding | {"rows": max(counts.values())}]
 
 
-def _check_folder_fill(source: _DropFile, plan: _Plan) -> None:
-    if plan.fills_with("{folder}") and "/" not in _own_name(source.name):
+def _check_folder_fill(origin: _DropFile, plan: _Plan) -> None:
+    if plan.fills_with("{folder}") and "/" not in _own_name(origin.name):
         cause = (
             "has no folder in its name for {folder}; "
             "name the folder above, with a --glob such as '*/*.csv'"
         )
-        raise _usage_error(cause, source.name)
+        raise _usage_error(cause, origin.name)
 
 
-# ---- Totals rows ---------------------------------------------------------------------------------
+# ==== 8. Totals rows ==============================================================================
+#
+# In comes a table, before any fill. Out go the rows that add up other rows, or may.
 #
 # A total stands out, by a label or a blank, and it adds up a block of orders. Either may be chance,
 # so a row is rejected only where the two leave no doubt. Any other that may be a total is a
@@ -3604,7 +3565,13 @@ def _is_largest(row: int, amounts: list[int]) -> bool:
     return row > 1 and (own > max(0, *above) or -own > max(map(abs, above)))
 
 
-# ---- Finding the ids that repeat -----------------------------------------------------------------
+# ==== 9. Repeated ids =============================================================================
+#
+# In come the rows of each drop, as they arrive. Out go the few groups of rows that may share an id.
+#
+#     A  B  007  A  7   ->   rows (0, 3) and (2, 4), which the ledger then compares as texts
+#
+# The hard part is that a quarter has millions of ids, and that all must pass through one process.
 
 _MAX_EXPECTED_ROWS = 1 << 25
 _MAX_SHORT_ID = 18
@@ -3728,15 +3695,15 @@ class _IdIndex:
             return None
 
 
-# ==== 8. Clues ====================================================================================
+# ==== 10. Clues ===================================================================================
 #
 # A question may rest on a column that the run does not use, and the ledger holds none of those. In
 # comes one drop, while its cells are at hand. Out go the few that could raise a question.
 #
 #     Status: Paid, Failed, Paid   ->   kept, for "Failed"          Email: ...   ->   not kept
 #
-# The hard part is to be brief: every run pays for this look, and most have nothing to ask. All the
-# words that the program knows are here. They are matched against `_words_of` a cell or a name.
+# The hard part is to be brief: every run pays for this look, and most have nothing to ask. The
+# words that raise questions are here. They are matched against `_words_of` a cell or a name.
 
 _MAX_LABELS_IN_COLUMN = 20  # a column with more values holds free text
 
@@ -3785,6 +3752,7 @@ _SAYINGS = [
 ]
 
 # A cell that says nothing but "total", once it is folded and has lost its spaces and punctuation.
+# A new word also needs a part of it in `_may_hold_label`.
 _BARE_LABEL = (
     "(grand|sub|net|gross)?totals?|sum|(gesamt|zwischen|end)?summe|gesamt"
     "|(総合|[小合総累])?計|(총합|[소합총누])?계"
@@ -3880,7 +3848,7 @@ class _Clues:
         self.currencies: list[str] = []
         self.refunds: list[str] = []  # unused money that is named so
         self.cancellations: list[str] = []  # unused dates that are named so
-        self.date = self._find_date_column(table, plan)
+        self.date = self._find_date_column(table, plan)  # its cells are always kept
 
         kept = [match.column for match in plan.cell_matches]
         for name in table.names_other_than([*plan.roles.values(), *plan.amount.summed]):
@@ -3901,7 +3869,7 @@ class _Clues:
         self.has_decimal_marks = written.scale > 0
         self.rounded_ids = self._find_rounded_ids(table, plan, ids)
 
-        self.days: set[int] = set()
+        self.days: set[int] = set()  # this and the next are filled only under --period
         self.offsets: set[int | None] = set()
         if "date" in plan.roles:
             self._look_at_times(sieve)
@@ -3974,7 +3942,7 @@ class _Clues:
     def _is_currency(name: str, labels: set[str], plan: _Plan) -> bool:
         named = plan.params["columns"]["currency"]
         if named != "currency":  # then the user has said which it is, or that none is
-            return bool(_same_column(name, [named]))
+            return bool(_column_among(name, [named]))
         if re.search(_CURRENCY_NAME, _words_of(name)):  # but not a rate, or a converted amount
             return not any(re.search(r"\d", label) for label in labels)
         codes = set(_CURRENCIES.split())
@@ -4012,7 +3980,7 @@ class _Clues:
                 self.offsets = plan.calendar.offsets_in(readable)
 
 
-# ==== 9. Formulas =================================================================================
+# ==== 11. Formulas ================================================================================
 #
 # A row's money, its qty and each filter are formulas over columns, whether the user wrote them
 # with --let and --where or with a shorter flag. In come a formula's text and a table. Out goes a
@@ -4039,7 +4007,7 @@ _Reading = Literal[
     "day",
     "amount",  # money, where a blank is a fault
     "number",  # money, where a blank is 0
-    "fine",  # a number, where 4.000 is four and not ambiguous
+    "trusting",  # a number, where 4.000 is four and not ambiguous
     "count",  # a number without a currency sign
 ]
 
@@ -4203,6 +4171,7 @@ class _Term:
         self.parts = parts
         self.depth: int = 1 + max((part.depth for part in parts), default=0)
         self.uses_first: bool = any(part.uses_first for part in parts)
+        self.uses_qty: bool = any(part.uses_qty for part in parts)
         self.needs_orders: bool = any(part.needs_orders for part in parts)
         self.columns: list[str] = _distinct(name for part in parts for name in part.columns)
         self.texts: list[str] = _distinct(text for part in parts for text in part.texts)
@@ -4311,7 +4280,7 @@ class _ArithmeticTerm(_Term):
         return _ArithmeticTerm(operator, _NumberTerm(0), term)
 
     def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
-        how: _Reading = "fine" if reading == "fine" else "number"
+        how: _Reading = "trusting" if reading == "trusting" else "number"
         left, right = (calculator.read(part, how) for part in self.parts)
         if self.operator is truediv:
             result = self._divide(left, right)
@@ -4348,10 +4317,10 @@ class _ComparisonTerm(_Term):
         kinds = {part.kind for part in self.parts}
         if "text" in kinds:
             return compare("folded")
-        result = compare("fine" if reading == "fine" else "number")
+        result = compare("trusting" if reading == "trusting" else "number")
         if "number" not in kinds and result.faults:
             as_texts = compare("folded")
-            for index in compare("fine").faults.keys() - as_texts.faults:
+            for index in compare("trusting").faults.keys() - as_texts.faults:
                 result.values[index] = as_texts.values[index]
                 result.faults.pop(index, None)
         return result
@@ -4393,12 +4362,16 @@ class _RoundTerm(_Term):
 
     def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
         rounding = calculator.plan.params["round"] or "half-up"
-        rounded = calculator.read(self.parts[0], "fine").rescaled(self.digits, rounding, self)
+        rounded = calculator.read(self.parts[0], "trusting").rescaled(self.digits, rounding, self)
         return rounded.rescaled(max(self.digits, 0), None, self)
 
 
 class _QtyTerm(_Term):
-    """A number that must be whole."""
+    """A row's qty, which must be whole."""
+
+    def __init__(self, term: _Term) -> None:
+        super().__init__(term)
+        self.uses_qty = True
 
     def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
         (part,) = self.parts
@@ -4809,7 +4782,7 @@ _COPYING_WORDS = ("{above}", "{order}")
 _NAMING_WORDS = ("{row}", "{file}", "{folder}")
 
 
-# ==== 10. Contract files ==========================================================================
+# ==== 12. Contract files ==========================================================================
 #
 # A contract may be TOML, JSON, YAML or an Iceberg table. In comes its path, and out goes the one
 # form in which params record it.
@@ -5270,7 +5243,7 @@ class _IcebergTable:
         return {part["name"]: self._default(value[str(part["id"])], part["type"]) for part in given}
 
 
-# ==== 11. Contracts ===============================================================================
+# ==== 13. Contracts ===============================================================================
 #
 # Upstream changes its files without telling. In come a drop's table and a contract. Out go the
 # breaches, each with its owner and the outputs that it reaches, and on request the rows, cast.
@@ -5805,7 +5778,7 @@ def _as_decimal(value: int, scale: int) -> Any:
     return Decimal(f"{value}E-{scale}")  # made from text and only compared, so it never rounds
 
 
-# ==== 12. Readers =================================================================================
+# ==== 14. Readers =================================================================================
 #
 # In come a drop's bytes: delimited text, JSON or a workbook. Out goes a table of text cells,
 # by column, with the line on which each row starts.
@@ -5979,11 +5952,16 @@ class _Table:
 
 
 def _may_hold_label(text: str, start: int = 0) -> bool:
-    """A quick look for parts of the words for a total."""
-    parts = ("otal", "OTAL", "Sum", "SUM", "umme", "UMME", "esamt", "計", "계")
+    """A quick look for a part of each word for a total. `_BARE_LABEL` and its kin then decide."""
+
+    def has(letter: str) -> bool:
+        return text.find(letter, start) >= 0 or text.find(letter.upper(), start) >= 0
+
     # One character is found ten times as fast, and its absence settles it.
-    possible = (part for part in parts if all(text.find(letter, start) >= 0 for letter in part))
-    return any(text.find(part, start) >= 0 for part in possible)
+    parts = ("total", "ｔｏｔａｌ", "sum", "gesamt", "計", "계", "\u1100\u1168", "요약")
+    possible = [part for part in parts if all(has(letter) for letter in part)]
+    lowered = text[start:].lower() if possible else ""
+    return any(part in lowered for part in possible)
 
 
 def _read_table(file: str, data: bytes, plan: _Plan) -> _Table:
@@ -6475,6 +6453,7 @@ class _Splitter:
             return None
 
         # The skeleton is what is left of the text outside quotes: its separators and line breaks.
+        # That of a,b / 1,2 is two lines of one comma. If all are as the first, all rows are whole.
         stretches = text.split('"') if '"' in text else [text]  # every second is inside quotes
         outside = '"'.join(stretches[::2])
         skeleton = outside.encode().translate(None, bytes(set(range(256)) - {ord(separator), 10}))
@@ -6912,7 +6891,7 @@ def _doubt_merged_factors(table: _Table, plan: _Plan) -> None:
     for name in plan.amount.summed:
         factors = plan.amount.factors_of(name)
         lines = set(chain(*table.merged_alike(name))).difference(*table.merged_alike(name, factors))
-        if lines and not any(_same_column(other, known) for other in factors):
+        if lines and not any(_column_among(other, known) for other in factors):
             way = "a sum, which counts once" if plan.is_row_total(name) else "a price for each row"
             cause = f"{name} is merged, multiplies {min(factors)}, and is taken for {way}"
             table.doubt(sorted(lines), cause, name)
@@ -7225,7 +7204,7 @@ _DROP_SUFFIXES = tuple(
 _READABLE_SUFFIXES = tuple(suffix for entry in _FORMATS for suffix in entry.suffixes)
 
 
-# ==== 13. Reconciliation ==========================================================================
+# ==== 15. Reconciliation ==========================================================================
 #
 # Our total is not accounting's. In come our ledger and their files. Out goes a bridge: steps, each
 # with a cause and its orders, that add up to the difference exactly.
@@ -7386,15 +7365,16 @@ class _Reconciler:
 
     def _their_options(self) -> _Options:
         """All their rows count, in our unit of money, and need a qty only if an option uses it."""
-        given = self.query.options
         usual = {"duplicates": "sum", "min_qty": None, "decimals": self.run.params["decimals"]}
-        options = _settle_options(given, _Options(usual))
-        values = options.values
-        lets = [str(let) for let in _as_list(values.get("let"))]
-        makes_qty = any(re.match(r"(?i)\W*qty\W*=", let) for let in lets)
-        if not makes_qty and not values.get("unit_price") and values["min_qty"] is None:
-            options = _settle_options(given, _Options(usual | {"columns": {"qty": ""}}))
-        named = values.get("columns")
+        options = self._options_over(usual)
+        plan = _Plan(options.params)
+        if plan.computes("qty") or any(term.uses_qty for term in [plan.amount, *plan.tests]):
+            return options
+        return self._options_over(usual | {"columns": {"qty": ""}})
+
+    def _options_over(self, defaults: _Json) -> _Options:
+        options = _settle_options(self.query.options, _Options(defaults))
+        named = options.values.get("columns")
         if isinstance(named, dict) and named.get("shop") == "":
             return _Options({"columns": {"shop": _NO_SHOP}, "fill": {_NO_SHOP: _NO_SHOP}}, options)
         return options
@@ -7402,7 +7382,7 @@ class _Reconciler:
     def _note_lack(self, role: str, consequence: str, result: _Result) -> None:
         cause = (
             f'their side has no column "{role}", so {consequence}. --column {role}=NAME names one. '
-            f"Other columns: {_quote_list(result.ledger.columns, 80) or 'none'}"
+            f"Other columns: {_quote_list(result.ledger.cells.columns, 80) or 'none'}"
         )
         self.findings.append(_finding("not_compared", "note", cause, column=role))
 
@@ -7431,7 +7411,9 @@ class _Reconciler:
 
     def _add_orders(self, report: _Reconciliation, gaps: _Gaps) -> None:
         gaps.find_causes()
-        differing = self.ours.ledger.money(row for order in gaps.orders for row in order.ours.asked)
+        differing = self.ours.ledger.cents_in(
+            row for order in gaps.orders for row in order.ours.asked
+        )
         report["level"] = "order"
         report["agreed"] = {
             "orders": gaps.agreeing,
@@ -7510,7 +7492,7 @@ class _Side:
     @cached_property
     def labels(self) -> dict[str, list[str]]:
         """Each column that the run does not sum."""
-        return {name: self.ledger.labels(name) for name in self.ledger.columns}
+        return {name: self.ledger.cells.labels(name) for name in self.ledger.cells.columns}
 
     @cached_property
     def unused_money_columns(self) -> list[str]:
@@ -7520,9 +7502,9 @@ class _Side:
         sample = range(len(ledger.fates))[:: 1 + len(ledger.fates) // 100]
         return [
             name
-            for name in ledger.columns
-            if not _same_column(name, used)
-            if 2 * len(ledger.money_at(name, sample).faults) <= len(sample)
+            for name in ledger.cells.columns
+            if not _column_among(name, used)
+            if 2 * len(ledger.cells.money_at(name, sample).faults) <= len(sample)
         ]
 
     def check_for_journal(self) -> Iterator[Finding]:
@@ -7532,7 +7514,7 @@ class _Side:
             return
         rows = [row for row in ledger.counted() if ledger.cents[row]]
         entries = _rows_by(self.ids if self.is_grouped and self.has_ids else self.keys, rows)
-        balanced = sum(ledger.money(entry) == 0 for entry in entries.values())
+        balanced = sum(ledger.cents_in(entry) == 0 for entry in entries.values())
         self.is_journal = balanced > 1 and _is_nearly_all(balanced, len(entries))
         if not self.is_journal:
             return
@@ -7558,7 +7540,7 @@ def _likeness_to_accounts(column: str, sums: Iterable[_Sum]) -> tuple[bool, int,
     return is_named, sum(sizes), -len(sizes)
 
 
-# ==== 14. Matching ================================================================================
+# ==== 16. Matching ================================================================================
 #
 # Their books seldom have our ids as we write them. In come the two sides. Each row gets a key,
 # which is equal for rows that are to be compared, and their shops get our names.
@@ -7588,7 +7570,7 @@ class _Matcher:
         ours, theirs, query = self.ours, self.theirs, self.query
         for side in self.sides:
             side.is_grouped = query.by is not None
-            side.keys = self._labels(side)
+            side.keys = self._first_keys(side)
         our_labels = ours.keys
         findings = list(self._note_rows_without_ids())
         if query.match is not None:
@@ -7611,20 +7593,20 @@ class _Matcher:
             yield from _KeySearch(our_labels, theirs).suggest(query.match is not None)
         yield from self.shop_names.describe()
 
-    def _labels(self, side: _Side) -> list[str]:
-        """Their ids stand for our column, unless they have that too and no flag names the ids."""
+    def _first_keys(self, side: _Side) -> list[str]:
+        """The ids, or the column of --by. Where they lack that or name their ids, those hold it."""
         by, roles = self.query.by, self.ours.plan.roles
         if by is None or by == "amount":
             return side.ids
-        is_shop = _same_column(by, ["shop", roles["shop"]])
-        has_it = side.has_shops if is_shop else side.ledger.has_column(by)
+        is_shop = _column_among(by, ["shop", roles["shop"]])
+        has_it = side.has_shops if is_shop else side.ledger.cells.has_column(by)
         names_other_ids = side.plan.roles["order_id"] not in (roles["order_id"], "order_id")
         may_use_ids = side is self.theirs and by != "date" and side.has_ids
         if may_use_ids and (names_other_ids or not has_it):
             return side.ids
         if is_shop and has_it:
             return _renamed(side.ledger.shops, self.shop_names.ours_for)
-        return side.ledger.labels_by(by, side.name)
+        return side.ledger.cells.labels_by(by, side.name)
 
     def _number_keys(self) -> int:
         """Counts them too. A key's number is its first row's, with theirs after ours."""
@@ -7970,7 +7952,8 @@ class _Calendars:
         """The deposit for each of our days, in the longest chain that keeps both in order."""
         days = [day for day, cents in self.sales.items() if cents]
         sold_before = [0, *accumulate(self.sales[day] for day in days)]
-        best = [_Settlement(0, [], 0, None)]  # the longest that needs only so many of our days
+        # best[n] is the longest chain, of the deposits so far, that uses only our first n days.
+        best = [_Settlement(0, [], 0, None)]
         for deposit, cents in self.deposits.items():
             reach = range(bisect_left(days, deposit - lag), bisect_right(days, deposit))
             best += [best[-1]] * (reach.stop + 1 - len(best))
@@ -8087,10 +8070,10 @@ def _match_amounts(sides: list[_Side], lag: int | None) -> Finding:
 
 
 def _days_of(side: _Side, lag: int | None) -> list[int]:
-    days = side.ledger.days(may_guess=True).values
+    days = side.ledger.cells.days(may_guess=True).values
     if lag is None or (days and all(side.counted(days))):
         return days
-    return side.ledger.days_for("--lag", side.name)  # which says what is wrong
+    return side.ledger.cells.days_for("--lag", side.name)  # which says what is wrong
 
 
 def _key_counted_orders(side: _Side, days: Iterable[int]) -> list[_Entry]:
@@ -8176,7 +8159,7 @@ def _pair_sets(entries: list[_Entry], lag: int) -> dict[str, str]:
     return {member.key: entry.key for entry, *members in undisputed for member in members}
 
 
-# ==== 15. Causes ==================================================================================
+# ==== 17. Causes ==================================================================================
 #
 # An order's money differs between the sides. In come the sides with their keys. Out go the orders
 # that differ, each with one cause or two, and leads.
@@ -8224,7 +8207,7 @@ class _Half:
         self.rows = in_shop if side.is_grouped else rows  # but each shop has its own part of a day
         self.counted = ledger.counted(self.rows)
         self.asked = self.counted if shop is None else ledger.counted(in_shop)
-        self.cents = ledger.money(self.counted)
+        self.cents = ledger.cents_in(self.counted)
 
     def with_fates(self, *fates: int) -> list[int]:
         return [row for row in self.rows if self.ledger.fates[row] in fates]
@@ -8248,7 +8231,7 @@ class _Half:
     def surplus(self, cause: str, rows: list[int], detail: str | None = None) -> _Part:
         """Rows that this side counts, and the other may not."""
         side = self.side
-        return _Part(cause, side.sign * self.ledger.money(rows), detail, side.name, rows)
+        return _Part(cause, side.sign * self.ledger.cents_in(rows), detail, side.name, rows)
 
     def shortfall(self, fate: int, rows: list[int], cents: int, detail: str | None = None) -> _Part:
         """Rows that this side leaves out, and for which the other may count so much more."""
@@ -8275,7 +8258,7 @@ class _Order:
         self.theirs = theirs
         self.halves = ours, theirs
         self.gap = ours.cents - theirs.cents
-        self.asked_gap = ours.ledger.money(ours.asked) - theirs.ledger.money(theirs.asked)
+        self.asked_gap = ours.ledger.cents_in(ours.asked) - theirs.ledger.cents_in(theirs.asked)
         # How far rounding each row can move it. Over a day's many rows, most of that cancels.
         rows = max(len(ours.counted), len(theirs.counted))
         self.leeway = min(rows, round(2 * rows**0.5)) if ours.side.is_grouped else rows
@@ -8404,7 +8387,8 @@ _DEDUCTION = r"""(?x)
 
 def _other_shop(order: _Order) -> Iterator[_Part]:
     """An order with no gap differs only in where its money is."""
-    yield _Part("other_shop", 0)
+    if order.gap == 0:
+        yield _Part("other_shop", 0)
 
 
 def _without_id(order: _Order) -> Iterator[_Part]:
@@ -8424,7 +8408,7 @@ def _left_out(order: _Order) -> Iterator[_Part]:
             continue
         for fate in _LEFT_OUT_FATES:
             rows = half.with_fates(fate)
-            yield half.shortfall(fate, rows, half.ledger.money(rows))
+            yield half.shortfall(fate, rows, half.ledger.cents_in(rows))
         if other.rows:
             for cents in _changes_by_older_versions(half):
                 yield half.shortfall(_SUPERSEDED, half.rows, cents)
@@ -8443,13 +8427,13 @@ def _changes_by_older_versions(half: _Half) -> Iterator[int]:
     versions = {
         row for row in older if drop_of.get(half.likeness(row)) in (None, ledger.files[row])
     }
-    yield ledger.money(versions)  # all of them as well
+    yield ledger.cents_in(versions)  # all of them as well
     if not ledger.plan.allows_line_items:
         for row in versions:  # one row instead of its winner
-            yield ledger.cents[row] - ledger.money(ledger.counted([ledger.winner_of[row]]))
+            yield ledger.cents[row] - ledger.cents_in(ledger.counted([ledger.winner_of[row]]))
     for rows in _rows_by(ledger.files, older).values():
         if ledger.plan.allows_line_items or not versions.isdisjoint(rows):
-            yield ledger.money(rows) - half.cents  # one drop's rows instead of all
+            yield ledger.cents_in(rows) - half.cents  # one drop's rows instead of all
 
 
 def _wholly_left_out(half: _Half, other: _Half) -> _Part:
@@ -8457,11 +8441,11 @@ def _wholly_left_out(half: _Half, other: _Half) -> _Part:
     ledger = half.ledger
     rows = half.with_fates(*_LEFT_OUT_FATES)
     main = max(rows, key=lambda row: (ledger.fates[row] != _REJECTED, abs(ledger.cents[row])))
-    other_amounts = {other.cents, other.ledger.money(other.with_fates(*_STANDING_FATES))}
+    other_amounts = {other.cents, other.ledger.cents_in(other.with_fates(*_STANDING_FATES))}
     detail = None
     if ledger.is_unpriced(main):
         detail = "the amount cannot be read"
-    elif other_amounts.isdisjoint([ledger.money(rows), ledger.money(half.rows)]):
+    elif other_amounts.isdisjoint([ledger.cents_in(rows), ledger.cents_in(half.rows)]):
         detail = "the amount differs too"
     return half.shortfall(ledger.fates[main], [main], other.cents, detail)
 
@@ -8505,6 +8489,7 @@ def _misread(order: _Order) -> Iterator[_Part]:
 
 
 # Each yields the parts that it sees in an order. The first that is the whole gap gives the cause.
+# `_PATTERNS` never see that order, so what can fit by chance belongs among them instead.
 _ORDER_RULES: list[Callable[[_Order], Iterator[_Part]]] = [
     _other_shop,
     _without_id,
@@ -8558,7 +8543,7 @@ def _money_by_order(side: _Side, orders: list[_Order]) -> dict[str, list[int]]:
     rows = [row for half in halves for row in half.counted]
     columns = {}
     for name in side.unused_money_columns:
-        amounts = iter(side.ledger.money_at(name, rows).values)
+        amounts = iter(side.ledger.cells.money_at(name, rows).values)
         sums = [sum(islice(amounts, len(half.counted))) for half in halves]
         if any(sums):
             columns[name] = sums
@@ -8739,12 +8724,12 @@ def _groupings(side: _Side) -> Iterator[_Grouping]:
     yield _Grouping("drop", None, ledger.files)
     if side.has_shops:
         yield _Grouping("value", side.plan.roles["shop"], ledger.shops)
-    if days := ledger.days(may_guess=True).values:
+    if days := ledger.cells.days(may_guess=True).values:
         yield _Grouping("day", None, _day_texts(days))
-    dates = {ledger.date_column(rows, may_guess=True) for rows in ledger.parts}
-    for column in ledger.columns:
+    dates = {ledger.cells.date_column(rows, may_guess=True) for rows in ledger.parts}
+    for column in ledger.cells.columns:
         if column not in dates:
-            yield _Grouping("value", column, ledger.labels(column))
+            yield _Grouping("value", column, ledger.cells.labels(column))
 
 
 def _leads_on_lone_orders(gaps: _Gaps, side: _Side) -> list[_Lead]:
@@ -8771,7 +8756,7 @@ def _leads_on_lone_orders(gaps: _Gaps, side: _Side) -> list[_Lead]:
                 break
         for value, orders in likely.items():
             rows = groups[value]
-            lead = grouping.lead(value, gaps.shop, len(rows), side.ledger.money(rows))
+            lead = grouping.lead(value, gaps.shop, len(rows), side.ledger.cents_in(rows))
             leads.append(lead | {"cause": cause, "orders": sizes[value], "of_orders": len(orders)})
     return sorted(leads, key=lambda lead: -abs(lead["amount_cents"]))[:_MAX_LEADS]
 
@@ -8797,7 +8782,7 @@ class _TotalLeads:
         rows = range(len(ledger.fates))
         for name in self.ours.unused_money_columns:
             whole = _Grouping("column", name, [None] * len(rows))
-            self._try(whole, ledger.money_at(name, rows).values)
+            self._try(whole, ledger.cells.money_at(name, rows).values)
         for shop, leads in self.leads.items():
             leads += islice(self._ratios(shop), 1)
         return list(chain(*self.leads.values()))
@@ -8846,7 +8831,7 @@ def _is_nearly_all(some: int, total: int) -> bool:
     return 10 * some >= 9 * total
 
 
-# ==== 16. Questions ===============================================================================
+# ==== 18. Questions ===============================================================================
 #
 # Every row may be readable and the total still wrong, since only the user knows what a file means.
 # In comes a result. Out go questions, each with what was seen and the total under each answer.
@@ -8924,7 +8909,7 @@ class _Inquiry:
             question = doubt.worded(severity, f". {doubt.asked}")
             answers = []
             lapses = doubt.lapses_if_alike and len(own) == len(doubt.choices)
-            for offer, outcome in zip(own, outcomes, strict=False):
+            for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
                 lapses = lapses and self._is_the_same(outcome)
                 if feed.spares_others(outcome):
                     answers.append(self._priced(offer.choice.meaning, offer.words, outcome))
@@ -8973,7 +8958,7 @@ class _Inquiry:
         )
 
 
-# ==== 17. Doubts ==================================================================================
+# ==== 19. Doubts ==================================================================================
 #
 # In comes a feed, and out goes each way in which its total could be another. A doubt names its
 # rows, what was seen, the question, and the options of each answer. See `_unit_price`.
@@ -9072,9 +9057,9 @@ class _Feed:
         used = [*plan.params["only"], *plan.made]
         used += [name for one in plan.filters if one.is_where for name in one.leaves_out.columns]
         used += [name for term in plan.made.values() for name in term.summed]
-        if _same_column(column, used):
+        if _column_among(column, used):
             return True
-        testing = [term for term in plan.made.values() if _same_column(column, term.columns)]
+        testing = [term for term in plan.made.values() if _column_among(column, term.columns)]
         if value is None:
             return bool(testing)
         return any(_fold(value) == _fold(text) for term in testing for text in term.texts)
@@ -9115,7 +9100,7 @@ class _Feed:
 
     def cells_of(self, column: str, parts: Iterable[_Stretch]) -> Iterator[tuple[_Stretch, _Texts]]:
         for part in parts:
-            name = _same_column(column, part.clues.cells)
+            name = _column_among(column, part.clues.cells)
             if name:
                 yield part, part.clues.cells[name]
 
@@ -9183,6 +9168,10 @@ def _in_formula(column: str) -> str:
     return column if is_plain else f"`{column}`"
 
 
+def _text_in_formula(text: str) -> str:
+    return f"'{text}'" if '"' in text else f'"{text}"'
+
+
 def _remaking(column: str, formula: str) -> list[str]:
     """The --let that makes a column anew. In the formula, @@ stands for its name."""
     return [f"@@ = {formula}".replace("@@", _in_formula(column))]
@@ -9242,15 +9231,21 @@ class _Repeats:
         return _Version(row, rows.file, rows.shops.at(at), day, rows.qtys[at], rows.cents[at])
 
     def _judge(self, rows: Sequence[int]) -> None:
-        """Each row beside the one before it, until two clash."""
+        """Each row beside the one before it, until two clash.
+
+        plain, one drop      equal: a copy    any difference: a clash
+        plain, a later drop  another shop, date or sign: a clash    else a correction
+        export, one drop     always a clash
+        export, a later one  equal: a copy    any difference: a clash
+        """
         is_export = self.exports and any(self.ledger.file_at(row) in self.exports for row in rows)
-        old = fullest = self._version(rows[0])
+        old = last_full = self._version(rows[0])
         for row in rows[1:]:
             new = self._version(row)
             difference = self._difference(old, new)
             # A version with 0 or no date must not hide what the one before it had.
-            if fullest is not old and self._difference(fullest, new) in ("date", "sign"):
-                old, difference = fullest, self._difference(fullest, new)
+            if last_full is not old and self._difference(last_full, new) in ("date", "sign"):
+                old, difference = last_full, self._difference(last_full, new)
             in_one_drop = old.file == new.file
             may_be_copy = not in_one_drop if is_export else in_one_drop
             if not difference and may_be_copy:  # which only all of its cells can prove
@@ -9263,8 +9258,8 @@ class _Repeats:
             elif difference == "amount":
                 self.corrections[new.file].append((old.row, row))
             old = new
-            if new.cents and (new.date or not fullest.date):
-                fullest = new
+            if new.cents and (new.date or not last_full.date):
+                last_full = new
 
     def _difference(self, old: _Version, new: _Version) -> str | None:
         """The first thing in which two rows differ."""
@@ -9391,7 +9386,7 @@ class _Rivals:
             rows = rows[:1] if self.first_wins else rows[-1:]
         counted = [row for row in rows if ledger.first_fates[row] == _COUNTED]
         return {
-            shop: (sum(ledger.qtys[row] for row in own), ledger.money(own))
+            shop: (sum(ledger.qtys[row] for row in own), ledger.cents_in(own))
             for shop, own in _group_by(ledger.shop_at, counted).items()
         }
 
@@ -9632,7 +9627,7 @@ class _Labels:
         self.feed = feed
         self.ledger = feed.ledger
         self.column = column
-        self.is_excluding = bool(_same_column(column, feed.plan.params["exclude"]))
+        self.is_excluding = bool(_column_among(column, feed.plan.params["exclude"]))
 
     @staticmethod
     def doubts_in(feed: _Feed) -> Iterator[_Doubt]:
@@ -9647,9 +9642,9 @@ class _Labels:
         excluding = feed.plan.params["exclude"]
         names = [name for part in feed.parts for name in part.clues.labels]
         names = [name for name in names if _column_key(name) not in crowded]
-        names += [name for name in excluding if not _same_column(name, feed.plan.roles.values())]
+        names += [name for name in excluding if not _column_among(name, feed.plan.roles.values())]
         for name in _distinct_columns(names):
-            column = _Labels(feed, _same_column(name, excluding) or name)
+            column = _Labels(feed, _column_among(name, excluding) or name)
             yield from column._notes()
             yield from column._ask_about_words()
             yield from column._ask_about_codes()
@@ -9670,7 +9665,9 @@ class _Labels:
             rows = ledger.counted(rows)
             if sayings[key].kind == "refund":  # one with its sign may include a fee that came back
                 orders = _group_by(ledger.id_at, rows).values()
-                rows = sorted(row for order in orders if ledger.money(order) >= 0 for row in order)
+                rows = sorted(
+                    row for order in orders if ledger.cents_in(order) >= 0 for row in order
+                )
             found[values[key]] = [row for row in rows if sayings[key].is_about(ledger.cents[row])]
         return {value: rows for value, rows in found.items() if rows}
 
@@ -9756,7 +9753,7 @@ class _Labels:
 
     def _sums(self, found: dict[str, list[int]]) -> str:
         return ", ".join(
-            f"{_quote(self._shown(value))} {self.feed.plan.money(self.ledger.money(rows))}"
+            f"{_quote(self._shown(value))} {self.feed.plan.money(self.ledger.cents_in(rows))}"
             for value, rows in found.items()
         )
 
@@ -9772,7 +9769,7 @@ class _Labels:
             if _is_free_text(value):
                 tests.append(f'find("{self._shown(value).replace(" ", ".?")}", {name})')
             else:
-                tests.append(f"{name} == '{value}'" if '"' in value else f'{name} == "{value}"')
+                tests.append(f"{name} == {_text_in_formula(value)}")
         return " or ".join(_distinct(tests))
 
 
@@ -9911,7 +9908,7 @@ def _suspected_totals(feed: _Feed) -> Iterator[_Doubt]:
     # A shop that is called Total will be there on other nights too.
     shop = feed.plan.roles["shop"]
     shops = [
-        "=".join(mark) for mark in marks.values() if mark and _same_column(mark.column, [shop])
+        "=".join(mark) for mark in marks.values() if mark and _column_among(mark.column, [shop])
     ]
     scopes = _distinct(shops) if len(shops) == len(rows) else feed.scopes_of(rows)
     doubt.answer_by_allowing("yes", scopes)
@@ -9963,7 +9960,7 @@ def _leaving_out(feed: _Feed, marks: dict[int, _Mark | None]) -> dict[str, Any]:
             return {}
         else:
             number = plan.money(ledger.cents[row]).replace(",", "")
-            tests.append(f'not ({order_id} == "{its_id}" and {amount} == {number})')
+            tests.append(f"not ({order_id} == {_text_in_formula(its_id)} and {amount} == {number})")
     exclude = defaultdict(list)
     for mark in _distinct(excluded):
         exclude[mark.column].append(mark.text)
@@ -10030,13 +10027,13 @@ class _Currencies:
 
     def doubts(self) -> Iterator[_Doubt]:
         for column in self.columns_in(self.feed.parts):
-            if not all(_same_column(column, plan.params["only"]) for plan in self.plans):
+            if not all(_column_among(column, plan.params["only"]) for plan in self.plans):
                 yield from self._within(column)
         yield from self._under_several_headings()
 
     def _converted(self, column: str) -> set[str]:
         """Those that a formula for the amount names. The others are still taken for one money."""
-        if all(_same_column(column, plan.amount.columns) for plan in self.plans):
+        if all(_column_among(column, plan.amount.columns) for plan in self.plans):
             return {_fold(text) for plan in self.plans for text in plan.amount.texts}
         return set()
 
@@ -10054,7 +10051,9 @@ class _Currencies:
         if len({_currency_code(name) for name in names}) < 2:
             return
 
-        sums = [f"{_quote(name)} {feed.plan.money(ledger.money(counted[name]))}" for name in names]
+        sums = [
+            f"{_quote(name)} {feed.plan.money(ledger.cents_in(counted[name]))}" for name in names
+        ]
         seen = f"counted rows have several currencies in {column}: {', '.join(sums[:20])}"
         rarer = [row for name in names[1:] for row in counted[name]]
         doubt = feed.doubt("mixed_currency", rarer, seen, "Which count?", column)
@@ -10389,7 +10388,9 @@ class _Versions:
             f"{', '.join(lines[:100])}"
         )
         rows = ledger.counted(row for file in others for row in ledger.spans[file])
-        finding = _with_size(_finding(kind, "stop", cause, subject), len(rows), ledger.money(rows))
+        finding = _with_size(
+            _finding(kind, "stop", cause, subject), len(rows), ledger.cents_in(rows)
+        )
         doubt = _Doubt(finding, "Do all versions count?")
         if kind == "resent" and feed.plan.params["duplicates"] == "sum":
             doubt.answer("yes, but of each order only the last version", duplicates="last-drop")
@@ -10444,7 +10445,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
 ]
 
 
-# ==== 18. Explanations ============================================================================
+# ==== 20. Explanations ============================================================================
 #
 # Someone asks where a number came from, or why it changed. In comes a stored run, or two. Out go
 # the rows behind the number, its parts by a column, or the difference split into three causes.
@@ -10453,6 +10454,77 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
 #
 # The hard part is that drops, options and code may all have changed at once. So the way from the
 # old run to the new is walked in builds that each change one thing, and the steps add up.
+
+# ---- What trace is asked -------------------------------------------------------------------------
+
+_NARROWING_FLAGS = ("shop", "report")
+_HISTORY_FLAGS = ("shop", "reads", "period", "timezone")
+# Each question, and what else it takes. The first that is asked decides.
+_QUERIES = {
+    "reconcile": (*_NARROWING_FLAGS, "by", "match", "lag", *_READING_FLAGS, *_OPTIONS),
+    "openlineage": (),
+    **dict.fromkeys(["against", "expect", "order", "by"], _NARROWING_FLAGS),
+}
+
+
+class _Query(NamedTuple):
+    """None, or False for a switch, stands for what was not given."""
+
+    shop: str | None
+    order: str | None
+    by: str | None
+    against: str | None
+    reconcile: list[str] | None
+    match: str | None
+    lag: int | None
+    expect: str | None
+    reads: str | None
+    openlineage: bool
+    drops: str | None
+    report: str | None
+    all: bool
+    options: dict[str, Any]
+
+    def given(self) -> dict[str, Any]:
+        flags = {
+            key: value
+            for key, value in self._asdict().items()
+            if value is not None and value is not False
+        }
+        del flags["options"]
+        return flags | self.options
+
+    def check_shop(self, shops: set[str]) -> None:
+        if self.shop is not None and self.shop not in shops:
+            others = _quote_list(sorted(shops), 20) or "none"
+            raise _data_error(
+                "unknown_shop", f"there is no shop {_quote(self.shop)}; there are {others}"
+            )
+
+    def check(self, about_history: bool) -> None:
+        given = self.given()
+        if self.match is not None and self.by == "date":
+            raise _usage_error("--match finds ids, so it does not go with --by date")
+        if self.lag is not None and (self.by not in ("date", "amount") or self.match):
+            raise _usage_error(
+                "--lag goes with --reconcile and --by date or --by amount, not with ids"
+            )
+        asked = next((key for key in _QUERIES if key in given), None)
+        takes = _QUERIES[asked] if asked else _NARROWING_FLAGS
+        allowed = _HISTORY_FLAGS if about_history else (asked, "drops", *takes)
+        for key in given:
+            if key in allowed or key == "all":
+                continue
+            if about_history:
+                why = "takes one run; name it as DIR/<run_id>, or by its start"
+            elif key == "reads":
+                why = "picks runs, so it takes a folder of kept runs"
+            elif asked and key in (*_QUERIES, *_NARROWING_FLAGS):
+                why = f"does not go with {_FLAGS[asked].name}; ask one question at a time"
+            else:
+                why = "goes with --reconcile; an output is traced under its recorded options"
+            raise _usage_error(f"{_FLAGS[key].name} {why}")
+
 
 # ---- From a number to its rows -------------------------------------------------------------------
 
@@ -10547,7 +10619,7 @@ class _Trace:
             rows = ledger.counted(self.rows)
             qty = sum(ledger.qtys[row] for row in rows)
             return _Totals(
-                orders=ledger.count_orders_among(rows), qty=qty, amount_cents=ledger.money(rows)
+                orders=ledger.count_orders_among(rows), qty=qty, amount_cents=ledger.cents_in(rows)
             )
         if shop is not None:
             return ledger.by_shop.get(shop, _Totals(orders=0, qty=0, amount_cents=0))
@@ -10560,7 +10632,7 @@ class _Trace:
             name=drop.name,
             sha256=drop.input["sha256"],
             rows=len(counted),
-            amount_cents=self.ledger.money(counted),
+            amount_cents=self.ledger.cents_in(counted),
         )
         if self.is_whole:
             share["ledger"] = fates = self.ledger.by_fate(drop.name)
@@ -10586,8 +10658,8 @@ class _Trace:
     def _group(self, by: str) -> Iterator[_Group]:
         ledger = self.ledger
         rows = ledger.counted(None if self.is_whole else self.rows)
-        for column in ledger.columns if by == "*" else [by]:
-            labels = ledger.labels(column) if by == "*" else ledger.labels_by(by)
+        for column in ledger.cells.columns if by == "*" else [by]:
+            labels = ledger.cells.labels(column) if by == "*" else ledger.cells.labels_by(by)
             if by == "*" and not 2 <= len({labels[row] for row in rows}) <= _MAX_VALUES_SHOWN:
                 continue
             sums = ledger.sums_by(labels, rows)
@@ -10632,29 +10704,29 @@ class _Comparison:
         if old.params["decimals"] != new.params["decimals"]:
             raise self._incomparable("their money is in different units", [])
         # --drops says where the new run's drops are, and so where the old one's may be too.
-        folder = old.source_folder
-        has_moved_along = not os.path.isdir(folder) or _is_same_path(folder, new.source_folder)
-        old_sources, old_findings = old.recorded_sources(query.drops if has_moved_along else None)
-        new_sources, new_findings = new.recorded_sources(query.drops)
+        folder = old.drops_folder
+        has_moved_along = not os.path.isdir(folder) or _is_same_path(folder, new.drops_folder)
+        old_files, old_findings = old.recorded_files(query.drops if has_moved_along else None)
+        new_files, new_findings = new.recorded_files(query.drops)
         self.findings = _without_repeats(old_findings + new_findings)
 
-        self.before = _build(old_sources, old.plan)
+        self.before = _build(old_files, old.plan)
         _raise_if_stopped(self.before.findings)
-        self.between = self.before if new_sources == old_sources else self._as_before(new_sources)
+        self.between = self.before if new_files == old_files else self._as_before(new_files)
         is_alike = new.params == self.between.plan.params
-        self.after = self.between if is_alike else _build(new_sources, new.plan)
+        self.after = self.between if is_alike else _build(new_files, new.plan)
         _raise_if_stopped(self.after.findings)
 
-    def _as_before(self, sources: list[_DropFile]) -> _Result:
+    def _as_before(self, files: list[_DropFile]) -> _Result:
         """The old options say nothing of a source that has come since, so that keeps its own."""
         old, new = self.old.params, self.new.plan
-        result = _build(sources, self.old.plan)
+        result = _build(files, self.old.plan)
         if result.errors and (old["sources"] or new.sources):
             added = [
                 {"files": [_Glob.escape(name)], **_Sources.between(old, new.for_drop(name).params)}
                 for name in _distinct(str(error["file"]) for error in result.errors)
             ]
-            result = _build(sources, _Plan(old | {"sources": added + old["sources"]}))
+            result = _build(files, _Plan(old | {"sources": added + old["sources"]}))
         if result.errors:
             why = "the new drops cannot be read under the old options"
             raise self._incomparable(why, _stops(result.findings))
@@ -10760,7 +10832,7 @@ class _OpenLineage:
         self.run = run
         self.result = result
         self.inputs = [
-            self._dataset(_resolve_name(run.source_folder, entry["name"]), entry, "input")
+            self._dataset(_resolve_name(run.drops_folder, entry["name"]), entry, "input")
             for entry in result.inputs
         ]
 
@@ -10850,7 +10922,7 @@ class _OpenLineage:
         return {key: {"_producer": _PRODUCER, "_schemaURL": url, **content}}
 
 
-# ==== 19. Experiments =============================================================================
+# ==== 21. Experiments =============================================================================
 #
 # A manifest declares which input columns feed which output columns, but a declaration can be wrong.
 # In come drops and a plan. Out goes what was measured: each column is disturbed in turn, the real
@@ -10890,8 +10962,8 @@ class _Probe:
                 cause = "an output is probed under its recorded options"
                 raise _usage_error(f"{cause}; to try others, name the drops")
             run = _Run.load(paths[0])
-            sources, self.findings = run.recorded_sources(drops)
-            self.result = _build(sources, run.plan)
+            files, self.findings = run.recorded_files(drops)
+            self.result = _build(files, run.plan)
         elif drops is not None:
             raise _usage_error("--drops goes with an output; name the drops themselves as PATH")
         else:
@@ -11197,7 +11269,7 @@ class _Draft:
         return f"{key} = {''.join(chars)}"
 
 
-# ==== 20. Verification ============================================================================
+# ==== 22. Verification ============================================================================
 #
 # In comes a stored run, or a store of them. Out go five checks and a verdict.
 #
@@ -11463,7 +11535,7 @@ class _StoreVerification:
         return [finding for finding in findings if finding["kind"] != "code_changed"]
 
 
-# ==== 21. Saving a run ============================================================================
+# ==== 23. Saving a run ============================================================================
 #
 # In come a command's flags, and later its result. Out go the output, its manifest and the
 # conformed file, all of them or none, and a kept run or a refused night in the store.
@@ -11534,8 +11606,6 @@ class _Attempt:
         shown = {role: _path_to_text(path) for role, path in paths.items()}
         return _RunReport(ok=True, findings=findings, manifest=manifest, paths=shown)
 
-    # ---- A refused night
-
     @contextmanager
     def keeping_drops_if_refused(self) -> Iterator[None]:
         """Tomorrow's file will overwrite tonight's."""
@@ -11546,13 +11616,23 @@ class _Attempt:
             try:
                 with _system_errors_as_findings():
                     if "keep" in self.flags:
-                        self._keep_refused(self.flags["keep"], refusal.findings)
+                        _Refusal(self).keep(refusal.findings)
             except LineageError as failure:
                 findings = _without_repeats(refusal.findings + failure.findings)
                 raise LineageError(findings, exit_code=2) from None
             raise
 
-    def _keep_refused(self, keep: str, findings: list[Finding]) -> None:
+
+class _Refusal:
+    """Keeps the drops of a night that gave no run, with the words that run them again."""
+
+    def __init__(self, attempt: _Attempt) -> None:
+        self.attempt = attempt
+        self.store: str = attempt.flags["keep"]
+        self.options = attempt.options
+        self.batch = attempt.batch
+
+    def keep(self, findings: list[Finding]) -> None:
         kinds = {finding["kind"] for finding in _stops(findings)}
         if kinds == {"strict"}:
             kinds = {finding["kind"] for finding in findings if finding["severity"] == "warn"}
@@ -11564,8 +11644,14 @@ class _Attempt:
                 name: suspects[name] for name in suspects if f"unread_file:{name}" not in allowed
             }
         else:  # without a plan, only its suffix tells whether a file may be a drop
-            paths = [one for one in self.paths if os.path.exists(one) and _classify(one) != "store"]
-            listing = _Listing(paths, self.options.globs, [keep], self.options.sources.patterns)
+            paths = [
+                one
+                for one in self.attempt.paths
+                if os.path.exists(one) and _classify(one) != "store"
+            ]
+            listing = _Listing(
+                paths, self.options.globs, [self.store], self.options.sources.patterns
+            )
             suspects = listing.find_suspects(_is_likely_drop)
         if not suspects and not listing.live:
             return
@@ -11573,18 +11659,22 @@ class _Attempt:
         drops = listing.in_run_order(folder, self.options)
         beside = [_DropFile(_name_in(folder, path), path) for path in chain(*suspects.values())]
 
-        with _locked([keep]):
-            words = self._words_to_rerun(keep)
+        with _locked([self.store]):
+            words = self._words_to_rerun()
             if any("/" in drop.name or not _is_drop_name(drop.name) for drop in drops):
                 words += ["--glob", "**"]
-            store = _Store(keep, is_thorough=False)
-            store.keep_refused(drops, beside, _relative_name(folder, keep), sorted(kinds), words)
+            store = _Store(self.store, is_thorough=False)
+            store.keep_refused(
+                drops, beside, _relative_name(folder, self.store), sorted(kinds), words
+            )
 
-    def _words_to_rerun(self, keep: str) -> list[str]:
+    def _words_to_rerun(self) -> list[str]:
         """The night's options, in words that mean the same when their file has changed."""
         options = self.options
         if not self.batch:  # they may be wrong, so they stand as they were given, to be mended
-            given = {key: self.keywords[key] for key in _FLAGS if key in self.keywords}
+            given = {
+                key: self.attempt.keywords[key] for key in _FLAGS if key in self.attempt.keywords
+            }
             given.pop("glob", None)
             for key in ("contract", "options", "like"):
                 if given.get(key):
@@ -11592,20 +11682,20 @@ class _Attempt:
             return _spell(given)
         if options.sources or (options.params["contract"] and not options.contract_file):
             in_order = options.params["in_order"]
-            return _spell({"like": self._save_model(keep), "in_order": in_order})
+            return _spell({"like": self._save_model(), "in_order": in_order})
         contract = options.contract_file and os.path.abspath(options.contract_file)
         words = _spell_params({**options.params, "contract": contract}, options.given)
         return words + _spell({"allow": options.allowed})
 
-    def _save_model(self, keep: str) -> str:
+    def _save_model(self) -> str:
         """No flag holds a source or a contract. So --like gets the manifest of a run of nothing."""
         options = self.options
         context = _Context(source=".", given=sorted(options.given), allow=options.allowed)
         data = _Run.as_bytes(_Run.describe(_build([], _Plan(options.params)), ["-"], "", context))
         name = f"{_REFUSED}/{_sha256(data)[:16]}{_MANIFEST_SUFFIX}"
-        os.makedirs(os.path.join(keep, _REFUSED), exist_ok=True)
+        os.makedirs(os.path.join(self.store, _REFUSED), exist_ok=True)
         with _Replacement() as replacement:
-            replacement.write(_resolve_name(keep, name), data)
+            replacement.write(_resolve_name(self.store, name), data)
         return name
 
 
@@ -11702,7 +11792,7 @@ class _Destination:
         sought_in = {os.path.realpath(path) for path in [batch.folder, *batch.paths]}
         for before in old.manifest["inputs"]:
             now = by_name.get(before["name"], before)
-            path = _resolve_name(old.source_folder, before["name"])
+            path = _resolve_name(old.drops_folder, before["name"])
             if now["sha256"] != before["sha256"]:
                 size = _size_of_input(before, old.params)
                 cause = f"was rewritten since run {old.id}, which read {size}; it now has"
@@ -11710,7 +11800,7 @@ class _Destination:
                 finding["amount_cents"] -= before["amount_cents"]
                 yield finding
             elif before["sha256"] not in hashes and not os.path.exists(path):
-                folders = [old.source_folder, os.path.dirname(path)]
+                folders = [old.drops_folder, os.path.dirname(path)]
                 if any(os.path.realpath(folder) in sought_in for folder in folders):
                     cause = f"is gone since run {old.id}, so the total lacks its"
                     yield _drop_finding("input_gone", "warn", cause, before, old.params)
@@ -11752,7 +11842,7 @@ def _check_place(path: str, drop_folders: Iterable[str], flag: str) -> Iterator[
         yield _finding("output_among_drops", "warn", cause, _path_to_text(path))
 
 
-# ==== 22. Folders =================================================================================
+# ==== 24. Folders =================================================================================
 #
 # Drops, outputs and clutter share folders. In come the paths that the user named, and out go the
 # drops in run order.
@@ -12149,7 +12239,9 @@ def _headings_of(path: str, plan: _Plan) -> list[str] | None:
                 keys = _distinct(re.findall(r'"([^"]{1,40})"\s*:', text))
                 has_rows = re.search(r"[\[}]\s*{", text)
                 return keys if has_rows or _has_required(keys, plan) else []
-            table = _read_delimited(path, text.encode(encoding, "replace"), plan)
+            is_misnamed = "json" in _suffix_of(_strip_gz(path)).lower()
+            read = _read_delimited if is_misnamed else _format_of(path).read
+            table = read(path, text.encode(encoding, "replace"), plan)
         else:
             table = _Content.load(_DropFile(path, path), plan).table
     except (LineageError, PermissionError):
@@ -12163,7 +12255,7 @@ def _has_required(headings: list[str], plan: _Plan) -> bool:
     return _found_in(headings, plan.required, plan) == plan.required
 
 
-# ==== 23. Nights ==================================================================================
+# ==== 25. Nights ==================================================================================
 #
 # Every night a file of the same name overwrites the last, and --keep saves each run in one store.
 # In comes that store. Out go tonight's warnings, a list of the runs, or the drops of a whole
@@ -12206,9 +12298,10 @@ class _Figures(NamedTuple):
     def since(self, before: _Figures) -> _Figures:
         """Where a folder keeps its old drops, a night is what it adds."""
         rows = {sha256: count for sha256, count in self.rows.items() if sha256 not in before.rows}
-        orders, cents = self.orders, self.cents
+        orders, cents = self.orders.copy(), self.cents.copy()
         if before.rows.keys() < self.rows.keys():
-            orders, cents = orders - before.orders, cents - before.cents
+            orders -= before.orders
+            cents.subtract(before.cents)  # which, unlike -=, keeps a night of refunds
         return _Figures(self.weekday, rows, orders, cents)
 
     @property
@@ -12489,7 +12582,7 @@ class _KeptDrops:
                 self.newest = event.run.options
                 for entry in event.run.manifest["inputs"]:
                     self.readings[entry["sha256"]] = _NightsInput(event.run, entry, event.kept_at)
-        self.are_named_apart = _fills_from_names(options.values, nights)
+        self.are_named_apart = _tell_equal_drops_apart(options.values, nights)
 
         # A drop is read from the first night that still holds it, or else from a kept sum.
         drops = self._in_order(nights, _hashes_by_path(nights + sums))
@@ -12519,7 +12612,7 @@ class _KeptDrops:
         for path, folder in runs.items():
             if folder and path not in hashes:
                 raise _data_error("kept_damaged", "lies in a kept run that did not read it", path)
-        self.are_named_apart = len(folders) == 1 or _fills_from_names({}, named)
+        self.are_named_apart = len(folders) == 1 or _tell_equal_drops_apart({}, named)
         if len(folders) == 1:  # its own order and names still hold
             drops = [
                 _KeptDrop(sha256, _own_name(path), named[0], 0, path, os.path.dirname(path))
@@ -12533,9 +12626,12 @@ class _KeptDrops:
         return sha256, _strip_gz(_own_name(name)) if self.are_named_apart else ""
 
     def _in_order(self, nights: list[_Event], hashes: dict[str, str]) -> list[_KeptDrop]:
-        """Each that one of these paths holds, once, and later than all that earlier nights read.
+        """Each drop that one of these paths holds, once, in the order in which they became current.
 
-        Where a night read it together with drops that were there before, that night's order holds.
+            night 1: a=X      night 2: a=Y  b=Z      night 3: a=X  b=Z      ->   Y  X  Z
+
+        A night is walked backwards, so that a new or returning drop can be put just before the one
+        that followed it that night.
         """
         paths: dict[tuple[str, str], str] = {}
         for path, sha256 in hashes.items():
@@ -12547,15 +12643,16 @@ class _KeptDrops:
             successor = None
             for name, sha256 in reversed(night.drops().items()):
                 key = self._identity(name, sha256)
-                is_back = current.get(name, sha256) != sha256 and not night.is_from_kept
-                if key in drops and is_back and key != successor:
+                is_new = key not in drops
+                has_changed = current.get(name, sha256) != sha256 and not night.is_from_kept
+                is_back = has_changed and not is_new and key != successor
+                if is_new:
+                    path, root = paths.get(key, ""), night.store.path
+                    drops[key] = _KeptDrop(sha256, _own_name(name), night, place, path, root)
+                if is_back:
                     order.remove(key)
-                if key not in drops or (is_back and key != successor):
+                if is_new or is_back:
                     order.insert(order.index(successor) if successor else len(order), key)
-                drop = _KeptDrop(
-                    sha256, _own_name(name), night, place, paths.get(key, ""), night.store.path
-                )
-                drops.setdefault(key, drop)
                 current[name] = sha256
                 successor = key
         return [drops[key] for key in order if drops[key].path]
@@ -12617,33 +12714,40 @@ class _KeptDrops:
 
         The options that are given now outrank both.
         """
-        now = {key: options.values[key] for key in options.given}
+        given_now = {key: options.values[key] for key in options.given}
         not_carried: dict[str, Any] = {"period": None, "in_order": False, "sources": []}
-        whole: _Json = _Options(not_carried | now, self.newest).params
-        run_wide = {key: whole[key] for key in _RUN_WIDE}
-        if not whole["timezone"]:
+        of_run: _Json = _Options(not_carried | given_now, self.newest).params
+        run_wide = {key: of_run[key] for key in _RUN_WIDE}
+        if not of_run["timezone"]:
             run_wide["source_timezone"] = None
         given = options.given | self.given()
 
         sources: dict[str, dict[str, Any]] = {}
         worked_out: dict[str, dict[str, Any]] = {}  # most nights are read alike
         for name, drop in drops.items():
-            then = self._options_of(drop).for_drop(self.readings[drop.sha256].input["name"])
-            today = now | options.sources.options_for(name)
-            case = repr([then.values, sorted(then.given), today])
+            its_night = self._options_of(drop).for_drop(self.readings[drop.sha256].input["name"])
+            for_drop = given_now | options.sources.options_for(name)
+            case = repr([its_night.values, sorted(its_night.given), for_drop])
             if case not in worked_out:
-                own = _Options(run_wide | today, then).params
-                worked_out[case] = _Sources.between(whole, own, (then.given | set(today)) - given)
+                of_drop = _Options(run_wide | for_drop, its_night).params
+                worked_out[case] = _Sources.between(
+                    of_run, of_drop, (its_night.given | set(for_drop)) - given
+                )
             if source := worked_out[case]:
                 table = sources.setdefault(repr(source), {"files": [], **source})
                 table["files"].append(_Glob.escape(name))
-        return _make_params({**whole, "sources": list(sources.values())})
+        return _make_params({**of_run, "sources": list(sources.values())})
 
 
-def _fills_from_names(values: _Json, events: list[_Event]) -> bool:
-    """Whether these options, or those of one of the runs, take cells from a drop's name."""
-    used = [values, *(event.run.params for event in events if event.run)]
-    return bool(re.search("{file}|{folder}", repr(used)))
+def _tell_equal_drops_apart(values: _Json, events: list[_Event]) -> bool:
+    """Whether a fill takes cells from a drop's name, or a night was told to count equal drops."""
+    runs = [event.run for event in events if event.run]
+    for run in runs:
+        hashes = [entry["sha256"] for entry in run.manifest["inputs"]]
+        allows_overlap = any(word.startswith("overlap") for word in run.options.allowed)
+        if allows_overlap and len(set(hashes)) < len(hashes):
+            return True
+    return bool(re.search("{file}|{folder}", repr([values, *(run.params for run in runs)])))
 
 
 def _hashes_by_path(events: list[_Event]) -> dict[str, str]:
@@ -12689,7 +12793,7 @@ def _size_of_input(entry: _Input, params: _Params) -> str:
     return f"{_plural(entry['rows'], 'row')} and {money}"
 
 
-# ==== 24. The store ===============================================================================
+# ==== 26. The store ===============================================================================
 #
 # In comes a folder of kept runs. Out goes one list of what happened in it, in order. Or in comes
 # a run, or the drops of a refused night, and it is kept there.
@@ -12796,19 +12900,20 @@ class _Store:
         return _Event(self, line, present)
 
     def _with_reruns_in_place(self, events: list[_Event]) -> list[_Event]:
-        """A run of a refused night's drops follows the last try of each day that had them."""
-        places = []
-        tries: dict[str, dict[int, list[_Event]]] = defaultdict(dict)  # by id, and then by day
+        """A rerun of refused drops takes the place of their night, or of each that had them."""
+        timeline = []
+        last_tries: dict[str, dict[int, _Event]] = defaultdict(dict)  # by id, and then by day
+        reruns: dict[_Event, list[_Event]] = defaultdict(list)
         for event in events:
-            nights = tries[_refused_id_in(event.source)].values()
-            for place in nights:
-                line = event.line | {"kept_at": place[0].kept_at, "source": place[0].source}
-                place.append(_Event(self, line, event.files))
-            if not nights:
-                places.append([event])
+            refused_nights = last_tries[_refused_id_in(event.source)].values()
+            for night in refused_nights:
+                line = event.line | {"kept_at": night.kept_at, "source": night.source}
+                reruns[night].append(_Event(self, line, event.files))
+            if not refused_nights:
+                timeline.append(event)
                 if event.is_refused:
-                    tries[event.run_id][event.day] = places[-1]
-        return [event for place in places for event in place]
+                    last_tries[event.run_id][event.day] = event
+        return [one for event in timeline for one in [event, *reruns[event]]]
 
     def _with_unlogged(self, logged: list[_Event]) -> list[_Event]:
         """The log lacks such a run, or knows only that it was kept again on a later day."""
@@ -13062,7 +13167,7 @@ class _NewFolder:
                 self.findings.append(_kept_damaged(copy, "warn", "the new run does not share it"))
             elif access.covers(copy) and _try_to_link(copy, path):
                 return
-        data = content if isinstance(content, bytes) else _read_source(content)[0]
+        data = content if isinstance(content, bytes) else _read_drop_file(content)[0]
         access.create(path, data, 0o444)
         self.copies[sha256] = self.path, name
 
@@ -13124,7 +13229,7 @@ def _newest_drops(inputs: list[_NamedHash]) -> str:
     return f"{len(inputs) - 3:,} earlier, {newest}" if inputs[3:] else newest
 
 
-# ==== 25. Stored runs =============================================================================
+# ==== 27. Stored runs =============================================================================
 #
 # A run is found again by a path: its output, its manifest, or a kept folder. In comes that path,
 # and out goes the run, which can find its drops and be rebuilt.
@@ -13352,7 +13457,7 @@ class _Run:
         return _resolve_name(self.folder, name)
 
     @cached_property
-    def source_folder(self) -> str:
+    def drops_folder(self) -> str:
         return self.path_of(self.manifest["context"]["source"])
 
     @property
@@ -13416,6 +13521,9 @@ class _Run:
             if not self.is_by_this_code:
                 cause += ", and the code has changed"
             yield _finding("rebuild_differs", "stop", cause, self.output_path)
+        elif not self.wrote(rebuilt.output):
+            cause = "this code gives the same shops and figures, but spells them otherwise"
+            yield _finding("output_respelt", "note", cause, self.output_path)
 
     def is_borne_out_by(self, rebuilt: _Result) -> bool:
         """In its bytes or, where other code may have spelt them otherwise, in its figures."""
@@ -13425,7 +13533,7 @@ class _Run:
 
     # ---- Rebuilding it
 
-    def recorded_sources(self, folder: _Path | None) -> tuple[list[_DropFile], list[Finding]]:
+    def recorded_files(self, folder: _Path | None) -> tuple[list[_DropFile], list[Finding]]:
         """The recorded bytes of its drops. Raises unless they and the run's files are sound."""
         evidence = _Evidence(self, folder)
         findings = [*self.check_id(), *self.check_code("note")]
@@ -13438,8 +13546,8 @@ class _Run:
 
     def rebuild(self, folder: _Path | None, keeps: _Keeps) -> tuple[_Result, list[Finding]]:
         """The result behind its output. Raises unless it gives those very figures."""
-        sources, findings = self.recorded_sources(folder)
-        result = _build(sources, self.plan, _Task(keeps=keeps))
+        files, findings = self.recorded_files(folder)
+        result = _build(files, self.plan, _Task(keeps=keeps))
         _raise_if_stopped([error for error in result.errors if error["kind"] == "input_modified"])
         findings += self.check_rebuild(result, "the recorded drops")
         _raise_if_stopped(findings)
@@ -13529,7 +13637,7 @@ class _Evidence:
             cause = "is no folder; --drops names the folder where the drops are now"
             raise _usage_error(cause, os.fspath(folder))
         self.run = run
-        self.folder = os.fspath(folder or run.source_folder)
+        self.folder = os.fspath(folder or run.drops_folder)
         self.inputs = run.manifest["inputs"]
         self.drops: list[_Whereabouts] = []
         for entry in self.inputs:
@@ -13733,7 +13841,7 @@ def _as_params(keywords: _Json) -> dict[str, Any]:
     return values
 
 
-# ==== 26. Safe writing ============================================================================
+# ==== 28. Safe writing ============================================================================
 #
 # In come paths and bytes. Out go files that are written whole or not at all.
 #
@@ -13920,7 +14028,7 @@ def _is_writable_file(path: str) -> bool:
     return os.path.isfile(path) and bool(os.stat(path).st_mode & 0o200)
 
 
-# ==== 27. Reading files ===========================================================================
+# ==== 29. Reading files ===========================================================================
 #
 # In comes a path. Out go its bytes, its hash, or the document that it holds.
 #
@@ -14070,7 +14178,7 @@ def _load_document(
     return content
 
 
-# ==== 28. Paths ===================================================================================
+# ==== 30. Paths ===================================================================================
 #
 # A *path* is what this system opens, and a *name* is what a manifest records: relative, in UTF-8,
 # and with forward slashes. In comes one, and out goes the other.
@@ -14211,7 +14319,7 @@ class _Glob:
         return places
 
 
-# ==== 29. Shapes ==================================================================================
+# ==== 31. Shapes ==================================================================================
 #
 # Manifests, contracts and keywords come from outside. In come parsed data and the annotation that
 # the code relies on. Out goes each place where they differ.
@@ -14273,7 +14381,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
     return get_type_hints(shape, include_extras=True)
 
 
-# ==== 30. Dates ===================================================================================
+# ==== 32. Dates ===================================================================================
 #
 # In comes a cell, and out goes the day on which its row counts, as its number from 0001-01-01.
 #
@@ -14284,6 +14392,7 @@ def _field_types(shape: Any) -> dict[str, Any]:
 # and one without as a `date`, which no zone moves. A ValueError completes "The cell ...".
 
 _MAX_DATE_CHARS = 200
+_A_RECENT_YEAR = 2026  # fixed, since no reading may depend on the clock
 _OFF_THE_CALENDAR = "is not on the calendar or the clock"
 _END_OF_DAY = r"(?<![\d:+-])24(?=:00(:00(\.0+)?)?(?![.:]?\d))"  # the hour of 24:00
 
@@ -14303,6 +14412,7 @@ class _Calendar:
         self.format = _DateFormat(codes) if codes else None
         self.zone = _Zone(zone) if zone else None
         self.source_zone = _Zone(source_zone) if source_zone else None
+        self.named_zones = [one for one in (self.source_zone, self.zone) if one]
 
     def read(self, cell: str) -> int:
         moment = self._read_moment(cell)
@@ -14391,14 +14501,15 @@ class _Calendar:
         letters = match[1]
         follows_offset = re.search(r":\d\d.*[-+]\d\d:?\d\d$", rest)
         is_common = letters in _ZONE_LETTERS or letters in _AMBIGUOUS_ZONES
-        if follows_offset or is_common or (self.zone and letters in self.zone.letters(2026)):
+        is_named = any(letters in zone.letters(_A_RECENT_YEAR) for zone in self.named_zones)
+        if follows_offset or is_common or is_named:
             return rest, letters
         return text, ""
 
     def _zone_for_letters(self, letters: str, year: int) -> tzinfo:
         """The letters of a zone that the user has named outrank their common meaning."""
-        for zone in (self.source_zone, self.zone):
-            if zone and letters in zone.letters(year):
+        for zone in self.named_zones:
+            if letters in zone.letters(year):
                 return zone.letters(year)[letters]
         if letters in _ZONE_LETTERS:
             return _Zone(_ZONE_LETTERS[letters]).info
@@ -14695,7 +14806,7 @@ def _day_texts(days: Sequence[int]) -> list[str]:
     return [texts[day] for day in days]
 
 
-# ==== 31. Numbers =================================================================================
+# ==== 33. Numbers =================================================================================
 #
 # In come cells. Out go integers and one scale for the column, and never a float.
 #
@@ -14990,7 +15101,7 @@ def _signed_money(cents: int, decimals: int) -> str:
     return f"+{_money(cents, decimals)}" if cents > 0 else _money(cents, decimals)
 
 
-# ==== 32. Text ====================================================================================
+# ==== 34. Text ====================================================================================
 #
 # The same name is typed in many ways. In comes text, and out goes the form in which it is stored,
 # compared or quoted.
@@ -15056,7 +15167,7 @@ def _column_key(name: str) -> str:
     return f"_{letters}" if folded.startswith("_") else letters
 
 
-def _same_column(name: str, names: Iterable[str]) -> str | None:
+def _column_among(name: str, names: Iterable[str]) -> str | None:
     """The first of the names that is this one, however it is spelled."""
     for other in names:
         if _column_key(other) == _column_key(name):
@@ -15108,7 +15219,7 @@ def _json_text(value: Any, **style: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-# ==== 33. Columns =================================================================================
+# ==== 35. Columns =================================================================================
 #
 # A quarter has millions of rows, and a Python object for each cell would fill the memory. In come
 # lists, and out go packed columns that can still be asked for one cell.
@@ -15275,7 +15386,7 @@ def _rows_by(column: Sequence[_T], rows: Iterable[int]) -> dict[_T, list[int]]:
     return dict(groups)
 
 
-# ==== 34. Presentation ============================================================================
+# ==== 36. Presentation ============================================================================
 #
 # In comes a command's report. Out goes text for a terminal, a page for an accountant, or a sheet.
 # A layout says what is shown, in paragraphs, tables and bridges. The terminal or the page that it
@@ -15342,7 +15453,7 @@ def _repeat_command(output: str, query: _Query) -> str:
 
 _PLAIN_WORDS = {
     "counted": "In the total",
-    "superseded": "Replaced by a later version",
+    "superseded": "Replaced by another version",
     "out_of_period": "Dated outside the period",
     "excluded": "Left out by a rule",
     "below_min_qty": "Left out for its quantity",
@@ -15639,14 +15750,19 @@ class _Page(_Medium):
         self.parts.append(template.format(*[escape(_cell_text(text)) for text in texts]))
 
     def term(self, word: str, side: str = _OURS) -> str:
-        """Where a list of values is our only filter, they say best why a row is left out."""
-        params = self.report.get("params")
-        if word == "excluded" and side == _OURS and params:
-            values = _distinct(chain(*params["exclude"].values()))
-            has_other_filters = params["only"] or params["where"] or params["sources"]
-            if values and all(values) and not has_other_filters:
-                return "Left out as " + " or ".join(values)
+        if word == "excluded" and side == _OURS and self.excluded_values:
+            return "Left out as " + " or ".join(self.excluded_values)
         return super().term(word)
+
+    @cached_property
+    def excluded_values(self) -> list[str]:
+        """Those of --exclude, if nothing else excludes a row. Then they say best why it is out."""
+        params = self.report.get("params")
+        if not params or params["sources"]:
+            return []
+        filters = [one for one in _Plan(params).filters if one.fate == _EXCLUDED]
+        values = _distinct(chain(*params["exclude"].values()))
+        return values if len(filters) == len(params["exclude"]) and all(values) else []
 
     def say(self, *lines: str) -> None:
         for line in lines:
@@ -15908,7 +16024,7 @@ def _show_verdict(report: _Verdict, out: _Terminal) -> None:
     subject = f"run {report['run_id']}"
     if report["ok"]:
         inputs = _plural(len(report["inputs"]), "drop")
-        lines = [f"VERIFIED: {subject} rebuilds byte for byte from {inputs}."]
+        lines = [f"VERIFIED: {subject} rebuilds {_how_exactly(report)} from {inputs}."]
     else:
         failed = ", ".join(name for name in marks if marks[name] == "FAILED")
         lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
@@ -15921,12 +16037,17 @@ def _show_verdict(report: _Verdict, out: _Terminal) -> None:
     out.say(*lines)
 
 
+def _how_exactly(verdict: _Report) -> str:
+    is_respelt = any(finding["kind"] == "output_respelt" for finding in verdict["findings"])
+    return "to the same figures" if is_respelt else "byte for byte"
+
+
 def _show_store_verdict(report: _StoreVerdict, out: _Terminal) -> None:
     runs = _plural(len(report["runs"]), "kept run")
     if failed := [f"FAILED  {run['run_id']}" for run in report["runs"] if not run["ok"]]:
         out.say(*failed, f"NOT VERIFIED: {len(failed):,} of {runs} failed.")
     else:
-        out.say(f"VERIFIED: all of {runs} rebuild byte for byte.")
+        out.say(f"VERIFIED: all of {runs} rebuild {_how_exactly(report)}.")
 
 
 def _show_probe(report: _ProbeReport, out: _Terminal) -> None:
@@ -15974,7 +16095,7 @@ def _show_trace(report: _TraceReport, out: _Display) -> None:
     out.say(
         headline.format(subject, out.money(totals["amount_cents"]), source, **totals),
         "run {run_id} of {created_at}, code {code_sha256:.12}".format_map(report),
-        " ".join(_spell_params(report["params"], always=["duplicates", "min_qty"])),
+        _shell_words(_spell_params(report["params"], always=["duplicates", "min_qty"])),
     )
     if "groups" in report:
         _show_groups(report["groups"], out)
@@ -16220,7 +16341,7 @@ _LAYOUTS: dict[str, Callable[[Any, Any], None]] = {
 }
 
 
-# ==== 35. Command line ============================================================================
+# ==== 37. Command line ============================================================================
 #
 # In come the words of a command line. Out go text on stdout, findings on stderr, and an exit code.
 #

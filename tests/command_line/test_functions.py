@@ -42,6 +42,8 @@ pytestmark = pytest.mark.usefixtures("one_run")
         ("trace", "shops.csv", {"shop": 5}),
         ("trace", "shops.csv", {"against": 5}),
         ("probe", "drops", {"rows": "5"}),
+        ("trace", "shops.csv", {"bogus": 1}),
+        ("run", "drops", {"bogus": 1}),
     ],
     ids=str,
 )

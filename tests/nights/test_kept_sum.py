@@ -358,3 +358,12 @@ def test_a_resend_without_ids_is_known_by_its_lines():
         rows = "".join(f"a,1,{amount},{night}\n" for amount in amounts)
         keep(night, f"shop,qty,amount,exported\n{rows}", fill={"order_id": "{row}"})
     assert "resent" in asked()
+
+
+def test_equal_drops_that_a_night_was_told_to_count_both_count_in_the_sum():
+    for name in ("a.csv", "b.csv"):
+        write(f"twins/{name}", "order_id,shop,qty,amount\n1,east,1,5\n")
+    night = lineage.run("twins", keep="kept", duplicates="sum", allow="overlap", out="night.csv")
+    summed = lineage.run("kept", out="all.csv")
+    counted = [one["manifest"]["ledger"]["counted"]["amount_cents"] for one in (night, summed)]
+    assert counted == [2 * 500, 2 * 500]

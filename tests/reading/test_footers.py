@@ -231,3 +231,11 @@ def test_a_shop_called_total_may_be_allowed_for_every_night():
 def test_a_skipped_row_that_equals_only_two_others_keeps_its_money():
     outcome = run(HEADER + "1,a,1,3\n2,a,1,4\n3,,1,7\n", "--bad-rows", "skip")
     assert only(outcome.json, "rejected_money")["amount_cents"] == 700
+
+
+@pytest.mark.parametrize(
+    "label", ["GESAMT", "sum", "ＴＯＴＡＬ", "tOTAL", "\u1112\u1161\u11b8\u1100\u1168"]
+)
+def test_a_label_in_any_case_or_width_between_orders(label):
+    rows = f"A,a,1,10\nB,a,1,20\nC,a,1,40\nX,{label},3,70\nD,a,1,5\n"
+    assert counted(run(HEADER + rows)) == 1000 + 2000 + 4000 + 500

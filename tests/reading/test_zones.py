@@ -195,3 +195,9 @@ def test_a_second_grouping_is_refused():
     assert run(dated("2026-07-02")).code == 0
     outcome = cli("trace", "shops.csv", "--by", "date", "--by", "shop")
     assert (outcome.code, "--by" in outcome.err) == (2, True)
+
+
+def test_the_letters_of_the_source_zone_are_known_too():
+    drop = "order_id,shop,qty,amount,order_date\n1,a,1,5,2026-03-01 08:00 WIT\n"
+    zones = ["--timezone", "UTC", "--source-timezone", "Asia/Jayapura"]
+    assert counted(run(drop, "--period", "2026-02-28", *zones)) == 500  # +09:00, so 23:00 in UTC

@@ -56,3 +56,11 @@ def test_other_code_that_is_ignored_is_not_shown_as_a_failure():
     store()
     text = cli("verify", "shops.csv", "--ignore-code").out
     assert ("ignored" in text, "FAILED" in text) == (True, False)
+
+
+def test_it_is_not_said_to_rebuild_byte_for_byte():
+    store()
+    assert "to the same figures" in cli("verify", "shops.csv", "--ignore-code").out
+    assert (
+        only(lineage.verify("shops.csv", ignore_code=True), "output_respelt")["severity"] == "note"
+    )
