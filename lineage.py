@@ -898,6 +898,15 @@ class _Plan:
             return ["order_id", "shop"]
         return ["order_id"]
 
+    def has_all_rules_of(self, other: _Plan) -> bool:
+        """Its formulas, filters and added columns, and perhaps more."""
+
+        def rules(params: _Json) -> set[tuple[str, str]]:
+            keys = ("let", "where", "exclude", "only", "add", "subtract")
+            return {(key, word) for key in keys for word in _FLAGS[key].spell(params[key])}
+
+        return rules(other.params) <= rules(self.params)
+
     # ---- How its cells are written
 
     @property
@@ -1057,12 +1066,15 @@ class _Flag:
 
 
 class _ChoiceFlag(_Flag):
-    """Its placeholder lists the choices."""
+    """Its placeholder lists the choices. None is no choice, and so answers no question."""
+
+    def parse(self, words: list[str]) -> Any:
+        return None if self._means_none(words[-1:]) else words[-1]
 
     def accept(self, value: Any) -> Any:
-        if value not in [self.default, *self.placeholder.split("|")]:
+        if value not in [None, *self.placeholder.split("|")]:
             raise self.refusal(value)
-        return value
+        return value or self.default
 
 
 class _Switch(_Flag):
@@ -1093,6 +1105,8 @@ class _IntegerFlag(_Flag):
         return int(word) if re.fullmatch("[-+]?[0-9]{1,30}", word) else word
 
     def accept(self, value: Any) -> Any:
+        if isinstance(value, str) and self.parse([value]) != value:
+            raise self.refusal(f"the text {_quote(value)}")
         return None if value is None and "none" in self.placeholder else super().accept(value)
 
 
@@ -1766,6 +1780,8 @@ class _Options:
         for key, value in own.items():
             flag = _FLAGS.get(key)
             self.values[key] = flag.over(value, self.values.get(key)) if flag else value
+            if value is None and isinstance(flag, _ChoiceFlag):
+                self.given.discard(key)
 
     def _overrule(self, source: _Json) -> dict[str, Any]:
         """A source from beneath, without what this layer says."""
@@ -4326,6 +4342,20 @@ class _ComparisonTerm(_Term):
         return result
 
 
+class _SortableDateTerm(_Term):
+    """A text whose date is respelt, since as texts 2026/2/5 would come after 2026-03-01."""
+
+    kind = "text"
+
+    def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
+        cells = calculator.read(self.parts[0], "folded")
+        texts = _convert_cached(_with_iso_date, cells.values)
+        why = "has no date with the year first, which < and > need; see --period"
+        faults = dict.fromkeys(_indexes_of({None}, texts), why)
+        respelt = _Computed(_with_values_at(faults, "", texts), cells.faults, is_text=True)
+        return respelt.blaming(self.parts[0], faults)
+
+
 class _AmongTerm(_Term):
     """Whether a cell is among some texts, or is not. Each distinct cell is judged once."""
 
@@ -4538,6 +4568,9 @@ class _FormulaParser:
     def _compare(word: str, left: _Term, right: _Term) -> _Term:
         if word in ("==", "!=") and isinstance(right, _TextTerm):
             return _AmongTerm(left, [right.text], is_wanted=word == "==")
+        texts = [side.text for side in (left, right) if isinstance(side, _TextTerm)]
+        if word not in ("==", "!=") and any(re.match(_LIKE_A_DATE, text) for text in texts):
+            left, right = _SortableDateTerm(left), _SortableDateTerm(right)
         return _ComparisonTerm(_COMPARISONS[word], left, right)
 
     def _membership(self, term: _Term) -> _Term:
@@ -7937,6 +7970,7 @@ class _Calendars:
     def __init__(self, ours: _Side, theirs: _Side, shop: str | None) -> None:
         self.ours = ours
         self.theirs = theirs
+        self.shop = shop
         self.sales = self._sums_by_day(ours, shop)
         self.deposits = self._sums_by_day(theirs, shop)
 
@@ -7948,13 +7982,14 @@ class _Calendars:
             sums[day] += cents
         return {_day_number(day): cents for day, cents in sums.items()}
 
-    def _settle(self, lag: int) -> dict[int, int]:
+    @staticmethod
+    def _settle(sales: dict[int, int], deposits: dict[int, int], lag: int) -> dict[int, int]:
         """The deposit for each of our days, in the longest chain that keeps both in order."""
-        days = [day for day, cents in self.sales.items() if cents]
-        sold_before = [0, *accumulate(self.sales[day] for day in days)]
+        days = [day for day, cents in sales.items() if cents]
+        sold_before = [0, *accumulate(sales[day] for day in days)]
         # best[n] is the longest chain, of the deposits so far, that uses only our first n days.
         best = [_Settlement(0, [], 0, None)]
-        for deposit, cents in self.deposits.items():
+        for deposit, cents in deposits.items():
             reach = range(bisect_left(days, deposit - lag), bisect_right(days, deposit))
             best += [best[-1]] * (reach.stop + 1 - len(best))
             starts = {sold_before[start]: start for start in reach}
@@ -7976,8 +8011,22 @@ class _Calendars:
             link = link.before
         return deposit_of
 
+    def _days_left_out(self) -> dict[int, int]:
+        """The money of each day of which we count nothing, as after the period. It is paid too."""
+        ours, ledger = self.ours, self.ours.ledger
+        sums = {day: 0 for day, cents in self.sales.items() if not cents}
+        for fate in _LEFT_OUT_FATES:
+            for row in _places_of(fate, ledger.fates):
+                day = _day_number(ours.keys[row]) if ours.keys[row] else 0
+                if day in sums and self.shop in (None, ours.shops[row]):
+                    sums[day] += ledger.cents[row]
+        return sums
+
     def note_lag(self) -> Iterator[Finding]:
-        paired = [len(set(self._settle(lag).values())) for lag in range(_MAX_LAG_FOUND + 1)]
+        settled = (
+            self._settle(self.sales, self.deposits, lag) for lag in range(_MAX_LAG_FOUND + 1)
+        )
+        paired = [len(set(deposit_of.values())) for deposit_of in settled]
         if max(paired) - paired[0] >= max(2, (len(self.deposits) - paired[0]) / 4):
             lag = paired.index(max(paired))
             arguments = ["--lag", str(lag)]
@@ -7990,7 +8039,10 @@ class _Calendars:
 
     def match(self, lag: int) -> None:
         """Give a deposit and the days that it pays one key: the first of those days."""
-        deposit_of = self._settle(lag)
+        deposit_of = self._settle(self.sales, self.deposits, lag)
+        paid = set(deposit_of.values())
+        others = {day: cents for day, cents in self.deposits.items() if day not in paid}
+        deposit_of |= self._settle(self._days_left_out(), others, lag)
         unpaired = sorted(self.deposits.keys() - deposit_of.values())
         for day in self.sales.keys() - deposit_of.keys():
             for deposit in unpaired[bisect_left(unpaired, day) :][:1]:
@@ -8208,6 +8260,7 @@ class _Half:
         self.counted = ledger.counted(self.rows)
         self.asked = self.counted if shop is None else ledger.counted(in_shop)
         self.cents = ledger.cents_in(self.counted)
+        self.cents_in_all_shops = ledger.cents_in(ledger.counted(rows)) if shop else self.cents
 
     def with_fates(self, *fates: int) -> list[int]:
         return [row for row in self.rows if self.ledger.fates[row] in fates]
@@ -8386,9 +8439,8 @@ _DEDUCTION = r"""(?x)
 
 
 def _other_shop(order: _Order) -> Iterator[_Part]:
-    """An order with no gap differs only in where its money is."""
-    if order.gap == 0:
-        yield _Part("other_shop", 0)
+    if order.ours.cents_in_all_shops == order.theirs.cents_in_all_shops:
+        yield _Part("other_shop", order.gap)
 
 
 def _without_id(order: _Order) -> Iterator[_Part]:
@@ -8843,6 +8895,9 @@ def _is_nearly_all(some: int, total: int) -> bool:
 # `_Inquiry` does the rest: it passes over what is allowed, and prices each answer by a build.
 
 
+_MAX_DROPS_NAMED = 20
+
+
 class _Offer(NamedTuple):
     """A choice, with the words that say it and what they make of the run."""
 
@@ -8879,8 +8934,9 @@ class _Inquiry:
     def _find_doubts(self) -> Iterator[tuple[_Feed, _Doubt]]:
         result, batch = self.result, self.batch
 
-        def treatment(drop: _Drop) -> tuple[_Plan, tuple[str, ...]]:
-            return result.plan.for_drop(drop.name), tuple(batch.allowed_for(drop.name))
+        def treatment(drop: _Drop) -> tuple[_Plan, object]:
+            settled = batch.given_for(drop.name), tuple(batch.allowed_for(drop.name))
+            return result.plan.for_drop(drop.name), settled
 
         alike = _group_by(treatment, result.drops).items()
         feeds = {
@@ -8911,10 +8967,10 @@ class _Inquiry:
             lapses = doubt.lapses_if_alike and len(own) == len(doubt.choices)
             for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
                 lapses = lapses and self._is_the_same(outcome)
-                if feed.spares_others(outcome):
+                if feed.is_answered_by(outcome):
                     answers.append(self._priced(offer.choice.meaning, offer.words, outcome))
-                elif not feed.is_whole:
-                    question["message"] += self._advice_for_one_source(offer.choice)
+                elif not feed.is_whole or not outcome.errors:
+                    question["message"] += self._advice_for_one_source(feed, offer.choice)
             if doubt.default_meaning:
                 answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
             if answers:  # or else it is a plain error
@@ -8950,12 +9006,15 @@ class _Inquiry:
     def _priced(meaning: str, words: list[str], outcome: _Result) -> _Answer:
         return _Answer(meaning=meaning, arguments=words, amount_cents=outcome.ledger.total_cents())
 
-    @staticmethod
-    def _advice_for_one_source(choice: _Choice) -> str:
-        return (
-            f" For {choice.meaning}, give {_quote_command(*_spell(choice.options))} to these "
-            "drops alone, in their [[source]] or on their night."
-        )
+    def _advice_for_one_source(self, feed: _Feed, choice: _Choice) -> str:
+        """Where no flag can say it. A kept drop is picked by its name in the sum."""
+        where = "their [[source]]"
+        if self.batch.kept.is_a_sum:
+            names = _json_text([_Glob.escape(name) for name in feed.drops][:_MAX_DROPS_NAMED])
+            more = ", and the others" if len(feed.drops) > _MAX_DROPS_NAMED else ""
+            where = f"a [[source]] of an --options file, with files = {names}{more}"
+        flags = _quote_command(*_spell(choice.options))
+        return f" For {choice.meaning}, add {flags} for these drops alone, in {where}."
 
 
 # ==== 19. Doubts ==================================================================================
@@ -9032,7 +9091,7 @@ class _Feed:
     # ---- What the user has said
 
     def is_given(self, key: str) -> bool:
-        return key in self.batch.given or key in self.plan.own_keys
+        return all(key in self.batch.given_for(file) for file in self.drops)
 
     def allows(self, kind: str, scope: str = "", files: Iterable[str] = ()) -> bool:
         """Now, or on the nights of these drops, which by default are all of the feed's."""
@@ -9064,11 +9123,17 @@ class _Feed:
             return bool(testing)
         return any(_fold(value) == _fold(text) for term in testing for text in term.texts)
 
-    def spares_others(self, outcome: _Result) -> bool:
-        """Whether an answer runs, and changes nothing in the drops that it was not asked about."""
-        if outcome.errors or self.is_whole:
-            return not outcome.errors
-        pairs = zip(self.ledger.parts, outcome.ledger.parts, strict=False)
+    def is_answered_by(self, outcome: _Result) -> bool:
+        """Whether an answer runs, and changes nothing but what was asked about.
+
+        A flag outranks every source. So it may reach other drops, or replace a source's own list.
+        """
+        if outcome.errors:
+            return False
+        plans = {(self.result.plan.for_drop(one), outcome.plan.for_drop(one)) for one in self.drops}
+        if not all(after.has_all_rules_of(before) for before, after in plans):
+            return False
+        pairs = [] if self.is_whole else zip(self.ledger.parts, outcome.ledger.parts, strict=False)
         others = [(old, new) for old, new in pairs if old.file not in self.drops]
         return all(old.cents == new.cents and old.fates == new.fates for old, new in others)
 
@@ -12041,6 +12106,7 @@ class _Batch:
 
         self.plan = self.plan_under(options)
         self.given = options.given | self.kept.given()
+        self.given_for = cache(self._find_given)
         self.channel_of = cache(self._find_channel)
         self.has_channels = len({self.channel_of(origin.name) for origin in self.origins}) > 1
         self.findings += self._note_idle_sources()
@@ -12087,6 +12153,13 @@ class _Batch:
         if self.plan.params["in_order"] and self.ranks[earlier] != self.ranks[later]:
             return True
         return self.parse_name(earlier).is_surely_before(self.parse_name(later))
+
+    def _find_given(self, name: str) -> frozenset[str]:
+        """The options that were named for a drop. Another night's answer says nothing of it."""
+        given = self.options.given | self.options.sources.options_for(name).keys()
+        if self.kept.is_a_sum:
+            given |= self.kept.given_for(self.kept_by_name[name])
+        return frozenset(given)
 
     def allowed_for(self, name: str) -> list[str]:
         """What was settled on a kept drop's night."""
@@ -12688,6 +12761,11 @@ class _KeptDrops:
 
     def given(self) -> set[str]:
         return self.newest.given - {"period", "in_order"}
+
+    def given_for(self, drop: _KeptDrop) -> set[str]:
+        """By the newest night for the whole run, and by its own night for reading it."""
+        own = self._options_of(drop).for_drop(self.readings[drop.sha256].input["name"]).given
+        return self.given().intersection(_RUN_WIDE) | own.difference(_RUN_WIDE)
 
     def _options_of(self, drop: _KeptDrop) -> _Options:
         """Those of its last night. They hold only in a sum of a whole store."""
@@ -14595,6 +14673,8 @@ _MOMENT = r"""(?ax)
         (?: : (?P<second> \d\d ) (?: [.,] (?P<fraction> \d{1,6} ) 0* )? )?
         [ ]? (?P<zone> z | utc | [-+] \d\d (?: :? [0-5]\d )? )? )?
 """
+_START_OF_A_DATE = r"(\d{4})[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)[日일]?)?(?!\d)"
+_LIKE_A_DATE = r"(19|20)\d\d[-/.年년] ?\d\d?(?!\d)|\d\d?[-/.]\d\d?[-/.](19|20)\d\d"
 _ISO_MOMENT = (
     "{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{zone}"
 )
@@ -14619,6 +14699,15 @@ def _read_year_first(cell: str) -> date:
         text = re.sub(pattern, replacement, text)
     moment = _parse_moment(text, remedy="; --date-format says how to read it")
     return half_day.apply(moment) if ":" in text else moment.date()
+
+
+def _with_iso_date(folded: str) -> str | None:
+    """The year, month and perhaps day at its start as 2026-03-01. None if other text is there."""
+    match = re.match(_START_OF_A_DATE, folded) or re.match(r"(\d{4})(\d\d)(\d\d)", folded)
+    if not match:
+        return None if folded else ""
+    parts = [part.zfill(2) for part in match.groups() if part]
+    return "-".join(parts) + folded[match.end() :]
 
 
 def _parse_moment(folded: str, remedy: str = "") -> datetime:

@@ -185,3 +185,19 @@ def test_what_may_be_thousands_stays_refused_through_a_chain(formulas):
 def test_what_may_be_thousands_is_not_compared_with_another_cell_by_a_guess():
     outcome = run(row(x="4.000", y="50"), "--where", "x > y")
     assert (outcome.code, kinds(outcome.json)) == (1, ["bad_row"])
+
+
+@pytest.mark.parametrize("bound", ["2026-03-01", "2026/3/1", "2026-03"])
+@pytest.mark.parametrize("form", ["{}-{:02}-05 10:00", "{}/{}/5", "{}年{}月5日", "{}{:02}05"])
+def test_dates_are_ordered_as_dates_however_they_are_spelt(form, bound):
+    rows = [f"{month},a,1,{month},{form.format(2026, month)}\n" for month in (2, 3, 10)]
+    drop = "order_id,shop,qty,amount,day\n" + "".join(rows)
+    assert counted(run(drop, "--where", f'day >= "{bound}"')) == 300 + 1000
+
+
+@pytest.mark.parametrize(
+    ("cell", "bound"), [("05/02/2026", "2026-03-01"), ("05/02/2026", "01/03/2026")]
+)
+def test_a_date_with_the_day_first_cannot_be_ordered(cell, bound):
+    outcome = run(f"order_id,shop,qty,amount,day\n1,a,1,5,{cell}\n", "--where", f'day < "{bound}"')
+    assert (outcome.code, "--period" in outcome.err) == (1, True)

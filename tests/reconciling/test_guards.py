@@ -98,3 +98,19 @@ def test_a_lead_does_not_quote_the_free_text_of_one_row():
     without_order_7 = sum(1000 + n for n in range(60)) - 1007
     leads = lineage.trace("shops.csv", expect=without_order_7)["leads"]
     assert [(lead["by"], lead["value"]) for lead in leads] == [("order", "7")]
+
+
+@pytest.mark.parametrize(("shop", "cents"), [("a", 1000), ("b", -1000)])
+def test_a_day_that_was_paid_later_under_another_shop(shop, cents):
+    ours("1,a,10,2026-03-02 2,b,7,2026-03-10 3,a,3,2026-03-15", header=DATED)
+    paid = "2026-03-03,b,10 2026-03-11,b,7 2026-03-16,a,3"
+    report = reconcile(paid, "order_date,shop,amount", by="date", lag=2, shop=shop)
+    assert [(one["cause"], one["delta_cents"]) for one in report["orders"]] == [
+        ("other_shop", cents)
+    ]
+
+
+def test_a_deposit_for_a_day_after_the_period_pays_just_that_day():
+    ours("1,a,3,2026-03-31 2,a,50,2026-04-01 3,a,60,2026-04-02", header=DATED, period="2026-03")
+    (day,) = reconcile("2026-04-01,3 2026-04-02,50", DAILY, by="date", lag=1)["orders"]
+    assert (day["cause"], day["detail"], len(day["ours"])) == ("out_of_period", None, 1)

@@ -85,6 +85,10 @@ def build_without_drops(patch):
     wrap(patch, "build", lambda build, sources, *rest: build(sources[:0], *rest))
 
 
+def never_ask(patch):
+    patch.setattr(lineage, "_DOUBTS", [])
+
+
 def make_all_ids_collide(patch):
     patch.setattr(lineage._IdIndex, "hash_all", lambda ids, _: array("I", [0] * len(ids)))
 
