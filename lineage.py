@@ -2149,6 +2149,8 @@ def _parse_drop(origin: _DropFile, content: _Content, plan: _Plan, task: _Task) 
         sieve = _Sieve(filled, plan, totals)
         parts = sieve.parts(task)
         findings += [*totals.notes(), *sieve.bad_rows(), *fill_notes]
+        if task.seeks_clues:  # so a stored run that compared them still rebuilds
+            findings += sieve.unsortable_dates()
     elif not checks_contract:  # a contract has more to say about them
         findings += _missing_columns(table, missing, plan)
 
@@ -3229,6 +3231,17 @@ class _Sieve:
             )
             yield _finding("too_many_bad_rows", "stop", cause, table.file)
 
+    def unsortable_dates(self) -> Iterator[Finding]:
+        """They have no order until one knows which is the month. No option skips them."""
+        dates = self.calculator.unsortable | self.money_calculator.unsortable
+        if dates:
+            first = min(dates)
+            cause = (
+                f"< and > order only dates with the year first, not {_quote(dates[first])} "
+                f"({_plural(len(dates), 'row')}); see --period and --date-format"
+            )
+            yield _finding("bad_row", "stop", cause, self.table.file, self.table.lines[first])
+
     def _explain(self, index: int) -> str:
         table = self.table
         if all(_column_key(table.cells(key)[index]) == key for key in table.names):
@@ -4113,6 +4126,7 @@ class _Calculator:
         self.is_first = is_first  # what first() says of every row, until `first_rows` is set
         self.first_rows: list[bool] | None = None
         self.known: dict[tuple[_Term, _Reading], _Computed] = {}
+        self.unsortable: dict[int, str] = {}  # dates such as 03/05/2026 that met < or >, by row
 
     def read(self, term: _Term, reading: _Reading) -> _Computed:
         if (term, reading) not in self.known:
@@ -4323,10 +4337,16 @@ class _ComparisonTerm(_Term):
     def __init__(self, operator: _Operator, left: _Term, right: _Term) -> None:
         super().__init__(left, right, figures=[])
         self.operator = operator
+        self.as_texts: Sequence[_Term] = self.parts
+        quoted = [part.text for part in self.parts if isinstance(part, _TextTerm)]
+        any_date = f"{_DATE_YEAR_FIRST}|{_DATE_YEAR_LAST}"
+        if operator not in (eq, ne) and all(re.match(any_date, text) for text in quoted):
+            self.as_texts = [_SortableTerm(part, is_a_date=bool(quoted)) for part in self.parts]
 
     def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
         def compare(how: _Reading) -> _Computed:
-            left, right = (calculator.read(part, how) for part in self.parts)
+            sides = self.as_texts if how == "folded" else self.parts
+            left, right = (calculator.read(side, how) for side in sides)
             verdicts = left.combined(self.operator, right)
             return _Computed(verdicts.values, verdicts.faults)
 
@@ -4342,18 +4362,26 @@ class _ComparisonTerm(_Term):
         return result
 
 
-class _SortableDateTerm(_Term):
+class _SortableTerm(_Term):
     """A text whose date is respelt, since as texts 2026/2/5 would come after 2026-03-01."""
 
     kind = "text"
 
+    def __init__(self, term: _Term, is_a_date: bool) -> None:
+        super().__init__(term)
+        self.is_a_date = is_a_date  # or else it may be any text
+
     def compute(self, calculator: _Calculator, reading: _Reading) -> _Computed:
         cells = calculator.read(self.parts[0], "folded")
-        texts = _convert_cached(_with_iso_date, cells.values)
-        why = "has no date with the year first, which < and > need; see --period"
-        faults = dict.fromkeys(_indexes_of({None}, texts), why)
-        respelt = _Computed(_with_values_at(faults, "", texts), cells.faults, is_text=True)
-        return respelt.blaming(self.parts[0], faults)
+        dates = _convert_cached(_with_iso_date, cells.values)
+        faults = {}
+        for index in list(_indexes_of({None}, dates)):
+            dates[index] = text = cells.values[index]
+            if re.match(_DATE_YEAR_LAST, text):
+                calculator.unsortable.setdefault(index, text)
+            elif self.is_a_date:
+                faults[index] = "is no date, but is compared with one"
+        return _Computed(dates, cells.faults, is_text=True).blaming(self.parts[0], faults)
 
 
 class _AmongTerm(_Term):
@@ -4568,9 +4596,6 @@ class _FormulaParser:
     def _compare(word: str, left: _Term, right: _Term) -> _Term:
         if word in ("==", "!=") and isinstance(right, _TextTerm):
             return _AmongTerm(left, [right.text], is_wanted=word == "==")
-        texts = [side.text for side in (left, right) if isinstance(side, _TextTerm)]
-        if word not in ("==", "!=") and any(re.match(_LIKE_A_DATE, text) for text in texts):
-            left, right = _SortableDateTerm(left), _SortableDateTerm(right)
         return _ComparisonTerm(_COMPARISONS[word], left, right)
 
     def _membership(self, term: _Term) -> _Term:
@@ -14673,8 +14698,8 @@ _MOMENT = r"""(?ax)
         (?: : (?P<second> \d\d ) (?: [.,] (?P<fraction> \d{1,6} ) 0* )? )?
         [ ]? (?P<zone> z | utc | [-+] \d\d (?: :? [0-5]\d )? )? )?
 """
-_START_OF_A_DATE = r"(\d{4})[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)[日일]?)?(?!\d)"
-_LIKE_A_DATE = r"(19|20)\d\d[-/.年년] ?\d\d?(?!\d)|\d\d?[-/.]\d\d?[-/.](19|20)\d\d"
+_DATE_YEAR_FIRST = r"(19\d\d|20\d\d)[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)[日일]?)?(?!\d)"
+_DATE_YEAR_LAST = r"\d\d?[-/.]\d\d?[-/.](19|20)\d\d"
 _ISO_MOMENT = (
     "{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<6}{zone}"
 )
@@ -14703,7 +14728,7 @@ def _read_year_first(cell: str) -> date:
 
 def _with_iso_date(folded: str) -> str | None:
     """The year, month and perhaps day at its start as 2026-03-01. None if other text is there."""
-    match = re.match(_START_OF_A_DATE, folded) or re.match(r"(\d{4})(\d\d)(\d\d)", folded)
+    match = re.match(_DATE_YEAR_FIRST, folded) or re.match(r"(\d{4})(\d\d)(\d\d)", folded)
     if not match:
         return None if folded else ""
     parts = [part.zfill(2) for part in match.groups() if part]

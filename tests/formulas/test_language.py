@@ -201,3 +201,21 @@ def test_dates_are_ordered_as_dates_however_they_are_spelt(form, bound):
 def test_a_date_with_the_day_first_cannot_be_ordered(cell, bound):
     outcome = run(f"order_id,shop,qty,amount,day\n1,a,1,5,{cell}\n", "--where", f'day < "{bound}"')
     assert (outcome.code, "--period" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [(), ("--bad-rows", "skip")])
+def test_two_cells_with_the_year_last_cannot_be_ordered(flags):
+    outcome = run(row(x="12/30/2025", y="01/02/2026"), "--where", "x < y", *flags)
+    assert (outcome.code, '"12/30/2025" (1 row)' in outcome.err) == (1, True)
+
+
+def test_two_cells_are_ordered_as_dates():
+    drop = (
+        "order_id,shop,qty,amount,x,y\n1,a,1,5,2026/9/5,2026/10/2\n2,a,1,7,2026/3/10,2026-03-09\n"
+    )
+    assert counted(run(drop, "--where", "x < y")) == 500
+
+
+def test_a_word_is_not_ordered_against_a_date():
+    outcome = run(row(x="pending"), "--where", 'x >= "2026-03-01"')
+    assert (outcome.code, "is no date" in outcome.err) == (1, True)

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 
 from helpers import (
     SCRIPT,
@@ -69,6 +70,11 @@ def calls_against_the_map():
 
 def test_calls_go_down_the_map():
     assert calls_against_the_map() == {}
+
+
+def test_no_two_sections_define_one_name():
+    names = Counter(name for _, section in sections_by_group() for name in defined_in(section))
+    assert [name for name, sections in names.items() if sections > 1] == []
 
 
 def test_the_map_sends_a_reader_to_the_right_section():

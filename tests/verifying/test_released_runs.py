@@ -1,4 +1,4 @@
-"""Runs that 1.0 and 1.1 stored of files that are now read otherwise. Never regenerate them."""
+"""Runs that 1.x stored of files that are now read otherwise. Never regenerate them."""
 
 import os
 import shutil
@@ -70,3 +70,11 @@ def test_against_lays_a_misreading_to_the_code():
     assert counted(cli("run", drop, "--like", "shops.csv", "--out", "new.csv", "--json")) == 1200
     causes = cli("trace", "new.csv", "--against", "shops.csv", "--json").json["causes"]
     assert causes == {"code": 1200 - 700, "inputs": 0, "params": 0}
+
+
+def test_a_run_that_ordered_dates_with_the_year_last_verifies_but_is_not_made_again():
+    drop = enter("year-last-dates")
+    assert cli("verify", "shops.csv", "--ignore-code").code == 0
+    assert cli("trace", "shops.csv", "--json").json["totals"]["amount_cents"] == 1000
+    again = cli("run", drop, "--like", "shops.csv", "--out", "new.csv")
+    assert (again.code, "year first" in again.err) == (1, True)
