@@ -6018,7 +6018,11 @@ def _may_hold_label(text: str, start: int = 0) -> bool:
     # One character is found ten times as fast, and its absence settles it.
     parts = ("total", "ｔｏｔａｌ", "sum", "gesamt", "計", "계", "\u1100\u1168", "요약")
     possible = [part for part in parts if all(has(letter) for letter in part)]
-    lowered = text[start:].lower() if possible else ""
+    if not possible:
+        return False
+    # Most of a drop is digits, which are quicker to take out than to search through.
+    words = text[start:].encode(errors="replace").translate(None, b'0123456789.-"')
+    lowered = words.decode().lower()
     return any(part in lowered for part in possible)
 
 
