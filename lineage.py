@@ -4086,7 +4086,10 @@ class _Computed(NamedTuple):
         return _Computed(values, other.faults | self.faults, scale)
 
     def as_texts(self, term: _Term) -> _Computed:
-        scale = self.scale + 99  # a quotient's decimals have ended by then, or never do
+        # A quotient's decimals have ended after 99 more, or never do. Other numbers get one more,
+        # so that each has a point at which the stripping of zeros stops.
+        has_quotient = any(value % 1 for value in self.values)
+        scale = self.scale + (99 if has_quotient else 1)
         values = self.at_scale(scale)
 
         def spell(value: Any) -> str:

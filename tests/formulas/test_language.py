@@ -219,3 +219,26 @@ def test_two_cells_are_ordered_as_dates():
 def test_a_word_is_not_ordered_against_a_date():
     outcome = run(row(x="pending"), "--where", 'x >= "2026-03-01"')
     assert (outcome.code, "is no date" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "text"),
+    [
+        ("x * 10", "100", "1000"),
+        ("x * 1", "1,200.00", "1200"),
+        ("x - 100", "100", "0"),
+        ("x * 0.010", "-0.50", "-0.005"),
+        ("x / 4", "400", "100"),
+        ("x / 1024", "1", "0.0009765625"),
+    ],
+)
+def test_a_computed_number_as_text_has_no_spare_zeros(formula, x, text):
+    outcome = run(row(x=x), *lets(f'shop = join("v", {formula})'))
+    with open("shops.csv") as output:
+        shops = [line["shop"] for line in csv.DictReader(output)]
+    assert (outcome.code, shops) == (0, [f"v{text}"])
+
+
+def test_a_third_has_no_text():
+    outcome = run(row(x="1"), *lets('shop = join("v", x / 3)'))
+    assert (outcome.code, "has no end to its decimals" in outcome.err) == (1, True)
