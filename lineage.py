@@ -12,23 +12,24 @@ with another plan, and `--reconcile` matches two ledgers. Six things carry it al
 
 _Plan    the options for one source as formulas: a row's id, money and filters
 _Table   one drop as columns of text, with line numbers; a format's quirks end here
-_Ledger  every row of a run with its final fate; its money adds up to all that was read
+_Ledger  every row of a run, with its final fate and its money; a rejected row has none
 Finding  what was seen and where: an error ("stop"), a warning or a note
 _Run     a manifest, and where its bytes are
 _Store   a folder of kept runs, with its log
 
 One row goes through `run`, `_build`, `_read_drop` (or `_read_piece`, in a large drop),
-`_read_table` and `_parse_drop` to `_Sieve`, which computes it and adds it to its shop's sum in that
-drop. `_Ledger.by_shop` merges those sums and takes back superseded rows, `_format_output` spells
-them, and `_Destination.write` puts them on disk. These words are used throughout:
+`_read_table` and `_parse_drop` to `_Sieve`, which gets its cents from `_Calculator.minor_units` and
+adds them to its shop's sum in that drop. `_Ledger.by_shop` merges those sums and takes back
+superseded rows, `_format_output` spells them, and `_Destination.write` puts them on disk. These
+words are used throughout:
 
 drop      one file of order rows
-export    a drop that is not plain: its id, shop, qty or amount is renamed, filled or computed
+export    a drop that is not plain: --column, --fill or --let gives its id, shop, qty or amount
 role      what a column is for: order_id, shop, qty, amount, date or currency
 fate      what became of a row: it was counted, or left out for one reason
 output    shops.csv, which holds the counted rows summed by shop
 manifest  the record beside an output: hashes of drops, code and output, the params, the fates
-params    the options that can change a result, as a manifest records them
+params    the options that say how drops are read and summed, as a manifest records them
 source    the drops that are read with the same options, as under [[source]]
 channel   a source that the user wrote, and not one that a sum of kept runs made up
 question  a stop that gives the total under each way to read the drops, where no option says which
@@ -88,7 +89,7 @@ A feature is an entry in a table, and one function. The numbers are those of the
 an option          `_Params` (1) and `_OPTION_GROUPS` (4), used in `_Plan` (3). One that leaves rows
                    out is a `_Filter` (3) with the fate "excluded". If it looks across rows,
                    `_can_be_cut` (5). One that changes no result is a keyword of its command, and
-                   in `_COMMAND_FLAGS` (4).
+                   in `_COMMAND_FLAGS` and, for run, in `_OptionsFile.OF_THE_COMMAND` (4).
 an input format    `_FORMATS` (end of 14)
 a word for --fill  `_FILL_WORDS` (11)
 a question         `_DOUBTS` (end of 19). If it rests on a column that no run sums, such as the date
@@ -476,12 +477,13 @@ def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
 
 
 def _public(command: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Make LineageError the only error that a command raises."""
+    """Check a command's keywords, and turn the system's errors into a LineageError."""
+    subject = next(iter(command.__annotations__))  # its first parameter, which may be named too
 
     @wraps(command)
     def guarded(*positional: _P.args, **keywords: _P.kwargs) -> _T:
         with _system_errors_as_findings():
-            accepted: Any = _accept_keywords(keywords)
+            accepted: Any = _accept_keywords(keywords, subject)
             return command(*positional, **accepted)
 
     return guarded
@@ -1497,7 +1499,7 @@ _OPTIONS = {option.key: option for group in _OPTION_GROUPS.values() for option i
 _OPTIONS["sources"] = _SourcesFlag("sources", "a list", "", default=[], is_run_wide=True)
 _RUN_WIDE = [key for key, option in _OPTIONS.items() if option.is_run_wide]
 
-# A command has those that are keywords of its function. None of them changes a result.
+# The flags that are no params. A command has those that are keywords of its function.
 _COMMAND_FLAGS = [
     _Switch("json", "print the result as one JSON object"),
     _PathFlag("out", "FILE", "the output; its manifest goes beside it", default="shops.csv"),
@@ -1612,14 +1614,14 @@ _READING_FLAGS = ("glob", "like", "options", "no_unit_price")  # wherever the pa
 # ---- From values to params, and back to words ----------------------------------------------------
 
 
-def _accept_keywords(keywords: _Json) -> dict[str, Any]:
+def _accept_keywords(keywords: _Json, subject: str) -> dict[str, Any]:
     """Of a command's function. Among its own, None is as good as absent."""
     accepted = {}
     for key, value in keywords.items():
-        if key not in _FLAGS:
-            raise _usage_error(f"there is no option {key}")
-        if key in _OPTIONS:  # these are checked once they are all together
+        if key in _OPTIONS or key == subject:  # these are checked where they are used
             accepted[key] = value
+        elif key not in _FLAGS:
+            raise _usage_error(f"there is no option {key}")
         elif value is not None:
             accepted[key] = _FLAGS[key].accept(str(value) if key == "expect" else value)
     return accepted
@@ -8935,6 +8937,7 @@ class _Offer(NamedTuple):
 
     choice: _Choice
     words: list[str]
+    options: _Options
     variant: _Variant
 
 
@@ -8945,9 +8948,28 @@ class _Inquiry:
         self.result = result
         self.batch = batch
         self.jobs = jobs
+        # The questions whose answers agree on the total, though these change which rows may count.
+        self.lapsed: list[tuple[Finding, _Offer]] = []
 
     def findings(self, severity: _Severity = "stop") -> list[Finding]:
         """Doubts about the other side of --reconcile are only warnings."""
+        findings = self._settle_or_ask(severity)
+        if any(finding["severity"] == "stop" for finding in findings):
+            return findings
+        for question, offer in self.lapsed:
+            if self._raises_questions(offer):
+                why = f' "{offer.choice.meaning.capitalize()}" raises a further question.'
+                return [*findings, question | {"message": question["message"] + why}]
+        return findings
+
+    def _raises_questions(self, offer: _Offer) -> bool:
+        """An unread file of returns leaves the total as it is, but only by a default reading."""
+        batch = self.batch.under(offer.options)
+        result = _build(batch.origins, batch.plan, _Task(seeks_clues=True), self.jobs)
+        findings = _Inquiry(result, batch, self.jobs)._settle_or_ask("stop")
+        return any(finding["severity"] == "stop" for finding in findings)
+
+    def _settle_or_ask(self, severity: _Severity) -> list[Finding]:
         if self.result.errors:  # a question would judge by a part of the rows
             return []
         said = []
@@ -8996,9 +9018,12 @@ class _Inquiry:
         for (feed, doubt), own in zip(doubts, offers, strict=True):
             question = doubt.worded(severity, f". {doubt.asked}")
             answers = []
+            with_other_rows = []
             lapses = doubt.lapses_if_alike and len(own) == len(doubt.choices)
             for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
                 lapses = lapses and self._is_the_same(outcome)
+                if lapses and outcome.ledger.first_fates != self.result.ledger.first_fates:
+                    with_other_rows.append(offer)
                 if feed.is_answered_by(outcome):
                     answers.append(self._priced(offer.choice.meaning, offer.words, outcome))
                 elif not feed.is_whole or not outcome.errors:
@@ -9008,7 +9033,9 @@ class _Inquiry:
             if answers:  # or else it is a plain error
                 question["answers"] = answers
                 question["decimals"] = self.result.plan.params["decimals"]
-            if not lapses:
+            if lapses:
+                self.lapsed += [(question, offer) for offer in with_other_rows]
+            else:
                 yield question
 
     def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
@@ -9019,7 +9046,8 @@ class _Inquiry:
                 words, options = self.batch.options.with_answer(choice.options, feed.plan.params)
                 if choice.options.keys() & {"glob", "in_order"}:
                     origins = self.batch.under(options).origins
-                offers.append(_Offer(choice, words, (origins, self.batch.plan_under(options))))
+                variant = (origins, self.batch.plan_under(options))
+                offers.append(_Offer(choice, words, options, variant))
             except LineageError:  # the run could not even start with it
                 continue
         return offers
@@ -11639,8 +11667,8 @@ class _StoreVerification:
 #
 #     shops.csv, edited by hand   ->   shops.csv.3f2a91bc.bak, and a new shops.csv
 #
-# The hard part is to lose nothing. No file is replaced unless an earlier run wrote it, and a night
-# that fails keeps its drops, since tomorrow's will overwrite them.
+# The hard part is to lose nothing. A file that is not as an earlier run wrote it is refused or
+# backed up, and a night that fails keeps its drops, since tomorrow's will overwrite them.
 
 
 class _RunReport(_Report):

@@ -84,3 +84,13 @@ def test_a_command_that_cannot_start(words, says):
 
 def test_flags_cannot_be_abbreviated():
     assert cli("run", example_drops(), "--min", "2").code == 2
+
+
+def test_the_first_argument_may_be_given_by_its_name():
+    write("d/a.csv", HEADER + "1,a,1,5\n2,b,1,7\n")
+    for command in (lineage.digest, lineage.probe, lineage.run):
+        assert command(paths="d")["ok"]
+    assert lineage.verify(output="shops.csv")["ok"]
+    assert lineage.trace(output="shops.csv", shop="b")["totals"]["amount_cents"] == 700
+    with pytest.raises(lineage.LineageError, match="there is no option paths"):
+        lineage.trace("shops.csv", paths="d")

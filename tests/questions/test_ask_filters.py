@@ -116,3 +116,11 @@ def test_a_value_with_nothing_near_is_a_note(cell, value):
 def test_a_near_spelling_in_rows_that_do_not_count_changes_nothing():
     save("1,a,1,30,ok 2,a,0,6,sample", header=STATE)
     assert settled(attempt("--exclude", "state=sampel")) == 3000
+
+
+def test_a_misspelt_value_whose_rows_only_a_default_would_leave_out():
+    save("1,a,1,50,sale 2,a,-1,-20,return", header=STATE)
+    flags = ["--only", "state=sale", "--only", "state=retrun"]
+    meant, _ = only(attempt(*flags).json, "no_match")["answers"]
+    answered = attempt(*flags, *meant["arguments"])
+    assert prices(answered, "below_min_qty") == {"--min-qty none": 3000, "--min-qty 1": 5000}

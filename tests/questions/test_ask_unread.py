@@ -146,3 +146,19 @@ def test_a_file_in_a_sources_subfolder_is_not_lost():
     write("d/eu/2.xlsx", pack(workbook_parts({"s": [list(ORDER), list(ORDER.values())]})))
     options = write("o.toml", '[[source]]\nfiles = "eu/*.txt"\n')
     assert sorted(prices(attempt("--options", options), "unread_file").values()) == [3000, 3600]
+
+
+@pytest.mark.parametrize(
+    ("row", "further", "answer", "cents"),
+    [
+        ("2,a,-1,-6", "below_min_qty", "--min-qty none", 3000 - 600),
+        ("1,b,1,6", "repeated_id", "--duplicates sum", 3000 + 600),
+    ],
+    ids=["a return", "an id that starts again"],
+)
+def test_an_unread_file_whose_rows_only_a_default_would_leave_out(row, further, answer, cents):
+    write("d/b.csv", HEADER + "1,a,1,30\n")
+    write("d/a/b.csv", f"{HEADER}{row}\n")
+    taking, _ = only(attempt().json, "unread_file")["answers"]
+    assert prices(attempt(*taking["arguments"]), further)[answer] == cents
+    assert settled(attempt("--allow", "unread_file:a")) == 3000

@@ -11,6 +11,8 @@ import lineage
 
 HEADER = f"{PLAIN},qty,order_date,status,payout"
 KEYS = [{}, {"match": r"\d+"}, {"match": r"SO-(\d)"}, {"by": "date"}, {"by": "amount"}]
+# Rows that collide raise these questions, which are not the subject here.
+ALLOW = ["below_min_qty", "not_revenue", "overlap", "similar_ids"]
 COLUMNS = [{"by": "shop"}, {"by": "payout"}]
 OPTIONS = [
     {"period": "2026-03"},
@@ -49,7 +51,7 @@ def random_run(rng):
                 ["SO-6,a,n/a,1,2026-03-01,paid,P1", "SO-6,a,5,x,2026-03-01,paid,P2", "SO-7,a"]
             )
         )
-    run = ours(*drops, header=HEADER, **options)
+    run = ours(*drops, header=HEADER, allow=ALLOW, **options)
     return run["manifest"]["ledger"]["counted"]["amount_cents"], options
 
 
@@ -78,7 +80,8 @@ def test_the_bridge_and_the_parts_sum_whatever_they_count(seed):
     needed = {name: options[name] for name in ("fill", "bad_rows") if name in options}
     theirs = needed | rng.choice(OPTIONS) | {"duplicates": rng.choice(["sum", "first"])}
     theirs |= {"min_qty": 1, "columns": {"qty": "qty"}}
-    counted = lineage.run("d", out="theirs.csv", **theirs)["manifest"]["ledger"]["counted"]
+    their_run = lineage.run("d", out="theirs.csv", allow=ALLOW, **theirs)
+    counted = their_run["manifest"]["ledger"]["counted"]
     for key in KEYS + COLUMNS:
         report = balanced(lineage.trace("shops.csv", reconcile="d", **theirs, **key))
         assert report["delta_cents"] == total - counted["amount_cents"], key
