@@ -1063,6 +1063,11 @@ class _Flag:
     def _words_for(self, value: Any) -> list[str]:
         return [str(item) for item in _as_list(value)]
 
+    @staticmethod
+    def _after_none(words: list[str]) -> list[str]:
+        """An answer may have been added after the word that clears a list."""
+        return words[words.index("none") + 1 :] if "none" in words[:-1] else words
+
     def _means_none(self, words: list[str]) -> bool:
         return self.key in _OPTIONS and [word.strip() for word in words] == ["none"]
 
@@ -1172,8 +1177,7 @@ class _ListFlag(_Flag):
     is_repeatable = True
 
     def parse(self, words: list[str]) -> Any:
-        if "none" in words[:-1]:  # an answer has come after it
-            words = words[words.index("none") + 1 :]
+        words = self._after_none(words)
         return [] if self._means_none(words) else [_decode_argument(word) for word in words]
 
     def accept(self, value: Any) -> Any:
@@ -1258,9 +1262,7 @@ class _ValuesFlag(_PairsFlag):
         self.tidy = lambda lists: {name: sorted(set(lists[name])) for name in sorted(lists)}
 
     def parse(self, words: list[str]) -> Any:
-        if "none" in words[:-1]:  # an answer has come after it
-            words = words[words.index("none") + 1 :]
-        return super().parse(words)
+        return super().parse(self._after_none(words))
 
     def over(self, value: Any, inherited: Any) -> Any:
         return value
@@ -6167,6 +6169,10 @@ def _found_in(header: Iterable[str], names: list[str], plan: _Plan) -> list[str]
     return [name for name in names if keys.intersection(plan.keys_of(name))]
 
 
+def _has_required(headings: Iterable[str], plan: _Plan) -> bool:
+    return _found_in(headings, plan.required, plan) == plan.required
+
+
 def _why_missing(table: _Table, name: str, plan: _Plan, lists_columns: bool) -> str:
     """Completes the sentence "The column ..."."""
     remedy = ""
@@ -6722,12 +6728,7 @@ class _JsonRows:
         table = _Table(self.file, self.names, cells, lines, plan.aliases)
         table.is_json = table.has_typed_cells = True
 
-        roles = [name for name in plan.roles.values() if not plan.computes(name)]
-        role_keys = {key for name in roles for key in table.find(name)}
-        for name, key in sorted((self.names[key], key) for key in role_keys):
-            if cells(key) is not values(key):  # so not all are texts
-                for index in _indexes_of({dict, list, bool}, map(type, values(key))):
-                    self.broken.setdefault(lines[index], f"{name} is neither text nor a number")
+        self._set_aside_unfit(table, values)
         table = table.without_lines(self.broken)
         table.broken = self.broken
         if self.broken and not table.lines:  # there is no header in which to miss a column
@@ -6736,6 +6737,16 @@ class _JsonRows:
             ]
             raise LineageError(_cap_findings(bad))
         return table
+
+    def _set_aside_unfit(self, table: _Table, values: Callable[[str], list[Any]]) -> None:
+        """The rows that have an object, a list or a boolean where a role is read."""
+        roles = [name for name in self.plan.roles.values() if not self.plan.computes(name)]
+        role_keys = {key for name in roles for key in table.find(name)}
+        for name, key in sorted((self.names[key], key) for key in role_keys):
+            if table.cells(key) is not values(key):  # so not all are texts
+                cause = f"{name} is neither text nor a number"
+                for index in _indexes_of({dict, list, bool}, map(type, values(key))):
+                    self.broken.setdefault(table.lines[index], cause)
 
 
 def _parse_json(text: str) -> Any:
@@ -6848,8 +6859,7 @@ def _read_likeliest_sheet(book: _Workbook, plan: _Plan) -> _Table:
     if not headers:
         raise _data_error("empty_file", "has no visible sheet that holds a cell", book.file)
 
-    needs = plan.required
-    fitting = [sheet for sheet in headers if _found_in(headers[sheet], needs, plan) == needs]
+    fitting = [sheet for sheet in headers if _has_required(headers[sheet], plan)]
     if len(fitting) > 1:
         cause = (
             f"the sheets {_quote_list(fitting, most=80)} all have the needed columns; "
@@ -8941,6 +8951,16 @@ class _Offer(NamedTuple):
     variant: _Variant
 
 
+class _Price(NamedTuple):
+    """What an offer came to. It keeps no result, for each may be as large as the run's."""
+
+    offer: _Offer
+    answer: _Answer | None  # None where its words would stop the run, or reach too far
+    advice: str  # what may be said in its place
+    is_alike: bool  # to the run in its output, where that can make the question lapse
+    moves_rows: bool  # into or out of those that may count
+
+
 class _Inquiry:
     """Asks the questions of one run."""
 
@@ -9016,27 +9036,36 @@ class _Inquiry:
         variants = [offer.variant for own in offers for offer in own]
         outcomes = self.result.under_each(variants, self.jobs)
         for (feed, doubt), own in zip(doubts, offers, strict=True):
-            question = doubt.worded(severity, f". {doubt.asked}")
-            answers = []
-            with_other_rows = []
-            lapses = doubt.lapses_if_alike and len(own) == len(doubt.choices)
-            for offer, outcome in zip(own, islice(outcomes, len(own)), strict=True):
-                lapses = lapses and self._is_the_same(outcome)
-                if lapses and outcome.ledger.first_fates != self.result.ledger.first_fates:
-                    with_other_rows.append(offer)
-                if feed.is_answered_by(outcome):
-                    answers.append(self._priced(offer.choice.meaning, offer.words, outcome))
-                elif not feed.is_whole or not outcome.errors:
-                    question["message"] += self._advice_for_one_source(feed, offer.choice)
-            if doubt.default_meaning:
-                answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
-            if answers:  # or else it is a plain error
-                question["answers"] = answers
-                question["decimals"] = self.result.plan.params["decimals"]
-            if lapses:
-                self.lapsed += [(question, offer) for offer in with_other_rows]
+            pairs = zip(own, islice(outcomes, len(own)), strict=True)
+            prices = [self._price(feed, doubt, offer, outcome) for offer, outcome in pairs]
+            question = self._question(doubt, prices, severity)
+            may_lapse = doubt.lapses_if_alike and len(prices) == len(doubt.choices)
+            if may_lapse and all(price.is_alike for price in prices):
+                self.lapsed += [(question, price.offer) for price in prices if price.moves_rows]
             else:
                 yield question
+
+    def _price(self, feed: _Feed, doubt: _Doubt, offer: _Offer, outcome: _Result) -> _Price:
+        answer = None
+        advice = ""
+        if feed.is_answered_by(outcome):
+            answer = self._answer(offer.choice.meaning, offer.words, outcome)
+        elif not feed.is_whole or not outcome.errors:
+            advice = self._advice_for_one_source(feed, offer.choice)
+        is_alike = doubt.lapses_if_alike and self._is_the_same(outcome)
+        moves_rows = is_alike and outcome.ledger.first_fates != self.result.ledger.first_fates
+        return _Price(offer, answer, advice, is_alike, moves_rows)
+
+    def _question(self, doubt: _Doubt, prices: list[_Price], severity: _Severity) -> Finding:
+        advice = "".join(price.advice for price in prices)
+        question = doubt.worded(severity, f". {doubt.asked}{advice}")
+        answers = [price.answer for price in prices if price.answer]
+        if doubt.default_meaning:
+            answers = [*answers[: _MAX_ANSWERS - 1], self._allowing(doubt)]
+        if answers:  # or else it is a plain error
+            question["answers"] = answers
+            question["decimals"] = self.result.plan.params["decimals"]
+        return question
 
     def _offers(self, feed: _Feed, doubt: _Doubt) -> list[_Offer]:
         offers = []
@@ -9060,10 +9089,10 @@ class _Inquiry:
     def _allowing(self, doubt: _Doubt) -> _Answer:
         allowed = [f"{doubt.kind}:{scope}" for scope in doubt.scopes] or [doubt.kind]
         words, _ = self.batch.options.with_answer({"allow": allowed}, {})
-        return self._priced(doubt.default_meaning, words, self.result)
+        return self._answer(doubt.default_meaning, words, self.result)
 
     @staticmethod
-    def _priced(meaning: str, words: list[str], outcome: _Result) -> _Answer:
+    def _answer(meaning: str, words: list[str], outcome: _Result) -> _Answer:
         return _Answer(meaning=meaning, arguments=words, amount_cents=outcome.ledger.total_cents())
 
     def _advice_for_one_source(self, feed: _Feed, choice: _Choice) -> str:
@@ -10328,7 +10357,7 @@ def _unread_files(feed: _Feed) -> Iterator[_Doubt]:
     paths = [feed.batch.unread[name] for name in names]
     seen = f"{_quote_list(names)} may hold orders, and would not be read"
     doubt = _Doubt(_finding("unread_file", "stop", seen) | {"file": paths[0]}, "Is that meant?")
-    usual = sorted({f"*{os.path.splitext(file)[1]}" for file in feed.drops if _is_drop_name(file)})
+    usual = sorted({f"*{_suffix_of(file)}" for file in feed.drops if _is_drop_name(file)})
     if all(os.path.isfile(path) or _classify(path) == "folder" for path in paths):
         more = [glob for name in names for glob in found[name]]
         doubt.answer("no, they are drops too", glob=_distinct(usual + more))
@@ -12320,10 +12349,6 @@ class _UnreadFiles:
         return names if any(night.source != "." for night in nights) else []
 
 
-def _suffix_of(path: str) -> str:
-    return os.path.splitext(path)[1]
-
-
 def _is_likely_drop(path: str) -> bool:
     """By its suffix alone."""
     is_readable = path.lower().endswith((*_READABLE_SUFFIXES, ".txt", ".gz"))
@@ -12382,10 +12407,6 @@ def _headings_of(path: str, plan: _Plan) -> list[str] | None:
     headings = list(table.names.values())
     is_table = len(headings) > 1 and len(table.lines) > len(table.broken)
     return headings if is_table or _has_required(headings, plan) else []
-
-
-def _has_required(headings: list[str], plan: _Plan) -> bool:
-    return _found_in(headings, plan.required, plan) == plan.required
 
 
 # ==== 25. Nights ==================================================================================
@@ -13445,7 +13466,7 @@ class _Run:
     def _find_output(self) -> str:
         """The file with the manifest's stem, as when both were renamed, or the recorded one."""
         name = self.manifest["output"]["name"]
-        namesake = self.manifest_path.removesuffix(_MANIFEST_SUFFIX) + os.path.splitext(name)[1]
+        namesake = self.manifest_path.removesuffix(_MANIFEST_SUFFIX) + _suffix_of(name)
         is_pair = self.manifest_path.endswith(_MANIFEST_SUFFIX) and os.path.exists(namesake)
         return namesake if is_pair else self.path_of(name)
 
@@ -13957,9 +13978,11 @@ def _settle_options(keywords: _Json, defaults: _Options | None = None) -> _Optio
     like = own.pop("like", from_file.pop("like", None))
     options = _Run.load(like).options if like else defaults or _Options({})
     for layer in (from_file, own):
+        if layer.get("contract"):
+            layer["contract"] = _contract_path(layer["contract"])
         options = _Options(_as_params(layer), options)
         if "contract" in layer:
-            options.contract_file = layer["contract"] and _contract_path(layer["contract"])
+            options.contract_file = layer["contract"]
     if like:
         shown = _quote_command(*options.words()) if options.words() else "the defaults"
         cause = f"starting from its options gives {shown}"
@@ -14389,6 +14412,10 @@ def _resolve_name(folder: str, name: str) -> str:
 def _own_name(name: str) -> str:
     """A drop's name without the kept run that it lies in, if it does."""
     return re.sub(r"(?s)^(?:.*/)?[0-9a-f]{16}/drops/", "", name)
+
+
+def _suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1]
 
 
 def _strip_gz(name: str) -> str:
@@ -16157,16 +16184,7 @@ def _show_verdict(report: _Verdict, out: _Terminal) -> None:
         for name, mark in marks.items()
     ]
     out.table("||", checks)
-
-    drops = []
-    for drop in report["inputs"]:
-        cents = drop["delta_cents"]
-        if drop["status"] != "ok":
-            change = "unreadable" if cents is None else out.signed(cents)
-            drops.append([drop["name"], drop["status"], change])
-    out.table("drop|status|>today minus record", drops)
-    shops = [[shop["shop"], out.signed(shop["delta_cents"])] for shop in report["shops"]]
-    out.table("shop|>today minus record", shops)
+    _show_drift(report, out)
     for purpose, commands in report["commands"].items():
         out.say(_COMMAND_PURPOSES[purpose], *[f"  {command}" for command in commands])
 
@@ -16177,13 +16195,25 @@ def _show_verdict(report: _Verdict, out: _Terminal) -> None:
     else:
         failed = ", ".join(name for name in marks if marks[name] == "FAILED")
         lines = [f"NOT VERIFIED: {subject} fails on {failed}."]
-    if shops or report["uncounted"]:
+    if report["shops"] or report["uncounted"]:
         total = sum(shop["delta_cents"] for shop in report["shops"])
         lines.append(f"Today's total differs by {out.signed(total)}.")
     for fate, cents in report["uncounted"].items():
         change = f"{fate} {out.signed(cents)}"
         lines.append(f"Of the drops' change, rows that are not counted have: {change}.")
     out.say(*lines)
+
+
+def _show_drift(report: _Verdict, out: _Terminal) -> None:
+    drops = []
+    for drop in report["inputs"]:
+        cents = drop["delta_cents"]
+        if drop["status"] != "ok":
+            change = "unreadable" if cents is None else out.signed(cents)
+            drops.append([drop["name"], drop["status"], change])
+    out.table("drop|status|>today minus record", drops)
+    shops = [[shop["shop"], out.signed(shop["delta_cents"])] for shop in report["shops"]]
+    out.table("shop|>today minus record", shops)
 
 
 def _how_exactly(verdict: _Report) -> str:
