@@ -2076,6 +2076,7 @@ class _Drop(NamedTuple):
     parts: Sequence[_Rows] = ()  # none if it could not be read
     damage: Sequence[Finding] = ()  # signs that it does not hold the rows that it should
     conformed: bytes = b""
+    odd_shops: Sequence[_Breach] = ()  # whose median is outside the contract's
     names_in_file: Mapping[str, list[str]] = {}  # for each column that the plan asks for
     has_merged_cells: bool = False
     suspects: Mapping[int, _Suspect] = {}  # the rows that may be totals, by line
@@ -2160,12 +2161,14 @@ def _parse_drop(origin: _DropFile, content: _Content, plan: _Plan, task: _Task) 
 
     size = len(table.lines) + len(table.broken)
     conformed = b""
+    odd_shops: list[_Breach] = []
     if checks_contract:
         skips = plan.params["bad_rows"] == "skip"
         skipped = {line for rows in parts for line in rows.rejected_lines()} if skips else set()
         checked = filled.without_lines(skipped)
         inspection = _Inspection(checked, size, plan, task.conforms)
         conformed = inspection.conformed
+        odd_shops = inspection.to_ask
         findings += inspection.findings
 
     wanted = [*plan.needed, *(field["name"] for field in _contract_fields(contract))]
@@ -2182,6 +2185,7 @@ def _parse_drop(origin: _DropFile, content: _Content, plan: _Plan, task: _Task) 
         parts=parts,
         damage=table.damage,
         conformed=conformed,
+        odd_shops=odd_shops,
         names_in_file={name: table.names_of(name) for name in wanted},
         has_merged_cells=bool(table.merged),
         suspects=totals.suspects,
@@ -5337,9 +5341,9 @@ _Reaction = Literal["stop", "warn", "pass"]
 _MIN_ROWS_FOR_SHOP_MEDIAN = 20
 _MAX_NEW_VALUES_SHOWN = 3  # more are no labels, and may be private
 
-# Any other kind stops the run, unless the contract's `on_change` says otherwise.
+# Unless the contract's `on_change` says otherwise, shop_unit is a question, and any other kind
+# stops the run.
 _DEFAULT_REACTIONS: dict[str, _Reaction] = {
-    "shop_unit": "warn",
     "add_allowed_value": "warn",
     "add_column": "pass",
     "dropped_field": "warn",
@@ -5394,6 +5398,7 @@ class _Breach(NamedTuple):
     rows: int = 1
     line: int | None = None
     cell: str = ""  # what `cause` is said of; it is quoted only if the run uses the column
+    lines: Sequence[int] = ()  # of all its rows, where a rule picked them
 
 
 def _contract_fields(contract: _Json | None) -> list[Any]:
@@ -5446,8 +5451,13 @@ class _Inspection:
             breaches += self._cast_column(field)
         if conforms:
             breaches = self._with_dropped_fields(breaches)
-        self.findings = [self._describe(breach) for breach in breaches]
+        self.to_ask = [breach for breach in breaches if self._is_to_ask(breach)]
+        self.findings = [self._describe(one) for one in breaches if not self._is_to_ask(one)]
         self.conformed = self._format_rows() if conforms and not _stops(self.findings) else b""
+
+    def _is_to_ask(self, breach: _Breach) -> bool:
+        """A shop may have changed its unit, or may just sell dearer goods."""
+        return breach.kind == "shop_unit" and breach.kind not in self.reactions
 
     def _cast_column(self, field: _Field) -> list[_Breach]:
         name = field["name"]
@@ -5602,7 +5612,8 @@ class _CastColumn:
 
     def _add(self, kind: _BreachKind, indexes: Iterable[int], cause: str, cell: str = "") -> None:
         lines = [self.table.lines[index] for index in indexes]
-        self.breaches.append(_Breach(kind, self.field["name"], cause, len(lines), lines[0], cell))
+        name = self.field["name"]
+        self.breaches.append(_Breach(kind, name, cause, len(lines), lines[0], cell, lines))
 
     def _check_range(self) -> None:
         for rule, is_beyond in (("min", lt), ("max", gt)):
@@ -10302,6 +10313,28 @@ def _drops_in_cents(feed: _Feed) -> Iterator[_Doubt]:
             yield doubt
 
 
+def _shops_in_other_unit(feed: _Feed) -> Iterator[_Doubt]:
+    ledger = feed.ledger
+    found: list[tuple[_Breach, list[int]]] = []
+    for file, drop in feed.drops.items():
+        if drop.odd_shops and not feed.allows("shop_unit", feed.hash_of(file), [file]):
+            counted = {ledger.line_at(row): row for row in ledger.counted(ledger.spans[file])}
+            for breach in drop.odd_shops:
+                own = [counted[line] for line in breach.lines if line in counted]
+                found += [(breach, own)] if own else []
+    if not found:
+        return
+    first, _ = min(found, key=lambda pair: min(pair[1]))  # the finding gives its place
+    seen = f"{first.column} {first.cause}"
+    if len(found) > 1:
+        seen += f", with {_plural(len(found) - 1, 'more such case')}"
+    asked = "Is the unit the same? The contract's median or on_change can say so for every night"
+    rows = [row for _, own in found for row in own]
+    doubt = feed.doubt("shop_unit", rows, seen, asked, first.column)
+    doubt.answer_by_allowing("yes", feed.scopes_of(rows))
+    yield doubt
+
+
 # ---- Which day a row is on -----------------------------------------------------------------------
 
 
@@ -10593,6 +10626,7 @@ _DOUBTS: list[tuple[Callable[[_Feed], Iterator[_Doubt]], Literal["run", "source"
     (lambda feed: _Currencies(feed).doubts(), "run"),
     (_unit, "source"),
     (_drops_in_cents, "run"),
+    (_shops_in_other_unit, "run"),
     (_mixed_zones, "run"),
     (_unused_zone, "source"),
     (_empty_days, "run"),

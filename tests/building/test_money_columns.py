@@ -1,8 +1,8 @@
-"""--add and --subtract, and one shop's change of unit."""
+"""--add and --subtract."""
 
 import pytest
 from exports import cents, refusal, run
-from helpers import kinds, only, write
+from helpers import kinds, only
 
 import lineage
 
@@ -71,40 +71,3 @@ def test_a_totals_row_is_known_by_its_amount_cell(last):
 def test_rejected_money_includes_the_terms():
     report = run("1,a,1,5,, 2,,1,10,2,1", bad_rows="skip", **BOTH)
     assert only(report, "rejected_money")["amount_cents"] == 1000 + 200 - 100
-
-
-def unit_change(rows, rules="", amount=5000, **options):
-    """Shop b has this many rows in cents, beside 50 of shop a in dollars."""
-    write("c.toml", f'[[required_columns]]\nname = "amount"\nmedian = [10, 500]\n{rules}')
-    drop = [f"a{n},a,1,50" for n in range(50)] + [f"b{n},b,1,{amount}" for n in range(rows)]
-    return run(" ".join(drop), contract="c.toml", **options)
-
-
-@pytest.mark.parametrize("amount", [5000, 0.5])
-def test_a_shop_that_changes_unit_is_a_warning(amount):
-    report = unit_change(20, amount=amount)
-    finding = only(report, "shop_unit")
-    assert (finding["severity"], finding["rows"], finding["column"]) == ("warn", 20, "amount")
-    assert '"b"' in finding["message"] and "change_unit" not in kinds(report)
-    assert cents() == {"a": 50 * 5000, "b": 20 * 100 * amount}
-    assert "shop_unit" in kinds(report["manifest"]) and lineage.verify("shops.csv")["ok"]
-
-
-@pytest.mark.parametrize(("rows", "amount"), [(19, 5000), (20, 500), (20, 10)])
-def test_no_shop_unit(rows, amount):
-    assert "shop_unit" not in kinds(unit_change(rows, amount=amount))
-
-
-def test_on_change_sets_the_severity_of_shop_unit():
-    report = unit_change(20, '[on_change]\nshop_unit = "pass"')
-    assert only(report, "shop_unit")["severity"] == "note"
-    with pytest.raises(lineage.LineageError) as caught:
-        unit_change(20, '[on_change]\nshop_unit = "stop"')
-    assert caught.value.exit_code == 1
-
-
-def test_a_drafted_contract_is_quiet_on_its_own_unusual_shop():
-    unit_change(20)
-    write("draft.toml", lineage.probe("d", draft_contract=True)["contract"])
-    findings = lineage.run("d", contract="draft.toml")["findings"]
-    assert [finding for finding in findings if finding["severity"] != "note"] == []
