@@ -10321,7 +10321,8 @@ def _shops_in_other_unit(feed: _Feed) -> Iterator[_Doubt]:
             counted = {ledger.line_at(row): row for row in ledger.counted(ledger.spans[file])}
             for breach in drop.odd_shops:
                 own = [counted[line] for line in breach.lines if line in counted]
-                found += [(breach, own)] if own else []
+                if own:
+                    found.append((breach, own))
     if not found:
         return
     first, _ = min(found, key=lambda pair: min(pair[1]))  # the finding gives its place

@@ -6,6 +6,7 @@ import pytest
 from answers import asked, counted, offers, run
 from helpers import HEADER, cli, only, write
 from internals import never_ask
+from nights import sum_kept
 
 MAPPED = ["--column", "order_id=Id", "--column", "shop=Store", "--column", "amount=Price"]
 
@@ -13,10 +14,6 @@ MAPPED = ["--column", "order_id=Id", "--column", "shop=Store", "--column", "amou
 def night(rows, *flags):
     write("in/o.csv", f"Id,Store,qty,Price\n{rows}\n")
     assert cli("run", "in", "--keep", "kept", *MAPPED, *flags).code == 0
-
-
-def total(*flags):
-    return cli("run", "kept", "--out", "all.csv", "--json", *flags)
 
 
 def keep_a_night_that_was_never_asked(rows, patch):
@@ -38,16 +35,16 @@ def test_the_newest_nights_answer_does_not_silence_an_older_night(
 ):
     keep_a_night_that_was_never_asked(first, monkeypatch)
     night(second, *answer)
-    assert kind in asked(total())
-    assert counted(total("--no-unit-price", *answer)) == cents
+    assert kind in asked(sum_kept())
+    assert counted(sum_kept("--no-unit-price", *answer)) == cents
 
 
 def test_the_advice_for_one_kept_night_can_be_followed(monkeypatch):
     keep_a_night_that_was_never_asked("1,a,2,5", monkeypatch)
     night("2,a,3,30", "--no-unit-price")
-    files = re.search(r"files = \[.*?\]", only(total().json, "unit_price")["message"])[0]
+    files = re.search(r"files = \[.*?\]", only(sum_kept().json, "unit_price")["message"])[0]
     options = write("o.toml", f"[[source]]\n{files}\nunit-price = true\n")
-    assert counted(total("--options", options)) == 2 * 500 + 3000
+    assert counted(sum_kept("--options", options)) == 2 * 500 + 3000
 
 
 def test_no_answer_is_offered_that_would_drop_a_sources_own_formula():
